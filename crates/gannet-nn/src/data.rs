@@ -23,12 +23,14 @@ pub struct LoaderOptions {
     shuffle: bool,
     drop_last: bool,
     prefetch: usize,
+    rank: usize,
+    ranks: usize,
 }
 
 impl LoaderOptions {
     /// Batches of `batch_size` examples, shuffled anew in each epoch from the seed 0, with two made ahead.
     pub fn new(batch_size: usize) -> Self {
-        Self { batch_size, seed: 0, shuffle: true, drop_last: false, prefetch: 2 }
+        Self { batch_size, seed: 0, shuffle: true, drop_last: false, prefetch: 2, rank: 0, ranks: 1 }
     }
 
     /// Sets the seed of the order, and of the generators that batches get.
@@ -49,6 +51,17 @@ impl LoaderOptions {
     /// Sets how many batches a thread of the loader makes ahead, up to 1,024. With 0 there is no thread.
     pub fn prefetch(self, prefetch: usize) -> Self {
         Self { prefetch, ..self }
+    }
+
+    /// Gives only the part numbered `rank` of each batch, which is cut into `ranks` equal ones. An epoch's last batch
+    /// leaves out the examples, fewer than `ranks`, that would make its parts unequal.
+    pub fn shard(self, rank: usize, ranks: usize) -> Self {
+        Self { rank, ranks, ..self }
+    }
+
+    /// The fewest examples that make a batch.
+    fn least(&self) -> usize {
+        if self.drop_last { self.batch_size } else { self.ranks }
     }
 }
 
@@ -126,10 +139,12 @@ impl Loader {
     }
 
     fn new(source: Source) -> Result<Self> {
-        let (len, LoaderOptions { batch_size, seed, drop_last, prefetch, .. }) = (source.len, source.options);
+        let (len, LoaderOptions { batch_size, seed, prefetch, rank, ranks, .. }) = (source.len, source.options);
         ensure!(batch_size > 0, Domain, OP, "the batch size is 0");
         ensure!(prefetch <= MOST_PREFETCHED, Domain, OP, "{prefetch} batches ahead are more than {MOST_PREFETCHED}");
-        let per_epoch = if drop_last { len / batch_size } else { len.div_ceil(batch_size) };
+        ensure!(rank < ranks, Domain, OP, "there is no rank {rank} among {ranks}");
+        ensure!(batch_size % ranks == 0, Domain, OP, "{ranks} ranks cannot share a batch of {batch_size} equally");
+        let per_epoch = len / batch_size + usize::from(len % batch_size >= source.options.least());
         ensure!(per_epoch > 0, Domain, OP, "{len} examples do not make a batch of {batch_size}");
         let position = Var::frozen(Tensor::from_slice(&[3], &[seed.cast_signed(), 0, 0])?);
         Ok(Self { position, reader: Mutex::new(Reader { source, ahead: None }), per_epoch })
@@ -203,16 +218,18 @@ impl Source {
     }
 
     fn after(&self, position: Position) -> Position {
-        let LoaderOptions { batch_size, drop_last, .. } = self.options;
-        let offset = position.offset.saturating_add(batch_size);
-        match self.len.saturating_sub(offset) < if drop_last { batch_size } else { 1 } {
+        let offset = position.offset.saturating_add(self.options.batch_size);
+        match self.len.saturating_sub(offset) < self.options.least() {
             true => Position { epoch: position.epoch.wrapping_add(1), offset: 0, ..position },
             false => Position { offset, ..position },
         }
     }
 
     fn batch(&mut self, Position { seed, epoch, offset }: Position) -> Result<Vec<Tensor>> {
-        let range = offset..self.len.min(offset.saturating_add(self.options.batch_size));
+        let LoaderOptions { batch_size, rank, ranks, .. } = self.options;
+        let share = batch_size.min(self.len.saturating_sub(offset)) / ranks;
+        let offset = offset + rank * share;
+        let range = offset..offset + share;
         let mut examples = Vec::new();
         ensure!(
             examples.try_reserve_exact(range.len()).is_ok(),

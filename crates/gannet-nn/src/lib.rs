@@ -12,3 +12,4 @@ pub mod nn;
 pub mod optim;
 
 pub use nn::module::aliases;
+pub use optim::optimizer::Stages;

@@ -1,6 +1,6 @@
 //! The backward pass.
 
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -107,6 +107,20 @@ pub fn gradients(outputs: Vec<(Tensor, Tensor)>, inputs: &[&Tensor]) -> Result<V
     gradients_within(outputs, inputs, 0)
 }
 
+/// Takes the gradient of the input at an index.
+pub type Receiver<'a> = dyn FnMut(usize, Tensor) -> Result<()> + 'a;
+
+/// [`gradients`], each handed to `receive` as soon as nothing more can be added to it.
+pub fn gradients_as_ready(outputs: Vec<(Tensor, Tensor)>, inputs: &[&Tensor], receive: &mut Receiver) -> Result<()> {
+    crate::trace::current().inspect(|tracer| tracer.differentiating(inputs));
+    let mut oldest_user = HashMap::new();
+    for node in newest_first(outputs.iter().flat_map(|(output, _)| &output.edge), 0) {
+        let leaves = node.inputs.iter().flat_map(|input| &input.edge).filter(|edge| edge.is_leaf());
+        oldest_user.extend(leaves.map(|leaf| (leaf.node.id, node.id)));
+    }
+    walk(outputs, inputs, 0, &|id| oldest_user.get(&id).map_or(id, |user| user - 1), receive)
+}
+
 /// [`gradients`] through only the ops recorded from `start` on. Older inputs count as independent of each other.
 pub(super) fn gradients_within(
     outputs: Vec<(Tensor, Tensor)>,
@@ -114,11 +128,26 @@ pub(super) fn gradients_within(
     start: u64,
 ) -> Result<Vec<Option<Tensor>>> {
     let mut results = vec![None; inputs.len()];
-    let mut targets: SmallVec<[(u64, usize, usize); 4]> = (inputs.iter().enumerate())
-        .filter_map(|(index, input)| input.edge.as_ref().map(|edge| (edge.node.id, edge.port, index)))
+    walk(outputs, inputs, start, &|id| id, &mut |index, gradient| {
+        results[index] = Some(gradient);
+        Ok(())
+    })?;
+    Ok(results)
+}
+
+/// The pass itself. An input's gradient is complete once all nodes newer than `due` of its own node are done.
+fn walk(
+    outputs: Vec<(Tensor, Tensor)>,
+    inputs: &[&Tensor],
+    start: u64,
+    due: &dyn Fn(u64) -> u64,
+    receive: &mut Receiver,
+) -> Result<()> {
+    let mut targets: SmallVec<[(u64, &Edge, usize); 4]> = (inputs.iter().enumerate())
+        .filter_map(|(index, input)| input.edge.as_ref().map(|edge| (edge.node.id, edge, index)))
         .collect();
-    targets.sort_unstable();
-    let Some(&(oldest, ..)) = targets.first() else { return Ok(results) };
+    targets.sort_by_key(|target| target.0);
+    let Some(&(oldest, ..)) = targets.first() else { return Ok(()) };
 
     let mut nodes = newest_first(outputs.iter().flat_map(|(output, _)| &output.edge), oldest.max(start));
     if oldest < start {
@@ -141,13 +170,18 @@ pub(super) fn gradients_within(
         }
     }
 
-    while let Some(Pending { id, node, mut sums }) = pending.pop() {
-        while let Some(&(target, port, index)) = targets.last().filter(|target| target.0 >= id) {
+    targets.iter_mut().for_each(|target| target.0 = due(target.0));
+    targets.sort_by_key(|target| target.0);
+    while let Some(&Pending { id, .. }) = pending.last() {
+        while let Some(&(_, edge, index)) = targets.last().filter(|target| target.0 >= id) {
             targets.pop();
-            if target == id {
-                results[index] = sums[port].total(&node.outputs[port].spec)?.cloned();
+            if let Some(entry) = find(&pending, edge)
+                && let Some(total) = pending[entry].sums[edge.port].total(edge.spec())?
+            {
+                receive(index, total.clone())?;
             }
         }
+        let Some(Pending { node, sums, .. }) = pending.pop() else { break };
         let (Kind::Op(op, line), true) = (&node.kind, id >= start) else { continue };
         let _blame = crate::nan_check::Blame::derivative_of(&**op, line);
         let wanted: SmallVec<[bool; 8]> = node
@@ -180,7 +214,7 @@ pub(super) fn gradients_within(
             }
         }
     }
-    Ok(results)
+    Ok(())
 }
 
 fn deliver(pending: &mut [Pending], edge: &Edge, grad: Grad, op: &'static str) -> Result<()> {

@@ -36,7 +36,7 @@ use gannet_kernels::settings::with_local;
 pub use checkpoint::checkpoint;
 pub(crate) use custom::note_read;
 pub use custom::{CustomBackward, CustomOp, apply_custom};
-pub use engine::{gradients, recorded_ops};
+pub use engine::{Receiver, gradients, gradients_as_ready, recorded_ops};
 pub use gradcheck::gradcheck;
 pub(crate) use node::Edge;
 pub use node::{Origin, origin, record};

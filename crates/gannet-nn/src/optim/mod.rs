@@ -21,7 +21,7 @@
 mod lbfgs;
 mod line_search;
 mod ops;
-mod optimizer;
+pub(crate) mod optimizer;
 mod options;
 mod schedule;
 

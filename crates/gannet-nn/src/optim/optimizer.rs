@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use gannet_core::autograd::{gradients, no_grad, seed};
+use gannet_core::autograd::{Receiver, gradients, gradients_as_ready, no_grad, seed};
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::{apply_in_place, modify_vars, stored_value};
 use gannet_core::{Dtype, Result, Tensor, Var, ensure};
@@ -104,20 +104,25 @@ impl Optimizer {
     /// The first half of a step: the gradient of each float parameter in the order of [`Module::parameters`], and
     /// `None` for a frozen or unused one.
     pub fn gradients(&self, loss: Tensor) -> Result<Vec<Option<Tensor>>> {
-        let parameters = self.parameters.iter().map(|parameter| (&*parameter.name, &parameter.var));
-        parameter_gradients(self.settings.op, loss, parameters, self.settings.allow_unused)
+        parameter_gradients(self.settings.op, loss, Stages(self).parameters(), self.settings.allow_unused)
     }
 
     /// The second half of a step: clips and applies what [`Self::gradients`] gave, changed as you like.
     #[track_caller]
     pub fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
-        let Settings { op, rule, clip, .. } = self.settings;
-        let (given, wanted) = (gradients.len(), self.parameters.len());
+        let (op, given, wanted) = (self.settings.op, gradients.len(), self.parameters.len());
         ensure!(given == wanted, Shape, op, "{given} gradients were given for {wanted} parameters");
+        self.update(self.parameters.iter().zip(gradients).map(|(parameter, gradient)| parameter.total(op, gradient)))
+    }
+
+    /// [`Self::apply`] for gradients that include the accumulated ones.
+    #[track_caller]
+    fn update(&self, totals: impl Iterator<Item = Result<Option<Tensor>>>) -> Result<()> {
+        let Settings { op, rule, clip, .. } = self.settings;
         let mut vars = SmallVec::<[&Var; 32]>::from_slice(&[&self.counts]);
         let (mut updated, mut inputs) = (SmallVec::<[&Parameter; 8]>::new(), SmallVec::<[Tensor; 10]>::new());
-        for (parameter, gradient) in self.parameters.iter().zip(gradients) {
-            if let Some(gradient) = parameter.total(op, gradient)? {
+        for (parameter, total) in self.parameters.iter().zip(totals) {
+            if let Some(gradient) = total? {
                 vars.push(&parameter.var);
                 vars.extend(&parameter.moments);
                 updated.push(parameter);
@@ -130,7 +135,7 @@ impl Optimizer {
         let others: SmallVec<[&Tensor; 10]> = inputs.iter().chain([&rate]).chain(&norm).collect();
         let update = Update { rule, clip, members: updated.iter().map(|parameter| parameter.member).collect() };
         modify_vars(op, &vars, |state| {
-            let counts_fit = state[0].dtype() == Dtype::I64 && state[0].shape() == [wanted + 1];
+            let counts_fit = state[0].dtype() == Dtype::I64 && state[0].shape() == [self.parameters.len() + 1];
             let rate_fits = rate.numel() == 1 && working_dtype(rate.dtype()) == rate.dtype();
             ensure!(counts_fit && rate_fits, Dtype, op, "its state was converted or replaced; make a new optimiser");
             for ((state, gradient), parameter) in state[1..].chunks(1 + rule.moments()).zip(&inputs).zip(&updated) {
@@ -163,6 +168,59 @@ impl Optimizer {
     pub fn set_rate(&self, rate: f64) -> Result<()> {
         check_size(self.settings.op, "rate", rate)?;
         self.peak_rate.set(&Tensor::full(&[], rate, stored_value(&self.peak_rate).dtype())?)
+    }
+}
+
+/// The parts of a step, for a wrapper that puts work of its own between them.
+pub struct Stages<'a>(pub &'a Optimizer);
+
+impl Stages<'_> {
+    /// The parameters, in the order of their gradients.
+    pub fn parameters(&self) -> impl ExactSizeIterator<Item = (&str, &Var)> + Clone {
+        self.0.parameters.iter().map(|parameter| (&*parameter.name, &parameter.var))
+    }
+
+    /// A line on each thing that shapes an update and is not held in a `Var`.
+    pub fn describe(&self) -> String {
+        let Settings { op, rule, ref schedule, clip, accumulating, .. } = self.0.settings;
+        let parameter = |Parameter { name, var, member: Member { rate_scale, decay, .. }, .. }: &Parameter| {
+            let value = stored_value(var);
+            let (shape, dtype, frozen) = (value.shape(), value.dtype(), !value.requires_grad());
+            format!("{name} {shape:?} {dtype}, frozen {frozen}, rate scale {rate_scale}, decay {decay}\n")
+        };
+        let parameters: String = self.0.parameters.iter().map(parameter).collect();
+        format!("{op} {rule:?}\n{schedule:?}\nclip {clip:?}\naccumulating {accumulating}\n{parameters}")
+    }
+
+    /// Hands `receive` each parameter's gradient, with those accumulated before, as soon as it is complete. A
+    /// trainable parameter that has none gets zeros, if the optimiser allows unused ones.
+    pub fn totals(&self, loss: Tensor, receive: &mut Receiver) -> Result<()> {
+        let Settings { op, allow_unused, .. } = self.0.settings;
+        let mut hand_over = |index: usize, gradient: Option<Tensor>| {
+            let Parameter { var, .. } = &self.0.parameters[index];
+            match self.0.parameters[index].total(op, gradient)? {
+                Some(total) => receive(index, total),
+                None if var.is_trainable() => receive(index, var.get().zeros_like()?),
+                None => Ok(()),
+            }
+        };
+        let found = checked_pass(op, loss, self.parameters(), allow_unused, |outputs, values| {
+            let mut found = vec![None; values.len()];
+            gradients_as_ready(outputs, values, &mut |index, gradient| {
+                found[index] = Some(());
+                hand_over(index, Some(gradient))
+            })?;
+            Ok(found)
+        })?;
+        no_grad(|| {
+            (0..found.len()).filter(|&index| found[index].is_none()).try_for_each(|index| hand_over(index, None))
+        })
+    }
+
+    /// Clips and applies what [`Self::totals`] gave.
+    #[track_caller]
+    pub fn update(&self, totals: Vec<Option<Tensor>>) -> Result<()> {
+        self.0.update(totals.into_iter().map(Ok))
     }
 }
 
@@ -203,6 +261,17 @@ pub(super) fn parameter_gradients<'a>(
     parameters: impl Iterator<Item = (&'a str, &'a Var)> + Clone,
     allow_unused: bool,
 ) -> Result<Vec<Option<Tensor>>> {
+    checked_pass(op, loss, parameters, allow_unused, gradients)
+}
+
+/// Runs a backward `pass` that gives something for each parameter that it reaches, and fails if it misses any.
+fn checked_pass<'a, T>(
+    op: &'static str,
+    loss: Tensor,
+    parameters: impl Iterator<Item = (&'a str, &'a Var)> + Clone,
+    allow_unused: bool,
+    pass: impl FnOnce(Vec<(Tensor, Tensor)>, &[&Tensor]) -> Result<Vec<Option<T>>>,
+) -> Result<Vec<Option<T>>> {
     let cotangent = seed(op, &loss)?;
     ensure!(
         loss.requires_grad(),
@@ -211,7 +280,7 @@ pub(super) fn parameter_gradients<'a>(
         "the loss is not tracked; compute it from trainable parameters, outside no_grad and without detach"
     );
     let values: SmallVec<[Tensor; 8]> = parameters.clone().map(|(_, var)| var.get()).collect();
-    let found = no_grad(|| gradients(vec![(loss, cotangent)], &values.iter().collect::<SmallVec<[_; 8]>>()))?;
+    let found = no_grad(|| pass(vec![(loss, cotangent)], &values.iter().collect::<SmallVec<[_; 8]>>()))?;
     let unused: Vec<_> = (parameters.zip(&values).zip(&found))
         .filter(|((_, value), gradient)| value.requires_grad() && gradient.is_none())
         .map(|(((name, _), _), _)| name)

@@ -180,6 +180,11 @@ fn a_loader_visits_each_example_once_an_epoch_in_a_seeded_order() -> Result<()> 
     assert_eq!(shuffled, [values(&examples), values(&examples)]);
     assert_eq!(shuffled, epochs(options.shuffle(false))?);
 
+    let in_order = LoaderOptions::new(6).shuffle(false);
+    assert_eq!(epochs(in_order.shard(1, 3))?[1], [2.0, 3.0, 7.0]);
+    assert_eq!(epochs(in_order.shard(5, 6))?[1], [5.0]);
+    assert!(epochs(in_order.shard(0, 4)).is_err() && epochs(in_order.shard(0, 0)).is_err());
+
     assert!(epochs(LoaderOptions::new(0)).is_err() && epochs(LoaderOptions::new(11).drop_last(true)).is_err());
     let failing = Loader::from_fn(10, options, |_, _| Err(Error::new(ErrorKind::Io, "fetch", "gone")))?;
     assert_eq!(failing.epoch().map(|batch| batch.unwrap_err().kind()).collect::<Vec<_>>(), [ErrorKind::Io]);
