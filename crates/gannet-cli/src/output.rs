@@ -1,6 +1,7 @@
 //! Printing that returns an error, where `println!` panics, when the reader has gone.
 
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 
@@ -9,8 +10,18 @@ macro_rules! say {
     ($($line:tt)*) => { $crate::output::print(&(format!($($line)*) + "\n")) };
 }
 
+static SILENT: AtomicBool = AtomicBool::new(false);
+
+/// Drops all that is printed on standard output from now on.
+pub fn silence() {
+    SILENT.store(true, Ordering::Relaxed);
+}
+
 /// Writes `text` to standard output at once.
 pub fn print(text: &str) -> Result<()> {
+    if SILENT.load(Ordering::Relaxed) {
+        return Ok(());
+    }
     let mut out = io::stdout().lock();
     out.write_all(text.as_bytes()).and_then(|()| out.flush()).context("cannot write to standard output")
 }

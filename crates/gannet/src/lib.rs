@@ -38,6 +38,9 @@ pub use gannet_core::profile::{Profile, profile};
 pub use gannet_core::{Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device};
 pub use gannet_core::{Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var, bf16, f16};
 pub use gannet_core::{broadcast_shapes, instruction_set, release_memory, set_threads, threads, with_nan_check};
+#[cfg(feature = "mpi")]
+#[doc(inline)]
+pub use gannet_dist as dist;
 pub use gannet_graph::{Compiled, compile, vmap};
 #[doc(inline)]
 pub use gannet_io as io;

@@ -3,6 +3,7 @@
 mod progress;
 mod run;
 mod sums;
+mod team;
 mod text;
 
 use std::ffi::OsStr;
@@ -20,11 +21,12 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::alphabet::Alphabet;
 use crate::gpt::CharacterModel;
-use crate::output::complain;
+use crate::output::{self, complain};
 use crate::settings::{Flags, Settings, note, within};
 use progress::Progress;
 use run::Run;
 use sums::Sums;
+use team::Team;
 use text::Text;
 
 /// The exit status of a run that Ctrl-C stopped.
@@ -79,6 +81,21 @@ pub fn is_of_sums(checkpoint: &Checkpoint) -> bool {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let team = Team::join()?;
+    if !team.leads() {
+        output::silence();
+    }
+    match prepare_and_train(arguments, &team) {
+        // Said before leaving the team: once any rank has exited, the launcher ends the others.
+        Err(error) if team.size > 1 => {
+            complain(&format!("rank {}: {error:#}", team.rank));
+            Ok(ExitCode::FAILURE)
+        }
+        outcome => outcome,
+    }
+}
+
+fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
     let resumed = arguments.resume.as_ref().map(Checkpoint::open).transpose()?;
     let file = match (&arguments.file, &resumed) {
         (None, Some(checkpoint)) if !is_of_sums(checkpoint) => {
@@ -102,12 +119,15 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         name.push(".safetensors");
         name.into()
     });
-    check_destination(&out, file.as_deref()).with_context(|| format!("cannot write {}", out.display()))?;
+    if team.leads() {
+        check_destination(&out, file.as_deref()).with_context(|| format!("cannot write {}", out.display()))?;
+    }
     let run = match resumed.zip(arguments.resume.as_ref()) {
-        Some((checkpoint, path)) => Run::resume(&checkpoint, &arguments.flags, &*task)
+        Some((checkpoint, path)) => Run::resume(&checkpoint, &arguments.flags, &*task, team)
             .with_context(|| format!("cannot resume {}", path.display()))?,
-        None => Run::start(arguments.flags.or_defaults(file.is_some())?, &*task)?,
+        None => Run::start(arguments.flags.or_defaults(file.is_some())?, &*task, team)?,
     };
+    team.ensure_same(|| run.describe(&*task))?;
     train(&run, &*task, &arguments, file.and_then(|file| fs::canonicalize(file).ok()).as_deref(), &out)
 }
 
@@ -133,42 +153,52 @@ fn train(run: &Run, task: &dyn Task, arguments: &Arguments, file: Option<&Path>,
         signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), stop.clone())?;
         signal_hook::flag::register(signal, stop.clone())?;
     }
-    let (model, mut done) = (&run.model, run.steps_done()?);
+    let (model, team, mut done) = (&run.model, &run.team, run.steps_done()?);
     let Settings { steps, precision, .. } = model.settings;
     let (threads, instructions, parameters) =
         (gannet::threads(), gannet::instruction_set(), model.gpt.parameter_count());
     say!("learning {}", task.description())?;
     say!(
-        "{parameters} parameters in {precision}; {instructions}, {threads} thread{}",
-        if threads == 1 { "" } else { "s" }
+        "{parameters} parameters in {precision}; {instructions}, {threads} thread{}{}",
+        if threads == 1 { "" } else { "s" },
+        if team.size == 1 { String::new() } else { format!(" on each of {} ranks", team.size) }
     )?;
     if done > 0 {
         say!("resuming after step {done}")?;
     }
 
-    let (step, mut progress, mut printed) = (run.stepper(arguments.eager), Progress::new(done, steps), Ok(()));
-    while done < steps && printed.is_ok() && !stop.load(Ordering::Relaxed) {
+    let step = run.stepper(arguments.eager)?;
+    let (mut progress, mut printed) = (Progress::new(done, steps, team.size > 1), Ok(()));
+    while done < steps && !team.any(printed.is_err() || stop.load(Ordering::Relaxed))? {
         let batch = task.batch(&model.settings, &run.data)?;
         let loss = step(&batch)?;
         done += 1;
         ensure!(loss.is_finite(), "the loss became {loss} in step {done}; try a lower --rate");
-        if done < steps && arguments.save_every.is_some_and(|every| done.is_multiple_of(every)) {
+        if done < steps && team.leads() && arguments.save_every.is_some_and(|every| done.is_multiple_of(every)) {
             run.save(out, task, file)?;
         }
         printed = progress.record(loss, batch[0].numel());
     }
     drop(step);
     // A finished checkpoint does not say where the text was, so its bytes depend on the text alone.
-    run.save(out, task, file.filter(|_| done < steps))?;
+    if team.leads() {
+        run.save(out, task, file.filter(|_| done < steps))?;
+    }
+    team.ensure_same(|| run.fingerprints())?;
     stop.store(true, Ordering::Relaxed);
     if done < steps {
         drop(progress);
-        complain(&format!("stopped after step {done} of {steps}; go on with: gannet train --resume {}", out.display()));
+        if team.leads() {
+            let resume = format!("gannet train --resume {}", out.display());
+            complain(&format!("stopped after step {done} of {steps}; go on with: {resume}"));
+        }
         return printed.map(|()| INTERRUPTED.into());
     }
     progress.finish()?;
     say!("saved {}", out.display())?;
-    task.demonstrate(model)?;
+    if team.leads() {
+        task.demonstrate(model)?;
+    }
     say!("val_loss {:.4}", run.held_out_loss(task)?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -27,10 +27,12 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(done: u64, steps: u64) -> Self {
+    /// `mpirun` gives the ranks that it has `launched` a terminal even if its own output is a file.
+    pub fn new(done: u64, steps: u64, launched: bool) -> Self {
         let style =
             ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").unwrap_or(ProgressStyle::default_bar());
-        let bar = ProgressBar::with_draw_target(Some(steps), ProgressDrawTarget::stdout_with_hz(10));
+        let target = if launched { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stdout_with_hz(10) };
+        let bar = ProgressBar::with_draw_target(Some(steps), target);
         let (bar, now) = (bar.with_style(style).with_position(done), Instant::now());
         let columns = vec![(0.0, 0.0); (steps - done).min(PLOT_COLUMNS) as usize];
         Self { bar, first: done, done, steps, tokens: 0.0, recent_loss: 0.0, started: now, last_line: now, columns }

@@ -1,5 +1,6 @@
 //! All the state of a training run.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -8,7 +9,7 @@ use gannet::nn::{Module, Visitor, mixed_precision};
 use gannet::optim::{Group, Schedule, global_norm};
 use gannet::{AdamW, Dtype, Generator, Reduce, Tensor};
 
-use super::Task;
+use super::{Task, Team};
 use crate::gpt::{CharacterModel, Gpt};
 use crate::settings::{Flags, Settings, note};
 
@@ -20,6 +21,7 @@ pub struct Run {
     optimizer: AdamW,
     /// It draws the batches, so its state is the position in the data.
     pub data: Generator,
+    pub team: Team,
 }
 
 impl Module for Run {
@@ -31,35 +33,53 @@ impl Module for Run {
 }
 
 impl Run {
-    pub fn start(settings: Settings, task: &dyn Task) -> Result<Self> {
+    pub fn start(settings: Settings, task: &dyn Task, team: &Team) -> Result<Self> {
         let (alphabet, generator) = (task.alphabet().clone(), Generator::new(settings.seed));
-        check(&settings, task)?;
+        check(&settings, task, team)?;
         Self::around(
             CharacterModel { gpt: Gpt::new(&settings, alphabet.len(), &generator)?, alphabet, settings },
             generator,
+            team,
         )
     }
 
-    pub fn resume(checkpoint: &Checkpoint, flags: &Flags, task: &dyn Task) -> Result<Self> {
+    pub fn resume(checkpoint: &Checkpoint, flags: &Flags, task: &dyn Task, team: &Team) -> Result<Self> {
         let saved = CharacterModel::load(checkpoint)?;
         let same =
             note(&checkpoint.archive().metadata, "task")? == task.identity() && saved.alphabet == *task.alphabet();
         ensure!(same, "it was trained on another text");
         let model = CharacterModel { settings: flags.or_saved(saved.settings)?, ..saved };
-        check(&model.settings, task)?;
-        let run = Self::around(model, Generator::new(0))?;
+        check(&model.settings, task, team)?;
+        let run = Self::around(model, Generator::new(0), team)?;
         checkpoint.restore(&run)?;
         let (done, steps) = (run.steps_done()?, run.model.settings.steps);
         ensure!(done <= steps, "it has had {done} steps, more than --steps {steps}");
         Ok(run)
     }
 
-    fn around(model: CharacterModel, data: Generator) -> Result<Self> {
+    fn around(model: CharacterModel, data: Generator, team: &Team) -> Result<Self> {
         let Settings { steps, rate, warm_up, beta1, beta2, decay, clip, .. } = model.settings;
         let schedule = Schedule::cosine(rate, rate / 10.0, steps).warm_up(warm_up);
         let options = AdamW::options(schedule).betas(beta1, beta2).decay(decay).group(Group::vectors().decay(0.0));
         let optimizer = if clip > 0.0 { options.clip(clip) } else { options }.build(&model.gpt)?;
-        Ok(Self { model, optimizer, data })
+        Ok(Self { model, optimizer, data, team: team.clone() })
+    }
+
+    /// A line on each thing that ranks must have in common to train together.
+    pub fn describe(&self, task: &dyn Task) -> Result<String> {
+        let flag = |(name, value): (String, String)| format!("--{} {value}\n", name.replace('_', "-"));
+        let flags: String = self.model.settings.notes().into_iter().map(flag).collect();
+        Ok(format!("{}\n{flags}{} steps done", task.identity(), self.steps_done()?))
+    }
+
+    /// A line on each parameter, with a hash of its bits.
+    pub fn fingerprints(&self) -> Result<String> {
+        let line = |(name, var): (String, gannet::Var)| {
+            let mut hasher = DefaultHasher::new();
+            var.get().to_vec::<f32>()?.iter().for_each(|value| hasher.write_u32(value.to_bits()));
+            Ok(format!("{name} with the hash {:016x}\n", hasher.finish()))
+        };
+        self.model.gpt.named_parameters().into_iter().map(line).collect()
     }
 
     pub fn steps_done(&self) -> Result<u64> {
@@ -74,30 +94,43 @@ impl Run {
         logits.reshape(&[targets.numel() as isize, -1])?.cross_entropy(&targets.flatten()?, Reduce::Mean)
     }
 
-    pub fn stepper(&self, eager: bool) -> Stepper<'_> {
-        let step = |batch: &[Tensor]| {
-            let loss = match self.model.settings.precision {
-                Dtype::F32 => self.loss(&batch[0], &batch[1]),
-                precision => mixed_precision(precision, || self.loss(&batch[0], &batch[1])),
-            };
-            Ok(vec![self.optimizer.step(loss?)?])
+    /// This rank's rows of tokens and of targets.
+    fn share_of(&self, batch: &[Tensor]) -> gannet::Result<[Tensor; 2]> {
+        let rows = self.team.share(batch[0].shape()[0]);
+        Ok([batch[0].narrow(0, rows.start, rows.len())?, batch[1].narrow(0, rows.start, rows.len())?])
+    }
+
+    /// Every rank is given the whole batch, and works on its share.
+    pub fn stepper(&self, eager: bool) -> Result<Stepper<'_>> {
+        let Settings { batch, precision, .. } = self.model.settings;
+        let update = self.team.update_by(self.optimizer.clone().into())?;
+        // The ranks' losses are averaged, so a larger share must count for more.
+        let weight = (self.team.share(batch).len() * self.team.size) as f64 / batch as f64;
+        let step = move |batch: &[Tensor]| {
+            let [tokens, targets] = self.share_of(batch)?;
+            let loss = || self.loss(&tokens, &targets);
+            let loss = if precision == Dtype::F32 { loss() } else { mixed_precision(precision, loss) }?;
+            Ok(vec![update(if weight == 1.0 { loss } else { loss.mul_scalar(weight)? })?])
         };
         if eager {
-            return Box::new(move |batch| Ok(step(batch)?[0].item()?));
+            return Ok(Box::new(move |batch| Ok(step(batch)?[0].item()?)));
         }
         let compiled = gannet::compile(step);
-        Box::new(move |batch| Ok(compiled.call(&batch.each_ref())?[0].item()?))
+        Ok(Box::new(move |batch| Ok(compiled.call(&batch.each_ref())?[0].item()?)))
     }
 
     /// The mean loss on every held-out token.
     pub fn held_out_loss(&self, task: &dyn Task) -> Result<f64> {
         let (mut total, mut count) = (0.0, 0.0);
         for batch in task.held_out(&self.model.settings) {
-            let [tokens, targets] = batch?;
+            let [tokens, targets] = self.share_of(&batch?)?;
+            if targets.numel() == 0 {
+                continue;
+            }
             total += gannet::no_grad(|| self.loss(&tokens, &targets))?.item::<f64>()? * targets.numel() as f64;
             count += targets.numel() as f64;
         }
-        Ok(total / count)
+        Ok(self.team.sum(total)? / self.team.sum(count)?)
     }
 
     pub fn save(&self, path: &Path, task: &dyn Task, file: Option<&Path>) -> Result<()> {
@@ -112,9 +145,11 @@ impl Run {
 }
 
 /// Refuses a run that cannot work, before the system would kill it for its memory.
-fn check(settings: &Settings, task: &dyn Task) -> Result<()> {
+fn check(settings: &Settings, task: &dyn Task, team: &Team) -> Result<()> {
     task.check(settings)?;
-    let (vocabulary, tokens) = (task.alphabet().len(), settings.batch as f64 * settings.context as f64);
+    let (batch, ranks) = (settings.batch, team.size);
+    ensure!(batch >= ranks, "--batch {batch} is shared by all ranks, and is too small for {ranks}; raise it");
+    let (vocabulary, tokens) = (task.alphabet().len(), team.share(batch).len() as f64 * settings.context as f64);
     // Weights, gradients and two moments; and the activations that a backward pass reads.
     let numbers = 4.0 * Gpt::size(settings, vocabulary)
         + tokens * (16 * settings.layers * settings.width + 2 * vocabulary) as f64;

@@ -1,5 +1,7 @@
 //! The command as users run it, with tiny models. One binary, because linking is most of the wait.
 
+#[cfg(feature = "mpi")]
+mod cluster;
 mod pretrained;
 mod train;
 

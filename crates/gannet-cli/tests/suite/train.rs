@@ -4,19 +4,19 @@ use std::time::Duration;
 
 use crate::Folder;
 
-const TINY: &str = "--layers 1 --heads 2 --width 16 --context 9 --batch 4";
+pub const TINY: &str = "--layers 1 --heads 2 --width 16 --context 9 --batch 4";
 
 fn text() -> String {
     "the gannet dives; ünder it, a fish\n".repeat(12)
 }
 
-fn with_text() -> Folder {
+pub fn with_text() -> Folder {
     let folder = Folder::new();
     folder.write("birds.txt", text());
     folder
 }
 
-fn val_loss(output: &str) -> f64 {
+pub fn val_loss(output: &str) -> f64 {
     output.lines().last().and_then(|line| line.strip_prefix("val_loss ")).expect(output).parse().unwrap()
 }
 
@@ -162,4 +162,17 @@ fn a_closed_pipe_ends_a_run_without_a_panic_and_loses_nothing() {
     drop(child.stdout.take());
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn a_build_without_mpi_refuses_to_train_once_per_rank() {
+    let folder = Folder::new();
+    let under_launcher =
+        |variable, ranks| folder.command(&format!("train {TINY} --steps 1")).env(variable, ranks).output().unwrap();
+    for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        let output = under_launcher(variable, "4");
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("--features mpi"));
+    }
+    assert!(under_launcher("OMPI_COMM_WORLD_SIZE", "1").status.success());
 }

@@ -1,0 +1,156 @@
+//! What the ranks send each other.
+//!
+//! Before each collective they compare descriptions of it, so that MPI never sees calls that do not match. A
+//! reduction is an all-to-all, a local sum and an all-gather. That moves as few bytes as a ring, and as each element
+//! is summed by one rank in a fixed order, every rank gets the same bits on every run, which `MPI_Allreduce` does
+//! not promise.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use gannet_core::ir::{self, Spec};
+use gannet_core::{Dtype, Result, Tensor};
+use mpi::request::{Request, Scope, scope};
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
+
+use crate::Combine;
+
+const OP: &str = "collective";
+/// The most bytes in one call. MPI counts in 32 bits, and a reduction needs scratch of this size.
+const PIECE: usize = 32 << 20;
+/// The pause between polls that leaves a shared core to the computation.
+const NAP: Duration = Duration::from_micros(100);
+/// A rank that is this late is doing something else, and is not worth a core.
+const LONGEST_SPIN: Duration = Duration::from_millis(50);
+const LEAVING: &str = "\0leaving";
+
+/// What a collective does with its flat message.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Action {
+    /// Its length is a multiple of the number of ranks.
+    Reduce(Combine),
+    Broadcast {
+        root: usize,
+    },
+    Gather,
+    /// Nothing beyond the comparison of descriptions.
+    Meet,
+}
+
+/// A packed tensor in main memory, to be filled.
+pub(crate) fn blank(shape: &[usize], dtype: Dtype) -> Result<Tensor> {
+    ir::allocate(OP, &Spec::packed(OP, shape, dtype)?)
+}
+
+pub(crate) fn bytes(tensor: &Tensor) -> Result<&[u8]> {
+    Ok(ir::array(OP, tensor)?.as_bytes())
+}
+
+pub(crate) fn bytes_mut(tensor: &mut Tensor) -> Result<&mut [u8]> {
+    Ok(ir::array_mut(OP, tensor)?.into_bytes())
+}
+
+pub(crate) struct Peers<'a> {
+    world: SimpleCommunicator,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    waiting: &'a AtomicUsize,
+}
+
+impl<'a> Peers<'a> {
+    pub(crate) fn new(world: SimpleCommunicator, waiting: &'a AtomicUsize) -> Self {
+        Self { rank: world.rank() as usize, size: world.size() as usize, world, waiting }
+    }
+
+    /// MPI's own wait would spin, and halve the speed of a computation on the same core.
+    fn complete<'r, D: ?Sized, S: Scope<'r>>(&self, mut request: Request<'r, D, S>) {
+        let started = Instant::now();
+        while let Err(unfinished) = request.test() {
+            request = unfinished;
+            match self.waiting.load(Ordering::Relaxed) > 0 && started.elapsed() < LONGEST_SPIN {
+                true => thread::yield_now(),
+                false => thread::sleep(NAP),
+            }
+        }
+    }
+
+    fn gather_into<T: Equivalence>(&self, own: &[T], all: &mut [T]) {
+        scope(|scope| self.complete(self.world.immediate_all_gather_into(scope, own, all)));
+    }
+
+    /// Each rank's pair of numbers.
+    pub(crate) fn gather_pairs(&self, own: [u64; 2]) -> Vec<[u64; 2]> {
+        let mut all = vec![[0; 2]; self.size];
+        self.gather_into(&own, all.as_flattened_mut());
+        all
+    }
+
+    fn broadcast(&self, root: usize, bytes: &mut [u8]) {
+        let root = self.world.process_at_rank(root as i32);
+        for piece in bytes.chunks_mut(PIECE) {
+            scope(|scope| self.complete(root.immediate_broadcast_into(scope, piece)));
+        }
+    }
+
+    /// Fails on all ranks alike, and says how, unless all give the same `description`.
+    pub(crate) fn agree(&self, description: &str) -> Result<(), String> {
+        let headers = self.gather_pairs([fingerprint(description), description.len() as u64]);
+        let Some(other) = headers.iter().position(|header| *header != headers[0]) else { return Ok(()) };
+        let [first, second] = [0, other].map(|rank| {
+            let mut text = if rank == self.rank { description.into() } else { vec![0; headers[rank][1] as usize] };
+            self.broadcast(rank, &mut text);
+            String::from_utf8_lossy(&text).into_owned()
+        });
+        if first == LEAVING || second == LEAVING {
+            return Err(format!("rank {} has left the job", if first == LEAVING { 0 } else { other }));
+        }
+        let same = first.lines().zip(second.lines()).take_while(|(a, b)| a == b).count();
+        let [first, second] = [&first, &second].map(|text| text.lines().nth(same).unwrap_or("nothing more"));
+        Err(format!("the ranks disagree: rank 0 has `{first}`, but rank {other} has `{second}`"))
+    }
+
+    /// Lets any rank that still calls collectives know that this one will not.
+    pub(crate) fn leave(&self) {
+        let _ = self.agree(LEAVING);
+    }
+
+    pub(crate) fn perform(&self, action: Action, mut message: Tensor) -> Result<Tensor> {
+        let dtype = message.dtype();
+        match action {
+            Action::Meet => {}
+            Action::Broadcast { root } => self.broadcast(root, bytes_mut(&mut message)?),
+            Action::Gather => return self.gather(&message),
+            Action::Reduce(how) => {
+                let unit = self.size * dtype.size_of();
+                for piece in bytes_mut(&mut message)?.chunks_mut(PIECE.next_multiple_of(unit)) {
+                    let mut parts = blank(&[self.size, piece.len() / unit], dtype)?;
+                    let received = bytes_mut(&mut parts)?;
+                    scope(|scope| self.complete(self.world.immediate_all_to_all_into(scope, &*piece, received)));
+                    self.gather_into(bytes(&how.over_rows(&parts)?)?, piece);
+                }
+            }
+        }
+        Ok(message)
+    }
+
+    fn gather(&self, message: &Tensor) -> Result<Tensor> {
+        let mut gathered = blank(&[self.size, message.numel()], message.dtype())?;
+        let (own, all) = (bytes(message)?, bytes_mut(&mut gathered)?);
+        if all.len() <= PIECE {
+            self.gather_into(own, all);
+        } else {
+            all[self.rank * own.len()..][..own.len()].copy_from_slice(own);
+            all.chunks_mut(own.len()).enumerate().for_each(|(rank, row)| self.broadcast(rank, row));
+        }
+        Ok(gathered)
+    }
+}
+
+pub(crate) fn fingerprint(text: &str) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(text.as_bytes());
+    hasher.finish()
+}
