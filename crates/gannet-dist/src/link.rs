@@ -45,7 +45,7 @@ impl Link {
         let ((jobs, queue), (report, started)) = (channel(), channel());
         let waiting = Arc::new(AtomicUsize::new(0));
         let shared = waiting.clone();
-        // On one thread, so that it never takes the pool from the training step.
+        // Its sums run on one thread, so that it never takes the pool from the training step.
         let thread = thread::Builder::new()
             .name("gannet-mpi".into())
             .spawn(move || with_threads(1, || serve(&report, &queue, &shared)))

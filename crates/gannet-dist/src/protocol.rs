@@ -1,25 +1,26 @@
 //! What the ranks send each other.
 //!
-//! Before each collective they compare descriptions of it, so that MPI never sees calls that do not match. A
-//! reduction is an all-to-all, a local sum and an all-gather. That moves as few bytes as a ring, and as each element
-//! is summed by one rank in a fixed order, every rank gets the same bits on every run, which `MPI_Allreduce` does
-//! not promise.
+//! Before each collective they compare descriptions of it, so that MPI never sees calls that do not match. In a
+//! reduction each rank collects and combines one part, and sends that to all. This moves as few bytes as a ring, and
+//! as each element is summed by one rank in a fixed order, every rank gets the same bits on every run, which
+//! `MPI_Allreduce` does not promise.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use gannet_core::ir::kernels::{ArrayMut, ArrayRef, map};
 use gannet_core::ir::{self, Spec};
 use gannet_core::{Dtype, Result, Tensor};
 use mpi::request::{Request, Scope, scope};
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalence, Root, Source};
 
 use crate::Combine;
 
 const OP: &str = "collective";
-/// The most bytes in one call. MPI counts in 32 bits, and a reduction needs scratch of this size.
+/// The most bytes in one call. MPI counts in 32 bits.
 const PIECE: usize = 32 << 20;
 /// The pause between polls that leaves a shared core to the computation.
 const NAP: Duration = Duration::from_micros(100);
@@ -118,22 +119,49 @@ impl<'a> Peers<'a> {
     }
 
     pub(crate) fn perform(&self, action: Action, mut message: Tensor) -> Result<Tensor> {
-        let dtype = message.dtype();
         match action {
-            Action::Meet => {}
-            Action::Broadcast { root } => self.broadcast(root, bytes_mut(&mut message)?),
-            Action::Gather => return self.gather(&message),
-            Action::Reduce(how) => {
-                let unit = self.size * dtype.size_of();
-                for piece in bytes_mut(&mut message)?.chunks_mut(PIECE.next_multiple_of(unit)) {
-                    let mut parts = blank(&[self.size, piece.len() / unit], dtype)?;
-                    let received = bytes_mut(&mut parts)?;
-                    scope(|scope| self.complete(self.world.immediate_all_to_all_into(scope, &*piece, received)));
-                    self.gather_into(bytes(&how.over_rows(&parts)?)?, piece);
-                }
+            Action::Meet => Ok(message),
+            Action::Broadcast { root } => {
+                self.broadcast(root, bytes_mut(&mut message)?);
+                Ok(message)
             }
+            Action::Gather => self.gather(&message),
+            Action::Reduce(how) => self.reduce(how, &message),
         }
-        Ok(message)
+    }
+
+    fn reduce(&self, how: Combine, message: &Tensor) -> Result<Tensor> {
+        let (dtype, program) = (message.dtype(), how.program(self.size));
+        let mut answer = blank(message.shape(), dtype)?;
+        let step = PIECE.next_multiple_of(self.size * dtype.size_of());
+        for (given, combined) in bytes(message)?.chunks(step).zip(bytes_mut(&mut answer)?.chunks_mut(step)) {
+            let len = given.len() / self.size;
+            let layout = Spec::packed(OP, &[len / dtype.size_of()], dtype)?.layout;
+            // The places of the other ranks' results first hold their terms of this rank's part.
+            let mut others: Vec<_> = combined.chunks_mut(len).enumerate().collect();
+            let own = others.remove(self.rank).1;
+            self.swap(|peer| &given[peer * len..][..len], &mut others);
+            let mut terms: Vec<_> = others.iter().map(|(_, term)| ArrayRef::new(term, dtype, &layout)).collect();
+            terms.insert(self.rank, ArrayRef::new(&given[self.rank * len..][..len], dtype, &layout));
+            map::run(&program, &[], &terms, &mut [ArrayMut::new(own, dtype, &layout)])
+                .map_err(|error| ir::kernel_error(OP, &[], error))?;
+            self.swap(|_| own, &mut others);
+        }
+        Ok(answer)
+    }
+
+    /// Sends each other rank its `outgoing` bytes, and receives its own into `incoming`. MPI's all-to-all and
+    /// all-gather would also copy this rank's part to itself.
+    fn swap<'m>(&self, outgoing: impl Fn(usize) -> &'m [u8], incoming: &mut [(usize, &mut [u8])]) {
+        let at = |peer: usize| self.world.process_at_rank(peer as i32);
+        // Each rank begins with its next neighbour, so that they do not all send to the same one.
+        let peers = (1..self.size).map(|distance| (self.rank + distance) % self.size);
+        scope(|scope| {
+            let mut requests: Vec<_> =
+                incoming.iter_mut().map(|(peer, place)| at(*peer).immediate_receive_into(scope, *place)).collect();
+            requests.extend(peers.map(|peer| at(peer).immediate_send(scope, outgoing(peer))));
+            requests.into_iter().for_each(|request| self.complete(request));
+        });
     }
 
     fn gather(&self, message: &Tensor) -> Result<Tensor> {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use gannet_core::autograd::{self, Backward, Grads};
+use gannet_core::ir::kernels::map::{Builder, Program};
 use gannet_core::ir::{Op, Slot};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure};
 
@@ -26,14 +27,15 @@ pub enum Combine {
 }
 
 impl Combine {
-    pub(crate) fn over_rows(self, rows: &Tensor) -> Result<Tensor> {
-        let combined = match self {
-            Self::Sum => rows.sum(Some(&[0]), false),
-            Self::Mean => rows.mean(Some(&[0]), false),
-            Self::Max => rows.amax(0, false),
-            Self::Min => rows.amin(0, false),
-        };
-        combined?.cast(rows.dtype())
+    /// The elementwise program that combines one input from each of the `ranks`, in their order.
+    pub(crate) fn program(self, ranks: usize) -> Program {
+        let builder = Builder::default();
+        let combined = (1..ranks).map(|rank| builder.input(rank)).fold(builder.input(0), |so_far, next| match self {
+            Self::Sum | Self::Mean => so_far + next,
+            Self::Max => so_far.maximum(next),
+            Self::Min => so_far.minimum(next),
+        });
+        builder.finish(&[if self == Self::Mean { combined / ranks as f64 } else { combined }])
     }
 }
 
