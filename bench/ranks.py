@@ -11,7 +11,9 @@ import re
 import statistics
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
+CONTEXT = 64
 LOOPBACK = "--mca btl self,tcp --mca btl_tcp_if_include lo"
 
 
@@ -25,6 +27,12 @@ def tokens_per_second(options: argparse.Namespace, ranks: int, batch: int) -> fl
     return float(re.findall(r"steps in .* s, (\d+) tokens/s", output)[0])
 
 
+def unconnected(options: argparse.Namespace, batch: int) -> float:
+    """What two ranks could reach if messages cost nothing: twice the slower of two processes that run side by side."""
+    with ThreadPoolExecutor(2) as pool:
+        return 2 * min(pool.map(lambda _: tokens_per_second(options, 1, batch // 2), range(2)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gannet")
@@ -33,13 +41,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--tcp", action="store_true")
     options = parser.parse_args()
-    runs = [(1, 12), (2, 12), (2, 24), (1, 6)]
-    rounds = [[tokens_per_second(options, *run) for run in runs] for _ in range(options.rounds)]
-    print("| ranks | global batch | tokens/s | ms a step | times one rank |\n|---|---|---|---|---|")
-    for column, (ranks, batch) in enumerate(runs):
+    runs = [
+        ("one process", 12, lambda batch: tokens_per_second(options, 1, batch)),
+        *(("two ranks", size, lambda batch: tokens_per_second(options, 2, batch)) for size in (12, 24)),
+        *(("two unconnected processes", size, lambda batch: unconnected(options, batch)) for size in (12, 24)),
+    ]
+    rounds = [[measure(batch) for _, batch, measure in runs] for _ in range(options.rounds)]
+    print("| run | global batch | tokens/s | ms a step | times one process |\n|---|---|---|---|---|")
+    for column, (name, batch, _) in enumerate(runs):
         speed = statistics.median(row[column] for row in rounds)
         ratio = statistics.median(row[column] / row[0] for row in rounds)
-        print(f"| {ranks} | {batch} | {speed:,.0f} | {batch * 64 / speed * 1e3:.1f} | {ratio:.2f} |")
+        print(f"| {name} | {batch} | {speed:,.0f} | {batch * CONTEXT / speed * 1e3:.1f} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

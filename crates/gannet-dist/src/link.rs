@@ -66,6 +66,7 @@ impl Link {
 
     pub(crate) fn wait(&self, promise: Promise) -> Result<Tensor, &'static str> {
         self.waiting.fetch_add(1, Ordering::Relaxed);
+        self.thread.iter().for_each(|(_, handle)| handle.thread().unpark());
         let answer = promise.0.recv();
         self.waiting.fetch_sub(1, Ordering::Relaxed);
         answer.map_err(|_| failure().unwrap_or("the thread that calls MPI has ended"))

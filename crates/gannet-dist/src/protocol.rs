@@ -22,8 +22,9 @@ use crate::Combine;
 const OP: &str = "collective";
 /// The most bytes in one call. MPI counts in 32 bits.
 const PIECE: usize = 32 << 20;
-/// The pause between polls that leaves a shared core to the computation.
-const NAP: Duration = Duration::from_micros(100);
+/// The pauses between polls, which leave a shared core to the computation. They grow as a request takes longer.
+const SHORTEST_NAP: Duration = Duration::from_micros(200);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// A rank that is this late is doing something else, and is not worth a core.
 const LONGEST_SPIN: Duration = Duration::from_millis(50);
 const LEAVING: &str = "\0leaving";
@@ -71,9 +72,10 @@ impl<'a> Peers<'a> {
         let started = Instant::now();
         while let Err(unfinished) = request.test() {
             request = unfinished;
-            match self.waiting.load(Ordering::Relaxed) > 0 && started.elapsed() < LONGEST_SPIN {
+            let so_far = started.elapsed();
+            match self.waiting.load(Ordering::Relaxed) > 0 && so_far < LONGEST_SPIN {
                 true => thread::yield_now(),
-                false => thread::sleep(NAP),
+                false => thread::park_timeout(so_far.clamp(SHORTEST_NAP, LONGEST_NAP)),
             }
         }
     }

@@ -74,3 +74,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/files.md")]
 struct Files;
+
+#[cfg(all(doctest, feature = "mpi"))]
+#[doc = include_str!("../../../docs/clusters.md")]
+struct Clusters;
