@@ -1,24 +1,34 @@
 //! `gannet inspect`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use crate::output::printable;
+use crate::output::one_line;
 
 /// The characters shown of a note.
 const NOTE_WIDTH: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A safetensors, NumPy or PyTorch file, a checkpoint, or a Hugging Face folder
+    /// A safetensors, NumPy, PyTorch or ONNX file, a checkpoint, or a Hugging Face folder
     file: PathBuf,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let archive = gannet::io::load(&arguments.file)?;
-    let one_line = |text: &str| printable(text).replace('\n', "\\n");
+    let archive = gannet::io::load(&arguments.file);
+    #[cfg(feature = "onnx")]
+    if archive.is_err() {
+        // ONNX files have no signature, so a damaged one is known only by its name.
+        let is_named_so = arguments.file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"));
+        match gannet::onnx::inspect(&arguments.file) {
+            Err(_) if !is_named_so => {}
+            summary => return crate::onnx::describe(&summary?),
+        }
+    }
+    let archive = archive?;
     let mut tensors: Vec<_> = archive.tensors.iter().collect();
     tensors.sort_by_cached_key(|(name, _)| natural_order(name));
     let width = tensors.iter().map(|(name, _)| name.chars().count()).fold(0, usize::max).min(80);
@@ -28,11 +38,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         elements = elements.saturating_add(x.numel() as u64);
         bytes = bytes.saturating_add((x.numel() as u64).saturating_mul(x.dtype().size_of() as u64));
     }
-    for (name, note) in &archive.metadata {
-        let (shown, cut) = note.split_at(note.char_indices().nth(NOTE_WIDTH).map_or(note.len(), |(at, _)| at));
-        say!("{} = {}{}", one_line(name), one_line(shown), if cut.is_empty() { "" } else { "..." })?;
-    }
+    print_notes(&archive.metadata)?;
     say!("tensors: {}, elements: {elements}, size: {}", tensors.len(), HumanBytes(bytes))
+}
+
+pub fn print_notes(notes: &BTreeMap<String, String>) -> Result<()> {
+    notes.iter().try_for_each(|(name, note)| {
+        let (shown, cut) = note.split_at(note.char_indices().nth(NOTE_WIDTH).map_or(note.len(), |(at, _)| at));
+        say!("{} = {}{}", one_line(name), one_line(shown), if cut.is_empty() { "" } else { "..." })
+    })
 }
 
 /// Puts `layers.2` before `layers.10`.

@@ -11,6 +11,8 @@ mod continuation;
 mod generate;
 mod gpt;
 mod inspect;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod settings;
 mod train;
 
@@ -19,7 +21,7 @@ use std::process::ExitCode;
 use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
-/// Trains small language models and generates text with them.
+/// Trains small language models, generates text with them, and runs ONNX models.
 #[derive(Parser)]
 #[command(name = "gannet", version)]
 struct Arguments {
@@ -33,8 +35,14 @@ enum Command {
     Train(Box<train::Arguments>),
     /// Continue a prompt with a trained model, or one from Hugging Face
     Generate(generate::Arguments),
-    /// List the tensors and notes in a file
+    /// List the tensors and notes in a file, or describe an ONNX model
     Inspect(inspect::Arguments),
+    /// Run an ONNX model on NumPy files
+    #[cfg(feature = "onnx")]
+    Run(onnx::run::Arguments),
+    /// Check ONNX models against their test data
+    #[cfg(feature = "onnx")]
+    Check(onnx::check::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -55,6 +63,10 @@ fn main() -> ExitCode {
     let result = match arguments.command {
         Command::Train(arguments) => train::run(*arguments),
         Command::Inspect(arguments) => inspect::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "onnx")]
+        Command::Run(arguments) => onnx::run::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "onnx")]
+        Command::Check(arguments) => onnx::check::run(arguments),
         Command::Generate(arguments) => generate::run(arguments).map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {

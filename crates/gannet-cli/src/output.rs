@@ -28,7 +28,12 @@ pub fn print(text: &str) -> Result<()> {
 
 /// Prints `message` as one line on standard error.
 pub fn complain(message: &str) {
-    let _ = writeln!(io::stderr(), "gannet: {}", printable(message).replace('\n', "\\n"));
+    let _ = writeln!(io::stderr(), "gannet: {}", one_line(message));
+}
+
+/// [`printable`], with line breaks spelled out too.
+pub fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n")
 }
 
 /// `text` with the control characters that could steer a terminal spelled out.

@@ -24,9 +24,9 @@ macro_rules! require {
 }
 
 /// A file's content, which tensors can borrow.
-pub(crate) type Bytes = Arc<Content>;
+pub type Bytes = Arc<Content>;
 
-pub(crate) enum Content {
+pub enum Content {
     Mapped(memmap2::Mmap),
     Owned(Vec<u8>),
 }
@@ -65,7 +65,7 @@ impl AsRef<[u8]> for Content {
 
 /// A file and the function that the user called on it, which every error names.
 #[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
+pub struct Place<'a> {
     pub op: &'static str,
     pub path: &'a Path,
 }

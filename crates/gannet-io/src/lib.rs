@@ -5,7 +5,8 @@
 #![deny(unsafe_code)]
 
 #[macro_use]
-mod file;
+#[doc(hidden)]
+pub mod file;
 
 mod adapt;
 mod assign;

@@ -55,6 +55,12 @@ pub mod graph {
     pub use gannet_graph::{Executor, Graph, GraphError, Kernel, KernelRegistry, Node, NodeId, OpKind, Plan};
 }
 
+/// ONNX models: loading, running and fine-tuning them.
+#[cfg(feature = "onnx")]
+pub mod onnx {
+    pub use gannet_onnx::{Dimension, LoadOptions, Model, Port, Summary, Trainable, inspect, load_tensor};
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]
 struct Guide;

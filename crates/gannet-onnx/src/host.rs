@@ -1,0 +1,58 @@
+//! Tensors in main memory, whatever the default device: shapes, tables of indices, and what is read from them.
+
+use gannet_core::ir::{self, Spec};
+use gannet_core::{Dtype, Element, Result, Tensor};
+
+use crate::INTERNAL;
+
+/// A tensor of `shape` whose bytes `fill` writes.
+pub(crate) fn filled(shape: &[usize], dtype: Dtype, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
+    let mut tensor = ir::allocate(INTERNAL, &Spec::packed(INTERNAL, shape, dtype)?)?;
+    fill(ir::array_mut(INTERNAL, &mut tensor)?.into_bytes());
+    Ok(tensor)
+}
+
+/// A tensor of `shape` that holds `element(i)` at place `i` of the row-major order.
+pub(crate) fn table<E: Element>(shape: &[usize], mut element: impl FnMut(usize) -> E) -> Result<Tensor> {
+    filled(shape, E::DTYPE, |bytes| {
+        for (place, slot) in bytes.chunks_exact_mut(size_of::<E>()).enumerate() {
+            slot.copy_from_slice(bytemuck::bytes_of(&element(place)));
+        }
+    })
+}
+
+pub(crate) fn list<E: Element>(elements: &[E]) -> Result<Tensor> {
+    table(&[elements.len()], |place| elements[place])
+}
+
+pub(crate) fn scalar<E: Element>(element: E) -> Result<Tensor> {
+    table(&[], |_| element)
+}
+
+/// `0..len` as `I64`, on the device of `near`.
+pub(crate) fn positions(len: usize, near: &Tensor) -> Result<Tensor> {
+    table(&[len], |place| place as i64)?.to(near.device())
+}
+
+/// `tensor` in the dtype and on the device of `model`.
+pub(crate) fn like(tensor: &Tensor, model: &Tensor) -> Result<Tensor> {
+    tensor.cast(model.dtype())?.to(model.device())
+}
+
+/// One number in the dtype and on the device of `model`.
+pub(crate) fn number(value: f64, model: &Tensor) -> Result<Tensor> {
+    like(&scalar(value)?, model)
+}
+
+/// The elements as `E`. A traced function that asks this of a tensor that depends on its arguments runs unplanned.
+pub(crate) fn read<E: Element>(tensor: &Tensor) -> Result<Vec<E>> {
+    ir::needs_values(INTERNAL, tensor)?;
+    tensor.detach().cast(E::DTYPE)?.to_vec()
+}
+
+/// The one element of a tensor that is known while tracing and needs no gradient.
+pub(crate) fn known_number(tensor: &Tensor) -> Option<f64> {
+    let on_host = tensor.device() == gannet_core::Device::Cpu;
+    let is_known = tensor.numel() == 1 && on_host && ir::symbol(tensor).is_none() && !tensor.requires_grad();
+    is_known.then(|| tensor.item().ok())?
+}

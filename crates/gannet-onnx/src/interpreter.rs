@@ -1,0 +1,81 @@
+//! One run of a program.
+
+use std::cell::{Cell, RefCell};
+
+use gannet_core::{Device, Generator, Result, ir};
+
+use crate::call::Call;
+use crate::program::{Graph, Node, Slot, Value};
+use crate::{INTERNAL, within};
+
+/// A trace unrolls loops. Past this many iterations the model runs unplanned, as planning would take longer than it saves.
+const MOST_UNROLLED: u64 = 4096;
+
+pub(crate) struct Interpreter<'a> {
+    constants: &'a [Option<Value>],
+    values: RefCell<Vec<Option<Value>>>,
+    pub(crate) generator: &'a Generator,
+    /// Where the model's inputs are.
+    pub(crate) device: Device,
+    iterations: Cell<u64>,
+    most_iterations: u64,
+}
+
+impl<'a> Interpreter<'a> {
+    pub(crate) fn new(
+        constants: &'a [Option<Value>],
+        generator: &'a Generator,
+        device: Device,
+        most_iterations: u64,
+    ) -> Self {
+        Self { constants, values: RefCell::default(), generator, device, iterations: Cell::new(0), most_iterations }
+    }
+
+    pub(crate) fn set(&self, slot: Slot, value: Value) {
+        let mut values = self.values.borrow_mut();
+        values.resize(self.constants.len(), None);
+        values[slot] = Some(value);
+    }
+
+    fn get(&self, slot: Slot) -> Value {
+        let computed = self.values.borrow().get(slot).cloned().flatten();
+        computed.or_else(|| self.constants[slot].clone()).unwrap_or(Value::Nothing)
+    }
+
+    /// The outputs of `graph` on `arguments`.
+    pub(crate) fn graph(&self, graph: &Graph, arguments: Vec<Value>) -> Result<Vec<Value>> {
+        let (wanted, given) = (graph.inputs.len(), arguments.len());
+        require!(wanted == given, Format, "its subgraph takes {wanted} inputs, but there are {given}");
+        graph.inputs.iter().zip(arguments).for_each(|(&slot, value)| self.set(slot, value));
+        for node in &graph.nodes {
+            for (slot, value) in node.outputs.iter().zip(self.node(node)?) {
+                slot.inspect(|&slot| self.set(slot, value));
+            }
+            let mut values = self.values.borrow_mut();
+            node.last_uses.iter().for_each(|&slot| values[slot] = None);
+        }
+        Ok(graph.outputs.iter().map(|&slot| self.get(slot)).collect())
+    }
+
+    /// The outputs of `node`, up to the last that is used or further.
+    pub(crate) fn node(&self, node: &Node) -> Result<Vec<Value>> {
+        let values = node.inputs.iter().map(|slot| slot.map_or(Value::Nothing, |slot| self.get(slot))).collect();
+        let outputs = node.operator.run(&Call { node, values, interpreter: self });
+        let outputs = outputs.map_err(|error| within(INTERNAL, node, &error))?;
+        let complete = node.outputs.iter().skip(outputs.len()).all(Option::is_none);
+        require!(complete, Format, "{node}: it has {} outputs, not {}", outputs.len(), node.outputs.len());
+        Ok(outputs)
+    }
+
+    /// Counts iterations of a loop that are about to run.
+    pub(crate) fn iterate(&self, count: u64) -> Result<()> {
+        let (total, most) = (self.iterations.get().saturating_add(count), self.most_iterations);
+        require!(total <= most, Domain, "the model's loops take more than {most} iterations, the limit for one run");
+        if let Some(tracer) = ir::current_tracer().filter(|_| total > MOST_UNROLLED) {
+            tracer.give_up();
+            return Err(fault!(Graph, "loops of more than {MOST_UNROLLED} iterations cannot be nodes of a graph"));
+        }
+        self.iterations.set(total);
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! A model for inference.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use gannet_core::{Device, Error, Generator, Result, Tensor, Var, default_device, ensure, error};
+use gannet_graph::{Compiled, Graph, NodeId, Plan, compile};
+
+use crate::interpreter::Interpreter;
+use crate::load::{Loaded, Source};
+use crate::program::{Program, Slot, Value};
+use crate::{Dimension, Port, port, rewrite, within};
+
+/// Constants of up to this many elements may be shapes, so they stay in main memory.
+const LONGEST_ON_HOST: usize = 16;
+
+/// How a model is loaded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// The most iterations that all the loops of one run may take together. It is 1,000,000 by default.
+    pub max_iterations: u64,
+    /// The seed of operators that draw random numbers. It is 0 by default.
+    pub seed: u64,
+}
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self { max_iterations: 1_000_000, seed: 0 }
+    }
+}
+
+impl LoadOptions {
+    /// Sets [`max_iterations`](Self#structfield.max_iterations).
+    #[must_use]
+    pub fn max_iterations(self, max_iterations: u64) -> Self {
+        Self { max_iterations, ..self }
+    }
+
+    /// Sets the [`seed`](Self#structfield.seed).
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+}
+
+/// A program with all that it needs to run.
+#[derive(Clone)]
+pub(crate) struct Function {
+    pub(crate) program: Program,
+    pub(crate) variables: Vec<(Slot, Var)>,
+    pub(crate) generator: Generator,
+    max_iterations: u64,
+}
+
+impl Function {
+    pub(crate) fn new(program: Program, variables: Vec<(Slot, Var)>, options: LoadOptions) -> Self {
+        Self { program, variables, generator: Generator::new(options.seed), max_iterations: options.max_iterations }
+    }
+
+    /// The same function with its larger constants on `device`.
+    pub(crate) fn to(mut self, device: Device) -> Result<Self> {
+        for constant in &mut self.program.constants {
+            if let Some(Value::Tensor(tensor, _)) = constant
+                && tensor.numel() > LONGEST_ON_HOST
+            {
+                *tensor = tensor.to(device)?;
+            }
+        }
+        Ok(self)
+    }
+
+    /// Fails as `op` unless `inputs` are what the model declares, and on `device`.
+    pub(crate) fn check(&self, op: &'static str, device: Device, inputs: &[&Tensor]) -> Result<()> {
+        port::check(op, &self.program.inputs, inputs)?;
+        for (Port { name, .. }, place) in self.program.inputs.iter().zip(inputs.iter().map(|input| input.device())) {
+            ensure!(place == device, Device, op, "input {name:?} is on {place}, but the model is on {device}");
+        }
+        Ok(())
+    }
+
+    /// The outputs on checked `inputs`.
+    pub(crate) fn evaluate(&self, op: &'static str, device: Device, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let Program { graph, constants, inputs: ports, .. } = &self.program;
+        let interpreter = Interpreter::new(constants, &self.generator, device, self.max_iterations);
+        self.variables.iter().for_each(|(slot, var)| interpreter.set(*slot, var.get().into()));
+        let argument = |(port, input): (&Port, &Tensor)| Ok(Value::Tensor(input.clone(), port.kind()?));
+        let arguments = ports.iter().zip(inputs).map(argument).collect::<Result<_>>()?;
+        let values =
+            interpreter.graph(graph, arguments).map_err(|error| Error::new(error.kind(), op, error.message()))?;
+        let output = |(port, value): (&Port, &Value)| {
+            value.tensor().map_err(|error| within(op, format_args!("output {:?}", port.name), &error))?.to(device)
+        };
+        self.program.outputs.iter().zip(&values).map(output).collect()
+    }
+
+    /// `call` on inputs by name, with its outputs by name.
+    pub(crate) fn by_name(
+        &self,
+        op: &'static str,
+        inputs: &[(&str, &Tensor)],
+        call: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>,
+    ) -> Result<BTreeMap<String, Tensor>> {
+        let outputs = call(&port::in_order(op, &self.program.inputs, inputs)?)?;
+        Ok(self.program.outputs.iter().map(|port| port.name.clone()).zip(outputs).collect())
+    }
+}
+
+/// An ONNX model with fixed weights, ready to run. Threads can share it, and clones share its weights and plans.
+///
+/// Each new set of input shapes is planned once, as [`compile`] does. Gradients flow back to tracked inputs;
+/// [`Trainable`](crate::Trainable) has them for the weights too.
+#[derive(Clone)]
+pub struct Model {
+    function: Arc<Function>,
+    compiled: Arc<Compiled<'static>>,
+    device: Device,
+}
+
+impl Model {
+    /// Loads the model at `path` onto the default device. External data must lie in its folder or below.
+    ///
+    /// A model that gannet cannot run is refused here, with one error that lists all its unsupported operators.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, LoadOptions::default())
+    }
+
+    /// [`Self::load`] with other options.
+    pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        Self::from_source("Model::load", Source::File(path.as_ref()), options)
+    }
+
+    /// [`Self::load_with`] for the content of a file without external data.
+    pub fn from_bytes(bytes: &[u8], options: LoadOptions) -> Result<Self> {
+        Self::from_source("Model::from_bytes", Source::Memory(bytes), options)
+    }
+
+    fn from_source(op: &'static str, source: Source, options: LoadOptions) -> Result<Self> {
+        let program = rewrite::run(Loaded::from_source(op, source)?);
+        Self::on(default_device(), Function::new(program, Vec::new(), options))
+    }
+
+    fn on(device: Device, function: Function) -> Result<Self> {
+        let function = Arc::new(function.to(device)?);
+        let shared = function.clone();
+        let compiled = Arc::new(compile(move |inputs| shared.evaluate("Model::run", device, inputs)));
+        Ok(Self { function, compiled, device })
+    }
+
+    /// The same model with its weights on `device`, where its inputs must then be.
+    pub fn to(&self, device: Device) -> Result<Self> {
+        if device == self.device { Ok(self.clone()) } else { Self::on(device, Function::clone(&self.function)) }
+    }
+
+    /// Where its weights are.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The inputs that a run needs.
+    pub fn inputs(&self) -> &[Port] {
+        &self.function.program.inputs
+    }
+
+    /// The outputs that a run gives.
+    pub fn outputs(&self) -> &[Port] {
+        &self.function.program.outputs
+    }
+
+    /// The outputs by name, given a tensor for each input.
+    pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<BTreeMap<String, Tensor>> {
+        self.function.by_name("Model::run", inputs, |inputs| self.call(inputs))
+    }
+
+    /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
+    pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        self.function.check("Model::run", self.device, inputs)?;
+        self.compiled.call(inputs)
+    }
+
+    /// The plan that [`Self::call`] would run for inputs like these. If the model would run node by node instead, as
+    /// when a shape or a branch depends on values, the error says why.
+    pub fn plan(&self, inputs: &[&Tensor]) -> Result<Plan> {
+        self.function.check("Model::plan", self.device, inputs)?;
+        self.compiled.plan(inputs)
+    }
+
+    /// Adds the model to `graph` as one node per output, with `inputs` in the order of [`Self::inputs`]. Its ops are
+    /// optimised together with the rest of the graph. No shape or branch in it may depend on values.
+    pub fn add_to(&self, graph: &mut Graph, inputs: &[NodeId]) -> Result<Vec<NodeId>> {
+        let (op, function, device) = ("Model::add_to", self.function.clone(), self.device);
+        graph.call_multi("onnx", inputs, move |inputs| {
+            port::check(op, &function.program.inputs, &inputs.iter().collect::<Vec<_>>())?;
+            function.evaluate(op, inputs.first().map_or(device, Tensor::device), inputs)
+        })
+    }
+
+    /// The model as a graph with its inputs and outputs, in their order. Dimensions that are not fixed stay open, and
+    /// are declared with the length that `lengths` gives for their name, or else 1.
+    pub fn to_graph(&self, lengths: &[(&str, usize)]) -> Result<Graph> {
+        let (mut graph, mut inputs) = (Graph::new(), Vec::new());
+        let length = |dimension: &Dimension| match dimension {
+            Dimension::Fixed(len) => *len,
+            Dimension::Named(name) => lengths.iter().find(|entry| entry.0 == name).map_or(1, |entry| entry.1),
+            Dimension::Free => 1,
+        };
+        for port in self.inputs() {
+            let undeclared = || error!(Shape, "Model::to_graph", "input {:?} declares no shape; use add_to", port.name);
+            let shape = port.shape.as_ref().ok_or_else(undeclared)?;
+            let input = graph.typed_input(shape.iter().map(length).collect(), port.kind()?.dtype());
+            for (axis, dimension) in shape.iter().enumerate() {
+                match dimension {
+                    Dimension::Fixed(_) => {}
+                    Dimension::Named(name) => graph.name_dimension(input, axis, name)?,
+                    Dimension::Free => graph.name_dimension(input, axis, &format!("{}:{axis}", port.name))?,
+                }
+            }
+            inputs.push(input);
+        }
+        self.add_to(&mut graph, &inputs)?.into_iter().try_for_each(|output| graph.set_output_node(output))?;
+        Ok(graph)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,197 @@
+//! Operators on bits, which have no form in tensor ops and so run on the host.
+
+use gannet_core::{Dtype, Result, Tensor, broadcast_shapes, f16, ir};
+
+use super::Operator::{Computes, Plain, Values};
+use super::{Table, axis_of, length, lengths, moved, product};
+use crate::call::Call;
+use crate::host;
+use crate::kind::Kind;
+use crate::program::{Value, missing};
+
+pub(super) const OPERATORS: Table = &[
+    ("BitwiseAnd", Computes(|call| bitwise(call, |a, b| a & b))),
+    ("BitwiseOr", Computes(|call| bitwise(call, |a, b| a | b))),
+    ("BitwiseXor", Computes(|call| bitwise(call, |a, b| a ^ b))),
+    ("BitwiseNot", Computes(complement)),
+    ("BitShift", Computes(shift)),
+    ("BitCast", Values(bit_cast)),
+    ("Pack", Values(pack)),
+    ("Unpack", Plain(unpack)),
+    ("DequantizePacked", Plain(dequantize_blocks)),
+];
+
+fn bitwise(call: &Call, combine: impl Fn(i64, i64) -> i64) -> Result<Tensor> {
+    let (a, b) = (call.tensor(0)?, call.tensor(1)?);
+    require!(!a.dtype().is_float() && a.dtype() == b.dtype(), Dtype, "the inputs are {} and {}", a.dtype(), b.dtype());
+    let shape = broadcast_shapes(a.shape(), b.shape())?;
+    let (left, right) = (call.on_host(&a.broadcast_to(&shape)?)?, call.on_host(&b.broadcast_to(&shape)?)?);
+    host::table(&shape, |place| combine(left[place], right[place]))?.cast(a.dtype())
+}
+
+/// In two's complement `!x` is `-x - 1`, which needs no host.
+fn complement(call: &Call) -> Result<Tensor> {
+    let x = call.tensor(0)?;
+    require!(!x.dtype().is_float(), Dtype, "the input is {}", x.dtype());
+    if x.dtype() == Dtype::Bool { x.not() } else { x.cast(Dtype::I64)?.neg()?.add_scalar(-1.0)?.cast(x.dtype()) }
+}
+
+fn shift(call: &Call) -> Result<Tensor> {
+    call.attribute("direction").ok_or_else(|| missing("direction"))?;
+    let (is_left, bits) = (call.choice("direction", &["LEFT", "RIGHT"])? == "LEFT", call.kind_at(0)?.bits());
+    bitwise(call, |value, places| match ((0..bits.into()).contains(&places), is_left) {
+        (true, true) => value << places,
+        (true, false) => value >> places,
+        (false, true) => 0,
+        (false, false) => value >> 63,
+    })
+}
+
+fn bit_cast(call: &Call) -> Result<Vec<Value>> {
+    let (x, from, to) = (call.tensor(0)?, call.kind_at(0)?, call.kind("to")?.ok_or_else(|| missing("to"))?);
+    require!(from.bits() == to.bits(), Dtype, "{} and {} differ in size", from.name(), to.name());
+    require!(
+        from.bits() >= 8 && !matches!(from, Kind::Float(_)),
+        Unsupported,
+        "the bits of {} cannot be read",
+        from.name()
+    );
+    call.expect_host(&x.detach())?;
+    let packed = x.detach().to_contiguous()?;
+    let elements = ir::array(crate::INTERNAL, &packed)?.as_bytes().chunks_exact(x.dtype().size_of());
+    let bytes: Vec<u8> = elements.flat_map(|element| &element[..from.bits() as usize / 8]).copied().collect();
+    Ok(vec![Value::Tensor(to.decode(x.shape(), &bytes)?, to)])
+}
+
+/// Codes below `radix`, of which each `group` make one number of `width` bits.
+struct Packing {
+    radix: u64,
+    group: usize,
+    width: usize,
+}
+
+impl Packing {
+    fn of(call: &Call) -> Result<Self> {
+        let (radix, group) = match call.optional_int("bits")? {
+            Some(bits) => (1 << bits.clamp(0, 9), 1),
+            None => (call.count("radix", None)? as u64, call.count("group_size", None)?),
+        };
+        let numbers =
+            radix.checked_pow(group as u32).filter(|&numbers| (2..=256).contains(&radix) && numbers < 1 << 63);
+        let numbers =
+            numbers.ok_or_else(|| fault!(Domain, "groups of {group} codes below {radix} cannot be packed"))?;
+        Ok(Self { radix, group, width: (numbers - 1).ilog2() as usize + 1 })
+    }
+
+    fn words(&self, codes: usize, word_bits: usize) -> usize {
+        product(&[codes.div_ceil(self.group), self.width]).div_ceil(word_bits)
+    }
+}
+
+/// The first input with each row along the node's axis replaced by `len(its length)` results of `element(row, place)`.
+fn map_rows(
+    call: &Call,
+    len: impl Fn(usize) -> Result<usize>,
+    element: impl Fn(&[i64], usize) -> i64,
+) -> Result<Tensor> {
+    let x = call.tensor(0)?;
+    let (axis, last) = (axis_of(call.int("axis", -1)?, x.rank())?, x.rank() - 1);
+    let (rows, old) = (moved(&x, axis, last)?, x.shape()[axis]);
+    let (elements, new) = (call.on_host::<i64>(&rows)?, len(old)?);
+    let mapped = host::table(&[&rows.shape()[..last], &[new]].concat(), |place| {
+        element(&elements[place / new * old..][..old], place % new)
+    })?;
+    moved(&mapped, last, axis)
+}
+
+fn pack(call: &Call) -> Result<Vec<Value>> {
+    let (packing, kind) = (Packing::of(call)?, call.kind("output_type")?.unwrap_or(Kind::Native(Dtype::U8)));
+    let (Packing { radix, group, width }, word_bits) = (&packing, kind.bits() as usize);
+    require!(matches!(kind.name(), "uint8" | "uint32"), Dtype, "words are uint8 or uint32, not {}", kind.name());
+    let word = |codes: &[i64], word: usize| {
+        let bit = |place: usize| {
+            let digits = codes.chunks(*group).nth(place / width).unwrap_or_default();
+            digits.iter().rfold(0u64, |number, &digit| number.wrapping_mul(*radix).wrapping_add(digit as u64))
+                >> (place % width)
+                & 1
+        };
+        (0..word_bits).map(|place| bit(word * word_bits + place) << place).sum::<u64>() as i64
+    };
+    Ok(vec![Value::Tensor(
+        map_rows(call, |codes| Ok(packing.words(codes, word_bits)), word)?.cast(kind.dtype())?,
+        kind,
+    )])
+}
+
+fn unpack(call: &Call) -> Result<Tensor> {
+    let (packing, count, word_bits) =
+        (Packing::of(call)?, length(call.read_one(1)?)?, call.kind_at(0)?.bits() as usize);
+    let Packing { radix, group, width } = packing;
+    let len = |words: usize| {
+        require!(words == packing.words(count, word_bits), Shape, "{words} words do not hold {count} codes");
+        Ok(count)
+    };
+    let code = |words: &[i64], code: usize| {
+        let bit = |place: usize| words[place / word_bits] as u64 >> (place % word_bits) & 1;
+        let number: u64 = (0..width).map(|place| bit(code / group * width + place) << place).sum();
+        (number / radix.pow((code % group) as u32) % radix) as i64
+    };
+    map_rows(call, len, code)?.cast(Dtype::U8)
+}
+
+/// A format's name, the elements and bytes of a block, and the element at a place of a block.
+type BlockFormat = (&'static str, usize, usize, fn(&[u8], usize) -> f32);
+
+/// GGUF's formats, but for those that need its codebooks.
+const BLOCK_FORMATS: &[BlockFormat] = &[
+    ("q4_0", 32, 18, |block, at| half(block, 0) * (field(&block[2..], 4, 16, at) - 8.0)),
+    ("q4_1", 32, 20, |block, at| half(block, 0) * field(&block[4..], 4, 16, at) + half(block, 2)),
+    ("q5_0", 32, 22, |block, at| half(block, 0) * (five_bits(&block[2..], at) - 16.0)),
+    ("q5_1", 32, 24, |block, at| half(block, 0) * five_bits(&block[4..], at) + half(block, 2)),
+    ("q8_0", 32, 34, |block, at| half(block, 0) * f32::from(block[2 + at] as i8)),
+    ("q8_1", 32, 36, |block, at| half(block, 0) * f32::from(block[4 + at] as i8)),
+    ("q2_k", 256, 84, |block, at| {
+        let [scale, least] = [0, 1].map(|nibble| field(&block[at / 16..], 4, 1, nibble));
+        half(block, 80) * scale * field(&block[16..], 2, 32, at) - half(block, 82) * least
+    }),
+    ("q6_k", 256, 210, |block, at| {
+        let code = field(block, 4, 64, at) + 16.0 * field(&block[128..], 2, 32, at);
+        half(block, 208) * f32::from(block[192 + at / 16] as i8) * (code - 32.0)
+    }),
+    ("iq4_nl", 32, 18, |block, at| {
+        const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+        half(block, 0) * f32::from(LEVELS[field(&block[2..], 4, 16, at) as usize])
+    }),
+    ("mxfp4", 32, 17, |block, at| {
+        let code = field(&block[1..], 4, 16, at) as usize;
+        let size = [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0][code % 8] * 2f64.powi(i32::from(block[0]) - 128);
+        (if code < 8 { size } else { 0.0 - size }) as f32
+    }),
+];
+
+fn half(block: &[u8], start: usize) -> f32 {
+    f16::from_le_bytes([block[start], block[start + 1]]).to_f32()
+}
+
+/// Field `at` of `bits` bits, where each `run` of bytes holds a run of fields in its lowest bits, the next above those,
+/// and so on.
+fn field(bytes: &[u8], bits: usize, run: usize, at: usize) -> f32 {
+    let per_byte = 8 / bits;
+    f32::from(bytes[at / (run * per_byte) * run + at % run] >> (at / run % per_byte * bits) & ((1 << bits) - 1))
+}
+
+fn five_bits(bytes: &[u8], at: usize) -> f32 {
+    16.0 * field(bytes, 1, 1, at) + field(&bytes[4..], 4, 16, at)
+}
+
+fn dequantize_blocks(call: &Call) -> Result<Tensor> {
+    let (name, shape) = (call.text("format", "")?, lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?);
+    let format = BLOCK_FORMATS.iter().find(|format| Some(format.0) == name.strip_prefix("gguf:"));
+    let &(_, elements, size, element) =
+        format.ok_or_else(|| fault!(Unsupported, "the format {name:?} is not supported"))?;
+    let bytes = call.on_host::<u8>(&call.tensor(0)?)?;
+    let fits = product(&shape).is_multiple_of(elements) && product(&[product(&shape) / elements, size]) == bytes.len();
+    require!(fits, Shape, "{} bytes of {name} do not hold {shape:?}", bytes.len());
+    let values = host::table(&shape, |place| element(&bytes[place / elements * size..], place % elements))?;
+    values.cast(call.kind("output_dtype")?.map_or(Dtype::F32, Kind::dtype))
+}

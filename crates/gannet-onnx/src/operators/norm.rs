@@ -1,0 +1,148 @@
+//! Normalisations.
+
+use gannet_core::{Dtype, Result, Tensor};
+
+use super::Operator::{Plain, Several};
+use super::pool::window_sums;
+use super::window::Slide;
+use super::{Table, along, axes_of, axis_of, expect_rank, plus, product, reshaped, signed, widened};
+use crate::call::Call;
+use crate::host::number;
+use crate::kind::Kind;
+use crate::program::Node;
+
+pub(super) const OPERATORS: Table = &[
+    ("BatchNormalization", Several(batch_norm)),
+    ("LayerNormalization", Several(layer_norm)),
+    ("RMSNormalization", Plain(rms_norm)),
+    ("InstanceNormalization", Plain(|call| group_norm(call, None))),
+    ("GroupNormalization", Plain(|call| group_norm(call, Some(call.count("num_groups", None)?)))),
+    ("LpNormalization", Plain(lp_norm)),
+    ("MeanVarianceNormalization", Plain(standardise)),
+    ("LRN", Plain(local_response_norm)),
+];
+
+fn epsilon(node: &Node) -> Result<f64> {
+    node.float("epsilon", 1e-5f32.into())
+}
+
+/// The factor and the shift that a batch norm with this gain, bias, mean and variance amounts to.
+pub(crate) fn batch_norm_as_affine(
+    node: &Node,
+    [gain, bias, mean, variance]: &[Tensor; 4],
+) -> Result<(Tensor, Tensor)> {
+    let scale = gain.div(&variance.add_scalar(epsilon(node)?)?.sqrt()?)?;
+    Ok((scale.clone(), bias.sub(&mean.mul(&scale)?)?))
+}
+
+fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
+    let input = call.tensor(0)?;
+    let (x, rank) = (widened(&input)?, input.rank());
+    let operand = |index| call.tensor(index)?.cast(x.dtype());
+    let (mut statistics, mut running) = ([operand(1)?, operand(2)?, operand(3)?, operand(4)?], Vec::new());
+    if call.flag("training_mode", false)? {
+        let (others, momentum): (Vec<_>, _) =
+            ((0..rank as isize).filter(|&axis| axis != 1).collect(), call.float("momentum", 0.9)?);
+        let (mean, centred) = centred(&x, &others)?;
+        for (index, fresh) in [(2, mean), (3, centred.square()?.mean(Some(&others), false)?)] {
+            let old = std::mem::replace(&mut statistics[index], fresh.flatten()?);
+            let mixed = old.mul_scalar(momentum)?.add(&statistics[index].mul_scalar(1.0 - momentum)?)?;
+            running.push(mixed.cast(call.kind_at(index + 1)?.dtype())?);
+        }
+    }
+    let (scale, shift) = batch_norm_as_affine(call, &statistics)?;
+    // Opsets before 9 can have statistics for each position as well.
+    let per_channel = |x: &Tensor| if x.rank() == 1 && rank > 1 { along(x, 1, rank) } else { Ok(x.clone()) };
+    running.insert(0, x.mul(&per_channel(&scale)?)?.add(&per_channel(&shift)?)?.cast(input.dtype())?);
+    Ok(running)
+}
+
+/// The mean over `axes`, and `x` less that.
+fn centred(x: &Tensor, axes: &[isize]) -> Result<(Tensor, Tensor)> {
+    let mean = x.mean(Some(axes), true)?;
+    Ok((mean.clone(), x.sub(&mean)?))
+}
+
+/// Layer norm, or RMS norm unless `centres`, over the axes from `axis` on. The gain and the bias broadcast.
+pub(super) fn normalise(
+    x: &Tensor,
+    axis: usize,
+    [gain, bias]: [Option<&Tensor>; 2],
+    epsilon: f64,
+    centres: bool,
+) -> Result<Tensor> {
+    let (leading, normalised) = x.shape().split_at(axis);
+    let rows = reshaped(x, &[leading, &[product(normalised)]].concat())?;
+    let run = |gain: Option<&Tensor>, bias: Option<&Tensor>| match centres {
+        true => reshaped(&rows.layer_norm_with(gain, bias, epsilon)?, x.shape()),
+        false => plus(reshaped(&rows.rms_norm_with(gain, epsilon)?, x.shape())?, bias),
+    };
+    if [gain, bias].iter().flatten().all(|operand| operand.shape() == normalised && operand.dtype() == x.dtype()) {
+        let flat = |operand: Option<&Tensor>| operand.map(Tensor::flatten).transpose();
+        return run(flat(gain)?.as_ref(), flat(bias)?.as_ref());
+    }
+    let plain = run(None, None)?;
+    plus(gain.map_or(Ok(plain.clone()), |gain| plain.cast(gain.dtype())?.mul(gain))?, bias)
+}
+
+fn layer_norm(call: &Call) -> Result<Vec<Tensor>> {
+    let x = call.tensor(0)?;
+    let axis = axis_of(call.int("axis", -1)?, x.rank())?;
+    let mut outputs =
+        vec![normalise(&x, axis, [call.optional(1)?.as_ref(), call.optional(2)?.as_ref()], epsilon(call)?, true)?];
+    if call.wants(1) || call.wants(2) {
+        let (axes, dtype): (Vec<_>, _) = ((axis as isize..x.rank() as isize).collect(), call.kind("stash_type")?);
+        let (mean, centred) = centred(&widened(&x)?, &axes)?;
+        let inverse = centred.square()?.mean(Some(&axes), true)?.add_scalar(epsilon(call)?)?.rsqrt()?;
+        let dtype = dtype.map_or(Dtype::F32, Kind::dtype);
+        outputs.extend([mean.cast(dtype)?, inverse.cast(dtype)?]);
+    }
+    Ok(outputs)
+}
+
+fn rms_norm(call: &Call) -> Result<Tensor> {
+    let x = call.tensor(0)?;
+    normalise(&x, axis_of(call.int("axis", -1)?, x.rank())?, [Some(&call.tensor(1)?), None], epsilon(call)?, false)
+}
+
+/// Without `groups`, each channel is one.
+fn group_norm(call: &Call, groups: Option<usize>) -> Result<Tensor> {
+    let x = call.tensor(0)?;
+    expect_rank(&x, 2)?;
+    let channels = x.shape()[1];
+    let groups = groups.unwrap_or(channels).max(1);
+    // Opset 18 has a gain and a bias for each group.
+    let per_channel = |x: Tensor| if x.shape() == [groups] { x.repeat_interleave(channels / groups, 0) } else { Ok(x) };
+    x.group_norm_with(
+        groups,
+        Some(&per_channel(call.tensor(1)?)?),
+        Some(&per_channel(call.tensor(2)?)?),
+        epsilon(call)?,
+    )
+}
+
+fn lp_norm(call: &Call) -> Result<Tensor> {
+    let x = call.tensor(0)?;
+    let norm = x.norm(Some(&[call.int("axis", -1)? as isize]), true, call.count("p", Some(2))? as f64)?;
+    x.div(&norm.mask_fill(&norm.eq(&number(0.0, &norm)?)?, 1.0)?)
+}
+
+fn standardise(call: &Call) -> Result<Tensor> {
+    let x = call.tensor(0)?;
+    let mut axes = signed(&axes_of(call.ints("axes")?.unwrap_or(&[0, 2, 3]), x.rank())?);
+    if axes.is_empty() {
+        axes.extend(0..x.rank() as isize);
+    }
+    let centred = centred(&widened(&x)?, &axes)?.1;
+    let deviation = centred.square()?.mean(Some(&axes), true)?.sqrt()?;
+    centred.div(&deviation.add_scalar(call.float("epsilon", 1e-9)?)?)?.cast(x.dtype())
+}
+
+fn local_response_norm(call: &Call) -> Result<Tensor> {
+    let (input, taps) = (call.tensor(0)?, call.count("size", None)?);
+    expect_rank(&input, 2)?;
+    let (x, len) = (widened(&input)?, input.shape()[1]);
+    let slide = Slide { len, count: len, taps, stride: 1, dilation: 1, before: (taps - 1) / 2, after: taps / 2 };
+    let squares = window_sums(&x.square()?, 1, &slide)?.mul_scalar(call.float("alpha", 1e-4)? / taps as f64)?;
+    x.mul(&squares.add_scalar(call.float("bias", 1.0)?)?.pow_scalar(-call.float("beta", 0.75)?)?)?.cast(input.dtype())
+}

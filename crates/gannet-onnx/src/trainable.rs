@@ -1,0 +1,112 @@
+//! A model whose weights are parameters.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::path::Path;
+
+use gannet_core::{Result, Tensor, Var, default_device, ir};
+use gannet_nn::nn::{Module, Visitor};
+
+use crate::load::{Loaded, Source};
+use crate::model::Function;
+use crate::program::{Graph, Slot, Value};
+use crate::{LoadOptions, Port, rewrite};
+
+/// An ONNX model as a [`Module`], for fine-tuning.
+///
+/// Its parameters are the float initializers that have axes, under their names in the file. Batch norm's running
+/// statistics are buffers; scalars, masks that hold infinities, and settings such as the scales of `Resize` stay
+/// constant. Like any module it runs op by op, unless it is called inside [`compile`](gannet_graph::compile).
+#[derive(Clone)]
+pub struct Trainable {
+    function: Function,
+    /// The name and role of each of the function's variables.
+    names: Vec<(String, Role)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Parameter,
+    Buffer,
+    Setting,
+}
+
+/// The values that are not parameters, judged by how they are used.
+fn special_roles(graph: &Graph) -> HashMap<Slot, Role> {
+    let mut roles = HashMap::new();
+    graph.each_node(&mut |node| {
+        let (role, first) = match &*node.op {
+            "BatchNormalization" => (Role::Buffer, 3),
+            "Range" | "OneHot" | "NonMaxSuppression" => (Role::Setting, 0),
+            "Resize" | "Upsample" | "Clip" | "Pow" | "Pad" | "Dropout" | "RotaryEmbedding" => (Role::Setting, 1),
+            "QuantizeLinear" | "DequantizeLinear" | "QLinearMatMul" | "QLinearConv" => (Role::Setting, 1),
+            _ => return,
+        };
+        roles.extend(node.inputs.iter().skip(first).flatten().map(|&slot| (slot, role)));
+    });
+    roles
+}
+
+impl Trainable {
+    /// Loads the model at `path` onto the default device, as [`Model::load`](crate::Model::load) does.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, LoadOptions::default())
+    }
+
+    /// [`Self::load`] with other options.
+    pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        let mut loaded = Loaded::from_source("Trainable::load", Source::File(path.as_ref()))?;
+        let (roles, device) = (special_roles(&loaded.graph), default_device());
+        let (mut variables, mut names) = (Vec::new(), Vec::new());
+        for (name, slot) in std::mem::take(&mut loaded.initializers) {
+            let role = roles.get(&slot).copied().unwrap_or(Role::Parameter);
+            let Some(Value::Tensor(tensor, kind)) = &loaded.constants[slot] else { continue };
+            let is_weight = role != Role::Setting && tensor.rank() > 0 && tensor.dtype().is_float() && kind.bits() > 8;
+            if is_weight && tensor.is_finite()?.all(None, false)?.item()? {
+                let tensor = tensor.to(device)?;
+                variables.push((slot, if role == Role::Buffer { Var::frozen(tensor) } else { Var::new(tensor) }));
+                names.push((name, role));
+                loaded.constants[slot] = None;
+            }
+        }
+        Ok(Self { function: Function::new(rewrite::run(loaded), variables, options).to(device)?, names })
+    }
+
+    /// The inputs that a run needs.
+    pub fn inputs(&self) -> &[Port] {
+        &self.function.program.inputs
+    }
+
+    /// The outputs that a run gives.
+    pub fn outputs(&self) -> &[Port] {
+        &self.function.program.outputs
+    }
+
+    /// The outputs by name, given a tensor for each input.
+    pub fn run(&self, inputs: &[(&str, &Tensor)]) -> Result<BTreeMap<String, Tensor>> {
+        self.function.by_name("Trainable::run", inputs, |inputs| self.call(inputs))
+    }
+
+    /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
+    pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let of_weights = self.function.variables.first().map(|(_, var)| ir::inspect_var(var, Tensor::device));
+        let device = of_weights.or(inputs.first().map(|input| input.device())).unwrap_or_else(default_device);
+        self.function.check("Trainable::run", device, inputs)?;
+        self.function.evaluate("Trainable::run", device, &inputs.iter().copied().cloned().collect::<Vec<_>>())
+    }
+}
+
+impl Module for Trainable {
+    fn visit(&self, visitor: &mut Visitor) {
+        for ((name, role), (_, var)) in self.names.iter().zip(&self.function.variables) {
+            if *role == Role::Buffer { visitor.buffer(name, var) } else { visitor.field(name, var) }
+        }
+    }
+}
+
+impl fmt::Debug for Trainable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Trainable");
+        fields.field("inputs", &self.inputs()).field("outputs", &self.outputs()).finish_non_exhaustive()
+    }
+}
