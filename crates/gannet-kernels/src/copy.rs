@@ -1,12 +1,21 @@
 //! Copying an array into another layout.
 
-use crate::gemm::lanes;
+use std::ops::Range;
+
+use crate::gemm::steps;
 use crate::pool::{self, Shared};
-use crate::strided::{copy_run, crossing_axis, for_pieces};
+use crate::simd::{self, LINE};
+use crate::strided::{copy_run, crossing_axis, for_pieces, is_brief, write_brief};
 use crate::{ArrayMut, ArrayRef, Dims, Layout, Result};
 
 /// The side of the square of elements that a transposing task moves at a time.
 const TILE: usize = 64;
+/// Rows shorter than this cost more to start than to copy, so the runs go along an outer axis instead.
+const SHORT_ROW: usize = 8;
+/// The length of those runs, and the most elements inside that axis.
+const FEW: usize = 64;
+/// The bytes of the destination that [`copy_parts`] fills at a time, so that each part finds its lines in cache.
+const STRETCH: usize = 64 << 10;
 
 /// Copies `source`, broadcast if need be, into `destination`, which has the same dtype.
 pub fn copy(source: ArrayRef, mut destination: ArrayMut) -> Result {
@@ -23,14 +32,41 @@ pub fn copy(source: ArrayRef, mut destination: ArrayMut) -> Result {
         });
         return Ok(());
     }
-    let order = destination.layout().memory_order();
-    let stretched = source.layout().broadcast_to(destination.shape()).expect("the source broadcasts");
-    let [from_layout, to_layout] =
-        Layout::merge_axes([&stretched.permute(&order), &destination.layout().permute(&order)]);
-    // SAFETY: each layout is a rearrangement of its array's, whose elements have this size.
-    by_size!(size, E => unsafe {
-        copy_as::<E>(Shared::new(from.get().cast()), &from_layout, Shared::new(to.get().cast()), &to_layout);
-    });
+    let transfer = Transfer::new(source, destination);
+    // SAFETY: the arrays are still borrowed, and the ranges are disjoint.
+    pool::for_ranges(transfer.items, transfer.cost, |items| unsafe { transfer.run(items) });
+    Ok(())
+}
+
+/// [`copy`] of each source to its window of `destination`. The windows do not overlap.
+pub fn copy_parts(
+    sources: &[ArrayRef],
+    windows: &mut dyn Iterator<Item = Layout>,
+    mut destination: ArrayMut,
+) -> Result {
+    let stretches = destination.layout().numel() * destination.dtype().size_of() / STRETCH;
+    let (mut interleaved, mut cost) = (Vec::new(), 0);
+    for (&source, window) in sources.iter().zip(windows).filter(|(_, window)| window.numel() > 0) {
+        // Taking turns pays only for parts that share pages, and if each has enough to do in its turn.
+        if stretches < 2 || window.is_dense() || window.numel() < 16 * stretches {
+            copy(source, destination.with_layout(&window))?;
+        } else {
+            let transfer = Transfer::new(source, destination.with_layout(&window));
+            cost += transfer.items * transfer.cost / stretches;
+            interleaved.push(transfer);
+        }
+    }
+    // The part that streams best brings in the lines for the others.
+    interleaved.sort_by_key(|transfer| std::cmp::Reverse(transfer.items * transfer.cost));
+    if !interleaved.is_empty() {
+        pool::for_ranges(stretches, cost, |own| {
+            for (stretch, transfer) in own.flat_map(|stretch| interleaved.iter().map(move |x| (stretch, x))) {
+                let start = |stretch: usize| (transfer.items as u128 * stretch as u128 / stretches as u128) as usize;
+                // SAFETY: the arrays are still borrowed, and the ranges are disjoint.
+                unsafe { transfer.run(start(stretch)..start(stretch + 1)) };
+            }
+        });
+    }
     Ok(())
 }
 
@@ -39,33 +75,110 @@ pub fn clear(destination: ArrayMut) -> Result {
     copy(ArrayRef::new(&[0u64], destination.dtype(), &Layout::SCALAR), destination)
 }
 
-unsafe fn copy_as<E: Copy>(from: Shared<E>, from_layout: &Layout, to: Shared<E>, to_layout: &Layout) {
-    let last = to_layout.rank() - 1;
-    let (from_step, to_step) = (from_layout.strides()[last], to_layout.strides()[last]);
-    let Some(across) = crossing_axis(from_layout).filter(|_| to_step == 1) else {
-        return pool::for_ranges(to_layout.numel(), 2, |range| {
-            // SAFETY: the pieces lie inside both arrays, and the tasks' ranges are disjoint.
-            for_pieces([from_layout, to_layout], range.start, range.len(), |[source, destination], _, len| unsafe {
-                copy_run(from.get().offset(source), from_step, to.get().offset(destination), to_step, len);
-            });
-        });
-    };
-    let others: Dims = (0..last).filter(|&axis| axis != across).collect();
-    let (from_planes, to_planes) = (from_layout.permute(&others), to_layout.permute(&others));
-    let (rows, columns, row_step) = (to_layout.shape()[across], to_layout.shape()[last], to_layout.strides()[across]);
-    let (bands, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE));
-    pool::for_ranges(to_planes.numel() * bands * tiles_across, 3 * rows.min(TILE) * columns.min(TILE), |tiles| {
-        for tile in tiles {
-            let (plane, band) = (tile / tiles_across / bands, tile / tiles_across % bands);
-            let (row, column) = (band * TILE, tile % tiles_across * TILE);
-            // SAFETY: the tile lies inside both arrays, and no two tiles overlap.
-            unsafe {
-                let source = from.get().offset(from_planes.distance(plane) + column as isize * from_step).add(row);
-                let destination = to.get().offset(to_planes.distance(plane) + row as isize * row_step).add(column);
-                transpose(source, from_step, destination, row_step, TILE.min(rows - row), TILE.min(columns - column));
+/// A copy between any two layouts, cut into items that can be done in any order.
+struct Transfer {
+    from: Shared<u8>,
+    to: Shared<u8>,
+    size: usize,
+    /// The axes that are walked, in the source and in the destination; the method takes care of the others.
+    layouts: [Layout; 2],
+    method: Method,
+    items: usize,
+    cost: usize,
+}
+
+enum Method {
+    /// An item is an element, and runs along the last axis are copied at once.
+    Runs,
+    /// An item is an element of the source, which is written this many times in a row.
+    Spread(usize),
+    /// An item is a few elements, at these distances in the source and the destination.
+    Few(Vec<[isize; 2]>),
+    /// An item is a tile of a plane whose rows are neighbours in the source, and its columns in the destination.
+    Transpose { rows: usize, columns: usize, column_step: isize, row_step: isize },
+}
+
+impl Transfer {
+    /// The destination is not empty.
+    fn new(source: ArrayRef, mut destination: ArrayMut) -> Self {
+        assert!(source.dtype() == destination.dtype(), "a copy cannot convert");
+        let (size, order) = (source.dtype().size_of(), destination.layout().memory_order());
+        let stretched = source.layout().broadcast_to(destination.shape()).expect("the source broadcasts");
+        let mut layouts = Layout::merge_axes([&stretched.permute(&order), &destination.layout().permute(&order)]);
+        let ([from, to], last) = (layouts, layouts[1].rank() - 1);
+        let (shape, width, from_step, to_step) =
+            (to.shape(), to.shape()[last], from.strides()[last], to.strides()[last]);
+        let part = |axes: Dims| [from.permute(&axes), to.permute(&axes)];
+        let has_short_rows = last > 0 && width < SHORT_ROW && to.numel() >= 8 * FEW;
+        let (method, items, cost) = if let Some(across) = crossing_axis(&from).filter(|_| to_step == 1) {
+            layouts = part((0..last).filter(|&axis| axis != across).collect());
+            let (rows, row_step) = (shape[across], to.strides()[across]);
+            let tiles = layouts[1].numel() * rows.div_ceil(TILE) * width.div_ceil(TILE);
+            let method = Method::Transpose { rows, columns: width, column_step: from_step, row_step };
+            (method, tiles, 3 * rows.min(TILE) * width.min(TILE))
+        } else if last > 0 && (from_step, to_step) == (0, 1) && is_brief(width * size) {
+            layouts = part((0..last).collect());
+            (Method::Spread(width), layouts[1].numel(), 2 * width)
+        } else if has_short_rows {
+            let is_few = |&axis: &usize| shape[axis..].iter().product::<usize>() <= FEW;
+            let first = (1..last).find(is_few).unwrap_or(last);
+            let inner = part((first..=last).collect());
+            layouts = part((0..first).collect());
+            let distances = (0..inner[0].numel()).map(|at| [inner[0].distance(at), inner[1].distance(at)]);
+            (Method::Few(distances.collect()), layouts[1].numel(), 4 * inner[0].numel())
+        } else {
+            (Method::Runs, to.numel(), 2)
+        };
+        let (from, to) = (Shared::new(source.address()), Shared::new(destination.address()));
+        Self { from, to, size, layouts, method, items, cost }
+    }
+
+    /// # Safety
+    /// The arrays are still borrowed, and nothing else is running these items.
+    unsafe fn run(&self, items: Range<usize>) {
+        // SAFETY: the caller's promise, and the elements have this size.
+        by_size!(self.size, E => unsafe { self.run_as::<E>(items) });
+    }
+
+    unsafe fn run_as<E: Copy>(&self, items: Range<usize>) {
+        let (from, to, layouts) = (self.from.get().cast::<E>(), self.to.get().cast::<E>(), self.layouts.each_ref());
+        let [from_step, to_step] = layouts.map(|layout| layout.strides().last().copied().unwrap_or(0));
+        let (start, len) = (items.start, items.len());
+        // SAFETY: the caller's promise; each layout is a rearrangement of its array's, and no two items overlap.
+        unsafe {
+            match self.method {
+                Method::Runs => for_pieces(layouts, start, len, |[source, destination], _, len| {
+                    copy_run(from.offset(source), from_step, to.offset(destination), to_step, len);
+                }),
+                Method::Spread(count) => for_pieces(layouts, start, len, |[source, destination], _, len| {
+                    for at in 0..len as isize {
+                        let value = *from.offset(source + at * from_step);
+                        write_brief(to.offset(destination + at * to_step), count, |_| value);
+                    }
+                }),
+                Method::Few(ref distances) => for_pieces(layouts, start, len, |[source, destination], _, len| {
+                    for run in steps(0, len, FEW) {
+                        let from = from.offset(source + run.start as isize * from_step);
+                        let to = to.offset(destination + run.start as isize * to_step);
+                        for &[source, destination] in distances {
+                            copy_run(from.offset(source), from_step, to.offset(destination), to_step, run.len());
+                        }
+                    }
+                }),
+                Method::Transpose { rows, columns, column_step, row_step } => {
+                    let (bands, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE));
+                    for tile in items {
+                        let (plane, band) = (tile / tiles_across / bands, tile / tiles_across % bands);
+                        let (row, column) = (band * TILE, tile % tiles_across * TILE);
+                        let source = from.offset(layouts[0].distance(plane) + column as isize * column_step).add(row);
+                        let destination = to.offset(layouts[1].distance(plane) + row as isize * row_step).add(column);
+                        let (rows, columns) = (TILE.min(rows - row), TILE.min(columns - column));
+                        transpose(source, column_step, destination, row_step, rows, columns);
+                    }
+                }
             }
         }
-    });
+    }
 }
 
 /// `destination[row * row_step + column] = source[column * column_step + row]`.
@@ -102,7 +215,7 @@ simd! {
         rows: usize,
         columns: usize,
     ) -> (usize, usize) {
-        let (group, line) = (lanes::group::<V>(), 64 / size_of::<T>());
+        let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
         let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
         // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
         for band in (0..rows).step_by(line) {
@@ -110,7 +223,7 @@ simd! {
                 for row in (band..rows.min(band + line)).step_by(group) {
                     // SAFETY: these `group` rows of `LANES` columns lie inside the caller's tile.
                     unsafe {
-                        let vectors = lanes::transpose::<V>(|lane| source.offset((column + lane) as isize * column_step).add(row));
+                        let vectors = simd::transpose::<V>(|lane| source.offset((column + lane) as isize * column_step).add(row));
                         for (i, vector) in vectors.into_iter().enumerate().take(group) {
                             vector.store(destination.offset((row + i) as isize * row_step).add(column));
                         }
@@ -137,6 +250,10 @@ mod tests {
             base.slice(2, 149, 75, -2),
             base.slice(1, 2, 5, 3),
             base.slice(1, 0, 1, 1).broadcast_to(base.shape()).unwrap(),
+            base.slice(2, 9, 3, -1),
+            base.slice(2, 9, 13, 1),
+            base.slice(2, 9, 1, 1).broadcast_to(&[3, 67, 5]).unwrap(),
+            base.slice(2, 9, 1, 1).broadcast_to(&[3, 67, 17]).unwrap(),
         ];
         for layout in parts.iter().flat_map(|part| orders.map(|order| part.permute(&order))) {
             let (mut copied, packed) = (vec![E::zeroed(); layout.numel()], layout.packed());
@@ -144,6 +261,20 @@ mod tests {
                 .unwrap();
             let expected = (0..layout.numel()).map(|i| data[layout.offset().wrapping_add_signed(layout.distance(i))]);
             assert!(expected.eq(copied), "{layout:?}");
+        }
+    }
+
+    #[test]
+    fn parts_that_interleave_each_reach_their_window() {
+        for (shape, cuts) in [([5, 700, 3, 11], [0, 1, 3, 11]), ([2, 3, 91, 200], [0, 7, 7, 200])] {
+            let whole = Layout::contiguous(&shape).unwrap();
+            let data: Vec<u32> = (0..whole.numel() as u32).collect();
+            let windows = [0, 1, 2].map(|part| whole.slice(3, cuts[part], cuts[part + 1] - cuts[part], 1));
+            let sources = windows.each_ref().map(|window| ArrayRef::new(&data, Dtype::F32, window));
+            let mut joined = vec![0u32; data.len()];
+            let out = ArrayMut::new(&mut joined, Dtype::F32, &whole);
+            with_threads(3, || copy_parts(&sources, &mut windows.into_iter(), out)).unwrap();
+            assert!(joined == data, "{shape:?}");
         }
     }
 

@@ -49,20 +49,59 @@ pub(crate) fn for_pieces<const N: usize>(
     mut piece: impl FnMut([isize; N], usize, usize),
 ) {
     let (shape, last) = (layouts[0].shape(), layouts[0].rank() - 1);
-    let (width, rows) = (shape[last], if last == 0 { 1 } else { shape[last - 1] });
-    let row_strides = layouts.map(|layout| layout.strides()[last.saturating_sub(1)]);
-    let mut done = 0;
+    let length = |back: usize| last.checked_sub(back).map_or(1, |axis| shape[axis]);
+    let (width, rows, planes) = (length(0), length(1), length(2));
+    let along = |mut distances: [isize; N], back: usize| {
+        for (distance, layout) in distances.iter_mut().zip(layouts) {
+            *distance += layout.strides()[last.saturating_sub(back)];
+        }
+        distances
+    };
+    let (row_strides, plane_strides, mut done) = (along([0; N], 1), along([0; N], 2), 0);
     while done < len {
-        // Positions are worked out afresh only where the last two axes both wrap.
-        let (row, column) = ((start + done) / width % rows, (start + done) % width);
-        let mut distances = layouts.map(|layout| layout.distance(start + done));
-        let whole_rows = if column == 0 { (rows - row).min((len - done) / width) } else { 0 };
-        let (count, piece_len) =
-            if whole_rows > 0 { (whole_rows, width) } else { (1, (width - column).min(len - done)) };
-        for _ in 0..count {
-            piece(distances, done, piece_len);
-            distances = std::array::from_fn(|i| distances[i] + row_strides[i]);
-            done += piece_len;
+        // Positions are worked out afresh only at the ends of the range and where the last three axes all wrap.
+        let (line, column, left) = ((start + done) / width, (start + done) % width, len - done);
+        let (plane_count, row_count, piece_len) = match (line % rows, column) {
+            (0, 0) if left >= rows * width => ((planes - line / rows % planes).min(left / (rows * width)), rows, width),
+            (row, 0) if left >= width => (1, (rows - row).min(left / width), width),
+            _ => (1, 1, (width - column).min(left)),
+        };
+        let mut corner = [0; N];
+        (0..N).for_each(|i| corner[i] = layouts[i].distance(start + done));
+        for _ in 0..plane_count {
+            let mut distances = corner;
+            for _ in 0..row_count {
+                piece(distances, done, piece_len);
+                (0..N).for_each(|i| distances[i] += row_strides[i]);
+                done += piece_len;
+            }
+            (0..N).for_each(|i| corner[i] += plane_strides[i]);
+        }
+    }
+}
+
+/// The bytes that every processor can store at once.
+const STORE: usize = 16;
+
+/// Whether [`write_brief`] can write this many bytes.
+#[inline(always)]
+pub(crate) fn is_brief(bytes: usize) -> bool {
+    (STORE..=4 * STORE).contains(&bytes)
+}
+
+/// Writes `element(0)`, `element(1)` and so on with four stores, which overlap so that no loop has to count them.
+///
+/// # Safety
+/// `len` elements are writable, their size [`is_brief`], and `element` does not read them.
+#[inline(always)]
+pub(crate) unsafe fn write_brief<E: Copy>(destination: *mut E, len: usize, element: impl Fn(usize) -> E) {
+    let lanes = STORE / size_of::<E>();
+    for first in [0, lanes.min(len - lanes), (2 * lanes).min(len - lanes), len - lanes] {
+        let mut store = std::mem::MaybeUninit::<u128>::uninit();
+        // SAFETY: the lanes fill `store`, which ends within the caller's elements.
+        unsafe {
+            (0..lanes).for_each(|lane| store.as_mut_ptr().cast::<E>().add(lane).write(element(first + lane)));
+            destination.add(first).copy_from_nonoverlapping(store.as_ptr().cast(), lanes);
         }
     }
 }
@@ -82,7 +121,8 @@ pub(crate) unsafe fn copy_run<E: Copy>(
     // SAFETY: the caller's promise.
     unsafe {
         match (from_step, to_step) {
-            (1, 1) if len * size_of::<E>() >= 32 => std::ptr::copy_nonoverlapping(source, destination, len),
+            (1, 1) if is_brief(len * size_of::<E>()) => write_brief(destination, len, |i| *source.add(i)),
+            (1, 1) if len * size_of::<E>() > STORE => std::ptr::copy_nonoverlapping(source, destination, len),
             (0, 1) => std::slice::from_raw_parts_mut(destination, len).fill(*source),
             _ => (0..len as isize).for_each(|i| *destination.offset(i * to_step) = *source.offset(i * from_step)),
         }

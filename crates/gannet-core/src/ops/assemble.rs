@@ -108,17 +108,15 @@ impl Op for Assemble {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         let out = &mut outputs[0];
-        if !self.tiled {
-            kernels::copy::clear(out.reborrow())?;
+        let whole = out.layout();
+        let mut layouts = self.windows.iter().map(|window| window.layout(whole).expect("a window never copies"));
+        if self.tiled {
+            return kernels::copy::copy_parts(inputs, &mut layouts, out.reborrow());
         }
-        for (index, (&input, window)) in inputs.iter().zip(&self.windows).enumerate() {
-            let layout = window.layout(out.layout()).expect("a window never copies");
+        kernels::copy::clear(out.reborrow())?;
+        for (index, (&input, layout)) in inputs.iter().zip(layouts).enumerate() {
             let part = out.with_layout(&layout);
-            if self.tiled || index == 0 {
-                kernels::copy::copy(input, part)?
-            } else {
-                kernels::map::add_into(input, part)?
-            }
+            if index == 0 { kernels::copy::copy(input, part)? } else { kernels::map::add_into(input, part)? }
         }
         Ok(())
     }

@@ -10,6 +10,8 @@ use crate::{ArrayMut, ArrayRef, pool};
 const STRIP: usize = 512;
 /// Strips start at multiples of this, so that threads share few cache lines.
 const STRIP_UNIT: usize = 32;
+/// How many of a strip's elements ahead its rows are fetched (`train_scan`).
+const AHEAD: usize = 512;
 
 /// Writes every `h`, starting from zero. `h` may be `a` or `b`.
 pub fn forward(a: ArrayRef, b: ArrayRef, h: ArrayMut) {
@@ -59,9 +61,13 @@ simd! {
         // SAFETY: the caller's promise; a strip fills no more vectors than it has columns.
         unsafe {
             let states = cleared(&mut states, columns.len().div_ceil(V::LANES));
+            let ahead = AHEAD.div_ceil(columns.len()) * a.width;
             for row in rows {
                 let (a, b, h, mut state) = (a.row(row), b.row(row), h.row(row), states);
                 for_spans!(V, columns.clone(), |span| {
+                    for row in [a, b, h] {
+                        span.prefetch(row.wrapping_add(ahead));
+                    }
                     *state = span.load(a).mul_add(*state, span.load(b));
                     span.store(h, *state);
                     #[allow(unused_assignments)]
@@ -103,9 +109,13 @@ simd! {
         // SAFETY: the caller's promise; a strip fills no more vectors than it has columns.
         unsafe {
             let carries = cleared(&mut carries, columns.len().div_ceil(V::LANES));
+            let ahead = AHEAD.div_ceil(columns.len()) * a.width;
             for row in rows.clone().rev() {
                 let mut carry = carries;
                 for_spans!(V, columns.clone(), |span| {
+                    for rows in [dh, a, h, db, da.unwrap_or(db)] {
+                        span.prefetch(rows.row(row).wrapping_sub(ahead));
+                    }
                     let total = span.load(dh.row(row)) + *carry;
                     *carry = total * span.load(a.row(row));
                     span.store(db.row(row), total);

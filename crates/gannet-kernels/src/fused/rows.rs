@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::pool::Shared;
-use crate::simd::{Float, Vector};
+use crate::simd::{Cache, Float, Vector, prefetch};
 use crate::{ArrayMut, ArrayRef};
 
 /// The most rows that go through one pass before the next, which hides the wait for their sums across lanes.
@@ -177,13 +177,8 @@ impl<V: Vector> Span<V> {
 
     /// Asks for this part of `row`, which need not exist, to be brought into the cache.
     #[inline(always)]
-    pub fn prefetch(self, _row: *const V::Elem) {
-        // SAFETY: a prefetch has no effect but on timing, whatever the address.
-        #[cfg(all(target_arch = "x86_64", not(miri)))]
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(_row.wrapping_add(self.at).cast());
-        }
+    pub fn prefetch(self, row: *const V::Elem) {
+        prefetch(Cache::First, row.wrapping_add(self.at), size_of::<V>());
     }
 
     /// `inside` for the lanes in the row, and `outside` for those past its end.

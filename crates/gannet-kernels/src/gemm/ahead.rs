@@ -2,8 +2,6 @@
 
 use super::Matrix;
 
-const LINE: usize = 64;
-
 /// Places a fixed number of bytes apart, at each of which a segment is fetched.
 #[derive(Clone, Copy)]
 pub(super) struct Run {
@@ -67,23 +65,5 @@ impl Ahead {
             self.len -= usize::from(region.bytes == 0);
         }
         Some(run)
-    }
-}
-
-/// Starts to bring `bytes` from `start` on into the L2 cache.
-#[inline(always)]
-pub(super) fn fetch(start: *const u8, bytes: usize) {
-    for line in 0..bytes.div_ceil(LINE) {
-        let _address = start.wrapping_add(line * LINE);
-        // SAFETY: a prefetch has no effect but on timing, whatever the address.
-        #[cfg(all(target_arch = "x86_64", not(miri)))]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
-        }
-        // SAFETY: as above.
-        #[cfg(all(target_arch = "aarch64", not(miri)))]
-        unsafe {
-            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
-        }
     }
 }

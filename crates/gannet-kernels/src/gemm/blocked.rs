@@ -17,6 +17,8 @@ const SLAB_BYTES: usize = 512 << 10;
 /// Rows of `a` that meet each panel in turn; twice as many if `a` is transposed, so that its lines are long
 /// (`train_gpt`).
 const BAND: usize = 96;
+/// So many columns left over after the last panel would waste most lanes of a tile.
+const FEW_COLUMNS: usize = 2;
 
 /// The size of the nearly equal pieces, each a multiple of `unit` and at most `most`, that cover `len`.
 #[inline]
@@ -131,7 +133,7 @@ unsafe fn in_passes<T: Float>(product: &Product<T>, in_pairs: bool, finished: Fi
     let is_aligned = ((b.address.addr() / size_of::<T>()) | b.row_stride as usize) & (lanes - 1) == 0;
     let b_in_place = has_plain_rows && (m < 8 || (b.row_stride.unsigned_abs() <= width && is_aligned));
     // Read across its rows, `a` would cost a cache line for each term of each tile.
-    let copies_a = a.dtype != T::DTYPE || (a.column_stride != 1 && n > width && m * k > 1024);
+    let copies_a = a.dtype != T::DTYPE || (a.column_stride != 1 && n > width + FEW_COLUMNS && m * k > 1024);
     // With a single band each panel is used once, so all can share one place that stays in the L1 cache.
     let one_band = walk.rows.step == m;
     let panels_len = if one_band { walk.terms.step * width } else { walk.slab.step * padded(walk.columns.step) };
@@ -169,14 +171,15 @@ unsafe fn in_passes<T: Float>(product: &Product<T>, in_pairs: bool, finished: Fi
                 }
                 let accumulate = product.accumulate || terms.start > 0;
                 let part = Product { k: terms.len(), a, accumulate, ..product.part(rows.clone(), columns.clone()) };
-                // A column or two left over would waste most lanes of a tile.
-                if columns.len() < lanes.min(3)
+                if columns.len() < lanes.min(FEW_COLUMNS + 1)
                     && terms.len() >= 32 * columns.len()
-                    && product.a.column_stride == 1
+                    && (product.a.column_stride == 1 || product.a.row_stride == 1)
                     && !in_pairs
                 {
                     let bias = if accumulate { std::ptr::null() } else { part.bias };
-                    thin::run(&Product { b: b.at(terms.start, columns.start), bias, ..part }, true)?;
+                    // The order of the sums follows the strides, so it must not depend on whether `a` was transposed.
+                    let a = if product.a.column_stride == 1 { a } else { product.a.at(rows.start, terms.start) };
+                    thin::run(&Product { a, b: b.at(terms.start, columns.start), bias, ..part }, true)?;
                     continue;
                 }
                 let (mut b, mut copy, stride) = (b.at(terms.start, columns.start), None, padded(columns.len()));

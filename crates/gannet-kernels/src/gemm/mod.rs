@@ -19,10 +19,10 @@ mod blocked;
 #[cfg(all(feature = "cpu-accelerate", any(target_vendor = "apple", gannet_openblas)))]
 mod cblas;
 mod integer;
-pub(crate) mod lanes;
 mod pack;
 mod pairs;
 mod product;
+mod small;
 mod split;
 mod thin;
 mod tile;

@@ -3,8 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::Matrix;
-use super::lanes::{MAX_LANES, Stored, group, transpose, with_stored};
-use crate::simd::{Float, Vector};
+use crate::simd::{Float, MAX_LANES, Stored, Vector, group, transpose, with_stored};
 
 /// Copies `rows` by `columns` of `source` to rows `stride` apart at `packed`, as `T`. Each row is padded to whole
 /// vectors with zeros or with repeats of its last element.

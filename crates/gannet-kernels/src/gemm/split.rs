@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use super::blocked::{even_step, steps};
-use super::lanes::MAX_LANES;
 use super::product::Method;
 use super::tile::{TILE_ROWS, panel_width};
-use super::{Block, Matrix, Options, Product, pack};
+use super::{Block, Matrix, Options, Product, pack, small};
 use crate::buffer::Scratch;
 use crate::pool::{self, Shared, share};
 use crate::settings::threads;
-use crate::simd::Float;
+use crate::simd::{Float, MAX_LANES};
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert};
 
 /// Multiplications, of `f32` in tiles, that are worth a thread.
@@ -142,6 +141,10 @@ impl<'a> Call<'a> {
         if super::cblas::run(self, bias).is_some() {
             return Ok(());
         }
+        if batch > 1 && self.dtype() == T::DTYPE && small::suits(&self.product(self.matrices, bias)) {
+            pool::for_ranges(batch, 32 + m * (k + n) * 2, |items| self.small_items(items, bias));
+            return Ok(());
+        }
         let method = self.product(self.matrices, bias).method();
         let work = (m * n.next_multiple_of(8) + (m + n) * WORK_PER_READ).saturating_mul(k.max(8) * size_of::<T>() / 4);
         let worthwhile = work.saturating_mul(batch) / WORK_PER_THREAD;
@@ -164,6 +167,22 @@ impl<'a> Call<'a> {
                 self.block(block / grid.len(), rows, columns, method, bias)
             })
         })
+    }
+
+    /// Computes some items of a batch that [`small`] suits, in runs along its last axis.
+    fn small_items<T: Float>(&self, mut items: Range<usize>, bias: Shared<T>) {
+        let shape = self.layouts[2].shape();
+        let axis = shape[..shape.len() - 2].iter().rposition(|&len| len > 1).expect("the batch has several items");
+        let item_steps = self.layouts.map(|layout| layout.strides()[axis]);
+        while !items.is_empty() {
+            let run = items.start..items.end.min((items.start + 1).next_multiple_of(shape[axis]));
+            // SAFETY: the arrays have the shapes that `new` checked, and no other task has these items.
+            unsafe { small::run(&self.product(self.item(run.start), bias), item_steps, run.len()) };
+            items.start = run.end;
+            if self.options.epilogue.is_some() {
+                run.for_each(|item| self.finish(item, 0..self.m, 0..self.n));
+            }
+        }
     }
 
     /// The best way to cut each output into at most `parts` blocks.

@@ -201,6 +201,7 @@ fn check_large(types: [Dtype; 3], repeats: usize) {
     for _ in 0..repeats {
         LARGE.into_iter().for_each(|sizes| check(random, types, &[], sizes));
         check(random, types, &[3], [50, 40, 70]);
+        check(random, types, &[41, 7, 1], [7, 16, 11]);
         check(random, types, &[5, 5], [20, 33, 40]);
     }
 }

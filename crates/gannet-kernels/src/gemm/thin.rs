@@ -1,11 +1,10 @@
 //! Products of a few rows and a matrix, which is read once, in place and in memory order.
 
 use super::blocked::steps;
-use super::lanes::{MAX_LANES, Stored, with_stored};
 use super::{Matrix, Product, pack};
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::simd::{Float, Vector};
+use crate::simd::{Float, MAX_LANES, Stored, Vector, with_stored};
 
 /// The most rows for which reading the matrix, not arithmetic, is the cost.
 const FEW: usize = 4;

@@ -1,9 +1,9 @@
 //! The register tile: some rows of `a` times one panel of `b`.
 
 use super::Product;
-use super::ahead::{Ahead, Run, fetch};
+use super::ahead::{Ahead, Run};
 use crate::settings::{Isa, isa, with_isa};
-use crate::simd::{Float, Vector};
+use crate::simd::{Cache, Float, Vector, prefetch};
 
 /// The rows of the widest tile, on every instruction set.
 pub(super) const TILE_ROWS: usize = 6;
@@ -316,7 +316,7 @@ unsafe fn tile<V: Vector, A: Arithmetic<V>, const ROWS: usize, const VECTORS: us
                 let Some(mut run) = own.take().or_else(|| ahead.take(left / 4, segment)) else { break };
                 left -= run.len * 4;
                 for _ in 0..run.len {
-                    fetch(run.start, segment);
+                    prefetch(Cache::Second, run.start, segment);
                     run.start = run.start.wrapping_offset(run.stride);
                     tile.four_steps::<A>(strip);
                 }

@@ -5,20 +5,10 @@ use std::mem::MaybeUninit;
 use super::{bessel, bessel_order, circular, exponential, gamma, incomplete_beta, incomplete_gamma, logarithm};
 use super::{normal, power, quantile};
 use crate::Dtype;
-use crate::simd::{Float, Twice, Vector};
+use crate::simd::{Cache, Float, Twice, Vector, prefetch};
 
 /// How many bytes ahead memory is asked for, which `exp_1m` and `chain_1m` otherwise wait for.
 pub(crate) const PREFETCH_DISTANCE: usize = 1024;
-
-#[inline(always)]
-fn prefetch_ahead<V: Vector>(_at: *const V::Elem) {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    for line in 0..size_of::<V>() / 64 {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch has no effect but on timing, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(_at.cast::<i8>().wrapping_add(PREFETCH_DISTANCE + 64 * line)) };
-    }
-}
 
 /// Runs `f` over `len` elements, a multiple of `V::LANES`.
 ///
@@ -42,8 +32,12 @@ unsafe fn whole_vectors<V: Vector, const N: usize>(
                     for arg in 0..N {
                         lanes[arg] = V::load(args[arg].add(at));
                     }
-                    for arg in args {
-                        prefetch_ahead::<V>(arg.wrapping_add(at));
+                    // Narrower vectors take so long that the processor's own prefetching keeps up.
+                    if const { size_of::<V>() >= 32 } {
+                        for arg in args {
+                            let ahead = arg.wrapping_add(at).wrapping_byte_add(PREFETCH_DISTANCE);
+                            prefetch(Cache::First, ahead, size_of::<V>());
+                        }
                     }
                     f(lanes).store(out.add(at));
                 }
@@ -229,15 +223,15 @@ functions! {
     Atan = circular::atan(x);
     Sinh = exponential::sinh(x);
     Cosh = exponential::cosh(x);
-    Tanh = exponential::tanh(x);
+    Tanh = exponential::tanh(x), Twice;
     Asinh = logarithm::asinh(x);
     Acosh = logarithm::acosh(x);
     Atanh = logarithm::atanh(x);
     Erf = normal::erf(x), Twice;
-    Sigmoid = exponential::sigmoid(x);
+    Sigmoid = exponential::sigmoid(x), Twice;
     Softplus = logarithm::softplus(x);
     /// The tanh form:
-    Gelu = exponential::gelu(x);
+    Gelu = exponential::gelu(x), Twice;
     /// The derivative of the tanh form:
     GeluSlope = exponential::gelu_slope(x);
     GeluErf = normal::gelu_erf(x), Twice;

@@ -1,8 +1,9 @@
 //! The innermost loops of reductions, for each element type.
 
 use super::{Fold, Term};
+use crate::Dtype;
 use crate::math::exp;
-use crate::simd::{Float, Mask, Vector};
+use crate::simd::{Float, Mask, Stored, Vector};
 
 /// What a pass does with each element.
 #[derive(Clone, Copy)]
@@ -92,6 +93,33 @@ simd! {
             *result = fold_lanes(step.fold(), lanes);
         });
     }
+}
+
+simd! {
+    /// The sum of `F16` or `BF16` values, widened as they are read, in the order of [`fold_float_rows`].
+    pub(super) fn sum_halves<T, V>(bits: &[u16], dtype: Dtype) -> T {
+        match dtype {
+            Dtype::F16 => sum_stored::<V, half::f16>(bytemuck::cast_slice(bits)),
+            _ => sum_stored::<V, half::bf16>(bytemuck::cast_slice(bits)),
+        }
+    }
+}
+
+#[inline(always)]
+fn sum_stored<V: Vector, S: Stored<V::Elem>>(values: &[S]) -> V::Elem {
+    let (mut groups, mut partial) = (values.chunks_exact(4 * V::LANES), [V::constant(0.0); 4]);
+    for group in &mut groups {
+        for (i, partial) in partial.iter_mut().enumerate() {
+            // SAFETY: the group is four vectors long.
+            *partial = *partial + unsafe { S::load::<V>(group.as_ptr().add(i * V::LANES)) };
+        }
+    }
+    let mut lanes = (partial[0] + partial[1]) + (partial[2] + partial[3]);
+    for rest in groups.remainder().chunks(V::LANES) {
+        // SAFETY: only the elements of `rest` are read.
+        lanes = lanes + unsafe { S::load_partial::<V>(rest.as_ptr(), rest.len()) };
+    }
+    lanes.sum()
 }
 
 simd! {

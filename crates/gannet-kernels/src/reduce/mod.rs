@@ -13,7 +13,7 @@ use crate::buffer::Scratch;
 use crate::pool::{self, Shared};
 use crate::{ArrayMut, ArrayRef, Dims, Dtype, Layout, MAX_RANK, Result, copy};
 pub use extreme::locate;
-use loops::{Foldable, Step};
+use loops::{Foldable, Step, sum_halves};
 use source::{Source, with_source};
 
 /// The longest piece of a contiguous axis, and of one whose elements are rows.
@@ -244,6 +244,14 @@ fn fold_pieces<T: Foldable>(
 ) -> Result {
     let (Pieces { len, inner, piece, .. }, results) = (pieces, Shared::new(out.as_mut_ptr()));
     pool::try_for_ranges(pieces.blocks(out.len()), pieces.block_cost() * step.cost(), |blocks| {
+        if let (Step::Fold(Fold::Sum), 1, STAGED_ROWS.., Some(halves)) = (step, inner, len, input.packed_halves()) {
+            for block in blocks.map(|number| pieces.block(number)) {
+                // SAFETY: each block has its own part of `out`.
+                let out = bytemuck::cast_slice_mut(unsafe { results.slice(block.result, 1) });
+                out[0] = sum_halves::<f32>(&halves.as_slice()[block.start..][..block.rows], halves.dtype());
+            }
+            return Ok(());
+        }
         let stage = &mut input.stage(PIECE.max(len.min(piece) * inner.min(COLUMNS)))?;
         if pieces.are_rows() && centres.rows.is_contiguous() {
             let batch = if stage.is_some() { (STAGED_ROWS / len).max(1) } else { blocks.len() };

@@ -37,6 +37,12 @@ impl<'a, T: Pod> Source<'a, T> {
         }
     }
 
+    /// The array, if it is half floats without gaps.
+    pub(super) fn packed_halves(self) -> Option<ArrayRef<'a>> {
+        let Self::Staged(array, _) = self else { return None };
+        (matches!(array.dtype(), Dtype::F16 | Dtype::BF16) && array.layout().is_contiguous()).then_some(array)
+    }
+
     /// The room that reading `len` elements at once needs.
     pub(super) fn stage(self, len: usize) -> Result<Option<Scratch<T>>> {
         matches!(self, Self::Staged(..)).then(|| Scratch::new(2 * len)).transpose()

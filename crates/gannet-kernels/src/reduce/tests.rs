@@ -52,6 +52,33 @@ fn every_set_of_axes_matches_a_plain_loop() {
 }
 
 #[test]
+fn halves_are_summed_as_their_widened_values_are() {
+    for (shape, axes) in SHAPES.into_iter().flat_map(|shape| [(shape, 0b100), (shape, 0b111), (shape, 0b001)]) {
+        let (layout, (kept, _)) = (Layout::contiguous(&shape).unwrap(), results(shape, axes));
+        let floats: Vec<f32> =
+            data(layout.numel()).iter().zip([1.0, 1024.0, 0.001953125].iter().cycle()).map(|(x, y)| x * y).collect();
+        let halves = [
+            (Dtype::F16, floats.iter().map(|&x| half::f16::from_f32(x).to_bits()).collect::<Vec<_>>()),
+            (Dtype::BF16, floats.iter().map(|&x| half::bf16::from_f32(x).to_bits()).collect()),
+        ];
+        let sum = |input: ArrayRef| {
+            let mut sums = vec![0f32; kept.numel()];
+            reduce(Fold::Sum, input, axes, ArrayMut::new(&mut sums, Dtype::F32, &kept)).unwrap();
+            sums
+        };
+        on_every_isa(|isa| {
+            let expected = sum(ArrayRef::new(&floats, Dtype::F32, &layout));
+            for (dtype, bits) in &halves {
+                assert!(
+                    sum(ArrayRef::new(bits, *dtype, &layout)) == expected,
+                    "{dtype} {shape:?} over {axes:#b} on {isa:?}"
+                );
+            }
+        });
+    }
+}
+
+#[test]
 fn each_term_is_taken_from_its_own_centre() {
     for (shape, axes) in SHAPES.into_iter().flat_map(|shape| (0..8).map(move |axes| (shape, axes))) {
         let (layout, (kept, result_of)) = (Layout::contiguous(&shape).unwrap(), results(shape, axes));

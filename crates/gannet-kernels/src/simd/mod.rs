@@ -12,16 +12,22 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
+mod prefetch;
 #[cfg(any(test, not(target_arch = "x86_64")))]
 mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod sse2;
+mod stored;
+mod transpose;
 mod twice;
 
 use std::fmt::Debug;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
+pub(crate) use prefetch::{Cache, LINE, prefetch};
 pub(crate) use real::{Mask, Real};
+pub(crate) use stored::{MAX_LANES, Stored, with_stored};
+pub(crate) use transpose::{group, transpose};
 pub(crate) use twice::Twice;
 
 /// A [`Real`] that lives in a register and can be moved to and from memory.
