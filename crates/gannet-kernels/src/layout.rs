@@ -135,6 +135,12 @@ impl Layout {
         self.numel > 0 && self.axes().any(|(len, stride)| len > 1 && stride == 0)
     }
 
+    /// Whether there are elements, and all of them are the same one.
+    #[inline]
+    pub fn repeats_one_element(&self) -> bool {
+        self.numel > 0 && self.axes().all(|(len, stride)| len == 1 || stride == 0)
+    }
+
     /// Length and stride of each axis.
     #[inline]
     pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, isize)> + ExactSizeIterator + Clone + '_ {

@@ -22,8 +22,9 @@ enum Identity {
 /// The one element of a constant that has, or repeats, no other.
 pub(super) fn sole_element(tensor: &Tensor) -> Option<Tensor> {
     let layout = &ir::spec(tensor).layout;
-    let uniform = layout.numel() > 0 && layout.axes().all(|(len, stride)| len == 1 || stride == 0);
-    uniform.then(|| ir::view(tensor, Layout::strided(&[], &[], layout.offset()).unwrap_or(*layout)))
+    layout
+        .repeats_one_element()
+        .then(|| ir::view(tensor, Layout::strided(&[], &[], layout.offset()).unwrap_or(*layout)))
 }
 
 fn identity(tensor: &Tensor) -> Option<Identity> {

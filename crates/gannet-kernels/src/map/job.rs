@@ -5,8 +5,10 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::opcodes::Compute;
+use super::passes::{Chain, Place, Work};
 use super::{Instruction, Opcode, Program};
 use crate::buffer::Scratch;
+use crate::gemm::steps;
 use crate::math::PREFETCH_DISTANCE;
 use crate::pool::{self, Shared};
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert, copy, strided};
@@ -15,10 +17,14 @@ use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert, copy, strided};
 const REGISTER_BYTES: usize = 16 << 10;
 const SHORTEST_BLOCK: usize = 128;
 const LONGEST_BLOCK: usize = 1024;
+/// The block of a program that fetches the next one while a function computes: both must stay in cache (`chain_1m`).
+const OVERLAPPED_BYTES: usize = 2 << 10;
 /// Tasks start at multiples of this, so that no two write to one cache line.
 const ALIGNMENT: usize = 64;
 /// From this size on, an input that lies across the outputs is transposed first instead of gathered.
 const TRANSPOSE_FROM: usize = 4096;
+/// An input that repeats after at most this many elements, as a bias does, is laid out once instead of for each block.
+const LONGEST_PERIOD: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
@@ -26,6 +32,8 @@ enum Access {
     Flat,
     /// One element serves all.
     Scalar,
+    /// Element `i` is at position `i % period`, in a copy that runs on for a block past one period.
+    Periodic(usize),
     /// Through this entry of `Job::layouts`.
     Strided(usize),
 }
@@ -39,6 +47,9 @@ struct Operand {
     direct: bool,
 }
 
+/// Values of a program, each with its array.
+type Moves<'a> = SmallVec<[(usize, &'a Operand); 8]>;
+
 /// A program with its arrays. Elements are numbered in the memory order of the first output.
 pub struct Job<'a> {
     pub(super) program: &'a Program,
@@ -48,7 +59,7 @@ pub struct Job<'a> {
     inputs: SmallVec<[Operand; 4]>,
     outputs: SmallVec<[Operand; 2]>,
     layouts: Vec<Layout>,
-    transposed: Vec<Scratch<u8>>,
+    copies: Vec<Scratch<u8>>,
 }
 
 /// Runs `program` on every element, on the pool, computing in `compute`. See [`Job::new`] for the arguments.
@@ -89,7 +100,7 @@ fn split(len: usize, program: &Program, task: impl Fn(Range<usize>) -> Result + 
 }
 
 /// The commonest case, which needs no set-up: one operation on contiguous floats of one size and type.
-#[inline]
+#[inline(always)]
 fn run_single(program: &Program, inputs: &[ArrayRef], out: &mut ArrayMut) -> Option<Result> {
     let (&Instruction::Apply(opcode, arguments), leaves) = program.instructions().split_last()? else { return None };
     let (dtype, len) = (out.dtype(), out.layout().numel());
@@ -104,25 +115,35 @@ fn run_single(program: &Program, inputs: &[ArrayRef], out: &mut ArrayMut) -> Opt
     };
     let arguments = [address(arguments[0])?, address(arguments[1])?, address(arguments[2])?];
     let out = Shared::new(out.address());
-    macro_rules! run_as {
-        ($type:ty) => {{
-            let part = |start: usize, len: usize| {
-                let at = |array: Shared<u8>| array.get().cast::<$type>().wrapping_add(start);
-                let arguments = [at(arguments[0]).cast_const(), at(arguments[1]), at(arguments[2])];
-                // SAFETY: every array has its elements of this type in a row, and the parts are disjoint.
-                unsafe { <$type>::apply(opcode, arguments, at(out), len) }
-            };
-            Some(if len <= ALIGNMENT {
-                part(0, len)
-            } else {
-                split(len, program, |range| part(range.start, range.len()))
-            })
-        }};
+    // SAFETY: every array has `len` elements of this type in a row.
+    unsafe {
+        match dtype {
+            Dtype::F32 => Some(apply_to_all::<f32>(program, opcode, arguments, out, len)),
+            Dtype::F64 => Some(apply_to_all::<f64>(program, opcode, arguments, out, len)),
+            _ => None,
+        }
     }
-    match dtype {
-        Dtype::F32 => run_as!(f32),
-        Dtype::F64 => run_as!(f64),
-        _ => None,
+}
+
+/// # Safety
+/// As for [`Compute::apply`].
+#[inline(always)]
+unsafe fn apply_to_all<T: Compute>(
+    program: &Program,
+    opcode: Opcode,
+    [a, b, c]: [Shared<u8>; 3],
+    out: Shared<u8>,
+    len: usize,
+) -> Result {
+    let at = |array: Shared<u8>, start: usize| array.get().cast::<T>().wrapping_add(start);
+    // SAFETY: the caller's promise, and the ranges are disjoint.
+    unsafe {
+        if len <= ALIGNMENT {
+            return T::apply(opcode, [at(a, 0), at(b, 0), at(c, 0)], at(out, 0), len);
+        }
+        split(len, program, move |Range { start, end }| {
+            T::apply(opcode, [at(a, start), at(b, start), at(c, start)], at(out, start), end - start)
+        })
     }
 }
 
@@ -155,7 +176,7 @@ impl<'a> Job<'a> {
             inputs: SmallVec::new(),
             outputs: SmallVec::new(),
             layouts: Vec::new(),
-            transposed: Vec::new(),
+            copies: Vec::new(),
         };
         for output in outputs.iter() {
             assert!(output.shape() == frame.shape(), "the outputs differ in shape");
@@ -173,7 +194,21 @@ impl<'a> Job<'a> {
                 let (layout, mut bytes) = (&job.layouts[layout], Scratch::new(job.len * input.dtype().size_of())?);
                 copy::copy(input.with_layout(layout), ArrayMut::new(&mut bytes, input.dtype(), &layout.packed()))?;
                 (operand.first, operand.access) = (Shared::new(bytes.as_ptr()), Access::Flat);
-                job.transposed.push(bytes);
+                job.copies.push(bytes);
+            }
+            if let Access::Strided(layout) = operand.access
+                && let layout = &job.layouts[layout]
+                && layout.strides()[0] == 0
+                && let period = job.len / layout.shape()[0]
+                && period <= LONGEST_PERIOD
+                && job.len >= 4 * (period + LONGEST_BLOCK)
+            {
+                let (len, size) = (period + LONGEST_BLOCK, input.dtype().size_of());
+                let mut bytes = Scratch::<u8>::new(len * size)?;
+                // SAFETY: the input has more than `len` elements in this layout, and `bytes` has room for them.
+                unsafe { strided::gather(input.address(), size, layout, 0, len, bytes.as_mut_ptr()) };
+                (operand.first, operand.access) = (Shared::new(bytes.as_ptr()), Access::Periodic(period));
+                job.copies.push(bytes);
             }
             // With several outputs, one may be written before the input beneath it has been read for the last time.
             let overwritten =
@@ -188,7 +223,7 @@ impl<'a> Job<'a> {
         let layout = array.layout();
         let access = if layout.numel() == self.len && layout.is_contiguous() && frame.is_contiguous() {
             Access::Flat
-        } else if layout.numel() > 0 && layout.axes().all(|(len, stride)| len == 1 || stride == 0) {
+        } else if layout.repeats_one_element() {
             Access::Scalar
         } else {
             let ordered = match layout.numel() == self.len && frame.is_contiguous() {
@@ -243,70 +278,89 @@ impl<'a> Job<'a> {
             Operand { first, dtype: T::TYPE, access: Access::Flat, direct: true }
         });
         let outputs = || self.outputs.iter().chain(&last).zip(program.outputs());
-        let fitting = REGISTER_BYTES / size_of::<T>() / program.register_count;
-        let block = (1 << fitting.clamp(SHORTEST_BLOCK, LONGEST_BLOCK).ilog2()).min(first.len().next_multiple_of(16));
+        let (passes, operands) = (&program.passes, || self.inputs.iter().chain(&self.outputs));
+        let is_stream = |operand: &&Operand| operand.access == Access::Flat && operand.direct;
+        let streams: SmallVec<[*const T; 8]> =
+            operands().filter(is_stream).map(|operand| operand.first.get().cast_const().cast()).collect();
+        let gathers = operands().any(|operand| matches!(operand.access, Access::Strided(_)));
+        let longest = if passes.can_overlap() && !gathers { OVERLAPPED_BYTES / size_of::<T>() } else { LONGEST_BLOCK };
+        let fitting = REGISTER_BYTES / size_of::<T>() / passes.register_count;
+        let block = (1 << fitting.clamp(SHORTEST_BLOCK, longest).ilog2()).min(first.len().next_multiple_of(16));
         // Two more registers stage elements of up to eight bytes between their array's layout and type and ours.
-        let mut scratch = Scratch::<T>::new((program.register_count + 2) * block)?;
+        let mut scratch = Scratch::<T>::new((passes.register_count + 2) * block)?;
         let base = scratch.as_mut_ptr();
-        let register = |value: usize| base.wrapping_add(program.registers[value] * block);
-        let staging = base.wrapping_add(program.register_count * block).cast::<u8>();
-        let mut places: SmallVec<[*mut T; 32]> = (0..program.instructions().len()).map(register).collect();
+        let register = |value: usize| base.wrapping_add(passes.registers[value] * block);
+        let staging = base.wrapping_add(passes.register_count * block);
+        let mut places: SmallVec<[Place<T>; 32]> =
+            (0..program.instructions().len()).map(register).map(Place::block).collect();
 
+        let (mut loads, mut stores) = (Moves::new(), Moves::new());
         for (value, instruction) in program.instructions().iter().enumerate() {
             let mut uniform = T::zeroed();
             match *instruction {
                 Instruction::Constant(bits) => uniform = T::number(f64::from_bits(bits)),
                 Instruction::Parameter(number) => uniform = T::number(self.parameters[number]),
-                Instruction::Input(number) if self.inputs[number].access == Access::Scalar => {
-                    let input = self.inputs[number];
+                Instruction::Input(number) => {
+                    let input = &self.inputs[number];
+                    if is_stream(&input) {
+                        places[value] = Place::array(input.first.get().cast());
+                        continue;
+                    } else if input.access != Access::Scalar {
+                        loads.push((value, input));
+                        continue;
+                    }
                     // SAFETY: the input has an element.
                     unsafe { convert::run(input.first.get(), input.dtype, (&raw mut uniform).cast(), T::TYPE, 1) };
                 }
-                _ => continue,
+                Instruction::Apply(..) => continue,
             }
             // SAFETY: a register has `block` elements of the scratch area to itself.
             unsafe { std::slice::from_raw_parts_mut(register(value), block) }.fill(uniform);
         }
+        for (output, &value) in outputs() {
+            let is_computed = matches!(program.instructions()[value], Instruction::Apply(..));
+            if output.direct && is_computed && !places[value].is_array() {
+                places[value] = Place::array(output.first.get().cast());
+            } else {
+                stores.push((value, output));
+            }
+        }
 
-        let streams =
-            self.inputs.iter().chain(&self.outputs).filter(|operand| operand.access == Access::Flat && operand.direct);
+        let (places, streams, loads, stores) = (&mut places[..], &streams[..], &loads[..], &stores[..]);
         let mut ranges = std::iter::once(first).chain(ranges).peekable();
         while let Some(range) = ranges.next() {
             assert!(range.end <= self.len, "the range is outside the job");
-            for start in range.clone().step_by(block) {
-                let len = block.min(range.end - start);
+            let following = ranges.peek().map_or(range.end, |range| range.start);
+            for Range { start, end } in steps(range.start, range.end, block) {
                 // Mathematical functions leave the memory idle, so they are given the next block to fetch.
-                let next = ranges.peek().filter(|_| start + len == range.end).map_or(start + len, |range| range.start);
-                let mut upcoming = streams.clone().map(|operand| {
-                    operand.first.get().cast::<T>().wrapping_add(next).wrapping_byte_sub(PREFETCH_DISTANCE).cast_const()
-                });
-                for (output, &value) in outputs() {
-                    if output.direct && matches!(program.instructions()[value], Instruction::Apply(..)) {
-                        places[value] = output.first.get().cast::<T>().wrapping_add(start);
-                    }
-                }
+                let next = if end < range.end { end } else { following };
+                let mut upcoming =
+                    streams.iter().map(|first| first.wrapping_add(next).wrapping_byte_sub(PREFETCH_DISTANCE));
+                let len = end - start;
                 // SAFETY: the block lies inside every array and fits every register. An array that is both read and
-                // written is read in place only for a sole output, which the last instruction computes.
+                // written is read in place only for a sole output, which the last pass computes.
                 unsafe {
-                    for (value, instruction) in program.instructions().iter().enumerate() {
-                        if let Instruction::Input(number) = *instruction {
-                            places[value] = self.load(self.inputs[number], start, len, register(value), staging);
-                        }
+                    for &(value, &input) in loads {
+                        places[value] = Place::block(self.load(input, start, len, register(value), staging.cast()));
                     }
-                    for (value, instruction) in program.instructions().iter().enumerate() {
-                        if let Instruction::Apply(opcode, arguments) = *instruction {
-                            let mut arguments = arguments.map(|a| places[a].cast_const());
-                            if let Opcode::Math(function) = opcode {
-                                arguments[function.arity()..]
-                                    .iter_mut()
-                                    .zip(&mut upcoming)
-                                    .for_each(|(spare, next)| *spare = next);
+                    for &(ref work, value) in &passes.list {
+                        match *work {
+                            Work::Single(opcode, arguments) => {
+                                let mut arguments = arguments.map(|a| places[a].at(start).cast_const());
+                                if let Opcode::Math(function) = opcode {
+                                    let spares = arguments[function.arity()..].iter_mut();
+                                    spares.zip(&mut upcoming).for_each(|(spare, next)| *spare = next);
+                                }
+                                T::apply(opcode, arguments, places[value].at(start), len)?;
                             }
-                            T::apply(opcode, arguments, places[value], len)?;
+                            Work::Chain(first, ref links) => {
+                                let chain = Chain { first, links, places, start };
+                                T::chain(&chain, places[value].at(start), len, staging)?;
+                            }
                         }
                     }
-                    for (&output, &value) in outputs() {
-                        self.store(output, start, len, places[value], staging);
+                    for &(value, &output) in stores {
+                        self.store(output, start, len, places[value].at(start), staging.cast());
                     }
                 }
             }
@@ -330,6 +384,7 @@ impl<'a> Job<'a> {
             let run = match input.access {
                 Access::Scalar => return register,
                 Access::Flat => first.add(start * size),
+                Access::Periodic(period) => first.add(start % period * size),
                 Access::Strided(layout) => match strided::run_at(&self.layouts[layout], start, len) {
                     Some(distance) => first.offset(distance * size as isize),
                     None if input.dtype == T::TYPE => {

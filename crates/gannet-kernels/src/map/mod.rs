@@ -6,6 +6,7 @@
 mod builder;
 mod job;
 mod opcodes;
+mod passes;
 mod program;
 mod reduction;
 

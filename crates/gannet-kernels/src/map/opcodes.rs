@@ -1,5 +1,6 @@
 //! The operations of elementwise programs, each as a loop over a block.
 
+use super::passes::Chain;
 use crate::math::{self, Function};
 use crate::simd::{Float, Vector};
 use crate::{Dtype, Error, Result, convert};
@@ -93,6 +94,12 @@ impl Opcode {
             _ => 1,
         }
     }
+
+    /// Whether it can be a link of a chain.
+    pub(super) fn links(self) -> bool {
+        use Opcode::*;
+        matches!(self, Neg | Relu | Add | Sub | Mul | Div | Chain | WherePositive)
+    }
 }
 
 /// A type that programs compute in.
@@ -104,6 +111,12 @@ pub(super) trait Compute: bytemuck::Pod + Send + Sync {
     /// # Safety
     /// Each pointer is good for `len` elements. `out` is apart from each argument or equal to it.
     unsafe fn apply(opcode: Opcode, arguments: [*const Self; 3], out: *mut Self, len: usize) -> Result;
+
+    /// Writes the value at the end of `chain`.
+    ///
+    /// # Safety
+    /// As for [`Self::apply`], and `spare` is good for `len` elements apart from all the others.
+    unsafe fn chain(chain: &Chain<Self>, out: *mut Self, len: usize, spare: *mut Self) -> Result;
 }
 
 macro_rules! float_compute {
@@ -115,7 +128,7 @@ macro_rules! float_compute {
                 value as $type
             }
 
-            #[inline]
+            #[inline(always)]
             unsafe fn apply(opcode: Opcode, arguments: [*const Self; 3], out: *mut Self, len: usize) -> Result {
                 // SAFETY: the caller's promise is what each of these asks.
                 unsafe {
@@ -126,6 +139,13 @@ macro_rules! float_compute {
                         _ => on_floats(opcode, arguments[0], arguments[1], arguments[2], out, len),
                     }
                 }
+                Ok(())
+            }
+
+            #[inline]
+            unsafe fn chain(chain: &Chain<Self>, out: *mut Self, len: usize, _: *mut Self) -> Result {
+                // SAFETY: the caller's promise.
+                unsafe { chain_floats(chain, out, len) };
                 Ok(())
             }
         }
@@ -167,6 +187,24 @@ unsafe fn each<V: Vector>([a, b, c]: [*const V::Elem; 3], out: *mut V::Elem, len
     }
 }
 
+/// Matches `$opcode` against those that [`Opcode::links`], handing `$with!` each one's function, and then the `$rest`.
+macro_rules! match_links {
+    ($opcode:expr, $v:ident, $with:ident, $($rest:tt)*) => {{
+        let zero = $v::constant(0.0);
+        match $opcode {
+            Opcode::Neg => $with!(unordered |a: $v, _: $v| -a),
+            Opcode::Relu => $with!(unordered |a: $v, _: $v| zero.max(a)),
+            Opcode::Add => $with!(unordered |a: $v, b: $v| a + b),
+            Opcode::Sub => $with!(ordered |a: $v, b: $v| a - b),
+            Opcode::Mul => $with!(unordered |a: $v, b: $v| a * b),
+            Opcode::Div => $with!(ordered |a: $v, b: $v| a / b),
+            Opcode::Chain => $with!(unordered |a: $v, b: $v| $v::select(a.eq(zero) | b.eq(zero), zero, a * b)),
+            Opcode::WherePositive => $with!(ordered |a: $v, b: $v| $v::select(b.le(zero), zero, a)),
+            $($rest)*
+        }
+    }};
+}
+
 simd! {
     unsafe fn on_floats<T, V>(opcode: Opcode, a: *const T, b: *const T, c: *const T, out: *mut T, len: usize) {
         let (zero, one) = (V::constant(0.0), V::constant(1.0));
@@ -176,8 +214,13 @@ simd! {
                 unsafe { each::<V>([a, b, c], out, len, $f) }
             };
         }
-        match opcode {
-            Opcode::Neg => with!(|a, _, _| -a),
+        macro_rules! with_two {
+            ($order:ident $f:expr) => {{
+                let f = $f;
+                with!(|a, b, _| f(a, b))
+            }};
+        }
+        match_links!(opcode, V, with_two,
             Opcode::Abs => with!(|a, _, _| a.abs()),
             Opcode::Sign => with!(|a, _, _| V::select(a.abs().gt(zero), one.copysign(a), a)),
             Opcode::Sqrt => with!(|a, _, _| a.sqrt()),
@@ -185,21 +228,68 @@ simd! {
             Opcode::Ceil => with!(|a, _, _| a.ceil()),
             Opcode::Round => with!(|a, _, _| a.round()),
             Opcode::Trunc => with!(|a, _, _| a.trunc()),
-            Opcode::Relu => with!(|a, _, _| zero.max(a)),
-            Opcode::Add => with!(|a, b, _| a + b),
-            Opcode::Sub => with!(|a, b, _| a - b),
-            Opcode::Mul => with!(|a, b, _| a * b),
-            Opcode::Div => with!(|a, b, _| a / b),
             Opcode::Maximum => with!(|a, b, _| V::select(a.is_nan(), a, a.max(b))),
             Opcode::Minimum => with!(|a, b, _| V::select(a.is_nan(), a, a.min(b))),
-            Opcode::Chain => with!(|a, b, _| V::select(a.eq(zero) | b.eq(zero), zero, a * b)),
-            Opcode::WherePositive => with!(|a, b, _| V::select(b.le(zero), zero, a)),
             Opcode::Eq => with!(|a, b, _| V::select(a.eq(b), one, zero)),
             Opcode::Ne => with!(|a, b, _| V::select(a.eq(b), zero, one)),
             Opcode::Lt => with!(|a, b, _| V::select(a.lt(b), one, zero)),
             Opcode::Le => with!(|a, b, _| V::select(a.le(b), one, zero)),
             Opcode::Select => with!(|a, b, c| V::select(a.eq(zero), c, b)),
             Opcode::Math(_) | Opcode::RoundToF16 | Opcode::RoundToBF16 => unreachable!("handled by the caller"),
+        )
+    }
+}
+
+/// Vectors carried along a chain together, which share the cost of choosing each link's instructions.
+const CARRIED: usize = 8;
+
+simd! {
+    unsafe fn chain_floats<T, V>(chain: &Chain<T>, out: *mut T, len: usize) {
+        let (first, links) = (chain.block_of(chain.first), chain.links);
+        // `$load` gives vector `i` of an operand.
+        macro_rules! carry {
+            ($count:expr, $load:expr) => {{
+                let (load, mut carried) = ($load, [V::constant(0.0); $count]);
+                for (i, vector) in carried.iter_mut().enumerate() {
+                    *vector = load(first, i);
+                }
+                for link in links {
+                    let other = chain.block_of(link.other);
+                    macro_rules! with {
+                        (unordered $f:expr) => {{
+                            let f = $f;
+                            for (i, vector) in carried.iter_mut().enumerate() {
+                                *vector = f(*vector, load(other, i));
+                            }
+                        }};
+                        (ordered $f:expr) => {{
+                            let f = $f;
+                            match link.swapped {
+                                true => with!(unordered |a, b| f(b, a)),
+                                false => with!(unordered f),
+                            }
+                        }};
+                    }
+                    match_links!(link.opcode, V, with, _ => unreachable!("it is no link"));
+                }
+                carried
+            }};
+        }
+        let mut at = 0;
+        // SAFETY: every access is below `len`, and each vector is read before its place is written.
+        unsafe {
+            while at + CARRIED * V::LANES <= len {
+                let carried = carry!(CARRIED, |from: *const T, i: usize| V::load(from.add(at + i * V::LANES)));
+                for vector in carried {
+                    vector.store(out.add(at));
+                    at += V::LANES;
+                }
+            }
+            while at < len {
+                let n = V::LANES.min(len - at);
+                carry!(1, |from: *const T, _: usize| V::load_partial(from.add(at), n))[0].store_partial(out.add(at), n);
+                at += V::LANES;
+            }
         }
     }
 }
@@ -214,6 +304,18 @@ impl Compute for i64 {
     unsafe fn apply(opcode: Opcode, [a, b, c]: [*const Self; 3], out: *mut Self, len: usize) -> Result {
         // SAFETY: the caller's promise.
         unsafe { on_integers::<f64>(opcode, a, b, c, out, len) }
+    }
+
+    unsafe fn chain(chain: &Chain<Self>, out: *mut Self, len: usize, spare: *mut Self) -> Result {
+        let (mut carried, links) = (chain.block_of(chain.first), chain.links);
+        for (number, link) in links.iter().enumerate() {
+            let (other, result) = (chain.block_of(link.other), if number + 1 < links.len() { spare } else { out });
+            let [a, b] = if link.swapped { [other, carried] } else { [carried, other] };
+            // SAFETY: the caller's promise.
+            unsafe { Self::apply(link.opcode, [a, b, a], result, len)? };
+            carried = result;
+        }
+        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Opcode;
+use super::passes::Passes;
 
 /// One step. Its value is known to later steps by its position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -22,9 +23,7 @@ pub enum Instruction {
 pub struct Program {
     instructions: Vec<Instruction>,
     outputs: Vec<usize>,
-    /// The register of each value.
-    pub(super) registers: Vec<usize>,
-    pub(super) register_count: usize,
+    pub(super) passes: Passes,
     pub(super) cost: usize,
 }
 
@@ -47,13 +46,13 @@ impl Program {
             });
         }
         let outputs: Vec<_> = outputs.iter().map(|&value| position[value]).collect();
-        let (registers, register_count) = assign_registers(&instructions, &outputs);
+        let passes = Passes::new(&instructions, &outputs);
         let cost = |instruction: &Instruction| match instruction {
             Instruction::Apply(opcode, _) => opcode.cost(),
             leaf => usize::from(matches!(leaf, Instruction::Input(_))),
         };
         let cost = instructions.iter().map(cost).sum::<usize>().max(1);
-        Self { instructions, outputs, registers, register_count, cost }
+        Self { instructions, outputs, passes, cost }
     }
 
     /// The steps, in order.
@@ -81,33 +80,6 @@ impl Program {
         }
         old_numbers
     }
-}
-
-/// Computed values share registers once dead. The others keep theirs, as some are filled once for many blocks.
-fn assign_registers(instructions: &[Instruction], outputs: &[usize]) -> (Vec<usize>, usize) {
-    let mut last_use = vec![usize::MAX; instructions.len()];
-    for (value, instruction) in instructions.iter().enumerate() {
-        if let Instruction::Apply(_, arguments) = instruction {
-            let reusable = |&&a: &&usize| matches!(instructions[a], Instruction::Apply(..)) && !outputs.contains(&a);
-            arguments.iter().filter(reusable).for_each(|&argument| last_use[argument] = value);
-        }
-    }
-    let (mut registers, mut free, mut count) = (Vec::<usize>::new(), Vec::new(), 0);
-    for (value, instruction) in instructions.iter().enumerate() {
-        let mut register = None;
-        if let Instruction::Apply(_, arguments) = instruction {
-            for &argument in arguments {
-                if last_use[argument] == value {
-                    last_use[argument] = usize::MAX;
-                    free.push(registers[argument]);
-                }
-            }
-            register = free.pop();
-        }
-        registers.push(register.unwrap_or(count));
-        count += usize::from(register.is_none());
-    }
-    (registers, count)
 }
 
 impl fmt::Debug for Program {
