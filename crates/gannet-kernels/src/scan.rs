@@ -326,6 +326,31 @@ impl<T: Element> Job<'_, T> {
         })
     }
 
+    /// Runs lanes that are short rows, many at a time: converted as vectors, and then taken in one by one. Rows do not
+    /// wait for each other, which hides the latency.
+    fn run_short_rows(&self, out: &mut [T], combine: impl Fn(T::State, T::State) -> T::State + Sync) -> Result {
+        let (Shape { len, reverse, .. }, first) = (self.shape, State::first(self.rule));
+        pool::for_rows(out, len, len * self.cost(), |rows, out| {
+            let mut tile = Scratch::<T::State>::new(TILE / 4 / len * len)?;
+            for (input, out) in self.inputs[0][rows.start * len..].chunks(tile.len()).zip(out.chunks_mut(tile.len())) {
+                let (tile, wide) = (&mut tile[..out.len()], <T::State>::DTYPE);
+                // SAFETY: `input` is at least as long as `tile`.
+                unsafe { convert::run(input.as_ptr().cast(), T::DTYPE, tile.as_mut_ptr().cast(), wide, tile.len()) };
+                let take_in = |state, x: &mut T::State| {
+                    *x = combine(state, *x);
+                    *x
+                };
+                match reverse {
+                    true => tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().rfold(first, take_in)),
+                    false => tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().fold(first, take_in)),
+                }
+                // SAFETY: `out` is as long as `tile`.
+                unsafe { convert::run(tile.as_ptr().cast(), wide, out.as_mut_ptr().cast(), T::DTYPE, tile.len()) };
+            }
+            Ok(())
+        })
+    }
+
     /// Runs the pieces of all lanes, piece-major. Each starts from its entry in `states`, if given, and leaves its
     /// last state there.
     fn run_apart(&self, piece: usize, states: Option<&mut [T::State]>, out: Option<Shared<T>>) -> Result {
@@ -358,6 +383,11 @@ impl<T: Element> Job<'_, T> {
 fn scan_as<T: Element>(rule: Rule, inputs: &[ArrayRef], shape: Shape, out: &mut [T]) -> Result {
     let job = Job { rule, inputs: [inputs[0].as_slice(), inputs[inputs.len() - 1].as_slice()], shape };
     assert!(job.inputs.iter().all(|input| input.len() == out.len()), "the shapes differ");
+    match rule {
+        Rule::Sum if shape.inner == 1 && shape.len < SHORT => return job.run_short_rows(out, State::plus),
+        Rule::Product if shape.inner == 1 && shape.len < SHORT => return job.run_short_rows(out, State::times),
+        _ => {}
+    }
     let (lanes, out) = (shape.outer * shape.inner, Shared::new(out.as_mut_ptr()));
     if shape.inner >= GROUP {
         return job.run_adjacent(out);
@@ -407,7 +437,7 @@ mod tests {
 
     #[test]
     fn every_rule_matches_a_plain_loop_in_both_directions() {
-        for shape in [[1, 1, 1], [37, 301, 1], [2, 35, 531], [3, 140, 7], [1, 40_003, 1], [2, 9001, 3]] {
+        for shape in [[1, 1, 1], [3001, 5, 1], [37, 301, 1], [2, 35, 531], [3, 140, 7], [1, 40_003, 1], [2, 9001, 3]] {
             let layout = Layout::contiguous(&shape).unwrap();
             let wave =
                 |speed: f32| (0..layout.numel()).map(|i| (0.01 * (i as f32 * speed).sin()).exp()).collect::<Vec<_>>();
