@@ -76,7 +76,7 @@ fn are_finite<T: Float>(values: &[T]) -> bool {
 }
 
 simd! {
-    fn is_finite<T, V>(values: &[T]) -> bool {
+    pub(super) fn is_finite<T, V>(values: &[T]) -> bool {
         let zero = V::constant(0.0);
         let poison = (0..values.len()).step_by(V::LANES).fold(zero, |poison, at| poison.or(V::read(values, at) * zero));
         !poison.is_nan().any()

@@ -22,6 +22,7 @@ mod narrow;
 mod partials;
 mod patches;
 mod problem;
+mod repair;
 mod winograd;
 
 use merged::Merged;
@@ -133,8 +134,14 @@ fn transposed_as<T: Float>(
     let at_once = geometry.stride == [1, 1];
     for row in 0..height.min(geometry.stride[0]) {
         for column in 0..width.min(geometry.stride[1]) {
+            let phase = problem.phase([row, column]);
+            let finish = |block: Block| {
+                // SAFETY: an epilogue has its block to itself.
+                unsafe { phase.unpad(&block) };
+                options.epilogue.filter(|_| at_once).inspect(|epilogue| epilogue(block));
+            };
             // SAFETY: the problem was checked against the arrays, and the target of its phases is `x`.
-            unsafe { convolve(&problem.phase([row, column]), options.epilogue.filter(|_| at_once))? };
+            unsafe { convolve(&phase, Some(&finish))? };
         }
     }
     if let Some(epilogue) = options.epilogue.filter(|_| !at_once) {

@@ -221,6 +221,33 @@ fn infinities_and_nans_reach_only_the_outputs_that_read_them() {
 }
 
 #[test]
+fn a_transpose_has_no_products_with_what_lies_outside_its_input() {
+    let random = &mut Random(6);
+    for case in [
+        winograd_cases()[1],
+        Case::square(2, [1, 20, 9], [9, 8], 3, 1),
+        Case::square(2, [2, 20, 9], [9, 8], 4, 2),
+        Case::square(1, [1, 2, 9], [9, 8], 3, 2),
+        Case::square(1, [8, 2, 2], [9, 8], 3, 1),
+        Case::square(1, [5, 1, 1], [9, 8], 3, 1),
+    ] {
+        let [x, mut w, y] = case.operands(random, Dtype::F32);
+        w.set(w.position(0), f64::INFINITY);
+        w.set(w.position(w.layout.numel() - 1), f64::NAN);
+        let (mut expected, weights, values) = (vec![0.0; x.layout.numel()], w.values(), y.values());
+        case.for_products(|[from, weight, to]| expected[from] += weights[weight] * values[to]);
+        for (isa, threads) in Isa::available().into_iter().zip([5, 2, 1]) {
+            let mut found = x.clone();
+            with_epilogue(&mut found, |out, epilogue| {
+                let run = || transposed(y.view(), w.view(), out, case.geometry, Options { bias: None, epilogue });
+                with_isa(isa, || with_threads(threads, run))
+            });
+            assert_close(&found.values(), &expected, Dtype::F32, &format!("{case:?} on {isa:?}"));
+        }
+    }
+}
+
+#[test]
 fn the_largest_steps_take_no_time() {
     let random = &mut Random(5);
     for channels in [[1, 2, 3], [4, 1, 1]] {

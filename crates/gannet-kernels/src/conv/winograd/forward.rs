@@ -9,6 +9,7 @@ use crate::buffer::Scratch;
 use crate::conv::Epilogue;
 use crate::conv::direct::{even_step, share_units};
 use crate::conv::problem::Problem;
+use crate::conv::repair::Outside;
 use crate::gemm::{Ahead, Block, Matrix, lanes, pack, panel_width, steps};
 use crate::image::lines;
 use crate::pool::{self, Shared};
@@ -171,7 +172,9 @@ impl<T: Float> Plan<'_, T> {
                         sums,
                         spare,
                     ) {
-                        self.for_pixels(block.clone(), &|pixels| self.repair(pixels, columns.clone()));
+                        self.for_pixels(block.clone(), &|pixels| {
+                            problem.repair(self.group, pixels, columns.clone(), Outside::Zero)
+                        });
                     }
                 }
             }
@@ -197,41 +200,5 @@ impl<T: Float> Plan<'_, T> {
             }
         }
         f(open);
-    }
-
-    /// Computes from the definition those outputs that are not finite.
-    ///
-    /// # Safety
-    /// As for [`Self::run`].
-    #[cold]
-    unsafe fn repair(&self, pixels: Range<usize>, columns: Range<usize>) {
-        let Problem { axes: [down, across], inputs, outputs, source, target, input_stride, .. } = *self.problem;
-        for line in self.problem.lines(pixels) {
-            for (x, column) in line.xs.flat_map(|x| columns.clone().map(move |column| (x, column))) {
-                let channel = self.group * outputs + column;
-                // SAFETY: the caller's promise.
-                unsafe {
-                    let out = target.at(line.image, line.y, x).add(channel);
-                    if (*out).to_f64().is_finite() {
-                        continue;
-                    }
-                    let mut sum = self.problem.bias_from(channel).as_ref().map_or(0.0, |bias| bias.to_f64());
-                    for tap in 0..9 {
-                        let pixel = down.inside(line.y, tap / 3).zip(across.inside(x, tap % 3));
-                        let pixel = pixel.map(|(y, x)| source.at(line.image, y, x).add(self.group * inputs));
-                        let weights = self.tap(tap, 0, column).address.cast::<T>();
-                        // A NaN is final, so a network that has diverged is not slow as well.
-                        for input in 0..inputs {
-                            if sum.is_nan() {
-                                break;
-                            }
-                            let value = pixel.map_or(0.0, |pixel| (*pixel.add(input)).to_f64());
-                            sum += value * (*weights.offset(input as isize * input_stride)).to_f64();
-                        }
-                    }
-                    *out = T::from_f64(sum);
-                }
-            }
-        }
     }
 }
