@@ -2,6 +2,7 @@
 
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::modify_vars;
+use gannet_core::ops::fused::batch_norm;
 use gannet_core::{Dtype, Result, Tensor, Var, ensure};
 
 use super::{Mode, Module};
@@ -144,13 +145,12 @@ impl BatchNorm {
         );
         ensure!(self.eps >= 0.0, Domain, op, "eps is {}", self.eps);
         let wide = working_dtype(dtype);
-        let along: Vec<isize> = (1..shape.len()).map(|axis| if axis == 1 { channels as isize } else { 1 }).collect();
+        let along: Vec<isize> = (0..shape.len()).map(|axis| if axis == 1 { channels as isize } else { 1 }).collect();
         let per_channel = |x: &Tensor| x.cast(wide)?.reshape(&along);
-        let scale =
-            |variance: &Tensor| per_channel(variance)?.add_scalar(self.eps)?.rsqrt()?.mul(&per_channel(&weight)?);
         let (x, bias) = (x.cast(wide)?, per_channel(&self.bias.get())?);
         if !self.mode.is_training() {
-            let scale = scale(&self.running_var.get())?;
+            let scale =
+                per_channel(&self.running_var.get())?.add_scalar(self.eps)?.rsqrt()?.mul(&per_channel(&weight)?)?;
             return x.mul(&scale)?.add(&bias.sub(&per_channel(&self.running_mean.get())?.mul(&scale)?)?)?.cast(dtype);
         }
         let count = x.numel().checked_div(channels).unwrap_or(0) as f64;
@@ -160,11 +160,9 @@ impl BatchNorm {
             op,
             "training needs more than one value per channel, but {shape:?} was given; use eval"
         );
-        let axes: Vec<isize> = (0..shape.len() as isize).filter(|&axis| axis != 1).collect();
-        let (mean, variance) = (x.mean(Some(&axes), false)?, x.variance(Some(&axes), false)?);
-        let y = x.sub(&per_channel(&mean)?)?.mul(&scale(&variance)?)?.add(&bias)?.cast(dtype)?;
-        self.track(&mean, &variance.detach().mul_scalar(count / (count - 1.0))?)?;
-        Ok(y)
+        let [y, mean, variance] = batch_norm(&x, &per_channel(&weight)?, &bias, self.eps)?;
+        self.track(&mean.detach().flatten()?, &variance.detach().flatten()?.mul_scalar(count / (count - 1.0))?)?;
+        y.cast(dtype)
     }
 
     fn track(&self, mean: &Tensor, variance: &Tensor) -> Result<()> {

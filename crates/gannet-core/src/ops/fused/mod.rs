@@ -1,6 +1,7 @@
 //! The fused ops of neural networks, and what they share: the backward op, and half floats.
 
 mod attention;
+mod batch_norm;
 mod block;
 mod class_loss;
 mod loss;
@@ -15,6 +16,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
 pub use attention::{Attention, AttentionOptions};
+pub use batch_norm::batch_norm;
 pub use block::FusedBlock;
 pub use class_loss::{ClassLoss, CrossEntropyOptions};
 pub use loss::{Reduce, SquaredError};
