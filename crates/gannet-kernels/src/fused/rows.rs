@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::pool::Shared;
-use crate::simd::{Cache, Float, Vector, prefetch};
+use crate::simd::{Float, Vector, prefetch_vector};
 use crate::{ArrayMut, ArrayRef};
 
 /// The most rows that go through one pass before the next, which hides the wait for their sums across lanes.
@@ -178,7 +178,7 @@ impl<V: Vector> Span<V> {
     /// Asks for this part of `row`, which need not exist, to be brought into the cache.
     #[inline(always)]
     pub fn prefetch(self, row: *const V::Elem) {
-        prefetch(Cache::First, row.wrapping_add(self.at), size_of::<V>());
+        prefetch_vector::<V>(row.wrapping_add(self.at));
     }
 
     /// `inside` for the lanes in the row, and `outside` for those past its end.

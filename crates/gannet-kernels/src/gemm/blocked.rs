@@ -12,8 +12,9 @@ use crate::simd::Float;
 
 /// The longest run of terms summed in registers: a panel of 512-bit vectors then fills two thirds of the L1 cache.
 const DEPTH: usize = 128;
-/// The largest packed slab of `b`, which is two runs of terms deep (`gemm_1024`).
-const SLAB_BYTES: usize = 512 << 10;
+/// The largest packed slab of `b`, which is two runs of terms deep (`gemm_1024`); twice as large if `a` has to be
+/// copied again for each.
+const SLAB_BYTES: usize = 256 << 10;
 /// Rows of `a` that meet each panel in turn; twice as many if `a` is transposed, so that its lines are long
 /// (`train_gpt`).
 const BAND: usize = 96;
@@ -74,7 +75,8 @@ impl Walk {
             |len: usize, most: usize, unit| if len <= most + most / 3 { len } else { even_step(len, most, unit) };
         let depth = step(k, if in_pairs { 2 * DEPTH } else { DEPTH }, 16);
         let band = step(m, if a.column_stride == 1 { BAND } else { 2 * BAND }, 24);
-        let (slab, room) = (k.min(2 * depth), SLAB_BYTES / size_of::<T>());
+        let bytes = if a.column_stride == 1 && a.dtype == T::DTYPE { SLAB_BYTES } else { 2 * SLAB_BYTES };
+        let (slab, room) = (k.min(2 * depth), bytes / size_of::<T>());
         let width =
             if slab.saturating_mul(n) <= room { n } else { even_step(n, (room / slab).next_multiple_of(64), 64) };
         let axis = |len, step| Axis { len, step };

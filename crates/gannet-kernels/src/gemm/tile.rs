@@ -313,10 +313,11 @@ unsafe fn tile<V: Vector, A: Arithmetic<V>, const ROWS: usize, const VECTORS: us
                 (left >= FETCHES_OUT_FROM).then_some(Run { start, stride: strip.out_stride * size, len: ROWS });
             // A segment every four terms stays within the bandwidth of the L3 cache.
             while left >= 4 {
+                let cache = if own.is_some() { Cache::First } else { Cache::Second };
                 let Some(mut run) = own.take().or_else(|| ahead.take(left / 4, segment)) else { break };
                 left -= run.len * 4;
                 for _ in 0..run.len {
-                    prefetch(Cache::Second, run.start, segment);
+                    prefetch(cache, run.start, segment);
                     run.start = run.start.wrapping_offset(run.stride);
                     tile.four_steps::<A>(strip);
                 }

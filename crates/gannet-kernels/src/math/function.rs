@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use super::{bessel, bessel_order, circular, exponential, gamma, incomplete_beta, incomplete_gamma, logarithm};
 use super::{normal, power, quantile};
 use crate::Dtype;
-use crate::simd::{Cache, Float, Twice, Vector, prefetch};
+use crate::simd::{Float, Twice, Vector, prefetch_vector};
 
 /// How many bytes ahead memory is asked for, which `exp_1m` and `chain_1m` otherwise wait for.
 pub(crate) const PREFETCH_DISTANCE: usize = 1024;
@@ -32,12 +32,8 @@ unsafe fn whole_vectors<V: Vector, const N: usize>(
                     for arg in 0..N {
                         lanes[arg] = V::load(args[arg].add(at));
                     }
-                    // Narrower vectors take so long that the processor's own prefetching keeps up.
-                    if const { size_of::<V>() >= 32 } {
-                        for arg in args {
-                            let ahead = arg.wrapping_add(at).wrapping_byte_add(PREFETCH_DISTANCE);
-                            prefetch(Cache::First, ahead, size_of::<V>());
-                        }
+                    for arg in args {
+                        prefetch_vector::<V>(arg.wrapping_add(at).wrapping_byte_add(PREFETCH_DISTANCE));
                     }
                     f(lanes).store(out.add(at));
                 }

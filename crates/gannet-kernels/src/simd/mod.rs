@@ -24,7 +24,7 @@ mod twice;
 use std::fmt::Debug;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
-pub(crate) use prefetch::{Cache, LINE, prefetch};
+pub(crate) use prefetch::{Cache, LINE, prefetch, prefetch_vector};
 pub(crate) use real::{Mask, Real};
 pub(crate) use stored::{MAX_LANES, Stored, with_stored};
 pub(crate) use transpose::{group, transpose};

@@ -1,5 +1,7 @@
 //! Asking for memory before it is needed.
 
+use super::Vector;
+
 /// The bytes in a cache line.
 pub(crate) const LINE: usize = 64;
 
@@ -24,13 +26,27 @@ pub(crate) fn prefetch<T>(_cache: Cache, start: *const T, bytes: usize) {
                 Cache::Second => _mm_prefetch::<_MM_HINT_T1>(_address),
             }
         }
-        // Callers ask for the first level once per vector, which here would be four times per line.
+        // SAFETY: as above.
         #[cfg(all(target_arch = "aarch64", not(miri)))]
-        if let Cache::Second = _cache {
-            // SAFETY: as above.
-            unsafe {
-                std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags));
+        unsafe {
+            use std::arch::asm;
+            match _cache {
+                Cache::First => {
+                    asm!("prfm pldl1keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags))
+                }
+                Cache::Second => {
+                    asm!("prfm pldl2keep, [{}]", in(reg) _address, options(readonly, nostack, preserves_flags))
+                }
             }
         }
+    }
+}
+
+/// [`prefetch`] of one vector into the first level, unless vectors are so narrow that a loop would ask for each line
+/// four times.
+#[inline(always)]
+pub(crate) fn prefetch_vector<V: Vector>(start: *const V::Elem) {
+    if const { size_of::<V>() >= LINE / 2 } {
+        prefetch(Cache::First, start, size_of::<V>());
     }
 }
