@@ -121,18 +121,19 @@ pub(super) fn i0e_moment<R: Real>(order: R, x: R) -> R {
         front = R::select(order.above(k), front * step, front);
     }
     // Kummer's series near the origin, and its asymptotic form far from it. Every term is positive.
-    let (mut term, mut sum) = (R::constant(1.0), R::constant(1.0));
-    for j in 0..400 {
-        let j = f64::from(j);
-        let top = R::select(near, size * 2.0, order + (j + 0.5)) * (j + 0.5);
-        term = term * (top / (R::select(near, order + (j + 1.0), size * 2.0) * (j + 1.0)));
-        sum = sum + term;
-        let matters = term.gt(sum * R::NEGLIGIBLE) & (near | (order + j).lt(size * 2.0));
-        if !matters.any() {
-            break;
-        }
-        term = term.except(!matters, 0.0);
-    }
+    let [_, sum, _] = R::repeat(
+        400,
+        !size.below(0.0),
+        [R::constant(1.0), R::constant(1.0), R::constant(0.0)],
+        #[inline(always)]
+        |_, [term, sum, j]| {
+            let top = R::select(near, size * 2.0, order + (j + 0.5)) * (j + 0.5);
+            let term = term * (top / (R::select(near, order + (j + 1.0), size * 2.0) * (j + 1.0)));
+            let sum = sum + term;
+            let matters = term.gt(sum * R::NEGLIGIBLE) & (near | (order + j).lt(size * 2.0));
+            (matters, [term.except(!matters, 0.0), sum, j + 1.0])
+        },
+    );
     (front * sum).except(order.below(0.0) | order.above(f64::from(MOST_MOMENTS)), f64::NAN)
 }
 

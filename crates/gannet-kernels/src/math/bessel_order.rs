@@ -9,7 +9,7 @@ use super::lanes::Lanes;
 use super::logarithm::log;
 use super::power::{ldexp, rcbrt};
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use crate::simd::Real;
 
 /// The highest order for which recurrence from 0 is always used.
 const LOW_ORDER: f64 = 200.0;
@@ -65,15 +65,14 @@ fn out_of_range<R: Real>(n: R, x: R) -> R::Mask {
 /// `jn(n + 1, x) / jn(n, x)` in the `wanted` lanes, where `x <= n`, by continued fraction.
 #[inline(always)]
 fn next_ratio<R: Real>(n: R, x: R, cbrt: R, wanted: R::Mask) -> R {
-    let (mut k, mut ratio) = (n + cbrt.affine(8.0, 8.0).round().except(!wanted, 0.0), R::constant(0.0));
-    for _ in 0..MOST_STEPS {
-        let going = k.gt(n);
-        if !going.any() {
-            break;
-        }
-        ratio = R::select(going, x / (-x).mul_add(ratio, k + k), ratio);
-        k = k - 1.0;
-    }
+    let first = n + cbrt.affine(8.0, 8.0).round().except(!wanted, 0.0);
+    let [_, ratio] = R::repeat(
+        MOST_STEPS,
+        first.gt(n),
+        [first, R::constant(0.0)],
+        #[inline(always)]
+        |going, [k, ratio]| ((k - 1.0).gt(n), [k - 1.0, R::select(going, x / (-x).mul_add(ratio, k + k), ratio)]),
+    );
     ratio
 }
 
@@ -85,35 +84,38 @@ fn of_order<R: Real>(second: bool, n: R, x: R) -> R {
         let lift = (pick::<R>(-16.0, -40.0) - x.split().1).at_least(0.0).except(n.is(0.0), 0.0);
         let x = ldexp(x, lift);
         let (angle, cbrt) = (Angle::from_radians(x), rcbrt(x).recip());
-        let (mut lower, mut upper) = (cylinder::<0, R>(x, angle), cylinder::<1, R>(x, angle));
-        let (mut k, mut gone) = (R::constant(0.0), n.below(0.0));
-        if n.above(LOW_ORDER).any() {
-            let start = n.min(cbrt.mul_add(R::constant(-MARGIN), x).floor());
-            let jumps = n.above(LOW_ORDER) & start.above(0.0);
-            (k, gone) = (start.except(!jumps, 0.0), out_of_range(n, x));
-            for step in [0.0, 1.0] {
-                let Kinds { j, y } = debye(k + step, x, angle);
-                (lower, upper) = (upper, Kinds { j: R::select(jumps, j, lower.j), y: R::select(jumps, y, lower.y) });
-            }
-        }
+        let (lower, upper) = (cylinder::<0, R>(x, angle), cylinder::<1, R>(x, angle));
+        let start = n.min(cbrt.mul_add(R::constant(-MARGIN), x).floor());
+        let (jumps, gone) = (n.above(LOW_ORDER) & start.above(0.0), out_of_range(n, x));
+        let [k, lower_j, lower_y, upper_j, upper_y] = R::where_set(
+            jumps,
+            #[inline(always)]
+            || {
+                let (lower, upper) = (debye(start, x, angle), debye(start + 1.0, x, angle));
+                [start, lower.j, lower.y, upper.j, upper.y]
+            },
+            [R::constant(0.0), lower.j, lower.y, upper.j, upper.y],
+        );
         // Upward recurrence loses the first kind once the order passes `x`. There it comes from the Wronskian.
         let indirect = x.le(n);
-        let (mut lower, mut upper) = match second {
-            true => (lower.y, upper.y),
-            false => (R::select(indirect, lower.y, lower.j), R::select(indirect, upper.y, upper.j)),
+        let (lower, upper) = match second {
+            true => (lower_y, upper_y),
+            false => (R::select(indirect, lower_y, lower_j), R::select(indirect, upper_y, upper_j)),
         };
-        let (live, mut exponent) = (!gone & x.above(0.0) & x.below(f64::INFINITY), n * lift);
-        for _ in 0..MOST_STEPS {
-            let going = k.lt(n) & live;
-            if !going.any() {
-                break;
-            }
-            k = k + 1.0;
-            let (next, large) = (((k + k) / x).mul_add(upper, -lower), going & upper.abs().above(1e18));
-            let shrink = R::constant(1.0).except(large, 1.0 / (1u64 << 60) as f64);
-            (lower, upper) = (R::select(going, upper * shrink, lower), R::select(going, next * shrink, upper));
-            exponent = R::select(large, exponent + 60.0, exponent);
-        }
+        let live = !gone & x.above(0.0) & x.below(f64::INFINITY);
+        let [_, lower, upper, exponent] = R::repeat(
+            MOST_STEPS,
+            k.lt(n) & live,
+            [k, lower, upper, n * lift],
+            #[inline(always)]
+            |going, [k, lower, upper, exponent]| {
+                let k = k + 1.0;
+                let (next, large) = (((k + k) / x).mul_add(upper, -lower), going & upper.abs().above(1e18));
+                let shrink = R::constant(1.0).except(large, 1.0 / (1u64 << 60) as f64);
+                let (lower, upper) = (R::select(going, upper * shrink, lower), R::select(going, next * shrink, upper));
+                (k.lt(n) & live, [k, lower, upper, R::select(large, exponent + 60.0, exponent)])
+            },
+        );
         if second {
             return ldexp(lower, exponent).except(gone, f64::NEG_INFINITY);
         }

@@ -23,11 +23,16 @@ impl<R: Real> Angle<R> {
         let second = Pair::product(quarters, -HALF_PI.get::<R>(1));
         let rest = (second + residual(quarters, -HALF_PI.get::<R>(0), x)).nudged(quarters * -HALF_PI.get::<R>(2));
         let huge = x.gt(pick(1e5, 1e13));
-        if !huge.any() {
-            return Self { quarters, rest };
-        }
-        let far = outlined!(Self::from_huge(x));
-        Self { quarters: R::select(huge, far.quarters, quarters), rest: Pair::select(huge, far.rest, rest) }
+        let [quarters, hi, lo] = R::where_set(
+            huge,
+            #[inline(always)]
+            || {
+                let far = outlined!(Self::from_huge(x));
+                [far.quarters, far.rest.hi, far.rest.lo]
+            },
+            [quarters, rest.hi, rest.lo],
+        );
+        Self { quarters, rest: Pair { hi, lo } }
     }
 
     #[inline(always)]

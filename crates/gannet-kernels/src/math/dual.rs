@@ -25,6 +25,21 @@ impl<R: Real> Dual<R> {
         }
     }
 
+    /// `f()` in the lanes of the mask, and `otherwise` in the rest; `f` is skipped if there are none.
+    #[inline(always)]
+    pub fn where_set(mask: R::Mask, f: impl FnOnce() -> Self, otherwise: Self) -> Self {
+        let [value, slope] = R::where_set(
+            mask,
+            #[inline(always)]
+            || {
+                let Self { value, slope } = f();
+                [value, slope]
+            },
+            [otherwise.value, otherwise.slope],
+        );
+        Self { value, slope }
+    }
+
     #[inline(always)]
     pub fn recip(self) -> Self {
         let value = self.value.recip();

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use super::{bessel, bessel_order, circular, exponential, gamma, incomplete_beta, incomplete_gamma, logarithm};
 use super::{normal, power, quantile};
 use crate::Dtype;
-use crate::simd::{Float, Twice, Vector, prefetch_vector};
+use crate::simd::{Float, Real, Twice, Vector, prefetch_vector};
 
 /// How many bytes ahead memory is asked for, which `exp_1m` and `chain_1m` otherwise wait for.
 pub(crate) const PREFETCH_DISTANCE: usize = 1024;
@@ -112,6 +112,8 @@ unsafe fn in_double<T: Float>(kernel: Kernel<f64>, arity: usize, args: &[*const 
 macro_rules! functions {
     (@lanes $vector:ident) => { $vector };
     (@lanes $vector:ident $wrapper:ident) => { $wrapper<$vector> };
+    (@is_wide) => { false };
+    (@is_wide $wide:ident) => { true };
     (@run $kernel:ident $function:ident $($args:expr),*) => { $kernel($($args),*) };
     (@run in $wide:ident $kernel:ident $function:ident $($args:expr),*) => {
         in_double($kernel::<$wide>, $function.arity(), $($args),*)
@@ -138,6 +140,20 @@ macro_rules! functions {
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => stringify!($name),)*
+                }
+            }
+
+            /// Whether its `f32` form is some ulps less accurate than the `f64` one rounded.
+            pub fn prefers_f64(self) -> bool {
+                match self {
+                    $(Self::$variant => functions!(@is_wide $($wide)?),)*
+                }
+            }
+
+            /// The function on another back end's lanes. Arguments past its arity are ignored.
+            pub fn on_lanes<R: Real>(self) -> fn([R; 3]) -> R {
+                match self {
+                    $(Self::$variant => |[$($arg,)+ ..]| $module::$name($($arg),+),)*
                 }
             }
         }

@@ -133,16 +133,17 @@ fn decay<R: Real>(s: R, x: R, k: R) -> R {
 #[inline(always)]
 fn scaled_zeta<R: Real>(s: R, x: R) -> R {
     let enough = s + if R::DOUBLE { 8.0 } else { 3.0 };
-    let (mut sum, mut k, mut term) = (Pair::exact(R::constant(0.0)), R::constant(0.0), R::constant(1.0));
-    for _ in 0..50 {
-        let short = (x + k).lt(enough);
-        if !short.any() {
-            break;
-        }
-        sum = sum + term.except(!short, 0.0);
-        k = R::select(short, k + 1.0, k);
-        term = R::select(short, decay(s, x, k), term);
-    }
+    let zero = R::constant(0.0);
+    let [hi, lo, k, term] = R::repeat(
+        50,
+        x.lt(enough),
+        [zero, zero, zero, R::constant(1.0)],
+        #[inline(always)]
+        |short, [hi, lo, k, term]| {
+            let (sum, k) = (Pair { hi, lo } + term.except(!short, 0.0), R::select(short, k + 1.0, k));
+            ((x + k).lt(enough), [sum.hi, sum.lo, k, R::select(short, decay(s, x, k), term)])
+        },
+    );
     let (z, weights) = (x + k, BERNOULLI.of::<R>());
     let (inverse, mut series) = (z.recip(), R::constant(0.0));
     for (j, &weight) in weights.iter().enumerate().rev() {
@@ -150,7 +151,7 @@ fn scaled_zeta<R: Real>(s: R, x: R) -> R {
         series = series.mul_add((rise * inverse) * ((rise + 1.0) * inverse), R::constant(weight));
     }
     let rest = z / (s - 1.0) + series.mul_add(s * inverse, R::constant(0.5));
-    (sum + (term * rest).except(z.lt(enough), 0.0)).value()
+    (Pair { hi, lo } + (term * rest).except(z.lt(enough), 0.0)).value()
 }
 
 /// For an order from 1 on. A negative `x` takes three sums: to the right of zero, to the left, and past `x`.

@@ -10,7 +10,7 @@ use super::lanes::Lanes;
 use super::logarithm::{log_fine, log_fine_doubled};
 use super::pair::Pair;
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use crate::simd::Real;
 
 /// Above this shape, series converge slowly and the density is so nearly Gaussian that quadrature is exact.
 pub(super) const LARGE_SHAPE: f64 = 1500.0;
@@ -70,24 +70,27 @@ pub(super) fn matters<const SLOPE: bool, R: Real>(step: Dual<R>, sum: Dual<R>) -
 #[inline(always)]
 pub(super) fn continued_fraction<const SLOPE: bool, R: Real>(
     first: Dual<R>,
-    mut wanted: R::Mask,
+    wanted: R::Mask,
     terms: impl Fn(R) -> (Dual<R>, Dual<R>),
 ) -> Dual<R> {
-    let mut ratio = first.recip();
-    let (mut step, mut sum, mut n) = (ratio, ratio, R::constant(1.0));
-    for _ in 0..MOST_TERMS {
-        if !wanted.any() {
-            break;
-        }
-        let (p, q) = terms(n);
-        let carried = p * ratio;
-        ratio = (q + carried).recip();
-        step = Dual::select(wanted, -(carried * ratio) * step, Dual::constant(0.0));
-        sum = sum + step;
-        wanted = wanted & matters::<SLOPE, R>(step, sum);
-        n = n + 1.0;
-    }
-    sum
+    let Dual { value, slope } = first.recip();
+    let [.., value, slope] = R::repeat(
+        MOST_TERMS,
+        wanted,
+        [R::constant(1.0), value, slope, value, slope, value, slope],
+        #[inline(always)]
+        |wanted, [n, state @ ..]| {
+            let (ratio, step) = (Dual { value: state[0], slope: state[1] }, Dual { value: state[2], slope: state[3] });
+            let (p, q) = terms(n);
+            let carried = p * ratio;
+            let ratio = (q + carried).recip();
+            let step = Dual::select(wanted, -(carried * ratio) * step, Dual::constant(0.0));
+            let sum = Dual { value: state[4], slope: state[5] } + step;
+            let state = [n + 1.0, ratio.value, ratio.slope, step.value, step.slope, sum.value, sum.slope];
+            (wanted & matters::<SLOPE, R>(step, sum), state)
+        },
+    );
+    Dual { value, slope }
 }
 
 /// `exp(v) - 1 - v`, for `|v| <= ln(2) / 2`.

@@ -8,7 +8,7 @@ use super::lanes::Lanes;
 use super::logarithm::log1p;
 use super::pair::Pair;
 use super::power::ldexp;
-use crate::simd::{Mask, Real};
+use crate::simd::Real;
 
 /// The lanes strictly inside the domain, and those in which there is no value at all.
 #[inline(always)]
@@ -44,7 +44,7 @@ fn near_tail<const SLOPE: bool, R: Real>(a: R, b: R, x: R, seed: [f64; 2], insid
     let shortfall = Dual { value: shortfall.negated_if(!lower), slope: a.slope * y - b.slope * x };
     let large = a.value.min(b.value).above(LARGE_SHAPE);
     // DiDonato and Morris's form of the fraction, which stays accurate when one shape is huge.
-    let mut ratio = continued_fraction::<SLOPE, R>(
+    let ratio = continued_fraction::<SLOPE, R>(
         (shortfall + one) * (a + one).recip(),
         inside & !large,
         #[inline(always)]
@@ -56,20 +56,24 @@ fn near_tail<const SLOPE: bool, R: Real>(a: R, b: R, x: R, seed: [f64; 2], insid
             (pull * (rise * inverse) * ((total + (n - 1.0)) * x), pull + drift + n)
         },
     );
-    if large.any() {
-        // The variable is the distance from `x` on the scale of log odds.
-        let integral = tail_integral(
-            shortfall.value,
-            total.value * x * y,
-            #[inline(always)]
-            |u| {
-                let bend = log1p(y.mul_add(exp_excess(x * u), x * exp_excess(-y * u)));
-                let value = exp(-shortfall.value.mul_add(u, total.value * bend));
-                Dual { value, slope: value * -shortfall.slope.mul_add(u, bend) }
-            },
-        );
-        ratio = Dual::select(large, integral * a, ratio);
-    }
+    // The variable is the distance from `x` on the scale of log odds.
+    let ratio = Dual::where_set(
+        large,
+        #[inline(always)]
+        || {
+            tail_integral(
+                shortfall.value,
+                total.value * x * y,
+                #[inline(always)]
+                |u| {
+                    let bend = log1p(y.mul_add(exp_excess(x * u), x * exp_excess(-y * u)));
+                    let value = exp(-shortfall.value.mul_add(u, total.value * bend));
+                    Dual { value, slope: value * -shortfall.slope.mul_add(u, bend) }
+                },
+            ) * a
+        },
+        ratio,
+    );
     let (factor, n) = exp_parts(log.renormalised());
     let share = b.value / total.value;
     let front = Dual { value: share, slope: (b.slope * a.value - a.slope * b.value) / total.value / total.value };

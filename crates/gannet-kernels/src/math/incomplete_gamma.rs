@@ -20,18 +20,21 @@ fn domain<R: Real>(a: R, x: R) -> (R::Mask, R::Mask) {
 
 /// The sum over `k` of `x^k / ((a + 1) .. (a + k))`, in the `wanted` lanes.
 #[inline(always)]
-fn lower_series<const SLOPE: bool, R: Real>(mut a: Dual<R>, x: R, mut wanted: R::Mask) -> Dual<R> {
-    let (mut term, mut sum, start) = (Dual::constant(1.0), Dual::constant(1.0), a.value);
-    for k in 1..=MOST_TERMS {
-        if !wanted.any() {
-            break;
-        }
-        a.value = start + f64::from(k);
-        term = Dual::select(wanted, term * (a.recip() * x), Dual::constant(0.0));
-        sum = sum + term;
-        wanted = wanted & matters::<SLOPE, R>(term, sum);
-    }
-    sum
+fn lower_series<const SLOPE: bool, R: Real>(a: Dual<R>, x: R, wanted: R::Mask) -> Dual<R> {
+    let (zero, one) = (R::constant(0.0), R::constant(1.0));
+    let [.., value, slope] = R::repeat(
+        MOST_TERMS,
+        wanted,
+        [one, one, zero, one, zero],
+        #[inline(always)]
+        |wanted, [k, term, term_slope, value, slope]| {
+            let next = Dual { value: term, slope: term_slope } * ((a + k).recip() * x);
+            let term = Dual::select(wanted, next, Dual::constant(0.0));
+            let sum = Dual { value, slope } + term;
+            (wanted & matters::<SLOPE, R>(term, sum), [k + 1.0, term.value, term.slope, sum.value, sum.slope])
+        },
+    );
+    Dual { value, slope }
 }
 
 /// The tail that converges quickly, with its derivative in `a`, and the lanes in which that is the lower one.
@@ -45,21 +48,25 @@ fn near_tail<const SLOPE: bool, R: Real>(a: R, x: R, inside: R::Mask) -> (Dual<R
         #[inline(always)]
         |n| ((shape + -n) * n, excess + n.affine(2.0, 1.0)),
     );
-    let mut ratio = Dual::select(lower, lower_series::<SLOPE, R>(shape, x, inside & lower & !large), fraction * shape);
-    if large.any() {
-        // The variable is the distance from `x` on a logarithmic scale.
-        let integral = tail_integral(
-            excess.value.abs(),
-            x,
-            #[inline(always)]
-            |u| {
-                let v = u.negated_if(lower);
-                let value = exp(-excess.value.abs().mul_add(u, x * exp_excess(v)));
-                Dual { value, slope: value * v }
-            },
-        );
-        ratio = Dual::select(large, integral * shape, ratio);
-    }
+    let ratio = Dual::select(lower, lower_series::<SLOPE, R>(shape, x, inside & lower & !large), fraction * shape);
+    // The variable is the distance from `x` on a logarithmic scale.
+    let ratio = Dual::where_set(
+        large,
+        #[inline(always)]
+        || {
+            tail_integral(
+                excess.value.abs(),
+                x,
+                #[inline(always)]
+                |u| {
+                    let v = u.negated_if(lower);
+                    let value = exp(-excess.value.abs().mul_add(u, x * exp_excess(v)));
+                    Dual { value, slope: value * v }
+                },
+            ) * shape
+        },
+        ratio,
+    );
     let kernel = log_kernel(a, Pair::exact(x), Pair::exact(R::constant(1.0)));
     let (factor, n) = exp_parts(kernel.value.renormalised());
     let tail = Dual { value: factor.hi, slope: factor.hi * kernel.slope } * ratio;

@@ -1,4 +1,4 @@
-//! Mathematical functions, each written once over [`Real`](crate::simd::Real) lanes.
+//! Mathematical functions, each written once over [`Real`] lanes.
 //!
 //! A lane's value never depends on its neighbours: a mask is tested only to skip work, and every loop is bounded.
 
@@ -33,6 +33,7 @@ mod table;
 #[cfg(all(feature = "cpu-accelerate", target_vendor = "apple"))]
 mod vforce;
 
+pub use crate::simd::{Mask, Real};
 pub(crate) use exponential::exp2_rough;
 pub use function::{Function, map_f32, map_f64};
 #[allow(unused_imports)]

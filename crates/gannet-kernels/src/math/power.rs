@@ -6,7 +6,7 @@ use super::lanes::Lanes;
 use super::logarithm::{log_fine, with_log_limits};
 use super::pair::{Pair, residual};
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use crate::simd::Real;
 
 #[inline(always)]
 pub(super) fn pow<R: Real>(x: R, y: R) -> R {
@@ -34,18 +34,19 @@ pub(super) fn fmod<R: Real>(x: R, y: R) -> R {
     let digit_bits = if R::DOUBLE { 24 } else { 20 };
     let defined = x.abs().below(f64::INFINITY) & y.abs().above(0.0);
     let divides = defined & x.abs().ge(y.abs());
-    let ((mut rest, high), (divisor, low)) = (x.abs().split(), y.abs().split());
-    let mut gap = (high - low).except(!divides, 0.0);
-    for _ in 0..=(2 * R::BIAS as u32 + R::FRACTION_BITS) / digit_bits {
-        let step = gap.at_most(f64::from(digit_bits));
-        let shifted = rest * step.power_of_two();
-        rest = residual(-(shifted / divisor).floor(), divisor, shifted);
-        rest = R::select(rest.below(0.0), rest + divisor, rest);
-        gap = gap - step;
-        if gap.is(0.0).all() {
-            break;
-        }
-    }
+    let ((rest, high), (divisor, low)) = (x.abs().split(), y.abs().split());
+    let [rest, _] = R::repeat(
+        (2 * R::BIAS as u32 + R::FRACTION_BITS) / digit_bits + 1,
+        divides,
+        [rest, (high - low).except(!divides, 0.0)],
+        #[inline(always)]
+        |_, [rest, gap]| {
+            let step = gap.at_most(f64::from(digit_bits));
+            let shifted = rest * step.power_of_two();
+            let rest = residual(-(shifted / divisor).floor(), divisor, shifted);
+            (gap.gt(step), [R::select(rest.below(0.0), rest + divisor, rest), gap - step])
+        },
+    );
     R::select(divides, rest.scale(low).copysign(x), x).except(!defined, f64::NAN)
 }
 

@@ -40,7 +40,8 @@ pub enum Fold {
 }
 
 impl Fold {
-    fn identity(self) -> f64 {
+    /// The fold of no elements.
+    pub fn identity(self) -> f64 {
         match self {
             Self::Sum => 0.0,
             Self::Product => 1.0,

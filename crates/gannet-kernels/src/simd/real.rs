@@ -3,18 +3,14 @@
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
 /// One truth value per lane.
-pub(crate) trait Mask: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + Not<Output = Self> {
+pub trait Mask: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + Not<Output = Self> {
     /// Whether any lane is set. A function may use this only to skip work, never to change a lane's value.
     fn any(self) -> bool;
-
-    #[inline(always)]
-    fn all(self) -> bool {
-        !(!self).any()
-    }
 }
 
 /// Lanes of `f32` or of `f64`. An `f64` on the right of an operator is rounded to the lanes' type.
-pub(crate) trait Real:
+#[expect(missing_docs, reason = "the rest are the float methods of the same names")]
+pub trait Real:
     Copy
     + Add<Output = Self>
     + Sub<Output = Self>
@@ -70,6 +66,35 @@ pub(crate) trait Real:
     #[inline(never)]
     fn outlined<T>(f: impl FnOnce() -> T) -> T {
         f()
+    }
+
+    /// `f()` in the lanes of the mask and `otherwise` in the rest; `f` is skipped if there are none.
+    #[inline(always)]
+    fn where_set<const N: usize>(mask: Self::Mask, f: impl FnOnce() -> [Self; N], otherwise: [Self; N]) -> [Self; N] {
+        let mut values = otherwise;
+        if mask.any() {
+            for (value, chosen) in values.iter_mut().zip(f()) {
+                *value = Self::select(mask, chosen, *value);
+            }
+        }
+        values
+    }
+
+    /// Replaces `going` and `state` by `step` of them while any lane is going, at most `most` times.
+    #[inline(always)]
+    fn repeat<const N: usize>(
+        most: u32,
+        mut going: Self::Mask,
+        mut state: [Self; N],
+        step: impl Fn(Self::Mask, [Self; N]) -> (Self::Mask, [Self; N]),
+    ) -> [Self; N] {
+        for _ in 0..most {
+            if !going.any() {
+                break;
+            }
+            (going, state) = step(going, state);
+        }
+        state
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ fn check<T: Float, V: Vector<Elem = T>>() {
         same(v.abs().sqrt(), x.abs().sqrt());
         same(V::constant(1.0).max(v), if 1.0 > x { 1.0 } else { x });
         same(v.min(V::constant(1.0)), if x < 1.0 { x } else { 1.0 });
-        assert_eq!((v.is_nan().any(), v.le(v).all()), (x.is_nan(), !x.is_nan()));
+        assert_eq!((v.is_nan().any(), (!v.le(v)).any()), (x.is_nan(), x.is_nan()));
         if x > 0.0 && x.is_finite() {
             let (significand, exponent) = v.split();
             assert!((1.0..2.0).contains(&first(significand)));
