@@ -1,0 +1,151 @@
+//! Arrays as a kernel sees them: buffers on the device, and memory that a group shares.
+
+use gannet_kernels::{Dtype, Layout, MAX_RANK};
+use smallvec::SmallVec;
+
+use super::builder::{emit, push, with};
+use super::{BufferUse, Expression, Operand, Place, Statement, Type, Value, decode, encode, size, word};
+use crate::Array;
+
+/// The row-major indices of the `flat`-th element of `shape`, whose lengths are given with the launch.
+pub fn unravel(flat: Value, shape: &[usize]) -> SmallVec<[Value; MAX_RANK]> {
+    let (mut indices, mut rest) = (SmallVec::from_elem(flat, shape.len()), flat);
+    for (axis, &len) in shape.iter().enumerate().skip(1).rev() {
+        let len = size(len);
+        let outer = rest / len;
+        (indices[axis], rest) = (rest - outer * len, outer);
+    }
+    indices.iter_mut().take(1).for_each(|first| *first = rest);
+    indices
+}
+
+/// An [`Array`] bound to the kernel being written.
+///
+/// A *position* is a `U32` count of elements from the one whose indices are all 0; a negative stride wraps. Nothing
+/// checks positions: a kernel stays inside its arrays, also in loads whose result it discards.
+#[derive(Clone)]
+pub struct Buffer {
+    number: u32,
+    array: Array,
+    offset: Value,
+    strides: std::cell::OnceCell<SmallVec<[Value; MAX_RANK]>>,
+}
+
+impl Buffer {
+    /// Binds `array`. Arrays of one slot share a binding, so a kernel may write over what it reads.
+    pub fn new(array: Array) -> Self {
+        let number = with(|recording| {
+            recording.slots.iter().position(|&slot| slot == array.slot).unwrap_or_else(|| {
+                recording.slots.push(array.slot);
+                recording.buffers.push(BufferUse { dtype: array.dtype, written: false, atomic: false });
+                recording.slots.len() - 1
+            })
+        });
+        Self { number: number as u32, array, offset: size(array.layout.offset()), strides: Default::default() }
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> Dtype {
+        self.array.dtype
+    }
+
+    /// The stride of `axis`, given with the launch.
+    pub fn stride(&self, axis: usize) -> Value {
+        self.strides.get_or_init(|| self.array.layout.strides().iter().map(|&stride| word(stride as u32)).collect())
+            [axis]
+    }
+
+    /// The position of the element at `indices`. Those left out at the end are 0.
+    pub fn position(&self, indices: &[Value]) -> Value {
+        indices.iter().enumerate().fold(0.into(), |sum, (axis, &index)| sum + index * self.stride(axis))
+    }
+
+    /// The position of the element that comes `flat`-th in row-major order.
+    pub fn nth(&self, flat: Value) -> Value {
+        let [merged] = Layout::merge_axes([&self.array.layout]);
+        // A few ranks stand for all, so that there are few kernels to compile.
+        let padding = std::iter::repeat_n((1, 0), merged.rank().next_power_of_two() - merged.rank());
+        let axes: SmallVec<[_; MAX_RANK]> = merged.axes().chain(padding).collect();
+        let indices = unravel(flat, &axes.iter().map(|axis| axis.0).collect::<SmallVec<[_; MAX_RANK]>>());
+        indices.into_iter().zip(axes).fold(0.into(), |sum, (index, (_, stride))| sum + index * word(stride as u32))
+    }
+
+    /// The bits at `position`, as [`Type::stored`].
+    pub fn load_bits(&self, position: impl Operand) -> Value {
+        emit(Type::stored(self.dtype()), Expression::Load(Place::Buffer(self.number), self.offset + position))
+    }
+
+    /// The element at `position`, as [`Type::of`] its dtype.
+    pub fn load(&self, position: impl Operand) -> Value {
+        decode(self.load_bits(position), self.dtype())
+    }
+
+    fn mark_written(&self, atomic: bool) {
+        with(|recording| {
+            let buffer = &mut recording.buffers[self.number as usize];
+            (buffer.written, buffer.atomic) = (true, buffer.atomic || atomic);
+        });
+    }
+
+    /// Writes `bits`, which are [`Type::stored`], at `position`.
+    pub fn store_bits(&self, position: impl Operand, bits: Value) {
+        self.mark_written(self.dtype().size_of() < 4);
+        let bits = bits.of_type(Type::stored(self.dtype()));
+        push(Statement::Store(Place::Buffer(self.number), self.offset + position, bits));
+    }
+
+    /// Writes `value`, of any type, at `position`, converted as `cast` does.
+    pub fn store(&self, position: impl Operand, value: Value) {
+        self.store_bits(position, encode(value, self.dtype()));
+    }
+
+    /// Writes as many neighbours as make whole words, from a `position` that starts one. That is quicker than
+    /// one by one for narrow elements, and is for arrays that [fill their slot](crate::Script::fills_slot).
+    pub fn store_words(&self, position: Value, bits: &[Value]) {
+        let width = self.dtype().size_of() as u32;
+        let in_word = (4 / width).max(1);
+        for (start, parts) in (0..).step_by(in_word as usize).zip(bits.chunks_exact(in_word as usize)) {
+            if let [whole] = parts {
+                self.store_bits(position + start, *whole);
+                continue;
+            }
+            self.mark_written(false);
+            let packed =
+                (0..).zip(parts).fold(Value::from(0), |packed, (at, &part)| packed | (part << (8 * width * at)));
+            push(Statement::StoreWord(self.number, self.offset + position + start, packed));
+        }
+    }
+
+    /// Raises the `I32` at `position` to at least `value`, atomically, and returns what was there.
+    pub fn atomic_max(&self, position: impl Operand, value: Value) -> Value {
+        self.mark_written(true);
+        emit(Type::I32, Expression::AtomicMax(self.number, self.offset + position, value.of_type(Type::I32)))
+    }
+}
+
+/// An array that the threads of a group share. It starts with unspecified content.
+#[derive(Clone, Copy)]
+pub struct Shared {
+    number: u32,
+    pub(super) ty: Type,
+}
+
+impl Shared {
+    /// A new array of `len` values, which are not `Bool`.
+    pub fn new(ty: Type, len: u32) -> Self {
+        with(|recording| {
+            recording.shared.push((ty, len));
+            Self { number: recording.shared.len() as u32 - 1, ty }
+        })
+    }
+
+    /// The value at `index`.
+    pub fn load(self, index: impl Operand) -> Value {
+        emit(self.ty, Expression::Load(Place::Shared(self.number), index.of_type(Type::U32)))
+    }
+
+    /// Writes `value` at `index`.
+    pub fn store(self, index: impl Operand, value: impl Operand) {
+        push(Statement::Store(Place::Shared(self.number), index.of_type(Type::U32), value.of_type(self.ty)));
+    }
+}

@@ -1,0 +1,26 @@
+//! The kernel language: typed scalar values, structured control flow, buffers, shared memory and barriers.
+//!
+//! A kernel is written as ordinary Rust inside [`Script::launch`](crate::Script::launch), and each operation on a
+//! [`Value`] records a statement. Rust's own loops therefore unroll, and its constants specialise the kernel. What
+//! should vary between launches of one compiled kernel enters through [`size`] and [`number`].
+//!
+//! A value can be used only inside the block that computed it; a [`Local`] carries one out.
+
+mod builder;
+mod convert;
+mod group;
+mod kernel;
+mod math;
+mod memory;
+mod value;
+
+pub(crate) use builder::record;
+pub use builder::{
+    Local, barrier, branch, check, check_index, for_range, group, leave_if, number, repeat, size, thread, when, word,
+};
+pub use convert::{decode, encode};
+pub use group::across;
+pub use kernel::{Binary, BufferUse, Expression, Kernel, Place, Routine, Source, Statement, Type, Unary, Value};
+pub use math::{Exact, routine};
+pub use memory::{Buffer, Shared, unravel};
+pub use value::Operand;

@@ -1,0 +1,4 @@
+//! The ways to drive a device.
+
+#[cfg(feature = "wgpu")]
+pub mod wgpu;

@@ -1,0 +1,206 @@
+//! Metal, Vulkan and DirectX, through `wgpu`.
+
+#[allow(unsafe_code)]
+mod adapters;
+mod batch;
+#[allow(unsafe_code)]
+mod pipelines;
+mod pool;
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+pub use adapters::{adapters, device, in_use, open, set_include_integrated};
+use batch::Batch;
+use pipelines::Pipelines;
+use pool::{Pool, Pooled};
+
+use crate::{Binding, Block, Capabilities, Command, Error, Result, Runtime, Script};
+
+/// The most bytes that are staged at once on their way to or from the device.
+const STAGED_BYTES: usize = 32 << 20;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A device whose errors are values: left to itself, `wgpu` panics on them.
+#[derive(Clone)]
+struct Guarded {
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    /// Why the device can no longer be trusted.
+    failure: Arc<OnceLock<String>>,
+}
+
+impl Guarded {
+    fn new(device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        let failure = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(format!("the GPU failed: {error}")))));
+        device.set_device_lost_callback(move |reason, detail| {
+            drop(on_loss.set(format!("the GPU was lost ({reason:?}) {detail}").trim().to_owned()));
+        });
+        Self { device, queue, failure }
+    }
+
+    fn healthy(&self) -> Result {
+        self.failure.get().map_or(Ok(()), |failure| Err(Error::Device(failure.clone())))
+    }
+
+    /// Calls `create`, and returns the error that it meets without giving the device up.
+    fn attempt<T>(&self, create: impl FnOnce(&wgpu::Device) -> T) -> std::result::Result<T, wgpu::Error> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let scopes = [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let created = create(&self.device);
+        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        errors.into_iter().next().map_or(Ok(created), Err)
+    }
+
+    fn buffer(&self, bytes: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let descriptor = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
+        let buffer = self.attempt(|device| device.create_buffer(&descriptor));
+        self.healthy()?;
+        buffer.map_err(|_| Error::OutOfMemory(bytes))
+    }
+
+    /// Calls into `wgpu` where it panics if the driver reports a lost device.
+    fn drive<T>(&self, call: impl FnOnce() -> std::result::Result<T, String>) -> Result<T> {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(call));
+        let outcome = outcome.unwrap_or_else(|_| Err("its driver failed".to_owned()));
+        let outcome = outcome.map_err(|cause| self.failure.get_or_init(|| format!("the GPU was lost: {cause}")));
+        self.healthy()?;
+        outcome.map_err(|failure| Error::Device(failure.clone()))
+    }
+
+    /// Waits for a submission, or for all.
+    fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result {
+        let until = wgpu::PollType::Wait { submission_index, timeout: None };
+        self.drive(|| self.device.poll(until).map(drop).map_err(|cause| cause.to_string()))
+    }
+}
+
+struct Driver {
+    guarded: Guarded,
+    pool: Arc<Pool>,
+    pipelines: Pipelines,
+    batch: Mutex<Batch>,
+    /// Buffers through which small reads come back.
+    mailboxes: Mutex<Vec<wgpu::Buffer>>,
+}
+
+impl Driver {
+    /// The size of a mailbox.
+    const SMALL_READ: usize = 64 << 10;
+
+    fn new(guarded: Guarded, capabilities: Capabilities) -> Result<Self> {
+        Ok(Self {
+            pool: Arc::new(Pool::new(guarded.clone())),
+            pipelines: Pipelines::new(guarded.clone(), capabilities),
+            batch: Mutex::new(Batch::new(guarded.clone())?),
+            mailboxes: Mutex::default(),
+            guarded,
+        })
+    }
+
+    /// Reads up to [`STAGED_BYTES`] and a little, in one round trip.
+    fn read(&self, reads: &mut [(Binding, &mut [u8])]) -> Result {
+        // Copies move whole words.
+        let span = |(source, bytes): &(Binding, &mut [u8])| (source.offset % 4 + bytes.len()).next_multiple_of(4);
+        let total = reads.iter().map(span).sum::<usize>();
+        let kept = if total <= Self::SMALL_READ { lock(&self.mailboxes).pop() } else { None };
+        let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
+        let mailbox = kept.map_or_else(|| self.guarded.buffer(total.max(Self::SMALL_READ), usage), Ok)?;
+        let (mut batch, mut start) = (lock(&self.batch), 0);
+        for read in reads.iter() {
+            batch.copy((&pooled(read.0).buffer, read.0.offset / 4 * 4), (&mailbox, start), span(read));
+            start += span(read);
+        }
+        let submission = batch.submit()?;
+        drop(batch);
+
+        let (sender, mapped) = std::sync::mpsc::channel();
+        mailbox.map_async(wgpu::MapMode::Read, ..total as u64, move |outcome| drop(sender.send(outcome)));
+        self.guarded.wait(submission)?;
+        self.guarded.drive(|| {
+            mapped.recv().map_err(|cause| cause.to_string())?.map_err(|cause| cause.to_string())?;
+            let (view, mut start) = (mailbox.get_mapped_range(..total as u64).map_err(|cause| cause.to_string())?, 0);
+            for read in reads.iter_mut() {
+                read.1.copy_from_slice(&view[start + read.0.offset % 4..][..read.1.len()]);
+                start += span(read);
+            }
+            drop(view);
+            mailbox.unmap();
+            Ok(())
+        })?;
+        lock(&self.mailboxes).extend((total <= Self::SMALL_READ).then_some(mailbox));
+        Ok(())
+    }
+}
+
+fn pooled<'a>(binding: Binding<'a>) -> &'a Pooled {
+    binding.block.downcast_ref().expect("a device is given only its own memory")
+}
+
+impl Runtime for Driver {
+    fn allocate(&self, bytes: usize) -> Result<Box<Block>> {
+        self.guarded.healthy()?;
+        if self.pool.is_bloated() {
+            self.release_memory();
+        }
+        let again = |_| {
+            self.synchronize()?;
+            self.release_memory();
+            self.pool.take(bytes)
+        };
+        Ok(Box::new(self.pool.take(bytes).or_else(again)?))
+    }
+
+    fn upload(&self, target: Binding, bytes: &[u8]) -> Result {
+        for (number, part) in bytes.chunks(STAGED_BYTES).enumerate() {
+            lock(&self.batch).upload(&pooled(target).buffer, target.offset + number * STAGED_BYTES, part)?;
+        }
+        self.guarded.healthy()
+    }
+
+    fn download(&self, reads: &mut [(Binding, &mut [u8])]) -> Result {
+        if reads.iter().all(|read| read.1.len() <= STAGED_BYTES) {
+            return self.read(reads);
+        }
+        for (source, bytes) in reads {
+            for (number, part) in bytes.chunks_mut(STAGED_BYTES).enumerate() {
+                self.read(&mut [(Binding { offset: source.offset + number * STAGED_BYTES, ..*source }, part)])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, script: &Script, bindings: &[Option<Binding>]) -> Result {
+        self.guarded.healthy()?;
+        // Every kernel is compiled before any runs, so that a failure changes nothing.
+        let mut dispatches = Vec::with_capacity(script.commands().len());
+        for command in script.commands() {
+            let Command::Launch(launch) = command else { unreachable!("this runtime accepts no product") };
+            let window = |&slot: &usize| {
+                let binding = bindings[slot].expect("each slot that is used is bound");
+                (pooled(binding), binding.offset..binding.offset + script.slots()[slot].bytes)
+            };
+            dispatches.push(self.pipelines.dispatch(launch, &launch.slots.iter().map(window).collect::<Vec<_>>())?);
+        }
+        let mut batch = lock(&self.batch);
+        dispatches.into_iter().try_for_each(|dispatch| batch.dispatch(dispatch))?;
+        if script.replayed {
+            batch.submit()?;
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result {
+        let submission = lock(&self.batch).submit()?;
+        self.guarded.wait(submission)
+    }
+
+    fn release_memory(&self) {
+        lock(&self.batch).forget_groups();
+        self.pool.clear();
+    }
+}
