@@ -10,6 +10,8 @@ mod error;
 
 mod apply;
 mod axis;
+#[cfg_attr(not(feature = "any-gpu"), path = "backend/absent.rs")]
+mod backend;
 mod device;
 mod element;
 mod float_ext;
@@ -28,7 +30,11 @@ pub mod ops;
 pub mod profile;
 
 pub use axis::broadcast_shapes;
-pub use device::{Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device};
+#[cfg(feature = "gpu")]
+pub use backend::{
+    gpu_all_device_names, gpu_available, gpu_device_count, gpu_device_name, gpu_device_names, set_include_integrated,
+};
+pub use device::{Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device, with_default_device};
 pub use element::Element;
 pub use error::{Error, ErrorKind, Result};
 pub use float_ext::FloatExt;
@@ -42,16 +48,25 @@ pub use var::Var;
 
 /// The inner workings, for gannet's other crates.
 pub mod ir {
+    #[cfg(feature = "any-gpu")]
+    pub use gannet_gpu as gpu;
     pub use gannet_kernels as kernels;
 
-    pub use crate::apply::{apply, apply_composite, apply_in_place, apply_multi, apply_shared, kernel_error};
+    pub use crate::apply::{
+        apply, apply_composite, apply_in_place, apply_multi, apply_shared, kernel_error, output_specs,
+    };
     pub use crate::journal::is_journaling;
     pub use crate::nan_check::checks_nan;
     pub use crate::op::{Op, Outputs, Runs, Slot, Spec, Specs};
-    pub use crate::storage::{Symbol, allocate, array, array_mut, borrowing, is_unique, spec, symbol, symbolic, view};
+    pub use crate::storage::{
+        Symbol, allocate, array, array_mut, borrowing, is_unique, memory_id, moved, relaid, spec, symbol, symbolic,
+        view,
+    };
     pub use crate::trace::{Tracer, current as current_tracer, guard, is_tracing, needs_values, with_tracer};
     pub use crate::var::{
         inspect_var, is_sole_handle, is_trainable, modify_vars, next_var_id, stored_untracked, stored_value,
         update_vars, var_id,
     };
+    #[cfg(feature = "any-gpu")]
+    pub use crate::{backend::gpu_error, backend::gpu_of, backend::run_script, storage::device_memory};
 }

@@ -65,7 +65,7 @@ pub fn checks_nan() -> bool {
 fn any_nan<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<bool> {
     // A traced tensor has no values to look at.
     for tensor in tensors.into_iter().filter(|x| x.dtype().is_float() && crate::storage::symbol(x).is_none()) {
-        if crate::storage::array("is_nan", &tensor.detach().is_nan()?)?.as_bytes().contains(&1) {
+        if crate::storage::array("is_nan", &tensor.detach().is_nan()?.on_host("is_nan")?)?.as_bytes().contains(&1) {
             return Ok(true);
         }
     }

@@ -3,17 +3,21 @@
 use std::any::Any;
 use std::fmt::Debug;
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, MAX_RANK};
 use smallvec::{SmallVec, smallvec};
 
 use crate::autograd::{Backward, Grads};
-use crate::{Dtype, Result, Tensor};
+use crate::{Device, Dtype, Result, Tensor};
 
 /// All that is known of a tensor without its values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Spec {
     /// The element type.
     pub dtype: Dtype,
+    /// Where the elements are. An op's shape rule leaves this to `apply`.
+    pub device: Device,
     /// Shape, strides and offset.
     pub layout: Layout,
 }
@@ -25,11 +29,23 @@ pub type Specs = SmallVec<[Spec; 1]>;
 pub type Outputs = SmallVec<[Tensor; 2]>;
 
 impl Spec {
-    /// A row-major spec, or `op`'s error if `shape` has too many axes or elements.
+    /// A spec on the CPU.
+    #[inline]
+    pub const fn new(dtype: Dtype, layout: Layout) -> Self {
+        Self { dtype, device: Device::Cpu, layout }
+    }
+
+    /// The same on `device`.
+    #[inline]
+    pub fn on(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// A row-major spec on the CPU, or `op`'s error if `shape` has too many axes or elements.
     #[inline]
     pub fn packed(op: &'static str, shape: &[usize], dtype: Dtype) -> Result<Self> {
         match Layout::contiguous(shape) {
-            Some(layout) => Ok(Self { dtype, layout }),
+            Some(layout) => Ok(Self::new(dtype, layout)),
             None if shape.len() > MAX_RANK => Err(error!(Shape, op, "{} axes are more than {MAX_RANK}", shape.len())),
             None => Err(error!(Shape, op, "{shape:?} has more elements than can be addressed")),
         }
@@ -70,7 +86,7 @@ pub struct Runs {
     pub stride: usize,
 }
 
-/// An operation with its attributes: shape rule, CPU kernel and derivative.
+/// An operation with its attributes: shape rule, kernels and derivative.
 ///
 /// An op's meaning never depends on its inputs' layouts. The `Tensor` method that applies it has checked the
 /// attributes against the inputs.
@@ -96,6 +112,18 @@ pub trait Op: SameOp + Any + Debug + Send + Sync {
     /// The CPU kernel. It writes every element of `outputs`. It is not called if they are all empty.
     fn run(&self, _inputs: &[ArrayRef], _outputs: &mut [ArrayMut]) -> kernels::Result {
         Err(kernels::Error::Domain("this op has no kernel"))
+    }
+
+    /// Appends the GPU kernels to `script`. They get what [`Self::run`] would, and keep the promises of
+    /// [`Self::can_overwrite`] and [`Self::can_write`] too. An op that answers `NoKernel` is decomposed instead.
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, _script: &mut gpu::Script, _inputs: &[gpu::Array], _outputs: &[gpu::Array]) -> gpu::Result {
+        Err(gpu::Error::NoKernel)
+    }
+
+    /// The device of the output, if all that the op does is to move its input there.
+    fn destination(&self) -> Option<Device> {
+        None
     }
 
     /// Whether [`Self::run_then`] reports parts of the one output while they are still in cache.

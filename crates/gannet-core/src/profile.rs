@@ -45,6 +45,11 @@ pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     (result, Profile { events, start, duration })
 }
 
+/// Whether a profile is being taken on this thread.
+pub fn is_active() -> bool {
+    ACTIVE.get()
+}
+
 /// Runs a kernel, and notes its time if a profile is being taken.
 #[inline]
 pub fn timed<R>(label: impl FnOnce() -> Label, kernel: impl FnOnce() -> R) -> R {

@@ -1,4 +1,4 @@
-//! Process-wide settings of the CPU back end.
+//! Process-wide settings.
 
 use gannet_kernels::settings::{self, MAX_THREADS};
 
@@ -26,4 +26,5 @@ pub fn instruction_set() -> &'static str {
 /// Returns to the system the memory that freed tensors left in gannet's pool.
 pub fn release_memory() {
     gannet_kernels::buffer::release_cached();
+    crate::backend::release_memory();
 }

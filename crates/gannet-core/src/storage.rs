@@ -8,8 +8,8 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, settings};
 use smallvec::SmallVec;
 
 use crate::apply::kernel_error;
-use crate::op::{Op, Outputs, Spec, Specs};
-use crate::{Result, Tensor, profile};
+use crate::op::{Op, Outputs, Spec};
+use crate::{Device, Result, Tensor, backend, profile};
 
 /// The most elements that a kernel reads from a broadcast view. Memory bounds the work on any other input.
 const MOST_REPEATED: u64 = 1 << 42;
@@ -26,13 +26,14 @@ pub struct Symbol {
 /// A tensor without its place in the autodiff graph. Its layout lies inside the memory at `base`.
 pub(crate) struct Value {
     pub(crate) spec: Spec,
-    /// Null for a symbol.
+    /// Null for a symbol, and on a GPU.
     base: *mut u8,
     owner: Owner,
 }
 
 enum Owner {
     Buffer(#[expect(dead_code, reason = "held for its drop")] Buffer),
+    Device(Box<backend::Memory>),
     /// Read-only memory from elsewhere, such as a mapped file.
     Foreign(#[expect(dead_code, reason = "held for its drop")] Arc<dyn AsRef<[u8]> + Send + Sync>),
     /// Another value, which is never a view itself.
@@ -46,10 +47,15 @@ unsafe impl Send for Value {}
 unsafe impl Sync for Value {}
 
 impl Value {
+    /// The value that owns the memory.
+    fn root(&self) -> &Self {
+        if let Owner::View(base) = &self.owner { base } else { self }
+    }
+
     /// Whether `handles` references to this value are all the ways to reach memory that may be written.
     #[inline]
     fn is_held_only_by(self: &Arc<Self>, handles: usize) -> bool {
-        let owns = |value: &Value| matches!(value.owner, Owner::Buffer(_));
+        let owns = |value: &Value| matches!(value.owner, Owner::Buffer(_) | Owner::Device(_));
         let sole = Arc::strong_count(self) == handles
             && match &self.owner {
                 Owner::View(base) => Arc::strong_count(base) == 1 && owns(base),
@@ -74,8 +80,85 @@ pub fn allocate(op: &'static str, spec: &Spec) -> Result<Tensor> {
         return Err(error!(Device, op, "{problem}"));
     }
     assert!(spec.layout.offset() == 0 && spec.layout.is_dense(), "{op} asked for {spec:?}");
+    if !spec.device.is_cpu() {
+        return resident(op, spec, None);
+    }
     let buffer = Buffer::new(spec.layout.numel() * spec.dtype.size_of()).map_err(|e| kernel_error(op, &[spec], e))?;
     Ok(Tensor::untracked(Value { spec: *spec, base: buffer.as_ptr(), owner: Owner::Buffer(buffer) }))
+}
+
+fn resident(op: &'static str, spec: &Spec, bytes: Option<&[u8]>) -> Result<Tensor> {
+    let owner = Owner::Device(Box::new(backend::allocate(op, spec, bytes)?));
+    Ok(Tensor::untracked(Value { spec: *spec, base: std::ptr::null_mut(), owner }))
+}
+
+/// A new tensor whose memory holds `bytes`. The layout is dense and starts at 0.
+#[inline]
+pub(crate) fn holding(op: &'static str, spec: &Spec, bytes: &[u8]) -> Result<Tensor> {
+    if !spec.device.is_cpu() {
+        return resident(op, spec, Some(bytes));
+    }
+    let mut tensor = allocate(op, spec)?;
+    array_mut(op, &mut tensor)?.into_bytes().copy_from_slice(bytes);
+    Ok(tensor)
+}
+
+/// The values of `tensor` in new memory under `layout`, which is dense and starts at 0.
+pub fn relaid(op: &'static str, tensor: &Tensor, layout: Layout) -> Result<Tensor> {
+    let mut copy = allocate(op, &Spec { layout, ..*spec(tensor) })?;
+    if tensor.device().is_cpu() {
+        kernels::copy::copy(array(op, tensor)?, array_mut(op, &mut copy)?)
+            .map_err(|error| kernel_error(op, &[spec(tensor)], error))?;
+    } else {
+        backend::run_into(&crate::ops::View::Copy, &[tensor], std::slice::from_ref(&copy))?;
+    }
+    Ok(copy)
+}
+
+/// The values of `tensor` on `device`, untracked, and dense in the same memory order unless they are already there.
+pub fn moved(op: &'static str, tensor: &Tensor, device: Device) -> Result<Tensor> {
+    if tensor.device() == device {
+        return Ok(tensor.detach());
+    }
+    let layout = spec(tensor).layout.packed_in_order();
+    let dense = if spec(tensor).layout.is_dense() { tensor.detach() } else { relaid(op, tensor, layout)? };
+    let target = Spec { layout, device, dtype: tensor.dtype() };
+    if dense.device().is_cpu() {
+        return holding(op, &target, array(op, &dense)?.as_bytes());
+    }
+    let (memory, mut on_host) = (device_memory(op, &dense)?, allocate(op, &target.on(Device::Cpu))?);
+    backend::download(op, spec(&dense), memory, array_mut(op, &mut on_host)?.into_bytes())?;
+    moved(op, &on_host, device)
+}
+
+/// A number that tells the memory behind `tensor` from any other that lives.
+pub fn memory_id(tensor: &Tensor) -> usize {
+    std::ptr::from_ref(tensor.value.root()).addr()
+}
+
+/// The memory behind a tensor on a GPU, or `op`'s error if it is being traced.
+pub fn device_memory<'a>(op: &'static str, tensor: &'a Tensor) -> Result<&'a backend::Memory> {
+    if let Owner::Device(memory) = &tensor.value.root().owner { Ok(memory) } else { Err(out_of_reach(op, tensor)) }
+}
+
+#[cold]
+fn out_of_reach(op: &'static str, tensor: &Tensor) -> crate::Error {
+    let (shape, device) = (tensor.shape(), tensor.device());
+    match symbol(tensor) {
+        Some(_) => error!(
+            Graph,
+            op,
+            "this {shape:?} tensor is being traced and has no values yet; return it from the traced function and read \
+             it outside, or choose between tensors with where_cond"
+        ),
+        None => error!(Device, op, "this {shape:?} tensor is on {device}; use to_vec, or move it with `to`"),
+    }
+}
+
+/// Fails as `op` if `tensor` is being traced.
+#[inline]
+pub(crate) fn expect_values(op: &'static str, tensor: &Tensor) -> Result<()> {
+    if symbol(tensor).is_none() { Ok(()) } else { Err(out_of_reach(op, tensor)) }
 }
 
 /// A read-only tensor over the bytes of `owner` from `start` on, which must not change while it lives. It is
@@ -84,7 +167,7 @@ pub fn borrowing(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, start: usize, spec: 
     let (bytes, size) = ((*owner).as_ref().get(start..)?, spec.dtype.size_of());
     let fits = spec.layout.extent().checked_mul(size)? <= bytes.len() && bytes.as_ptr().addr().is_multiple_of(size);
     let base = bytes.as_ptr().cast_mut();
-    (fits && spec.dtype != crate::Dtype::Bool)
+    (fits && spec.dtype != crate::Dtype::Bool && spec.device.is_cpu())
         .then(|| Tensor::untracked(Value { spec: *spec, base, owner: Owner::Foreign(owner) }))
 }
 
@@ -106,23 +189,18 @@ pub fn symbol(tensor: &Tensor) -> Option<Symbol> {
 #[inline]
 pub fn view(tensor: &Tensor, layout: Layout) -> Tensor {
     let value = &tensor.value;
-    assert!(!value.base.is_null() && layout.extent() <= value.spec.layout.extent(), "the view leaves its memory");
+    assert!(symbol(tensor).is_none() && layout.extent() <= value.spec.layout.extent(), "the view leaves its memory");
     let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
-    Tensor::untracked(Value { spec: Spec { dtype: value.spec.dtype, layout }, base: value.base, owner })
+    Tensor::untracked(Value { spec: Spec { layout, ..value.spec }, base: value.base, owner })
 }
 
-/// The elements of `tensor`, or `op`'s error if it is being traced.
+/// The elements of `tensor`, or `op`'s error if it is being traced or is on a GPU.
 #[inline]
 pub fn array<'a>(op: &'static str, tensor: &'a Tensor) -> Result<ArrayRef<'a>> {
     let Value { spec, base, .. } = &*tensor.value;
-    ensure!(
-        !base.is_null(),
-        Graph,
-        op,
-        "this {:?} tensor is being traced and has no values yet; return it from the traced function and read it \
-         outside, or choose between tensors with where_cond",
-        spec.shape()
-    );
+    if base.is_null() {
+        return Err(out_of_reach(op, tensor));
+    }
     // SAFETY: the layout lies inside the memory, which cannot be written while this handle is borrowed.
     Ok(unsafe { ArrayRef::from_raw(*base, spec.dtype, &spec.layout) })
 }
@@ -136,11 +214,10 @@ pub fn is_unique(tensor: &Tensor) -> bool {
     }
 }
 
-/// The elements of `tensor` to write, or `op`'s error if anything else could see the change.
-pub fn array_mut<'a>(op: &'static str, tensor: &'a mut Tensor) -> Result<ArrayMut<'a>> {
-    array(op, tensor)?;
-    let Value { spec, base, .. } = &*tensor.value;
-    let shape = spec.shape();
+/// Fails as `op` if anything else could see a change to `tensor`.
+pub(crate) fn expect_writable(op: &'static str, tensor: &Tensor) -> Result<()> {
+    expect_values(op, tensor)?;
+    let (spec, shape) = (spec(tensor), tensor.shape());
     let computed = tensor.edge.as_ref().is_some_and(|edge| !edge.is_leaf());
     ensure!(!computed, Gradient, op, "this {shape:?} tensor is the result of tracked ops; write to x.detach().copy()?");
     ensure!(!spec.layout.is_broadcast(), Overlap, op, "this {shape:?} view repeats elements; write to x.copy()?");
@@ -151,14 +228,22 @@ pub fn array_mut<'a>(op: &'static str, tensor: &'a mut Tensor) -> Result<ArrayMu
         "this {shape:?} tensor shares its storage with a clone, a view, a recorded graph or a file; drop that, or \
          write to x.copy()?"
     );
+    Ok(())
+}
+
+/// The elements of `tensor` to write, or `op`'s error if anything else could see the change.
+pub fn array_mut<'a>(op: &'static str, tensor: &'a mut Tensor) -> Result<ArrayMut<'a>> {
+    array(op, tensor)?;
+    expect_writable(op, tensor)?;
+    let Value { spec, base, .. } = &*tensor.value;
     // SAFETY: the layout lies inside the memory and has no repeats, and the only handle is borrowed exclusively.
     Ok(unsafe { ArrayMut::from_raw(*base, spec.dtype, &spec.layout) })
 }
 
-/// Runs `op`'s kernel and returns its outputs. Each of the first `donated` inputs, which the caller holds
+/// Memory for `op`'s outputs. Each of the first `donated` inputs, which the caller holds
 /// exclusively and is about to give up, becomes the output at the same position if that can be done unseen.
 #[inline]
-pub(crate) fn run_kernel(op: &dyn Op, inputs: &[&Tensor], specs: &Specs, donated: usize) -> Result<Outputs> {
+pub(crate) fn outputs_for(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donated: usize) -> Result<Outputs> {
     let name = op.name();
     let mut outputs = Outputs::new();
     for (index, wanted) in specs.iter().enumerate() {
@@ -168,6 +253,13 @@ pub(crate) fn run_kernel(op: &dyn Op, inputs: &[&Tensor], specs: &Specs, donated
             None => allocate(name, wanted)?,
         });
     }
+    Ok(outputs)
+}
+
+/// Runs `op`'s CPU kernel on the [`outputs_for`] it, and returns them.
+#[inline]
+pub(crate) fn run_kernel(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donated: usize) -> Result<Outputs> {
+    let outputs = outputs_for(op, inputs, specs, donated)?;
     // SAFETY: each output is either new or a unique input that the kernel allows it to be.
     unsafe { fill(op, inputs, &outputs) }.map(|()| outputs)
 }

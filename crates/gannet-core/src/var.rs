@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::apply::apply_in_place;
 use crate::autograd::no_grad;
 use crate::op::Op;
-use crate::storage::array;
+use crate::storage::expect_values;
 use crate::{Result, Tensor, journal, trace};
 
 /// A shared slot that holds a [`Tensor`]: a parameter, an optimiser's moment, a running statistic or a cache.
@@ -56,7 +56,7 @@ impl Var {
         value
     }
 
-    /// Stores `value`, which must have the shape and dtype of the current one.
+    /// Stores `value`, which must have the shape and dtype of the current one, on that one's device.
     pub fn set(&self, value: &Tensor) -> Result<()> {
         check_storable("Var::set", value)?;
         modify_vars("Var::set", &[self], |state| {
@@ -70,7 +70,7 @@ impl Var {
                 old.dtype(),
                 new.dtype()
             );
-            state[0] = new.clone();
+            state[0] = new.to(old.device())?;
             Ok(())
         })
     }
@@ -107,7 +107,7 @@ impl Var {
 
 /// A symbol that has left its trace must not take the place of real values.
 fn check_storable(op: &'static str, value: &Tensor) -> Result<()> {
-    if trace::is_tracing() { Ok(()) } else { array(op, value).map(drop) }
+    if trace::is_tracing() { Ok(()) } else { expect_values(op, value) }
 }
 
 impl PartialEq for Var {

@@ -116,7 +116,14 @@ fn without_rule(op: &Arc<dyn Op>, batch: &Batch) -> Result<Vec<Tensor>> {
     arguments.iter_mut().for_each(|argument| argument.tracked = false);
     let specs = tracer::trace(&arguments, Vars::ReadOnly, &direct)?.specs();
     if batch.size == 0 {
-        return specs.iter().map(|spec| Tensor::zeros(&with_examples(0, spec.shape())?, spec.dtype)).collect();
+        return specs
+            .iter()
+            .map(|spec| {
+                gannet_core::with_default_device(spec.device, || {
+                    Tensor::zeros(&with_examples(0, spec.shape())?, spec.dtype)
+                })
+            })
+            .collect();
     }
     // A decomposition serves if it gives every output, and not through the op itself.
     let decomposed = |inputs: &[Tensor]| op.decompose(&refs(inputs)).unwrap_or_else(|| Ok(Vec::new()));

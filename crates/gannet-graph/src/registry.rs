@@ -90,7 +90,7 @@ impl UserKernel {
         let failed = |error_kind, cause: String| {
             Error::new(error_kind, "execute", format!("the {kind:?} kernel failed at node {node}: {cause}"))
         };
-        let mut output = Tensor::zeros(shape, dtype)?;
+        let mut output = gannet_core::with_default_device(self.output.device, || Tensor::zeros(shape, dtype))?;
         catch_unwind(AssertUnwindSafe(|| self.kernel.compute(inputs, &mut output)))
             .unwrap_or_else(|_| Err(error!(Graph, "compute", "it panicked")))
             .map_err(|error| failed(error.kind(), error.to_string()))?;
@@ -98,7 +98,7 @@ impl UserKernel {
             let cause = format!("it left {}{:?} in place of {dtype}{shape:?}", output.dtype(), output.shape());
             return Err(failed(gannet_core::ErrorKind::Shape, cause));
         }
-        Ok(output.detach())
+        output.detach().to(self.output.device)
     }
 }
 

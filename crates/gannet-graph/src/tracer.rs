@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use gannet_core::autograd::{Origin, is_recording, origin};
-use gannet_core::ir::{self, Op, Outputs, Spec, Specs, Symbol, Tracer};
+use gannet_core::ir::{self, Op, Outputs, Spec, Symbol, Tracer};
 use gannet_core::ops::MatMul;
 use gannet_core::{Result, Tensor, Var, error};
 use gannet_kernels::Layout;
@@ -43,7 +43,7 @@ pub(crate) fn rebased(spec: &Spec) -> Spec {
 #[inline]
 pub(crate) fn is_like(spec: &Spec, model: &Spec) -> bool {
     let (a, b) = (&spec.layout, &model.layout);
-    spec.dtype == model.dtype
+    (spec.dtype, spec.device) == (model.dtype, model.device)
         && a.shape() == b.shape()
         && ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides())
 }
@@ -124,20 +124,6 @@ pub(crate) fn trace(arguments: &[Argument], vars: Vars, function: &Function) -> 
 }
 
 /// The outputs of `op` on `inputs`, exactly as eager code would lay them out.
-fn output_specs(op: &dyn Op, inputs: &[&Tensor]) -> Result<Specs> {
-    if let [input] = inputs
-        && let Some(layout) = op.view(&ir::spec(input).layout)
-    {
-        return Spec { dtype: input.dtype(), layout }.alone();
-    }
-    let readable = |(index, input): (usize, &&Tensor)| {
-        let spec = ir::spec(input);
-        Spec { layout: op.relayout(index, &spec.layout).unwrap_or(spec.layout), ..*spec }
-    };
-    let specs: Vec<_> = inputs.iter().enumerate().map(readable).collect();
-    op.infer(&specs.iter().collect::<Vec<_>>())
-}
-
 fn kind_of(op: &dyn Op, inputs: &[&Tensor]) -> OpKind {
     match (op.name(), inputs) {
         ("add", [a, b]) if a.shape() == b.shape() => OpKind::Add,
@@ -245,7 +231,7 @@ impl Recorder {
 
 impl Tracer for Recorder {
     fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor], _: &'static Location<'static>) -> Result<Outputs> {
-        let (specs, mut trace) = (output_specs(&**op, inputs)?, self.trace.borrow_mut());
+        let (specs, mut trace) = (ir::output_specs(&**op, inputs)?, self.trace.borrow_mut());
         let (mut operands, mut flows) = (Vec::with_capacity(inputs.len()), Vec::with_capacity(inputs.len()));
         for &input in inputs {
             let untracked = (!is_recording() && input.requires_grad()).then(|| input.detach());

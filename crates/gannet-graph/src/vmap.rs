@@ -65,7 +65,7 @@ impl Batch<'_> {
     /// What a trace knows of each input in one example.
     pub(crate) fn example_arguments(&self) -> Result<Vec<Argument>> {
         let argument = |(index, input): (usize, &Tensor)| {
-            let spec = ir::Spec::packed("vmap", self.example_shape(index), input.dtype())?;
+            let spec = ir::Spec::packed("vmap", self.example_shape(index), input.dtype())?.on(input.device());
             Ok(Argument { spec, tracked: input.requires_grad() })
         };
         self.inputs.iter().enumerate().map(argument).collect()

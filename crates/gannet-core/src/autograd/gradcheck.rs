@@ -44,7 +44,8 @@ fn check(f: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> R
             let step = STEP * centre.abs().max(1.0);
             let mut outputs_at = |value: f64| {
                 values[element] = value;
-                let (moved, mut arguments) = (Tensor::from_slice(input.shape(), &values)?, inputs.to_vec());
+                let (moved, mut arguments) =
+                    (Tensor::from_slice(input.shape(), &values)?.to(input.device())?, inputs.to_vec());
                 values[element] = centre;
                 arguments[i] = &moved;
                 // Recorded like the first call, as `f` may take derivatives itself.
@@ -54,7 +55,7 @@ fn check(f: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> R
             };
             let (above, below) = (outputs_at(centre + step)?, outputs_at(centre - step)?);
             for (o, (above, below)) in above.iter().zip(&below).enumerate() {
-                let jacobian = jacobians[o][i].as_slice::<f64>()?;
+                let jacobian = jacobians[o][i].to_vec::<f64>()?;
                 for (row, (above, below)) in above.iter().zip(below).enumerate() {
                     let (derived, measured) = (jacobian[row * values.len() + element], (above - below) / (2.0 * step));
                     ensure!(

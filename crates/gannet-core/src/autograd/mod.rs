@@ -98,7 +98,7 @@ impl Tensor {
 pub fn seed(op: &'static str, loss: &Tensor) -> Result<Tensor> {
     loss.expect_float(op)?;
     ensure!(loss.numel() == 1, Shape, op, "the loss is {:?}, not one element; take its sum or mean", loss.shape());
-    Tensor::uniform_view(loss.shape(), 1.0, loss.dtype())
+    loss.uniform_beside(loss.shape(), 1.0)
 }
 
 /// The gradients of `outputs`, weighted by their cotangents, as users get them: one per input, packed, zeros where
@@ -120,7 +120,7 @@ pub(crate) fn dense_gradients(
     }
     let densify = |(gradient, input): (Option<Tensor>, &&Tensor)| match gradient {
         Some(gradient) => gradient.to_contiguous(),
-        None => Tensor::zeros(input.shape(), input.dtype()),
+        None => input.zeros_like(),
     };
     gradients(outputs, inputs)?.into_iter().zip(inputs).map(densify).collect()
 }

@@ -55,7 +55,7 @@ impl Backward<'_> {
     /// The gradient of an output, in any layout; zeros if none arrived.
     pub fn grad_of(&self, output: usize) -> Result<Tensor> {
         let spec = &self.node.outputs[output].spec;
-        self.grads[output].clone().map_or_else(|| Tensor::uniform_view(spec.shape(), 0.0, spec.dtype), Ok)
+        self.grads[output].clone().map_or_else(|| Tensor::uniform_view(spec.shape(), 0.0, spec.dtype, spec.device), Ok)
     }
 
     /// The gradient that arrived at each output.

@@ -71,7 +71,7 @@ impl Sum {
                 [only] => Ok(only.clone()),
                 _ => Tensor::cat(&parts.iter().collect::<Vec<_>>(), axis),
             };
-            let zeros = Tensor::uniform_view(spec.shape(), 0.0, spec.dtype)?;
+            let zeros = Tensor::uniform_view(spec.shape(), 0.0, spec.dtype, spec.device)?;
             self.add_dense(zeros.index_add(axis as isize, &join(indices, 0)?, &join(sources, axis as isize)?)?)?;
         }
         Ok(())

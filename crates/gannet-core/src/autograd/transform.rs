@@ -46,7 +46,7 @@ pub(super) fn check_alike(op: &'static str, what: [&str; 2], given: &[&Tensor], 
 fn or_zeros(found: Vec<Option<Tensor>>, models: &[Tensor]) -> Result<Vec<Tensor>> {
     let dense = |(found, model): (Option<Tensor>, &Tensor)| match found {
         Some(found) => found.to_contiguous(),
-        None => Tensor::zeros(model.shape(), model.dtype()),
+        None => model.zeros_like(),
     };
     found.into_iter().zip(models).map(dense).collect()
 }
@@ -79,7 +79,7 @@ impl Call {
         check_alike(self.op, ["tangent", "input"], tangents, &refs(&self.inputs))?;
         let mut cotangents = Vec::with_capacity(self.outputs.len());
         for output in &self.outputs {
-            cotangents.push(variable(&Tensor::uniform_view(output.shape(), 0.0, output.dtype())?));
+            cotangents.push(variable(&output.uniform_beside(output.shape(), 0.0)?));
         }
         let weighted = self.outputs.iter().cloned().zip(cotangents.iter().cloned()).collect();
         let pulled = with_recording(true, || gradients(weighted, &refs(&self.inputs)))?;
@@ -149,7 +149,7 @@ impl Call {
     #[track_caller]
     pub(super) fn jacobians(&self, output: &Tensor) -> Result<Vec<Tensor>> {
         output.expect_float(self.op)?;
-        let (count, dtype) = (output.numel(), output.dtype());
+        let count = output.numel();
         let mut shapes = Vec::with_capacity(self.inputs.len());
         for input in &self.inputs {
             let shape = [output.shape(), input.shape()].concat();
@@ -158,10 +158,10 @@ impl Call {
             shapes.push(shape);
         }
         if count == 0 || self.inputs.iter().all(|input| input.numel() == 0) {
-            return shapes.iter().zip(&self.inputs).map(|(shape, x)| Tensor::zeros(shape, x.dtype())).collect();
+            return shapes.iter().zip(&self.inputs).map(|(shape, x)| x.uniform_beside(shape, 0.0)?.copy()).collect();
         }
         // Every one-hot cotangent is a window of this.
-        let (zeros, one) = (Tensor::uniform_view(&[count - 1], 0.0, dtype)?, Tensor::uniform_view(&[1], 1.0, dtype)?);
+        let (zeros, one) = (output.uniform_beside(&[count - 1], 0.0)?, output.uniform_beside(&[1], 1.0)?);
         let pulse = Tensor::cat(&[&zeros, &one, &zeros], 0)?;
         let mut rows = vec![Vec::with_capacity(count); self.inputs.len()];
         for row in 0..count {

@@ -1,5 +1,7 @@
 //! Building a tensor from parts: joining, and the gradient of every kind of slice.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use super::View;
@@ -119,6 +121,20 @@ impl Op for Assemble {
             if index == 0 { kernels::copy::copy(input, part)? } else { kernels::map::add_into(input, part)? }
         }
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        if !self.tiled {
+            gpu::ops::copy::fill(script, 0.0, outputs[0])?;
+        }
+        inputs.iter().zip(&self.windows).enumerate().try_for_each(|(index, (&input, window))| {
+            let part = outputs[0].with_layout(window.layout(&outputs[0].layout).expect("a window never copies"));
+            match self.tiled || index == 0 {
+                true => gpu::ops::copy::copy(script, input, part),
+                false => gpu::ops::map::add_into(script, input, part),
+            }
+        })
     }
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {

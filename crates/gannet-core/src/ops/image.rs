@@ -15,7 +15,7 @@ pub(super) fn channels_last(input: &Layout) -> Option<Layout> {
 /// A spec of rank 4 whose axes lie in memory in `order`, or `op`'s error if it is too large.
 pub(super) fn ordered(op: &'static str, shape: [usize; 4], order: [usize; 4], dtype: Dtype) -> Result<Spec> {
     Spec::packed(op, &shape, dtype)?;
-    Ok(Spec { dtype, layout: Layout::ordered(&shape, &order).expect("the shape is valid") })
+    Ok(Spec::new(dtype, Layout::ordered(&shape, &order).expect("the shape is valid")))
 }
 
 /// Channels-last images of `size`, as many and as deep as `like`.

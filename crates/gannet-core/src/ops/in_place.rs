@@ -3,9 +3,10 @@
 use gannet_kernels::map::update;
 
 use super::elementwise::Formula;
+use crate::apply::common_device;
 use crate::autograd::will_record;
-use crate::storage::array;
-use crate::{Result, Tensor};
+use crate::storage::{array, expect_writable};
+use crate::{Result, Tensor, backend};
 
 impl Tensor {
     /// `self += other`, with `other` broadcast, under the rules of [`Self::set`].
@@ -63,6 +64,9 @@ impl Tensor {
             "the {b:?} operand is tracked, but no gradient flows through a write; use the op that returns a tensor, \
              or detach the operand"
         );
+        if !common_device(op, &[self, other])?.is_cpu() {
+            return self.update_on_device(formula, &[], Some(other));
+        }
         let other = array(op, other)?;
         self.overwrite(op, |whole| update(formula.program(), &[], whole, Some(other)))
     }
@@ -71,6 +75,15 @@ impl Tensor {
         let op = formula.name();
         self.expect_number(op)?;
         self.expect_scalars(op, &[scalar])?;
+        if !self.device().is_cpu() {
+            return self.update_on_device(formula, &[scalar], None);
+        }
         self.overwrite(op, |whole| update(formula.program(), &[scalar], whole, None))
+    }
+
+    fn update_on_device(&mut self, formula: &'static Formula, parameters: &[f64], other: Option<&Self>) -> Result<()> {
+        expect_writable(formula.name(), self)?;
+        let inputs: Vec<_> = [&*self].into_iter().chain(other).collect();
+        backend::run_into(&formula.op(parameters, self.dtype()), &inputs, std::slice::from_ref(self))
     }
 }

@@ -8,7 +8,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use crate::apply::{apply, kernel_error};
 use crate::autograd::{Backward, Grad, Grads};
 use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Dtype, Result, Tensor, axis, storage, trace};
+use crate::{Dtype, Result, Tensor, axis, storage, trace, with_default_device};
 
 /// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
 const MOST_SINGLE_TERMS: usize = 4096;
@@ -80,8 +80,8 @@ impl Op for IndexCopy {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         // No method has checked the inputs of an update.
         check_slices(self.name(), self.axis, [inputs[0], inputs[1], inputs[2]])?;
-        let Spec { dtype, layout } = *inputs[0];
-        Spec { dtype, layout: layout.packed_in_order() }.alone()
+        let Spec { dtype, layout, .. } = *inputs[0];
+        Spec::new(dtype, layout.packed_in_order()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -101,8 +101,8 @@ impl Op for IndexCopy {
         let mut shape = Dims::from_slice(grad.shape());
         let len = std::mem::replace(&mut shape[axis], index.numel());
         cx.each(|input| match input {
-            0 => apply(*self, &[&grad, &index, &Tensor::uniform_view(&shape, 0.0, grad.dtype())?]),
-            _ if grad.numel() == 0 => Tensor::uniform_view(&shape, 0.0, grad.dtype()),
+            0 => apply(*self, &[&grad, &index, &grad.uniform_beside(&shape, 0.0)?]),
+            _ if grad.numel() == 0 => grad.uniform_beside(&shape, 0.0),
             _ => {
                 let overwritten = overwritten(&[len], 0, &index)?.along(axis, grad.rank())?;
                 grad.index_select(axis as isize, &index)?.mask_fill(&overwritten, 0.0)
@@ -128,7 +128,7 @@ impl Op for IndexAdd {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: inputs[0].layout.packed() }.alone()
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -166,7 +166,7 @@ impl Op for Gather {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: inputs[1].layout.packed() }.alone()
+        Spec::new(inputs[0].dtype, inputs[1].layout.packed()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -179,7 +179,7 @@ impl Op for Gather {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, index) = (cx.grad()?, cx.input(1)?);
-        let zeros = Tensor::uniform_view(cx.spec(0).shape(), 0.0, grad.dtype())?;
+        let zeros = grad.uniform_beside(cx.spec(0).shape(), 0.0)?;
         cx.each(|_| zeros.scatter_added("scatter_add", self.axis, &index, &grad))
     }
 }
@@ -208,7 +208,7 @@ impl Op for Scatter {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: inputs[0].layout.packed() }.alone()
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -223,7 +223,7 @@ impl Op for Scatter {
         let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
         cx.each(|input| match (input, self.add) {
             (0, true) => Ok(grad.clone()),
-            (0, false) => apply(*self, &[&grad, &index, &Tensor::uniform_view(index.shape(), 0.0, grad.dtype())?]),
+            (0, false) => apply(*self, &[&grad, &index, &grad.uniform_beside(index.shape(), 0.0)?]),
             (_, true) => grad.cast(cx.spec(2).dtype)?.gathered("gather", axis, &index),
             _ => grad.gathered("gather", axis, &index)?.mask_fill(&overwritten(grad.shape(), axis, &index)?, 0.0),
         })
@@ -235,8 +235,10 @@ fn overwritten(shape: &[usize], axis: usize, index: &Tensor) -> Result<Tensor> {
     if index.numel() == 0 {
         return index.cast(Dtype::Bool);
     }
-    let turns = Tensor::arange(0.0, index.shape()[axis] as f64, 1.0, Dtype::I64)?.along(axis, shape.len())?;
-    let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64)?;
+    let turns =
+        with_default_device(index.device(), || Tensor::arange(0.0, index.shape()[axis] as f64, 1.0, Dtype::I64))?
+            .along(axis, shape.len())?;
+    let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64, index.device())?;
     nobody.scatter(axis as isize, index, &turns.broadcast_to(index.shape())?)?.gather(axis as isize, index)?.ne(&turns)
 }
 
@@ -294,12 +296,12 @@ impl Tensor {
     #[track_caller]
     pub fn one_hot(&self, depth: usize) -> Result<Self> {
         let (op, index) = ("one_hot", self.as_index("one_hot")?);
-        let spec = Spec::packed(op, &[self.shape(), &[depth]].concat(), Dtype::F32)?;
+        let spec = Spec::packed(op, &[self.shape(), &[depth]].concat(), Dtype::F32)?.on(self.device());
         if self.numel() == 0 {
             return storage::allocate(op, &spec);
         }
         ensure!(depth > 0, Index, op, "{:?}: no index fits a depth of 0", self.shape());
-        Self::band(op, [depth, depth], 0..=0, Dtype::F32)?.rows_at(op, &index)
+        Self::band(op, [depth, depth], 0..=0, Dtype::F32, self.device())?.rows_at(op, &index)
     }
 
     /// The slices of `axis` that the 1-D `index` names, in that order.

@@ -31,6 +31,7 @@ mod scan;
 mod sort;
 mod special;
 mod statistics;
+mod transfer;
 mod view;
 
 pub use assemble::{Assemble, Window, assemble};
@@ -46,4 +47,5 @@ pub use sort::ArgSort;
 pub use special::Exponents;
 pub(crate) use special::bessel_order;
 pub use statistics::SumOfTerms;
+pub use transfer::Transfer;
 pub use view::View;

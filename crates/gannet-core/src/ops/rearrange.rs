@@ -7,7 +7,7 @@ use gannet_kernels::{Dims, Layout, map};
 use super::assemble::assemble_tiles;
 use super::{View, Window, assemble};
 use crate::op::Spec;
-use crate::{Dtype, Result, Tensor, axis, storage};
+use crate::{Device, Dtype, Result, Tensor, axis, storage};
 
 /// Up to this many repeats of single elements are quicker as that many strided copies.
 const MOST_INTERLEAVED: usize = 4;
@@ -47,7 +47,7 @@ impl Tensor {
         let whole = Spec::packed("tile", &whole, self.dtype())?;
         // A result that cannot fit is refused before the steps toward it fill the memory.
         if whole.layout.numel() > 1 << 28 {
-            crate::storage::allocate("tile", &whole)?;
+            crate::storage::allocate("tile", &whole.on(self.device()))?;
         }
         // Inner axes go first, as their copies are the slowest; but an axis that ends up empty goes before all.
         let mut order: Dims = (0..rank).rev().collect();
@@ -133,7 +133,7 @@ impl Tensor {
         let mut shape = Dims::from_slice(self.shape());
         let len = std::mem::replace(&mut shape[axis], count);
         match mode {
-            PadMode::Constant(value) => Self::uniform_view(&shape, value, self.dtype()),
+            PadMode::Constant(value) => self.uniform_beside(&shape, value),
             PadMode::Reflect => self.stepped(axis, if low { count } else { len - 2 }, count, -1),
             PadMode::Replicate => self.stepped(axis, if low { 0 } else { len - 1 }, 1, 1)?.broadcast_to(&shape),
         }
@@ -159,7 +159,7 @@ impl Tensor {
         if self.numel() == 0 {
             return Ok(self.clone());
         }
-        let kept = Self::band(op, matrix, kept, map::compute_type([self.dtype()]))?;
+        let kept = Self::band(op, matrix, kept, map::compute_type([self.dtype()]), self.device())?;
         Ok(blame!(op, formula!("triangle", |x, kept| kept.select(x, 0.0)).apply(&[self, &kept], &[], self.dtype())))
     }
 
@@ -169,13 +169,14 @@ impl Tensor {
         [rows, columns]: [usize; 2],
         diagonals: RangeInclusive<isize>,
         dtype: Dtype,
+        device: Device,
     ) -> Result<Self> {
         let too_large = || error!(Shape, op, "[{rows}, {columns}] has more elements than can be addressed");
         let layout = Layout::strided(&[rows, columns], &[-1, 1], rows - 1).ok_or_else(too_large)?;
         let len = rows + columns - 1;
         let place = |diagonal: isize| diagonal.saturating_add(rows as isize - 1).clamp(0, len as isize) as usize;
         let (start, end) = (place(*diagonals.start()), place(diagonals.end().saturating_add(1)));
-        let filled = Self::uniform_view(&[end - start], 1.0, dtype)?;
+        let filled = Self::uniform_view(&[end - start], 1.0, dtype, device)?;
         Ok(storage::view(&assemble(op, &[len], vec![Window::range(0, start, end - start)], &[&filled])?, layout))
     }
 }

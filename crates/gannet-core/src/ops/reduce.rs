@@ -1,5 +1,7 @@
 //! Reductions over axes.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::reduce::Fold;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
@@ -53,7 +55,7 @@ impl Reduction {
             others = Some(if let Some(others) = others { others.mul(&along)? } else { along });
             rest = rest.folded(Fold::Product, 1 << axis, true)?;
         }
-        others.map_or_else(|| Tensor::uniform_view(x.shape(), 1.0, x.dtype()), Ok)
+        others.map_or_else(|| x.uniform_beside(x.shape(), 1.0), Ok)
     }
 }
 
@@ -78,18 +80,23 @@ impl Op for Reduction {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let Spec { dtype, layout: input } = *inputs[0];
+        let Spec { dtype, layout: input, .. } = *inputs[0];
         let shape = self.kept_shape(input.shape());
         let mut layout = Layout::ordered(&shape, &input.memory_order()).expect("it is no larger than the input's");
         if !self.keepdims {
             layout = layout.permute(&(0..shape.len()).filter(|&axis| !self.folds(axis)).collect::<Dims>());
         }
         let dtype = if matches!(dtype, Dtype::F16 | Dtype::BF16) { Dtype::F32 } else { dtype };
-        Spec { dtype, layout: if layout.is_contiguous() { layout.packed() } else { layout } }.alone()
+        Spec::new(dtype, if layout.is_contiguous() { layout.packed() } else { layout }).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::reduce::reduce(self.fold, inputs[0], self.axes, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::reduce::reduce(script, self.fold, inputs[0], self.axes, outputs[0])
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -164,7 +171,7 @@ impl Op for Extreme {
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let x = cx.input(0)?.detach();
         let place = apply(Self { reduction: Reduction { keepdims: true, ..self.reduction }, position: true }, &[&x])?;
-        let zeros = Tensor::uniform_view(x.shape(), 0.0, x.dtype())?;
+        let zeros = x.uniform_beside(x.shape(), 0.0)?;
         cx.each(|_| zeros.scatter(self.axis() as isize, &place, &cx.grad()?.reshaped(place.shape())?))
     }
 }

@@ -51,7 +51,7 @@ impl Op for Scan {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: inputs[0].layout.packed_in_order() }.alone()
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed_in_order()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -130,8 +130,7 @@ impl Tensor {
     pub(crate) fn delayed(&self, axis: usize, reverse: bool, first: f64) -> Result<Self> {
         let mut shape = Dims::from_slice(self.shape());
         let Some(others) = std::mem::replace(&mut shape[axis], 1).checked_sub(1) else { return Ok(self.clone()) };
-        let (first, rest) =
-            (Self::uniform_view(&shape, first, self.dtype())?, self.stepped(axis, reverse.into(), others, 1)?);
+        let (first, rest) = (self.uniform_beside(&shape, first)?, self.stepped(axis, reverse.into(), others, 1)?);
         Self::cat(&if reverse { [&rest, &first] } else { [&first, &rest] }, axis as isize)
     }
 }

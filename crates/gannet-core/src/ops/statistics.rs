@@ -129,7 +129,7 @@ impl Tensor {
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         ensure!(!p.is_nan(), Domain, op, "{shape:?}: p is NaN");
         let (x, axes) = (blame!(op, self.widened()), sum.axes);
-        let (dtype, zero) = (x.dtype(), Self::uniform_view(&[], 0.0, x.dtype())?);
+        let (dtype, zero) = (x.dtype(), x.uniform_beside(&[], 0.0)?);
         let terms = |term| SumOfTerms { name: op, term, axes };
         let norm = match p {
             0.0 => blame!(op, formula!("norm", |x| x.ne(0.0)).apply(&[&x], &[], dtype)?.folded(Fold::Sum, axes, true)),

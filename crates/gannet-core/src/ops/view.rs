@@ -1,5 +1,7 @@
 //! Views: other shapes and orders of the same storage. Also copies, which are views that move the elements.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use super::{Window, assemble};
@@ -74,6 +76,12 @@ impl Op for View {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::copy::copy(inputs[0], outputs[0].with_layout(&inputs[0].layout().packed()))
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        let reshaped = outputs[0].with_layout(inputs[0].layout.packed());
+        gpu::ops::copy::copy(script, inputs[0], if matches!(self, Self::Reshape(_)) { reshaped } else { outputs[0] })
     }
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {

@@ -3,8 +3,8 @@
 use gannet_kernels::Layout;
 
 use crate::op::Spec;
-use crate::storage::{allocate, array_mut};
-use crate::{Dtype, Element, Result, Tensor};
+use crate::storage::{allocate, holding, moved};
+use crate::{Device, Dtype, Element, Result, Tensor, default_device, with_default_device};
 
 impl Tensor {
     /// A tensor of `shape` with a copy of `data` in row-major order.
@@ -12,9 +12,7 @@ impl Tensor {
         let spec = Spec::packed("from_slice", shape, E::DTYPE)?;
         let (wanted, given) = (spec.layout.numel(), data.len());
         ensure!(wanted == given, Shape, "from_slice", "{shape:?} has {wanted} elements, but {given} were given");
-        let mut tensor = allocate("from_slice", &spec)?;
-        array_mut("from_slice", &mut tensor)?.into_bytes().copy_from_slice(bytemuck::cast_slice(data));
-        Ok(tensor)
+        holding("from_slice", &spec.on(default_device()), bytemuck::cast_slice(data))
     }
 
     /// A tensor of `shape` with `data` in row-major order.
@@ -30,7 +28,7 @@ impl Tensor {
     /// A tensor with `value`, converted to `dtype`, in every element.
     #[track_caller]
     pub fn full(shape: &[usize], value: f64, dtype: Dtype) -> Result<Self> {
-        Self::uniform_view(shape, value, dtype).and_then(|view| view.copy()).map_err(|error| error.in_op("full"))
+        Self::filled("full", shape, value, dtype, default_device())
     }
 
     /// A tensor of zeros.
@@ -48,19 +46,21 @@ impl Tensor {
         match dtype {
             // Not every byte is a boolean.
             Dtype::Bool => Self::zeros(shape, dtype).map_err(|error| error.in_op("empty")),
-            _ => allocate("empty", &Spec::packed("empty", shape, dtype)?),
+            _ => allocate("empty", &Spec::packed("empty", shape, dtype)?.on(default_device())),
         }
     }
 
     /// The `n` by `n` identity matrix. [`Self::diag_embed`] puts other values on a diagonal.
     pub fn eye(n: usize, dtype: Dtype) -> Result<Self> {
-        Self::uniform_view(&[n], 1.0, dtype).and_then(|ones| ones.diag_embed()).map_err(|error| error.in_op("eye"))
+        Self::uniform_view(&[n], 1.0, dtype, default_device())
+            .and_then(|ones| ones.diag_embed())
+            .map_err(|error| error.in_op("eye"))
     }
 
     /// [`Self::full`] with this tensor's shape, dtype and device.
     #[track_caller]
     pub fn full_like(&self, value: f64) -> Result<Self> {
-        Self::full(self.shape(), value, self.dtype()).map_err(|error| error.in_op("full_like"))
+        Self::filled("full_like", self.shape(), value, self.dtype(), self.device())
     }
 
     /// [`Self::zeros`] with this tensor's shape, dtype and device.
@@ -75,20 +75,36 @@ impl Tensor {
 
     /// [`Self::empty`] with this tensor's shape, dtype and device.
     pub fn empty_like(&self) -> Result<Self> {
-        Self::empty(self.shape(), self.dtype()).map_err(|error| error.in_op("empty_like"))
+        with_default_device(self.device(), || Self::empty(self.shape(), self.dtype()))
+            .map_err(|error| error.in_op("empty_like"))
     }
 
     /// [`Self::full`] with one element in memory, broadcast.
     #[track_caller]
-    pub(crate) fn uniform_view(shape: &[usize], value: f64, dtype: Dtype) -> Result<Self> {
+    pub(crate) fn uniform_view(shape: &[usize], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
         let element = match dtype {
             Dtype::F32 => {
-                let mut element = allocate("full", &Spec { dtype, layout: Layout::SCALAR })?;
-                array_mut("full", &mut element)?.into_slice()[0] = value as f32;
-                element
+                holding("full", &Spec { dtype, device, layout: Layout::SCALAR }, &(value as f32).to_ne_bytes())?
             }
-            _ => Self::scalar(value)?.cast(dtype)?,
+            _ => Self::converted("full", value, dtype, device)?,
         };
         element.broadcast_to(shape)
+    }
+
+    /// [`Self::uniform_view`] of this tensor's dtype, on its device.
+    #[track_caller]
+    pub(crate) fn uniform_beside(&self, shape: &[usize], value: f64) -> Result<Self> {
+        Self::uniform_view(shape, value, self.dtype(), self.device())
+    }
+
+    #[track_caller]
+    pub(crate) fn filled(op: &'static str, shape: &[usize], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
+        Self::uniform_view(shape, value, dtype, device).and_then(|view| view.copy()).map_err(|error| error.in_op(op))
+    }
+
+    /// A scalar of `dtype`, converted before it goes to a device that may lack its own type.
+    pub(crate) fn converted<E: Element>(op: &'static str, value: E, dtype: Dtype, device: Device) -> Result<Self> {
+        let given = holding(op, &Spec::new(E::DTYPE, Layout::SCALAR), bytemuck::bytes_of(&value))?;
+        moved(op, &given.cast(dtype)?, device)
     }
 }

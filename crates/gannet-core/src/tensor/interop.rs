@@ -2,7 +2,7 @@
 
 use ndarray::{ArrayBase, ArrayD, ArrayViewD, Data, Dimension};
 
-use crate::{Element, Error, Result, Tensor};
+use crate::{Device, Element, Error, Result, Tensor, default_device, with_default_device};
 
 impl Tensor {
     /// A copy of an `ndarray` array or view of any layout. It needs the feature `ndarray`.
@@ -19,10 +19,10 @@ impl Tensor {
             if let Some(elements) = array.as_slice() {
                 return Self::from_slice(array.shape(), elements);
             }
-            let mut tensor = Self::empty(array.shape(), E::DTYPE)?;
+            let mut tensor = with_default_device(Device::Cpu, || Self::empty(array.shape(), E::DTYPE))?;
             let target = ndarray::ArrayViewMut::from_shape(array.raw_dim(), tensor.as_mut_slice::<E>()?);
             target.map_err(|cause| error!(Shape, "", "{:?}: {cause}", array.shape()))?.assign(array);
-            Ok(tensor)
+            tensor.to(default_device())
         };
         copy().map_err(|error| error.in_op("from_ndarray"))
     }

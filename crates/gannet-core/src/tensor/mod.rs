@@ -46,7 +46,7 @@ impl Tensor {
 
     /// A tensor with no values, for a place where none are read.
     pub(crate) fn placeholder() -> Self {
-        let spec = crate::op::Spec { dtype: Dtype::F32, layout: Layout::SCALAR };
+        let spec = crate::op::Spec::new(Dtype::F32, Layout::SCALAR);
         crate::storage::symbolic(crate::storage::Symbol { trace: 0, value: 0 }, &spec)
     }
 
@@ -99,7 +99,7 @@ impl Tensor {
     /// Where the elements live.
     #[inline]
     pub fn device(&self) -> Device {
-        Device::Cpu
+        self.value.spec.device
     }
 
     /// Whether the elements lie in row-major order without gaps.

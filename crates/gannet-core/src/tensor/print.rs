@@ -6,7 +6,7 @@ use gannet_kernels::{ArrayRef, Layout};
 use half::{bf16, f16};
 
 use crate::storage::array;
-use crate::{Dtype, Tensor};
+use crate::{Dtype, ErrorKind, Tensor};
 
 /// Tensors of more elements show only the ends of their long axes.
 const MOST_SHOWN: usize = 1000;
@@ -164,7 +164,11 @@ impl Page {
 }
 
 fn write_values(tensor: &Tensor, f: &mut fmt::Formatter<'_>, indent: usize) -> fmt::Result {
-    let Ok(array) = array("print", tensor) else { return f.write_str("<traced>") };
+    let on_host = match tensor.on_host("print") {
+        Err(error) if error.kind() != ErrorKind::Graph => return write!(f, "<{error}>"),
+        moved => moved.unwrap_or_else(|_| tensor.detach()),
+    };
+    let Ok(array) = array("print", &on_host) else { return f.write_str("<traced>") };
     if tensor.numel() == 0 {
         return f.write_str("[]");
     }

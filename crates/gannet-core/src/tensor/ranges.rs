@@ -4,7 +4,7 @@ use gannet_kernels::ramp::ramp;
 
 use crate::op::Spec;
 use crate::storage::{allocate, array_mut};
-use crate::{Dtype, Result, Tensor, ir};
+use crate::{Dtype, Result, Tensor, default_device, ir};
 
 /// `len` values from `start` by `step`, in an `F32`, `F64` or `I64` tensor.
 fn spaced(op: &'static str, start: f64, step: f64, len: usize, dtype: Dtype) -> Result<Tensor> {
@@ -57,7 +57,7 @@ impl Tensor {
             _ if dtype.is_float() => Dtype::F32,
             _ => Dtype::I64,
         };
-        spaced(OP, start, step, len as usize, computed)?.cast(dtype)
+        spaced(OP, start, step, len as usize, computed)?.cast(dtype)?.to(default_device())
     }
 
     /// `num` evenly spaced values from `start` to exactly `end`; one value is `start`. Integers are truncated.
@@ -70,6 +70,6 @@ impl Tensor {
         if let [_, .., last] = array_mut(OP, &mut values)?.into_slice::<f64>() {
             *last = end;
         }
-        values.cast(dtype)
+        values.cast(dtype)?.to(default_device())
     }
 }

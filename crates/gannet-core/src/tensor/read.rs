@@ -1,10 +1,10 @@
 //! Reading elements.
 
-use gannet_kernels::{ArrayRef, Layout};
+use gannet_kernels::Layout;
 
 use crate::autograd::note_read;
 use crate::axis::wrap;
-use crate::storage::array;
+use crate::storage::{array, expect_values, view};
 use crate::{Element, Result, Tensor};
 
 impl Tensor {
@@ -16,7 +16,7 @@ impl Tensor {
     /// The elements in row-major order. The dtype must be that of `E`: nothing is converted.
     pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
         self.readable::<E>("to_vec")?;
-        let packed = self.detach().to_contiguous().map_err(|error| error.in_op("to_vec"))?;
+        let packed = self.detach().to_contiguous().map_err(|error| error.in_op("to_vec"))?.on_host("to_vec")?;
         let (elements, mut vec) = (packed.elements("to_vec")?, Vec::new());
         let reserved = vec.try_reserve_exact(elements.len()).is_ok();
         ensure!(reserved, OutOfMemory, "to_vec", "a vector for {:?} could not be allocated", self.shape());
@@ -42,9 +42,9 @@ impl Tensor {
     /// The only element, converted to `E`.
     pub fn item<E: Element>(&self) -> Result<E> {
         ensure!(self.numel() == 1, Shape, "item", "{:?} has {} elements, not one", self.shape(), self.numel());
-        array("item", self)?;
+        expect_values("item", self)?;
         note_read(self);
-        Ok(self.detach().cast(E::DTYPE)?.elements("item")?[0])
+        Ok(self.on_host("item")?.cast(E::DTYPE)?.elements("item")?[0])
     }
 
     /// The only element, converted to `f32`.
@@ -55,7 +55,11 @@ impl Tensor {
     /// The element at one index per axis; negative ones count from the end. The dtype must be that of `E`.
     pub fn get<E: Element>(&self, index: &[isize]) -> Result<E> {
         let place = self.element_layout("get", index)?;
-        Ok(self.typed("get", self.readable::<E>("get")?.with_layout(&place).as_bytes())?[0])
+        self.readable::<E>("get")?;
+        if !self.device().is_cpu() {
+            return Ok(view(self, place).on_host("get")?.elements("get")?[0]);
+        }
+        Ok(self.typed("get", array("get", self)?.with_layout(&place).as_bytes())?[0])
     }
 
     /// Where the element at `index` lies, as a layout of rank 0.
@@ -72,16 +76,17 @@ impl Tensor {
     }
 
     pub(super) fn elements<E: Element>(&self, op: &'static str) -> Result<&[E]> {
-        let (array, shape) = (self.readable::<E>(op)?, self.shape());
+        self.readable::<E>(op)?;
+        let (array, shape) = (array(op, self)?, self.shape());
         ensure!(self.is_contiguous(), Shape, op, "this {shape:?} view is not contiguous; use to_contiguous or to_vec");
         self.typed(op, array.as_bytes())
     }
 
-    fn readable<E: Element>(&self, op: &'static str) -> Result<ArrayRef<'_>> {
+    fn readable<E: Element>(&self, op: &'static str) -> Result<()> {
         let (shape, dtype) = (self.shape(), self.dtype());
         ensure!(dtype == E::DTYPE, Dtype, op, "{shape:?} is {dtype}, not {}; use cast", E::DTYPE);
         note_read(self);
-        array(op, self)
+        expect_values(op, self)
     }
 
     fn typed<'a, E: Element>(&self, op: &'static str, bytes: &'a [u8]) -> Result<&'a [E]> {

@@ -1,10 +1,11 @@
 //! Writing elements, which needs storage that nothing else can see.
 
-use gannet_kernels::{self as kernels, ArrayMut};
+use gannet_kernels::{self as kernels, ArrayMut, Layout};
 
 use crate::apply::kernel_error;
-use crate::storage::{array, array_mut, spec};
-use crate::{Dtype, Element, Result, Tensor};
+use crate::ops::View;
+use crate::storage::{array, array_mut, expect_writable, spec, view};
+use crate::{Device, Element, Result, Tensor, backend};
 
 impl Tensor {
     /// Writes `value`, converted as by [`Self::cast`], at one index per axis; negative ones count from the end.
@@ -27,19 +28,25 @@ impl Tensor {
     /// ```
     pub fn set<E: Element>(&mut self, index: &[isize], value: E) -> Result<()> {
         let (place, dtype) = (self.element_layout("set", index)?, self.dtype());
+        if !self.device().is_cpu() {
+            return self.fill_on_device("set", place, value);
+        }
         let mut whole = array_mut("set", self)?;
         let bytes = whole.with_layout(&place).into_bytes();
         if dtype == E::DTYPE {
             bytes.copy_from_slice(bytemuck::bytes_of(&value));
         } else {
-            bytes.copy_from_slice(array("set", &converted(value, dtype)?)?.as_bytes());
+            bytes.copy_from_slice(array("set", &Self::converted("set", value, dtype, Device::Cpu)?)?.as_bytes());
         }
         Ok(())
     }
 
     /// Writes `value` to every element, under the rules of [`Self::set`].
     pub fn fill<E: Element>(&mut self, value: E) -> Result<()> {
-        let value = converted(value, self.dtype())?;
+        if !self.device().is_cpu() {
+            return self.fill_on_device("fill", *self.layout(), value);
+        }
+        let value = Self::converted("fill", value, self.dtype(), Device::Cpu)?;
         let source = array("fill", &value)?;
         self.overwrite("fill", |whole| kernels::copy::copy(source, whole))
     }
@@ -63,8 +70,10 @@ impl Tensor {
         let whole = array_mut(op, self)?;
         if spec.layout.numel() == 0 { Ok(()) } else { kernel(whole).map_err(|error| kernel_error(op, &[&spec], error)) }
     }
-}
 
-fn converted<E: Element>(value: E, dtype: Dtype) -> Result<Tensor> {
-    Tensor::scalar(value)?.cast(dtype)
+    fn fill_on_device<E: Element>(&mut self, op: &'static str, part: Layout, value: E) -> Result<()> {
+        expect_writable(op, self)?;
+        let value = Self::converted(op, value, self.dtype(), self.device())?.broadcast_to(part.shape())?;
+        backend::run_into(&View::Copy, &[&value], &[view(self, part)]).map_err(|error| error.in_op(op))
+    }
 }

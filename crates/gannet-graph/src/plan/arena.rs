@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use gannet_core::{Result, error};
+use gannet_core::{Device, Result, error};
 
 use super::{Home, Schedule, Work};
 
@@ -25,7 +25,7 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
     let mut released = vec![false; heirs.len()];
     for (position, step) in schedule.steps.iter().enumerate() {
         for last in step.outputs.iter().map(|output| last_of[output.buffer]) {
-            if matches!(buffers[last].home, Home::Temporary) {
+            if matches!(buffers[last].home, Home::Temporary) && buffers[last].spec.device == Device::Cpu {
                 buffers[last].home = Home::Arena(arena.take(buffers[last].bytes())?);
             }
         }
@@ -53,7 +53,10 @@ fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>
         let intermediate = matches!(step.work, Work::Epilogue { .. }).then_some(&step.outputs[0]);
         for (port, output) in step.outputs.iter().enumerate().skip(usize::from(intermediate.is_some())) {
             // A `Var`'s memory is not free before this step, so no chain may end in it.
-            if !matches!(buffers[output.buffer].home, Home::Temporary | Home::Fresh) {
+            // A script packs its own memory.
+            if !matches!(buffers[output.buffer].home, Home::Temporary | Home::Fresh)
+                || output.spec.device != Device::Cpu
+            {
                 continue;
             }
             let dead = intermediate.into_iter().chain(step.inputs.iter().take(CANDIDATES)).find(|value| {

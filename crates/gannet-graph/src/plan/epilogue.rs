@@ -1,5 +1,6 @@
 //! Epilogues: a fused group runs on each block of a product or convolution while that block is in cache.
 
+use gannet_core::Device;
 use gannet_kernels::map::Builder;
 
 use super::{Group, Schedule, Step, Work};
@@ -20,7 +21,8 @@ pub(super) fn run(schedule: &mut Schedule) {
                 true => producer,
                 false => first_read[input.buffer].filter(|&first| first == position)?,
             };
-            (op.has_epilogue() && read_once && schedule.is_whole_in_order(input)).then_some((producer, index, place))
+            (op.has_epilogue() && input.spec.device == Device::Cpu && read_once && schedule.is_whole_in_order(input))
+                .then_some((producer, index, place))
         };
         let Some((producer, index, place)) = inputs.iter().enumerate().filter_map(candidate).max() else { continue };
         let joined =

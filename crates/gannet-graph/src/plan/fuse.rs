@@ -28,6 +28,8 @@ struct Clusters {
     all: Vec<Cluster>,
     /// The cluster of each step.
     of_step: Vec<usize>,
+    /// How often each buffer is read.
+    reads: Vec<usize>,
 }
 
 fn map_of(step: &Step) -> Option<&Map> {
@@ -66,7 +68,10 @@ pub(super) fn run(schedule: &mut Schedule) {
 }
 
 fn cluster(schedule: &Schedule) -> Clusters {
-    let (producers, mut clusters) = (schedule.producers(), Clusters { all: Vec::new(), of_step: Vec::new() });
+    let (producers, mut reads) = (schedule.producers(), vec![0; schedule.buffers.len()]);
+    let read = schedule.steps.iter().flat_map(|step| &step.inputs).chain(&schedule.results).chain(&schedule.updates);
+    read.for_each(|value| reads[value.buffer] += 1);
+    let mut clusters = Clusters { all: Vec::new(), of_step: Vec::new(), reads };
     for (position, step) in schedule.steps.iter().enumerate() {
         let instructions = map_of(step).map_or(0, |map| map.formula.program().instructions().len());
         clusters.all.push(Cluster { members: vec![position], position, instructions, pinned: false });
@@ -85,11 +90,11 @@ fn cluster(schedule: &Schedule) -> Clusters {
         // The step can move up to the latest of its sources, or any unpinned source can move down to the step.
         let latest = sources.iter().max_by_key(|source| clusters.all[source.0].position);
         if let Some(&(source, true)) = latest.filter(|latest| clusters.all[latest.0].pinned) {
-            own = clusters.merge(own, source);
+            own = clusters.merge(schedule, own, source);
         }
         for &(source, joinable) in &sources {
             if joinable && own == position && !clusters.all[source].pinned {
-                clusters.merge(source, own);
+                clusters.merge(schedule, source, own);
             }
             clusters.all[source].pinned = true;
         }
@@ -98,9 +103,12 @@ fn cluster(schedule: &Schedule) -> Clusters {
 }
 
 impl Clusters {
-    /// Moves the members of `from` to `into` if the program stays short enough, and returns where they are then.
-    fn merge(&mut self, from: usize, into: usize) -> usize {
-        if self.all[from].instructions + self.all[into].instructions > LONGEST_PROGRAM {
+    /// Moves the members of `from` to `into` if they make one kernel, and returns where they are then.
+    fn merge(&mut self, schedule: &Schedule, from: usize, into: usize) -> usize {
+        let [a, b] = [&self.all[from], &self.all[into]];
+        if a.instructions + b.instructions > LONGEST_PROGRAM
+            || !schedule.fits_one_kernel([&a.members, &b.members], &self.reads)
+        {
             return from;
         }
         let moved = std::mem::take(&mut self.all[from]);

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use gannet_core::Tensor;
 use gannet_core::ir::{self, Spec};
+use gannet_core::{Device, Tensor};
 use gannet_kernels::Layout;
 
 use super::{Home, Schedule, Step, Value, Work};
@@ -16,7 +16,7 @@ use crate::tracer::Trace;
 enum Identity {
     /// Its one element.
     Bytes(Vec<u8>),
-    Address(usize),
+    Memory(usize),
 }
 
 /// The one element of a constant that has, or repeats, no other.
@@ -27,16 +27,15 @@ pub(super) fn sole_element(tensor: &Tensor) -> Option<Tensor> {
         .then(|| ir::view(tensor, Layout::strided(&[], &[], layout.offset()).unwrap_or(*layout)))
 }
 
-fn identity(tensor: &Tensor) -> Option<Identity> {
-    Some(match sole_element(tensor) {
-        Some(element) => Identity::Bytes(ir::array("compile", &element).ok()?.as_bytes().to_vec()),
-        None => Identity::Address(ir::array("compile", tensor).ok()?.address().addr()),
-    })
+fn identity(tensor: &Tensor) -> Identity {
+    let bytes = |element: Tensor| {
+        Some(ir::array("compile", &ir::moved("compile", &element, Device::Cpu).ok()?).ok()?.as_bytes().to_vec())
+    };
+    sole_element(tensor).and_then(bytes).map_or_else(|| Identity::Memory(ir::memory_id(tensor)), Identity::Bytes)
 }
 
 pub(super) fn lower(trace: &Trace, arguments: usize) -> Schedule {
-    let mut schedule =
-        Schedule { buffers: Vec::new(), steps: Vec::new(), results: Vec::new(), updates: Vec::new(), arena_bytes: 0 };
+    let mut schedule = Schedule::default();
     let (mut read, mut written) = (0.., 0..);
     let var_home = |slot: &crate::tracer::Slot| match slot.written {
         true => written.next().map(Home::Written),

@@ -6,6 +6,8 @@ mod arena;
 mod cse;
 mod dce;
 mod describe;
+#[cfg(feature = "any-gpu")]
+mod devices;
 mod epilogue;
 mod fuse;
 mod lower;
@@ -15,6 +17,8 @@ mod reduction;
 mod results;
 #[allow(unsafe_code)]
 mod run;
+#[cfg(feature = "any-gpu")]
+mod stages;
 
 use std::sync::Arc;
 
@@ -44,7 +48,7 @@ enum Home {
     /// A `Var`, by its place among those that are written.
     Written(usize),
     Constant(Tensor),
-    /// Not yet placed, or never used.
+    /// Not yet placed, never used, or the scratch memory of a GPU's script.
     Temporary,
     /// The arena, from this byte on.
     Arena(usize),
@@ -97,6 +101,7 @@ struct Step {
 }
 
 /// Steps in the order in which they run.
+#[derive(Default)]
 pub(crate) struct Schedule {
     buffers: Vec<Buffer>,
     steps: Vec<Step>,
@@ -105,15 +110,30 @@ pub(crate) struct Schedule {
     /// The new value of each written `Var`.
     updates: Vec<Value>,
     arena_bytes: usize,
+    /// Empty if all is on the CPU.
+    #[cfg(feature = "any-gpu")]
+    stages: Vec<stages::Stage>,
 }
 
 impl Schedule {
     /// Plans `trace`, of whose inputs the first `arguments` are not `Var`s.
     pub(crate) fn new(trace: &Trace, arguments: usize) -> Result<Self> {
         let mut schedule = lower::lower(trace, arguments);
-        let passes =
-            [cse::run, dce::run, pooling::run, placement::run, fuse::run, epilogue::run, reduction::run, results::run];
+        let passes = [
+            cse::run,
+            dce::run,
+            #[cfg(feature = "any-gpu")]
+            devices::run,
+            pooling::run,
+            placement::run,
+            fuse::run,
+            epilogue::run,
+            reduction::run,
+            results::run,
+        ];
         passes.iter().for_each(|pass| pass(&mut schedule));
+        #[cfg(feature = "any-gpu")]
+        stages::run(&mut schedule)?;
         arena::run(&mut schedule)?;
         Ok(schedule)
     }
@@ -124,7 +144,15 @@ impl Schedule {
 
     pub(crate) fn peak_memory(&self) -> usize {
         let fresh = self.buffers.iter().filter(|buffer| matches!(buffer.home, Home::Fresh));
-        fresh.map(Buffer::bytes).fold(self.arena_bytes, usize::saturating_add)
+        let bytes = fresh.map(Buffer::bytes);
+        #[cfg(feature = "any-gpu")]
+        let bytes = bytes.chain(self.stages.iter().map(stages::Stage::scratch_bytes).max());
+        bytes.fold(self.arena_bytes, usize::saturating_add)
+    }
+
+    #[cfg(not(feature = "any-gpu"))]
+    fn fits_one_kernel(&self, _: [&[usize]; 2], _: &[usize]) -> bool {
+        true
     }
 
     fn add_buffer(&mut self, home: Home, spec: Spec) -> Value {

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use gannet_core::ir::{self, Op, Runs, Spec};
-use gannet_core::{Result, Tensor, profile};
+use gannet_core::{Device, Result, Tensor, profile};
 use gannet_kernels::buffer::Buffer as Memory;
 use gannet_kernels::map::{self, Job};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -65,11 +65,39 @@ impl Schedule {
             }
         }
 
-        for step in &self.steps {
+        let on_cpu = |step: &Step, bases: &[*mut u8]| {
             let label = || profile::describe(&step.name(), step.inputs.iter().map(|input| &input.spec));
-            // SAFETY: each base is that of memory like its buffer's spec, kept alive above; values lie inside their
+            // SAFETY: each base is that of memory like its buffer's spec, kept alive here; values lie inside their
             // buffers; and planning lets an output share memory with an input only where the kernel allows it.
-            profile::timed(label, || unsafe { step.run(&bases) })?;
+            profile::timed(label, || unsafe { step.run(bases) })
+        };
+        match () {
+            #[cfg(feature = "any-gpu")]
+            () if !self.stages.is_empty() => {
+                let given = |buffer: &super::Buffer| match buffer.home {
+                    Home::Argument(place) => Some(arguments[place].detach()),
+                    Home::Read(place) => Some(state.read[place].clone()),
+                    Home::Written(place) => Some(state.written[place].clone()),
+                    Home::Constant(ref tensor) => Some(tensor.clone()),
+                    _ => None,
+                };
+                let mut tensors: Vec<_> = self.buffers.iter().map(given).collect();
+                fresh.iter().for_each(|(number, tensor)| tensors[*number] = Some(tensor.clone()));
+                self.run_stages(&mut tensors, |step, tensors| {
+                    // A download has replaced the tensor that was made for it.
+                    for input in
+                        step.inputs.iter().filter(|input| matches!(self.buffers[input.buffer].home, Home::Fresh))
+                    {
+                        bases[input.buffer] =
+                            tensors[input.buffer].as_ref().map_or(Ok(bases[input.buffer]), read_address)?;
+                    }
+                    on_cpu(step, &bases)
+                })?;
+                fresh
+                    .iter_mut()
+                    .for_each(|(number, tensor)| *tensor = tensors[*number].take().expect("it was put there"));
+            }
+            () => self.steps.iter().try_for_each(|step| on_cpu(step, &bases))?,
         }
 
         let tensor_of = |value: &Value| {
@@ -85,20 +113,24 @@ impl Schedule {
     }
 }
 
+/// Null for a tensor on a GPU, which no step of the CPU's touches.
 fn read_address(tensor: &Tensor) -> Result<*mut u8> {
+    if tensor.device() != Device::Cpu && ir::symbol(tensor).is_none() {
+        return Ok(std::ptr::null_mut());
+    }
     Ok(ir::array(OP, tensor)?.address().cast_mut())
 }
 
 /// Whoever else holds the tensor keeps the old values.
 fn write_address(tensor: &mut Tensor) -> Result<*mut u8> {
     if !ir::is_unique(tensor) {
-        *tensor = copy_of(ir::array(OP, tensor)?)?;
+        *tensor = ir::relaid(OP, tensor, ir::spec(tensor).layout.packed_in_order())?;
     }
-    Ok(ir::array_mut(OP, tensor)?.address())
+    if tensor.device() == Device::Cpu { Ok(ir::array_mut(OP, tensor)?.address()) } else { read_address(tensor) }
 }
 
 fn copy_of(array: ArrayRef) -> Result<Tensor> {
-    let spec = Spec { dtype: array.dtype(), layout: array.layout().packed_in_order() };
+    let spec = Spec::new(array.dtype(), array.layout().packed_in_order());
     let mut copy = ir::allocate(OP, &spec)?;
     kernels::copy::copy(array, ir::array_mut(OP, &mut copy)?).map_err(|error| ir::kernel_error(OP, &[&spec], error))?;
     Ok(copy)

@@ -144,7 +144,7 @@ impl Op for PrefixAttention {
         let (shape, dtype) = (inputs[0].shape(), inputs[0].dtype);
         // With each position's heads side by side, joining them copies nothing.
         let layout = Layout::ordered(shape, &[0, 2, 1, 3]).unwrap_or(inputs[0].layout.packed());
-        Ok(smallvec![Spec { dtype, layout }, Spec::packed(OP, &shape[..3], dtype)?])
+        Ok(smallvec![Spec::new(dtype, layout), Spec::packed(OP, &shape[..3], dtype)?])
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

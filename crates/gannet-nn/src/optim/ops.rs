@@ -45,7 +45,7 @@ impl Op for Update {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let packed = |input: &&Spec| Spec { dtype: input.dtype, layout: input.layout.packed() };
+        let packed = |input: &&Spec| Spec::new(input.dtype, input.layout.packed());
         Ok(inputs[..self.state_len()].iter().map(packed).collect())
     }
 

@@ -38,6 +38,8 @@ mod logic;
 
 use std::sync::OnceLock;
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::map::Program;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::SmallVec;
@@ -177,11 +179,16 @@ impl Op for Map {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: self.dtype, layout: result_layout(self.name(), inputs)? }.alone()
+        Spec::new(self.dtype, result_layout(self.name(), inputs)?).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::map::run(&self.formula.program, &self.parameters, inputs, outputs)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::map::run(script, &self.formula.program, &self.parameters, inputs, outputs)
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {
@@ -198,7 +205,7 @@ impl Op for Map {
         let grad = cx.grad()?;
         let for_input = |input: usize| -> Result<Option<Grad>> {
             let Some(Derivative { formula, sources }) = self.formula.derivative(input)? else { return Ok(None) };
-            let Spec { dtype, ref layout } = *cx.spec(input);
+            let Spec { dtype, ref layout, .. } = *cx.spec(input);
             // What has yet to be summed is rounded to a half float only afterwards.
             let stored = if layout.shape() == grad.shape() { dtype } else { kernels::map::compute_type([dtype]) };
             let full = if formula.program.instructions().len() == 1 && grad.dtype() == dtype {

@@ -60,8 +60,10 @@ impl Attention {
             None => scores,
         };
         if self.0.causal && scores.numel() > 0 {
-            let own = positions("attention", queries)?.add_scalar(keys as f64 - queries as f64)?.unsqueeze(1)?;
-            scores = scores.mask_fill(&positions("attention", keys)?.gt(&own)?, f64::NEG_INFINITY)?;
+            let own = positions("attention", queries, scores.device())?
+                .add_scalar(keys as f64 - queries as f64)?
+                .unsqueeze(1)?;
+            scores = scores.mask_fill(&positions("attention", keys, scores.device())?.gt(&own)?, f64::NEG_INFINITY)?;
         }
         let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
         let blind = largest.eq(&filled_like(&largest, f64::NEG_INFINITY)?)?;
@@ -86,7 +88,7 @@ impl Op for Attention {
         let ([batch, heads, queries, _], dtype) = (four(inputs[0].shape()), inputs[0].dtype);
         let out = Spec::packed("attention", &[batch, heads, queries, inputs[2].shape()[3]], dtype)?;
         let log_sum_exp = Spec::packed("attention", &[batch, heads, queries], dtype)?;
-        Ok(smallvec![Spec { dtype, layout: heads_side_by_side(out.shape()) }, log_sum_exp])
+        Ok(smallvec![Spec::new(dtype, heads_side_by_side(out.shape())), log_sum_exp])
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

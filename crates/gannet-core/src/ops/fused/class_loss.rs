@@ -68,15 +68,16 @@ impl ClassLoss {
 
     fn definition(&self, scores: &Tensor, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
         let (Params { logits, ignored, smoothing, total }, dtype) = (self.params, scores.dtype());
-        let mut weights =
-            given.map_or_else(|| Tensor::uniform_view(targets.shape(), 1.0, dtype), |w| Ok(w.detach()))?;
+        let mut weights = given
+            .map_or_else(|| Tensor::uniform_view(targets.shape(), 1.0, dtype, targets.device()), |w| Ok(w.detach()))?;
         if let Some(ignored) = ignored {
-            weights = weights.mask_fill(&targets.eq(&Tensor::scalar(ignored)?)?, 0.0)?;
+            weights = weights
+                .mask_fill(&targets.eq(&Tensor::converted(self.name, ignored, Dtype::I64, targets.device())?)?, 0.0)?;
         }
         let skipped = weights.eq(&filled_like(&weights, 0.0)?)?;
         let scores = scores.mask_fill(&skipped.unsqueeze(-1)?, 0.0)?;
         let logs = if logits { scores.log_softmax(-1)? } else { scores };
-        let others = positions(self.name, logs.row_width(self.name)?)?.ne(&targets.unsqueeze(-1)?)?;
+        let others = positions(self.name, logs.row_width(self.name)?, logs.device())?.ne(&targets.unsqueeze(-1)?)?;
         let mut likelihoods = logs.mask_fill(&others, 0.0)?.sum(Some(&[-1]), false)?;
         if smoothing != 0.0 {
             let even = logs.mean(Some(&[-1]), false)?.mul_scalar(smoothing)?;

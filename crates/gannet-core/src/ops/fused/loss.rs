@@ -53,7 +53,7 @@ impl Op for SquaredError {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: Layout::SCALAR }.alone()
+        Spec::new(inputs[0].dtype, Layout::SCALAR).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -29,7 +29,7 @@ use crate::apply::{apply, apply_composite, apply_multi, apply_shared};
 use crate::autograd::{Backward, Grad, Grads, pull_back};
 use crate::op::{Op, Spec, Specs};
 use crate::storage::{allocate, array_mut};
-use crate::{Dtype, Result, Tensor};
+use crate::{Device, Dtype, Result, Tensor};
 
 /// An op with a backward kernel, which [`Gradient`] runs.
 pub trait Fused: Op + Clone + PartialEq {
@@ -113,7 +113,7 @@ impl<F: Fused> Op for Gradient<F> {
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let wanted = inputs[1..].iter().enumerate().filter(|&(index, _)| is_set(self.wanted, index));
-        Ok(wanted.map(|(_, input)| Spec { dtype: input.dtype, layout: F::gradient_layout(&input.layout) }).collect())
+        Ok(wanted.map(|(_, input)| Spec::new(input.dtype, F::gradient_layout(&input.layout))).collect())
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -177,7 +177,7 @@ fn decomposed(output: impl FnOnce() -> Result<Tensor>) -> Option<Result<Vec<Tens
 }
 
 fn filled_like(model: &Tensor, value: f64) -> Result<Tensor> {
-    Tensor::uniform_view(model.shape(), value, model.dtype())
+    model.uniform_beside(model.shape(), value)
 }
 
 /// The `F64` vector of `value(0)`, `value(1)` and so on.
@@ -188,8 +188,8 @@ fn tabulate(op: &'static str, len: usize, value: impl Fn(usize) -> f64) -> Resul
 }
 
 /// The `I64` vector 0, 1, 2 and so on.
-fn positions(op: &'static str, len: usize) -> Result<Tensor> {
-    tabulate(op, len, |index| index as f64)?.cast(Dtype::I64)
+fn positions(op: &'static str, len: usize, device: Device) -> Result<Tensor> {
+    tabulate(op, len, |index| index as f64)?.cast(Dtype::I64)?.to(device)
 }
 
 impl Tensor {

@@ -33,7 +33,7 @@ impl Op for Norm {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: inputs[0].layout.packed() }.alone()
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

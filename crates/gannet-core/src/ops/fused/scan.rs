@@ -24,7 +24,7 @@ pub struct GatedScanBackward {
 /// `x` one step later in time, starting with zeros.
 fn delayed(x: &Tensor) -> Result<Tensor> {
     let &[batch, time @ (1..), width] = x.shape() else { return Ok(x.clone()) };
-    Tensor::cat(&[&Tensor::uniform_view(&[batch, 1, width], 0.0, x.dtype())?, &x.narrow(1, 0, time - 1)?], 1)
+    Tensor::cat(&[&x.uniform_beside(&[batch, 1, width], 0.0)?, &x.narrow(1, 0, time - 1)?], 1)
 }
 
 impl Op for GatedScan {
@@ -33,7 +33,7 @@ impl Op for GatedScan {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: inputs[0].layout.packed() }.alone()
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -51,7 +51,7 @@ impl Op for GatedScan {
             if a.numel() == 0 {
                 return a.add(b);
             }
-            let mut states = vec![Tensor::uniform_view(&[], 0.0, a.dtype())?];
+            let mut states = vec![a.uniform_beside(&[], 0.0)?];
             for time in 0..a.shape()[1] {
                 states.push(a.narrow(1, time, 1)?.mul(&states[time])?.add(&b.narrow(1, time, 1)?)?);
             }

@@ -59,7 +59,7 @@ impl Op for Softmax {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec { dtype: inputs[0].dtype, layout: self.layout(inputs[0].shape()) }.alone()
+        Spec::new(inputs[0].dtype, self.layout(inputs[0].shape())).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -1,0 +1,66 @@
+//! Tensors on GPUs: finding devices, moving values, and running ops as scripts.
+
+mod devices;
+mod run;
+
+pub use devices::gpu_of;
+pub(crate) use devices::{best, find, listed};
+#[cfg(feature = "gpu")]
+pub use devices::{
+    gpu_all_device_names, gpu_available, gpu_device_count, gpu_device_name, gpu_device_names, set_include_integrated,
+};
+pub(crate) use gannet_gpu::Memory;
+pub use run::run_script;
+pub(crate) use run::{has_kernel, run, run_into};
+
+use crate::apply::{kernel_error, shapes_of};
+use crate::op::Spec;
+use crate::{Device, Error, Result};
+
+/// A device's failure as the error of `op` on these operands.
+#[cold]
+pub fn gpu_error(op: &'static str, operands: &[&Spec], error: gannet_gpu::Error) -> Error {
+    use gannet_gpu::Error as Gpu;
+    let place = operands.iter().map(|operand| operand.device).find(|device| !device.is_cpu());
+    let what = format!("{} on {}", shapes_of(operands), place.map_or("the GPU".into(), |device| device.to_string()));
+    let what = what.trim_start();
+    match error {
+        Gpu::NoKernel => error!(Unsupported, op, "{what}: this op runs only on the CPU; move its inputs with `to`"),
+        Gpu::OutOfMemory(bytes) => error!(OutOfMemory, op, "{what}: {bytes} bytes could not be allocated"),
+        Gpu::Unsupported(cause) => error!(Unsupported, op, "{what}: {cause}"),
+        Gpu::Device(cause) => error!(Device, op, "{what}: {cause}"),
+        Gpu::Fault { op: culprit, shapes, cause } => {
+            let specs: Vec<_> = shapes.iter().flat_map(|shape| Spec::packed(op, shape, crate::Dtype::U8)).collect();
+            let error = kernel_error(culprit, &specs.iter().collect::<Vec<_>>(), cause);
+            Error::new(error.kind(), culprit, format!("{} (found on the GPU, and reported by {op})", error.message()))
+        }
+    }
+}
+
+/// Memory for a dense tensor, holding `bytes` if they are given.
+pub(crate) fn allocate(op: &'static str, spec: &Spec, bytes: Option<&[u8]>) -> Result<Memory> {
+    let (gpu, len) = (gpu_of(spec.device)?, spec.layout.numel() * spec.dtype.size_of());
+    let memory = || bytes.map_or_else(|| gpu.allocate(len), |bytes| gpu.upload(bytes));
+    let too_large = |error| match spec.layout.numel() > gannet_gpu::MOST_ELEMENTS {
+        true => gannet_gpu::Error::OutOfMemory(len),
+        false => error,
+    };
+    gpu.check_array(spec.dtype, &spec.layout)
+        .map_err(too_large)
+        .and_then(|()| memory())
+        .map_err(|error| gpu_error(op, &[spec], error))
+}
+
+/// Waits for a dense tensor and copies it out.
+pub(crate) fn download(op: &'static str, spec: &Spec, memory: &Memory, bytes: &mut [u8]) -> Result<()> {
+    let start = memory.at(spec.layout.offset() * spec.dtype.size_of());
+    memory.gpu().download(start, bytes).map_err(|error| gpu_error(op, &[spec], error))
+}
+
+pub(crate) fn synchronize(device: Device) -> Result<()> {
+    gpu_of(device)?.synchronize().map_err(|error| gpu_error("synchronize", &[], error))
+}
+
+pub(crate) fn release_memory() {
+    gannet_gpu::Gpu::opened().iter().for_each(|gpu| gpu.runtime().release_memory());
+}

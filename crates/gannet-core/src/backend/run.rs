@@ -1,0 +1,94 @@
+//! One op as one script.
+
+use gannet_gpu::{self as gpu, Array, Memory, Region, Script};
+use gannet_kernels::Layout;
+use smallvec::SmallVec;
+
+use super::{gpu_error, gpu_of};
+use crate::op::{Op, Outputs, Spec};
+use crate::storage::{self, spec};
+use crate::{Result, Tensor, profile};
+
+/// Whether `op` has a kernel for operands like these. One that fails otherwise does so again when it is run.
+pub(crate) fn has_kernel(op: &dyn Op, inputs: &[Spec], outputs: &[Spec]) -> Result<bool> {
+    let mut script = Script::new(gpu_of(inputs[0].device)?);
+    let mut write = || {
+        let given = inputs.iter().chain(outputs).map(|spec| script.given(spec.dtype, spec.layout));
+        let arrays = given.collect::<gpu::Result<Vec<_>>>()?;
+        op.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
+    };
+    Ok(outputs.iter().all(|output| output.layout.numel() == 0) || write() != Err(gpu::Error::NoKernel))
+}
+
+/// Starts `op` and returns its outputs; `None` if it has no kernel. Inputs are donated as for the CPU.
+pub(crate) fn run(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donated: usize) -> Result<Option<Outputs>> {
+    let outputs = storage::outputs_for(op, inputs, specs, donated)?;
+    Ok(start(op, inputs, &outputs)?.then_some(outputs))
+}
+
+/// Starts `op` on outputs that nothing else can see but inputs that it may overwrite.
+pub(crate) fn run_into(op: &dyn Op, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
+    start(op, inputs, outputs)?.then_some(()).ok_or_else(|| gpu_error(op.name(), &[], gpu::Error::NoKernel))
+}
+
+/// The positions of one memory that operands reach.
+struct Span<'a> {
+    memory: &'a Memory,
+    positions: std::ops::Range<usize>,
+    array: Option<Array>,
+}
+
+fn start(op: &dyn Op, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
+    if outputs.iter().all(|output| output.numel() == 0) {
+        return Ok(true);
+    }
+    let (mut spans, mut places) = (Vec::<Span>::new(), std::collections::HashMap::new());
+    let mut operands = SmallVec::<[(usize, &Spec); 8]>::new();
+    for tensor in inputs.iter().copied().chain(outputs) {
+        let (memory, layout) = (storage::device_memory(op.name(), tensor)?, &spec(tensor).layout);
+        let below: usize =
+            layout.axes().map(|(len, stride)| len.saturating_sub(1) * stride.min(0).unsigned_abs()).sum();
+        let (low, high) = (layout.offset().saturating_sub(below), layout.extent());
+        let place = *places.entry(std::ptr::from_ref(memory)).or_insert(spans.len());
+        spans.extend((place == spans.len()).then_some(Span { memory, positions: low..high, array: None }));
+        let known = &mut spans[place].positions;
+        *known = known.start.min(low)..known.end.max(high);
+        operands.push((place, spec(tensor)));
+    }
+
+    let mut script = Script::new(spans[0].memory.gpu());
+    let mut regions = SmallVec::<[Region; 8]>::new();
+    let mut write = || {
+        let mut arrays = SmallVec::<[Array; 8]>::new();
+        for &(place, &Spec { dtype, ref layout, .. }) in &operands {
+            let Span { memory, ref positions, ref mut array } = spans[place];
+            let whole = Layout::contiguous(&[positions.len()]).expect("it is within a layout");
+            let slot = match *array {
+                Some(array) => array,
+                None if positions.len() * dtype.size_of() == memory.bytes() => script.given_whole(dtype, whole)?,
+                None => script.given(dtype, whole)?,
+            };
+            regions.extend(array.replace(slot).is_none().then(|| memory.at(positions.start * dtype.size_of())));
+            let moved = Layout::strided(layout.shape(), layout.strides(), layout.offset() - positions.start);
+            arrays.push(slot.with_layout(moved.unwrap_or(*layout)));
+            script.gpu().check_array(dtype, &arrays[arrays.len() - 1].layout)?;
+        }
+        script.blame(op.name(), &arrays[..inputs.len()]);
+        op.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
+    };
+    let specs = || inputs.iter().map(|input| spec(input));
+    match write().and_then(|()| run_script(&script, &regions, || profile::describe(op.name(), specs()))) {
+        Ok(()) => Ok(true),
+        Err(gpu::Error::NoKernel) => Ok(false),
+        Err(error) => Err(gpu_error(op.name(), &specs().collect::<Vec<_>>(), error)),
+    }
+}
+
+/// Starts `script`. While a profile is taken it also waits for it, so that the time is the device's.
+pub fn run_script(script: &Script, regions: &[Region], label: impl FnOnce() -> profile::Label) -> gpu::Result {
+    let gpu = script.gpu();
+    profile::timed(label, || {
+        gpu.run(script, regions)?;
+        if profile::is_active() { gpu.runtime().synchronize() } else { Ok(()) }
+    })
+}
