@@ -10,7 +10,8 @@ use crate::ir::{self, Binary, BufferUse, Expression, Kernel, Place, Source, Stat
 /// The words before the buffers' starts.
 pub const HEADER_WORDS: usize = 2;
 
-const HIDDEN_ZERO: &str = "words[0].x";
+/// Named once in each function, as translation takes time quadratic in a function's expressions.
+const HIDDEN_ZERO: &str = "zero";
 
 /// The source of `kernel`, whose buffers lie in `pieces` bindings each of `piece_bytes`, a power of two.
 pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
@@ -178,6 +179,7 @@ impl Printer<'_> {
     }
 
     fn statements(&mut self, statements: &[Statement]) {
+        self.line(format_args!("let {HIDDEN_ZERO} = {};", word(0)));
         for &statement in statements {
             let v = |value| self.value(value);
             let line = match statement {
