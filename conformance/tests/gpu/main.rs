@@ -1,0 +1,10 @@
+//! Kernels on a GPU against the CPU's, at the sizes and edges that the reference cases do not reach.
+//!
+//! The device is `gpu`, or the one that `GANNET_TEST_DEVICE` names. The default device stays the CPU.
+
+#![cfg(any(feature = "gpu", feature = "cuda"))]
+
+#[macro_use]
+mod support;
+
+mod elementwise;
