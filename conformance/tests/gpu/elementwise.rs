@@ -27,7 +27,8 @@ fn every_half_float_converts_exactly() {
 #[test]
 fn long_integers_keep_all_their_bits() {
     let device = device!();
-    let edges = [0, 1, 2, 7, 255, 1 << 24, (1 << 24) + 1, (1 << 31) - 1, 1 << 31, 1 << 32, (1 << 40) + (1 << 16) + 1, i64::MAX];
+    let edges =
+        [0, 1, 2, 7, 255, 1 << 24, (1 << 24) + 1, (1 << 31) - 1, 1 << 31, 1 << 32, (1 << 40) + (1 << 16) + 1, i64::MAX];
     let values: Vec<i64> = edges.iter().flat_map(|&x| [x, -x, !x, x.wrapping_mul(0x1234_5678_9abc_def1)]).collect();
     let column = Tensor::from_vec([values.len(), 1], values.clone()).unwrap();
     let divisors: Vec<_> = values.into_iter().filter(|&x| x != 0).collect();

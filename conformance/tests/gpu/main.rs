@@ -8,3 +8,6 @@
 mod support;
 
 mod elementwise;
+mod records;
+mod tensors;
+mod training;

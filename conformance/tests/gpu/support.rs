@@ -15,10 +15,10 @@ pub fn device() -> Option<Device> {
 
 /// The device under test, or a return from the test.
 macro_rules! device {
-    () => {
+    ($($result:expr)?) => {
         match $crate::support::device() {
             Some(device) => device,
-            None => return,
+            None => return $($result)?,
         }
     };
 }
@@ -66,7 +66,8 @@ fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> 
         return eprintln!("skipped {what}: the device has no f64");
     }
     let with_gradients = |given: &[Tensor]| {
-        let track = |(x, model): (&Tensor, &Tensor)| if model.requires_grad() { x.with_requires_grad() } else { x.clone() };
+        let track =
+            |(x, model): (&Tensor, &Tensor)| if model.requires_grad() { x.with_requires_grad() } else { x.clone() };
         let leaves: Vec<_> = given.iter().zip(inputs).map(track).collect();
         let (output, tracked) = (f(&leaves)?, leaves.iter().filter(|x| x.requires_grad()).collect::<Vec<_>>());
         if tracked.is_empty() {
@@ -78,7 +79,8 @@ fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> 
     };
     let on = |device| inputs.iter().map(|input| input.detach().to(device).unwrap()).collect::<Vec<_>>();
     let (expected, moved) = (with_gradients(&on(Device::Cpu)).unwrap(), on(device));
-    for (mode, found) in [("eager", with_gradients(&moved)), ("compiled", compile(&with_gradients).call(&refs(&moved)))] {
+    for (mode, found) in [("eager", with_gradients(&moved)), ("compiled", compile(&with_gradients).call(&refs(&moved)))]
+    {
         let found = found.unwrap_or_else(|error| panic!("{what}, {mode}: {error}"));
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
             assert_same(&format!("{what}, {mode}, result {index}"), device, found, expected, exact);

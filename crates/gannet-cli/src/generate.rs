@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use gannet::io::Checkpoint;
 use gannet_cli::{Sampler, hub};
 
+use crate::devices::DeviceFlag;
 use crate::gpt::CharacterModel;
 use crate::output::{print, printable};
 use crate::settings::within;
@@ -33,11 +34,14 @@ pub struct Arguments {
     /// Seed of the choices
     #[arg(long, default_value_t = 0, value_parser = within(0..=u64::MAX), allow_negative_numbers = true)]
     seed: u64,
+    #[command(flatten)]
+    device: DeviceFlag,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments { temperature, top_k, top_p, seed, .. } = arguments;
     let sampler = Sampler { top_k, top_p, ..Sampler::new(temperature, seed) };
+    gannet::set_default_device(arguments.device.open()?)?;
     let prompt = arguments.prompt.replace("\r\n", "\n");
     if is_pretrained(&arguments.model) {
         #[cfg(feature = "hub")]

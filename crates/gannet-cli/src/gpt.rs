@@ -81,6 +81,11 @@ impl CharacterModel {
         Ok(Self { gpt, alphabet, settings })
     }
 
+    /// Where its weights are.
+    pub fn device(&self) -> gannet::Device {
+        self.gpt.parameters()[0].get().device()
+    }
+
     /// The characters that follow `prompt`, without end. A `temperature` of 0 takes the likeliest each time.
     pub fn sample(&self, prompt: &str, sampler: Sampler) -> Result<impl Iterator<Item = Result<char>>> {
         let mut window = self.alphabet.encode(prompt)?;
@@ -89,7 +94,7 @@ impl CharacterModel {
         }
         Ok(std::iter::repeat_with(move || {
             window.drain(..window.len().saturating_sub(self.settings.context));
-            let tokens = token_tensor(&window, window.len())?;
+            let tokens = token_tensor(&window, window.len())?.to(self.device())?;
             let logits = gannet::no_grad(|| self.gpt.forward(&tokens)?.select(1, -1)?.squeeze(0))?;
             let token = sampler.pick(&logits).context("the model's weights are broken")? as u16;
             window.push(token);

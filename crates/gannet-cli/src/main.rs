@@ -8,6 +8,7 @@ mod output;
 mod alphabet;
 #[cfg(feature = "hub")]
 mod continuation;
+mod devices;
 mod generate;
 mod gpt;
 mod inspect;
@@ -37,6 +38,8 @@ enum Command {
     Generate(generate::Arguments),
     /// List the tensors and notes in a file, or describe an ONNX model
     Inspect(inspect::Arguments),
+    /// List the devices that --device can name
+    Devices,
     /// Run an ONNX model on NumPy files
     #[cfg(feature = "onnx")]
     Run(onnx::run::Arguments),
@@ -67,6 +70,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => onnx::run::run(arguments).map(|()| ExitCode::SUCCESS),
         #[cfg(feature = "onnx")]
         Command::Check(arguments) => onnx::check::run(arguments),
+        Command::Devices => devices::run().map(|()| ExitCode::SUCCESS),
         Command::Generate(arguments) => generate::run(arguments).map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {

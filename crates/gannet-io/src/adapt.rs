@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use gannet_core::ir::{array, stored_value};
-use gannet_core::{Result, Tensor, Var, ensure};
+use gannet_core::{Device, Result, Tensor, Var, ensure};
 use gannet_nn::aliases;
 use gannet_nn::nn::Module;
 
@@ -78,7 +78,8 @@ impl Archive {
             );
         }
         let pairs = assign::pair(Place { op, path: Path::new("the file") }, module.named_state(), tensors, true)?;
-        let fitted = |(var, new): &(Var, Tensor)| fit(&stored_value(var), &new.detach());
+        let fitted =
+            |(var, new): &(Var, Tensor)| fit(&stored_value(var), &new.detach())?.to(stored_value(var).device());
         let values = pairs.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         pairs.iter().zip(values).try_for_each(|((var, _), value)| var.replace(&value).map(drop))
     }
@@ -88,7 +89,7 @@ fn same(a: &Tensor, b: &Tensor) -> Result<bool> {
     if (a.shape(), a.dtype()) != (b.shape(), b.dtype()) {
         return Ok(false);
     }
-    let (a, b) = (a.detach().to_contiguous()?, b.detach().to_contiguous()?);
+    let (a, b) = (a.detach().to_contiguous()?.to(Device::Cpu)?, b.detach().to_contiguous()?.to(Device::Cpu)?);
     let (a, b) = (array("same", &a)?.as_bytes(), array("same", &b)?.as_bytes());
     Ok(std::ptr::eq(a, b) || a == b)
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gannet_core::ir::is_tracing;
 use gannet_core::ir::kernels::settings::with_threads;
-use gannet_core::{Generator, Result, Tensor, Var, ensure, error};
+use gannet_core::{Device, Generator, Result, Tensor, Var, default_device, ensure, error, with_default_device};
 
 use crate::nn::{Module, Visitor};
 
@@ -124,7 +124,7 @@ impl Loader {
         let tensors: Vec<_> = tensors.iter().map(|x| x.detach()).collect();
         Self::from_fn(len, options, move |examples, _| {
             let index = Tensor::from_vec([examples.len()], examples.iter().map(|&example| example as i64).collect())?;
-            tensors.iter().map(|x| x.index_select(0, &index)).collect()
+            tensors.iter().map(|x| x.index_select(0, &index.to(x.device())?)).collect()
         })
     }
 
@@ -146,7 +146,7 @@ impl Loader {
         ensure!(batch_size % ranks == 0, Domain, OP, "{ranks} ranks cannot share a batch of {batch_size} equally");
         let per_epoch = len / batch_size + usize::from(len % batch_size >= source.options.least());
         ensure!(per_epoch > 0, Domain, OP, "{len} examples do not make a batch of {batch_size}");
-        let position = Var::frozen(Tensor::from_slice(&[3], &[seed.cast_signed(), 0, 0])?);
+        let position = Var::frozen(Tensor::from_slice(&[3], &[seed.cast_signed(), 0, 0])?.to(Device::Cpu)?);
         Ok(Self { position, reader: Mutex::new(Reader { source, ahead: None }), per_epoch })
     }
 
@@ -213,7 +213,8 @@ impl Source {
             }
         };
         // On one thread, so that it never takes the pool from the training step.
-        std::thread::Builder::new().name("gannet-loader".into()).spawn(|| with_threads(1, work)).ok()?;
+        let (device, thread) = (default_device(), std::thread::Builder::new().name("gannet-loader".into()));
+        thread.spawn(move || with_default_device(device, || with_threads(1, work))).ok()?;
         Some(receiver)
     }
 
@@ -241,14 +242,14 @@ impl Source {
         if self.options.shuffle {
             let order = match self.order.take() {
                 Some((of, order)) if of == [seed, epoch] => order,
-                _ => derived(seed, [epoch, -1])?.permutation(self.len)?,
+                _ => with_default_device(Device::Cpu, || derived(seed, [epoch, -1])?.permutation(self.len))?,
             };
             examples.extend(order.as_slice::<i64>()?[range].iter().map(|&example| example as usize));
             self.order = Some(([seed, epoch], order));
         } else {
             examples.extend(range);
         }
-        (self.fetch)(&examples, &derived(seed, [epoch, offset as i64])?)
+        (self.fetch)(&examples, &with_default_device(Device::Cpu, || derived(seed, [epoch, offset as i64]))?)
     }
 }
 

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gannet::onnx::{Model, load_tensor};
 use gannet::{Device, Dtype, Tensor};
 
+use crate::devices::DeviceFlag;
 use crate::output::one_line;
 
 const MODEL: &str = "model.onnx";
@@ -17,13 +18,12 @@ pub struct Arguments {
     /// A folder with model.onnx beside test_data_set_N folders, or a folder of such folders
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// Where to compute: cpu, auto, gpu, gpu:N or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: String,
+    #[command(flatten)]
+    device: DeviceFlag,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let device: Device = arguments.device.parse()?;
+    let device = arguments.device.open()?;
     let tests = arguments.paths.iter().map(|path| tests_in(path)).collect::<Result<Vec<_>>>()?.concat();
     let (mut passed, mut printed) = (0, Ok(()));
     for test in &tests {

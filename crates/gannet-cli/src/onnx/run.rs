@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use gannet::onnx::{LoadOptions, Model};
 use gannet::{Device, Dtype, Tensor, io};
 
+use crate::devices::DeviceFlag;
 use crate::output::one_line;
 
 /// The bytes of an output's name that go into that of its file.
@@ -23,9 +24,8 @@ pub struct Arguments {
     /// The folder that gets a NAME.npy for each output; without it, only their shapes are printed
     #[arg(long, value_name = "DIR")]
     output: Option<PathBuf>,
-    /// Where to compute: cpu, auto, gpu, gpu:N or cuda:N
-    #[arg(long, default_value = "cpu")]
-    device: String,
+    #[command(flatten)]
+    device: DeviceFlag,
     /// Run the model a second time, and print the time of each kernel
     #[arg(long)]
     profile: bool,
@@ -35,7 +35,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let device: Device = arguments.device.parse()?;
+    let device = arguments.device.open()?;
     let model = Model::load_with(&arguments.model, LoadOptions::default().max_iterations(arguments.max_iterations))?;
     let model = model.to(device)?;
     let inputs = arguments.input.iter().map(|input| read_input(&model, input)).collect::<Result<Vec<_>>>()?;

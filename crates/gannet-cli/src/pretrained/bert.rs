@@ -87,7 +87,7 @@ impl Bert {
 
     /// The last layer's `[batch, length, width]` for `tokens`, `[batch, length]`. `present` is false at padding.
     pub fn forward(&self, tokens: &Tensor, present: &Tensor) -> Result<Tensor> {
-        let kind = look_up(&self.token_types, &Tensor::scalar(0i64)?)?;
+        let kind = look_up(&self.token_types, &Tensor::scalar(0i64)?.to(tokens.device())?)?;
         let place = look_up(&self.positions, &positions(tokens, &[])?)?;
         let mut x = self.norm.forward(&look_up(&self.words, tokens)?.add(&place.add(&kind)?)?)?;
         let mask = present.unsqueeze(1)?.unsqueeze(1)?;

@@ -125,7 +125,12 @@ fn rates(config: &Config, width: usize) -> anyhow::Result<Tensor> {
             }
         }
     }
-    Ok(Tensor::from_vec([2, width / 2], rates.iter().map(|rate| -rate).chain(rates.iter().copied()).collect())?)
+    let signed = rates.iter().map(|rate| -rate).chain(rates.iter().copied());
+    // A GPU may lack `f64`, and models were trained with these angles in `f32`.
+    Ok(match gannet::default_device() {
+        gannet::Device::Cpu => Tensor::from_vec([2, width / 2], signed.collect())?,
+        _ => Tensor::from_vec([2, width / 2], signed.map(|rate| rate as f32).collect())?,
+    })
 }
 
 impl LanguageModel for Llama {
@@ -134,7 +139,7 @@ impl LanguageModel for Llama {
     }
 
     fn hidden(&self, tokens: &Tensor, caches: &[KvCache]) -> Result<Tensor> {
-        let angles = positions(tokens, caches)?.cast(Dtype::F64)?.reshape(&[-1, 1, 1, 1])?.mul(&self.rates)?;
+        let angles = positions(tokens, caches)?.cast(self.rates.dtype())?.reshape(&[-1, 1, 1, 1])?.mul(&self.rates)?;
         let (cos, sin) = (angles.cos()?.cast(Dtype::F32)?, angles.sin()?.cast(Dtype::F32)?);
         let rotated_heads = |x: Tensor, heads: usize| {
             let [batch, length] = [0, 1].map(|axis| x.shape()[axis] as isize);

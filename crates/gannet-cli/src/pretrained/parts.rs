@@ -91,7 +91,8 @@ pub(crate) fn output_table(weights: &mut Archive, embedding: &Embedding, tied: b
 
 /// The positions of `tokens`, `[batch, length]`, that follow those in `caches`.
 pub(crate) fn positions(tokens: &Tensor, caches: &[KvCache]) -> Result<Tensor> {
-    let own = Tensor::arange(0.0, tokens.shape().last().copied().unwrap_or(0) as f64, 1.0, Dtype::I64)?;
+    let own =
+        Tensor::arange(0.0, tokens.shape().last().copied().unwrap_or(0) as f64, 1.0, Dtype::I64)?.to(tokens.device())?;
     caches.first().map_or(Ok(own.clone()), |cache| own.add(&cache.length()))
 }
 

@@ -1,6 +1,6 @@
 //! Choosing the next token.
 
-use gannet::{Dtype, Generator, Result, Tensor};
+use gannet::{Device, Dtype, Generator, Result, Tensor};
 
 /// How tokens are drawn from logits.
 #[derive(Debug, Clone)]
@@ -32,6 +32,7 @@ impl Sampler {
             return logits.argmax(0, false)?.item();
         }
         // With the largest at 0, no temperature is so low that it overflows.
+        let logits = logits.to(Device::Cpu)?;
         let logits =
             logits.sub(&logits.amax(0, true)?)?.cast(Dtype::F64)?.mul_scalar(self.temperature.max(1e-30).recip())?;
         if self.top_k.is_none() && self.top_p >= 1.0 {

@@ -16,10 +16,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use gannet::io::Checkpoint;
 use gannet::nn::Module;
-use gannet::{Generator, Tensor};
+use gannet::{Device, Generator, Tensor};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::alphabet::Alphabet;
+use crate::devices::DeviceFlag;
 use crate::gpt::CharacterModel;
 use crate::output::{self, complain};
 use crate::settings::{Flags, Settings, note, within};
@@ -48,6 +49,8 @@ pub struct Arguments {
     /// Run op by op instead of compiling the step
     #[arg(long)]
     eager: bool,
+    #[command(flatten)]
+    device: DeviceFlag,
     #[command(flatten)]
     flags: Flags,
 }
@@ -96,6 +99,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
+    let device = arguments.device.open()?;
     let resumed = arguments.resume.as_ref().map(Checkpoint::open).transpose()?;
     let file = match (&arguments.file, &resumed) {
         (None, Some(checkpoint)) if !is_of_sums(checkpoint) => {
@@ -122,11 +126,12 @@ fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
     if team.leads() {
         check_destination(&out, file.as_deref()).with_context(|| format!("cannot write {}", out.display()))?;
     }
-    let run = match resumed.zip(arguments.resume.as_ref()) {
+    let mut run = match resumed.zip(arguments.resume.as_ref()) {
         Some((checkpoint, path)) => Run::resume(&checkpoint, &arguments.flags, &*task, team)
             .with_context(|| format!("cannot resume {}", path.display()))?,
         None => Run::start(arguments.flags.or_defaults(file.is_some())?, &*task, team)?,
     };
+    run.move_to(device)?;
     team.ensure_same(|| run.describe(&*task))?;
     train(&run, &*task, &arguments, file.and_then(|file| fs::canonicalize(file).ok()).as_deref(), &out)
 }
@@ -158,9 +163,12 @@ fn train(run: &Run, task: &dyn Task, arguments: &Arguments, file: Option<&Path>,
     let (threads, instructions, parameters) =
         (gannet::threads(), gannet::instruction_set(), model.gpt.parameter_count());
     say!("learning {}", task.description())?;
+    let place = match model.device() {
+        Device::Cpu => format!("{instructions}, {threads} thread{}", if threads == 1 { "" } else { "s" }),
+        device => device.to_string(),
+    };
     say!(
-        "{parameters} parameters in {precision}; {instructions}, {threads} thread{}{}",
-        if threads == 1 { "" } else { "s" },
+        "{parameters} parameters in {precision}; {place}{}",
         if team.size == 1 { String::new() } else { format!(" on each of {} ranks", team.size) }
     )?;
     if done > 0 {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use gannet::io::Checkpoint;
 use gannet::nn::{Module, Visitor, mixed_precision};
 use gannet::optim::{Group, Schedule, global_norm};
-use gannet::{AdamW, Dtype, Generator, Reduce, Tensor};
+use gannet::{AdamW, Device, Dtype, Generator, Reduce, Tensor};
 
 use super::{Task, Team};
 use crate::gpt::{CharacterModel, Gpt};
@@ -22,6 +22,7 @@ pub struct Run {
     /// It draws the batches, so its state is the position in the data.
     pub data: Generator,
     pub team: Team,
+    device: Device,
 }
 
 impl Module for Run {
@@ -57,12 +58,19 @@ impl Run {
         Ok(run)
     }
 
+    /// Moves the model and its optimiser. Weights and batches are drawn on the CPU, so they are the same anywhere.
+    pub fn move_to(&mut self, device: Device) -> Result<()> {
+        self.device = device;
+        self.model.gpt.to_device(device)?;
+        Ok(self.optimizer.to_device(device)?)
+    }
+
     fn around(model: CharacterModel, data: Generator, team: &Team) -> Result<Self> {
         let Settings { steps, rate, warm_up, beta1, beta2, decay, clip, .. } = model.settings;
         let schedule = Schedule::cosine(rate, rate / 10.0, steps).warm_up(warm_up);
         let options = AdamW::options(schedule).betas(beta1, beta2).decay(decay).group(Group::vectors().decay(0.0));
         let optimizer = if clip > 0.0 { options.clip(clip) } else { options }.build(&model.gpt)?;
-        Ok(Self { model, optimizer, data, team: team.clone() })
+        Ok(Self { model, optimizer, data, team: team.clone(), device: Device::Cpu })
     }
 
     /// A line on each thing that ranks must have in common to train together.
@@ -97,7 +105,8 @@ impl Run {
     /// This rank's rows of tokens and of targets.
     fn share_of(&self, batch: &[Tensor]) -> gannet::Result<[Tensor; 2]> {
         let rows = self.team.share(batch[0].shape()[0]);
-        Ok([batch[0].narrow(0, rows.start, rows.len())?, batch[1].narrow(0, rows.start, rows.len())?])
+        let share = |x: &Tensor| x.narrow(0, rows.start, rows.len())?.to(self.device);
+        Ok([share(&batch[0])?, share(&batch[1])?])
     }
 
     /// Every rank is given the whole batch, and works on its share.

@@ -81,7 +81,9 @@ impl Task for Sums {
         for batch in self.held_out(&model.settings) {
             let mut lines = batch?[0].narrow(1, 0, QUESTION)?;
             for _ in 0..ANSWER {
-                let next = gannet::no_grad(|| model.gpt.forward(&lines)?.select(1, -1)?.argmax(-1, true))?;
+                let next =
+                    gannet::no_grad(|| model.gpt.forward(&lines.to(model.device())?)?.select(1, -1)?.argmax(-1, true))?
+                        .to(lines.device())?;
                 lines = Tensor::cat(&[&lines, &next], 1)?;
             }
             let spell =

@@ -3,3 +3,4 @@
 pub mod copy;
 pub mod map;
 pub mod reduce;
+pub mod update;

@@ -6,7 +6,7 @@ use std::path::Path;
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
 use gannet_core::ir::array;
-use gannet_core::{Dtype, ErrorKind, Result, Tensor};
+use gannet_core::{Device, Dtype, ErrorKind, Result, Tensor};
 use rawzip::{CompressionMethod, ZipArchiveWriter};
 
 use super::MAGIC;
@@ -81,6 +81,7 @@ fn write_array(place: Place, name: &str, tensor: &Tensor, file: &mut dyn Write) 
         true => ("True", reversed),
         false => ("False", tensor.detach().to_contiguous()?),
     };
+    let elements = elements.to(Device::Cpu)?;
     let shape: String = tensor.shape().iter().map(|len| format!("{len},")).collect();
     let header = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape}), }}");
     let len = (header.len() + 11).next_multiple_of(64) - 10;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use gannet_core::ir::array;
-use gannet_core::{ErrorKind, Result, Tensor};
+use gannet_core::{Device, ErrorKind, Result, Tensor};
 use serde_json::json;
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA};
@@ -85,7 +85,7 @@ pub(crate) fn write(place: Place, archive: &Archive) -> Result<()> {
         put(&(header.len() as u64).to_le_bytes())?;
         put(&header)?;
         for (_, tensor) in tensors.iter().filter(|(_, tensor)| tensor.numel() > 0) {
-            put(array(place.op, &tensor.detach().to_contiguous()?)?.as_bytes())?;
+            put(array(place.op, &tensor.detach().to_contiguous()?.to(Device::Cpu)?)?.as_bytes())?;
         }
         Ok(())
     })

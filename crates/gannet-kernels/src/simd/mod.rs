@@ -25,9 +25,9 @@ use std::fmt::Debug;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
 pub(crate) use prefetch::{Cache, LINE, prefetch, prefetch_vector};
+pub use real::{Mask, Real};
 pub(crate) use stored::{MAX_LANES, Stored, with_stored};
 pub(crate) use transpose::{group, transpose};
-pub use real::{Mask, Real};
 pub(crate) use twice::Twice;
 
 /// A [`Real`] that lives in a register and can be moved to and from memory.

@@ -1,6 +1,8 @@
 //! The keys and values of earlier tokens.
 
 use gannet_core::autograd::{Backward, Grads};
+#[cfg(feature = "any-gpu")]
+use gannet_core::ir::gpu;
 use gannet_core::ir::kernels::attention::{self, Params};
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::kernels::{self, ArrayMut, ArrayRef, Layout};
@@ -106,6 +108,10 @@ struct Reserve {
     capacity: usize,
 }
 
+impl Reserve {
+    const FULL: &str = "the cache is full; clear it or make a larger one";
+}
+
 impl Op for Reserve {
     fn name(&self) -> &'static str {
         OP
@@ -118,11 +124,28 @@ impl Op for Reserve {
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         let length: i64 = inputs[0].as_slice()[0];
         if !(0..=(self.capacity - self.count) as i64).contains(&length) {
-            return Err(kernels::Error::Domain("the cache is full; clear it or make a larger one"));
+            return Err(kernels::Error::Domain(Self::FULL));
         }
         outputs[0].as_mut_slice::<i64>().iter_mut().zip(length..).for_each(|(slot, position)| *slot = position);
         outputs[1].as_mut_slice()[0] = length + self.count as i64;
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ir::{self, Buffer, Type};
+        script.for_each("reserve", self.count + 1, |index| {
+            let (length, count) = (Buffer::new(inputs[0]).load(0), ir::size(self.count));
+            let fits = length.ge(0) & length.le(ir::size(self.capacity - self.count).to(Type::I64));
+            ir::check(fits, Self::FULL);
+            // The steps after this one cannot be stopped, so they are sent past the end, where they write nothing.
+            let position = fits.select(length + index.to(Type::I64), ir::size(self.capacity).to(Type::I64));
+            ir::branch(
+                index.lt(count),
+                || Buffer::new(outputs[0]).store(index, position),
+                || Buffer::new(outputs[1]).store(0, fits.select(position, length)),
+            );
+        })
     }
 }
 

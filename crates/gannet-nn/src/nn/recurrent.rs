@@ -2,7 +2,7 @@
 //! direction, `flip` the input and the output.
 
 use gannet_core::ir::stored_value;
-use gannet_core::{Generator, Result, Tensor, ensure, error};
+use gannet_core::{Generator, Result, Tensor, ensure, error, with_default_device};
 
 use super::{Init, Linear, Module};
 
@@ -32,7 +32,7 @@ fn unroll<const N: usize>(
     let width = stored_value(&hidden.weight).shape().first().copied().unwrap_or(0);
     // The input's share of the gates is one product for all steps.
     let driven = input.forward(x)?;
-    let zeros = Tensor::zeros(&[batch, width], driven.dtype())?;
+    let zeros = with_default_device(driven.device(), || Tensor::zeros(&[batch, width], driven.dtype()))?;
     let mut state = state.unwrap_or_else(|| std::array::from_fn(|_| zeros.clone()));
     for part in &state {
         ensure!(part.shape() == [batch, width], Shape, op, "the state is {:?}, not [{batch}, {width}]", part.shape());

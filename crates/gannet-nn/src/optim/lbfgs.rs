@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use gannet_core::ir::{is_tracing, stored_value};
-use gannet_core::{Dtype, Result, Tensor, Var, ensure, error};
+use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error};
 
 use super::line_search::{Trial, search};
 use super::ops::scalar_dtype;
@@ -76,7 +76,8 @@ impl LbfgsOptions {
         let (len, dtype) =
             (values().fold(0, |len, x| x.numel().saturating_add(len)), scalar_dtype(values().map(|x| x.dtype())));
         ensure!(len > 0, Domain, OP, "the module has no trainable parameters");
-        let vector = || lazy_zeros(&[len], dtype).map(Var::frozen);
+        let device = parameters.first().map_or(Device::Cpu, |(_, var)| var.get().device());
+        let vector = || lazy_zeros(&[len], dtype, device).map(Var::frozen);
         let pairs = (0..self.history).map(|_| Ok([vector()?, vector()?])).collect::<Result<_>>()?;
         let counts = Var::frozen(Tensor::zeros(&[2], Dtype::I64)?);
         Ok(Lbfgs { options: self, parameters, counts, last_move: vector()?, last_gradient: vector()?, pairs })
@@ -240,7 +241,7 @@ impl Lbfgs {
         let value = loss.detach();
         let gradients = parameter_gradients(OP, loss, named, self.options.allow_unused)?;
         let or_zeros = |(gradient, (_, var)): (Option<Tensor>, &(String, Var))| {
-            gradient.map_or_else(|| lazy_zeros(var.get().shape(), Dtype::F32), Ok)
+            gradient.map_or_else(|| lazy_zeros(var.get().shape(), Dtype::F32, var.get().device()), Ok)
         };
         Ok((value, self.flatten(gradients.into_iter().zip(&self.parameters).map(or_zeros))?))
     }

@@ -1,6 +1,8 @@
 //! The two ops of an optimiser's step, each over all parameters at once.
 
 use gannet_core::autograd::no_grad;
+#[cfg(feature = "any-gpu")]
+use gannet_core::ir::gpu;
 use gannet_core::ir::kernels::update::{self, Rule, Step};
 use gannet_core::ir::kernels::{self, ArrayMut, ArrayRef};
 use gannet_core::ir::{Op, Spec, Specs, apply};
@@ -75,6 +77,21 @@ impl Op for Update {
         update::update(&self.rule, scale, &steps, gradients, &state[1..], &mut outputs[1..]);
         Ok(())
     }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::update::{Parameter, Shared, update};
+        let (state, others) = inputs.split_at(self.state_len());
+        let (gradients, scalars) = others.split_at(self.members.len());
+        let clip = self.clip.map(|limit| (limit, scalars[1]));
+        let shared = Shared { rule: &self.rule, counts: [state[0], outputs[0]], rate: scalars[0], clip };
+        let arrays = 1 + self.rule.moments();
+        let parameter = |(index, &Member { counter, rate_scale, decay }): (usize, &Member)| {
+            let [old, new] = [state, outputs].map(|all| &all[1 + index * arrays..][..arrays]);
+            Parameter { counter, rate_scale, decay, gradient: gradients[index], old, new }
+        };
+        update(script, &shared, &self.members.iter().enumerate().map(parameter).collect::<Vec<_>>())
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -96,6 +113,11 @@ impl Op for GlobalNorm {
             _ => outputs[0].as_mut_slice()[0] = norm as f32,
         }
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::update::global_norm(script, inputs, outputs[0])
     }
 }
 

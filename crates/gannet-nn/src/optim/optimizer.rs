@@ -5,7 +5,7 @@ use std::fmt;
 use gannet_core::autograd::{Receiver, gradients, gradients_as_ready, no_grad, seed};
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::{apply_in_place, modify_vars, stored_value};
-use gannet_core::{Dtype, Result, Tensor, Var, ensure};
+use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, with_default_device};
 use smallvec::SmallVec;
 
 use super::ops::{Member, Update, global_norm, scalar_dtype};
@@ -37,8 +37,8 @@ struct Parameter {
 }
 
 /// Zeros that take no memory until they are first updated.
-pub(super) fn lazy_zeros(shape: &[usize], dtype: Dtype) -> Result<Tensor> {
-    Tensor::zeros(&[], dtype)?.broadcast_to(shape)
+pub(super) fn lazy_zeros(shape: &[usize], dtype: Dtype, device: Device) -> Result<Tensor> {
+    with_default_device(device, || Tensor::zeros(&[], dtype))?.broadcast_to(shape)
 }
 
 impl Optimizer {
@@ -53,6 +53,7 @@ impl Optimizer {
             ensure!(found, Domain, op, "no parameter is at {path:?}; the names are like {:?}", named[0].0);
         }
         let dtype = scalar_dtype(named.iter().map(|(_, var)| stored_value(var).dtype()));
+        let device = stored_value(&named[0].1).device();
         let parameter = |(index, (name, var)): (usize, (String, Var))| {
             let value = stored_value(&var);
             let mut member = Member { counter: index + 1, rate_scale: 1.0, decay: settings.decay };
@@ -60,14 +61,23 @@ impl Optimizer {
                 member.rate_scale = group.rate_scale.unwrap_or(member.rate_scale);
                 member.decay = group.decay.unwrap_or(member.decay);
             }
-            let zeros = if value.requires_grad() { Tensor::zeros } else { lazy_zeros };
-            let state = || zeros(value.shape(), working_dtype(value.dtype())).map(Var::frozen);
+            ensure!(
+                value.device() == device,
+                Device,
+                op,
+                "{name} is on {}, and other parameters on {device}",
+                value.device()
+            );
+            let state = || {
+                let zeros = lazy_zeros(value.shape(), working_dtype(value.dtype()), device)?;
+                Ok(Var::frozen(if value.requires_grad() { zeros.copy()? } else { zeros }))
+            };
             let moments = (0..settings.rule.moments()).map(|_| state()).collect::<Result<_>>()?;
             Ok(Parameter { name, var, member, moments, sum: settings.accumulating.then(state).transpose()? })
         };
         let parameters: Vec<_> = named.into_iter().enumerate().map(parameter).collect::<Result<_>>()?;
-        let counts = Var::frozen(Tensor::zeros(&[parameters.len() + 1], Dtype::I64)?);
-        let peak_rate = Var::frozen(Tensor::full(&[], settings.schedule.peak, dtype)?);
+        let counts = Var::frozen(lazy_zeros(&[parameters.len() + 1], Dtype::I64, device)?.copy()?);
+        let peak_rate = Var::frozen(lazy_zeros(&[], dtype, device)?.full_like(settings.schedule.peak)?);
         Ok(Self { settings, counts, peak_rate, parameters })
     }
 
@@ -144,8 +154,7 @@ impl Optimizer {
             apply_in_place(update, state, &others)
         })?;
         for sum in updated.iter().flat_map(|parameter| &parameter.sum) {
-            let old = sum.get();
-            sum.set(&Tensor::zeros(old.shape(), old.dtype())?)?;
+            sum.set(&sum.get().zeros_like()?)?;
         }
         Ok(())
     }
@@ -167,7 +176,7 @@ impl Optimizer {
     /// Sets the learning rate. A schedule is scaled as a whole, so that this is its peak.
     pub fn set_rate(&self, rate: f64) -> Result<()> {
         check_size(self.settings.op, "rate", rate)?;
-        self.peak_rate.set(&Tensor::full(&[], rate, stored_value(&self.peak_rate).dtype())?)
+        self.peak_rate.set(&stored_value(&self.peak_rate).full_like(rate)?)
     }
 }
 
@@ -243,6 +252,13 @@ impl Parameter {
 fn check_fit(op: &'static str, name: &str, state: &[Tensor], gradient: &Tensor) -> Result<()> {
     let (shape, dtype) = (state[0].shape(), state[0].dtype());
     ensure!(gradient.shape() == shape, Shape, op, "{name} is {shape:?}, but its gradient is {:?}", gradient.shape());
+    ensure!(
+        state.iter().all(|part| part.device() == gradient.device()),
+        Device,
+        op,
+        "{name} has moved to {} since the optimiser was made; move that too, or make a new one",
+        state[0].device()
+    );
     ensure!(gradient.dtype() == dtype, Dtype, op, "{name} is {dtype}, but its gradient is {}", gradient.dtype());
     ensure!(
         dtype.is_float()

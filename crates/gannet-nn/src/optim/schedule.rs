@@ -99,9 +99,7 @@ impl Schedule {
                 let fallen = if cosine { done.mul_scalar(PI / 2.0)?.sin()?.square()? } else { done };
                 fallen.mul_scalar(-fall)?.add_scalar(1.0)?
             }
-            Shape::Stairs { factor, every } => {
-                Tensor::full(&[], factor, step.dtype())?.pow(&step.div_scalar(every as f64)?.floor()?)?
-            }
+            Shape::Stairs { factor, every } => step.full_like(factor)?.pow(&step.div_scalar(every as f64)?.floor()?)?,
             Shape::Custom(ref factor) => {
                 let factor = factor(step)?;
                 ensure!(factor.numel() == 1, Shape, "Schedule", "the factor is {:?}, not one element", factor.shape());
