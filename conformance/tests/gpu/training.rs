@@ -68,7 +68,7 @@ fn lbfgs_lowers_the_loss() -> Result<()> {
 
 #[test]
 fn a_checkpoint_moves_between_devices() -> Result<()> {
-    let (device, folder) = (device!(Ok(())), tempfile::tempdir().unwrap());
+    let (device, folder) = (device!(Ok(())), std::path::Path::new(env!("CARGO_TARGET_TMPDIR")));
     let trained = |device, steps| {
         let model = model(device)?;
         let optimizer = AdamW::new(&model, 1e-3)?;
@@ -78,7 +78,7 @@ fn a_checkpoint_moves_between_devices() -> Result<()> {
         Ok::<_, Error>((model, optimizer))
     };
     for (from, to) in [(device, Device::Cpu), (Device::Cpu, device)] {
-        let (path, saved, restored) = (folder.path().join("run.safetensors"), trained(from, 2)?, trained(to, 0)?);
+        let (path, saved, restored) = (folder.join("moved.safetensors"), trained(from, 2)?, trained(to, 0)?);
         Checkpoint::save(&path, &saved, &[])?;
         Checkpoint::open(&path)?.restore(&restored)?;
         assert_same_state(to, &restored, &saved);
@@ -122,7 +122,7 @@ fn a_loader_gives_the_same_batches_on_any_device() -> Result<()> {
     let first = |device| {
         with_default_device(device, || {
             let rows = Tensor::arange(0.0, 20.0, 1.0, Dtype::F32)?;
-            Loader::from_tensors(&[&rows], LoaderOptions::new(4).shuffle(7))?.next_batch()
+            Loader::from_tensors(&[&rows], LoaderOptions::new(4).shuffle(true))?.next_batch()
         })
     };
     assert_same("batch", device, &first(device)?[0], &first(Device::Cpu)?[0], true);
