@@ -44,6 +44,8 @@ struct Details {
     kind: ErrorKind,
     op: Cow<'static, str>,
     message: String,
+    /// Whether a kernel found it earlier, so that the op which reports it is not to blame.
+    deferred: bool,
 }
 
 /// A value, or gannet's [`Error`].
@@ -53,7 +55,7 @@ impl Error {
     /// An error of `op`, for use in your own ops, kernels and modules.
     #[cold]
     pub fn new(kind: ErrorKind, op: impl Into<Cow<'static, str>>, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, op: op.into(), message: message.into() }))
+        Self(Box::new(Details { kind, op: op.into(), message: message.into(), deferred: false }))
     }
 
     /// What kind of thing went wrong.
@@ -74,7 +76,17 @@ impl Error {
     /// Blames the op that the user called, where an op inside it failed.
     #[cold]
     pub(crate) fn in_op(mut self, op: &'static str) -> Self {
-        self.0.op = op.into();
+        if !self.0.deferred {
+            self.0.op = op.into();
+        }
+        self
+    }
+
+    /// This error of an op that ran on a GPU, as a later read finds it.
+    #[cfg(feature = "any-gpu")]
+    pub(crate) fn deferred(mut self) -> Self {
+        self.0.message += " (found on the GPU, and reported by a later read)";
+        self.0.deferred = true;
         self
     }
 }

@@ -80,6 +80,10 @@ struct Training;
 struct Graphs;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/devices.md")]
+struct Devices;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
 

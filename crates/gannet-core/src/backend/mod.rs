@@ -31,8 +31,7 @@ pub fn gpu_error(op: &'static str, operands: &[&Spec], error: gannet_gpu::Error)
         Gpu::Device(cause) => error!(Device, op, "{what}: {cause}"),
         Gpu::Fault { op: culprit, shapes, cause } => {
             let specs: Vec<_> = shapes.iter().flat_map(|shape| Spec::packed(op, shape, crate::Dtype::U8)).collect();
-            let error = kernel_error(culprit, &specs.iter().collect::<Vec<_>>(), cause);
-            Error::new(error.kind(), culprit, format!("{} (found on the GPU, and reported by {op})", error.message()))
+            kernel_error(culprit, &specs.iter().collect::<Vec<_>>(), cause).deferred()
         }
     }
 }
