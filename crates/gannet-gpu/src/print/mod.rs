@@ -1,5 +1,6 @@
 //! Kernels as the source text of each target. No text of a user's reaches it.
 
+pub mod cuda;
 pub mod wgsl;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
