@@ -30,6 +30,8 @@ pub mod ops;
 pub mod profile;
 
 pub use axis::broadcast_shapes;
+#[cfg(feature = "cuda")]
+pub use backend::set_tf32;
 #[cfg(feature = "gpu")]
 pub use backend::{
     gpu_all_device_names, gpu_available, gpu_device_count, gpu_device_name, gpu_device_names, set_include_integrated,

@@ -35,6 +35,8 @@ pub use gannet_core::ops::PadMode;
 pub use gannet_core::ops::fused::{AttentionOptions, CrossEntropyOptions, Reduce, RopeOptions};
 pub use gannet_core::ops::{ConvOptions, Interpolation, PoolOptions};
 pub use gannet_core::profile::{Profile, profile};
+#[cfg(feature = "cuda")]
+pub use gannet_core::set_tf32;
 pub use gannet_core::{
     Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device, with_default_device,
 };

@@ -1,5 +1,7 @@
 //! Which GPUs there are, and the [`Device`] that names each.
 
+#[cfg(feature = "cuda")]
+use gannet_gpu::runtime::cuda;
 #[cfg(feature = "gpu")]
 use gannet_gpu::runtime::wgpu;
 use gannet_gpu::{Adapter, AdapterKind, Gpu};
@@ -13,6 +15,9 @@ fn adapters(family: Family) -> std::result::Result<Vec<&'static Adapter>, String
     match family {
         #[cfg(feature = "gpu")]
         Family::Gpu => Ok(wgpu::in_use()),
+        #[cfg(feature = "cuda")]
+        Family::Cuda => cuda::adapters(),
+        #[cfg(not(all(feature = "gpu", feature = "cuda")))]
         _ => Err(family.missing_feature()),
     }
 }
@@ -22,6 +27,8 @@ pub fn gpu_of(device: Device) -> Result<&'static Gpu> {
     let opened = match device {
         #[cfg(feature = "gpu")]
         Device::Gpu { index } => wgpu::device(index.into()),
+        #[cfg(feature = "cuda")]
+        Device::Cuda { index } => cuda::device(index.into()),
         _ => Err(gannet_gpu::Error::Device(format!("{device} is not a GPU"))),
     };
     opened.map_err(|error| gpu_error("device", &[], error))
@@ -60,6 +67,13 @@ pub(crate) fn listed() -> Vec<DeviceInfo> {
 pub(crate) fn best() -> Option<Device> {
     let mut real = listed().into_iter().filter(|info| info.kind != DeviceKind::Software).map(|info| info.device);
     real.find(|&device| gpu_of(device).is_ok())
+}
+
+/// Whether `f32` products on CUDA cards may round their factors to TF32, which has 11 significant bits and runs on
+/// tensor cores. It starts off, and holds for all threads and for functions that are already compiled.
+#[cfg(feature = "cuda")]
+pub fn set_tf32(allow: bool) {
+    cuda::set_tf32(allow);
 }
 
 /// Whether there is a real Metal, Vulkan or DirectX GPU. A software device does not count.

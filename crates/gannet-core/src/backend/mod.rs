@@ -4,6 +4,8 @@ mod devices;
 mod run;
 
 pub use devices::gpu_of;
+#[cfg(feature = "cuda")]
+pub use devices::set_tf32;
 pub(crate) use devices::{best, find, listed};
 #[cfg(feature = "gpu")]
 pub use devices::{

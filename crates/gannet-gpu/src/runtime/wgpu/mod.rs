@@ -5,23 +5,21 @@ mod adapters;
 mod batch;
 #[allow(unsafe_code)]
 mod pipelines;
-mod pool;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub use adapters::{adapters, device, in_use, open, set_include_integrated};
 use batch::Batch;
 use pipelines::Pipelines;
-use pool::{Pool, Pooled};
 
+use super::lock;
+use super::pool::Pool;
 use crate::{Binding, Block, Capabilities, Command, Error, Result, Runtime, Script};
 
 /// The most bytes that are staged at once on their way to or from the device.
 const STAGED_BYTES: usize = 32 << 20;
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+type Pooled = super::pool::Pooled<wgpu::Buffer>;
 
 /// A device whose errors are values: left to itself, `wgpu` panics on them.
 #[derive(Clone)]
@@ -81,7 +79,7 @@ impl Guarded {
 
 struct Driver {
     guarded: Guarded,
-    pool: Arc<Pool>,
+    pool: Arc<Pool<wgpu::Buffer>>,
     pipelines: Pipelines,
     batch: Mutex<Batch>,
     /// Buffers through which small reads come back.
@@ -93,8 +91,9 @@ impl Driver {
     const SMALL_READ: usize = 64 << 10;
 
     fn new(guarded: Guarded, capabilities: Capabilities) -> Result<Self> {
+        let largest = usize::try_from(guarded.device.limits().max_buffer_size).unwrap_or(usize::MAX / 2) / 16 * 16;
         Ok(Self {
-            pool: Arc::new(Pool::new(guarded.clone())),
+            pool: Pool::new(256, largest),
             pipelines: Pipelines::new(guarded.clone(), capabilities),
             batch: Mutex::new(Batch::new(guarded.clone())?),
             mailboxes: Mutex::default(),
@@ -112,7 +111,7 @@ impl Driver {
         let mailbox = kept.map_or_else(|| self.guarded.buffer(total.max(Self::SMALL_READ), usage), Ok)?;
         let (mut batch, mut start) = (lock(&self.batch), 0);
         for read in reads.iter() {
-            batch.copy((&pooled(read.0).buffer, read.0.offset / 4 * 4), (&mailbox, start), span(read));
+            batch.copy((&Pooled::of(read.0).buffer, read.0.offset / 4 * 4), (&mailbox, start), span(read));
             start += span(read);
         }
         let submission = batch.submit()?;
@@ -137,27 +136,25 @@ impl Driver {
     }
 }
 
-fn pooled<'a>(binding: Binding<'a>) -> &'a Pooled {
-    binding.block.downcast_ref().expect("a device is given only its own memory")
-}
-
 impl Runtime for Driver {
     fn allocate(&self, bytes: usize) -> Result<Box<Block>> {
         self.guarded.healthy()?;
         if self.pool.is_bloated() {
             self.release_memory();
         }
+        let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+        let take = || self.pool.take(bytes, |size| self.guarded.buffer(size, usage));
         let again = |_| {
             self.synchronize()?;
             self.release_memory();
-            self.pool.take(bytes)
+            take()
         };
-        Ok(Box::new(self.pool.take(bytes).or_else(again)?))
+        Ok(Box::new(take().or_else(again)?))
     }
 
     fn upload(&self, target: Binding, bytes: &[u8]) -> Result {
         for (number, part) in bytes.chunks(STAGED_BYTES).enumerate() {
-            lock(&self.batch).upload(&pooled(target).buffer, target.offset + number * STAGED_BYTES, part)?;
+            lock(&self.batch).upload(&Pooled::of(target).buffer, target.offset + number * STAGED_BYTES, part)?;
         }
         self.guarded.healthy()
     }
@@ -182,7 +179,7 @@ impl Runtime for Driver {
             let Command::Launch(launch) = command else { unreachable!("this runtime accepts no product") };
             let window = |&slot: &usize| {
                 let binding = bindings[slot].expect("each slot that is used is bound");
-                (pooled(binding), binding.offset..binding.offset + script.slots()[slot].bytes)
+                (Pooled::of(binding), binding.offset..binding.offset + script.slots()[slot].bytes)
             };
             dispatches.push(self.pipelines.dispatch(launch, &launch.slots.iter().map(window).collect::<Vec<_>>())?);
         }

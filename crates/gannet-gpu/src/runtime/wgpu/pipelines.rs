@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
 
-use super::pool::Pooled;
-use super::{Guarded, lock};
+use super::{Guarded, Pooled, lock};
 use crate::ir::Kernel;
 use crate::print::{self, wgsl};
 use crate::{Capabilities, Error, Launch, Result};

@@ -1,0 +1,108 @@
+//! Compiled kernels on disk. A file is used only if it is whole and holds the very source that is asked for.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{env, fs, io};
+
+/// A folder of files, each of which holds a key, its value, and a hash of both.
+pub(super) struct Cache(Option<PathBuf>);
+
+fn hash(bytes: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    hasher.finish()
+}
+
+fn head(key: &str) -> Vec<u8> {
+    format!("{}\n{key}", key.len()).into_bytes()
+}
+
+impl Cache {
+    /// The folder that `GANNET_CUDA_CACHE` names, none if that is empty, and else one among the user's caches.
+    pub(super) fn of_user() -> Self {
+        let path = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let caches =
+            || path("XDG_CACHE_HOME").or_else(|| path("LOCALAPPDATA")).or_else(|| Some(path("HOME")?.join(".cache")));
+        Self(match env::var_os("GANNET_CUDA_CACHE") {
+            Some(folder) => (!folder.is_empty()).then(|| folder.into()),
+            None => caches().map(|caches| caches.join("gannet").join("cuda")),
+        })
+    }
+
+    fn path(&self, key: &str) -> Option<PathBuf> {
+        Some(self.0.as_ref()?.join(format!("{:016x}.kernel", hash(key.as_bytes()))))
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<Vec<u8>> {
+        let file = fs::read(self.path(key)?).ok()?;
+        let (content, sum) = file.split_last_chunk()?;
+        content.strip_prefix(&head(key)[..]).filter(|_| hash(content) == u64::from_le_bytes(*sum)).map(Vec::from)
+    }
+
+    /// Saves `value` if it can. Readers see the old file or the new one, whoever else is writing.
+    pub(super) fn put(&self, key: &str, value: &[u8]) {
+        static WRITES: AtomicU64 = AtomicU64::new(0);
+        let (Some(folder), Some(path)) = (&self.0, self.path(key)) else { return };
+        let mut file = [&head(key), value].concat();
+        file.extend(hash(&file).to_le_bytes());
+        let draft = path.with_extension(format!("{}-{}", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
+        let write = || -> io::Result<()> {
+            fs::create_dir_all(folder)?;
+            fs::write(&draft, &file)?;
+            fs::rename(&draft, &path)
+        };
+        if write().is_err() {
+            let _ = fs::remove_file(&draft);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_or_foreign_file_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache(Some(folder.path().join("new")));
+        cache.put("key", b"value");
+        assert_eq!(cache.get("key").unwrap(), b"value");
+        let path = cache.path("key").unwrap();
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1;
+            for damaged in [&flipped[..], &whole[..at]] {
+                fs::write(&path, damaged).unwrap();
+                assert_eq!(cache.get("key"), None);
+            }
+        }
+        fs::write(cache.path("ke").unwrap(), &whole).unwrap();
+        assert_eq!(cache.get("ke"), None);
+        cache.put("key", b"again");
+        assert_eq!(cache.get("key").unwrap(), b"again");
+
+        let unwritable = Cache(Some(path));
+        unwritable.put("key", b"value");
+        assert_eq!(unwritable.get("key"), None);
+    }
+
+    #[test]
+    fn writers_at_once_leave_one_whole_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = &Cache(Some(folder.path().into()));
+        std::thread::scope(|scope| {
+            for writer in 1..5 {
+                scope.spawn(move || {
+                    for _ in 0..20 {
+                        cache.put("key", &vec![writer; 10_000 * usize::from(writer)]);
+                        let value = cache.get("key").unwrap();
+                        assert_eq!(value, vec![value[0]; 10_000 * usize::from(value[0])]);
+                    }
+                });
+            }
+        });
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}
