@@ -10,6 +10,7 @@ pub mod call;
 mod case;
 pub mod compare;
 pub mod evaluate;
+pub mod exports;
 pub mod ops;
 pub mod record;
 mod reference;

@@ -26,6 +26,10 @@ pub trait Tracer {
     fn give_up(&self);
     /// Notes that a backward pass is about to find the gradients of `inputs`.
     fn differentiating(&self, _inputs: &[&Tensor]) {}
+    /// Fails if the trace cannot hold the user's op of this name, which is about to be applied to traced tensors.
+    fn custom_op(&self, _name: &'static str) -> Result<()> {
+        Ok(())
+    }
 }
 
 thread_local! {

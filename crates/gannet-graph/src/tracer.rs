@@ -288,6 +288,10 @@ impl Tracer for Recorder {
         self.trace.borrow_mut().gave_up = true;
     }
 
+    fn custom_op(&self, name: &'static str) -> Result<()> {
+        self.outer.as_ref().map_or(Ok(()), |outer| outer.custom_op(name))
+    }
+
     fn differentiating(&self, inputs: &[&Tensor]) {
         self.outer.as_ref().inspect(|outer| outer.differentiating(&[]));
         let mut trace = self.trace.borrow_mut();

@@ -20,6 +20,7 @@ macro_rules! require {
 }
 
 mod call;
+mod export;
 mod host;
 mod interpreter;
 mod kind;
@@ -34,6 +35,7 @@ mod trainable;
 
 pub mod proto;
 
+pub use export::Export;
 pub use load::load_tensor;
 pub use model::{LoadOptions, Model};
 pub use port::{Dimension, Port};

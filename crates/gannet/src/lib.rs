@@ -66,7 +66,7 @@ pub mod graph {
 /// ONNX models: loading, running and fine-tuning them.
 #[cfg(feature = "onnx")]
 pub mod onnx {
-    pub use gannet_onnx::{Dimension, LoadOptions, Model, Port, Summary, Trainable, inspect, load_tensor};
+    pub use gannet_onnx::{Dimension, Export, LoadOptions, Model, Port, Summary, Trainable, inspect, load_tensor};
 }
 
 #[cfg(doctest)]

@@ -93,6 +93,9 @@ impl Custom {
     #[track_caller]
     fn apply(self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let (name, untracked) = (self.name(), inputs.iter().map(|input| input.detach()).collect::<Vec<_>>());
+        if inputs.iter().any(|input| crate::storage::symbol(input).is_some()) {
+            crate::trace::current().map_or(Ok(()), |tracer| tracer.custom_op(name))?;
+        }
         // This op answers for what it reads, even inside the derivative of another.
         let outputs = with_local(&FLOATS_READ, false, || self.0.forward(&refs(&untracked)))?;
         ensure!(

@@ -131,7 +131,7 @@ impl Draw {
     }
 
     /// A draw whose values lie within the limits even after a cast to `dtype`.
-    fn floats(name: &'static str, mut distribution: Continuous, shape: &[usize], dtype: Dtype) -> Result<Self> {
+    pub fn floats(name: &'static str, mut distribution: Continuous, shape: &[usize], dtype: Dtype) -> Result<Self> {
         ensure!(dtype.is_float(), Dtype, name, "{dtype} is not a float; use integers");
         let Continuous { scale, shift, limits: [low, high], .. } = distribution;
         let computed = if dtype == Dtype::F64 { dtype } else { Dtype::F32 };

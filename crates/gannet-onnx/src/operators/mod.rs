@@ -28,6 +28,7 @@ pub(crate) use norm::batch_norm_as_affine;
 use gannet_core::{Dtype, Result, Tensor};
 
 use crate::call::Call;
+use crate::export::domain as own;
 use crate::host;
 use crate::kind::Kind;
 use crate::program::Value;
@@ -38,31 +39,34 @@ pub(crate) const DEFAULT_DOMAIN: &str = "ai.onnx";
 pub(crate) type Table = &'static [(&'static str, Operator)];
 
 /// Each domain, with the newest of its opsets that is known and with its operators.
-const DOMAINS: &[(&str, i64, &[Table])] = &[(
-    DEFAULT_DOMAIN,
-    29,
-    &[
-        elementwise::OPERATORS,
-        shape::OPERATORS,
-        generate::OPERATORS,
-        index::OPERATORS,
-        reduce::OPERATORS,
-        linear::OPERATORS,
-        norm::OPERATORS,
-        conv::OPERATORS,
-        pool::OPERATORS,
-        attention::OPERATORS,
-        control::OPERATORS,
-        recurrent::OPERATORS,
-        resize::OPERATORS,
-        sample::OPERATORS,
-        detection::OPERATORS,
-        quantize::OPERATORS,
-        bits::OPERATORS,
-        signal::OPERATORS,
-        sequence::OPERATORS,
-    ],
-)];
+const DOMAINS: &[(&str, i64, &[Table])] = &[
+    (
+        DEFAULT_DOMAIN,
+        29,
+        &[
+            elementwise::OPERATORS,
+            shape::OPERATORS,
+            generate::OPERATORS,
+            index::OPERATORS,
+            reduce::OPERATORS,
+            linear::OPERATORS,
+            norm::OPERATORS,
+            conv::OPERATORS,
+            pool::OPERATORS,
+            attention::OPERATORS,
+            control::OPERATORS,
+            recurrent::OPERATORS,
+            resize::OPERATORS,
+            sample::OPERATORS,
+            detection::OPERATORS,
+            quantize::OPERATORS,
+            bits::OPERATORS,
+            signal::OPERATORS,
+            sequence::OPERATORS,
+        ],
+    ),
+    (own::NAME, own::VERSION, &[own::OPERATORS]),
+];
 
 /// How a node's outputs are computed, and how they get their element types.
 #[derive(Clone, Copy)]

@@ -2,7 +2,10 @@
 
 mod derivative;
 
-use gannet_kernels::math::Function::*;
+use std::sync::LazyLock;
+
+use gannet_kernels::map::{Builder, Opcode};
+use gannet_kernels::math::Function::{self, *};
 
 use super::elementwise::{Formula, Typing};
 use crate::{Dtype, Result, Tensor};
@@ -74,6 +77,22 @@ elementwise! {
     /// # Ok::<(), gannet_core::Error>(())
     /// ```
     Floats fn betainc(a, b, x) = a.call_with(Betainc, &[b, x]);
+}
+
+/// `function` of as many float tensors as it takes. It may be one that only derivatives use, and no method has.
+#[track_caller]
+pub fn call_function(function: Function, inputs: &[&Tensor]) -> Result<Tensor> {
+    static FORMULAS: LazyLock<Vec<Formula>> = LazyLock::new(|| {
+        let formula = |&function: &Function| {
+            let builder = Builder::default();
+            let arguments: Vec<_> = (0..function.arity()).map(|index| builder.input(index)).collect();
+            Formula::new(function.name(), builder.finish(&[builder.apply(Opcode::Math(function), &arguments)]))
+        };
+        Function::ALL.iter().map(formula).collect()
+    });
+    let (arity, given) = (function.arity(), inputs.len());
+    ensure!(given == arity, Shape, function.name(), "it takes {arity} tensors, not {given}");
+    FORMULAS[function as usize].checked(Typing::Floats, inputs, &[])
 }
 
 /// What [`Tensor::ldexp`] takes: an `i32`, or a reference to a tensor of integers.

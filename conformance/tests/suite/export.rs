@@ -1,0 +1,113 @@
+//! Every op survives being saved as ONNX and loaded again.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use conformance::array::{Array, FLOATS, WHOLES};
+use conformance::compare::{self, Tolerance, precision};
+use conformance::evaluate::{at, refs};
+use conformance::exports::{Subject, networks};
+use gannet::onnx::{LoadOptions, Model};
+use gannet::{Dtype, ErrorKind, Result, Tensor};
+
+use crate::point::{Check, for_small};
+
+pub fn same(found: &[Tensor], expected: &[Tensor], share: f64) -> Check {
+    if found.len() != expected.len() {
+        return Err(format!("there are {} outputs, not {}", found.len(), expected.len()).into());
+    }
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let (found, expected) = (Array::of(found)?, Array::of(expected)?);
+        let tolerance = if found.dtype.is_float() {
+            Tolerance::Scaled(share.max(precision(found.dtype)))
+        } else {
+            Tolerance::Exact
+        };
+        let outcome = compare::same_kind(&found, expected.dtype, &expected.shape)
+            .and_then(|()| compare::values(&found, expected.values.iter().copied().enumerate(), tolerance));
+        at(format_args!("output {index}"), outcome)?;
+    }
+    Ok(())
+}
+
+fn reloaded(subject: &Subject) -> Result<Model> {
+    Model::from_bytes(&subject.export().to_bytes()?, LoadOptions::default())
+}
+
+fn check(subject: &Subject, model: &Model, inputs: &[Tensor], share: f64) -> Check {
+    let shapes: Vec<_> = inputs.iter().map(Tensor::shape).collect();
+    let outcome = model
+        .call(&refs(inputs))
+        .map_err(Into::into)
+        .and_then(|found| same(&found, &(subject.function)(inputs)?, share));
+    Ok(at(format_args!("{} at {shapes:?}", subject.name), outcome)?)
+}
+
+#[test]
+fn every_op_and_its_gradient_round_trips_in_every_dtype() {
+    for_small(|point| {
+        let variants = FLOATS.map(|dtype| (dtype, true)).into_iter().chain(WHOLES.map(|dtype| (dtype, false)));
+        for (dtype, differentiates) in variants {
+            let subject = Subject::of_op(point.record, &point.sample, dtype, differentiates)?;
+            let (inputs, model) = (&subject.inputs[0], reloaded(&subject));
+            match (subject.function)(inputs) {
+                Err(_) if !dtype.is_float() => {}
+                // A shape that depends on values cannot be in a graph at all.
+                _ if point.record.data_dependent
+                    && model.as_ref().is_err_and(|error| error.kind() == ErrorKind::Graph) => {}
+                Ok(outputs) if outputs.is_empty() => {}
+                _ => check(&subject, &at(dtype, model)?, inputs, precision(dtype))?,
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_named_dimension_is_right_at_other_lengths_or_is_refused() {
+    let (tried, refused) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    for_small(|point| {
+        // Elementwise ops share their rules for shapes, so a few stand for all.
+        if point.record.is_elementwise && !["add", "where_cond", "betainc", "exp"].contains(&point.record.name) {
+            return Ok(());
+        }
+        for differentiates in [false, true] {
+            let subjects = Subject::of_op_at_any_length(point.record, &point.sample, differentiates)?;
+            for subject in subjects.iter().filter(|subject| subject.inputs.len() > 2 && !point.record.data_dependent) {
+                tried.fetch_add(1, Ordering::Relaxed);
+                let Ok(bytes) = subject.export().to_bytes() else {
+                    refused.fetch_add(1, Ordering::Relaxed);
+                    continue;
+                };
+                let model = Model::from_bytes(&bytes, LoadOptions::default())?;
+                let declared = subject.inputs[0].iter().map(Tensor::numel).sum();
+                // No trace near the declared length shows that an axis can vanish, or that the other one can end a diagonal.
+                let (input, axis, _) = subject.dimensions[0];
+                let is_special = |inputs: &[Tensor]| match point.record.name {
+                    "squeeze" => inputs[input].shape()[axis] == 1,
+                    "diagonal" => {
+                        differentiates || inputs[input].shape()[axis] < subject.inputs[0][input].shape()[axis]
+                    }
+                    _ => false,
+                };
+                for inputs in subject.inputs.iter().filter(|inputs| !is_special(inputs)) {
+                    // A table of constants ends somewhere beyond the declared length.
+                    let is_longer = inputs.iter().map(Tensor::numel).sum::<usize>() > declared;
+                    if !(is_longer && model.call(&refs(inputs)).is_err_and(|error| error.kind() == ErrorKind::Index)) {
+                        check(subject, &model, inputs, precision(Dtype::F32))?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    });
+    let (tried, refused) = (tried.into_inner(), refused.into_inner());
+    assert!(std::env::var_os("OP").is_some() || refused * 10 < tried, "{refused} of {tried} were refused");
+}
+
+#[test]
+fn whole_models_run_at_other_sizes() -> Check {
+    networks()?.iter().try_for_each(|subject| {
+        let model = at(&subject.name, reloaded(subject))?;
+        subject.inputs.iter().try_for_each(|inputs| check(subject, &model, inputs, 1e-5))
+    })
+}

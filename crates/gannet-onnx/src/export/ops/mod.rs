@@ -1,0 +1,139 @@
+//! Each op as ONNX nodes. One that has no rule here is written as its decomposition.
+
+mod elementwise;
+mod fused;
+mod image;
+mod shape;
+
+use gannet_core::ir::kernels::map::compute_type;
+use gannet_core::ir::kernels::random::{Continuous, Standard};
+use gannet_core::ir::kernels::reduce::Fold;
+use gannet_core::ir::kernels::scan::Rule;
+use gannet_core::ir::{Op, Spec};
+use gannet_core::ops::elementwise::Map;
+use gannet_core::ops::fused::{Attention, GatedScan, Norm, Softmax};
+use gannet_core::ops::*;
+use gannet_core::{Dtype, Result, Tensor};
+
+pub(super) use elementwise::program;
+
+use super::draft::{Value, int, text};
+use super::recorder::Recorder;
+use crate::proto::data_type;
+
+/// The outputs of `op` on `x`, the first of which is like `out`.
+pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], out: &Spec) -> Result<Vec<Value>> {
+    macro_rules! rules {
+        ($($pattern:pat = $type:ty $(, if $condition:expr)? => $outputs:expr;)*) => {$(
+            if let Some($pattern) = op.downcast::<$type>() $(&& $condition)? {
+                return Ok($outputs.into());
+            }
+        )*};
+    }
+    let along = |axis: usize| [int("axis", axis as i64)];
+    rules! {
+        map = Map => [elementwise::map(to, map, x, out)?];
+        view = View => [shape::view(to, view, &x[0])?];
+        whole = Assemble => [shape::assemble(to, whole, x)?];
+        _ = MatMul => [product(to, x, out.dtype)?];
+        reduction = Reduction => [reduce(to, reduction, &x[0], out.dtype)?];
+        extreme = Extreme, if !extreme.position => [reduce(to, &extreme.reduction, &x[0], out.dtype)?];
+        extreme = Extreme => [position(to, &extreme.reduction, &x[0])?];
+        sort = ArgSort => [order(to, sort, &x[0])?];
+        scan = Scan => [running(to, scan, x)?];
+        _ = GatedScan => [to.node("gannet.GatedScan", &to.values(x)?)];
+        select = IndexSelect => [to.node_with("Gather", &to.values(x)?, &along(select.axis))];
+        gather = Gather => [to.node_with("GatherElements", &to.values(x)?, &along(gather.axis))];
+        scatter = Scatter => [shape::scatter(to, scatter.axis, scatter.add, [&x[0], &x[1], &x[2]])?];
+        copy = IndexCopy => [shape::scatter_slices(to, copy.axis, false, [&x[0], &x[1], &x[2]])?];
+        add = IndexAdd => [shape::scatter_slices(to, add.axis, true, [&x[0], &x[1], &x[2]])?];
+        convolution = Convolution => image::convolution(to, convolution, x)?;
+        pool = MaxPool => image::max_pool(to, pool, x)?;
+        resample = Resample => [image::resample(to, resample, &x[0])?];
+        softmax = Softmax => [to.node_with(if softmax.logarithm { "LogSoftmax" } else { "Softmax" }, &to.values(x)?, &along(softmax.axis))];
+        // ONNX's layer norm takes its statistics in `f32`.
+        norm = Norm, if norm.params.centred && out.dtype == Dtype::F32 => [fused::layer_norm(to, norm, x)?];
+        norm = Norm, if !norm.params.centred => [fused::rms_norm(to, norm, x)?];
+        attention = Attention => fused::attention(to, attention, x)?;
+        dropout = Dropout => [to.node("gannet.Dropout", &[to.value(&x[0])?, to.value(&x[1])?, to.number(dropout.p, Dtype::F64)])];
+        draw = Draw => [random(to, draw, x)?];
+    }
+    if op.destination().is_some() {
+        return to.values(x);
+    }
+    if op.name() == "global_norm" {
+        let add_squares = |total: Tensor, x: &Tensor| total.add(&x.cast(out.dtype)?.square()?.sum(None, false)?);
+        return to.values([&x.iter().try_fold(Tensor::zeros(&[], out.dtype)?, add_squares)?.sqrt()?]);
+    }
+    let missing = || fault!(Unsupported, "{} has no form in ONNX", op.name());
+    to.values(&op.decompose(&x.iter().collect::<Vec<_>>()).ok_or_else(missing)??)
+}
+
+fn product(to: &Recorder, x: &[Tensor], dtype: Dtype) -> Result<Value> {
+    let product = to.node("MatMul", &[to.value_as(&x[0], dtype)?, to.value_as(&x[1], dtype)?]);
+    x.get(2).map_or(Ok(product), |bias| Ok(to.node("Add", &[product, to.value_as(bias, dtype)?])))
+}
+
+fn reduce(to: &Recorder, &Reduction { fold, axes, keepdims }: &Reduction, x: &Tensor, dtype: Dtype) -> Result<Value> {
+    let axes: Vec<_> = (0..x.rank()).filter(|axis| axes >> axis & 1 == 1).collect();
+    if axes.is_empty() {
+        return to.value_as(x, dtype);
+    }
+    let op = match fold {
+        Fold::Sum => "ReduceSum",
+        Fold::Product => "ReduceProd",
+        Fold::Max => "ReduceMax",
+        Fold::Min => "ReduceMin",
+    };
+    // Not every reduction takes the narrow types.
+    let wide = if dtype == Dtype::Bool { dtype } else { compute_type([dtype]) };
+    let reduced = to.node_with(op, &[to.value_as(x, wide)?, to.sizes(&axes)], &[int("keepdims", keepdims.into())]);
+    Ok(to.cast(reduced, dtype))
+}
+
+fn position(to: &Recorder, &Reduction { fold, axes, keepdims }: &Reduction, x: &Tensor) -> Result<Value> {
+    let attributes = [int("axis", axes.trailing_zeros().into()), int("keepdims", keepdims.into())];
+    Ok(to.typed(if fold == Fold::Max { "ArgMax" } else { "ArgMin" }, &[to.value(x)?], &attributes, Dtype::I64))
+}
+
+fn order(to: &Recorder, sort: &ArgSort, x: &Tensor) -> Result<Value> {
+    let attributes = [int("axis", sort.axis as i64), int("largest", sort.descending.into())];
+    to.node_with("TopK", &[to.value(x)?, to.sizes(&[sort.count])], &attributes);
+    Ok(to.second(Dtype::I64))
+}
+
+fn running(to: &Recorder, &Scan { rule, axis, reverse }: &Scan, x: &[Tensor]) -> Result<Value> {
+    let op = match rule {
+        Rule::Sum => {
+            let inputs = [to.value(&x[0])?, to.number(axis as f64, Dtype::I64)];
+            return Ok(to.node_with("CumSum", &inputs, &[int("reverse", reverse.into())]));
+        }
+        Rule::Product => "gannet.CumProd",
+        Rule::LogSumExp => "gannet.LogCumSumExp",
+        Rule::Linear => "gannet.LinearScan",
+    };
+    // These run forward along the first axis.
+    let (axis, flipped) = (axis as isize, if reverse { &[0][..] } else { &[] });
+    let turned = x.iter().map(|x| x.swap_axes(0, axis)?.flip(flipped)).collect::<Result<Vec<_>>>()?;
+    let states = to.tensor(to.node(op, &to.values(&turned)?), turned[0].shape())?;
+    to.value(&states.flip(flipped)?.swap_axes(0, axis)?)
+}
+
+fn random(to: &Recorder, draw: &Draw, x: &[Tensor]) -> Result<Value> {
+    let (state, shape) = (to.value(&x[0])?, to.sizes(&draw.shape));
+    Ok(match draw.distribution {
+        Distribution::Categorical => to.node("gannet.RandomCategorical", &[state, to.value(&x[1])?]),
+        Distribution::Permutation => to.node("gannet.RandomPermutation", &[state, shape]),
+        Distribution::Integers(low, high) => to.node("gannet.RandomIntegers", &[state, shape, to.ints(&[low, high])]),
+        Distribution::Continuous(Continuous { standard, scale, shift, limits: [least, most] }) => {
+            let (name, low, high) = match standard {
+                Standard::Uniform => ("uniform", 0.0, 1.0),
+                Standard::Normal => ("normal", f64::NEG_INFINITY, f64::INFINITY),
+                Standard::Truncated(low, high) => ("truncated_normal", low, high),
+            };
+            let settings = [low, high, scale, shift, least, most].map(|setting| to.number(setting, Dtype::F64));
+            let attributes = [text("distribution", name), int("dtype", data_type::of(draw.dtype).into())];
+            to.typed("gannet.RandomFloats", &[&[state, shape][..], &settings].concat(), &attributes, draw.dtype)
+        }
+    })
+}
