@@ -3,6 +3,7 @@
 mod decode;
 mod kernels;
 mod neighbours;
+mod onnx;
 mod scaling;
 mod timing;
 mod training;
@@ -12,12 +13,13 @@ use std::process::ExitCode;
 use gannet::{Result, Tensor, compile, profile};
 
 const USAGE: &str = "usage: gannet-bench [--quick] [--profile] [WORKLOAD...]
-       gannet-bench --scaling | --neighbours
+       gannet-bench --scaling | --neighbours | --serving
 Prints a JSON line per result; with no names, for every workload.
   --quick       time for a tenth as long
   --profile     also print each workload's time per op, on standard error
   --scaling     print how time and memory grow with the size of graphs, batches and sequences
-  --neighbours  print the speed of the main kernels at round sizes and at those beside them";
+  --neighbours  print the speed of the main kernels at round sizes and at those beside them
+  --serving     print the memory of an ONNX model over 10,000 calls of varying length";
 
 type Function = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 
@@ -68,12 +70,15 @@ fn run(&(name, build): &Entry, options: Options) -> Result<()> {
 fn main() -> ExitCode {
     let (flags, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
     let has = |flag: &str| flags.iter().any(|given| given == flag);
-    if !flags.iter().all(|flag| ["--quick", "--profile", "--scaling", "--neighbours"].contains(&flag.as_str())) {
+    if !flags
+        .iter()
+        .all(|flag| ["--quick", "--profile", "--scaling", "--neighbours", "--serving"].contains(&flag.as_str()))
+    {
         eprintln!("{USAGE}");
         return ExitCode::from(if has("--help") || has("-h") { 0 } else { 2 });
     }
     let options = Options { quick: has("--quick"), profile: has("--profile") };
-    let workloads = [kernels::WORKLOADS, training::WORKLOADS, decode::WORKLOADS].concat();
+    let workloads = [kernels::WORKLOADS, training::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS].concat();
     for name in names.iter().filter(|&name| workloads.iter().all(|entry| entry.0 != name)) {
         eprintln!("gannet-bench: skipping {name}, which it does not have");
     }
@@ -81,6 +86,7 @@ fn main() -> ExitCode {
     let outcome = match (has("--scaling"), has("--neighbours")) {
         (true, _) => scaling::report(),
         (_, true) => neighbours::report(),
+        _ if has("--serving") => onnx::report_memory(),
         _ => chosen.try_for_each(|entry| run(entry, options)),
     };
     match outcome {

@@ -5,8 +5,16 @@ use gannet_core::{Dtype, Element, Result, Tensor};
 
 use crate::INTERNAL;
 
+/// Fails if a value of a model is too large. Memory bounds most tensors, but not a view that repeats one element.
+pub(crate) fn check_size(shape: &[usize]) -> Result<()> {
+    let elements = shape.iter().fold(1u64, |count, &len| count.saturating_mul(len as u64));
+    require!(elements <= 1 << 32, OutOfMemory, "a tensor of {shape:?} would have over 2^32 elements");
+    Ok(())
+}
+
 /// A tensor of `shape` whose bytes `fill` writes.
 pub(crate) fn filled(shape: &[usize], dtype: Dtype, fill: impl FnOnce(&mut [u8])) -> Result<Tensor> {
+    check_size(shape)?;
     let mut tensor = ir::allocate(INTERNAL, &Spec::packed(INTERNAL, shape, dtype)?)?;
     fill(ir::array_mut(INTERNAL, &mut tensor)?.into_bytes());
     Ok(tensor)

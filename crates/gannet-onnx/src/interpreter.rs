@@ -6,7 +6,7 @@ use gannet_core::{Device, Generator, Result, ir};
 
 use crate::call::Call;
 use crate::program::{Graph, Node, Slot, Value};
-use crate::{INTERNAL, within};
+use crate::{INTERNAL, host, within};
 
 /// A trace unrolls loops. Past this many iterations the model runs unplanned, as planning would take longer than it saves.
 const MOST_UNROLLED: u64 = 4096;
@@ -61,6 +61,10 @@ impl<'a> Interpreter<'a> {
     pub(crate) fn node(&self, node: &Node) -> Result<Vec<Value>> {
         let values = node.inputs.iter().map(|slot| slot.map_or(Value::Nothing, |slot| self.get(slot))).collect();
         let outputs = node.operator.run(&Call { node, values, interpreter: self });
+        let outputs = outputs.and_then(|outputs| {
+            let mut tensors = outputs.iter().filter(|value| matches!(value, Value::Tensor(..)));
+            tensors.try_for_each(|value| host::check_size(value.tensor()?.shape())).map(|()| outputs)
+        });
         let outputs = outputs.map_err(|error| within(INTERNAL, node, &error))?;
         let complete = node.outputs.iter().skip(outputs.len()).all(Option::is_none);
         require!(complete, Format, "{node}: it has {} outputs, not {}", outputs.len(), node.outputs.len());

@@ -24,11 +24,14 @@ pub struct LoadOptions {
     pub max_iterations: u64,
     /// The seed of operators that draw random numbers. It is 0 by default.
     pub seed: u64,
+    /// Whether the inputs' axes that have one name must have one length, as they must by default. Some exported
+    /// models give one name to axes that differ.
+    pub check_names: bool,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { max_iterations: 1_000_000, seed: 0 }
+        Self { max_iterations: 1_000_000, seed: 0, check_names: true }
     }
 }
 
@@ -44,6 +47,12 @@ impl LoadOptions {
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
+
+    /// Sets [`check_names`](Self#structfield.check_names).
+    #[must_use]
+    pub fn check_names(self, check_names: bool) -> Self {
+        Self { check_names, ..self }
+    }
 }
 
 /// A program with all that it needs to run.
@@ -56,7 +65,12 @@ pub(crate) struct Function {
 }
 
 impl Function {
-    pub(crate) fn new(program: Program, variables: Vec<(Slot, Var)>, options: LoadOptions) -> Self {
+    pub(crate) fn new(mut program: Program, variables: Vec<(Slot, Var)>, options: LoadOptions) -> Self {
+        for dimension in program.inputs.iter_mut().flat_map(|port| port.shape.iter_mut().flatten()) {
+            if !options.check_names && matches!(dimension, Dimension::Named(_)) {
+                *dimension = Dimension::Free;
+            }
+        }
         Self { program, variables, generator: Generator::new(options.seed), max_iterations: options.max_iterations }
     }
 
@@ -198,27 +212,31 @@ impl Model {
     }
 
     /// The model as a graph with its inputs and outputs, in their order. Dimensions that are not fixed stay open, and
-    /// are declared with the length that `lengths` gives for their name, or else 1.
+    /// are declared with the length that `lengths` gives for their name, or else 1. One that has no name is called
+    /// after its input and axis, as in `image:2`.
     pub fn to_graph(&self, lengths: &[(&str, usize)]) -> Result<Graph> {
-        let (mut graph, mut inputs) = (Graph::new(), Vec::new());
-        let length = |dimension: &Dimension| match dimension {
-            Dimension::Fixed(len) => *len,
-            Dimension::Named(name) => lengths.iter().find(|entry| entry.0 == name).map_or(1, |entry| entry.1),
-            Dimension::Free => 1,
-        };
+        let (op, mut graph, mut inputs, mut unused) = ("Model::to_graph", Graph::new(), Vec::new(), lengths.to_vec());
         for port in self.inputs() {
-            let undeclared = || error!(Shape, "Model::to_graph", "input {:?} declares no shape; use add_to", port.name);
-            let shape = port.shape.as_ref().ok_or_else(undeclared)?;
-            let input = graph.typed_input(shape.iter().map(length).collect(), port.kind()?.dtype());
-            for (axis, dimension) in shape.iter().enumerate() {
-                match dimension {
-                    Dimension::Fixed(_) => {}
-                    Dimension::Named(name) => graph.name_dimension(input, axis, name)?,
-                    Dimension::Free => graph.name_dimension(input, axis, &format!("{}:{axis}", port.name))?,
-                }
+            let undeclared = || error!(Shape, op, "input {:?} declares no shape; use add_to", port.name);
+            let (mut shape, mut names) = (Vec::new(), Vec::new());
+            for (axis, dimension) in port.shape.as_ref().ok_or_else(undeclared)?.iter().enumerate() {
+                let name = match dimension {
+                    Dimension::Fixed(len) => {
+                        shape.push(*len);
+                        continue;
+                    }
+                    Dimension::Named(name) => name.clone(),
+                    Dimension::Free => format!("{}:{axis}", port.name),
+                };
+                shape.push(lengths.iter().find(|entry| entry.0 == name).map_or(1, |entry| entry.1));
+                unused.retain(|entry| entry.0 != name);
+                names.push((axis, name));
             }
+            let input = graph.typed_input(shape, port.kind()?.dtype());
+            names.iter().try_for_each(|(axis, name)| graph.name_dimension(input, *axis, name))?;
             inputs.push(input);
         }
+        ensure!(unused.is_empty(), Shape, op, "no input has a dimension named {:?}", unused[0].0);
         self.add_to(&mut graph, &inputs)?.into_iter().try_for_each(|output| graph.set_output_node(output))?;
         Ok(graph)
     }

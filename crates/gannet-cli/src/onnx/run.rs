@@ -32,12 +32,15 @@ pub struct Arguments {
     /// The most iterations that the model's loops may take together
     #[arg(long, value_name = "N", default_value_t = LoadOptions::default().max_iterations)]
     max_iterations: u64,
+    /// Let the inputs' axes differ in length even if the model gives them one name
+    #[arg(long)]
+    ignore_names: bool,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let device = arguments.device.open()?;
-    let model = Model::load_with(&arguments.model, LoadOptions::default().max_iterations(arguments.max_iterations))?;
-    let model = model.to(device)?;
+    let options = LoadOptions::default().max_iterations(arguments.max_iterations).check_names(!arguments.ignore_names);
+    let model = Model::load_with(&arguments.model, options)?.to(device)?;
     let inputs = arguments.input.iter().map(|input| read_input(&model, input)).collect::<Result<Vec<_>>>()?;
     let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (*name, tensor)).collect();
     if let Some(folder) = &arguments.output {

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "mpi")]
 mod cluster;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod pretrained;
 mod train;
 

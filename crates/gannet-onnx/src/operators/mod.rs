@@ -24,6 +24,7 @@ mod window;
 pub(crate) mod fused;
 
 pub(crate) use norm::batch_norm_as_affine;
+pub(crate) use quantize::centred;
 
 use gannet_core::{Dtype, Result, Tensor};
 

@@ -2,7 +2,7 @@
 
 use gannet_core::ir::kernels::window::{self as kernel, Sampling};
 use gannet_core::ops::{MaxPool, PoolRole, Resample};
-use gannet_core::{Dtype, Result, Tensor, ir};
+use gannet_core::{Result, Tensor, ir};
 
 use super::Operator::{Moves, Plain, Values};
 use super::index::take_slices;
@@ -118,8 +118,12 @@ fn average_pool(call: &Call) -> Result<Tensor> {
         return pooled;
     }
     let pooled = slides.iter().enumerate().try_fold(widened(&x)?, |x, (axis, slide)| {
-        let (low, high) =
-            if counts_padding { (-(slide.before as i64), slide.len + slide.after) } else { (0, slide.len) };
+        let (low, high) = match counts_padding {
+            // Here the standard's tests also count the cells that `ceil_mode` adds. PyTorch has no dilation.
+            true if slide.dilation > 1 => (-(slide.before as i64), slide.count * slide.stride + slide.span()),
+            true => (-(slide.before as i64), slide.len + slide.after),
+            false => (0, slide.len),
+        };
         let counts = host::table(&[slide.count], |window| slide.taps_within(window, low, high as i64).len() as f64)?;
         window_sums(&x, axis + 2, slide)?.div(&along(&host::like(&counts, &x)?, axis + 2, x.rank())?)
     });
@@ -139,9 +143,7 @@ fn max_unpool(call: &Call) -> Result<Tensor> {
     let slides = declared(call, &x.shape()[2..], &kernel_shape(call, x.rank() - 2)?)?;
     let unpooled = |s: &Slide| (s.len.saturating_sub(1) * s.stride + s.taps).saturating_sub(s.before + s.after);
     let shape: Vec<_> = x.shape()[..2].iter().copied().chain(slides.iter().map(unpooled)).collect();
-    let places = call.tensor(1)?.cast(Dtype::I64)?.flatten()?;
-    let y = reshaped(&repeated(0.0, &[product(&shape)], &x)?.index_copy(0, &places, &x.flatten()?)?, &shape)?;
-    let wanted = call.read_optional(2)?.map_or(Ok(shape.clone()), |wanted| lengths(&wanted))?;
-    require!(wanted.len() == shape.len(), Shape, "the output shape {wanted:?} does not fit {:?}", x.shape());
-    (0..shape.len()).try_fold(y, |y, axis| padded_with(&y, axis, [0, wanted[axis] as i64 - shape[axis] as i64], 0.0))
+    let shape = call.read_optional(2)?.map_or(Ok(shape), |shape| lengths(&shape))?;
+    let zeros = repeated(0.0, &[product(&shape)], &x)?;
+    reshaped(&zeros.index_copy(0, &call.tensor(1)?.flatten()?, &x.flatten()?)?, &shape)
 }

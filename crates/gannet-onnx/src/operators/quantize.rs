@@ -80,7 +80,7 @@ fn per_row(call: &Call, index: usize) -> Result<Option<Tensor>> {
 }
 
 /// `x - zero` as `dtype`.
-fn centred(x: &Tensor, zero: Option<Tensor>, dtype: Dtype) -> Result<Tensor> {
+pub(crate) fn centred(x: &Tensor, zero: Option<Tensor>, dtype: Dtype) -> Result<Tensor> {
     let zero = zero.map(|zero| if zero.numel() == 1 { zero.reshape(&[]) } else { Ok(zero) }).transpose()?;
     zero.map_or_else(|| x.cast(dtype), |zero| x.cast(dtype)?.sub(&zero.cast(dtype)?))
 }

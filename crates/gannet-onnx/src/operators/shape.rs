@@ -142,6 +142,10 @@ fn slice(call: &Call) -> Result<Tensor> {
 
 /// `x` with `before` and `after` more elements on `axis`, or fewer where they are negative.
 fn padded(x: &Tensor, axis: usize, [before, after]: [i64; 2], mode: &str, fill: &Tensor) -> Result<Tensor> {
+    // A cut that is longer than the axis goes on into the padding of the other end.
+    let [lost_before, lost_after] = [after, before].map(|other| other.saturating_add(x.shape()[axis] as i64).min(0));
+    let [before, after] =
+        [(before - lost_after).saturating_add(lost_before), (after - lost_before).saturating_add(lost_after)];
     let [cut_before, cut_after] = [before, after].map(|width| width.min(0).unsigned_abs() as usize);
     let len = x.shape()[axis].checked_sub(cut_before.saturating_add(cut_after));
     let len = len.ok_or_else(|| fault!(Shape, "pads of {before} and {after} cut too much from {:?}", x.shape()))?;

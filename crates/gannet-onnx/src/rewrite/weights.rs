@@ -6,7 +6,7 @@ use gannet_core::ir::kernels::Layout;
 use gannet_core::ir::kernels::conv::WEIGHT_ORDER;
 use gannet_core::{Dtype, Result, Tensor};
 
-use crate::operators::{along, batch_norm_as_affine};
+use crate::operators::{along, batch_norm_as_affine, centred};
 use crate::program::{Graph, Node, Slot, Value};
 
 struct Weights<'a> {
@@ -36,7 +36,9 @@ impl Weights<'_> {
             }
             kept.push(node);
         }
-        kept.iter().for_each(|node| _ = self.store_for_kernel(node));
+        for node in &mut kept {
+            self.store_for_kernel(node).or_else(|| self.centre_quantized(node));
+        }
         graph.nodes = kept;
     }
 
@@ -68,6 +70,22 @@ impl Weights<'_> {
         self.constants.push(Some(bias.into()));
         self.uses.push(1);
         convolution.outputs = vec![Some(output)];
+        Some(())
+    }
+
+    /// Stores the weight of a quantised product as its operator computes with it: in floats, less its zero point.
+    fn centre_quantized(&mut self, node: &mut Node) -> Option<()> {
+        let (index, zero_index) = match &*node.op {
+            "MatMulInteger" => (1, 3),
+            "QLinearMatMul" => (3, 5),
+            _ => return None,
+        };
+        let (slot, weight) = (node.input(index).filter(|&slot| self.uses[slot] == 1)?, self.constant(node, index)?);
+        let zero = if node.input(zero_index).is_some() { Some(self.constant(node, zero_index)?) } else { None };
+        let fits = |zero: &Tensor| zero.broadcast_to(weight.shape()).is_ok();
+        self.constants[slot] =
+            Some(centred(&weight, zero.as_ref().is_none_or(fits).then_some(zero)?, Dtype::F32).ok()?.into());
+        node.inputs.get_mut(zero_index).map(Option::take);
         Some(())
     }
 

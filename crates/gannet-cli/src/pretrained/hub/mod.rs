@@ -64,6 +64,12 @@ pub fn tokenizer(folder: &Path) -> Result<tokenizers::Tokenizer> {
     read().with_context(|| path.display().to_string())
 }
 
+/// The path of `file` of the Hugging Face model `name`, if the cache has it.
+pub fn cached_file(name: &str, file: &str) -> Option<PathBuf> {
+    let path = Repository::new(name).ok()?.latest_snapshot().join(file);
+    (is_name(name) && is_plain(file) && path.is_file()).then_some(path)
+}
+
 /// Whether `model` has the form of a Hugging Face name.
 pub fn is_name(model: &str) -> bool {
     let (name, revision) = split(model);
@@ -121,9 +127,13 @@ impl<'a> Repository<'a> {
         self.folder.join("snapshots").join(commit)
     }
 
+    /// The snapshot that the revision last named.
+    fn latest_snapshot(&self) -> PathBuf {
+        self.snapshot(std::fs::read_to_string(self.reference()).unwrap_or_else(|_| self.revision.into()).trim())
+    }
+
     fn cached(&self, further: &[&str]) -> Option<PathBuf> {
-        let commit = std::fs::read_to_string(self.reference()).unwrap_or_else(|_| self.revision.into());
-        let snapshot = self.snapshot(commit.trim());
+        let snapshot = self.latest_snapshot();
         gather(&snapshot, further, &mut |file| Ok(snapshot.join(file).is_file())).is_ok().then_some(snapshot)
     }
 }

@@ -1,0 +1,55 @@
+//! Running ONNX models: the files that `peers/onnxruntime_peer.py --files` fetches and names.
+
+use std::path::PathBuf;
+
+use gannet::onnx::Model;
+use gannet::{Dtype, Error, ErrorKind, Generator, Result, Tensor};
+use gannet_cli::hub;
+
+use crate::{Entry, Workload};
+
+pub const WORKLOADS: &[Entry] = &[("onnx_minilm", minilm), ("onnx_resnet18", resnet18)];
+
+const HINT: &str = "`python bench/peers/onnxruntime_peer.py --files` fetches the models";
+
+fn load(path: Option<PathBuf>) -> Result<Model> {
+    let absent = || Error::new(ErrorKind::Io, "onnx", format!("a model is missing; {HINT}"));
+    Model::load(path.filter(|path| path.exists()).ok_or_else(absent)?)
+}
+
+fn load_minilm() -> Result<Model> {
+    load(hub::cached_file("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+}
+
+fn sentences(batch: usize, length: usize) -> Result<Vec<Tensor>> {
+    let ids = Generator::new(0).integers(&[batch, length], 1000, 20000)?;
+    Ok(vec![ids.clone(), ids.ones_like()?, ids.zeros_like()?])
+}
+
+fn running(model: Model, inputs: Vec<Tensor>) -> Workload {
+    Workload::Step("gannet", Box::new(move || model.call(&inputs.iter().collect::<Vec<_>>()).map(drop)))
+}
+
+fn minilm() -> Result<Workload> {
+    Ok(running(load_minilm()?, sentences(8, 128)?))
+}
+
+fn resnet18() -> Result<Workload> {
+    let model = load(std::env::home_dir().map(|home| home.join(".cache/gannet-bench/resnet18.onnx")))?;
+    Ok(running(model, vec![Generator::new(0).normal(&[1, 3, 224, 224], 0.0, 1.0, Dtype::F32)?]))
+}
+
+/// Prints the resident memory while MiniLM serves 10,000 sentences of 1 to 64 tokens.
+pub fn report_memory() -> Result<()> {
+    let (model, lengths) = (load_minilm()?, Generator::new(1).integers(&[10_000], 1, 65)?.to_vec_i64()?);
+    println!("| calls | resident memory |\n|---|---|");
+    for (call, length) in (1..).zip(lengths) {
+        model.call(&sentences(1, length as usize)?.iter().collect::<Vec<_>>())?;
+        if call == 100 || call % 1000 == 0 {
+            let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+            let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+            println!("| {call} | {} |", resident.unwrap_or("known only on Linux").trim());
+        }
+    }
+    Ok(())
+}
