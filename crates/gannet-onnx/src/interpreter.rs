@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use gannet_core::{Device, Generator, Result, ir};
+use gannet_core::{Device, Generator, Result, Tensor, ir, with_default_device};
 
 use crate::call::Call;
 use crate::program::{Graph, Node, Slot, Value};
@@ -14,9 +14,9 @@ const MOST_UNROLLED: u64 = 4096;
 pub(crate) struct Interpreter<'a> {
     constants: &'a [Option<Value>],
     values: RefCell<Vec<Option<Value>>>,
-    pub(crate) generator: &'a Generator,
+    generator: &'a Generator,
     /// Where the model's inputs are.
-    pub(crate) device: Device,
+    device: Device,
     iterations: Cell<u64>,
     most_iterations: u64,
 }
@@ -69,6 +69,12 @@ impl<'a> Interpreter<'a> {
         let complete = node.outputs.iter().skip(outputs.len()).all(Option::is_none);
         require!(complete, Format, "{node}: it has {} outputs, not {}", outputs.len(), node.outputs.len());
         Ok(outputs)
+    }
+
+    /// What `draw` gets from the model's generator, on the device of its inputs.
+    pub(crate) fn draw(&self, draw: impl FnOnce(&Generator) -> Result<Tensor>) -> Result<Tensor> {
+        with_default_device(ir::inspect_var(self.generator.state(), Tensor::device), || draw(self.generator))?
+            .to(self.device)
     }
 
     /// Counts iterations of a loop that are about to run.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use gannet_core::{Device, Error, Generator, Result, Tensor, Var, default_device, ensure, error};
+use gannet_core::{Device, Error, Generator, Result, Tensor, Var, default_device, ensure, error, ir};
 use gannet_graph::{Compiled, Graph, NodeId, Plan, compile};
 
 use crate::interpreter::Interpreter;
@@ -60,7 +60,7 @@ impl LoadOptions {
 pub(crate) struct Function {
     pub(crate) program: Program,
     pub(crate) variables: Vec<(Slot, Var)>,
-    pub(crate) generator: Generator,
+    generator: Generator,
     max_iterations: u64,
 }
 
@@ -74,8 +74,11 @@ impl Function {
         Self { program, variables, generator: Generator::new(options.seed), max_iterations: options.max_iterations }
     }
 
-    /// The same function with its larger constants on `device`.
+    /// The same function with its generator and its larger constants on `device`.
     pub(crate) fn to(mut self, device: Device) -> Result<Self> {
+        let state = ir::stored_untracked(self.generator.state()).to(device)?;
+        self.generator = Generator::new(0);
+        self.generator.state().replace(&state)?;
         for constant in &mut self.program.constants {
             if let Some(Value::Tensor(tensor, _)) = constant
                 && tensor.numel() > LONGEST_ON_HOST

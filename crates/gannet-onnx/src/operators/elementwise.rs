@@ -3,6 +3,7 @@
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::Operator::{Computes, Moves, Plain, Several, Values};
+use super::generate::trials;
 use super::{Table, repeated, widened};
 use crate::call::Call;
 use crate::host::{self, number};
@@ -249,7 +250,8 @@ fn dropout(call: &Call) -> Result<Vec<Tensor>> {
         let kept = repeated(1.0, x.shape(), &x)?;
         return Ok(vec![x, if call.opset < 10 || !call.wants(1) { kept } else { kept.cast(Dtype::Bool)? }]);
     }
-    let noise = call.interpreter.generator.uniform(x.shape(), 0.0, 1.0, Dtype::F32)?.to(x.device())?;
-    let kept = noise.ge(&number(ratio, &noise)?)?;
+    let chance = host::scalar(1.0 - ratio as f32)?.to(x.device())?;
+    let kept = trials(call, &chance.broadcast_to(x.shape())?)?;
+    let x = x.to(kept.device())?;
     Ok(vec![kept.where_cond(&x.div_scalar(1.0 - ratio)?, &number(0.0, &x)?)?, kept])
 }

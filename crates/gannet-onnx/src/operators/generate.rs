@@ -1,6 +1,6 @@
 //! Constants, ranges and random numbers.
 
-use gannet_core::{Dtype, Result, Tensor};
+use gannet_core::{Dtype, Result, Tensor, default_device};
 
 use super::Operator::{Computes, Plain, Values};
 use super::{Table, dims, lengths, widened};
@@ -18,7 +18,7 @@ pub(super) const OPERATORS: Table = &[
     ("RandomNormalLike", Plain(random)),
     ("RandomUniform", Plain(random)),
     ("RandomUniformLike", Plain(random)),
-    ("Bernoulli", Values(bernoulli)),
+    ("Bernoulli", Values(|call| typed(call, &trials(call, &call.tensor(0)?)?))),
     ("Multinomial", Plain(multinomial)),
 ];
 
@@ -78,24 +78,24 @@ fn random(call: &Call) -> Result<Tensor> {
         true => (call.value(0)?.tensor()?.shape().to_vec(), call.kind_at(0)?.dtype()),
         false => (lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?, Dtype::F32),
     };
-    let (generator, dtype) = (call.interpreter.generator, call.kind("dtype")?.map_or(dtype, Kind::dtype));
-    let drawn = match call.op.contains("Normal") {
-        true => generator.normal(&shape, call.float("mean", 0.0)?, call.float("scale", 1.0)?, dtype)?,
-        false => generator.uniform(&shape, call.float("low", 0.0)?, call.float("high", 1.0)?, dtype)?,
-    };
-    drawn.to(call.interpreter.device)
+    let dtype = call.kind("dtype")?.map_or(dtype, Kind::dtype);
+    call.interpreter.draw(|generator| match call.op.contains("Normal") {
+        true => generator.normal(&shape, call.float("mean", 0.0)?, call.float("scale", 1.0)?, dtype),
+        false => generator.uniform(&shape, call.float("low", 0.0)?, call.float("high", 1.0)?, dtype),
+    })
 }
 
-fn bernoulli(call: &Call) -> Result<Vec<Value>> {
-    let chances = widened(&call.tensor(0)?)?;
-    let noise = call.interpreter.generator.uniform(chances.shape(), 0.0, 1.0, chances.dtype())?;
-    typed(call, &noise.to(chances.device())?.lt(&chances)?)
+/// Whether each of `chances` comes true.
+pub(super) fn trials(call: &Call, chances: &Tensor) -> Result<Tensor> {
+    let noise = call.interpreter.draw(|generator| generator.uniform(chances.shape(), 0.0, 1.0, Dtype::F32))?;
+    noise.lt(&host::like(chances, &noise)?)
 }
 
 fn multinomial(call: &Call) -> Result<Tensor> {
     let (logits, samples) = (widened(&call.tensor(0)?)?, call.count("sample_size", Some(1))?);
     let [batch, classes] = dims(&logits)?;
-    let drawn =
-        call.interpreter.generator.categorical(&logits.unsqueeze(1)?.broadcast_to(&[batch, samples, classes])?)?;
+    let drawn = call.interpreter.draw(|generator| {
+        generator.categorical(&logits.to(default_device())?.unsqueeze(1)?.broadcast_to(&[batch, samples, classes])?)
+    })?;
     drawn.cast(call.kind("dtype")?.map_or(Dtype::I32, Kind::dtype))
 }

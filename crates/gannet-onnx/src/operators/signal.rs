@@ -29,10 +29,12 @@ const LONGEST_DIRECT: usize = 64;
 /// The real and imaginary parts of `e^(-2πi · row · column / len)`.
 fn roots(shape: [usize; 2], len: usize, like: &Tensor) -> Result<[Tensor; 2]> {
     let angle = |place: usize| -TAU * ((place / shape[1]) * (place % shape[1]) % len) as f64 / len as f64;
-    Ok([
-        host::like(&host::table(&shape, |place| angle(place).cos())?, like)?,
-        host::like(&host::table(&shape, |place| angle(place).sin())?, like)?,
-    ])
+    // Exact zeros keep the bins of a real signal that must be real from getting a phase of either sign.
+    let part = |function: fn(f64) -> f64| {
+        let exact = |place| Some(function(angle(place))).filter(|value| value.abs() > 1e-15).unwrap_or(0.0);
+        host::like(&host::table(&shape, exact)?, like)
+    };
+    Ok([part(f64::cos)?, part(f64::sin)?])
 }
 
 /// A complex product from the real one.
