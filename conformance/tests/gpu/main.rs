@@ -8,6 +8,10 @@
 mod support;
 
 mod elementwise;
+mod indexing;
+mod random;
 mod records;
+mod rows;
 mod tensors;
 mod training;
+mod windows;

@@ -3,12 +3,14 @@
 //! Indices are `I64` or `I32`. One out of range is an `Index` error; negative ones count from the end, except where
 //! they stand for classes or tokens.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::{apply, kernel_error};
 use crate::autograd::{Backward, Grad, Grads};
 use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Dtype, Result, Tensor, axis, storage, trace, with_default_device};
+use crate::{Device, Dtype, Result, Tensor, axis, storage, trace, with_default_device};
 
 /// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
 const MOST_SINGLE_TERMS: usize = 4096;
@@ -43,6 +45,11 @@ impl Op for IndexSelect {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::index::select_slices(inputs[0], self.axis, inputs[1], self.wraps, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::select(script, inputs[0], self.axis, inputs[1], self.wraps, outputs[0])
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -86,6 +93,11 @@ impl Op for IndexCopy {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::index::copy_slices([inputs[0], inputs[1], inputs[2]], self.axis, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::scatter_slices(script, false, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
@@ -135,6 +147,11 @@ impl Op for IndexAdd {
         kernels::index::add_slices([inputs[0], inputs[1], inputs[2]], self.axis, outputs[0].reborrow())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::scatter_slices(script, true, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    }
+
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
         slot == Slot::Input(1) && tracked[2]
     }
@@ -171,6 +188,11 @@ impl Op for Gather {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::index::gather(inputs[0], self.axis, inputs[1], outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::gather(script, inputs[0], self.axis, inputs[1], outputs[0])
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -215,6 +237,11 @@ impl Op for Scatter {
         kernels::index::scatter(self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0].reborrow())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    }
+
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         slot == Slot::Input(1)
     }
@@ -230,14 +257,39 @@ impl Op for Scatter {
     }
 }
 
+/// The indices of the true elements of a mask on a GPU, once it is known how many there are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct TrueIndices {
+    name: &'static str,
+    count: usize,
+}
+
+impl Op for TrueIndices {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::packed(self.name, &[self.count, inputs[0].layout.rank()], Dtype::I64)?.alone()
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::nonzero(script, inputs[0], outputs[0])
+    }
+}
+
+/// The `I64` vector 0, 1, 2 and so on.
+fn counting(len: usize, device: Device) -> Result<Tensor> {
+    with_default_device(device, || Tensor::arange(0.0, len as f64, 1.0, Dtype::I64))
+}
+
 /// Whether each element that `index` scatters into `shape` gives way to a later one.
 fn overwritten(shape: &[usize], axis: usize, index: &Tensor) -> Result<Tensor> {
     if index.numel() == 0 {
         return index.cast(Dtype::Bool);
     }
-    let turns =
-        with_default_device(index.device(), || Tensor::arange(0.0, index.shape()[axis] as f64, 1.0, Dtype::I64))?
-            .along(axis, shape.len())?;
+    let turns = counting(index.shape()[axis], index.device())?.along(axis, shape.len())?;
     let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64, index.device())?;
     nobody.scatter(axis as isize, index, &turns.broadcast_to(index.shape())?)?.gather(axis as isize, index)?.ne(&turns)
 }
@@ -301,6 +353,11 @@ impl Tensor {
             return storage::allocate(op, &spec);
         }
         ensure!(depth > 0, Index, op, "{:?}: no index fits a depth of 0", self.shape());
+        if !self.device().is_cpu() {
+            // The table below, though only a view, may have more elements than a GPU counts.
+            let classes = blame!(op, counting(depth, self.device()));
+            return Ok(blame!(op, classes.unsqueeze(1)?.rows_at(op, &index)?.eq(&classes)?.cast(Dtype::F32)));
+        }
         Self::band(op, [depth, depth], 0..=0, Dtype::F32, self.device())?.rows_at(op, &index)
     }
 
@@ -392,6 +449,10 @@ impl Tensor {
     fn true_indices(&self, op: &'static str) -> Result<Self> {
         trace::needs_values(op, self)?;
         let mask = blame!(op, self.detach().cast(Dtype::Bool)?.to_contiguous());
+        if !mask.device().is_cpu() {
+            let count = blame!(op, mask.cast(Dtype::I32)?.sum(None, false)?.item::<i32>());
+            return apply(TrueIndices { name: op, count: count as usize }, &[&mask]);
+        }
         let (array, failed) = (storage::array(op, &mask)?, |error| kernel_error(op, &[storage::spec(self)], error));
         let counts = kernels::index::count_true(array).map_err(failed)?;
         let mut indices =
@@ -410,7 +471,9 @@ impl Tensor {
     #[track_caller]
     fn scatter_added(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
         let terms = kernels::map::compute_type([self.dtype()]);
-        let total = if terms == Dtype::F32 && index.shape()[axis] > MOST_SINGLE_TERMS { Dtype::F64 } else { terms };
+        // A GPU adds in a tree, which does not drift.
+        let drifts = terms == Dtype::F32 && index.shape()[axis] > MOST_SINGLE_TERMS && self.device().is_cpu();
+        let total = if drifts { Dtype::F64 } else { terms };
         let (total, terms) = (blame!(op, self.cast(total)), blame!(op, source.cast(terms)));
         apply(Scatter { name: op, axis, add: true }, &[&total, index, &terms])?.cast(self.dtype())
     }

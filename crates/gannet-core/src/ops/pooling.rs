@@ -1,5 +1,7 @@
 //! Pooling and resizing of images.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::window::{self, Sampling, Slide};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::smallvec;
@@ -147,6 +149,16 @@ impl Op for MaxPool {
         }
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::window;
+        match self.role {
+            PoolRole::Choose => window::max_pool(script, inputs[0], [outputs[0], outputs[1]], self.slides),
+            PoolRole::Unpool => window::unpool(script, [inputs[0], inputs[1]], outputs[0], self.slides),
+            PoolRole::Pick => window::pick(script, [inputs[0], inputs[1]], outputs[0], self.slides),
+        }
+    }
+
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         matches!(slot, Slot::Input(1) | Slot::Output(1))
     }
@@ -188,6 +200,11 @@ impl Op for Resample {
         window::resample(inputs[0], outputs[0].reborrow(), self.samplings, self.transposed)
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::window::resample(script, inputs[0], outputs[0], self.samplings, self.transposed)
+    }
+
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
         false
     }
@@ -206,8 +223,9 @@ impl Tensor {
         let name = "max_pool2d";
         let (slides, size) = options.slides(name, self)?;
         let mut x = blame!(name, self.as_images(2));
-        // The kernel counts a window's cells in the dtype of the values.
-        if window::window_cells(slides, size_of_image(self.shape())) > 1 << f32::MANTISSA_DIGITS {
+        // The CPU's kernel counts a window's cells in the dtype of the values.
+        if x.device().is_cpu() && window::window_cells(slides, size_of_image(self.shape())) > 1 << f32::MANTISSA_DIGITS
+        {
             x = blame!(name, x.cast(Dtype::F64));
         }
         Ok(blame!(name, apply(MaxPool { role: PoolRole::Choose, slides, size }, &[&x])?.like_images(self, 2)))

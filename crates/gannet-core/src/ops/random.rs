@@ -2,6 +2,8 @@
 //!
 //! Every draw is an op on the generator's state, so a traced function draws afresh on each call.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::random::{self, Continuous, Standard, Stream};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims};
 use half::{bf16, f16};
@@ -10,12 +12,15 @@ use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::var::modify_vars;
-use crate::{Dtype, Result, Tensor, Var};
+use crate::{Device, Dtype, Result, Tensor, Var, default_device, with_default_device};
 
 /// A seeded source of random tensors.
 ///
 /// Its numbers (Philox4x32-10) depend only on the seed, on how many draws came before, and on each element's
 /// position: never on the thread count, or on whether the code is compiled. Clones share one state.
+///
+/// Draws go to the default device, or to that of their operand, wherever the state is. Every device gives the same
+/// integers and masks, and the same floats but for rounding.
 ///
 /// ```
 /// use gannet::{Dtype, Generator};
@@ -75,6 +80,18 @@ impl Op for Draw {
             Distribution::Categorical => random::categorical(stream, inputs[1], out),
         }
     }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::random;
+        let (state, out) = (inputs[0], outputs[0]);
+        match self.distribution {
+            Distribution::Continuous(ref distribution) => random::continuous(script, state, distribution, out),
+            Distribution::Integers(low, high) => random::integers(script, state, low, high, out),
+            Distribution::Permutation => random::permutation(script, state, out),
+            Distribution::Categorical => random::categorical(script, state, inputs[1], out),
+        }
+    }
 }
 
 /// Dropout of the first input; the second is a generator's state. The mask is drawn again, not stored.
@@ -95,6 +112,11 @@ impl Op for Dropout {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         random::dropout(Stream::of(inputs[1]), self.p, inputs[0], outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::random::dropout(script, inputs[1], self.p, inputs[0], outputs[0])
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -172,22 +194,23 @@ impl Generator {
         &self.state
     }
 
-    /// The state for one draw, which is counted.
+    /// The state for one draw on `device`, which is counted.
     #[track_caller]
-    fn advance(&self, op: &'static str) -> Result<Tensor> {
-        let step = Tensor::from_slice(&[2], &[0i64, 1]).map_err(|error| error.in_op(op))?;
-        modify_vars(op, &[&self.state], |state| {
+    fn advance(&self, op: &'static str, device: Device) -> Result<Tensor> {
+        let state = modify_vars(op, &[&self.state], |state| {
             let (shape, dtype) = (state[0].shape(), state[0].dtype());
             ensure!(shape == [2], Shape, op, "the generator's state is {shape:?}, not [2]");
             ensure!(dtype == Dtype::I64, Dtype, op, "the generator's state is {dtype}, not i64");
-            let next = state[0].add(&step)?;
+            let step = with_default_device(state[0].device(), || Tensor::from_slice(&[2], &[0i64, 1]));
+            let next = state[0].add(&step.map_err(|error| error.in_op(op))?)?;
             Ok(std::mem::replace(&mut state[0], next))
-        })
+        })?;
+        Ok(blame!(op, state.to(device)))
     }
 
     #[track_caller]
     fn draw(&self, draw: Draw, dtype: Dtype) -> Result<Tensor> {
-        let state = self.advance(draw.name)?;
+        let state = self.advance(draw.name, default_device())?;
         apply(draw, &[&state])?.cast(dtype)
     }
 
@@ -232,8 +255,11 @@ impl Generator {
     #[track_caller]
     pub fn bernoulli(&self, probabilities: &Tensor) -> Result<Tensor> {
         probabilities.expect_float("bernoulli")?;
-        let units = self.uniform(probabilities.shape(), 0.0, 1.0, Dtype::F64).map_err(|e| e.in_op("bernoulli"))?;
-        formula!("bernoulli", |unit, p| unit.lt(p)).apply(&[&units, &probabilities.detach()], &[], Dtype::Bool)
+        // A uniform `f64` is such a count of 2⁻⁵³, but not every device has that type.
+        const STEPS: i64 = 1 << f64::MANTISSA_DIGITS;
+        let drawn = blame!("bernoulli", self.integers_like(probabilities, 0, STEPS));
+        let needed = formula!("bernoulli", |p| (p * STEPS as f64).ceil());
+        Ok(blame!("bernoulli", drawn.lt(&needed.apply(&[&probabilities.detach()], &[], Dtype::I64)?)))
     }
 
     /// For each row along the last axis of `logits`, an `I64` position drawn with the probabilities of its softmax.
@@ -245,7 +271,7 @@ impl Generator {
             return Err(error!(Shape, "categorical", "{:?} has no categories on its last axis", logits.shape()));
         };
         let draw = Draw::new("categorical", Distribution::Categorical, rows, Dtype::I64)?;
-        apply(draw, &[&self.advance("categorical")?, &logits.detach().widened()?])
+        apply(draw, &[&self.advance("categorical", logits.device())?, &logits.detach().widened()?])
     }
 
     /// `I64` values from `low` up to, but without, `high`, all exactly equally likely.
@@ -264,19 +290,19 @@ impl Generator {
     /// [`Self::uniform`] with the shape, dtype and device of `model`.
     #[track_caller]
     pub fn uniform_like(&self, model: &Tensor, low: f64, high: f64) -> Result<Tensor> {
-        self.uniform(model.shape(), low, high, model.dtype())
+        with_default_device(model.device(), || self.uniform(model.shape(), low, high, model.dtype()))
     }
 
     /// [`Self::normal`] with the shape, dtype and device of `model`.
     #[track_caller]
     pub fn normal_like(&self, model: &Tensor, mean: f64, std: f64) -> Result<Tensor> {
-        self.normal(model.shape(), mean, std, model.dtype())
+        with_default_device(model.device(), || self.normal(model.shape(), mean, std, model.dtype()))
     }
 
     /// [`Self::integers`] with the shape and device of `model`.
     #[track_caller]
     pub fn integers_like(&self, model: &Tensor, low: i64, high: i64) -> Result<Tensor> {
-        self.integers(model.shape(), low, high)
+        with_default_device(model.device(), || self.integers(model.shape(), low, high))
     }
 }
 
@@ -293,6 +319,6 @@ impl Tensor {
         if p == 1.0 {
             return formula!("dropout", |x| x.constant(0.0).chain(x)).apply(&[self], &[], self.dtype());
         }
-        apply(Dropout { p }, &[&self.widened()?, &generator.advance("dropout")?])?.cast(self.dtype())
+        apply(Dropout { p }, &[&self.widened()?, &generator.advance("dropout", self.device())?])?.cast(self.dtype())
     }
 }

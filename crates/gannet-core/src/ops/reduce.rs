@@ -168,6 +168,14 @@ impl Op for Extreme {
         }
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        match self.position {
+            true => gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0]),
+            false => self.reduction.run_on_gpu(script, inputs, outputs),
+        }
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let x = cx.input(0)?.detach();
         let place = apply(Self { reduction: Reduction { keepdims: true, ..self.reduction }, position: true }, &[&x])?;

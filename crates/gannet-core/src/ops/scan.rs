@@ -1,5 +1,7 @@
 //! Running sums and products.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::math::Function::Exp;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
@@ -58,6 +60,11 @@ impl Op for Scan {
         kernels::scan::scan(self.rule, inputs, self.axis, self.reverse, outputs[0].reborrow())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::scan::scan(script, self.rule, inputs, self.axis, self.reverse, outputs[0])
+    }
+
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         self.rule != Rule::Sum && (self.rule, slot) != (Rule::Linear, Slot::Input(0))
     }
@@ -86,7 +93,8 @@ impl Op for Scan {
 }
 
 impl Tensor {
-    /// The running sum along `axis`. Floats are added in `f64`; integers keep their dtype and wrap.
+    /// The running sum along `axis`. Floats are added in `f64`, or on a GPU in a tree; integers keep their dtype and
+    /// wrap.
     ///
     /// ```
     /// let x = gannet::Tensor::from_vec([4], vec![1i64, 2, 3, 4])?;
@@ -98,7 +106,8 @@ impl Tensor {
         self.running("cumsum", Rule::Sum, axis)
     }
 
-    /// The running product along `axis`. Floats are multiplied in `f64`; integers keep their dtype and wrap.
+    /// The running product along `axis`. Floats are multiplied in `f64`, or on a GPU with their exponents kept apart;
+    /// integers keep their dtype and wrap.
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Result<Self> {
         self.running("cumprod", Rule::Product, axis)

@@ -1,5 +1,7 @@
 //! Sorting. The values are gathered by their order, which gives their derivatives.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::apply;
@@ -40,6 +42,11 @@ impl Op for ArgSort {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::sort::argsort(inputs[0], self.axis, self.descending, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::sort::argsort(script, inputs[0], self.axis, self.descending, outputs[0])
     }
 }
 

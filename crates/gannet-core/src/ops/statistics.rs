@@ -1,5 +1,7 @@
 //! Variances, norms and `logsumexp`: sums of terms that are never stored.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::math::Function::{Exp, Log, Pow};
 use gannet_kernels::reduce::{Fold, Term};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
@@ -53,6 +55,11 @@ impl Op for SumOfTerms {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         kernels::reduce::sum_terms(self.term, inputs[0], inputs[1], self.axes, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::statistics::sum_terms(script, self.term, [inputs[0], inputs[1]], self.axes, outputs[0])
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {

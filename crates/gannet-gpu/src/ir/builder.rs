@@ -93,6 +93,11 @@ pub fn size(len: usize) -> Value {
     word(u32::try_from(len).unwrap_or(u32::MAX))
 }
 
+/// An `I64` given with the launch.
+pub fn long(value: i64) -> Value {
+    Value::join(word(value as u32), word((value >> 32) as u32))
+}
+
 /// A number given with the launch, converted as `as` does.
 pub fn number(value: f64, ty: Type) -> Value {
     let bits = Value::constant(value, ty).bits().expect("it is a constant");

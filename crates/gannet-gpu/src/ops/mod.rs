@@ -1,6 +1,18 @@
 //! Kernels by family. Each function appends launches to a script, and takes arrays in any layout unless it says not.
 
+pub mod class_loss;
 pub mod copy;
+pub mod index;
+pub mod lane;
 pub mod map;
+pub mod norm;
+pub mod random;
 pub mod reduce;
+pub mod rotary;
+pub mod rows;
+pub mod scan;
+pub mod softmax;
+pub mod sort;
+pub mod statistics;
 pub mod update;
+pub mod window;

@@ -13,7 +13,7 @@ const THREADS: u32 = 256;
 const SHORTEST_RUN: usize = 16;
 const LONGEST_RUN: usize = 512;
 /// About how many groups keep a large card busy.
-const BUSY_GROUPS: usize = 1024;
+pub(super) const BUSY_GROUPS: usize = 1024;
 
 /// Many folds of one length.
 #[derive(Debug, Clone, Copy)]

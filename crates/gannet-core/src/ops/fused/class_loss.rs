@@ -1,5 +1,7 @@
 //! Losses of scores along the last axis against one right class per row.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::class_loss::{self, Batch, Params, Total};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 
@@ -50,6 +52,12 @@ impl ClassLoss {
             Reduce::None => Total::None,
         };
         Self { name, params: Params { logits: true, ignored: None, smoothing: 0.0, total } }
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn on_gpu(&self, inputs: &[gpu::Array]) -> gpu::ops::class_loss::ClassLoss {
+        let (scores, targets, weights) = (inputs[0], inputs[1], inputs.get(2).copied());
+        gpu::ops::class_loss::ClassLoss { params: self.params, scores, targets, weights }
     }
 
     #[track_caller]
@@ -109,6 +117,11 @@ impl Op for ClassLoss {
         class_loss::forward(self.params, batch(inputs), outputs[0].reborrow())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        self.on_gpu(inputs).forward(script, outputs[0])
+    }
+
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         decomposed(|| self.definition(inputs[0], inputs[1], inputs.get(2).copied()))
     }
@@ -123,6 +136,18 @@ impl Fused for ClassLoss {
 
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], _: u8, out: &mut [ArrayMut]) -> kernels::Result {
         class_loss::backward(self.params, grad, batch(saved), out[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_backward_on_gpu(
+        &self,
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
+        _: u8,
+        out: &[gpu::Array],
+    ) -> gpu::Result {
+        self.on_gpu(saved).backward(script, grad, out[0])
     }
 
     fn backward_can_overwrite(_: u8, _: usize, input: usize) -> bool {

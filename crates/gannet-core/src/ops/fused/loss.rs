@@ -1,5 +1,7 @@
 //! Losses that compare a prediction with a target element by element.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::squared_error;
 use gannet_kernels::math::Function::Softplus;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -42,8 +44,8 @@ pub struct SquaredError {
 }
 
 impl SquaredError {
-    fn divisor(&self, input: ArrayRef) -> f64 {
-        if self.mean { input.layout().numel() as f64 } else { 1.0 }
+    fn divisor(&self, input: &Layout) -> f64 {
+        if self.mean { input.numel() as f64 } else { 1.0 }
     }
 }
 
@@ -57,7 +59,12 @@ impl Op for SquaredError {
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        squared_error::forward(inputs[0], inputs[1], self.divisor(inputs[0]), outputs[0].reborrow())
+        squared_error::forward(inputs[0], inputs[1], self.divisor(inputs[0].layout()), outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::statistics::squared_error(script, [inputs[0], inputs[1]], self.divisor(&inputs[0].layout), outputs[0])
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -74,9 +81,30 @@ impl Fused for SquaredError {
 
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], wanted: u8, out: &mut [ArrayMut]) -> kernels::Result {
         for (own, out) in (0..2).filter(|&input| is_set(wanted, input)).zip(out) {
-            squared_error::backward(grad, 2.0 / self.divisor(saved[0]), saved[own], saved[1 - own], out.reborrow());
+            squared_error::backward(
+                grad,
+                2.0 / self.divisor(saved[0].layout()),
+                saved[own],
+                saved[1 - own],
+                out.reborrow(),
+            );
         }
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_backward_on_gpu(
+        &self,
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
+        wanted: u8,
+        out: &[gpu::Array],
+    ) -> gpu::Result {
+        let factor = 2.0 / self.divisor(&saved[0].layout);
+        (0..2).filter(|&input| is_set(wanted, input)).zip(out).try_for_each(|(own, &out)| {
+            gpu::ops::statistics::squared_error_backward(script, [grad, saved[own], saved[1 - own]], factor, out)
+        })
     }
 
     fn backward_can_overwrite(wanted: u8, _: usize, input: usize) -> bool {

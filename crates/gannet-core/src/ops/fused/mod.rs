@@ -12,6 +12,8 @@ mod softmax;
 
 use std::sync::Arc;
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
@@ -41,6 +43,19 @@ pub trait Fused: Op + Clone + PartialEq {
     /// Writes the gradients of the inputs whose bits are set in `wanted`, in order. `saved` is the inputs, then the
     /// outputs that are read.
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], wanted: u8, out: &mut [ArrayMut]) -> kernels::Result;
+
+    /// [`Self::run_backward`] on a GPU, as [`Op::run_on_gpu`].
+    #[cfg(feature = "any-gpu")]
+    fn run_backward_on_gpu(
+        &self,
+        _script: &mut gpu::Script,
+        _grad: gpu::Array,
+        _saved: &[gpu::Array],
+        _wanted: u8,
+        _out: &[gpu::Array],
+    ) -> gpu::Result {
+        Err(gpu::Error::NoKernel)
+    }
 
     /// The layout of an input's gradient.
     fn gradient_layout(input: &Layout) -> Layout {
@@ -118,6 +133,11 @@ impl<F: Fused> Op for Gradient<F> {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         self.of.run_backward(inputs[0], &inputs[1..], self.wanted, outputs)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        self.of.run_backward_on_gpu(script, inputs[0], &inputs[1..], self.wanted, outputs)
     }
 
     fn can_overwrite(&self, output: usize, input: usize) -> bool {

@@ -1,5 +1,7 @@
 //! Normalisations.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::norm::{self, Gradients, Params};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims};
 use smallvec::SmallVec;
@@ -25,6 +27,12 @@ impl Norm {
     fn affine<T: Copy>(&self, inputs: &[T]) -> (Option<T>, Option<T>) {
         (self.gain.then(|| inputs[1]), self.bias.then(|| inputs[inputs.len() - 1]))
     }
+
+    /// The gradients of the input, the gain and the bias among the backward op's `outputs`.
+    fn gradients<T>(&self, wanted: u8, mut outputs: impl Iterator<Item = T>) -> [Option<T>; 3] {
+        [(true, 0), (self.gain, 1), (self.bias, 1 + usize::from(self.gain))]
+            .map(|(present, input)| if present && is_set(wanted, input) { outputs.next() } else { None })
+    }
 }
 
 impl Op for Norm {
@@ -40,6 +48,12 @@ impl Op for Norm {
         let (gain, bias) = self.affine(inputs);
         norm::forward(self.params, inputs[0], gain, bias, outputs[0].reborrow());
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        let (gain, bias) = self.affine(inputs);
+        gpu::ops::norm::Norm { params: self.params, x: inputs[0], gain }.forward(script, bias, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
@@ -63,10 +77,22 @@ impl Fused for Norm {
     const BACKWARD: &'static str = "norm_backward";
 
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], wanted: u8, out: &mut [ArrayMut]) -> kernels::Result {
-        let mut out = out.iter_mut().map(ArrayMut::reborrow);
-        let mut next = |present: bool, input: usize| if present && is_set(wanted, input) { out.next() } else { None };
-        let out = Gradients { x: next(true, 0), gain: next(self.gain, 1), bias: next(self.bias, saved.len() - 1) };
-        norm::backward(self.params, grad, saved[0], self.affine(saved).0, out)
+        let [x, gain, bias] = self.gradients(wanted, out.iter_mut().map(ArrayMut::reborrow));
+        norm::backward(self.params, grad, saved[0], self.affine(saved).0, Gradients { x, gain, bias })
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_backward_on_gpu(
+        &self,
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
+        wanted: u8,
+        out: &[gpu::Array],
+    ) -> gpu::Result {
+        let [x, gain, bias] = self.gradients(wanted, out.iter().copied());
+        let norm = gpu::ops::norm::Norm { params: self.params, x: saved[0], gain: self.affine(saved).0 };
+        norm.backward(script, grad, gpu::ops::norm::Gradients { x, gain, bias })
     }
 
     fn backward_can_overwrite(wanted: u8, output: usize, input: usize) -> bool {

@@ -1,15 +1,21 @@
 //! Rotary position embedding.
 
+use std::f64::consts::TAU;
+use std::sync::{Mutex, PoisonError};
+
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::rotary;
 use gannet_kernels::math::Function::{Cos, Sin};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{decomposed, tabulate};
-use crate::apply::apply;
+use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grads};
-use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Dtype, Result, Tensor};
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
+use crate::storage::{allocate, array_mut, moved};
+use crate::{Device, Dtype, Result, Tensor};
 
 /// The options of [`Tensor::rope`]. The default has a base of 10,000 and no offset, and pairs the two halves.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -73,6 +79,11 @@ impl Op for Rotate {
         Ok(())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::rotary::rotate(script, self.interleaved, [inputs[0], inputs[1], inputs[2]], outputs[0])
+    }
+
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         let (x, cos, sin) = (inputs[0], inputs[1], inputs[2]);
         decomposed(|| {
@@ -92,9 +103,88 @@ impl Op for Rotate {
     }
 }
 
+/// How far each column turns per position.
+#[derive(Clone, Copy, PartialEq)]
+struct Rates {
+    base: f64,
+    width: usize,
+    interleaved: bool,
+}
+
+impl Rates {
+    /// In radians. The first of a pair gets the negative angle, so that one formula serves both.
+    fn of(&self, column: usize) -> f64 {
+        let pairs = self.width / 2;
+        let (pair, second) = if self.interleaved { (column / 2, column % 2) } else { (column % pairs, column / pairs) };
+        self.base.powf(-2.0 * pair as f64 / self.width as f64) * if second == 1 { 1.0 } else { -1.0 }
+    }
+
+    /// The cosines and sines of [`Rotate`], on the CPU.
+    #[track_caller]
+    fn tables(
+        &self,
+        op: &'static str,
+        length: usize,
+        offset: usize,
+        shift: Option<&Tensor>,
+        dtype: Dtype,
+    ) -> Result<Outputs> {
+        let mut positions = tabulate(op, length, |row| row as f64 + offset as f64)?.unsqueeze(1)?;
+        if let Some(shift) = shift {
+            positions = blame!(op, positions.add(&shift.reshaped(&[])?.cast(Dtype::F64)?));
+        }
+        let rates = tabulate(op, self.width, |column| self.of(column))?;
+        let cos = formula!("rope", |position, rate| (position * rate).call(Cos));
+        let sin = formula!("rope", |position, rate| (position * rate).call(Sin));
+        Ok(smallvec![cos.apply(&[&positions, &rates], &[], dtype)?, sin.apply(&[&positions, &rates], &[], dtype)?])
+    }
+
+    /// All of them on `device`, as `I64` counts of 2⁻⁶⁴ turns. The last few such vectors are kept there.
+    fn in_turns(self, op: &'static str, device: Device) -> Result<Tensor> {
+        const KEPT: usize = 16;
+        static RECENT: Mutex<Vec<(Rates, Tensor)>> = Mutex::new(Vec::new());
+        let mut recent = RECENT.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, turns)) = recent.iter().find(|(rates, turns)| *rates == self && turns.device() == device) {
+            return Ok(turns.clone());
+        }
+        let mut turns = allocate(op, &Spec::packed(op, &[self.width], Dtype::I64)?)?;
+        for (column, slot) in array_mut(op, &mut turns)?.into_slice::<i64>().iter_mut().enumerate() {
+            *slot = ((self.of(column) / TAU).fract() * 2f64.powi(64)) as i128 as i64;
+        }
+        let turns = moved(op, &turns, device)?;
+        recent.truncate(KEPT - 1);
+        recent.insert(0, (self, turns.clone()));
+        Ok(turns)
+    }
+}
+
+/// The cosines and sines of [`Rotate`] on a GPU, from [`Rates::in_turns`] and perhaps a shift of the positions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Tables {
+    name: &'static str,
+    length: usize,
+    offset: usize,
+    dtype: Dtype,
+}
+
+impl Op for Tables {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Ok(smallvec![Spec::packed(self.name, &[self.length, inputs[0].layout.numel()], self.dtype)?; 2])
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::rotary::tables(script, inputs[0], self.offset, inputs.get(1).copied(), outputs)
+    }
+}
+
 impl Tensor {
     /// Rotary position embedding: turns pair `i` of each row of `[.., length, width]` by the angle
-    /// `(position + offset) · base^(-2i / width)`. Angles are found in `f64`, so far positions lose nothing.
+    /// `(position + offset) · base^(-2i / width)`. Angles are found in 64 bits, so far positions lose nothing.
     ///
     /// ```
     /// // The first pair of features turns by one radian per position.
@@ -128,20 +218,15 @@ impl Tensor {
             return Ok(self.clone());
         }
         let x = self.widened()?;
-        let mut positions = tabulate(op, length, |row| row as f64 + offset as f64)?.unsqueeze(1)?;
-        if let Some(shift) = shift {
-            positions = positions.add(&shift.reshaped(&[])?.cast(Dtype::F64)?)?;
-        }
-        // The first of a pair gets the negative angle, so that one formula serves both.
-        let rates = tabulate(op, width, |column| {
-            let (pair, second) =
-                if interleaved { (column / 2, column % 2) } else { (column % (width / 2), column / (width / 2)) };
-            base.powf(-2.0 * pair as f64 / width as f64) * if second == 1 { 1.0 } else { -1.0 }
-        })?;
-        let cos = formula!("rope", |position, rate| (position * rate).call(Cos));
-        let sin = formula!("rope", |position, rate| (position * rate).call(Sin));
-        let (cos, sin) =
-            (cos.apply(&[&positions, &rates], &[], x.dtype())?, sin.apply(&[&positions, &rates], &[], x.dtype())?);
-        apply(Rotate { interleaved }, &[&x, &cos, &sin])?.cast(self.dtype())
+        let (rates, dtype) = (Rates { base, width, interleaved }, x.dtype());
+        let tables = match x.device().is_cpu() {
+            true => rates.tables(op, length, offset, shift, dtype)?,
+            false => {
+                let rates = rates.in_turns(op, x.device())?;
+                let inputs: SmallVec<[_; 2]> = [&rates].into_iter().chain(shift).collect();
+                apply_multi(Tables { name: op, length, offset, dtype }, &inputs)?
+            }
+        };
+        apply(Rotate { interleaved }, &[&x, &tables[0], &tables[1]])?.cast(self.dtype())
     }
 }

@@ -1,5 +1,7 @@
 //! The gated recurrence.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::recurrence;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
@@ -39,6 +41,11 @@ impl Op for GatedScan {
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         recurrence::forward(inputs[0], inputs[1], outputs[0].reborrow());
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::scan::recurrence(script, inputs[0], inputs[1], outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {
@@ -84,6 +91,16 @@ impl Op for GatedScanBackward {
         let [db, da @ ..] = outputs else { unreachable!() };
         recurrence::backward(inputs[0], inputs[1], inputs[2], db.reborrow(), da.first_mut().map(ArrayMut::reborrow));
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::scan::recurrence_backward(
+            script,
+            [inputs[0], inputs[1], inputs[2]],
+            outputs[0],
+            outputs.get(1).copied(),
+        )
     }
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {

@@ -1,5 +1,7 @@
 //! Softmax and what is built on it alone.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::softmax;
 use gannet_kernels::math::Function::Exp;
 use gannet_kernels::reduce::Fold;
@@ -67,6 +69,11 @@ impl Op for Softmax {
         Ok(())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::softmax::forward(script, self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0])
+    }
+
     fn can_overwrite(&self, _: usize, _: usize) -> bool {
         true
     }
@@ -105,6 +112,12 @@ impl Op for SoftmaxBackward {
         let width = inputs[0].shape()[self.0.axis];
         softmax::backward(self.0.logarithm, inputs[0], inputs[1], width, outputs[0].reborrow());
         Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        let width = inputs[0].shape()[self.0.axis];
+        gpu::ops::softmax::backward(script, self.0.logarithm, [inputs[0], inputs[1]], width, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {

@@ -1,0 +1,39 @@
+//! Rotating pairs of each row's elements by angles that depend on the row's position.
+
+use gannet_kernels::Dtype;
+use gannet_kernels::math::Function::{Cospi, Sinpi};
+
+use super::copy::generate;
+use super::lane::Lane;
+use crate::ir::{self, Buffer, Type};
+use crate::{Array, Result, Script};
+
+/// Fills the row-major `[length, width]` tables of cosines and sines. Row `i` is at position `i + offset`, plus the
+/// one integer in `shift`. The `I64` `rates` give each column's angle per position in units of 2⁻⁶⁴ turns, so whole
+/// turns drop out of the products exactly, and far positions need no `f64`.
+pub fn tables(script: &mut Script, rates: Array, offset: usize, shift: Option<Array>, outputs: &[Array]) -> Result {
+    generate(script, "rotary_tables", outputs[0].numel(), outputs, |flat| {
+        let (place, ty) = (ir::unravel(flat, outputs[0].shape()), Type::of(outputs[0].dtype));
+        let position = place[0].cast(Dtype::I64) + ir::long(offset as i64);
+        let position = shift.map_or(position, |shift| position + Buffer::new(shift).load(0).cast(Dtype::I64));
+        let half_turns = (position * Buffer::new(rates).load(place[1])).to(ty) * 0.5f64.powi(63);
+        vec![half_turns.call(Cospi, &[]), half_turns.call(Sinpi, &[])]
+    })
+}
+
+/// `output = x cos + partner(x) sin`, where an element's partner is its neighbour if `interleaved`, and else is half
+/// a row away. `x` is `[.., length, width]`; the tables are `[length, width]`, and row-major as `output` is.
+pub fn rotate(script: &mut Script, interleaved: bool, [x, cos, sin]: [Array; 3], output: Array) -> Result {
+    let (length, width) = (cos.shape()[0], cos.shape()[1]);
+    script.for_each("rotate", output.numel() / 2, |pair| {
+        let place = ir::unravel(pair, &[output.numel() / width, width / 2]);
+        let (row, first) = (place[0], if interleaved { place[1] * 2 } else { place[1] });
+        let columns = [first, first + if interleaved { 1.into() } else { ir::size(width / 2) }];
+        let (x, [cos, sin, output]) = (Lane::new(x, x.layout.rank() - 1, row), [cos, sin, output].map(Buffer::new));
+        let (values, angles) = (columns.map(|column| x.load(column)), row % ir::size(length) * ir::size(width));
+        for (own, column) in columns.into_iter().enumerate() {
+            let across = values[1 - own] * sin.load(angles + column);
+            output.store(row * ir::size(width) + column, values[own].mul_add(cos.load(angles + column), across));
+        }
+    })
+}
