@@ -6,7 +6,7 @@ use super::fitted::{EXP, EXP2, EXP2_ROUGH, LN_2, SINH};
 use super::lanes::Lanes;
 use super::pair::Pair;
 use super::table::pick;
-use crate::simd::Real;
+use crate::simd::{Mask, Real};
 
 /// A whole `n`, and `x - n ln 2` as an exact part and a small correction.
 #[inline(always)]
@@ -31,6 +31,11 @@ fn exp_split<R: Real>(x: R) -> (R, R) {
 
 #[inline(always)]
 pub(crate) fn exp<R: Real>(x: R) -> R {
+    // Where the results are normal numbers, both ways of scaling are exact.
+    if !R::SCALES_AT_ONCE && !(!x.abs().lt(pick(86.0, 700.0))).any() {
+        let (factor, n) = exp_split(x);
+        return factor.scale_normal(n);
+    }
     let (factor, n) = exp_split(pick::<R>(89.0, 710.0).min(x));
     // An underflow would cost a microcode assist.
     factor.scale_unless(x.lt(pick(-104.0, -745.2)), n)
@@ -131,4 +136,30 @@ pub(super) fn gelu_slope<R: Real>(x: R) -> R {
     let gate = (odds + 1.0).recip();
     let steepness = (x * x).affine(3.0 * GELU_CUBIC, GELU_LINEAR) * x;
     ((odds * gate).mul_add(steepness, R::constant(1.0)) * gate).except(shut, 0.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::math::{Function, map_f32, map_f64};
+    use crate::settings::{Isa, with_isa};
+
+    type Map<T> = fn(Function, &[&[T]], &mut [T]);
+
+    fn check<T: Copy + PartialEq + From<f32>>(map: Map<T>, limit: f32) {
+        let alone: Vec<T> = (-20_000..=20_000).map(|step| (step as f32 * limit / 20_000.0).into()).collect();
+        let beside_huge: Vec<T> = alone.iter().flat_map(|&x| [x, 1e4.into()]).collect();
+        let [alone, beside_huge] = [alone, beside_huge].map(|x| {
+            let mut y = x.clone();
+            map(Function::Exp, &[&x], &mut y);
+            y
+        });
+        assert!(alone.iter().eq(beside_huge.iter().step_by(2)));
+    }
+
+    #[test]
+    fn exp_does_not_depend_on_its_neighbours() {
+        for isa in Isa::available() {
+            with_isa(isa, || (check(map_f32, 110.0), check(map_f64, 750.0)));
+        }
+    }
 }

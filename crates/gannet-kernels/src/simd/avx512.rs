@@ -21,6 +21,7 @@ macro_rules! vector {
                 type Mask = $mask;
                 const DOUBLE: bool = size_of::<$elem>() == 8;
                 const FUSED: bool = true;
+                const SCALES_AT_ONCE: bool = true;
 
                 outlined_with!("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c");
 

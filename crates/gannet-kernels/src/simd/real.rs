@@ -27,6 +27,8 @@ pub trait Real:
     const DOUBLE: bool;
     /// Whether [`Self::mul_add`] rounds once.
     const FUSED: bool;
+    /// Whether [`Self::scale`] is one instruction, and so no slower than [`Self::scale_normal`].
+    const SCALES_AT_ONCE: bool = false;
     /// The stored bits of the significand.
     const FRACTION_BITS: u32 = if Self::DOUBLE { 52 } else { 23 };
     /// What the stored exponent exceeds the true one by.

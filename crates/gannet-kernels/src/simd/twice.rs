@@ -61,6 +61,7 @@ impl<V: Real> Real for Twice<V> {
     type Mask = Twice<V::Mask>;
     const DOUBLE: bool = V::DOUBLE;
     const FUSED: bool = V::FUSED;
+    const SCALES_AT_ONCE: bool = V::SCALES_AT_ONCE;
 
     halves! {
         mul_add(factor, addend) -> Self;
