@@ -102,18 +102,14 @@ fn split(len: usize, program: &Program, task: impl Fn(Range<usize>) -> Result + 
 /// The commonest case, which needs no set-up: one operation on contiguous floats of one size and type.
 #[inline(always)]
 fn run_single(program: &Program, inputs: &[ArrayRef], out: &mut ArrayMut) -> Option<Result> {
-    let (&Instruction::Apply(opcode, arguments), leaves) = program.instructions().split_last()? else { return None };
-    let (dtype, len) = (out.dtype(), out.layout().numel());
-    let plain =
-        |array: &ArrayRef| array.dtype() == dtype && array.layout().is_contiguous() && array.layout().numel() == len;
-    if !plain(&out.view()) || !inputs.iter().all(plain) || program.outputs() != [leaves.len()] {
+    let ((opcode, [a, b, c]), dtype, len) = (program.single?, out.dtype(), out.layout().numel());
+    let is_unlike =
+        |array: &ArrayRef| array.dtype() != dtype || array.layout().numel() != len || !array.layout().is_contiguous();
+    if !out.layout().is_contiguous() || inputs.iter().any(is_unlike) {
         return None;
     }
-    let address = |value: usize| match leaves[value] {
-        Instruction::Input(number) => Some(Shared::new(inputs[number].address())),
-        _ => None,
-    };
-    let arguments = [address(arguments[0])?, address(arguments[1])?, address(arguments[2])?];
+    let arguments =
+        [Shared::new(inputs[a].address()), Shared::new(inputs[b].address()), Shared::new(inputs[c].address())];
     let out = Shared::new(out.address());
     // SAFETY: every array has `len` elements of this type in a row.
     unsafe {

@@ -25,6 +25,8 @@ pub struct Program {
     outputs: Vec<usize>,
     pub(super) passes: Passes,
     pub(super) cost: usize,
+    /// The whole program as one opcode on these inputs, if it is no more than that.
+    pub(super) single: Option<(Opcode, [usize; 3])>,
 }
 
 impl Program {
@@ -52,7 +54,7 @@ impl Program {
             leaf => usize::from(matches!(leaf, Instruction::Input(_))),
         };
         let cost = instructions.iter().map(cost).sum::<usize>().max(1);
-        Self { instructions, outputs, passes, cost }
+        Self { single: single(&instructions, &outputs), instructions, outputs, passes, cost }
     }
 
     /// The steps, in order.
@@ -78,8 +80,16 @@ impl Program {
                 old_numbers.push(std::mem::replace(number, old_numbers.len()));
             }
         }
+        self.single = single(&self.instructions, &self.outputs);
         old_numbers
     }
+}
+
+fn single(instructions: &[Instruction], outputs: &[usize]) -> Option<(Opcode, [usize; 3])> {
+    let &[output] = outputs else { return None };
+    let Instruction::Apply(opcode, [a, b, c]) = instructions[output] else { return None };
+    let input = |value: usize| if let Instruction::Input(number) = instructions[value] { Some(number) } else { None };
+    Some((opcode, [input(a)?, input(b)?, input(c)?]))
 }
 
 impl fmt::Debug for Program {
