@@ -159,3 +159,23 @@ fn pause(spins: &mut u32) {
         thread::yield_now();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_workers_go_to_sleep() {
+        // Other tests keep the pool busy for a while, and a call that meets one of theirs runs inline.
+        let started = Instant::now();
+        while WORKERS.lock().unwrap().len() < 3 {
+            settings::with_threads(4, || run(4, &|_| {}));
+        }
+        for seat in &SEATS[1..4] {
+            while !seat.asleep.load(SeqCst) {
+                assert!(started.elapsed() < Duration::from_secs(600), "a worker is still awake");
+                thread::sleep(AWAKE);
+            }
+        }
+    }
+}
