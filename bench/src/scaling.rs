@@ -17,7 +17,10 @@ pub fn report() -> Result<()> {
     );
     row("build, sort and plan a graph", 10_000, "nodes", plan_graph)?;
     row("`train_gpt` step", 12, "sequences", |batch| step(training::gpt(batch, 64)?))?;
-    row("`train_scan` step", 512, "positions", |length| step(training::scan(length)?))?;
+    // The shorter scan starts within a processor's cache, and the longer one outside it.
+    for length in [512, 5120] {
+        row("`train_scan` step", length, "positions", |length| step(training::scan(length)?))?;
+    }
     row("causal attention and its gradients", 512, "positions", |length| step(attention(length)?))?;
     let seconds = fastest(|| {
         let Workload::Function(function, inputs) = training::gpt(12, 64)? else { unreachable!("it is a function") };
