@@ -84,7 +84,15 @@ pub fn allocate(op: &'static str, spec: &Spec) -> Result<Tensor> {
         return resident(op, spec, None);
     }
     let buffer = Buffer::new(spec.layout.numel() * spec.dtype.size_of()).map_err(|e| kernel_error(op, &[spec], e))?;
-    Ok(Tensor::untracked(Value { spec: *spec, base: buffer.as_ptr(), owner: Owner::Buffer(buffer) }))
+    // `Arc::new` would build the value on the stack and copy it, which `tiny_add` feels.
+    let place = Arc::<Value>::new_uninit();
+    // SAFETY: nothing else has the new allocation, and the write initialises it.
+    let value = unsafe {
+        let first = Arc::as_ptr(&place).cast::<Value>().cast_mut();
+        first.write(Value { spec: *spec, base: buffer.as_ptr(), owner: Owner::Buffer(buffer) });
+        place.assume_init()
+    };
+    Ok(Tensor { value, edge: None })
 }
 
 fn resident(op: &'static str, spec: &Spec, bytes: Option<&[u8]>) -> Result<Tensor> {

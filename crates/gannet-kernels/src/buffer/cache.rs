@@ -50,10 +50,15 @@ const fn small_class(len: usize) -> usize {
 }
 
 #[inline]
+fn count(counter: &Cell<u64>, more: usize) {
+    counter.set(counter.get().wrapping_add(more as u64));
+}
+
+#[inline]
 pub(super) fn take(len: usize) -> Option<Block> {
-    REQUESTS.set(REQUESTS.get() + 1);
+    REQUESTS.with(|requests| count(requests, 1));
     let block = if len > LARGEST_SMALL { take_large(len) } else { take_small(len) }?;
-    TAKEN.set(TAKEN.get().wrapping_add(block.capacity() as u64));
+    TAKEN.with(|taken| count(taken, block.capacity()));
     Some(block)
 }
 
@@ -89,7 +94,7 @@ fn take_large(len: usize) -> Option<Block> {
 
 #[inline]
 pub(super) fn give_back(block: Block) {
-    RETURNED.set(RETURNED.get().wrapping_add(block.capacity() as u64));
+    RETURNED.with(|returned| count(returned, block.capacity()));
     if block.capacity() > LARGEST_SMALL {
         return give_back_large(block);
     }

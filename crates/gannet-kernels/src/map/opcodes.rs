@@ -206,6 +206,7 @@ macro_rules! match_links {
 }
 
 simd! {
+    #[inline(always)]
     unsafe fn on_floats<T, V>(opcode: Opcode, a: *const T, b: *const T, c: *const T, out: *mut T, len: usize) {
         let (zero, one) = (V::constant(0.0), V::constant(1.0));
         macro_rules! with {
