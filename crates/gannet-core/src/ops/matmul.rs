@@ -1,5 +1,7 @@
 //! Matrix products.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::gemm::{self, Block, Options};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
@@ -61,6 +63,11 @@ impl Op for MatMul {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         Self::multiply(inputs, &mut outputs[0], Options::default())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::gemm::matmul(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0])
     }
 
     fn has_epilogue(&self) -> bool {

@@ -168,6 +168,10 @@ pub enum Statement {
     Store(Place, Value, Value),
     /// Writes a whole `U32` of a buffer of narrow elements, at the index of the first, which starts a word.
     StoreWord(u32, Value, Value),
+    /// Names the four 32-bit values at 4 times the index in this shared array, which only quads touch.
+    LoadQuad([Value; 4], u32, Value),
+    /// Writes the four 32-bit values at 4 times the index in this shared array, which only quads touch.
+    StoreQuad(u32, Value, [Value; 4]),
     /// Opens a block that runs if the condition holds.
     If(Value),
     /// Closes that block and opens its alternative.
@@ -234,6 +238,11 @@ impl Kernel {
             Statement::Let(value, expression) => Some((value.ty, expression)),
             _ => None,
         })
+    }
+
+    /// Whether this entry of [`Self::shared`] is read and written four values at a time.
+    pub fn holds_quads(&self, shared: u32) -> bool {
+        self.body.iter().any(|statement| matches!(*statement, Statement::StoreQuad(array, ..) if array == shared))
     }
 
     /// The routines that it calls, each once.

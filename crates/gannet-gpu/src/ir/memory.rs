@@ -3,7 +3,7 @@
 use gannet_kernels::{Dtype, Layout, MAX_RANK};
 use smallvec::SmallVec;
 
-use super::builder::{emit, push, with};
+use super::builder::{emit, new_name, push, with};
 use super::{BufferUse, Expression, Operand, Place, Statement, Type, Value, decode, encode, size, word};
 use crate::Array;
 
@@ -147,5 +147,37 @@ impl Shared {
     /// Writes `value` at `index`.
     pub fn store(self, index: impl Operand, value: impl Operand) {
         push(Statement::Store(Place::Shared(self.number), index.of_type(Type::U32), value.of_type(self.ty)));
+    }
+}
+
+/// A shared array of runs of four values. A run of 32-bit values moves in one instruction.
+#[derive(Clone, Copy)]
+pub struct Quads(Shared);
+
+impl Quads {
+    /// A new array of `len` runs.
+    pub fn new(ty: Type, len: u32) -> Self {
+        Self(Shared::new(ty, 4 * len))
+    }
+
+    /// The run at `index`.
+    pub fn load(self, index: Value) -> [Value; 4] {
+        if self.0.ty.size() > 4 {
+            let first = index * 4;
+            return [0, 1, 2, 3].map(|at| self.0.load(first + at));
+        }
+        let values = [self.0.ty; 4].map(new_name);
+        push(Statement::LoadQuad(values, self.0.number, index.of_type(Type::U32)));
+        values
+    }
+
+    /// Writes the run at `index`.
+    pub fn store(self, index: Value, values: [Value; 4]) {
+        if self.0.ty.size() > 4 {
+            let first = index * 4;
+            return (0..).zip(values).for_each(|(at, value)| self.0.store(first + at, value));
+        }
+        let values = values.map(|value| value.of_type(self.0.ty));
+        push(Statement::StoreQuad(self.0.number, index.of_type(Type::U32), values));
     }
 }

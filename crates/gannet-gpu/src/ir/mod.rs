@@ -23,5 +23,5 @@ pub use convert::{decode, encode};
 pub use group::across;
 pub use kernel::{Binary, BufferUse, Expression, Kernel, Place, Routine, Source, Statement, Type, Unary, Value};
 pub use math::{Exact, routine};
-pub use memory::{Buffer, Shared, unravel};
+pub use memory::{Buffer, Quads, Shared, unravel};
 pub use value::Operand;

@@ -2,6 +2,7 @@
 
 pub mod class_loss;
 pub mod copy;
+pub mod gemm;
 pub mod index;
 pub mod lane;
 pub mod map;

@@ -48,7 +48,14 @@ pub fn print(kernel_name: &str, kernel: &Kernel) -> String {
         arguments.join(", ")
     ));
     for (number, &(ty, len)) in kernel.shared.iter().enumerate() {
-        lines.push(format!("__shared__ {} shared{number}[{}];", name(ty), len.max(1)));
+        let ty = name(ty);
+        lines.push(match kernel.holds_quads(number as u32) {
+            true => {
+                let quad = format!("struct alignas(16) quad{number} {{ {ty} x, y, z, w; }};");
+                format!("{quad}\n__shared__ quad{number} shared{number}[{}];", len / 4)
+            }
+            false => format!("__shared__ {ty} shared{number}[{}];", len.max(1)),
+        });
     }
     lines.extend(kernel.body.iter().map(|&line| statement(kernel, line)));
     lines.push("}\n".into());
@@ -133,6 +140,14 @@ fn statement(kernel: &Kernel, statement: Statement) -> String {
             let part = |shift| format!("({ty})({} >> {shift})", value(word));
             let parts: Vec<_> = (0..32).step_by(8 * dtype.size_of()).map(part).collect();
             format!("*(word_of_{ty}*)&{first} = word_of_{ty}{{{}}};", parts.join(", "))
+        }
+        Statement::LoadQuad(values, array, index) => {
+            let (ty, [x, y, z, w]) = (name(values[0].ty), values.map(value));
+            let parts = format!("{ty} {x} = q{x}.x, {y} = q{x}.y, {z} = q{x}.z, {w} = q{x}.w;");
+            format!("quad{array} q{x} = shared{array}[{}]; {parts}", value(index))
+        }
+        Statement::StoreQuad(array, index, values) => {
+            format!("shared{array}[{}] = quad{array}{{{}}};", value(index), values.map(value).join(", "))
         }
         Statement::If(condition) => format!("if ({}) {{", value(condition)),
         Statement::Else => "} else {".into(),

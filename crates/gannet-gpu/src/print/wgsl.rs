@@ -24,7 +24,11 @@ pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
         binding += pieces;
     }
     for (number, &(ty, len)) in kernel.shared.iter().enumerate() {
-        printer.line(format_args!("var<workgroup> shared{number}: array<{}, {len}>;", name(ty)));
+        let (element, len) = match kernel.holds_quads(number as u32) {
+            true => (format!("vec4<{}>", name(ty)), len / 4),
+            false => (name(ty).to_owned(), len),
+        };
+        printer.line(format_args!("var<workgroup> shared{number}: array<{element}, {len}>;"));
     }
     for (function, ty) in kernel.calls() {
         let (routine, ty) = (ir::routine(function, ty), name(ty));
@@ -198,6 +202,14 @@ impl Printer<'_> {
                 }
                 Statement::Store(Place::Buffer(buffer), index, value) | Statement::StoreWord(buffer, index, value) => {
                     format!("put{buffer}({}, {});", v(index), v(value))
+                }
+                Statement::LoadQuad(values, array, index) => {
+                    let ([x, y, z, w], index) = (values.map(v), v(index));
+                    let parts = format!("let {x} = q{x}.x; let {y} = q{x}.y; let {z} = q{x}.z; let {w} = q{x}.w;");
+                    format!("let q{x} = shared{array}[{index}]; {parts}")
+                }
+                Statement::StoreQuad(array, index, values) => {
+                    format!("shared{array}[{}] = vec4({});", v(index), values.map(v).join(", "))
                 }
                 Statement::If(condition) => format!("if {} {{", v(condition)),
                 Statement::Else => "} else {".into(),

@@ -1,0 +1,215 @@
+//! Batches of matrices whose indices each run over several axes of an array, as the patches of an image do.
+
+use gannet_kernels::{Dtype, Layout};
+use smallvec::{SmallVec, smallvec};
+
+use crate::Array;
+use crate::ir::{self, Buffer, Value};
+
+pub(super) const BATCH: usize = 0;
+pub(super) const ROW: usize = 1;
+pub(super) const COLUMN: usize = 2;
+
+/// One digit of an index, and what counting it up does.
+#[derive(Debug, Clone, Copy)]
+pub struct Digit {
+    /// How far it counts.
+    pub len: usize,
+    /// The elements that a count skips in memory.
+    pub stride: isize,
+    /// How far a count moves down and across the [`Window`].
+    pub moves: [isize; 2],
+}
+
+impl Digit {
+    /// A digit that stays in one place of the window.
+    pub fn plain((len, stride): (usize, isize)) -> Self {
+        Self { len, stride, moves: [0; 2] }
+    }
+}
+
+/// The digits of an index, the slowest first.
+pub type Digits = SmallVec<[Digit; 3]>;
+
+/// A rectangle outside which elements count as zero.
+#[derive(Debug, Clone, Copy)]
+pub struct Window {
+    /// Where the element whose indices are all 0 is.
+    pub origin: [isize; 2],
+    /// Its height and width.
+    pub size: [usize; 2],
+}
+
+/// A batch of matrices.
+#[derive(Debug, Clone)]
+pub struct Matrices {
+    array: Array,
+    /// The position of the element whose indices are all 0.
+    start: isize,
+    /// The digits of the batch, the row and the column; at least one each.
+    indices: [Digits; 3],
+    window: Option<Window>,
+}
+
+impl Matrices {
+    /// Elements of `array` from the position `start`, by the digits of the batch, the row and the column.
+    pub fn new(array: Array, start: isize, indices: [&[Digit]; 3], window: Option<Window>) -> Self {
+        let leaves = |window: &Window, side: usize| {
+            let reaches = indices.iter().copied().flatten().map(|x| x.moves[side] as i128 * (x.len as i128 - 1));
+            let (back, on): (i128, i128) = (reaches.clone().map(|x| x.min(0)).sum(), reaches.map(|x| x.max(0)).sum());
+            window.origin[side] as i128 + back < 0 || window.origin[side] as i128 + on >= window.size[side] as i128
+        };
+        let window = window.filter(|window| leaves(window, 0) || leaves(window, 1));
+        Self { array, start, indices: indices.map(|digits| merged(digits, window.is_some())), window }
+    }
+
+    /// The matrices in the last two axes of `array`.
+    pub fn of(array: Array) -> Self {
+        let digits: Vec<_> = array.layout.axes().map(Digit::plain).collect();
+        let (batch, matrix) = digits.split_at(digits.len() - 2);
+        Self::new(array, 0, [batch, &matrix[..1], &matrix[1..]], None)
+    }
+
+    /// The size of the batch, and the rows and columns of a matrix.
+    pub(super) fn shape(&self) -> [usize; 3] {
+        self.indices.each_ref().map(|digits| digits.iter().map(|digit| digit.len).product())
+    }
+
+    pub(super) fn dtype(&self) -> Dtype {
+        self.array.dtype
+    }
+
+    /// Whether there is nothing to load.
+    pub(super) fn is_empty(&self) -> bool {
+        self.array.numel() == 0 || self.shape().contains(&0)
+    }
+
+    pub(super) fn transposed(mut self) -> Self {
+        self.indices.swap(ROW, COLUMN);
+        self
+    }
+
+    /// Whether `index` makes no difference.
+    pub(super) fn repeats(&self, index: usize) -> bool {
+        self.indices[index].iter().all(|digit| digit.stride == 0 && digit.moves == [0; 2])
+    }
+
+    /// One matrix with the rows of the whole batch.
+    pub(super) fn stacked(&self) -> Self {
+        let [batch, rows, columns] = &self.indices;
+        Self::new(self.array, self.start, [&[], &[&batch[..], rows].concat(), columns], self.window)
+    }
+
+    /// The first matrix alone.
+    pub(super) fn first(&self) -> Self {
+        Self::new(self.array, self.start, [&[], &self.indices[ROW], &self.indices[COLUMN]], self.window)
+    }
+
+    /// Whether neighbours along `index` are closer in memory than those along `other`, and neither is absent.
+    pub(super) fn is_closer_along(&self, index: usize, other: usize) -> bool {
+        let fastest = |index: usize| self.indices[index][self.indices[index].len() - 1];
+        let (own, other) = (fastest(index), fastest(other));
+        own.len > 1 && (other.len == 1 || own.stride.unsigned_abs() < other.stride.unsigned_abs())
+    }
+
+    /// As an array of three axes, if it is one.
+    pub(super) fn as_array(&self) -> Option<Array> {
+        let is_plain = self.window.is_none() && self.indices.iter().all(|digits| digits.len() == 1);
+        let offset = self.array.layout.offset().checked_add_signed(self.start).filter(|_| is_plain)?;
+        let strides = self.indices.each_ref().map(|digits| digits[0].stride);
+        Some(self.array.with_layout(Layout::strided(&self.shape(), &strides, offset)?))
+    }
+
+    /// Binds it to the kernel being written.
+    pub(super) fn bind(&self) -> Bound {
+        let word = |number: isize| ir::word(number as u32);
+        let moved = |by: isize| if by == 0 { 0.into() } else { word(by) };
+        let digit = |x: &Digit| (ir::size(x.len), Cursor([word(x.stride), moved(x.moves[0]), moved(x.moves[1])]));
+        let [down, across] = self.window.map_or([0.into(); 2], |window| window.origin.map(word));
+        Bound {
+            buffer: Buffer::new(self.array),
+            origin: Cursor([word(self.start), down, across]),
+            indices: self.indices.each_ref().map(|digits| digits.iter().map(digit).collect()),
+            window: self.window.map(|window| window.size.map(ir::size)),
+        }
+    }
+}
+
+/// The same index in as few digits as can be, since each costs a division.
+fn merged(digits: &[Digit], keeps_moves: bool) -> Digits {
+    let mut merged = Digits::new();
+    for &digit in digits.iter().filter(|digit| digit.len != 1) {
+        let digit = if keeps_moves { digit } else { Digit { moves: [0; 2], ..digit } };
+        let whole = |step: isize| step.wrapping_mul(digit.len as isize);
+        match merged.last_mut() {
+            Some(slower) if slower.stride == whole(digit.stride) && slower.moves == digit.moves.map(whole) => {
+                *slower = Digit { len: slower.len * digit.len, ..digit }
+            }
+            _ => merged.push(digit),
+        }
+    }
+    if merged.is_empty() { smallvec![Digit::plain((1, 0))] } else { merged }
+}
+
+/// A position, and a place down and across the window. Those of an element's three indices add up.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor([Value; 3]);
+
+impl std::ops::Add for Cursor {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] + other.0[at]))
+    }
+}
+
+/// [`Matrices`] in a kernel.
+pub(super) struct Bound {
+    buffer: Buffer,
+    origin: Cursor,
+    indices: [Vec<(Value, Cursor)>; 3],
+    window: Option<[Value; 2]>,
+}
+
+/// An element on its way from memory. Nothing waits for it until its value is asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Fetched {
+    bits: Value,
+    dtype: Dtype,
+    counts: Value,
+}
+
+impl Fetched {
+    pub(super) fn value(self) -> Value {
+        let value = ir::decode(self.bits, self.dtype);
+        if self.counts.bits() == Some(1) { value } else { self.counts.select(value, 0) }
+    }
+}
+
+impl Bound {
+    /// The corner of a matrix.
+    pub(super) fn matrix(&self, batch: Value) -> Cursor {
+        self.origin + self.along(BATCH, batch)
+    }
+
+    /// How far `value` of `index`, which is in range, leads.
+    pub(super) fn along(&self, index: usize, mut value: Value) -> Cursor {
+        let mut cursor = Cursor([0.into(); 3]);
+        for (place, &(len, step)) in self.indices[index].iter().enumerate().rev() {
+            let slower = if place == 0 { 0.into() } else { value / len };
+            let count = value - slower * len;
+            (cursor, value) = (cursor + Cursor(step.0.map(|step| count * step)), slower);
+        }
+        cursor
+    }
+
+    /// The element at `cursor`; zero if that is outside the window, or unless it `counts`.
+    pub(super) fn fetch(&self, Cursor([position, down, across]): Cursor, counts: Value) -> Fetched {
+        let inside = self.window.map_or(true.into(), |[height, width]| down.lt(height) & across.lt(width));
+        let bits = self.buffer.load_bits(inside.select(position, 0));
+        Fetched { bits, dtype: self.buffer.dtype(), counts: counts & inside }
+    }
+
+    pub(super) fn store(&self, cursor: Cursor, value: Value) {
+        self.buffer.store(cursor.0[0], value);
+    }
+}
