@@ -7,10 +7,11 @@
 use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
+use super::fused::positions;
 use crate::apply::{apply, kernel_error};
 use crate::autograd::{Backward, Grad, Grads};
 use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Device, Dtype, Result, Tensor, axis, storage, trace, with_default_device};
+use crate::{Dtype, Result, Tensor, axis, storage, trace};
 
 /// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
 const MOST_SINGLE_TERMS: usize = 4096;
@@ -279,17 +280,12 @@ impl Op for TrueIndices {
     }
 }
 
-/// The `I64` vector 0, 1, 2 and so on.
-fn counting(len: usize, device: Device) -> Result<Tensor> {
-    with_default_device(device, || Tensor::arange(0.0, len as f64, 1.0, Dtype::I64))
-}
-
 /// Whether each element that `index` scatters into `shape` gives way to a later one.
 fn overwritten(shape: &[usize], axis: usize, index: &Tensor) -> Result<Tensor> {
     if index.numel() == 0 {
         return index.cast(Dtype::Bool);
     }
-    let turns = counting(index.shape()[axis], index.device())?.along(axis, shape.len())?;
+    let turns = positions("scatter", index.shape()[axis], index.device())?.along(axis, shape.len())?;
     let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64, index.device())?;
     nobody.scatter(axis as isize, index, &turns.broadcast_to(index.shape())?)?.gather(axis as isize, index)?.ne(&turns)
 }
@@ -355,7 +351,7 @@ impl Tensor {
         ensure!(depth > 0, Index, op, "{:?}: no index fits a depth of 0", self.shape());
         if !self.device().is_cpu() {
             // The table below, though only a view, may have more elements than a GPU counts.
-            let classes = blame!(op, counting(depth, self.device()));
+            let classes = blame!(op, positions(op, depth, self.device()));
             return Ok(blame!(op, classes.unsqueeze(1)?.rows_at(op, &index)?.eq(&classes)?.cast(Dtype::F32)));
         }
         Self::band(op, [depth, depth], 0..=0, Dtype::F32, self.device())?.rows_at(op, &index)

@@ -208,7 +208,7 @@ fn tabulate(op: &'static str, len: usize, value: impl Fn(usize) -> f64) -> Resul
 }
 
 /// The `I64` vector 0, 1, 2 and so on.
-fn positions(op: &'static str, len: usize, device: Device) -> Result<Tensor> {
+pub(super) fn positions(op: &'static str, len: usize, device: Device) -> Result<Tensor> {
     tabulate(op, len, |index| index as f64)?.cast(Dtype::I64)?.to(device)
 }
 
