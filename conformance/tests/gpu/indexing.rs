@@ -2,6 +2,8 @@
 
 use gannet::Dtype::{BF16, Bool, F32, F64, I32, I64, U8};
 use gannet::{ErrorKind, Generator, Tensor};
+use gannet_core::ir::update_vars;
+use gannet_core::ops::IndexCopy;
 
 use crate::support::{agree, agree_exactly, assert_same, random};
 
@@ -87,9 +89,29 @@ fn scans_carry_across_turns_and_parts() {
         agree("logcumsumexp", &[random(&shape, F32, 1)], |x| x[0].logcumsumexp(1));
         agree("gated_scan", &[tracked(&shape, 1), tracked(&shape, 2)], |x| x[0].gated_scan(&x[1]));
     }
+    agree_exactly("parts of parts", &[random(&[1_300_000], I64, 1)], |x| x[0].cumsum(0));
     agree("f64 cumsum", &[random(&[3, 300], F64, 1)], |x| x[0].t()?.cumsum(0));
     // The product of a part overflows, but no running product does.
     let mut factors = Tensor::full(&[300], 10.0, F32).unwrap();
     factors.set(&[2], 0.0).unwrap();
     agree("cumprod", &[factors], |x| x[0].cumprod(0));
+}
+
+#[test]
+fn a_failed_update_leaves_its_variable_alone() -> gannet::Result<()> {
+    let device = device!(Ok(()));
+    for count in [2, 40] {
+        let (before, mut index) = (random(&[2, 50, 3], F32, 1), positions(&[count], 0, 50));
+        let (cache, source) = (gannet::Var::frozen(before.to(device)?), random(&[2, count, 3], F32, 2));
+        let write =
+            |index: &Tensor| update_vars(IndexCopy { axis: 1 }, &[&cache], &[&index.to(device)?, &source.to(device)?]);
+        write(&index)?;
+        let written = before.index_copy(1, &index, &source)?;
+        index = positions(&[count], 0, 25);
+        index.set(&[-1], 50i64)?;
+        write(&index)?;
+        assert_eq!(device.synchronize().unwrap_err().kind(), ErrorKind::Index);
+        assert_same("the cache", device, &cache.get(), &written, true);
+    }
+    Ok(())
 }
