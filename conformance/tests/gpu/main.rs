@@ -9,6 +9,7 @@ mod support;
 
 mod elementwise;
 mod indexing;
+mod products;
 mod random;
 mod records;
 mod rows;

@@ -1,5 +1,7 @@
 //! Convolutions and their transposes.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::conv::{self, Epilogue, Geometry, Options, WEIGHT_ORDER};
 use gannet_kernels::gemm::Block;
 use gannet_kernels::image::CHANNELS_LAST;
@@ -160,6 +162,16 @@ impl Op for Convolution {
         }
         let bias = rest.first_mut().map(ArrayMut::reborrow);
         conv::weight_gradient(inputs[0], inputs[1], first.reborrow(), bias, self.geometry)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::conv::{forward, transposed, weight_gradient};
+        if !self.gives_images() {
+            return weight_gradient(script, inputs[0], inputs[1], outputs[0], outputs.get(1).copied(), self.geometry);
+        }
+        let kernel = if self.role == ConvRole::Forward { forward } else { transposed };
+        kernel(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0], self.geometry)
     }
 
     fn has_epilogue(&self) -> bool {

@@ -1,6 +1,8 @@
 //! Kernels by family. Each function appends launches to a script, and takes arrays in any layout unless it says not.
 
+pub mod attention;
 pub mod class_loss;
+pub mod conv;
 pub mod copy;
 pub mod gemm;
 pub mod index;

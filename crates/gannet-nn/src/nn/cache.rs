@@ -180,6 +180,13 @@ impl Op for PrefixAttention {
         attention::forward(q, k, v, None, self.0, out.reborrow(), log_sum_exp.reborrow())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::attention::{Problem, forward};
+        let problem = Problem { length: Some(inputs[3]), ..Problem::new(&inputs[..3], self.0) };
+        forward(script, &problem, outputs[0], outputs[1])
+    }
+
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
         false
     }

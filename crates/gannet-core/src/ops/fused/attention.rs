@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+#[cfg(feature = "any-gpu")]
+use gannet_gpu::{self as gpu, ops::attention::Problem};
 use gannet_kernels::attention::{self, Params};
 use gannet_kernels::reduce::Fold;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -96,6 +98,11 @@ impl Op for Attention {
         attention::forward(q, k, v, mask.first().copied(), self.0, out.reborrow(), log_sum_exp.reborrow())
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::attention::forward(script, &Problem::new(inputs, self.0), outputs[0], outputs[1])
+    }
+
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         Some(self.definition(inputs[0], inputs[1], inputs[2], inputs.get(3).copied()))
     }
@@ -121,6 +128,19 @@ impl Fused for Attention {
         let (&[q, k, v, ref mask @ .., y, log_sum_exp], [dq, dk, dv]) = (saved, out) else { unreachable!() };
         let (dq, dk, dv) = (dq.reborrow(), dk.reborrow(), dv.reborrow());
         attention::backward(q, k, v, mask.first().copied(), self.0, y, log_sum_exp, grad, dq, dk, dv)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_backward_on_gpu(
+        &self,
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
+        _: u8,
+        out: &[gpu::Array],
+    ) -> gpu::Result {
+        let (&[ref inputs @ .., y, log_sum_exp], &[dq, dk, dv]) = (saved, out) else { unreachable!() };
+        gpu::ops::attention::backward(script, &Problem::new(inputs, self.0), [y, log_sum_exp], grad, [dq, dk, dv])
     }
 
     fn backward_can_write(layout: &Layout) -> bool {

@@ -6,9 +6,9 @@ use smallvec::{SmallVec, smallvec};
 use crate::Array;
 use crate::ir::{self, Buffer, Value};
 
-pub(super) const BATCH: usize = 0;
-pub(super) const ROW: usize = 1;
-pub(super) const COLUMN: usize = 2;
+pub(crate) const BATCH: usize = 0;
+pub(crate) const ROW: usize = 1;
+pub(crate) const COLUMN: usize = 2;
 
 /// One digit of an index, and what counting it up does.
 #[derive(Debug, Clone, Copy)]
@@ -71,49 +71,49 @@ impl Matrices {
     }
 
     /// The size of the batch, and the rows and columns of a matrix.
-    pub(super) fn shape(&self) -> [usize; 3] {
+    pub(crate) fn shape(&self) -> [usize; 3] {
         self.indices.each_ref().map(|digits| digits.iter().map(|digit| digit.len).product())
     }
 
-    pub(super) fn dtype(&self) -> Dtype {
+    pub(crate) fn dtype(&self) -> Dtype {
         self.array.dtype
     }
 
     /// Whether there is nothing to load.
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.array.numel() == 0 || self.shape().contains(&0)
     }
 
-    pub(super) fn transposed(mut self) -> Self {
+    pub(crate) fn transposed(mut self) -> Self {
         self.indices.swap(ROW, COLUMN);
         self
     }
 
     /// Whether `index` makes no difference.
-    pub(super) fn repeats(&self, index: usize) -> bool {
+    pub(crate) fn repeats(&self, index: usize) -> bool {
         self.indices[index].iter().all(|digit| digit.stride == 0 && digit.moves == [0; 2])
     }
 
     /// One matrix with the rows of the whole batch.
-    pub(super) fn stacked(&self) -> Self {
+    pub(crate) fn stacked(&self) -> Self {
         let [batch, rows, columns] = &self.indices;
         Self::new(self.array, self.start, [&[], &[&batch[..], rows].concat(), columns], self.window)
     }
 
     /// The first matrix alone.
-    pub(super) fn first(&self) -> Self {
+    pub(crate) fn first(&self) -> Self {
         Self::new(self.array, self.start, [&[], &self.indices[ROW], &self.indices[COLUMN]], self.window)
     }
 
     /// Whether neighbours along `index` are closer in memory than those along `other`, and neither is absent.
-    pub(super) fn is_closer_along(&self, index: usize, other: usize) -> bool {
+    pub(crate) fn is_closer_along(&self, index: usize, other: usize) -> bool {
         let fastest = |index: usize| self.indices[index][self.indices[index].len() - 1];
         let (own, other) = (fastest(index), fastest(other));
         own.len > 1 && (other.len == 1 || own.stride.unsigned_abs() < other.stride.unsigned_abs())
     }
 
     /// As an array of three axes, if it is one.
-    pub(super) fn as_array(&self) -> Option<Array> {
+    pub(crate) fn as_array(&self) -> Option<Array> {
         let is_plain = self.window.is_none() && self.indices.iter().all(|digits| digits.len() == 1);
         let offset = self.array.layout.offset().checked_add_signed(self.start).filter(|_| is_plain)?;
         let strides = self.indices.each_ref().map(|digits| digits[0].stride);
@@ -121,7 +121,7 @@ impl Matrices {
     }
 
     /// Binds it to the kernel being written.
-    pub(super) fn bind(&self) -> Bound {
+    pub(crate) fn bind(&self) -> Bound {
         let word = |number: isize| ir::word(number as u32);
         let moved = |by: isize| if by == 0 { 0.into() } else { word(by) };
         let digit = |x: &Digit| (ir::size(x.len), Cursor([word(x.stride), moved(x.moves[0]), moved(x.moves[1])]));
@@ -153,7 +153,7 @@ fn merged(digits: &[Digit], keeps_moves: bool) -> Digits {
 
 /// A position, and a place down and across the window. Those of an element's three indices add up.
 #[derive(Clone, Copy)]
-pub(super) struct Cursor([Value; 3]);
+pub(crate) struct Cursor([Value; 3]);
 
 impl std::ops::Add for Cursor {
     type Output = Self;
@@ -163,7 +163,7 @@ impl std::ops::Add for Cursor {
 }
 
 /// [`Matrices`] in a kernel.
-pub(super) struct Bound {
+pub(crate) struct Bound {
     buffer: Buffer,
     origin: Cursor,
     indices: [Vec<(Value, Cursor)>; 3],
@@ -172,14 +172,14 @@ pub(super) struct Bound {
 
 /// An element on its way from memory. Nothing waits for it until its value is asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Fetched {
+pub(crate) struct Fetched {
     bits: Value,
     dtype: Dtype,
     counts: Value,
 }
 
 impl Fetched {
-    pub(super) fn value(self) -> Value {
+    pub(crate) fn value(self) -> Value {
         let value = ir::decode(self.bits, self.dtype);
         if self.counts.bits() == Some(1) { value } else { self.counts.select(value, 0) }
     }
@@ -187,12 +187,17 @@ impl Fetched {
 
 impl Bound {
     /// The corner of a matrix.
-    pub(super) fn matrix(&self, batch: Value) -> Cursor {
+    pub(crate) fn matrix(&self, batch: Value) -> Cursor {
         self.origin + self.along(BATCH, batch)
     }
 
+    /// The element with these three indices.
+    pub(crate) fn element(&self, indices: &[Value]) -> Cursor {
+        self.matrix(indices[BATCH]) + self.along(ROW, indices[ROW]) + self.along(COLUMN, indices[COLUMN])
+    }
+
     /// How far `value` of `index`, which is in range, leads.
-    pub(super) fn along(&self, index: usize, mut value: Value) -> Cursor {
+    pub(crate) fn along(&self, index: usize, mut value: Value) -> Cursor {
         let mut cursor = Cursor([0.into(); 3]);
         for (place, &(len, step)) in self.indices[index].iter().enumerate().rev() {
             let slower = if place == 0 { 0.into() } else { value / len };
@@ -203,13 +208,13 @@ impl Bound {
     }
 
     /// The element at `cursor`; zero if that is outside the window, or unless it `counts`.
-    pub(super) fn fetch(&self, Cursor([position, down, across]): Cursor, counts: Value) -> Fetched {
+    pub(crate) fn fetch(&self, Cursor([position, down, across]): Cursor, counts: Value) -> Fetched {
         let inside = self.window.map_or(true.into(), |[height, width]| down.lt(height) & across.lt(width));
         let bits = self.buffer.load_bits(inside.select(position, 0));
         Fetched { bits, dtype: self.buffer.dtype(), counts: counts & inside }
     }
 
-    pub(super) fn store(&self, cursor: Cursor, value: Value) {
+    pub(crate) fn store(&self, cursor: Cursor, value: Value) {
         self.buffer.store(cursor.0[0], value);
     }
 }

@@ -10,13 +10,16 @@
 //! order of an element's terms follows from the shapes and layouts alone.
 
 mod matrices;
+mod panel;
 mod thin;
 mod tiled;
 mod tune;
 
 use gannet_kernels::reduce::Fold;
 use gannet_kernels::{Dims, Dtype};
-use matrices::{BATCH, Bound, COLUMN, Cursor, ROW};
+use matrices::{BATCH, Bound, Cursor};
+pub(crate) use matrices::{COLUMN, ROW};
+pub(crate) use panel::{Loader, Panel};
 pub use matrices::{Digit, Matrices, Window};
 pub use tiled::{TILES, Tile};
 pub use tune::{Class, Tuner};

@@ -1,9 +1,8 @@
 //! The tiled kernel. A group copies a panel of each factor to shared memory, and each of its threads adds their
 //! product to a block of sums in registers while the next panels are on their way.
 
-use super::matrices::{Bound, COLUMN, Cursor, Fetched, Matrices, ROW};
-use super::{Multiplication, Parts, Target};
-use crate::ir::{self, Local, Quads, Type, Value};
+use super::{Loader, Multiplication, Panel, Parts, Target};
+use crate::ir::{self, Local, Type, Value};
 use crate::{Capabilities, Result, Script};
 
 /// A multiple of every tile's depth. Parts are padded to it, so that all tiles add the very same terms.
@@ -60,79 +59,6 @@ pub(super) fn span(product: &Multiplication) -> usize {
     depth.div_ceil(parts).next_multiple_of(DEEPEST)
 }
 
-/// A factor's lines, which are the left one's rows or the right one's columns, over one step of the depth.
-///
-/// Each term is a run of quads, and a quad holds lines that are a quarter of the tile apart. Neighbouring threads
-/// thus have neighbouring lines, so that their loads and stores coalesce.
-struct Panel {
-    factor: Bound,
-    shared: Quads,
-    /// The quads of a term, and from one term to the next. The spare one spreads the terms over the banks.
-    quads: u32,
-    pitch: u32,
-    depth: u32,
-    /// The terms that this thread copies.
-    terms: Vec<Value>,
-    /// For each quad that it copies: which of those terms, its place in the panel, and its lines.
-    copies: Vec<(usize, Value, [Cursor; 4])>,
-}
-
-impl Panel {
-    /// The panel of the `size` rows of `factor` from `first`, with room for `stages` steps.
-    fn new(factor: &Matrices, batch: Value, first: Value, size: u32, tile: Tile, ty: Type, stages: u32) -> Self {
-        let (bound, quads, depth, threads) = (factor.bind(), size / 4, tile.depth, tile.threads());
-        let (matrix, last) = (bound.matrix(batch), ir::size(factor.shape()[ROW] - 1));
-        // Lines past the edge repeat the last one, and their sums are dropped.
-        let lines =
-            |quad: Value| [0, 1, 2, 3].map(|at| matrix + bound.along(ROW, (first + quad + at * quads).min(last)));
-        let (turns, pitch) = (0..quads * depth / threads, quads + 1);
-        let (terms, copies) = if factor.is_closer_along(COLUMN, ROW) {
-            let (term, quad) = (ir::thread() % depth, ir::thread() / depth);
-            let own = turns.map(|turn| quad + turn * (threads / depth));
-            (vec![term], own.map(|quad| (0, term * pitch + quad, lines(quad))).collect())
-        } else {
-            let (term, quad) = (ir::thread() / quads, ir::thread() % quads);
-            let (terms, lines): (Vec<_>, _) =
-                (turns.map(|turn| term + turn * (threads / quads)).collect(), lines(quad));
-            let copies = terms.iter().enumerate().map(|(at, &term)| (at, term * pitch + quad, lines)).collect();
-            (terms, copies)
-        };
-        Self { shared: Quads::new(ty, stages * depth * pitch), factor: bound, quads, pitch, depth, terms, copies }
-    }
-
-    /// Starts to load this thread's quads of the step from `first`. Terms from `end` on are zero.
-    fn fetch(&self, first: Value, end: Value) -> Vec<[Fetched; 4]> {
-        let term = |&term: &Value| {
-            let term = first + term;
-            (self.factor.along(COLUMN, term.min(end - 1)), term.lt(end))
-        };
-        let terms: Vec<_> = self.terms.iter().map(term).collect();
-        let quad = |(term, counts), lines: [Cursor; 4]| lines.map(|line| self.factor.fetch(line + term, counts));
-        self.copies.iter().map(|&(at, _, lines)| quad(terms[at], lines)).collect()
-    }
-
-    fn store(&self, stage: Value, fetched: Vec<[Fetched; 4]>) {
-        for (&(_, place, _), quad) in self.copies.iter().zip(fetched) {
-            self.shared.store(stage * (self.depth * self.pitch) + place, quad.map(Fetched::value));
-        }
-    }
-
-    /// From a thread's first quad to each of those of its `block` lines.
-    fn own_quads(&self, block: u32) -> impl Iterator<Item = u32> + use<> {
-        (0..self.quads).step_by((self.quads * 4 / block) as usize)
-    }
-
-    /// One term of the `block` lines of the thread whose first quad is at `place`.
-    fn load(&self, place: Value, term: u32, block: u32) -> Vec<Value> {
-        self.own_quads(block).flat_map(|quad| self.shared.load(place + (term * self.pitch + quad))).collect()
-    }
-
-    /// The numbers of those lines, from that of the first.
-    fn lines(&self, first: Value, block: u32) -> Vec<Value> {
-        self.own_quads(block).flat_map(|quad| [0, 1, 2, 3].map(|at| first + (quad + at * self.quads))).collect()
-    }
-}
-
 pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile) -> Result {
     let (product, ty, Tile { size, block, depth }) = (parts.product, parts.product.sum_type(), tile);
     let (batch, [_, rows, columns]) = (product.left.shape()[0], product.out.shape());
@@ -143,36 +69,29 @@ pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile) -> Result {
         let place = ir::unravel(ir::group(), &tiles);
         let (corner, (first, end)) = ([place[2] * size[0], place[3] * size[1]], parts.range(place[0]));
         let factors = [&product.left, &product.right.clone().transposed()];
-        let panels = [0, 1].map(|side| Panel::new(factors[side], place[1], corner[side], size[side], tile, ty, stages));
+        let panels = [0, 1].map(|side| Panel::new(ty, size[side], block[side], depth, stages));
+        let loaders = [0, 1].map(|side| Loader::new(panels[side], factors[side], place[1], corner[side], tile.threads()));
         let own = [ir::thread() / (size[1] / block[1]), ir::thread() % (size[1] / block[1])];
         let sums: Vec<_> = (0..block[0] * block[1]).map(|_| Local::new(Value::constant(0.0, ty))).collect();
 
         let stage = Local::new(0.into());
-        panels.iter().for_each(|panel| panel.store(0.into(), panel.fetch(first, end)));
+        loaders.iter().for_each(|loader| loader.store(0.into(), loader.fetch(first, end)));
         ir::barrier();
         ir::for_range(first, (end + (DEEPEST as u32 - 1)) & !(DEEPEST as u32 - 1), depth, |step| {
-            let (fetched, now) = (panels.each_ref().map(|panel| panel.fetch(step + depth, end)), stage.get());
-            let places = [0, 1].map(|side| now * (depth * panels[side].pitch) + own[side]);
-            let mut values: Vec<_> = sums.iter().map(|sum| sum.get()).collect();
-            for term in 0..depth {
-                let [left, right] = [0, 1].map(|side| panels[side].load(places[side], term, block[side]));
-                for (at, value) in values.iter_mut().enumerate() {
-                    *value = left[at / right.len()].mul_add(right[at % right.len()], *value);
-                }
-            }
-            sums.iter().zip(values).for_each(|(sum, value)| sum.set(value));
+            let (fetched, now) = (loaders.each_ref().map(|loader| loader.fetch(step + depth, end)), stage.get());
+            Panel::multiply(panels, now, own, &sums);
             if stages == 1 {
                 ir::barrier();
             }
             let next = (now + 1) % stages;
-            panels.iter().zip(fetched).for_each(|(panel, fetched)| panel.store(next, fetched));
+            loaders.iter().zip(fetched).for_each(|(loader, fetched)| loader.store(next, fetched));
             stage.set(next);
             ir::barrier();
         });
 
         let (target, height, width) = (Target::new(product), ir::size(rows), ir::size(columns));
         let matrix = target.matrix(place[0] * ir::size(batch) + place[1]);
-        let [rows, columns] = [0, 1].map(|side| panels[side].lines(corner[side] + own[side], block[side]));
+        let [rows, columns] = [0, 1].map(|side| panels[side].lines(corner[side] + own[side]));
         let columns: Vec<_> = columns.into_iter().map(|column| (column.lt(width), target.column(column))).collect();
         for (row, sums) in rows.into_iter().zip(sums.chunks(columns.len())) {
             ir::when(row.lt(height), || {

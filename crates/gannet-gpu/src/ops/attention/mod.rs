@@ -1,0 +1,78 @@
+//! Scaled dot-product attention that never stores its scores.
+//!
+//! A group owns a block of lines, and sweeps over the blocks that they meet: it makes a square of scores in registers,
+//! turns them into weights, and adds their product with a third operand to its sums. The heads that share keys count
+//! as further queries of one head. Each gradient has a sweep of its own, so that no two groups add to one element.
+
+mod backward;
+mod forward;
+mod sweep;
+
+pub use backward::backward;
+pub use forward::forward;
+use gannet_kernels::attention::Params;
+
+use super::gemm::{Digit, Matrices};
+use crate::Array;
+use crate::ir::{Type, Value};
+
+/// The inputs of attention, in `F32` or `F64`, shaped as for the CPU's kernel. None is empty.
+#[derive(Clone, Copy)]
+pub struct Problem {
+    /// The queries.
+    pub q: Array,
+    /// The keys.
+    pub k: Array,
+    /// The values.
+    pub v: Array,
+    /// `Bool`, where true attends, or added to the scores.
+    pub mask: Option<Array>,
+    /// One `I64` that says how many of the keys are in use, if not all.
+    pub length: Option<Array>,
+    /// How scores are made.
+    pub params: Params,
+}
+
+impl Problem {
+    /// Attention of the queries, keys, values and, if there is one, the mask in `inputs`.
+    pub fn new(inputs: &[Array], params: Params) -> Self {
+        Self { q: inputs[0], k: inputs[1], v: inputs[2], mask: inputs.get(3).copied(), length: None, params }
+    }
+
+    fn ty(&self) -> Type {
+        Type::of(self.q.dtype)
+    }
+
+    /// The query heads that share a key head.
+    fn sharing(&self) -> usize {
+        self.q.shape()[1] / self.k.shape()[1]
+    }
+
+    /// An array with the queries' first three axes, as a matrix for each key head. A row is a query in one head.
+    fn by_query(&self, array: Array) -> Matrices {
+        let (axes, sharing): (Vec<_>, _) = (array.layout.axes().map(Digit::plain).collect(), self.sharing());
+        let key_head = Digit::plain((axes[1].len / sharing, axes[1].stride * sharing as isize));
+        Matrices::new(array, 0, [&[axes[0], key_head], &[axes[2], Digit { len: sharing, ..axes[1] }], &axes[3..]], None)
+    }
+}
+
+fn minus_infinity(ty: Type) -> Value {
+    Value::constant(f64::NEG_INFINITY, ty)
+}
+
+/// The larger, where `b` is not NaN. Infinities are safe, unlike in [`Value::max`].
+fn larger(a: Value, b: Value) -> Value {
+    a.gt(b).select(a, b)
+}
+
+/// What to subtract from scores that are at most `top`, which is -∞ for a query with nothing to attend to.
+fn level(top: Value) -> Value {
+    top.eq(f64::NEG_INFINITY).select(Value::constant(0.0, top.ty), top)
+}
+
+/// `exp(score - level)`, which is at most about 1.
+fn weight(score: Value, level: Value) -> Value {
+    let (below, least) = (score - level, if score.ty == Type::F32 { -87.0 } else { -708.0 });
+    let (counts, zero) = (below.ge(least), Value::constant(0.0, score.ty));
+    counts.select((below * std::f64::consts::LOG2_E).quick_exp2(), below.is_nan().select(below, zero))
+}
