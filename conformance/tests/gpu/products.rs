@@ -69,7 +69,8 @@ fn attention_over_several_blocks() {
     // Both sides of square, parts of the keys, queries that see no key, and values wider than a group's sums.
     let cases = [(F32, 2, [70, 150], [20, 20]), (F32, 1, [45, 30], [9, 140]), (F64, 2, [1, 200], [8, 8])];
     for (dtype, sharing, [queries, keys], [width, value_width]) in cases {
-        let inputs = tracked(dtype, [&[1, 2 * sharing, queries, width], &[1, 2, keys, width], &[1, 2, keys, value_width]]);
+        let inputs =
+            tracked(dtype, [&[1, 2 * sharing, queries, width], &[1, 2, keys, width], &[1, 2, keys, value_width]]);
         for causal in [false, true] {
             agree(&format!("{queries} queries, {keys} keys, causal {causal}"), &inputs, |x| {
                 x[0].attention(&x[1], &x[2], None, AttentionOptions::default().causal(causal))
@@ -97,7 +98,8 @@ fn a_cache_attends_to_the_length_in_use() {
     let generate = |device: Device| {
         let cache = with_default_device(device, || KvCache::new([1, 2, 300, 8], F32)).unwrap();
         [3, 1, 130, 1].map(|count| {
-            let [q, k, v] = values(F32, [&[1, 4, count, 8], &[1, 2, count, 8], &[1, 2, count, 8]]).map(|x| x.to(device).unwrap());
+            let [q, k, v] =
+                values(F32, [&[1, 4, count, 8], &[1, 2, count, 8], &[1, 2, count, 8]]).map(|x| x.to(device).unwrap());
             cache.attend(&q, &k, &v, AttentionOptions::default().causal(true)).unwrap()
         })
     };

@@ -85,13 +85,21 @@ fn biases(bias: Option<Array>, pixels: &Matrices, groups: usize) -> Option<Matri
 /// The patches of `x` that the pixels of `y` see.
 fn patches_under(x: Array, weights: Array, y: Array, geometry: Geometry) -> Matrices {
     let Geometry { stride, padding, dilation, groups } = geometry;
-    let corners = |side: usize| Steps { first: -(padding[side] as isize), step: stride[side] as isize, ..whole(y)[side] };
+    let corners =
+        |side: usize| Steps { first: -(padding[side] as isize), step: stride[side] as isize, ..whole(y)[side] };
     let taps = |side: usize| Steps { step: dilation[side] as isize, ..whole(weights)[side] };
     patches(x, [0, 1].map(corners), [0, 1].map(taps), groups)
 }
 
 /// `y`, the convolution of `x` with `weights`, plus `bias`.
-pub fn forward(script: &mut Script, x: Array, weights: Array, bias: Option<Array>, y: Array, geometry: Geometry) -> Result {
+pub fn forward(
+    script: &mut Script,
+    x: Array,
+    weights: Array,
+    bias: Option<Array>,
+    y: Array,
+    geometry: Geometry,
+) -> Result {
     let (left, groups) = (patches_under(x, weights, y, geometry), geometry.groups);
     let (right, out) = (filters(weights, whole(weights), groups, false), pixels(y, whole(y), groups));
     Multiplication { left, right, bias: biases(bias, &out, groups), out }.run(script)
@@ -142,7 +150,14 @@ fn phases(len: usize, taps: usize, geometry: Geometry, side: usize) -> Vec<Phase
 
 /// `x`, the transpose of [`forward`] applied to `y`, plus `bias`. Each remainder of a pixel by the stride is a
 /// convolution of stride 1 with the taps that reach it, so no work is spent on the gaps.
-pub fn transposed(script: &mut Script, y: Array, weights: Array, bias: Option<Array>, x: Array, geometry: Geometry) -> Result {
+pub fn transposed(
+    script: &mut Script,
+    y: Array,
+    weights: Array,
+    bias: Option<Array>,
+    x: Array,
+    geometry: Geometry,
+) -> Result {
     let [downs, acrosses] = [0, 1].map(|side| phases(x.shape()[2 + side], weights.shape()[2 + side], geometry, side));
     let mut convolve = |phase: [Phase; 2]| {
         let groups = geometry.groups;

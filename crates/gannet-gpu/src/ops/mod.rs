@@ -17,5 +17,7 @@ pub mod scan;
 pub mod softmax;
 pub mod sort;
 pub mod statistics;
+#[cfg(test)]
+pub(crate) mod testing;
 pub mod update;
 pub mod window;

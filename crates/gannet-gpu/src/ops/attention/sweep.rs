@@ -26,30 +26,54 @@ pub(super) struct Plan {
     /// The parts into which a sweep is cut, and the lines in each.
     pub(super) parts: usize,
     span: usize,
+    unrolled: u32,
 }
 
 impl Plan {
     /// For a result of `width` columns. Sweeps are cut until there are about `busy_groups`.
-    pub(super) fn new(script: &Script, problem: &Problem, owns_keys: bool, width: usize, busy_groups: usize) -> Result<Self> {
+    pub(super) fn new(
+        script: &Script,
+        problem: &Problem,
+        owns_keys: bool,
+        width: usize,
+        busy_groups: usize,
+    ) -> Result<Self> {
         let ([batch, rows, depth], keys) = (problem.by_query(problem.q).shape(), problem.k.shape()[2]);
         let (own, swept) = if owns_keys { (keys, rows) } else { (rows, keys) };
         let single = problem.ty() == Type::F32;
-        let side = if single && rows.min(keys) > 32 && script.capabilities().shared_bytes >= 32 << 10 { 64 } else { 32 };
+        let side =
+            if single && rows.min(keys) > 32 && script.capabilities().shared_bytes >= 32 << 10 { 64 } else { 32 };
         let columns = width.next_power_of_two().clamp(side, if single { 128 } else { 64 });
         let blocks = [batch, own.div_ceil(side), width.div_ceil(columns)];
         let parts = (busy_groups / blocks.iter().product::<usize>()).min(swept / (2 * side)).clamp(1, 256);
         let span = swept.div_ceil(parts).next_multiple_of(side);
-        if span / side * ((depth + problem.v.shape()[3]) / (side / 4) + 10) > MOST_TURNS {
+        let (unrolled, steps) = (Panel::unrolled_on(script.gpu()), (depth + problem.v.shape()[3]) / (side / 4) + 8);
+        let turns_in_step = if side / 4 > unrolled as usize { side / 4 / unrolled as usize + 2 } else { 1 };
+        if span / side * steps * turns_in_step > MOST_TURNS {
             return Err(Error::NoKernel);
         }
-        Ok(Self { owns_keys, side: side as u32, width: columns as u32, blocks, parts: swept.div_ceil(span), span })
+        Ok(Self {
+            owns_keys,
+            side: side as u32,
+            width: columns as u32,
+            blocks,
+            parts: swept.div_ceil(span),
+            span,
+            unrolled,
+        })
     }
 
     fn threads(self) -> u32 {
         (self.side / 4).pow(2)
     }
 
-    pub(super) fn launch(self, script: &mut Script, name: &'static str, problem: &Problem, write: impl FnOnce(&Sweep)) -> Result {
+    pub(super) fn launch(
+        self,
+        script: &mut Script,
+        name: &'static str,
+        problem: &Problem,
+        write: impl FnOnce(&Sweep),
+    ) -> Result {
         let groups = self.parts * self.blocks.iter().product::<usize>();
         script.launch(name, groups, self.threads(), || write(&Sweep::new(self, problem)))
     }
@@ -88,7 +112,8 @@ impl<'a> Sweep<'a> {
         let (Plan { side, width, blocks, .. }, ty, quads) = (plan, problem.ty(), plan.side / 4);
         let group = ir::unravel(ir::group(), &[plan.parts, blocks[0], blocks[1], blocks[2]]);
         let (corner, place) = ([group[2] * side, group[3] * width], [ir::thread() / quads, ir::thread() % quads]);
-        let (queries, sharing, room) = (problem.q.shape()[2], ir::size(problem.sharing()), ir::size(problem.k.shape()[2]));
+        let (queries, sharing, room) =
+            (problem.q.shape()[2], ir::size(problem.sharing()), ir::size(problem.k.shape()[2]));
         let keys = problem.length.map_or(room, |length| Buffer::new(length).load(0).to(Type::U32).min(room));
         let lead = ir::size(if problem.params.causal { queries } else { 0 });
         let less = |a: Value, b: Value| a.max(b) - b;
@@ -155,7 +180,7 @@ impl<'a> Sweep<'a> {
             ir::barrier();
             loaders.iter().zip(fetched).for_each(|(loader, fetched)| loader.store(0.into(), fetched));
             ir::barrier();
-            Panel::multiply([self.panels[0], self.panels[1]], 0.into(), self.place, &sums);
+            Panel::multiply([self.panels[0], self.panels[1]], 0.into(), self.place, &sums, self.plan.unrolled);
         });
         square(|own, swept| sums[4 * own + swept].get())
     }
@@ -205,7 +230,7 @@ impl<'a> Sweep<'a> {
             panel.store(0.into(), self.place[1], self.place[0], weights.map(chosen));
             loader.store(0.into(), fetched);
             ir::barrier();
-            Panel::multiply([panel, wide], 0.into(), self.place, &self.sums);
+            Panel::multiply([panel, wide], 0.into(), self.place, &self.sums, self.plan.unrolled);
         });
     }
 

@@ -11,6 +11,8 @@
 
 mod matrices;
 mod panel;
+#[cfg(test)]
+mod tests;
 mod thin;
 mod tiled;
 mod tune;
@@ -19,10 +21,9 @@ use gannet_kernels::reduce::Fold;
 use gannet_kernels::{Dims, Dtype};
 use matrices::{BATCH, Bound, Cursor};
 pub(crate) use matrices::{COLUMN, ROW};
-pub(crate) use panel::{Loader, Panel};
 pub use matrices::{Digit, Matrices, Window};
-pub use tiled::{TILES, Tile};
-pub use tune::{Class, Tuner};
+pub(crate) use panel::{Loader, Panel};
+use tiled::{TILES, Tile};
 
 use super::reduce::{self, Folds};
 use crate::ir::{self, Type, Value};
@@ -86,12 +87,12 @@ impl Multiplication {
             return thin::run(script, self);
         }
         let tile = tune::tile_for(script.gpu(), &self);
-        self.run_tiled(script, tile)
+        self.run_tiled(script, tile, Panel::unrolled_on(script.gpu()))
     }
 
     /// Appends the launches of the tiled kernel, with a `tile` that fits the device. No operand is empty.
-    pub fn run_tiled(&self, script: &mut Script, tile: Tile) -> Result {
-        self.in_parts(script, tiled::span(self), |script, parts| tiled::launch(script, parts, tile))
+    fn run_tiled(&self, script: &mut Script, tile: Tile, unrolled: u32) -> Result {
+        self.in_parts(script, tiled::span(self), |script, parts| tiled::launch(script, parts, tile, unrolled))
     }
 
     fn depth(&self) -> usize {

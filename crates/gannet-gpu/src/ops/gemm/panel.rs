@@ -2,6 +2,7 @@
 
 use super::matrices::{Bound, COLUMN, Cursor, Fetched, Matrices, ROW};
 use crate::ir::{self, Local, Quads, Type, Value};
+use crate::{AdapterKind, Gpu};
 
 /// Shared memory for some lines, which are a left factor's rows or a right one's columns, over a step of the depth.
 ///
@@ -18,6 +19,9 @@ pub(crate) struct Panel {
 }
 
 impl Panel {
+    /// A multiple of every depth.
+    pub(crate) const DEEPEST: u32 = 16;
+
     /// A panel of `size` lines, with room for `stages` steps.
     pub(crate) fn new(ty: Type, size: u32, block: u32, depth: u32, stages: u32) -> Self {
         Self { shared: Quads::new(ty, stages * depth * (size / 4 + 1)), quads: size / 4, depth, block }
@@ -41,20 +45,34 @@ impl Panel {
         self.own_quads().flat_map(|quad| [0, 1, 2, 3].map(|at| first + (quad + at * self.quads))).collect()
     }
 
-    /// Adds the product of two panels to the row-major `sums` of the thread whose first quads are `own`.
-    pub(crate) fn multiply(panels: [Self; 2], stage: Value, own: [Value; 2], sums: &[Local]) {
-        let places = [0, 1].map(|side| panels[side].place(stage, 0.into(), own[side]));
-        let mut values: Vec<_> = sums.iter().map(|sum| sum.get()).collect();
-        for term in 0..panels[0].depth {
-            let [left, right]: [Vec<_>; 2] = [0, 1].map(|side| {
-                let (panel, first) = (panels[side], term * (panels[side].quads + 1));
-                panel.own_quads().flat_map(|quad| panel.shared.load(places[side] + (first + quad))).collect()
-            });
-            for (at, value) in values.iter_mut().enumerate() {
-                *value = left[at / right.len()].mul_add(right[at % right.len()], *value);
+    /// Adds the product of two panels to the row-major `sums` of the thread whose first quads are `own`, in straight
+    /// code for at most `unrolled` terms.
+    pub(crate) fn multiply(panels: [Self; 2], stage: Value, own: [Value; 2], sums: &[Local], unrolled: u32) {
+        let (depth, unrolled) = (panels[0].depth, panels[0].depth.min(unrolled));
+        let add_terms = |first: Value| {
+            let places = [0, 1].map(|side| panels[side].place(stage, first, own[side]));
+            let mut values: Vec<_> = sums.iter().map(|sum| sum.get()).collect();
+            for term in 0..unrolled {
+                let [left, right]: [Vec<_>; 2] = [0, 1].map(|side| {
+                    let (panel, start) = (panels[side], term * (panels[side].quads + 1));
+                    panel.own_quads().flat_map(|quad| panel.shared.load(places[side] + (start + quad))).collect()
+                });
+                for (at, value) in values.iter_mut().enumerate() {
+                    *value = left[at / right.len()].mul_add(right[at % right.len()], *value);
+                }
             }
+            sums.iter().zip(values).for_each(|(sum, value)| sum.set(value));
+        };
+        if unrolled == depth {
+            return add_terms(0.into());
         }
-        sums.iter().zip(values).for_each(|(sum, value)| sum.set(value));
+        // The bound is hidden, or the compiler would unroll the loop after all.
+        ir::for_range(0, ir::word(depth), unrolled, add_terms);
+    }
+
+    /// How many terms are worth unrolling on `gpu`. A software device takes seconds to compile a whole step.
+    pub(crate) fn unrolled_on(gpu: &Gpu) -> u32 {
+        if gpu.adapter().kind == AdapterKind::Software { 2 } else { Self::DEEPEST }
     }
 }
 

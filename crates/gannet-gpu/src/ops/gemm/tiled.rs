@@ -5,17 +5,15 @@ use super::{Loader, Multiplication, Panel, Parts, Target};
 use crate::ir::{self, Local, Type, Value};
 use crate::{Capabilities, Result, Script};
 
-/// A multiple of every tile's depth. Parts are padded to it, so that all tiles add the very same terms.
-const DEEPEST: usize = 16;
 /// The fewest terms that pay for a part of their own, and the most that stay within the limit on a thread's turns.
 const SHORTEST_SPAN: usize = 256;
-const LONGEST_SPAN: usize = 1 << 17;
+const LONGEST_SPAN: usize = 1 << 16;
 /// About how many sums keep a large card busy.
 const BUSY_SUMS: usize = 1 << 20;
 
 /// How the output is dealt to groups and threads. It has no effect on the result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Tile {
+pub(super) struct Tile {
     /// The rows and columns of a group.
     pub(super) size: [u32; 2],
     /// The rows and columns of a thread: multiples of 4.
@@ -25,7 +23,7 @@ pub struct Tile {
 }
 
 /// The tiles to choose from, smallest first. The first fits every device.
-pub const TILES: [Tile; 7] = [
+pub(super) const TILES: [Tile; 7] = [
     Tile { size: [32, 32], block: [4, 4], depth: 16 },
     Tile { size: [64, 64], block: [4, 4], depth: 16 },
     Tile { size: [128, 32], block: [8, 4], depth: 16 },
@@ -46,7 +44,7 @@ impl Tile {
     }
 
     /// Whether a device has the shared memory for it, and the registers for its sums of `ty`.
-    pub fn fits(self, capabilities: &Capabilities, ty: Type) -> bool {
+    pub(super) fn fits(self, capabilities: &Capabilities, ty: Type) -> bool {
         self.bytes(ty) <= capabilities.shared_bytes && self.block[0] * self.block[1] * ty.size() <= 256
     }
 }
@@ -56,10 +54,10 @@ pub(super) fn span(product: &Multiplication) -> usize {
     let ([batch, rows, columns], depth) = (product.out.shape(), product.depth());
     let sums = batch.saturating_mul(rows.next_multiple_of(32) * columns.next_multiple_of(32));
     let parts = (BUSY_SUMS / sums).min(depth / SHORTEST_SPAN).max(depth.div_ceil(LONGEST_SPAN));
-    depth.div_ceil(parts).next_multiple_of(DEEPEST)
+    depth.div_ceil(parts).next_multiple_of(Panel::DEEPEST as usize)
 }
 
-pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile) -> Result {
+pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile, unrolled: u32) -> Result {
     let (product, ty, Tile { size, block, depth }) = (parts.product, parts.product.sum_type(), tile);
     let (batch, [_, rows, columns]) = (product.left.shape()[0], product.out.shape());
     let tiles = [parts.count, batch, rows.div_ceil(size[0] as usize), columns.div_ceil(size[1] as usize)];
@@ -70,16 +68,18 @@ pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile) -> Result {
         let (corner, (first, end)) = ([place[2] * size[0], place[3] * size[1]], parts.range(place[0]));
         let factors = [&product.left, &product.right.clone().transposed()];
         let panels = [0, 1].map(|side| Panel::new(ty, size[side], block[side], depth, stages));
-        let loaders = [0, 1].map(|side| Loader::new(panels[side], factors[side], place[1], corner[side], tile.threads()));
+        let loaders =
+            [0, 1].map(|side| Loader::new(panels[side], factors[side], place[1], corner[side], tile.threads()));
         let own = [ir::thread() / (size[1] / block[1]), ir::thread() % (size[1] / block[1])];
         let sums: Vec<_> = (0..block[0] * block[1]).map(|_| Local::new(Value::constant(0.0, ty))).collect();
 
         let stage = Local::new(0.into());
         loaders.iter().for_each(|loader| loader.store(0.into(), loader.fetch(first, end)));
         ir::barrier();
-        ir::for_range(first, (end + (DEEPEST as u32 - 1)) & !(DEEPEST as u32 - 1), depth, |step| {
+        // Padded alike for all tiles, so that they add the very same terms.
+        ir::for_range(first, (end + (Panel::DEEPEST - 1)) & !(Panel::DEEPEST - 1), depth, |step| {
             let (fetched, now) = (loaders.each_ref().map(|loader| loader.fetch(step + depth, end)), stage.get());
-            Panel::multiply(panels, now, own, &sums);
+            Panel::multiply(panels, now, own, &sums, unrolled);
             if stages == 1 {
                 ir::barrier();
             }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use gannet_kernels::{Dtype, Layout};
 
 use super::matrices::{COLUMN, ROW};
-use super::{Multiplication, TILES, Tile};
+use super::{Multiplication, Panel, TILES, Tile};
 use crate::ir::Type;
 use crate::ops::copy;
 use crate::{AdapterKind, Gpu, Result, Script};
@@ -44,7 +44,7 @@ fn cache_folder() -> Option<PathBuf> {
 
 /// Products that are alike enough to share a tile.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Class {
+pub(super) struct Class {
     dtypes: [Dtype; 3],
     /// Whether the terms of each factor are neighbours in memory.
     along_depth: [bool; 2],
@@ -54,7 +54,7 @@ pub struct Class {
 
 impl Class {
     /// The class of `product`.
-    pub fn of(product: &Multiplication) -> Self {
+    pub(super) fn of(product: &Multiplication) -> Self {
         let Multiplication { left, right, out, .. } = product;
         // Past these sizes a card is full, and the best tile stays the same.
         let ([batch, rows, columns], depth) = (out.shape().map(usize::next_power_of_two), product.depth());
@@ -107,7 +107,7 @@ impl Class {
         for tile in self.candidates(gpu) {
             let mut script = Script::new(gpu);
             let [a, b, out] = operands(&mut script)?;
-            Multiplication::of(a, b, None, out)?.run_tiled(&mut script, tile)?;
+            Multiplication::of(a, b, None, out)?.run_tiled(&mut script, tile, Panel::unrolled_on(gpu))?;
             time(&script, 1)?;
             timed.push((Duration::MAX, tile, script));
         }
@@ -122,7 +122,7 @@ impl Class {
 }
 
 /// The tiles that have won, in memory and as lines of a file. Trouble with that file only costs another timing.
-pub struct Tuner {
+pub(super) struct Tuner {
     file: Option<PathBuf>,
     /// The name of the tile for each device and class.
     known: Mutex<HashMap<String, String>>,
@@ -134,7 +134,7 @@ fn name(Tile { size, block, depth }: Tile) -> String {
 
 impl Tuner {
     /// A tuner that knows what `file` says.
-    pub fn new(file: Option<PathBuf>) -> Self {
+    pub(super) fn new(file: Option<PathBuf>) -> Self {
         let mut bytes = Vec::new();
         if let Some(file) = file.as_ref().filter(|file| file.is_file()) {
             let _ = std::fs::File::open(file).and_then(|file| file.take(MOST_FILE_BYTES).read_to_end(&mut bytes));
@@ -145,7 +145,7 @@ impl Tuner {
     }
 
     /// The fastest tile for `class` on `gpu`, which is timed unless it is known.
-    pub fn tile(&self, gpu: &'static Gpu, class: Class) -> Result<Tile> {
+    pub(super) fn tile(&self, gpu: &'static Gpu, class: Class) -> Result<Tile> {
         let (adapter, Class { dtypes, along_depth, sizes }) = (gpu.adapter(), class);
         let version = env!("CARGO_PKG_VERSION");
         let key = format!("{version} {:?} {:?} {dtypes:?} {along_depth:?} {sizes:?}", adapter.name, adapter.driver);
