@@ -44,7 +44,7 @@ pub use gannet_kernels::Dtype;
 pub use half::{bf16, f16};
 pub use nan_check::with_nan_check;
 pub use ops::Generator;
-pub use runtime::{instruction_set, release_memory, set_threads, threads};
+pub use runtime::{instruction_set, release_memory, set_offload, set_threads, threads};
 pub use tensor::Tensor;
 pub use var::Var;
 

@@ -1,5 +1,8 @@
 //! Process-wide settings.
 
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use gannet_kernels::settings::{self, MAX_THREADS};
 
 use crate::Result;
@@ -27,4 +30,20 @@ pub fn instruction_set() -> &'static str {
 pub fn release_memory() {
     gannet_kernels::buffer::release_cached();
     crate::backend::release_memory();
+}
+
+static OFFLOAD: LazyLock<AtomicBool> =
+    LazyLock::new(|| std::env::var_os("GANNET_OFFLOAD").is_none_or(|value| value != "0").into());
+
+/// Sets whether large `f32` matrix products of CPU tensors are shared with GPUs. That happens only with the `gpu`
+/// feature and a real GPU, and it starts switched on unless `GANNET_OFFLOAD` is `0`.
+///
+/// The shares follow measured speeds, so the last bits of such a product may differ from run to run.
+pub fn set_offload(offload: bool) {
+    OFFLOAD.store(offload, Ordering::Relaxed);
+}
+
+#[cfg(feature = "gpu")]
+pub(crate) fn offloads() -> bool {
+    OFFLOAD.load(Ordering::Relaxed)
 }

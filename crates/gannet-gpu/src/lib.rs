@@ -13,6 +13,7 @@ mod fault;
 mod script;
 
 pub mod ir;
+pub mod offload;
 pub mod ops;
 pub mod print;
 pub mod runtime;

@@ -41,7 +41,9 @@ pub use gannet_core::{
     Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device, with_default_device,
 };
 pub use gannet_core::{Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var, bf16, f16};
-pub use gannet_core::{broadcast_shapes, instruction_set, release_memory, set_threads, threads, with_nan_check};
+pub use gannet_core::{
+    broadcast_shapes, instruction_set, release_memory, set_offload, set_threads, threads, with_nan_check,
+};
 #[cfg(feature = "gpu")]
 pub use gannet_core::{
     gpu_all_device_names, gpu_available, gpu_device_count, gpu_device_name, gpu_device_names, set_include_integrated,

@@ -1,6 +1,8 @@
 //! Tensors on GPUs: finding devices, moving values, and running ops as scripts.
 
 mod devices;
+#[cfg(feature = "gpu")]
+pub(crate) mod offload;
 mod run;
 
 pub use devices::gpu_of;

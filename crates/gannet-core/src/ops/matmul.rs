@@ -2,11 +2,15 @@
 
 #[cfg(feature = "any-gpu")]
 use gannet_gpu as gpu;
-use gannet_kernels::gemm::{self, Block, Options};
+#[cfg(not(feature = "gpu"))]
+use gannet_kernels::gemm::matmul;
+use gannet_kernels::gemm::{Block, Options};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
+#[cfg(feature = "gpu")]
+use crate::backend::offload::matmul;
 use crate::op::{Op, Runs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
@@ -21,7 +25,7 @@ impl MatMul {
         let (a, b, shape) = (inputs[0], inputs[1], out.shape());
         let options = Options { bias: inputs.get(2).copied(), ..options };
         if shape.len() == 2 {
-            return gemm::matmul(a, b, out.reborrow(), options);
+            return matmul(a, b, out.reborrow(), options);
         }
         let (batch, [k, n]) = (&shape[..shape.len() - 2], last_two(b.shape()));
         let rows = out.layout().numel() / n;
@@ -35,7 +39,7 @@ impl MatMul {
             Some(layouts) => layouts,
             None => [stretched(a.layout())?, stretched(b.layout())?, *out.layout()],
         };
-        gemm::matmul(a.with_layout(&a_layout), b.with_layout(&b_layout), out.with_layout(&out_layout), options)
+        matmul(a.with_layout(&a_layout), b.with_layout(&b_layout), out.with_layout(&out_layout), options)
     }
 }
 
