@@ -50,6 +50,28 @@ fn a_graph_is_saved_with_its_named_dimensions_and_gradients() -> Check {
 }
 
 #[test]
+fn dimensions_that_must_be_equal_get_one_name_and_one_can_be_fixed() -> Result<()> {
+    let x = randn_f32(&[4, 4], 0)?;
+    let unrolled = |x: &[Tensor]| {
+        let rows = x[0].add(&x[1])?.add(&x[2])?;
+        Ok(vec![
+            (1..rows.shape()[1] as isize)
+                .try_fold(rows.select(1, 0)?, |state, at| state.tanh()? + rows.select(1, at)?)?,
+        ])
+    };
+    let named = |export, input: usize| {
+        Export::name_dimension(export, input, 0, &format!("n{input}")).name_dimension(input, 1, "time")
+    };
+    let export = (0..3).fold(Export::function(unrolled, &[&x; 3]), named);
+    assert!(export.to_bytes().is_err());
+    assert_eq!(
+        ports(&reloaded(&export.fix_dimension("time"))?)[2..],
+        ["input_2: float [n0, 4]", "output_0: float [n0]"]
+    );
+    Ok(())
+}
+
+#[test]
 fn an_imported_model_is_fine_tuned_and_exported_with_the_same_parameters() -> Check {
     let (folder, x, shift) = (TempDir::new()?, randn_f32(&[4, 3], 0)?, randn_f32(&[2], 1)?);
     let (path, layer) = (folder.path().join("model.onnx"), Linear::new(3, 2, &Generator::new(0))?);

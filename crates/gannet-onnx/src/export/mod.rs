@@ -21,7 +21,7 @@ use gannet_nn::nn::Module;
 
 use crate::proto::ModelProto;
 use crate::{Dimension, INTERNAL, Model, Port, Trainable};
-use draft::Draft;
+use dimensions::Traced;
 
 /// A little under the 2 GiB that a protobuf message can hold.
 const LARGEST_FILE: usize = 2_000_000_000;
@@ -107,6 +107,14 @@ impl<'a> Export<'a> {
         self
     }
 
+    /// Keeps the dimension `name` at its declared length, where a graph or a model has left it open.
+    pub fn fix_dimension(mut self, name: &str) -> Self {
+        let axes: Vec<_> =
+            self.dimensions.iter().filter(|entry| entry.2 == name).map(|entry| (entry.0, entry.1)).collect();
+        self.dimensions.retain(|entry| !axes.contains(&(entry.0, entry.1)));
+        self
+    }
+
     /// Sets the size above which the weights go into a second file, beside the model. It is 2 GB by default, and at
     /// most.
     pub fn external_above(self, bytes: usize) -> Self {
@@ -142,7 +150,8 @@ impl<'a> Export<'a> {
 
     fn model(&self) -> Result<ModelProto> {
         let trace = |inputs: &[Input]| recorder::trace(&*self.function, inputs, &self.weight_names);
-        let (draft, outputs): (Draft, _) = dimensions::trace_for_any_length(&self.inputs, &self.dimensions, &trace)?;
+        let Traced { draft, inputs, outputs } =
+            dimensions::trace_for_any_length(&self.inputs, &self.dimensions, &trace)?;
         require!(!outputs.is_empty(), Graph, "there are no outputs");
         let input_names = names("input", &self.input_names, self.inputs.len())?;
         let output_names = names("output", &self.output_names, outputs.len())?;
@@ -150,9 +159,6 @@ impl<'a> Export<'a> {
         for name in input_names.iter().chain(&output_names) {
             require!(!name.is_empty() && taken.insert(name), Graph, "the name {name:?} is empty or is given twice");
         }
-        let mut inputs: Vec<Vec<_>> =
-            self.inputs.iter().map(|input| input.shape.iter().map(|&len| Dimension::Fixed(len)).collect()).collect();
-        self.dimensions.iter().for_each(|(input, axis, name)| inputs[*input][*axis] = Dimension::Named(name.clone()));
         let ports = |names: Vec<String>, shapes: Vec<_>| names.into_iter().zip(shapes).collect::<Vec<_>>();
         message::model(&draft, &ports(input_names, inputs), &ports(output_names, outputs))
     }

@@ -6,7 +6,7 @@
 mod constants;
 mod formulas;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use gannet_core::Result;
 
@@ -31,52 +31,92 @@ struct Probe {
     draft: Draft,
 }
 
+/// The name of each named axis, by its input and its place there.
+type Names<'a> = BTreeMap<(usize, usize), &'a str>;
+
 struct Prober<'a> {
     inputs: &'a [Input],
+    axes: Names<'a>,
+    /// Each name once, and its length in `inputs`.
     names: Vec<&'a str>,
-    /// For each input and axis that is named, the place of its name.
-    axes: BTreeMap<(usize, usize), usize>,
+    declared: Vec<usize>,
     trace: &'a Trace<'a>,
 }
 
-/// The draft for all lengths of the named `dimensions`, and the shapes of its outputs.
+/// A draft for all lengths of its named dimensions, with the shapes of its inputs and outputs.
+pub(super) struct Traced {
+    pub(super) draft: Draft,
+    pub(super) inputs: Vec<Vec<Dimension>>,
+    pub(super) outputs: Vec<Vec<Dimension>>,
+}
+
 pub(super) fn trace_for_any_length(
     inputs: &[Input],
     dimensions: &[(usize, usize, String)],
     trace: &Trace,
-) -> Result<(Draft, Vec<Vec<Dimension>>)> {
-    let (mut prober, mut lengths) = (Prober { inputs, names: Vec::new(), axes: BTreeMap::new(), trace }, Vec::new());
-    let named: BTreeMap<_, _> = dimensions.iter().map(|(input, axis, name)| ((*input, *axis), &**name)).collect();
-    for (&(input, axis), &name) in &named {
-        let absent = || fault!(Shape, "there is no axis {axis} of input {input} to name {name:?}");
-        let len = *inputs.get(input).and_then(|input| input.shape.get(axis)).ok_or_else(absent)?;
-        require!(!name.is_empty(), Shape, "the name of axis {axis} of input {input} is empty");
-        let place = prober.names.iter().position(|&known| known == name).unwrap_or_else(|| {
-            prober.names.push(name);
-            lengths.push(len);
-            lengths.len() - 1
-        });
-        require!(lengths[place] == len, Shape, "axes named {name:?} have the lengths {} and {len}", lengths[place]);
-        prober.axes.insert((input, axis), place);
+) -> Result<Traced> {
+    let axes = dimensions.iter().map(|(input, axis, name)| ((*input, *axis), &**name)).collect();
+    let mut prober = Prober::new(inputs, axes, trace)?;
+    let mut declared = prober.at(prober.declared.clone())?;
+    if prober.names.is_empty() {
+        let outputs = prober.output_shapes(std::slice::from_ref(&declared));
+        return Ok(Traced { draft: declared.draft, inputs: prober.input_shapes(), outputs });
     }
-    let declared = prober.at(lengths)?;
-    if named.is_empty() {
-        let shapes = prober.output_shapes(std::slice::from_ref(&declared));
-        return Ok((declared.draft, shapes));
+    let used = declared.draft.items().iter().flat_map(|item| item.shape.clone()).flatten().collect();
+    let mut choices = Vec::new();
+    while choices.len() < prober.names.len() {
+        match prober.working_lengths(choices.len(), &used) {
+            Ok(lengths) => choices.push(lengths),
+            Err(error) => (prober, choices) = (prober.tied(choices.len(), &used).ok_or(error)?, Vec::new()),
+        }
     }
-    let probes = prober.around(&declared)?;
+    declared.lengths.clone_from(&prober.declared);
+    let probes = prober.around(&declared, &choices)?;
     let covers = |probe: &Probe| probe.lengths.iter().zip(&declared.lengths).all(|(len, least)| len >= least);
     let drafts: Vec<_> = probes.iter().map(|probe| &probe.draft).collect();
-    let merged = constants::merge(&drafts, probes.iter().any(covers));
-    let merged =
-        merged.map_err(|error| within(INTERNAL, format_args!("{:?} cannot stay open", prober.names), &error))?;
-    Ok((merged, prober.output_shapes(&probes)))
+    let draft = constants::merge(&drafts, probes.iter().any(covers))
+        .map_err(|error| within(INTERNAL, format_args!("{:?} cannot stay open", prober.names), &error))?;
+    Ok(Traced { draft, inputs: prober.input_shapes(), outputs: prober.output_shapes(&probes) })
 }
 
-impl Prober<'_> {
+impl<'a> Prober<'a> {
+    fn new(inputs: &'a [Input], axes: Names<'a>, trace: &'a Trace<'a>) -> Result<Self> {
+        let (mut names, mut declared) = (Vec::new(), Vec::new());
+        for (&(input, axis), &name) in &axes {
+            let absent = || fault!(Shape, "there is no axis {axis} of input {input} to name {name:?}");
+            let len = *inputs.get(input).and_then(|input| input.shape.get(axis)).ok_or_else(absent)?;
+            require!(!name.is_empty(), Shape, "the name of axis {axis} of input {input} is empty");
+            if let Some(earlier) = names.iter().position(|&known| known == name).map(|place| declared[place]) {
+                require!(earlier == len, Shape, "axes named {name:?} have the lengths {earlier} and {len}");
+            } else {
+                names.push(name);
+                declared.push(len);
+            }
+        }
+        Ok(Self { inputs, axes, names, declared, trace })
+    }
+
+    /// The same with the name at `place`, which cannot change alone, also given to the axes that it changes with.
+    /// PyTorch names the batch axis of each input differently.
+    fn tied(&self, place: usize, used: &HashSet<usize>) -> Option<Self> {
+        let name = self.names[place];
+        let axis_of = |name: &str| self.axes.iter().find(|entry| *entry.1 == name).map(|entry| entry.0.1);
+        let as_long =
+            (0..self.names.len()).filter(|&other| other != place && self.declared[other] == self.declared[place]);
+        let partners: Vec<_> = as_long.map(|other| self.names[other]).collect();
+        let aligned: Vec<_> = partners.iter().copied().filter(|&other| axis_of(other) == axis_of(name)).collect();
+        partners.chunks(1).chain([&aligned[..]]).filter(|group| !group.is_empty()).find_map(|group| {
+            let renamed = self.axes.iter().map(|(&at, old)| (at, if group.contains(old) { name } else { *old }));
+            let tied = Self::new(self.inputs, renamed.collect(), self.trace).ok()?;
+            let place = tied.names.iter().position(|&other| other == name)?;
+            tied.working_lengths(place, used).is_ok().then_some(tied)
+        })
+    }
+
     fn at(&self, lengths: Vec<usize>) -> Result<Probe> {
         let mut inputs = self.inputs.to_vec();
-        self.axes.iter().for_each(|(&(input, axis), &place)| inputs[input].shape[axis] = lengths[place]);
+        let length_of: HashMap<_, _> = self.names.iter().zip(&lengths).collect();
+        self.axes.iter().for_each(|(&(input, axis), name)| inputs[input].shape[axis] = *length_of[name]);
         Ok(Probe { draft: (self.trace)(&inputs)?, lengths })
     }
 
@@ -87,8 +127,8 @@ impl Prober<'_> {
 
     /// Lengths of one dimension at which the function works. None is that of any axis in the declared trace, where an
     /// op might do nothing by coincidence.
-    fn working_lengths(&self, declared: &Probe, place: usize, used: &HashSet<usize>) -> Result<Vec<usize>> {
-        let (n, mut tried, mut found, mut cause) = (declared.lengths[place], HashSet::new(), Vec::new(), None);
+    fn working_lengths(&self, place: usize, used: &HashSet<usize>) -> Result<Vec<usize>> {
+        let (n, mut tried, mut found, mut cause) = (self.declared[place], HashSet::new(), Vec::new(), None);
         let near = |distances: &'static [usize]| {
             distances.iter().flat_map(move |&d| [n.saturating_add(d), n.saturating_sub(d)])
         };
@@ -97,28 +137,24 @@ impl Prober<'_> {
         let candidates = near(&[1, 2]).chain([n / 2 + 1, n.saturating_add(n / 2 + 9)]).chain(near(&[3, 4, 5, 6, 7, 8]));
         for len in candidates.chain(near(&[11, 12, 14, 16, 28, 32, 64])).chain(times) {
             if len > 1 && found.len() < LENGTHS && !used.contains(&len) && tried.insert(len) {
-                let mut lengths = declared.lengths.clone();
+                let mut lengths = self.declared.clone();
                 lengths[place] = len;
                 self.at(lengths).map_or_else(|error| _ = cause.get_or_insert((len, error)), |_| found.push(len));
             }
         }
         match cause {
             Some((len, error)) if found.len() < FEWEST_LENGTHS => {
-                let (name, fix) = (self.names[place], "axes that must be equal need the same name");
-                Err(within(INTERNAL, format_args!("{name:?} cannot stay open ({fix}); at a length of {len}"), &error))
+                let name = self.names[place];
+                Err(within(INTERNAL, format_args!("{name:?} cannot stay open; at a length of {len}"), &error))
             }
             _ => Ok(found),
         }
     }
 
     /// Traces with the same nodes, at lengths around the declared ones.
-    fn around(&self, declared: &Probe) -> Result<Vec<Probe>> {
-        let used = declared.draft.items().iter().flat_map(|item| item.shape.clone()).flatten().collect();
-        let places = 0..self.names.len();
-        let choices = places.clone().map(|place| self.working_lengths(declared, place, &used));
-        let choices = choices.collect::<Result<Vec<_>>>()?;
+    fn around(&self, declared: &Probe, choices: &[Vec<usize>]) -> Result<Vec<Probe>> {
         let mut probes = Vec::<Probe>::new();
-        for lengths in combinations(&choices) {
+        for lengths in combinations(choices) {
             if probes.len() < PROBES + self.names.len()
                 && let Ok(mut probe) = self.at(lengths)
             {
@@ -138,7 +174,8 @@ impl Prober<'_> {
             require!(distinct.len() >= FEWEST_LENGTHS, Shape, "the function works at too few lengths of {name:?}");
         }
         // The longest gives the tables of constants, and the declared one is the likeliest to be used.
-        let longest = places.map(|place| choices[place].iter().fold(declared.lengths[place], |a, &b| a.max(b)));
+        let longest =
+            choices.iter().zip(&self.declared).map(|(lengths, &len)| lengths.iter().fold(len, |a, &b| a.max(b)));
         for lengths in [longest.collect(), declared.lengths.clone()] {
             probes.extend(self.at(lengths).ok().filter(|probe| have_same_nodes(&probes[0].draft, &probe.draft)));
         }
@@ -146,7 +183,7 @@ impl Prober<'_> {
     }
 
     fn expect_same(&self, a: &Probe, b: &Probe, is_same: bool) -> Result<()> {
-        let fix = "if the first is a special case, declare other lengths, and otherwise leave the dimension unnamed";
+        let fix = "if the first is a special case, declare other lengths, and otherwise fix the dimension";
         require!(
             is_same,
             Graph,
@@ -155,6 +192,15 @@ impl Prober<'_> {
             self.describe(b)
         );
         Ok(())
+    }
+
+    fn input_shapes(&self) -> Vec<Vec<Dimension>> {
+        let dimension = |input: usize, axis: usize| match self.axes.get(&(input, axis)) {
+            Some(&name) => Dimension::Named(name.into()),
+            None => Dimension::Fixed(self.inputs[input].shape[axis]),
+        };
+        let shape = |input: usize| (0..self.inputs[input].shape.len()).map(|axis| dimension(input, axis)).collect();
+        (0..self.inputs.len()).map(shape).collect()
     }
 
     fn output_shapes(&self, probes: &[Probe]) -> Vec<Vec<Dimension>> {
