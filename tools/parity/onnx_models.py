@@ -135,7 +135,8 @@ def export(family: Family, dynamo: bool, path: Path) -> None:
     else:
         # Opset 14 has neither LayerNormalization nor Gelu, so both are spelled out.
         options = {"opset_version": 14, "dynamic_axes": {name: {axis: f"{name}_{axis}" for axis in axes} for name, axes in varying.items()}}
-    torch.onnx.export(model, tuple(inputs.values()), path, input_names=list(inputs), output_names=["y"], dynamo=dynamo, verbose=False, **options)
+    options |= {"input_names": list(inputs), "output_names": ["y"], "dynamo": dynamo, "verbose": False}
+    torch.onnx.export(model, tuple(inputs.values()), path, **options)
 
 
 def difference(gannet: list[str], path: Path, inputs: dict[str, Tensor]) -> tuple[float, set[str]]:

@@ -95,6 +95,10 @@ struct Readme;
 #[doc = include_str!("../../../docs/files.md")]
 struct Files;
 
+#[cfg(all(doctest, feature = "onnx"))]
+#[doc = include_str!("../../../docs/onnx.md")]
+struct Onnx;
+
 #[cfg(all(doctest, feature = "mpi"))]
 #[doc = include_str!("../../../docs/clusters.md")]
 struct Clusters;

@@ -4,7 +4,7 @@ use gannet_core::ops::fused::AttentionOptions;
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::norm::normalise;
-use super::{axis_of, repeated};
+use super::{axis_of, plus, repeated};
 use crate::call::Call;
 use crate::host::known_number;
 use crate::kind::Kind;
@@ -60,7 +60,8 @@ fn norm(call: &Call, centres: bool) -> Result<Option<Tensor>> {
 }
 
 /// The inputs are the queries, the transposed keys and the values; a factor on the queries, one on the keys, one on the
-/// scores and a divisor of those; a mask to add; and where to keep or to hide scores, with what replaces those hidden.
+/// scores and a divisor of those; a mask to add; where to keep or to hide scores, with what replaces those hidden;
+/// and a bias to add with the mask.
 pub(crate) fn attention(call: &Call) -> Result<Option<Tensor>> {
     let mut scale = 1.0;
     let mut scaled = |index: usize, factor: usize| {
@@ -90,7 +91,7 @@ pub(crate) fn attention(call: &Call) -> Result<Option<Tensor>> {
     if !((2..=4).contains(&rank) && is_last && is_wide && is_alike) {
         return Ok(None);
     }
-    let mut mask = call.optional(7)?;
+    let mut mask = call.optional(7)?.map(|mask| plus(mask, call.optional(11)?.as_ref())).transpose()?;
     if call.has(10) {
         // Added to a score, so low a number absorbs it, as if it had replaced it.
         let Some(fill) = scalar(call, 10, rank).filter(|&fill| fill < -1e30) else { return Ok(None) };

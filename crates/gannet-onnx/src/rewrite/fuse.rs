@@ -27,6 +27,7 @@ fn attention() -> Pattern {
     let scores = op("MatMul", [&scaled("q", "q factor"), &scaled("k", "k factor")]);
     let scores = either([&op("Mul", [&scores, &Any("factor")]), &op("Div", [&scores, &Any("divisor")]), &scores]);
     let masked = either([
+        &op("Add", [&op("Add", [&scores, &Any("bias")]), &Any("mask")]),
         &op("Add", [&scores, &Any("mask")]),
         &op("Where", [&Any("keep"), &scores, &Any("fill")]),
         &op("Where", [&Any("hide"), &Any("fill"), &scores]),
@@ -91,7 +92,9 @@ fn fusions() -> [Fusion; 6] {
         Fusion {
             name: "attention",
             pattern: attention(),
-            operands: &["q", "k", "v", "q factor", "k factor", "factor", "divisor", "mask", "keep", "hide", "fill"],
+            operands: &[
+                "q", "k", "v", "q factor", "k factor", "factor", "divisor", "mask", "keep", "hide", "fill", "bias",
+            ],
             run: fused::attention,
         },
         Fusion { name: "layer norm", pattern: layer_norm(), operands: norm, run: fused::layer_norm },

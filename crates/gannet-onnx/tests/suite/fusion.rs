@@ -40,6 +40,7 @@ fn exported_forms_become_one_kernel() {
         ),
         ("matmul", "p = MatMul x weight; y = Add bias p".into()),
         ("attention", attention("s = MatMul x k; t = Div s 2.0; u = Add t mask; w = Softmax u")),
+        ("attention", attention("s = MatMul x k; b = Transpose mask; t = Add s b; u = Add mask t; w = Softmax u")),
         ("attention", attention("a = Mul x 0.7; b = Mul 0.7 k; s = MatMul a b; p = Softmax s; n = IsNaN p; w = Where n 0.0 p")),
         ("attention", attention("s = MatMul x k; keep = Less mask -0.9; t = Where keep s -3.4028234e38; w = Softmax t")),
     ];
