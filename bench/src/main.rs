@@ -10,11 +10,12 @@ mod training;
 
 use std::process::ExitCode;
 
-use gannet::{Result, Tensor, compile, profile};
+use gannet::{Result, Tensor, compile, default_device, profile, set_default_device};
 
-const USAGE: &str = "usage: gannet-bench [--quick] [--profile] [WORKLOAD...]
+const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [WORKLOAD...]
        gannet-bench --scaling | --neighbours | --serving
 Prints a JSON line per result; with no names, for every workload.
+  --device D    compute on D, such as gpu or cuda:0, in a build with that feature
   --quick       time for a tenth as long
   --profile     also print each workload's time per op, on standard error
   --scaling     print how time and memory grow with the size of graphs, batches and sequences
@@ -41,7 +42,8 @@ struct Options {
 }
 
 fn report(name: &str, peer: &str, options: Options, mut step: impl FnMut() -> Result<()>) -> Result<()> {
-    let seconds = timing::seconds_per_call(&mut step, if options.quick { 0.1 } else { 1.0 })?;
+    let wait = || default_device().synchronize();
+    let seconds = timing::seconds_per_queued_call(&mut step, wait, if options.quick { 0.1 } else { 1.0 })?;
     println!(r#"{{"workload": "{name}", "peer": "{peer}", "seconds": {seconds:e}}}"#);
     if options.profile {
         let calls = (0.2 / seconds).clamp(1.0, 100.0) as usize;
@@ -68,7 +70,15 @@ fn run(&(name, build): &Entry, options: Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let (flags, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
+    let mut arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(at) = arguments.windows(2).position(|pair| pair[0] == "--device") {
+        if let Err(error) = arguments[at + 1].parse().and_then(set_default_device) {
+            eprintln!("gannet-bench: {error}");
+            return ExitCode::FAILURE;
+        }
+        arguments.drain(at..at + 2);
+    }
+    let (flags, names): (Vec<_>, Vec<_>) = arguments.into_iter().partition(|argument| argument.starts_with('-'));
     let has = |flag: &str| flags.iter().any(|given| given == flag);
     if !flags
         .iter()
