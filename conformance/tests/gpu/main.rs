@@ -7,6 +7,8 @@
 #[macro_use]
 mod support;
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod elementwise;
 mod indexing;
 mod products;
