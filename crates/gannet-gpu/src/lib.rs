@@ -10,6 +10,7 @@
 mod device;
 mod error;
 mod fault;
+mod folders;
 mod script;
 
 pub mod ir;

@@ -8,7 +8,7 @@ use gannet_gpu::{Adapter, AdapterKind, Gpu};
 
 use super::gpu_error;
 use crate::device::Family;
-use crate::{Device, DeviceInfo, DeviceKind, Result};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
 
 /// The adapters of a family that are in use, or why there can be none.
 fn adapters(family: Family) -> std::result::Result<Vec<&'static Adapter>, String> {
@@ -22,6 +22,10 @@ fn adapters(family: Family) -> std::result::Result<Vec<&'static Adapter>, String
     }
 }
 
+fn unavailable(device: Device, cause: String) -> Error {
+    error!(Device, "device", "{device} is not available: {cause}")
+}
+
 /// The open device behind `device`, which is not the CPU.
 pub fn gpu_of(device: Device) -> Result<&'static Gpu> {
     let opened = match device {
@@ -31,13 +35,16 @@ pub fn gpu_of(device: Device) -> Result<&'static Gpu> {
         Device::Cuda { index } => cuda::device(index.into()),
         _ => Err(gannet_gpu::Error::Device(format!("{device} is not a GPU"))),
     };
-    opened.map_err(|error| gpu_error("device", &[], error))
+    opened.map_err(|error| match error {
+        gannet_gpu::Error::Device(cause) => unavailable(device, cause),
+        _ => gpu_error("device", &[], error),
+    })
 }
 
 /// The device of this family and number, opened to see that it works.
 pub(crate) fn find(family: Family, index: u8) -> Result<Device> {
     let device = family.device(index);
-    let absent = |cause: String| error!(Device, "device", "{device} is not available: {cause}");
+    let absent = |cause| unavailable(device, cause);
     match adapters(family).map_err(absent)?.len() {
         0 if family == Family::Gpu => {
             Err(absent("no Metal, Vulkan or DirectX adapter was found; is a driver installed?".into()))

@@ -10,6 +10,7 @@ use gannet_kernels::{Dtype, Layout};
 
 use super::matrices::{COLUMN, ROW};
 use super::{Multiplication, Panel, TILES, Tile};
+use crate::folders::cache_folder;
 use crate::ir::Type;
 use crate::ops::copy;
 use crate::{AdapterKind, Gpu, Result, Script};
@@ -29,17 +30,6 @@ pub(super) fn tile_for(gpu: &'static Gpu, product: &Multiplication) -> Tile {
     // A device that cannot run the candidates, say for want of memory, may still run the product.
     let tuned = if worth_it { TUNER.tile(gpu, class).ok() } else { None };
     tuned.unwrap_or_else(|| class.candidates(gpu).take(2).last().expect("the first tile is always a candidate"))
-}
-
-/// `GANNET_CACHE`, or else gannet's folder in the user's cache.
-fn cache_folder() -> Option<PathBuf> {
-    let named = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let user = || match std::env::consts::OS {
-        "windows" => named("LOCALAPPDATA"),
-        "macos" => Some(named("HOME")?.join("Library/Caches")),
-        _ => named("XDG_CACHE_HOME").or_else(|| Some(named("HOME")?.join(".cache"))),
-    };
-    named("GANNET_CACHE").or_else(|| Some(user()?.join("gannet")))
 }
 
 /// Products that are alike enough to share a tile.

@@ -3,7 +3,9 @@
 use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, fs, io};
+use std::{fs, io};
+
+use crate::folders::cache_folder;
 
 /// A folder of files, each of which holds a key, its value, and a hash of both.
 pub(super) struct Cache(Option<PathBuf>);
@@ -19,15 +21,8 @@ fn head(key: &str) -> Vec<u8> {
 }
 
 impl Cache {
-    /// The folder that `GANNET_CUDA_CACHE` names, none if that is empty, and else one among the user's caches.
     pub(super) fn of_user() -> Self {
-        let path = |name: &str| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let caches =
-            || path("XDG_CACHE_HOME").or_else(|| path("LOCALAPPDATA")).or_else(|| Some(path("HOME")?.join(".cache")));
-        Self(match env::var_os("GANNET_CUDA_CACHE") {
-            Some(folder) => (!folder.is_empty()).then(|| folder.into()),
-            None => caches().map(|caches| caches.join("gannet").join("cuda")),
-        })
+        Self(cache_folder().map(|folder| folder.join("cuda")))
     }
 
     fn path(&self, key: &str) -> Option<PathBuf> {
