@@ -20,9 +20,9 @@ pub(super) struct Failure {
     pub(super) message: String,
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        Self::Device(failure.message)
+impl Failure {
+    pub(super) fn into_error(self) -> Error {
+        Error::Device(self.message)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 
-use super::api::{Blas, Driver, Nvrtc, Outcome, made};
+use super::api::{Blas, Driver, Failure, Nvrtc, Outcome, made};
 use super::compiler::Compiler;
 use super::{Card, Context};
 use crate::{Adapter, AdapterKind, Capabilities, Error, Gpu, Result};
@@ -98,8 +98,8 @@ pub fn device(number: usize) -> Result<&'static Gpu> {
     let card = system.cards.get(number).ok_or_else(|| Error::Device(format!("there is no CUDA card {number}")))?;
     let open = || {
         let (compiler, blas) = toolkit(system.major, card.architecture)?;
-        let runtime = Card::new(Context::new(&system.driver, card.device)?, compiler, blas)?;
-        Gpu::new(card.adapter.clone(), CAPABILITIES, Box::new(runtime))
+        let runtime = Context::new(&system.driver, card.device).and_then(|context| Card::new(context, compiler, blas));
+        Gpu::new(card.adapter.clone(), CAPABILITIES, Box::new(runtime.map_err(Failure::into_error)?))
     };
     card.opened.get_or_init(open).clone()
 }

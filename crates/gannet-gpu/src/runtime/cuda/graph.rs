@@ -72,7 +72,7 @@ impl Card {
         let mut refusal = None;
         if !*refused {
             let products = &mut lock(&self.products);
-            refusal = self.context.enter(|driver| {
+            refusal = self.enter(|driver| {
                 let mut run = Run { card: self, driver, products, commands: script.commands(), functions, addresses };
                 // The driver may refuse to update a product, as cuBLASLt's launches depend on alignment.
                 let old = executable.take().filter(|old| old.tf32 == tf32());

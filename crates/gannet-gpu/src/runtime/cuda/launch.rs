@@ -111,7 +111,7 @@ impl Card {
     /// Starts each command, given its function and the address of each slot.
     pub(super) fn start(&self, script: &Script, functions: &[Function], addresses: &[CUdeviceptr]) -> Result {
         let (mut products, stream) = (lock(&self.products), self.stream.0);
-        Ok(self.context.enter(|driver| {
+        self.enter(|driver| {
             script.commands().iter().zip(functions).try_for_each(|(command, &function)| match command {
                 // SAFETY: the arguments are those of the printed kernel, which stays within slots that `Gpu` has checked.
                 Command::Launch(launch) => describe(function, launch, addresses, |it| unsafe {
@@ -121,6 +121,6 @@ impl Card {
                 // SAFETY: `Gpu` has checked the slots.
                 Command::Product(product) => unsafe { products.start(driver, stream, product, addresses) },
             })
-        })?)
+        })
     }
 }

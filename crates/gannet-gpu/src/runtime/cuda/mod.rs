@@ -15,7 +15,7 @@ mod staging;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
-use api::{Blas, Driver, Outcome, Shared, made};
+use api::{Blas, Driver, Failure, Outcome, Shared, made};
 pub use cards::{adapters, device};
 use compiler::Compiler;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUresult, CUstream, CUstream_flags};
@@ -87,6 +87,10 @@ impl Card {
         })
     }
 
+    fn enter<T>(&self, work: impl FnOnce(&'static Driver) -> Outcome<T>) -> Result<T> {
+        self.context.enter(work).map_err(Failure::into_error)
+    }
+
     /// Does `work`, and if the card is out of memory, does it again with the idle memory given back.
     fn with_room<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         work().or_else(|error| match error {
@@ -100,10 +104,10 @@ impl Card {
 }
 
 /// A failure of a call that needed `bytes` of the card's memory.
-fn lacking(bytes: usize) -> impl Fn(api::Failure) -> Error {
+fn lacking(bytes: usize) -> impl Fn(Failure) -> Error {
     move |failure| match failure.code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_int {
         true => Error::OutOfMemory(bytes),
-        false => failure.into(),
+        false => failure.into_error(),
     }
 }
 
@@ -120,17 +124,17 @@ impl Runtime for Card {
     fn upload(&self, target: Binding, bytes: &[u8]) -> Result {
         let mut staging = lock(&self.staging);
         // SAFETY: `Gpu` has checked that the bytes fit.
-        Ok(self.context.enter(|driver| unsafe { staging.upload(driver, self.stream.0, address(target), bytes) })?)
+        self.enter(|driver| unsafe { staging.upload(driver, self.stream.0, address(target), bytes) })
     }
 
     fn download(&self, reads: &mut [(Binding, &mut [u8])]) -> Result {
         // SAFETY: `Gpu` has checked that the bytes are there, and the copies end before the slices are given back.
-        Ok(self.context.enter(|driver| unsafe {
+        self.enter(|driver| unsafe {
             let started = reads.iter_mut().try_for_each(|(source, bytes)| {
                 driver.cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address(*source), bytes.len(), self.stream.0)
             });
             started.and(driver.cuStreamSynchronize(self.stream.0))
-        })?)
+        })
     }
 
     fn run(&self, script: &Script, bindings: &[Option<Binding>]) -> Result {
@@ -143,7 +147,7 @@ impl Runtime for Card {
 
     fn synchronize(&self) -> Result {
         // SAFETY: the stream lives for good.
-        Ok(self.context.enter(|driver| unsafe { driver.cuStreamSynchronize(self.stream.0) })?)
+        self.enter(|driver| unsafe { driver.cuStreamSynchronize(self.stream.0) })
     }
 
     fn release_memory(&self) {
