@@ -98,8 +98,8 @@ def transformer(kind: str, inputs: Inputs, attention: str | None = None, **setti
     return Family(build, inputs)
 
 
-TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-DECODER = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+TOKENS: dict[str, Any] = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+DECODER: dict[str, Any] = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 FAMILIES = {
     "bert": transformer("bert", text),
     "gpt2": transformer("gpt2", text, "eager", **TOKENS),
@@ -185,7 +185,7 @@ def main() -> int:
     failures = 0
     for name, (path, inputs) in models.items():
         results = [difference([args.gannet, "run", "--device", args.device], path, inputs(*sizes)) for sizes in TRIED]
-        worst = np.max([result[0] for result in results])
+        worst = float(np.max([result[0] for result in results]))
         failures += not worst <= TOLERANCE
         print(f"{name:24} {worst:8.1e}  {', '.join(sorted(results[-1][1]))}", flush=True)
     return int(failures > 0)

@@ -103,7 +103,7 @@ def integers() -> Case:
     dtype = pick([np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64])
     a, b = (np.random.randint(-120, 120, shape).astype(dtype) for shape in ((3, 8), (8,)))
     op = pick(["Add", "Sub", "Mul", "Div", "Mod", "Max", "Less", "BitwiseXor"])
-    return op, [a, b | dtype(2)], {"fmod": between(0, 1)} if op == "Mod" and dtype != np.uint32 else {}, 1, 18
+    return op, [a, b | np.array(2, dtype)], {"fmod": between(0, 1)} if op == "Mod" and dtype != np.uint32 else {}, 1, 18
 
 
 def others() -> Case:
