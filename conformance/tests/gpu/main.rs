@@ -13,6 +13,9 @@ mod elementwise;
 mod indexing;
 mod products;
 mod random;
+mod plans;
+#[path = "../../../crates/gannet/tests/suite/programs.rs"]
+mod programs;
 mod records;
 mod rows;
 mod tensors;

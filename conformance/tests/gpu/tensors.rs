@@ -150,3 +150,21 @@ fn a_users_kernel_gets_tensors_on_the_device() -> Result<()> {
     assert_same("graph", device, &on(device)?, &on(Device::Cpu)?, false);
     Ok(())
 }
+
+#[test]
+fn a_graph_may_capture_tensors_on_the_device() -> Result<()> {
+    let device = device!(Ok(()));
+    let (x, mut graph) = (random(&[4], F32, 5), Graph::new());
+    let (input, there) = (graph.input_node(vec![4]), x.to(device)?);
+    let captured = there.clone();
+    let output = graph.call("scale", &[input], move |x| x[0].mul(&captured))?;
+    graph.set_output_node(output)?;
+    assert_same(
+        "product",
+        device,
+        &Executor::default().execute(&graph, vec![(input, there)])?[&output],
+        &x.square()?,
+        true,
+    );
+    Ok(())
+}

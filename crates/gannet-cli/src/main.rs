@@ -20,11 +20,17 @@ mod train;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+macro_rules! examples {
+    ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
+}
 
 /// Trains small language models, generates text with them, and runs ONNX models.
 #[derive(Parser)]
 #[command(name = "gannet", version)]
+#[command(after_help = examples!("gannet train book.txt", "gannet generate book.safetensors", "gannet help train"))]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -33,19 +39,34 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Train a character-level GPT on a text file, or on sums if there is none
+    #[command(after_help = examples!("gannet train", "gannet train book.txt --steps 5000 --device auto", "gannet train --resume book.safetensors"))]
     Train(Box<train::Arguments>),
     /// Continue a prompt with a trained model, or one from Hugging Face
+    #[command(after_help = examples!("gannet generate book.safetensors --prompt Once", "gannet generate distilbert/distilgpt2 --temperature 0"))]
     Generate(generate::Arguments),
     /// List the tensors and notes in a file, or describe an ONNX model
+    #[command(after_help = examples!("gannet inspect weights.pt", "gannet inspect model.onnx"))]
     Inspect(inspect::Arguments),
     /// List the devices that --device can name
     Devices,
     /// Run an ONNX model on NumPy files
     #[cfg(feature = "onnx")]
+    #[command(after_help = examples!("gannet run model.onnx --input pixels=cat.npy --output results"))]
     Run(onnx::run::Arguments),
     /// Check ONNX models against their test data
     #[cfg(feature = "onnx")]
+    #[command(after_help = examples!("gannet check tests/test_relu", "gannet check tests --device gpu"))]
     Check(onnx::check::Arguments),
+    /// Print a script that completes these commands in a shell
+    #[command(after_help = examples!("source <(gannet completions bash)", "gannet completions fish | source"))]
+    Completions { shell: Shell },
+}
+
+fn completions(shell: Shell) -> anyhow::Result<()> {
+    // The generator panics if a write fails, as one to a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "gannet", &mut script);
+    output::print(&String::from_utf8_lossy(&script))
 }
 
 fn main() -> ExitCode {
@@ -70,6 +91,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => onnx::run::run(arguments).map(|()| ExitCode::SUCCESS),
         #[cfg(feature = "onnx")]
         Command::Check(arguments) => onnx::check::run(arguments),
+        Command::Completions { shell } => completions(shell).map(|()| ExitCode::SUCCESS),
         Command::Devices => devices::run().map(|()| ExitCode::SUCCESS),
         Command::Generate(arguments) => generate::run(arguments).map(|()| ExitCode::SUCCESS),
     };

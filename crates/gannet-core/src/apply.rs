@@ -1,6 +1,5 @@
 //! The one dispatch point: check, then run or record, then attach the derivative.
 
-use std::panic::Location;
 use std::sync::Arc;
 
 use gannet_kernels as kernels;
@@ -45,7 +44,7 @@ pub(crate) fn apply_like(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
 pub fn apply_shared(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
     let mut outputs = match any_traced(inputs) {
         true if lacks_kernel(&*op, inputs)? => decomposed(&*op, inputs)?,
-        true => trace::record(&op, inputs, Location::caller())?,
+        true => trace::record(&op, inputs)?,
         false => execute(&*op, inputs, 0)?,
     };
     if autograd::will_record(inputs) {

@@ -4,7 +4,6 @@
 //! installed, every [`Var`] reads as a symbol.
 
 use std::cell::RefCell;
-use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use crate::{Result, Tensor, Var};
 /// A recorder of ops and of [`Var`] accesses.
 pub trait Tracer {
     /// Notes an op and returns its outputs as symbols.
-    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor], caller: &'static Location<'static>) -> Result<Outputs>;
+    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs>;
     /// The value of `var` at this point of the trace, a leaf if it is trainable.
     fn read(&self, var: &Var) -> Tensor;
     /// Notes that `var` holds `value` from here on.
@@ -76,8 +75,8 @@ pub fn needs_values(op: &'static str, input: &Tensor) -> Result<()> {
     Err(error!(Graph, op, "its shape depends on values, so it cannot be a node of a graph; use where_cond or a mask"))
 }
 
-pub(crate) fn record(op: &Arc<dyn Op>, inputs: &[&Tensor], caller: &'static Location<'static>) -> Result<Outputs> {
+pub(crate) fn record(op: &Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
     let escaped =
         || error!(Graph, op.name(), "a traced tensor was used outside its function or thread; return it instead");
-    current().ok_or_else(escaped)?.record(op, inputs, caller)
+    current().ok_or_else(escaped)?.record(op, inputs)
 }

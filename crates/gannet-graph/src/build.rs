@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gannet_core::ir::{self, Spec};
-use gannet_core::{Dtype, ErrorKind, Result, Tensor, ensure, error};
+use gannet_core::{Device, Dtype, ErrorKind, Result, Tensor, default_device, devices, ensure, error};
 
 use crate::graph::{Body, new_stamp};
 use crate::registry::built_in;
@@ -158,9 +158,10 @@ impl Graph {
     fn infer(&self, inputs: &[NodeId], function: &Function) -> Result<Vec<Signature>> {
         let nodes = inputs.iter().map(|&id| self.node(id)).collect::<Result<Vec<_>, _>>()?;
         let open = nodes.iter().any(|node| node.dtype.is_none());
-        let at = |width: Dtype| {
+        let on = |device: Device, width: Dtype| {
             let argument = |node: &&crate::Node| {
-                Ok(Argument { spec: Spec::packed("graph", &node.shape, node.dtype.unwrap_or(width))?, tracked: true })
+                let spec = Spec::packed("graph", &node.shape, node.dtype.unwrap_or(width))?;
+                Ok(Argument { spec: spec.on(device), tracked: true })
             };
             let specs =
                 tracer::trace(&nodes.iter().map(argument).collect::<Result<Vec<_>>>()?, Vars::Staged, function)?
@@ -168,6 +169,13 @@ impl Graph {
             let signature =
                 |spec: &ir::Spec| (spec.shape().to_vec(), Some(spec.dtype).filter(|&d| !open || d != width));
             Ok(specs.iter().map(signature).collect())
+        };
+        // Nodes have no device, but the tensors that `function` captures do.
+        let at = |width: Dtype| {
+            on(default_device(), width).or_else(|error: gannet_core::Error| {
+                let others = if error.kind() == ErrorKind::Device { devices() } else { Vec::new() };
+                others.into_iter().map(|other| on(other.device, width)).find(Result::is_ok).unwrap_or(Err(error))
+            })
         };
         at(Dtype::F32).or_else(|error: gannet_core::Error| {
             let others =

@@ -141,7 +141,7 @@ impl Op for UserKernel {
 pub(crate) fn apply_user_kernel(op: UserKernel, inputs: &[&Tensor]) -> Result<Tensor> {
     let shared: Arc<dyn Op> = Arc::new(op.clone());
     let mut output = match gannet_core::ir::current_tracer() {
-        Some(tracer) => tracer.record(&shared, inputs, std::panic::Location::caller())?.swap_remove(0),
+        Some(tracer) => tracer.record(&shared, inputs)?.swap_remove(0),
         None => {
             op.compute(&crate::refs(&inputs.iter().map(|x| x.detach().to_contiguous()).collect::<Result<Vec<_>>>()?))?
         }

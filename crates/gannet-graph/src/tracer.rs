@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -230,7 +229,7 @@ impl Recorder {
 }
 
 impl Tracer for Recorder {
-    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor], _: &'static Location<'static>) -> Result<Outputs> {
+    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
         let (specs, mut trace) = (ir::output_specs(&**op, inputs)?, self.trace.borrow_mut());
         let (mut operands, mut flows) = (Vec::with_capacity(inputs.len()), Vec::with_capacity(inputs.len()));
         for &input in inputs {

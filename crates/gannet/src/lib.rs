@@ -31,9 +31,9 @@ pub use functions::*;
 pub use gannet_core::autograd::{CustomBackward, CustomOp, apply_custom, checkpoint};
 pub use gannet_core::autograd::{backward, grad, grad_tracked, no_grad, zero_grad};
 pub use gannet_core::autograd::{gradcheck, hessian, jacobian, jvp, vjp};
-pub use gannet_core::ops::PadMode;
 pub use gannet_core::ops::fused::{AttentionOptions, CrossEntropyOptions, Reduce, RopeOptions};
 pub use gannet_core::ops::{ConvOptions, Interpolation, PoolOptions};
+pub use gannet_core::ops::{Exponents, PadMode};
 pub use gannet_core::profile::{Profile, profile};
 #[cfg(feature = "cuda")]
 pub use gannet_core::set_tf32;
@@ -86,6 +86,10 @@ struct Graphs;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/devices.md")]
 struct Devices;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/pytorch.md")]
+struct FromPyTorch;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]

@@ -4,6 +4,7 @@
 mod cluster;
 #[cfg(feature = "onnx")]
 mod onnx;
+mod devices;
 mod pretrained;
 mod train;
 
@@ -50,5 +51,16 @@ impl Folder {
         let message = String::from_utf8(stderr).unwrap();
         let clear = matches!(status.code(), Some(1 | 2)) && message.lines().count() == 1 && message.contains(cause);
         assert!(clear, "{arguments}: {status}: {message}");
+    }
+}
+
+#[test]
+fn help_has_examples_and_shells_get_completions() {
+    let folder = Folder::new();
+    for command in ["", "train", "generate", "inspect", "completions"] {
+        assert!(folder.run(&format!("{command} --help")).contains("Examples:\n  "), "{command}");
+    }
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        assert!(folder.run(&format!("completions {shell}")).contains("save-every"), "{shell}");
     }
 }

@@ -12,6 +12,7 @@ mod long_sums;
 mod modules;
 mod optimizers;
 mod printing;
+mod programs;
 mod random;
 mod random_programs;
 mod ranked;
