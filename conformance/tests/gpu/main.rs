@@ -11,11 +11,11 @@ mod support;
 mod cuda;
 mod elementwise;
 mod indexing;
-mod products;
-mod random;
 mod plans;
+mod products;
 #[path = "../../../crates/gannet/tests/suite/programs.rs"]
 mod programs;
+mod random;
 mod records;
 mod rows;
 mod tensors;

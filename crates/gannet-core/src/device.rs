@@ -83,6 +83,7 @@ impl Family {
         }
     }
 
+    #[cfg(not(all(feature = "gpu", feature = "cuda")))]
     pub(crate) fn missing_feature(self) -> String {
         format!("gannet was built without its `{}` feature", if self == Self::Gpu { "gpu" } else { "cuda" })
     }

@@ -25,11 +25,8 @@ pub use registry::{Kernel, KernelRegistry};
 pub use staged::Plan;
 pub use vmap::vmap;
 
+use gannet_core::autograd::refs;
 use gannet_core::{Result, Tensor};
 
 /// A function from tensors to tensors, as it is traced.
 type Function<'a> = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'a;
-
-fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
-    tensors.iter().collect()
-}

@@ -84,6 +84,8 @@ pub fn is_of_sums(checkpoint: &Checkpoint) -> bool {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    // A run must repeat and resume to the bit.
+    gannet::set_offload(false);
     let team = Team::join()?;
     if !team.leads() {
         output::silence();

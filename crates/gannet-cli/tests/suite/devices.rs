@@ -24,7 +24,9 @@ fn without_a_driver_the_cpu_still_trains() {
             .unwrap()
     };
     assert!(!String::from_utf8_lossy(&without_driver("devices").stdout).contains("gpu:"));
-    assert!(without_driver(&format!("train birds.txt {} --steps 2 --device auto", crate::train::TINY)).status.success());
+    assert!(
+        without_driver(&format!("train birds.txt {} --steps 2 --device auto", crate::train::TINY)).status.success()
+    );
     assert!(String::from_utf8_lossy(&without_driver("train --device gpu").stderr).contains("is a driver installed?"));
 }
 

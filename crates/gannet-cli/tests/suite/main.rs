@@ -2,9 +2,9 @@
 
 #[cfg(feature = "mpi")]
 mod cluster;
+mod devices;
 #[cfg(feature = "onnx")]
 mod onnx;
-mod devices;
 mod pretrained;
 mod train;
 

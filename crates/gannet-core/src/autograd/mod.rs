@@ -41,7 +41,7 @@ pub use gradcheck::gradcheck;
 pub(crate) use node::Edge;
 pub use node::{Origin, origin, record};
 pub use rule::{Backward, Grad, Grads, pull_back};
-pub use transform::{hessian, jacobian, jvp, vjp};
+pub use transform::{hessian, jacobian, jvp, refs, vjp};
 
 use crate::{Result, Tensor};
 

@@ -24,7 +24,8 @@ pub(super) fn variable(x: &Tensor) -> Tensor {
     variable
 }
 
-pub(super) fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
+/// The tensors as most functions take them.
+pub fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
     tensors.iter().collect()
 }
 

@@ -185,7 +185,6 @@ impl Value {
 
     /// Whether they are equal.
     #[track_caller]
-    #[expect(clippy::should_implement_trait, reason = "the answer is a value of the kernel")]
     pub fn eq(self, other: impl Operand) -> Self {
         self.binary(Binary::Eq, other)
     }

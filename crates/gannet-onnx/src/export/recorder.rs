@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -108,7 +107,7 @@ fn as_held_by(var: &Var, value: Tensor) -> Tensor {
 }
 
 impl Tracer for Recorder {
-    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor], _: &'static Location<'static>) -> Result<Outputs> {
+    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
         let specs = ir::output_specs(&**op, inputs)?;
         let inputs = inputs.iter().map(|input| on_host(input)).collect::<Result<Vec<_>>>()?;
         let outer = self.origin.get();

@@ -53,9 +53,8 @@ impl Compiler {
     pub(super) fn images(&self, launches: &[&Launch]) -> Result<Vec<Vec<u8>>> {
         let (images, next) = (vec![OnceLock::new(); launches.len()], AtomicUsize::new(0));
         let work = || {
-            while let at = next.fetch_add(1, Ordering::Relaxed)
-                && at < launches.len()
-            {
+            let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            for at in claimed.take_while(|&at| at < launches.len()) {
                 images[at].get_or_init(|| self.image(launches[at]));
             }
         };

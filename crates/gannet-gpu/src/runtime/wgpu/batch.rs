@@ -69,7 +69,10 @@ impl Batch {
         if direct > 0 {
             // A write goes ahead of the next submission, in which earlier steps may still want the old content.
             self.submit()?;
-            self.guarded.drive(|| Ok(self.guarded.queue.write_buffer(target, offset as u64, &bytes[..direct])))?;
+            self.guarded.drive(|| {
+                self.guarded.queue.write_buffer(target, offset as u64, &bytes[..direct]);
+                Ok(())
+            })?;
             self.send()?;
         }
         if direct < bytes.len() {

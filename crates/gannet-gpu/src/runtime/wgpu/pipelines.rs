@@ -38,11 +38,13 @@ pub(super) struct Dispatch {
     pub(super) groups: u32,
 }
 
+type Variant = (Arc<Kernel>, Pieces);
+
 pub(super) struct Pipelines {
     guarded: Guarded,
     capabilities: Capabilities,
     alignment: usize,
-    compiled: Mutex<HashMap<(Arc<Kernel>, Pieces), Arc<Pipeline>>>,
+    compiled: Mutex<HashMap<Variant, Arc<Pipeline>>>,
 }
 
 impl Pipelines {
