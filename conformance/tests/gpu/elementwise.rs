@@ -47,7 +47,7 @@ fn copies_of_every_width_leave_their_neighbours_alone() {
     for dtype in [F32, I64, BF16, U8] {
         let inputs = [random(&[3, 37, 67], dtype, 1), random(&[3, 5, 67], dtype, 2)];
         agree_exactly("transpose", &inputs, |x| x[0].t()?.to_contiguous());
-        agree_exactly("reversed", &inputs, |x| x[0].slice(&s![..;-1, 1..;3, 1..])?.to_contiguous());
+        agree_exactly("reversed", &inputs, |x| x[0].slice(s![..;-1, 1..;3, 1..])?.to_contiguous());
         agree_exactly("cat", &inputs, |x| Tensor::cat(&[&x[0], &x[1], &x[0]], 1));
     }
     let deep = [random(&[2, 3, 2, 3, 2, 3, 2, 3], F32, 3)];

@@ -79,7 +79,7 @@ fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> 
     };
     let on = |device| inputs.iter().map(|input| input.detach().to(device).unwrap()).collect::<Vec<_>>();
     let (expected, moved) = (with_gradients(&on(Device::Cpu)).unwrap(), on(device));
-    for (mode, found) in [("eager", with_gradients(&moved)), ("compiled", compile(&with_gradients).call(&refs(&moved)))]
+    for (mode, found) in [("eager", with_gradients(&moved)), ("compiled", compile(with_gradients).call(&refs(&moved)))]
     {
         let found = found.unwrap_or_else(|error| panic!("{what}, {mode}: {error}"));
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {

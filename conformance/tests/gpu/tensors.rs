@@ -99,7 +99,7 @@ fn a_tensor_larger_than_a_binding_works() -> Result<()> {
     let (rows, columns) = (33_001, 1024);
     let x = Tensor::arange(0.0, (rows * columns) as f64, 1.0, Dtype::I32)?.reshape(&[rows, columns])?;
     let there = x.to(device)?;
-    let ends = |x: &Tensor| x.add(&x.flip(&[0])?)?.sub(&x.select(0, -1)?)?.slice(&s![..;1000, ..;100])?.to_contiguous();
+    let ends = |x: &Tensor| x.add(&x.flip(&[0])?)?.sub(&x.select(0, -1)?)?.slice(s![..;1000, ..;100])?.to_contiguous();
     assert_same("large", device, &ends(&there)?, &ends(&x)?, true);
     assert!(there.to(Device::Cpu)?.as_slice::<i32>()? == x.as_slice::<i32>()?);
     Ok(())
