@@ -15,21 +15,19 @@ pub const WORKLOADS: &[Entry] = &[
     ("gemm_256", || product(&[256, 256], &[256, 256])),
     ("gemm_1024", || product(&[1024, 1024], &[1024, 1024])),
     ("gemm_skinny", || product(&[768, 128], &[128, 512])),
-    ("gemm_tn", || kernel(|x| x[0].t()?.matmul(&x[1]), &[&[768, 128], &[768, 512]], UNIT)),
+    ("gemm_tn", || kernel(|x| x[0].t()?.matmul(x[1]), &[&[768, 128], &[768, 512]], UNIT)),
     ("gemv", || product(&[1, 768], &[768, 3072])),
     ("bmm", || product(&[48, 64, 32], &[48, 32, 64])),
     ("tiny_add", tiny_add),
     ("tiny_grad", tiny_grad),
-    ("chain_1m", || kernel(|x| x[0].mul(&x[1])?.add(&x[2])?.gelu()?.mul(&x[0].sigmoid()?), &[MILLION; 3], UNIT)),
+    ("chain_1m", || kernel(|x| x[0].mul(x[1])?.add(x[2])?.gelu()?.mul(&x[0].sigmoid()?), &[MILLION; 3], UNIT)),
     ("exp_1m", || kernel(|x| x[0].exp(), &[MILLION], (-10.0, 10.0))),
     ("erf_1m", || kernel(|x| x[0].erf(), &[MILLION], (-4.0, 4.0))),
     ("log_gamma_1m", || kernel(|x| x[0].log_gamma(), &[MILLION], (0.1, 30.0))),
     ("j0_1m", || kernel(|x| x[0].j0(), &[MILLION], (0.0, 30.0))),
     ("inv_norm_cdf_1m", || kernel(|x| x[0].inv_norm_cdf(), &[MILLION], (0.0001, 0.9999))),
     ("softmax", || kernel(|x| x[0].softmax(-1), &[ROWS], UNIT)),
-    ("layer_norm", || {
-        kernel(|x| x[0].layer_norm_with(Some(&x[1]), Some(&x[2]), 1e-5), &[ROWS, &[1024], &[1024]], UNIT)
-    }),
+    ("layer_norm", || kernel(|x| x[0].layer_norm_with(Some(x[1]), Some(x[2]), 1e-5), &[ROWS, &[1024], &[1024]], UNIT)),
     ("sum_all", || kernel(|x| x[0].sum(None, false), &[ROWS], UNIT)),
     ("sum_axis0", || kernel(|x| x[0].sum(Some(&[0]), false), &[ROWS], UNIT)),
     ("transpose_copy", || kernel(|x| x[0].t()?.copy(), &[ROWS], UNIT)),
@@ -40,12 +38,12 @@ fn uniform(shapes: &[&[usize]], (low, high): (f64, f64)) -> Result<Vec<Tensor>> 
     shapes.iter().map(|shape| generator.uniform(shape, low, high, Dtype::F32)).collect()
 }
 
-fn kernel(function: fn(&[Tensor]) -> Result<Tensor>, shapes: &[&[usize]], range: (f64, f64)) -> Result<Workload> {
+fn kernel(function: fn(&[&Tensor]) -> Result<Tensor>, shapes: &[&[usize]], range: (f64, f64)) -> Result<Workload> {
     Ok(Workload::Function(Box::new(move |inputs| Ok(vec![function(inputs)?])), uniform(shapes, range)?))
 }
 
 fn product(left: &[usize], right: &[usize]) -> Result<Workload> {
-    kernel(|x| x[0].matmul(&x[1]), &[left, right], UNIT)
+    kernel(|x| x[0].matmul(x[1]), &[left, right], UNIT)
 }
 
 fn eager<R>(mut step: impl FnMut() -> Result<R> + 'static) -> Result<Workload> {

@@ -22,7 +22,7 @@ Prints a JSON line per result; with no names, for every workload.
   --neighbours  print the speed of the main kernels at round sizes and at those beside them
   --serving     print the memory of an ONNX model over 10,000 calls of varying length";
 
-type Function = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// What is timed.
 enum Workload {
@@ -58,7 +58,8 @@ fn run(&(name, build): &Entry, options: Options) -> Result<()> {
     match build()? {
         Workload::Step(peer, step) => report(name, peer, options, step),
         Workload::Function(function, inputs) => {
-            report(name, "gannet-eager", options, || function(&inputs).map(drop))?;
+            let arguments: Vec<_> = inputs.iter().collect();
+            report(name, "gannet-eager", options, || function(&arguments).map(drop))?;
             // A model starts afresh, as its speed can depend on how far it has been trained.
             drop((function, inputs));
             let Workload::Function(function, inputs) = build()? else { return Ok(()) };

@@ -69,7 +69,7 @@ fn step(workload: Workload) -> Result<Cost> {
 }
 
 fn attention(length: usize) -> Result<Workload> {
-    let function = |x: &[Tensor]| {
+    let function = |x: &[&Tensor]| {
         let [q, k, v] = [0, 1, 2].map(|operand| x[operand].with_requires_grad());
         grad(
             &q.attention(&k, &v, None, AttentionOptions::default().causal(true))?.square()?.sum(None, false)?,

@@ -18,7 +18,7 @@ pub const WORKLOADS: &[Entry] = &[
 fn training<M: Module + Send + Sync + 'static>(
     model: M,
     inputs: Vec<Tensor>,
-    loss: fn(&M, &[Tensor]) -> Result<Tensor>,
+    loss: fn(&M, &[&Tensor]) -> Result<Tensor>,
 ) -> Result<Workload> {
     let optimizer = AdamW::options(1e-4).decay(0.01).allow_unused(true).build(&model)?;
     Ok(Workload::Function(Box::new(move |inputs| Ok(vec![optimizer.step(loss(&model, inputs)?)?])), inputs))
@@ -40,7 +40,7 @@ fn mlp(widths: &[usize], batch: usize) -> Result<Workload> {
     let generator = Generator::new(0);
     let inputs = labelled(&[batch, widths[0]], widths[widths.len() - 1], &generator)?;
     training(dense(widths, &generator)?, inputs, |layers, x| {
-        through(layers, &x[0], Tensor::relu)?.cross_entropy(&x[1], Reduce::Mean)
+        through(layers, x[0], Tensor::relu)?.cross_entropy(x[1], Reduce::Mean)
     })
 }
 
@@ -63,7 +63,7 @@ pub fn gpt(batch: usize, length: usize) -> Result<Workload> {
     };
     let tokens = || generator.integers(&[batch, length], 0, vocabulary as i64);
     training(model, vec![tokens()?, tokens()?], |model, x| {
-        let embedded = model.tokens.forward(&x[0])?.add(&model.positions.weight.get())?;
+        let embedded = model.tokens.forward(x[0])?.add(&model.positions.weight.get())?;
         let hidden = model.blocks.iter().try_fold(embedded, |hidden, block| block.forward(&hidden))?;
         let logits = model.tokens.logits(&model.norm.forward(&hidden)?)?;
         logits.reshape(&[x[1].numel() as isize, -1])?.cross_entropy(&x[1].flatten()?, Reduce::Mean)
@@ -92,7 +92,7 @@ fn cnn() -> Result<Workload> {
             image = image.conv2d(&filter.get(), Some(&bias.get()), ConvOptions::default().padding([1, 1]))?;
             image = image.relu()?.max_pool2d(PoolOptions::new([2, 2]))?;
         }
-        model.head.forward(&image.reshape(&[64, -1])?)?.cross_entropy(&x[1], Reduce::Mean)
+        model.head.forward(&image.reshape(&[64, -1])?)?.cross_entropy(x[1], Reduce::Mean)
     })
 }
 
@@ -100,7 +100,7 @@ pub fn scan(length: usize) -> Result<Workload> {
     let generator = Generator::new(0);
     let normal = || generator.normal(&[8, length, 128], 0.0, 1.0, Dtype::F32);
     training(dense(&[128; 3], &generator)?, vec![normal()?, normal()?], |layers, x| {
-        layers[0].forward(&x[0])?.sigmoid()?.gated_scan(&layers[1].forward(&x[0])?)?.mse_loss(&x[1], Reduce::Mean)
+        layers[0].forward(x[0])?.sigmoid()?.gated_scan(&layers[1].forward(x[0])?)?.mse_loss(x[1], Reduce::Mean)
     })
 }
 
@@ -110,6 +110,6 @@ fn pinn() -> Result<Workload> {
     training(dense(&[1, 64, 64, 64, 1], &Generator::new(0))?, vec![x, source], |layers, inputs| {
         let x = inputs[0].with_requires_grad();
         let slope = grad_tracked(&through(layers, &x, Tensor::tanh)?.sum(None, false)?, &[&x])?;
-        grad_tracked(&slope[0].sum(None, false)?, &[&x])?[0].mse_loss(&inputs[1], Reduce::Mean)
+        grad_tracked(&slope[0].sum(None, false)?, &[&x])?[0].mse_loss(inputs[1], Reduce::Mean)
     })
 }

@@ -80,8 +80,11 @@ impl Trial<'_> {
     ) -> Result<Vec<Array>> {
         let present: Vec<usize> = (0..self.args.len()).filter(|&index| self.args[index].is_some()).collect();
         let inputs = [&chosen(self.args, &present), extra].concat();
-        let whole = |inputs: &[Tensor]| f(&replaced(self.args, &present, inputs), &inputs[present.len()..]);
-        let outputs = if self.compiled { compile(whole).call(&refs(&inputs)) } else { whole(&inputs) };
+        let whole = |inputs: &[&Tensor]| {
+            let inputs = owned(inputs);
+            f(&replaced(self.args, &present, &inputs), &inputs[present.len()..])
+        };
+        let outputs = if self.compiled { compile(whole).call(&refs(&inputs)) } else { whole(&refs(&inputs)) };
         outputs?.iter().map(Array::of).collect()
     }
 

@@ -11,7 +11,7 @@ use crate::evaluate::{chosen, owned, refs, replaced};
 use crate::sample::{Random, Sample};
 use crate::{Call, Record};
 
-type Function = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>;
+type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>>;
 
 /// A function and how it is exported.
 pub struct Subject {
@@ -42,8 +42,8 @@ impl Subject {
         };
         let varied: Vec<_> = present.iter().copied().filter(is_varied).collect();
         let (attrs, count) = (sample.attrs.clone(), sample.args.len());
-        let function = move |inputs: &[Tensor]| {
-            let args = replaced(&vec![None; count], &present, inputs);
+        let function = move |inputs: &[&Tensor]| {
+            let args = replaced(&vec![None; count], &present, &owned(inputs));
             let call =
                 |x: &[&Tensor]| (record.call)(&Call { args: &replaced(&args, &varied, &owned(x)), attrs: &attrs });
             let mut results = call(&[])?;
@@ -86,7 +86,7 @@ impl Subject {
                 axes.filter(|axis| **axis == len).for_each(|axis| *axis = other);
                 subject
                     .inputs
-                    .extend(drawn(record, &resized, Dtype::F32).ok().filter(|x| (subject.function)(x).is_ok()));
+                    .extend(drawn(record, &resized, Dtype::F32).ok().filter(|x| (subject.function)(&refs(x)).is_ok()));
             }
             Ok(subject)
         };
@@ -113,14 +113,14 @@ pub fn networks() -> Result<Vec<Subject>> {
     let block = TransformerBlock::new(MultiHeadAttention::new(16, 4, g)?.causal(true), g)?;
     let decoder: Function = Box::new(move |x| {
         let positions = Tensor::arange(0.0, x[0].shape()[1] as f64, 1.0, Dtype::I64)?;
-        let logits = words.logits(&block.forward(&words.forward(&x[0])?.add(&places.forward(&positions)?)?)?)?;
-        Ok(vec![logits.select(1, -1)?, logits.cross_entropy(&x[0], Reduce::Mean)?, logits])
+        let logits = words.logits(&block.forward(&words.forward(x[0])?.add(&places.forward(&positions)?)?)?)?;
+        Ok(vec![logits.select(1, -1)?, logits.cross_entropy(x[0], Reduce::Mean)?, logits])
     });
 
     let (table, mix) = (floats(&[11, 24])?, Linear::new(24, 24, g)?);
     let rotary: Function = Box::new(move |x| {
         let heads = |y: Tensor| y.reshape(&[x[0].shape()[0] as isize, -1, 4, 6])?.swap_axes(1, 2);
-        let y = table.embedding(&x[0])?.rms_norm(1e-6)?;
+        let y = table.embedding(x[0])?.rms_norm(1e-6)?;
         let (q, v) = (heads(mix.forward(&y)?)?.rope(RopeOptions::default())?, heads(y.silu()?)?.narrow(1, 0, 2)?);
         let padding = x[0].gt(&x[0].zeros_like()?)?.unsqueeze(1)?.unsqueeze(1)?;
         let mixed = q.attention(&v, &v, Some(&padding), Default::default())?;
@@ -144,7 +144,7 @@ pub fn networks() -> Result<Vec<Subject>> {
 
     let layers = [Linear::new(5, 7, g)?, Linear::new(7, 1, g)?];
     let gradients: Function = Box::new(move |x| {
-        let loss = layers[1].forward(&layers[0].forward(&x[0])?.gelu()?)?.mse_loss(&x[1], Reduce::Mean)?;
+        let loss = layers[1].forward(&layers[0].forward(x[0])?.gelu()?)?.mse_loss(x[1], Reduce::Mean)?;
         let gradients = grad(&loss, &refs(&layers.parameters().iter().map(gannet::Var::get).collect::<Vec<_>>()))?;
         Ok([vec![gannet::optim::global_norm(&refs(&gradients))?], gradients].concat())
     });

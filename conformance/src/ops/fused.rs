@@ -40,7 +40,7 @@ fn attention(c: &Call) -> Result<Tensor> {
     let (q, k, v) = (c.x(0)?, c.x(1)?, c.x(2)?);
     let (group, queries, keys) = (q.shape()[1] / k.shape()[1], q.shape()[2], k.shape()[2]);
     let scale = c.get::<Option<f64>>("scale")?.unwrap_or(1.0 / (q.shape()[3].max(1) as f64).sqrt());
-    let mut weights = q.matmul(&k.repeat_interleave(group, 1)?.t()?)?.mul_scalar(scale)?.exp()?;
+    let mut weights = q.matmul(&k.repeat_interleave(1, group)?.t()?)?.mul_scalar(scale)?.exp()?;
     if let Some(mask) = c.optional(3) {
         weights = weights.mul(&if mask.dtype() == Dtype::Bool { mask.cast(Dtype::F64)? } else { mask.exp()? })?;
     }
@@ -48,7 +48,7 @@ fn attention(c: &Call) -> Result<Tensor> {
         weights = weights.tril(keys as isize - queries as isize)?;
     }
     let totals = weights.sum(Some(&[-1]), true)?.clamp(1e-300, f64::INFINITY)?;
-    weights.div(&totals)?.matmul(&v.repeat_interleave(group, 1)?)
+    weights.div(&totals)?.matmul(&v.repeat_interleave(1, group)?)
 }
 
 fn rope_options(c: &Call) -> Result<RopeOptions> {

@@ -58,7 +58,7 @@ fn triangle(record: Record, keeps: fn(&isize, &isize) -> bool) -> Record {
 
 pub(super) fn records() -> Vec<Record> {
     let records = [
-        op!(roll(shift, axis)).small("[2,5,2] shift=2 axis=1 | [2,3] shift=-7").large("[3,131,257]").same_as(|c| {
+        op!(roll(axis, shift)).small("[2,5,2] shift=2 axis=1 | [2,3] shift=-7").large("[3,131,257]").same_as(|c| {
             let shift: isize = c.get("shift")?;
             let from = |at: usize, len: usize| (at as isize - shift).rem_euclid(len as isize) as usize;
             reference::lanes(c, &|x| (0..x.len()).map(|at| x[from(at, x.len())]).collect())
@@ -67,7 +67,7 @@ pub(super) fn records() -> Vec<Record> {
             .small("[2,3] repeats=[2,3] | [2,3] repeats=[2] | [2] repeats=[2,1,2]")
             .large("[131,129] repeats=[3,2]")
             .same_as(tiled),
-        op!(repeat_interleave(repeats, axis))
+        op!(repeat_interleave(axis, repeats))
             .small("[2,3,2] repeats=3 axis=1 | [2,3]")
             .large("[131,257] | [131,257] axis=0")
             .lanes(|x| x.iter().flat_map(|&x| [x; 3]).collect()),

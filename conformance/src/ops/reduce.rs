@@ -109,7 +109,7 @@ pub(super) fn records() -> Vec<Record> {
             .large("[3,131,257] | [100003] axis=0 descending=true")
             .same_as(|c| sorted(c, c.get("descending")?, usize::MAX))
             .exact(),
-        op!(topk(k, axis))
+        op!(topk(axis, k))
             .small("[2,4,3] k=2 axis=1 | [3,5] k=5 axis=-1")
             .large("[3,131,257] | [3,33335] k=70 | [100003] k=60001 axis=0")
             .same_as(|c| sorted(c, true, c.get("k")?))

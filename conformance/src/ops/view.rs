@@ -41,7 +41,7 @@ pub(super) fn records() -> Vec<Record> {
             .small("[3,5,2] axis=1 index=-2")
             .large("[393,5,257]")
             .same_as(|c| c.x(0)?.narrow(1, 3, 1)?.squeeze(1)),
-        op!(split(&sizes, axis)).small("[2,7] sizes=[3,0,4] axis=1").large("[3,131,257] sizes=[100,31]").same_as(|c| {
+        op!(split(axis, &sizes)).small("[2,7] sizes=[3,0,4] axis=1").large("[3,131,257] sizes=[100,31]").same_as(|c| {
             let (x, mut end) = (c.x(0)?, 0);
             let part = |len: usize| {
                 end += len;

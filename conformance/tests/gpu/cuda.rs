@@ -1,5 +1,6 @@
 //! What only the CUDA runtime does. `tools/cuda/check` also counts the calls that these tests cause.
 
+use conformance::evaluate::refs;
 use gannet::nn::Linear;
 use gannet::{AdamW, Device, Dtype, ErrorKind, Generator, Reduce, Result, Tensor, compile, with_default_device};
 
@@ -22,8 +23,8 @@ fn shifted(x: &Tensor, offset: usize) -> Result<Tensor> {
     Tensor::cat(&[&padding, &x.flatten()?], 0)?.narrow(0, offset, x.numel())?.reshape(&shape)
 }
 
-fn layer(x: &[Tensor]) -> Result<Vec<Tensor>> {
-    Ok(vec![x[0].abs()?.linear(&x[1], Some(&x[2]))?.mul(&x[2])?])
+fn layer(x: &[&Tensor]) -> Result<Vec<Tensor>> {
+    Ok(vec![x[0].abs()?.linear(x[1], Some(x[2]))?.mul(x[2])?])
 }
 
 fn layer_inputs(dtype: Dtype, seed: u64) -> Vec<Tensor> {
@@ -44,7 +45,7 @@ fn a_replay_follows_operands_that_move() {
     let run = |offset: usize| {
         let inputs = layer_inputs(Dtype::F32, offset as u64);
         let moved: Vec<_> = inputs.iter().map(|x| shifted(&x.to(device)?, offset)).collect::<Result<_>>()?;
-        Ok((compiled.call(&moved.iter().collect::<Vec<_>>())?, layer(&inputs)?, moved))
+        Ok((compiled.call(&refs(&moved))?, layer(&refs(&inputs))?, moved))
     };
     // All run before any is read, and all hold their memory.
     for (found, expected, _) in (1..9).map(run).collect::<Result<Vec<_>>>().unwrap() {
@@ -59,7 +60,7 @@ fn a_training_step_replays() {
         let model = with_default_device(device, || Linear::new(16, 16, &Generator::new(0)))?;
         let optimizer = AdamW::options(0.01).build(&model)?;
         let step =
-            compile(|x: &[Tensor]| Ok(vec![optimizer.step(model.forward(&x[0])?.mse_loss(&x[1], Reduce::Mean)?)?]));
+            compile(|x: &[&Tensor]| Ok(vec![optimizer.step(model.forward(x[0])?.mse_loss(x[1], Reduce::Mean)?)?]));
         (0..40).map(|_| step.call(&[&inputs[0], &inputs[1]])?[0].item::<f32>()).collect::<Result<Vec<_>>>()
     };
     let (found, expected) = (losses(card!()).unwrap(), losses(Device::Cpu).unwrap());
@@ -86,10 +87,16 @@ fn threads_share_a_card_and_a_graph() {
                 for turn in 0..20 {
                     let inputs = layer_inputs(Dtype::F32, 20 * thread + turn);
                     let moved: Vec<_> = inputs.iter().map(|x| x.to(device).unwrap()).collect();
-                    let found = [layer(&moved), compiled.call(&moved.iter().collect::<Vec<_>>())];
+                    let found = [layer(&refs(&moved)), compiled.call(&refs(&moved))];
                     gannet::release_memory();
                     for found in found {
-                        assert_same("a thread's", device, &found.unwrap()[0], &layer(&inputs).unwrap()[0], false);
+                        assert_same(
+                            "a thread's",
+                            device,
+                            &found.unwrap()[0],
+                            &layer(&refs(&inputs)).unwrap()[0],
+                            false,
+                        );
                     }
                 }
             });
@@ -118,7 +125,7 @@ fn each_card_has_its_own_context() {
     let mut moved = inputs.clone();
     for device in [first, second, first] {
         moved = moved.iter().map(|x| x.to(device).unwrap()).collect();
-        assert_same("a layer", device, &layer(&moved).unwrap()[0], &layer(&inputs).unwrap()[0], false);
+        assert_same("a layer", device, &layer(&refs(&moved)).unwrap()[0], &layer(&refs(&inputs)).unwrap()[0], false);
     }
 }
 
@@ -128,7 +135,7 @@ fn tf32_is_used_only_on_request() {
     let (device, near_one) = (card!(), 1.0 + 0.5f32.powi(13));
     let x = Tensor::from_vec([512, 512], vec![near_one; 512 * 512]).unwrap().to(device).unwrap();
     let identity = Tensor::eye(512, Dtype::F32).unwrap().to(device).unwrap();
-    let compiled = compile(|x: &[Tensor]| Ok(vec![x[0].matmul(&x[1])?]));
+    let compiled = compile(|x: &[&Tensor]| Ok(vec![x[0].matmul(x[1])?]));
     for allow in [false, true, false] {
         gannet::set_tf32(allow);
         for product in [x.matmul(&identity).unwrap(), compiled.call(&[&x, &identity]).unwrap().remove(0)] {

@@ -26,7 +26,7 @@ fn sorts_are_stable_through_every_pass() {
         let ties = [random(&shape, I64, 1).cast(dtype).unwrap()];
         agree_exactly("sort", &ties, |x| Ok(x[0].sort(1, false)?.1));
         for k in [1, 3, shape[1] * 2 / 3] {
-            agree_exactly("topk", &ties, |x| Ok(x[0].t()?.topk(k, 0)?.1));
+            agree_exactly("topk", &ties, |x| Ok(x[0].t()?.topk(0, k)?.1));
         }
         agree_exactly("argmax", &ties, |x| x[0].argmax(1, false));
     }

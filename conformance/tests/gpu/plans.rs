@@ -21,7 +21,7 @@ fn check(seeds: Range<u64>) -> Result<()> {
         for call in [2, 4, 6] {
             let found = compiled.call(&[&draw(call, device), &draw(call + 1, device).t()?])?;
             let inputs = [draw(call, Device::Cpu), draw(call + 1, Device::Cpu).t()?];
-            assert_close(&found, &random_program(seed, &inputs, &here, true)?, seed)?;
+            assert_close(&found, &random_program(seed, &inputs.each_ref(), &here, true)?, seed)?;
             assert_close(&there.each_ref().map(Var::get), &here.each_ref().map(Var::get), seed)?;
         }
     }

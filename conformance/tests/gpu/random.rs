@@ -13,7 +13,7 @@ fn same_draws(what: &str, exact: bool, draw: impl Fn(&Generator, &Tensor) -> Res
     for home in [operand.device(), device] {
         let (model, generator) =
             (Generator::new(u64::MAX / 7), with_default_device(home, || Generator::new(u64::MAX / 7)));
-        let compiled = compile(|x: &[Tensor]| Ok(vec![draw(&generator, &x[0])?]));
+        let compiled = compile(|x: &[&Tensor]| Ok(vec![draw(&generator, x[0])?]));
         let planned = || compiled.call(&[&moved]).unwrap().remove(0);
         for found in [draw(&generator, &moved).unwrap(), planned(), planned()] {
             assert_same(what, device, &found, &draw(&model, &operand).unwrap(), exact);

@@ -65,10 +65,10 @@ fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> 
     if inputs.iter().any(|input| input.dtype() == Dtype::F64) && !has_f64(device) {
         return eprintln!("skipped {what}: the device has no f64");
     }
-    let with_gradients = |given: &[Tensor]| {
+    let with_gradients = |given: &[&Tensor]| {
         let track =
             |(x, model): (&Tensor, &Tensor)| if model.requires_grad() { x.with_requires_grad() } else { x.clone() };
-        let leaves: Vec<_> = given.iter().zip(inputs).map(track).collect();
+        let leaves: Vec<_> = given.iter().copied().zip(inputs).map(track).collect();
         let (output, tracked) = (f(&leaves)?, leaves.iter().filter(|x| x.requires_grad()).collect::<Vec<_>>());
         if tracked.is_empty() {
             return Ok(vec![output]);
@@ -78,8 +78,9 @@ fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> 
         Ok([output.detach()].into_iter().chain(gradients).collect())
     };
     let on = |device| inputs.iter().map(|input| input.detach().to(device).unwrap()).collect::<Vec<_>>();
-    let (expected, moved) = (with_gradients(&on(Device::Cpu)).unwrap(), on(device));
-    for (mode, found) in [("eager", with_gradients(&moved)), ("compiled", compile(with_gradients).call(&refs(&moved)))]
+    let (expected, moved) = (with_gradients(&refs(&on(Device::Cpu))).unwrap(), on(device));
+    for (mode, found) in
+        [("eager", with_gradients(&refs(&moved))), ("compiled", compile(with_gradients).call(&refs(&moved)))]
     {
         let found = found.unwrap_or_else(|error| panic!("{what}, {mode}: {error}"));
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {

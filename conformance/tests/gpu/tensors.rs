@@ -62,7 +62,7 @@ fn a_unique_tensor_is_written_in_place() -> Result<()> {
 fn what_cannot_be_done_is_an_error() -> Result<()> {
     let device = device!(Ok(()));
     let (here, mut there) = (random(&[2, 2], F32, 0), random(&[2, 2], F32, 0).to(device)?);
-    let compiled = compile(|x| Ok(vec![x[0].add(&x[1])?])).call(&[&here, &there]).map(drop);
+    let compiled = compile(|x| Ok(vec![x[0].add(x[1])?])).call(&[&here, &there]).map(drop);
     for mixed in [here.add(&there).map(drop), there.matmul(&here).map(drop), there.add_assign(&here), compiled] {
         let error = mixed.unwrap_err();
         assert!(error.kind() == ErrorKind::Device && error.message().contains(&device.to_string()), "{error}");
@@ -120,7 +120,7 @@ fn a_plan_may_cross_devices_many_times() {
 #[test]
 fn a_plan_serves_arguments_anywhere_in_their_memory() -> Result<()> {
     let device = device!(Ok(()));
-    let (whole, double) = (random(&[9, 35], Dtype::U8, 3), compile(|x| Ok(vec![x[0].add(&x[0])?])));
+    let (whole, double) = (random(&[9, 35], Dtype::U8, 3), compile(|x| Ok(vec![x[0].add(x[0])?])));
     let there = whole.to(device)?;
     for row in 0..9 {
         let found = double.call(&[&there.select(0, row)?])?.remove(0);

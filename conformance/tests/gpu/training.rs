@@ -31,10 +31,10 @@ fn every_optimiser_follows_the_cpu() -> Result<()> {
     let device = device!(Ok(()));
     let makers: [fn(&Model) -> Result<Optimizer>; 4] = [
         |model| {
-            let options = AdamW::options(Schedule::cosine(1e-3, 1e-4, 8).warm_up(3)).epsilon(1e-4).clip(0.5);
+            let options = AdamW::options(Schedule::cosine(1e-3, 1e-4, 8).warm_up(3)).eps(1e-4).clip(0.5);
             Ok(options.group(Group::vectors().decay(0.0).rate_scale(2.0)).build(model)?.into())
         },
-        |model| Ok(Adam::options(1e-3).epsilon(1e-4).decay(0.1).build(model)?.into()),
+        |model| Ok(Adam::options(1e-3).eps(1e-4).decay(0.1).build(model)?.into()),
         |model| Ok(Sgd::options(1e-4).momentum(0.9).nesterov(true).decay(0.1).build(model)?.into()),
         |model| Ok(Sgd::options(1e-4).accumulating(true).build(model)?.into()),
     ];

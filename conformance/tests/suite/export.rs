@@ -38,7 +38,7 @@ fn check(subject: &Subject, model: &Model, inputs: &[Tensor], share: f64) -> Che
     let outcome = model
         .call(&refs(inputs))
         .map_err(Into::into)
-        .and_then(|found| same(&found, &(subject.function)(inputs)?, share));
+        .and_then(|found| same(&found, &(subject.function)(&refs(inputs))?, share));
     Ok(at(format_args!("{} at {shapes:?}", subject.name), outcome)?)
 }
 
@@ -49,7 +49,7 @@ fn every_op_and_its_gradient_round_trips_in_every_dtype() {
         for (dtype, differentiates) in variants {
             let subject = Subject::of_op(point.record, &point.sample, dtype, differentiates)?;
             let (inputs, model) = (&subject.inputs[0], reloaded(&subject));
-            match (subject.function)(inputs) {
+            match (subject.function)(&refs(inputs)) {
                 Err(_) if !dtype.is_float() => {}
                 // A shape that depends on values cannot be in a graph at all.
                 _ if point.record.data_dependent

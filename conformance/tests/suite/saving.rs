@@ -52,8 +52,8 @@ fn a_graph_is_saved_with_its_named_dimensions_and_gradients() -> Check {
 #[test]
 fn dimensions_that_must_be_equal_get_one_name_and_one_can_be_fixed() -> Result<()> {
     let x = randn_f32(&[4, 4], 0)?;
-    let unrolled = |x: &[Tensor]| {
-        let rows = x[0].add(&x[1])?.add(&x[2])?;
+    let unrolled = |x: &[&Tensor]| {
+        let rows = x[0].add(x[1])?.add(x[2])?;
         Ok(vec![
             (1..rows.shape()[1] as isize)
                 .try_fold(rows.select(1, 0)?, |state, at| state.tanh()? + rows.select(1, at)?)?,
@@ -75,7 +75,7 @@ fn dimensions_that_must_be_equal_get_one_name_and_one_can_be_fixed() -> Result<(
 fn an_imported_model_is_fine_tuned_and_exported_with_the_same_parameters() -> Check {
     let (folder, x, shift) = (TempDir::new()?, randn_f32(&[4, 3], 0)?, randn_f32(&[2], 1)?);
     let (path, layer) = (folder.path().join("model.onnx"), Linear::new(3, 2, &Generator::new(0))?);
-    let export = Export::function(|x| Ok(vec![layer.forward(&x[0])?.add(&shift)?]), &[&x]);
+    let export = Export::function(|x| Ok(vec![layer.forward(x[0])?.add(&shift)?]), &[&x]);
     export.weight_names(&layer).name_dimension(0, 0, "batch").save(&path)?;
 
     let model = Trainable::load(&path)?;
@@ -93,9 +93,9 @@ fn large_weights_go_beside_the_model_and_a_failure_leaves_the_old_ones() -> Chec
     let (folder, x) = (TempDir::new()?, randn_f32(&[2, 30], 0)?);
     let (path, files) = (folder.path().join("model.onnx"), || fs::read_dir(&folder).map(Iterator::count));
     let layers = [Linear::new(30, 40, &Generator::new(0))?, Linear::new(40, 50, &Generator::new(1))?];
-    let forward = |x: &[Tensor]| Ok(vec![layers[1].forward(&layers[0].forward(&x[0])?)?]);
+    let forward = |x: &[&Tensor]| Ok(vec![layers[1].forward(&layers[0].forward(x[0])?)?]);
     let split = Export::function(forward, &[&x]).external_above(2000);
-    let loads_as_it_is = || same(&Model::load(&path)?.call(&[&x])?, &forward(std::slice::from_ref(&x))?, 0.0);
+    let loads_as_it_is = || same(&Model::load(&path)?.call(&[&x])?, &forward(&[&x])?, 0.0);
     for scale in [1.0, 1.0, 2.0] {
         layers[0].weight.set(&layers[0].weight.get().mul_scalar(scale)?)?;
         split.save(&path)?;
@@ -133,13 +133,13 @@ impl CustomOp for Doubled {
 #[test]
 fn what_a_file_cannot_hold_is_refused_with_its_cause() -> Result<()> {
     let (x, dropout) = (randn_f32(&[6, 3], 0)?, Dropout::new(0.5, &Generator::new(0))?);
-    let of = |f: fn(&Tensor) -> Result<Tensor>| Export::function(move |x| Ok(vec![f(&x[0])?]), &[&x]);
+    let of = |f: fn(&Tensor) -> Result<Tensor>| Export::function(move |x| Ok(vec![f(x[0])?]), &[&x]);
     let open = |f| of(f).name_dimension(0, 0, "n");
-    let drops = || Export::function(|x| Ok(vec![dropout.forward(&x[0])?]), &[&x]);
-    let custom = |x: &[Tensor]| apply_custom(Doubled, &[&x[0]]);
+    let drops = || Export::function(|x| Ok(vec![dropout.forward(x[0])?]), &[&x]);
+    let custom = |x: &[&Tensor]| apply_custom(Doubled, &[x[0]]);
     for (export, cause) in [
         (Export::function(custom, &[&x]), "doubled is a custom op"),
-        (Export::function(|x| vmap(custom, &[&x[0]], &[Some(0)]), &[&x]), "doubled is a custom op"),
+        (Export::function(|x| vmap(custom, &[x[0]], &[Some(0)]), &[&x]), "doubled is a custom op"),
         (drops(), "call eval"),
         (of(|x| x.nonzero()), "depends on values"),
         (Export::function(|_| Ok(Vec::new()), &[&x]), "no outputs"),
@@ -159,7 +159,7 @@ fn what_a_file_cannot_hold_is_refused_with_its_cause() -> Result<()> {
 }
 
 /// It uses every operator of version 1 of the `gannet` domain.
-fn own_operators(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+fn own_operators(inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     let (x, generator) = (&inputs[0].with_requires_grad(), Generator::new(0));
     let unary = [
         Tensor::exp2,
@@ -194,7 +194,7 @@ fn own_operators(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     results.extend([x.atan2(y)?, x.hypot(y)?, x.frexp()?.0, x.jn(3)?, x.yn(2)?, x.gammainc(y)?, x.gammaincc(y)?]);
     results.extend([x.betainc(y, x)?, x.cumprod(0)?, x.logcumsumexp(0)?, rows.gated_scan(rows)?.flatten()?]);
     let gradient = grad(&Tensor::stack(&refs(&results), 0)?.sum(None, false)?, &[x])?;
-    generator.state().set(&inputs[1])?;
+    generator.state().set(inputs[1])?;
     results.extend([x.dropout(0.5, &generator)?, generator.truncated_normal(&[3], 1.0, 2.0, 0.0, 2.0, Dtype::F64)?]);
     let draws = [generator.categorical(x)?, generator.permutation(5)?, generator.integers(&[2], -9, 9)?];
     Ok([vec![Tensor::stack(&refs(&results), 0)?], gradient, draws.into()].concat())
@@ -205,7 +205,7 @@ fn own_operators(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 fn a_file_of_version_1_loads_and_means_the_same() -> Check {
     let inputs = [Tensor::from_slice(&[3], &[0.3, 0.55, 0.8])?, Tensor::from_slice(&[2], &[7i64, 1])?];
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/version-1.onnx");
-    same(&Model::load(path)?.call(&refs(&inputs))?, &own_operators(&inputs)?, 1e-12)?;
+    same(&Model::load(path)?.call(&refs(&inputs))?, &own_operators(&refs(&inputs))?, 1e-12)?;
     let today = reloaded(&Export::function(own_operators, &refs(&inputs)))?;
-    same(&today.call(&refs(&inputs))?, &own_operators(&inputs)?, 1e-12)
+    same(&today.call(&refs(&inputs))?, &own_operators(&refs(&inputs))?, 1e-12)
 }

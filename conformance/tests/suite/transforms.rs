@@ -69,7 +69,7 @@ fn one_plan_serves_any_values() {
             return Ok(());
         }
         let cotangent = cotangent(point)?;
-        let compiled = compile(|inputs| step(point, inputs, cotangent.as_ref()));
+        let compiled = compile(|inputs| step(point, &owned(inputs), cotangent.as_ref()));
         compiled.plan(&refs(&redrawn(point, 0)?))?;
         (0..3).try_for_each(|seed| {
             let inputs = redrawn(point, seed)?;
@@ -103,7 +103,7 @@ fn vmap_matches_a_loop() {
             let rows = (0..examples.len()).map(alone).collect::<Result<Vec<_>>>()?;
             let expected = (0..rows[0].len()).map(|index| column(&rows, index, 0)).collect::<Result<Vec<_>>>()?;
             let batch = (0..count).map(batch).collect::<Result<Vec<_>>>()?;
-            let found = vmap(|inputs| step(point, inputs, cotangent.as_ref()), &refs(&batch), &axes);
+            let found = vmap(|inputs| step(point, &owned(inputs), cotangent.as_ref()), &refs(&batch), &axes);
             at(format_args!("{axes:?}"), same_results(point, &at("vmap", found)?, &expected))?;
         }
         Ok(())

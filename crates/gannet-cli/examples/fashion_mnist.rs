@@ -36,7 +36,7 @@ fn main() -> Result<()> {
     let steps = (EPOCHS * loader.batches_per_epoch()) as u64;
     let optimizer = AdamW::new(&model, Schedule::linear(5e-3, 0.0, steps).warm_up(steps / 10))?;
     let step =
-        compile(|batch| Ok(vec![optimizer.step(model.forward(&batch[0])?.cross_entropy(&batch[1], Reduce::Mean)?)?]));
+        compile(|batch| Ok(vec![optimizer.step(model.forward(batch[0])?.cross_entropy(batch[1], Reduce::Mean)?)?]));
     let start = Instant::now();
     for epoch in 1..=EPOCHS {
         let mut total = 0.0;

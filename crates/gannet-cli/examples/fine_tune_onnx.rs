@@ -68,12 +68,12 @@ fn main() -> Result<()> {
     let optimizer = AdamW::options(1e-2).group(Group::named("encoder").rate_scale(2e-3)).build(&model)?;
     let (ids, mask) = encode(&TRAINING)?;
     let topics = Tensor::from_vec([TRAINING.len()], (0..TRAINING.len() as i64).map(|row| row % 3).collect())?;
-    let step = compile(|x| Ok(vec![optimizer.step(model.forward(&x[0], &x[1])?.cross_entropy(&x[2], Reduce::Mean)?)?]));
+    let step = compile(|x| Ok(vec![optimizer.step(model.forward(x[0], x[1])?.cross_entropy(x[2], Reduce::Mean)?)?]));
     for index in 0..8 {
         println!("step {index}: loss {:.3}", step.call(&[&ids, &mask, &topics])?[0].item_f32()?);
     }
 
-    let export = Export::function(|x| Ok(vec![model.forward(&x[0], &x[1])?]), &[&ids, &mask])
+    let export = Export::function(|x| Ok(vec![model.forward(x[0], x[1])?]), &[&ids, &mask])
         .input_names(&["input_ids", "attention_mask"])
         .output_names(&["logits"])
         .weight_names(&model);

@@ -31,7 +31,7 @@ fn main() -> Result<()> {
 
     let loader = Loader::from_tensors(&[&pictures, &classes], LoaderOptions::new(40).shuffle(true))?;
     let optimizer = AdamW::new(&trained, Schedule::linear(3e-3, 0.0, loader.batches_per_epoch() as u64).warm_up(5))?;
-    let step = compile(|batch| Ok(vec![optimizer.step(logits(&batch[0])?.cross_entropy(&batch[1], Reduce::Mean)?)?]));
+    let step = compile(|batch| Ok(vec![optimizer.step(logits(batch[0])?.cross_entropy(batch[1], Reduce::Mean)?)?]));
     trained.train();
     for (index, batch) in loader.epoch().enumerate() {
         let batch = batch?;

@@ -49,7 +49,7 @@ fn main() -> Result<()> {
     let text = Tensor::from_vec([1, prompt.len() + ending.len()], [&prompt[..], &ending].concat())?;
     let optimizer = AdamW::new(&adapters, 5e-3)?;
     let step = compile(|text| {
-        let hidden = model.hidden(&text[0], &[])?.squeeze(0)?.narrow(0, prompt.len() - 1, ending.len())?;
+        let hidden = model.hidden(text[0], &[])?.squeeze(0)?.narrow(0, prompt.len() - 1, ending.len())?;
         let targets = text[0].squeeze(0)?.narrow(0, prompt.len(), ending.len())?;
         Ok(vec![optimizer.step(model.logits(&hidden)?.cross_entropy(&targets, Reduce::Mean)?)?])
     });

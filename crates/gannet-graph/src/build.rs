@@ -89,7 +89,7 @@ impl Graph {
         &mut self,
         name: &str,
         inputs: &[NodeId],
-        function: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+        function: impl Fn(&[&Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<NodeId> {
         Ok(self.call_multi(name, inputs, move |inputs| Ok(vec![function(inputs)?]))?[0])
     }
@@ -99,8 +99,9 @@ impl Graph {
         &mut self,
         name: &str,
         inputs: &[NodeId],
-        function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+        function: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Result<Vec<NodeId>> {
+        let function = move |inputs: &[Tensor]| function(&refs(inputs));
         let signatures = self.infer(inputs, &function)?;
         ensure!(!signatures.is_empty(), Graph, "call", "{name:?} returns no tensor");
         Ok(self.push_all((OpKind::Other, name), Body::Function(Arc::new(function)), inputs, signatures))

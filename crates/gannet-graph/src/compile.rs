@@ -2,8 +2,8 @@
 
 use gannet_core::{Result, Tensor};
 
-use crate::Plan;
 use crate::cache::Cache;
+use crate::{Plan, refs};
 
 /// Wraps `function` so that it runs as one optimised plan: forward, backward and optimiser alike.
 ///
@@ -18,7 +18,7 @@ use crate::cache::Cache;
 /// let weight = Var::new(Tensor::scalar(5f32)?);
 /// let step = compile(|inputs| {
 ///     let w = weight.get();
-///     let loss = w.sub(&inputs[0])?.square()?;
+///     let loss = w.sub(inputs[0])?.square()?;
 ///     weight.set(&w.sub(&grad(&loss, &[&w])?[0].mul_scalar(0.25)?)?)?;
 ///     Ok(vec![loss])
 /// });
@@ -27,8 +27,8 @@ use crate::cache::Cache;
 /// assert_eq!(step.call(&[&target])?[0].item::<f32>()?, 4.0);
 /// # Ok::<(), gannet::Error>(())
 /// ```
-pub fn compile<'a>(function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'a) -> Compiled<'a> {
-    Compiled { function: Box::new(function), cache: Cache::default() }
+pub fn compile<'a>(function: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'a) -> Compiled<'a> {
+    Compiled { function: Box::new(move |inputs| function(&refs(inputs))), cache: Cache::default() }
 }
 
 type SyncFunction<'a> = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'a;

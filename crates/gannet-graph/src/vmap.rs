@@ -19,12 +19,12 @@ use crate::{Function, batching, refs, replay};
 ///
 /// let examples = Tensor::from_vec([3, 2], vec![1f32, 2., 3., 4., 5., 6.])?;
 /// let weights = Tensor::from_vec([2], vec![1f32, -1.])?.with_requires_grad();
-/// let per_example = vmap(|x| grad(&x[0].matmul(&x[1])?.square()?, &[&x[1]]), &[&examples, &weights], &[Some(0), None])?;
+/// let per_example = vmap(|x| grad(&x[0].matmul(x[1])?.square()?, &[x[1]]), &[&examples, &weights], &[Some(0), None])?;
 /// assert_eq!(per_example[0].to_vec::<f32>()?, [-2., -4., -6., -8., -10., -12.]);
 /// # Ok::<(), gannet::Error>(())
 /// ```
 pub fn vmap(
-    function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>>,
+    function: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>,
     inputs: &[&Tensor],
     axes: &[Option<isize>],
 ) -> Result<Vec<Tensor>> {
@@ -39,7 +39,7 @@ pub fn vmap(
     if let Some(other) = sizes.find(|&other| other != size) {
         return Err(error!(Shape, "vmap", "the mapped axes have lengths {size} and {other}"));
     }
-    Batch { inputs: &inputs, mapped: &mapped, size }.map(&function)
+    Batch { inputs: &inputs, mapped: &mapped, size }.map(&|inputs| function(&refs(inputs)))
 }
 
 pub(crate) fn with_axis_first(tensor: &Tensor, axis: isize) -> Result<Tensor> {

@@ -99,11 +99,11 @@ impl Function {
     }
 
     /// The outputs on checked `inputs`.
-    pub(crate) fn evaluate(&self, op: &'static str, device: Device, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    pub(crate) fn evaluate(&self, op: &'static str, device: Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let Program { graph, constants, inputs: ports, .. } = &self.program;
         let interpreter = Interpreter::new(constants, &self.generator, device, self.max_iterations);
         self.variables.iter().for_each(|(slot, var)| interpreter.set(*slot, var.get().into()));
-        let argument = |(port, input): (&Port, &Tensor)| Ok(Value::Tensor(input.clone(), port.kind()?));
+        let argument = |(port, &input): (&Port, &&Tensor)| Ok(Value::Tensor(input.clone(), port.kind()?));
         let arguments = ports.iter().zip(inputs).map(argument).collect::<Result<_>>()?;
         let values =
             interpreter.graph(graph, arguments).map_err(|error| Error::new(error.kind(), op, error.message()))?;
@@ -209,8 +209,8 @@ impl Model {
     pub fn add_to(&self, graph: &mut Graph, inputs: &[NodeId]) -> Result<Vec<NodeId>> {
         let (op, function, device) = ("Model::add_to", self.function.clone(), self.device);
         graph.call_multi("onnx", inputs, move |inputs| {
-            port::check(op, &function.program.inputs, &inputs.iter().collect::<Vec<_>>())?;
-            function.evaluate(op, inputs.first().map_or(device, Tensor::device), inputs)
+            port::check(op, &function.program.inputs, inputs)?;
+            function.evaluate(op, inputs.first().map_or(device, |input| input.device()), inputs)
         })
     }
 

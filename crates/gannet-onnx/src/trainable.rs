@@ -92,7 +92,7 @@ impl Trainable {
         let of_weights = self.function.variables.first().map(|(_, var)| ir::inspect_var(var, Tensor::device));
         let device = of_weights.or(inputs.first().map(|input| input.device())).unwrap_or_else(default_device);
         self.function.check("Trainable::run", device, inputs)?;
-        self.function.evaluate("Trainable::run", device, &inputs.iter().copied().cloned().collect::<Vec<_>>())
+        self.function.evaluate("Trainable::run", device, inputs)
     }
 }
 

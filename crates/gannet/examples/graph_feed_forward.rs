@@ -12,7 +12,7 @@ fn main() -> Result<()> {
     let hidden = graph.matmul(x, weights[0])?;
     let hidden = graph.relu(hidden)?;
     let prediction = graph.matmul(hidden, weights[1])?;
-    let loss = graph.call("mse", &[prediction, target], |v| v[0].sub(&v[1])?.square()?.mean(None, false))?;
+    let loss = graph.call("mse", &[prediction, target], |v| v[0].sub(v[1])?.square()?.mean(None, false))?;
     graph.set_output_node(loss)?;
     let mut updated = Vec::new();
     for (weight, gradient) in weights.into_iter().zip(graph.gradients(loss, &weights)?) {

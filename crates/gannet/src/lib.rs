@@ -40,7 +40,9 @@ pub use gannet_core::set_tf32;
 pub use gannet_core::{
     Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device, with_default_device,
 };
-pub use gannet_core::{Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var, bf16, f16};
+pub use gannet_core::{Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var};
+#[doc(no_inline)]
+pub use gannet_core::{bf16, f16};
 pub use gannet_core::{
     broadcast_shapes, instruction_set, release_memory, set_offload, set_threads, threads, with_nan_check,
 };
@@ -52,8 +54,6 @@ pub use gannet_core::{
 #[doc(inline)]
 pub use gannet_dist as dist;
 pub use gannet_graph::{Compiled, compile, vmap};
-#[doc(inline)]
-pub use gannet_io as io;
 pub use gannet_nn::optim::{AdamW, Sgd};
 pub use gannet_nn::{data, nn, optim};
 /// The release of `ndarray` that [`Tensor::from_ndarray`] takes.
@@ -65,7 +65,15 @@ pub mod graph {
     pub use gannet_graph::{Executor, Graph, GraphError, Kernel, KernelRegistry, Node, NodeId, OpKind, Plan};
 }
 
-/// ONNX models: loading, running and fine-tuning them.
+/// Files of tensors, and checkpoints.
+///
+/// Files are written under a temporary name and then renamed, so an existing one is never left half written.
+pub mod io {
+    pub use gannet_io::{Archive, Checkpoint, load, load_npy, load_safetensors};
+    pub use gannet_io::{save_npy, save_npz, save_npz_compressed, save_safetensors, save_safetensors_sharded};
+}
+
+/// ONNX models: loading, running, fine-tuning and exporting them.
 #[cfg(feature = "onnx")]
 pub mod onnx {
     pub use gannet_onnx::{Dimension, Export, LoadOptions, Model, Port, Summary, Trainable, inspect, load_tensor};

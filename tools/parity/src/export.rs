@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use conformance::evaluate::refs;
 use conformance::exports::{Subject, networks};
 use gannet::io::{Archive, save_safetensors};
 use gannet::{Dtype, Result};
@@ -9,7 +10,7 @@ use gannet::{Dtype, Result};
 fn write(subject: &Subject, stem: &Path) -> Result<()> {
     subject.export().save(stem.with_extension("onnx"))?;
     for (set, inputs) in subject.inputs.iter().enumerate() {
-        let outputs = (subject.function)(inputs)?;
+        let outputs = (subject.function)(&refs(inputs))?;
         let named = |role: &'static str, tensors: Vec<_>| {
             tensors.into_iter().enumerate().map(move |(i, x)| (format!("{role}_{i}"), x))
         };
@@ -31,7 +32,7 @@ fn main() -> Result<()> {
             }
         }
     }
-    subjects.retain(|subject| (subject.function)(&subject.inputs[0]).is_ok_and(|outputs| !outputs.is_empty()));
+    subjects.retain(|subject| (subject.function)(&refs(&subject.inputs[0])).is_ok_and(|outputs| !outputs.is_empty()));
     subjects
         .iter()
         .enumerate()

@@ -62,7 +62,7 @@ impl Decoder {
         let caches = (0..layers).map(cache).collect::<Result<Vec<_>>>()?;
         let shared = caches.clone();
         let step = compile(move |tokens| {
-            no_grad(|| Ok(vec![model.logits(&model.hidden(&tokens[0], &shared)?.select(1, -1)?)?.squeeze(0)?]))
+            no_grad(|| Ok(vec![model.logits(&model.hidden(tokens[0], &shared)?.select(1, -1)?)?.squeeze(0)?]))
         });
         Ok(Self { caches, step })
     }

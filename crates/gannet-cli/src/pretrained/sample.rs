@@ -38,7 +38,7 @@ impl Sampler {
         if self.top_k.is_none() && self.top_p >= 1.0 {
             return self.generator.categorical(&logits)?.item();
         }
-        let (best, tokens) = logits.topk(self.top_k.unwrap_or(usize::MAX).min(logits.numel()), 0)?;
+        let (best, tokens) = logits.topk(0, self.top_k.unwrap_or(usize::MAX).min(logits.numel()))?;
         let totals = best.softmax(0)?.cumsum(0)?;
         let kept = (totals.as_slice::<f64>()?.partition_point(|&total| total < self.top_p) + 1).min(best.numel());
         tokens.get(&[self.generator.categorical(&best.narrow(0, 0, kept)?)?.item::<i64>()? as isize])

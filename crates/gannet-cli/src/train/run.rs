@@ -103,10 +103,10 @@ impl Run {
     }
 
     /// This rank's rows of tokens and of targets.
-    fn share_of(&self, batch: &[Tensor]) -> gannet::Result<[Tensor; 2]> {
+    fn share_of(&self, batch: &[&Tensor]) -> gannet::Result<[Tensor; 2]> {
         let rows = self.team.share(batch[0].shape()[0]);
         let share = |x: &Tensor| x.narrow(0, rows.start, rows.len())?.to(self.device);
-        Ok([share(&batch[0])?, share(&batch[1])?])
+        Ok([share(batch[0])?, share(batch[1])?])
     }
 
     /// Every rank is given the whole batch, and works on its share.
@@ -115,14 +115,14 @@ impl Run {
         let update = self.team.update_by(self.optimizer.clone().into())?;
         // The ranks' losses are averaged, so a larger share must count for more.
         let weight = (self.team.share(batch).len() * self.team.size) as f64 / batch as f64;
-        let step = move |batch: &[Tensor]| {
+        let step = move |batch: &[&Tensor]| {
             let [tokens, targets] = self.share_of(batch)?;
             let loss = || self.loss(&tokens, &targets);
             let loss = if precision == Dtype::F32 { loss() } else { mixed_precision(precision, loss) }?;
             Ok(vec![update(if weight == 1.0 { loss } else { loss.mul_scalar(weight)? })?])
         };
         if eager {
-            return Ok(Box::new(move |batch| Ok(step(batch)?[0].item()?)));
+            return Ok(Box::new(move |batch| Ok(step(&batch.each_ref())?[0].item()?)));
         }
         let compiled = gannet::compile(step);
         Ok(Box::new(move |batch| Ok(compiled.call(&batch.each_ref())?[0].item()?)))
@@ -132,7 +132,7 @@ impl Run {
     pub fn held_out_loss(&self, task: &dyn Task) -> Result<f64> {
         let (mut total, mut count) = (0.0, 0.0);
         for batch in task.held_out(&self.model.settings) {
-            let [tokens, targets] = self.share_of(&batch?)?;
+            let [tokens, targets] = self.share_of(&batch?.each_ref())?;
             if targets.numel() == 0 {
                 continue;
             }

@@ -15,7 +15,7 @@ const CONFIG: &str = r#"{"model_type": "llama", "vocab_size": 4, "hidden_size": 
 /// A Llama in `bf16` that follows each token by the next in its vocabulary, plus a block of weights of size `noise`.
 fn model_in(path: &str, noise: f64) -> Result<Folder> {
     let (folder, generator, eye) = (Folder::new(), Generator::new(0), Tensor::eye(4, Dtype::BF16)?);
-    let mut weights = Archive::from_iter([("lm_head.weight", eye.roll(1, 0)?), ("model.embed_tokens.weight", eye)]);
+    let mut weights = Archive::from_iter([("lm_head.weight", eye.roll(0, 1)?), ("model.embed_tokens.weight", eye)]);
     for name in ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"] {
         weights.tensors.insert(format!("model.{name}.weight"), Tensor::ones(&[4], Dtype::BF16)?);
     }

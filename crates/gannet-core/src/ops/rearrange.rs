@@ -27,7 +27,7 @@ pub enum PadMode {
 impl Tensor {
     /// A copy with the elements moved `shift` places along `axis`; those that leave one end enter at the other.
     #[track_caller]
-    pub fn roll(&self, shift: isize, axis: isize) -> Result<Self> {
+    pub fn roll(&self, axis: isize, shift: isize) -> Result<Self> {
         let len = self.shape()[axis::axis("roll", self.shape(), axis)?];
         let moved = shift.checked_rem_euclid(len as isize).unwrap_or(0) as usize;
         Ok(blame!(
@@ -61,7 +61,7 @@ impl Tensor {
 
     /// Each slice of `axis` repeated `repeats` times in a row.
     #[track_caller]
-    pub fn repeat_interleave(&self, repeats: usize, axis: isize) -> Result<Self> {
+    pub fn repeat_interleave(&self, axis: isize, repeats: usize) -> Result<Self> {
         let axis = axis::axis("repeat_interleave", self.shape(), axis)?;
         Ok(blame!("repeat_interleave", self.repeated(axis, axis + 1, repeats)))
     }

@@ -67,7 +67,7 @@ impl Tensor {
 
     /// The first `k` of a descending [`Self::sort`], found without sorting the rest.
     #[track_caller]
-    pub fn topk(&self, k: usize, axis: isize) -> Result<(Self, Self)> {
+    pub fn topk(&self, axis: isize, k: usize) -> Result<(Self, Self)> {
         let (shape, axis) = (self.shape(), axis::axis("topk", self.shape(), axis)?);
         ensure!(k <= shape[axis], Index, "topk", "axis {axis} of {shape:?} has fewer than {k} elements");
         self.ordered(ArgSort { name: "topk", axis, count: k, descending: true })

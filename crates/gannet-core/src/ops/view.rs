@@ -265,7 +265,7 @@ impl Tensor {
 
     /// Views of consecutive parts of `axis`, with lengths `sizes` that add up to its own.
     #[track_caller]
-    pub fn split(&self, sizes: &[usize], axis: isize) -> Result<Vec<Self>> {
+    pub fn split(&self, axis: isize, sizes: &[usize]) -> Result<Vec<Self>> {
         let (shape, axis) = (self.shape(), axis::axis("split", self.shape(), axis)?);
         let total = sizes.iter().try_fold(0usize, |total, &size| total.checked_add(size));
         ensure!(total == Some(shape[axis]), Shape, "split", "{sizes:?} does not add up to axis {axis} of {shape:?}");

@@ -93,7 +93,7 @@ impl Settings {
             Rule::Adam { betas, epsilon, .. } => {
                 let fit = betas.iter().all(|&beta| (0.0..1.0).contains(&(beta as f32)));
                 ensure!(fit, Domain, op, "the betas {betas:?} must be at least 0 and below 1");
-                check_size(op, "epsilon", epsilon)
+                check_size(op, "eps", epsilon)
             }
         }
     }
@@ -193,10 +193,10 @@ optimizers! {
 /// Defines methods that each set one field of a rule.
 macro_rules! rule_setters {
     ($($name:ident)*: $variant:ident $setters:tt) => { $(rule_setters!(@one $name $variant $setters);)* };
-    (@one $name:ident $variant:ident { $($(#[$doc:meta])* $field:ident($($argument:ident: $type:ty),*) = $value:expr;)* }) => {
+    (@one $name:ident $variant:ident { $($(#[$doc:meta])* $method:ident($($argument:ident: $type:ty),*): $field:ident = $value:expr;)* }) => {
         impl Options<$name> {$(
             $(#[$doc])*
-            pub fn $field(mut self, $($argument: $type),*) -> Self {
+            pub fn $method(mut self, $($argument: $type),*) -> Self {
                 if let Rule::$variant { $field: field, .. } = &mut self.0.rule {
                     *field = $value;
                 }
@@ -208,14 +208,14 @@ macro_rules! rule_setters {
 
 rule_setters!(Sgd: Sgd {
     /// Sets the share of its velocity that a parameter keeps from step to step.
-    momentum(momentum: f64) = momentum;
+    momentum(momentum: f64): momentum = momentum;
     /// Looks ahead along the velocity.
-    nesterov(nesterov: bool) = nesterov;
+    nesterov(nesterov: bool): nesterov = nesterov;
 });
 
 rule_setters!(Adam AdamW: Adam {
     /// Sets the shares of the two moments that are kept: by default 0.9 and 0.999.
-    betas(first: f64, second: f64) = [first, second];
+    betas(first: f64, second: f64): betas = [first, second];
     /// Sets what is added to the root of the second moment: by default 1e-8.
-    epsilon(epsilon: f64) = epsilon;
+    eps(eps: f64): epsilon = eps;
 });

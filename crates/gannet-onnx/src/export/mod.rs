@@ -15,6 +15,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
+use gannet_core::autograd::refs;
 use gannet_core::{Device, Dtype, Error, Result, Tensor, default_device, ir};
 use gannet_graph::{Executor, Graph};
 use gannet_nn::nn::Module;
@@ -54,10 +55,10 @@ pub struct Export<'a> {
 
 impl<'a> Export<'a> {
     /// An export of `function`, for inputs with the shapes and dtypes of `examples`. Their values are not used.
-    pub fn function(function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'a, examples: &[&Tensor]) -> Self {
+    pub fn function(function: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>> + 'a, examples: &[&Tensor]) -> Self {
         let input = |x: &&Tensor| Input { shape: x.shape().into(), dtype: x.dtype(), device: x.device() };
         Self {
-            function: Box::new(function),
+            function: Box::new(move |inputs| function(&refs(inputs))),
             inputs: examples.iter().map(input).collect(),
             input_names: None,
             output_names: None,
@@ -70,8 +71,8 @@ impl<'a> Export<'a> {
     /// An export of `graph`, with its named dimensions and with its inputs and outputs in their order. An input of
     /// open width becomes `f32`.
     pub fn graph(graph: &'a Graph) -> Self {
-        let function = |inputs: &[Tensor]| {
-            let bound = graph.inputs().iter().copied().zip(inputs.iter().cloned()).collect();
+        let function = |inputs: &[&Tensor]| {
+            let bound = graph.inputs().iter().copied().zip(inputs.iter().copied().cloned()).collect();
             let outputs = Executor::default().execute(graph, bound)?;
             Ok(graph.ordered_outputs().iter().filter_map(|id| outputs.get(id).cloned()).collect())
         };
@@ -185,7 +186,7 @@ impl fmt::Debug for Export<'_> {
 impl Model {
     /// An export of the model with its names and open dimensions, traced on inputs like `examples`.
     pub fn export(&self, examples: &[&Tensor]) -> Export<'_> {
-        let function = |inputs: &[Tensor]| self.call(&inputs.iter().collect::<Vec<_>>());
+        let function = |inputs: &[&Tensor]| self.call(inputs);
         Export::function(function, examples).like(self.inputs(), self.outputs())
     }
 }
@@ -194,7 +195,7 @@ impl Trainable {
     /// An export of the model with its present weights, its names and its open dimensions, traced on inputs like
     /// `examples`.
     pub fn export(&self, examples: &[&Tensor]) -> Export<'_> {
-        let function = |inputs: &[Tensor]| self.call(&inputs.iter().collect::<Vec<_>>());
+        let function = |inputs: &[&Tensor]| self.call(inputs);
         Export::function(function, examples).like(self.inputs(), self.outputs()).weight_names(self)
     }
 }

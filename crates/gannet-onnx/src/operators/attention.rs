@@ -92,7 +92,7 @@ fn attention(call: &Call) -> Result<Vec<Tensor>> {
         return Ok(vec![finish(y)?, k, v]);
     }
     let wide = widened(&q)?;
-    let per_query_head = |x: &Tensor| x.cast(wide.dtype())?.repeat_interleave(heads / key_heads.max(1), 1);
+    let per_query_head = |x: &Tensor| x.cast(wide.dtype())?.repeat_interleave(1, heads / key_heads.max(1));
     let raw = wide.matmul(&per_query_head(&k)?.t()?)?.mul_scalar(scale)?;
     let capped = if cap > 0.0 { raw.div_scalar(cap)?.tanh()?.mul_scalar(cap)? } else { raw.clone() };
     let biased = plus(capped.clone(), bias.as_ref().map(widened).transpose()?.as_ref())?;
@@ -109,7 +109,7 @@ fn linear_attention(call: &Call) -> Result<Vec<Tensor>> {
     let (query_heads, key_heads) = (call.count("q_num_heads", None)?, call.count("kv_num_heads", None)?);
     let heads = if call.int("v_num_heads", 0)? == 0 { key_heads } else { call.count("v_num_heads", None)? };
     let split = |index, heads| split_heads(&call.tensor(index)?.cast(Dtype::F32)?, heads);
-    let shared = |x: Tensor| x.repeat_interleave(heads / key_heads, 1);
+    let shared = |x: Tensor| x.repeat_interleave(1, heads / key_heads);
     let (q, k, v) = (shared(split(0, query_heads)?)?, shared(split(1, key_heads)?)?, split(2, heads)?);
     let ([batch, readers, steps, key_width], [.., value_width]) = (dims(&q)?, dims::<4>(&v)?);
     let rule = call.choice("update_rule", &["gated_delta", "linear", "gated", "delta"])?;

@@ -189,7 +189,7 @@ fn top_k(call: &Call) -> Result<Vec<Value>> {
     let (x, count) = (call.tensor(0)?, length(if call.opset < 10 { call.int("k", -1)? } else { call.read_one(1)? })?);
     let axis = call.int("axis", -1)? as isize;
     let (values, places) = match call.flag("largest", true)? {
-        true => x.topk(count, axis)?,
+        true => x.topk(axis, count)?,
         false => {
             let (values, places) = x.sort(axis, false)?;
             (values.narrow(axis, 0, count)?, places.narrow(axis, 0, count)?)

@@ -112,7 +112,7 @@ fn group_norm(call: &Call, groups: Option<usize>) -> Result<Tensor> {
     let channels = x.shape()[1];
     let groups = groups.unwrap_or(channels).max(1);
     // Opset 18 has a gain and a bias for each group.
-    let per_channel = |x: Tensor| if x.shape() == [groups] { x.repeat_interleave(channels / groups, 0) } else { Ok(x) };
+    let per_channel = |x: Tensor| if x.shape() == [groups] { x.repeat_interleave(0, channels / groups) } else { Ok(x) };
     x.group_norm_with(
         groups,
         Some(&per_channel(call.tensor(1)?)?),

@@ -34,7 +34,7 @@ fn parameter(call: &Call, index: usize, x: &Tensor, dtype: Dtype) -> Result<Opti
     let len = x.shape()[axis];
     Ok(Some(match block {
         0 => along(&given, axis, x.rank())?,
-        _ => given.repeat_interleave(block.min(len), axis as isize)?.narrow(axis as isize, 0, len)?,
+        _ => given.repeat_interleave(axis as isize, block.min(len))?.narrow(axis as isize, 0, len)?,
     }))
 }
 

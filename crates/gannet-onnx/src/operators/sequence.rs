@@ -91,7 +91,7 @@ fn split(call: &Call) -> Result<Vec<Value>> {
     let item = |part: gannet_core::Tensor| {
         Ok(call.values[0].lend_kind(if keeps { part } else { part.squeeze(axis as isize)? }))
     };
-    Ok(vec![sequence(x.split(&sizes, axis as isize)?.into_iter().map(item).collect::<Result<_>>()?)?])
+    Ok(vec![sequence(x.split(axis as isize, &sizes)?.into_iter().map(item).collect::<Result<_>>()?)?])
 }
 
 fn concat(call: &Call) -> Result<Vec<Value>> {

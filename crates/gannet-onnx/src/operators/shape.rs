@@ -122,7 +122,7 @@ fn split(call: &Call) -> Result<Vec<Value>> {
         }
     };
     require!(sizes.len() == count, Shape, "there are {} sizes for {count} outputs", sizes.len());
-    Ok(x.split(&sizes, axis as isize)?.into_iter().map(|part| call.values[0].lend_kind(part)).collect())
+    Ok(x.split(axis as isize, &sizes)?.into_iter().map(|part| call.values[0].lend_kind(part)).collect())
 }
 
 fn slice(call: &Call) -> Result<Tensor> {

@@ -110,7 +110,7 @@ fn weights_can_be_trained() {
         "untrained",
     );
     let step = compile(|inputs| {
-        let loss = model.run(&[("x", &inputs[0])])?["y"].square()?.mean(None, false)?;
+        let loss = model.run(&[("x", inputs[0])])?["y"].square()?.mean(None, false)?;
         let (vars, weights): (_, Vec<_>) =
             (model.parameters(), model.parameters().iter().map(|var| var.get()).collect());
         for ((var, weight), slope) in vars.iter().zip(&weights).zip(grad(&loss, &weights.iter().collect::<Vec<_>>())?) {

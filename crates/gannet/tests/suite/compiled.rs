@@ -16,7 +16,7 @@ fn values(x: &Tensor) -> Vec<f32> {
 }
 
 /// The plan's steps, without its inputs and its return.
-fn steps(function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync, inputs: &[&Tensor]) -> Vec<String> {
+fn steps(function: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync, inputs: &[&Tensor]) -> Vec<String> {
     let text = compile(function).plan(inputs).unwrap().to_string();
     let names = text.lines().filter_map(|line| line.split_once(" = ")?.1.split('(').next());
     names.filter(|name| !["input", "var", "constant"].contains(name)).map(String::from).collect()
@@ -25,22 +25,22 @@ fn steps(function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync, inpu
 #[test]
 fn each_pass_does_its_work() {
     let (x, w) = (random(&[64, 32], 0), random(&[32, 32], 1));
-    let folded = |v: &[Tensor]| Ok(vec![v[0].matmul(&w.exp()?.matmul(&w)?)?]);
+    let folded = |v: &[&Tensor]| Ok(vec![v[0].matmul(&w.exp()?.matmul(&w)?)?]);
     assert_eq!(steps(folded, &[&x]), ["matmul"]);
-    let repeated_and_dead = |v: &[Tensor]| v[0].exp().and(Ok(vec![v[0].softmax(-1)?, v[0].softmax(-1)?.t()?]));
+    let repeated_and_dead = |v: &[&Tensor]| v[0].exp().and(Ok(vec![v[0].softmax(-1)?, v[0].softmax(-1)?.t()?]));
     assert_eq!(steps(repeated_and_dead, &[&x]), ["softmax"]);
-    let chain = |v: &[Tensor]| Ok(vec![v[0].mul(&v[0])?.flatten()?.gelu()?.mul(&v[0].sigmoid()?.flatten()?)?]);
+    let chain = |v: &[&Tensor]| Ok(vec![v[0].mul(v[0])?.flatten()?.gelu()?.mul(&v[0].sigmoid()?.flatten()?)?]);
     assert_eq!(steps(chain, &[&x]), ["mul+gelu+sigmoid+mul"]);
-    let reduced = |v: &[Tensor]| Ok(vec![v[0].square()?.sum(Some(&[0]), false)?]);
+    let reduced = |v: &[&Tensor]| Ok(vec![v[0].square()?.sum(Some(&[0]), false)?]);
     assert_eq!(steps(reduced, &[&x]), ["square+sum"]);
-    let layer = |v: &[Tensor]| Ok(vec![v[0].matmul(&v[1])?.relu()?.add(&v[0])?]);
+    let layer = |v: &[&Tensor]| Ok(vec![v[0].matmul(v[1])?.relu()?.add(v[0])?]);
     assert_eq!(steps(layer, &[&x, &w]), ["matmul+relu+add"]);
     assert_eq!(compile(layer).plan(&[&x, &w]).unwrap().peak_memory(), 64 * 32 * 4);
 }
 
 #[test]
 fn attention_writes_its_gradients_straight_into_the_packed_tensor() -> Result<()> {
-    let gradient = |v: &[Tensor]| {
+    let gradient = |v: &[&Tensor]| {
         let packed = v[0].with_requires_grad();
         let heads = packed.permute(&[2, 0, 3, 1, 4])?;
         let mixed =
@@ -49,7 +49,7 @@ fn attention_writes_its_gradients_straight_into_the_packed_tensor() -> Result<()
     };
     let x = random(&[2, 9, 3, 4, 8], 0);
     assert_eq!(steps(gradient, &[&x]), ["attention", "sin_backward", "attention_backward"]);
-    assert_eq!(values(&compile(gradient).call(&[&x])?[0]), values(&gradient(&[x])?[0]));
+    assert_eq!(values(&compile(gradient).call(&[&x])?[0]), values(&gradient(&[&x])?[0]));
     Ok(())
 }
 
@@ -148,7 +148,7 @@ fn a_refused_index_changes_no_var() -> Result<()> {
     let (calls, table) = (Var::frozen(Tensor::scalar(0f32)?), random(&[4, 2], 0));
     let step = compile(|v| {
         calls.set(&calls.get().add_scalar(1.0)?)?;
-        Ok(vec![table.embedding(&v[0])?])
+        Ok(vec![table.embedding(v[0])?])
     });
     step.call(&[&Tensor::from_vec([1], vec![3i64])?])?;
     assert_eq!(step.call(&[&Tensor::from_vec([1], vec![4i64])?]).unwrap_err().kind(), ErrorKind::Index);
@@ -185,7 +185,7 @@ fn threads_share_a_compiled_function() {
 fn fused_steps_give_the_same_bits_on_any_thread_count() -> Result<()> {
     let (x, w) = (random(&[700, 130], 0), random(&[130, 210], 1));
     let function = compile(|v| {
-        let y = v[0].matmul(&v[1])?.gelu()?.softmax(0)?;
+        let y = v[0].matmul(v[1])?.gelu()?.softmax(0)?;
         [None, Some(&[0][..]), Some(&[1])]
             .into_iter()
             .zip(1..)
@@ -202,7 +202,7 @@ fn fused_steps_give_the_same_bits_on_any_thread_count() -> Result<()> {
 #[test]
 fn half_floats_round_between_fused_ops_as_in_eager_code() -> Result<()> {
     for dtype in [Dtype::F16, Dtype::BF16] {
-        let chain = |v: &[Tensor]| {
+        let chain = |v: &[&Tensor]| {
             Ok(vec![
                 v[0].cast(dtype)?
                     .exp()?
@@ -214,7 +214,7 @@ fn half_floats_round_between_fused_ops_as_in_eager_code() -> Result<()> {
             ])
         };
         let x = random(&[100], 0);
-        assert_eq!(values(&compile(chain).call(&[&x])?[0]), values(&chain(&[x])?[0]));
+        assert_eq!(values(&compile(chain).call(&[&x])?[0]), values(&chain(&[&x])?[0]));
     }
     Ok(())
 }

@@ -65,7 +65,7 @@ fn ties_and_duplicates_get_the_stated_gradients() {
     assert_eq!(slopes(&[1., 4., 4.], |x| x.amax(0, false)), [0., 1., 0.]);
     assert_eq!(slopes(&[1., 4., 1.], |x| x.amin(0, false)), [1., 0., 0.]);
     assert_eq!(slopes(&[1., -4., 4.], |x| x.norm(None, false, INF)), [0., -0.5, 0.5]);
-    assert_eq!(slopes(&[4., 1., 4., 4.], |x| Ok(x.topk(2, 0)?.0)), [1., 0., 1., 0.]);
+    assert_eq!(slopes(&[4., 1., 4., 4.], |x| Ok(x.topk(0, 2)?.0)), [1., 0., 1., 0.]);
     let (target, index) = (vector(&[0f64; 3]), vector(&[2i64, 0, -1]));
     assert_eq!(slopes(&[5., 6., 7.], |x| target.scatter(0, &index, x)), [0., 1., 1.]);
     assert_eq!(slopes(&[5., 6., 7.], |x| target.index_copy(0, &index, x)), [0., 1., 1.]);

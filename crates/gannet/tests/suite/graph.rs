@@ -117,7 +117,7 @@ fn functions_take_named_dimensions_and_gradients() -> Result<()> {
     let mut graph = Graph::new();
     let (x, y) = (graph.input_node(vec![1]), graph.input_node(vec![1]));
     [x, y].into_iter().try_for_each(|input| graph.name_dimension(input, 0, "batch"))?;
-    let loss = graph.call("loss", &[x, y], |v| v[0].pow_scalar(3.0)?.mul(&v[1])?.mean(None, false))?;
+    let loss = graph.call("loss", &[x, y], |v| v[0].pow_scalar(3.0)?.mul(v[1])?.mean(None, false))?;
     let slope = graph.gradients(loss, &[x])?[0];
     let total = graph.call("total", &[slope], |v| v[0].sum(None, false))?;
     let curvature = graph.gradients(total, &[x, y])?;

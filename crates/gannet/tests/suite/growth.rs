@@ -67,7 +67,7 @@ fn a_loop_over_parts_has_a_linear_backward_pass() -> Result<()> {
         ("select", |x, row| x.select(0, row as isize)),
         ("narrow", |x, row| x.narrow(0, row, 1)),
         ("slice", |x, row| x.slice(&[(Some(row as isize), Some(row as isize + 1), None), (None, None, Some(-1))])),
-        ("split", |x, row| Ok(x.split(&[row, 1, x.shape()[0] - row - 1], 0)?.swap_remove(1))),
+        ("split", |x, row| Ok(x.split(0, &[row, 1, x.shape()[0] - row - 1])?.swap_remove(1))),
         ("select after transpose", |x, row| x.t()?.select(1, row as isize)),
         ("select after flip", |x, row| x.flip(&[0])?.select(0, row as isize)),
         ("narrow after flatten", |x, row| x.flatten()?.narrow(0, 16 * row, 16)),

@@ -107,7 +107,7 @@ fn the_mean_of_a_long_row_does_not_drift() -> Result<()> {
 
 #[test]
 fn a_compiled_network_has_the_eager_values_and_masks_gradients_at_the_pooled_size() -> Result<()> {
-    let step = |inputs: &[Tensor]| {
+    let step = |inputs: &[&Tensor]| {
         let [x, first, bias, second] = [0, 1, 2, 3].map(|index| inputs[index].detach().with_requires_grad());
         let same = ConvOptions::default().padding([1, 1]);
         let hidden = x.conv2d(&first, Some(&bias), same)?.relu()?.max_pool2d(PoolOptions::new([2, 2]))?;
@@ -118,7 +118,7 @@ fn a_compiled_network_has_the_eager_values_and_masks_gradients_at_the_pooled_siz
     let shapes: [&[usize]; 4] = [&[5, 3, 31, 29], &[32, 3, 3, 3], &[32], &[32, 32, 3, 3]];
     let inputs = shapes.iter().zip(1..).map(|(shape, seed)| randn_f32(shape, seed)).collect::<Result<Vec<_>>>()?;
     let (compiled, arguments) = (compile(step), inputs.iter().collect::<Vec<_>>());
-    for (found, expected) in compiled.call(&arguments)?.iter().zip(step(&inputs)?) {
+    for (found, expected) in compiled.call(&arguments)?.iter().zip(step(&arguments)?) {
         assert!(values(found) == values(&expected), "{:?} differs", expected.shape());
     }
     let plan = compiled.plan(&arguments)?.to_string();

@@ -56,7 +56,7 @@ fn check_sums(dtype: Dtype, len: usize, tolerance: f64) -> Result<()> {
         let slope = |repeated: Tensor| Ok(grad(&repeated.mul(&x)?.sum(None, false)?, &[&source])?.remove(0));
         near("the gradient of a broadcast operand", slope(source.clone()), total)?;
         near("the gradient of broadcast_to", slope(source.broadcast_to(&shape)?), total)?;
-        near("the gradient of repeat_interleave", slope(source.repeat_interleave(len, axis)?), total)?;
+        near("the gradient of repeat_interleave", slope(source.repeat_interleave(axis, len)?), total)?;
         near("the gradient of gather", slope(source.gather(axis, &first)?), total)?;
         near("the gradient of index_select", slope(source.index_select(axis, &firsts)?), total)?;
     }

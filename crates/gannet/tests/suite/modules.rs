@@ -90,7 +90,7 @@ fn a_compiled_model_follows_its_mode_and_keeps_running_statistics() -> Result<()
     let build =
         || -> Result<_> { Ok(Sequential::new().then(BatchNorm::new(3)?).then(Dropout::new(0.5, &Generator::new(1))?)) };
     let (eager, traced, x) = (build()?, build()?, randn_f32(&[8, 3], 0)?.add_scalar(5.0)?);
-    let compiled = compile(|x| Ok(vec![traced.forward(&x[0])?]));
+    let compiled = compile(|x| Ok(vec![traced.forward(x[0])?]));
     for training in [true, true, false, true, false] {
         if training {
             (&eager, &traced).train()
@@ -113,11 +113,11 @@ fn a_cache_gives_what_the_whole_sequence_does_in_place() -> Result<()> {
     let attention = MultiHeadAttention::grouped(16, 4, 2, g)?.causal(true).rotary(RopeOptions::default());
     let block = TransformerBlock::new(attention, g)?;
     let (whole, cache) = (block.forward(&x)?, block.attention.cache(2, 9)?);
-    let eager = |x: &[Tensor]| no_grad(|| Ok(vec![block.forward_cached(&x[0], &cache)?]));
+    let eager = |x: &[&Tensor]| no_grad(|| Ok(vec![block.forward_cached(x[0], &cache)?]));
     let compiled = compile(eager);
     let address = || cache.named_state()[0].1.get().as_slice::<f32>().map(<[f32]>::as_ptr);
     for use_compiled in [false, true] {
-        let call = |x: Tensor| if use_compiled { compiled.call(&[&x]) } else { eager(&[x]) };
+        let call = |x: Tensor| if use_compiled { compiled.call(&[&x]) } else { eager(&[&x]) };
         let before = address()?;
         for (start, len) in [(0, 4), (4, 1), (5, 1), (6, 0), (6, 3)] {
             assert_close(&call(x.narrow(1, start, len)?)?[0], &whole.narrow(1, start, len)?, 1e-5);
@@ -152,7 +152,7 @@ fn mixed_precision_rounds_products_and_keeps_f32_gradients() -> Result<()> {
     assert_close(&rounded, &exact, 0.02);
     assert_eq!(values(&rounded), values(&rounded.cast(Dtype::BF16)?));
     assert_eq!(grad(&rounded.sum(None, false)?, &[&layer.weight.get()])?[0].dtype(), Dtype::F32);
-    let compiled = compile(|x| no_grad(|| Ok(vec![layer.forward(&x[0])?])));
+    let compiled = compile(|x| no_grad(|| Ok(vec![layer.forward(x[0])?])));
     assert_close(&compiled.call(&[&x])?[0], &exact, 1e-6);
     assert_close(&mixed_precision(Dtype::BF16, || compiled.call(&[&x]))?[0], &rounded, 0.0);
     Ok(())

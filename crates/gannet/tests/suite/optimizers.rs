@@ -31,7 +31,7 @@ fn a_compiled_step_follows_the_eager_one_and_neither_copies_a_weight() -> Result
     let options =
         AdamW::options(Schedule::cosine(0.1, 0.01, 8).warm_up(3)).clip(0.5).group(Group::vectors().decay(0.0));
     let (plain, inner) = (options.clone().build(&eager)?, options.build(&traced)?);
-    let step = compile(|x| Ok(vec![inner.step(loss(&traced, &x[0])?)?]));
+    let step = compile(|x| Ok(vec![inner.step(loss(&traced, x[0])?)?]));
     let addresses = || {
         (&eager, &traced)
             .parameters()

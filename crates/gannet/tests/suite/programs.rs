@@ -50,9 +50,9 @@ pub fn random_op(dice: &mut Dice, values: &[Tensor]) -> Result<Tensor> {
 }
 
 /// Several values and gradients, with updates of `state` on the way.
-pub fn random_program(seed: u64, inputs: &[Tensor], state: &[Var], writes: bool) -> Result<Vec<Tensor>> {
+pub fn random_program(seed: u64, inputs: &[&Tensor], state: &[Var], writes: bool) -> Result<Vec<Tensor>> {
     let mut dice = Dice(seed);
-    let leaves: Vec<_> = inputs.iter().map(Tensor::with_requires_grad).chain(state.iter().map(Var::get)).collect();
+    let leaves: Vec<_> = inputs.iter().map(|x| x.with_requires_grad()).chain(state.iter().map(Var::get)).collect();
     let mut values = leaves.clone();
     for _ in 0..3 + dice.below(25) {
         values.push(random_op(&mut dice, &values)?);

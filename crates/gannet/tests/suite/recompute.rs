@@ -33,7 +33,7 @@ fn checkpointed(block: Block) -> Block {
 }
 
 fn compiled(block: Block) -> Block {
-    let compiled = compile(move |x| block(&x.iter().collect::<Vec<_>>()));
+    let compiled = compile(move |x| block(x));
     Arc::new(move |x| compiled.call(x))
 }
 

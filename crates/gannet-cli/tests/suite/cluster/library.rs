@@ -105,18 +105,18 @@ fn a_plan_makes_every_call_that_eager_code_makes() {
     on_ranks(&[2], |world| {
         let constant = Tensor::scalar(1f32)?;
         // Unused, repeated, constant and empty: an ordinary op would be dropped, merged or folded.
-        let function = |x: &[Tensor]| {
-            world.all_gather(&x[0])?;
+        let function = |x: &[&Tensor]| {
+            world.all_gather(x[0])?;
             world.barrier()?;
             world.broadcast(&x[0].narrow(0, 0, 0)?, 0)?;
-            let twice = (world.all_reduce(&x[0], Combine::Sum)? + world.all_reduce(&x[0], Combine::Sum)?)?;
+            let twice = (world.all_reduce(x[0], Combine::Sum)? + world.all_reduce(x[0], Combine::Sum)?)?;
             Ok(vec![twice.add(&world.all_reduce(&constant, Combine::Sum)?)?])
         };
         let compiled = compile(function);
         for step in 0..3 {
             let x = Tensor::full(&[2], (step + world.rank()) as f64, Dtype::F32)?;
             compiled.plan(&[&x])?;
-            let y = if world.rank() == 0 { compiled.call(&[&x]) } else { function(&[x]) }?;
+            let y = if world.rank() == 0 { compiled.call(&[&x]) } else { function(&[&x]) }?;
             assert_eq!(y[0].to_vec_f32()?, [4.0 * step as f32 + 4.0; 2]);
         }
         let x = Tensor::zeros(&[2 + world.rank()], Dtype::F32)?;
@@ -165,11 +165,11 @@ fn ranks_follow_one_process_and_hold_the_same_bits() {
             // The ranks start from different weights, and must all take those of rank 0.
             let (reference, net) = (Net::new(0)?, Net::new(world.rank())?);
             let (alone, together) = (optimizer(&reference)?, DataParallel::new(&world, optimizer(&net)?)?);
-            let step = |x: &[Tensor]| {
+            let step = |x: &[&Tensor]| {
                 if accumulates {
                     together.optimizer().accumulate(net.loss(&x[0].neg()?)?)?;
                 }
-                Ok(vec![together.step(net.loss(&x[0])?)?])
+                Ok(vec![together.step(net.loss(x[0])?)?])
             };
             let (compiled, options) = (compile(step), LoaderOptions::new(8).drop_last(true));
             let whole = Loader::from_tensors(&[&data], options)?;
@@ -180,7 +180,7 @@ fn ranks_follow_one_process_and_hold_the_same_bits() {
                 if accumulates {
                     alone.accumulate(reference.loss(&batch.neg()?)?)?;
                 }
-                let loss = if compiles { compiled.call(&[&share[0]]) } else { step(&share) }?;
+                let loss = if compiles { compiled.call(&[&share[0]]) } else { step(&[&share[0]]) }?;
                 assert!(distance(&loss[0], &alone.step(reference.loss(&batch)?)?) <= 1e-4);
             }
             for ((name, var), wanted) in net.named_parameters().into_iter().zip(reference.parameters()) {
@@ -201,7 +201,7 @@ fn buckets_leave_before_the_backward_pass_ends() {
         // Weights that were all read before the forward pass are older than every op, and so are reached last.
         let step = compile(|x| {
             net.parameters().iter().for_each(|var| drop(var.get()));
-            Ok(vec![optimizer.step(net.loss(&x[0])?)?])
+            Ok(vec![optimizer.step(net.loss(x[0])?)?])
         });
         let plan = step.plan(&[&Tensor::zeros(&[4, 3], Dtype::F32)?])?.to_string();
         let (first, last) = (plan.find("start_collective").unwrap(), plan.rfind("start_collective").unwrap());
@@ -229,7 +229,7 @@ fn a_step_that_another_rank_does_not_take_changes_nothing() {
         if world.rank() == 1 {
             return Ok(());
         }
-        let step = compile(|x| Ok(vec![optimizer.step(net.loss(&x[0])?)?]));
+        let step = compile(|x| Ok(vec![optimizer.step(net.loss(x[0])?)?]));
         assert_fails(step.call(&[&Tensor::ones(&[4, 3], Dtype::F32)?]), "rank 1 has left the job");
         let unchanged = |(a, b): (&Var, Var)| distance(&a.get(), &b.get()) == 0.0;
         assert!(net.parameters().iter().zip(Net::new(0)?.parameters()).all(unchanged));

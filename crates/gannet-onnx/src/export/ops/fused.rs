@@ -25,7 +25,7 @@ pub(super) fn rms_norm(to: &Recorder, norm: &Norm, inputs: &[Tensor]) -> Result<
 /// The result, and each query's log-sum-exp.
 pub(super) fn attention(to: &Recorder, Attention(params): &Attention, x: &[Tensor]) -> Result<Vec<Value>> {
     let (dtype, sharers) = (x[0].dtype(), x[0].shape()[1] / x[1].shape()[1]);
-    let (keys, values) = (x[1].repeat_interleave(sharers, 1)?.t()?, x[2].repeat_interleave(sharers, 1)?);
+    let (keys, values) = (x[1].repeat_interleave(1, sharers)?.t()?, x[2].repeat_interleave(1, sharers)?);
     let products = to.node("MatMul", &[to.value(&x[0])?, to.value(&keys)?]);
     let mut scores = to.node("Mul", &[products, to.number(params.scale, dtype)]);
     let (zero, hidden, last) = (to.number(0.0, dtype), to.number(f64::NEG_INFINITY, dtype), to.ints(&[-1]));
