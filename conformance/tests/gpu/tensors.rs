@@ -68,7 +68,7 @@ fn what_cannot_be_done_is_an_error() -> Result<()> {
         assert!(error.kind() == ErrorKind::Device && error.message().contains(&device.to_string()), "{error}");
     }
     assert_eq!(there.as_slice::<f32>().unwrap_err().kind(), ErrorKind::Device);
-    let huge = with_default_device(device, || Tensor::zeros(&[1 << 20, 1 << 20], F32));
+    let huge = with_default_device(device, || Tensor::zeros(&[1 << 31], Dtype::U8));
     assert_eq!(huge.unwrap_err().kind(), ErrorKind::OutOfMemory);
     if !has_f64(device) {
         let error = there.cast(Dtype::F64).unwrap_err();

@@ -2,6 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::memory::with_room;
+
 /// The distinct characters of a text, in order. A character's token is its position.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Alphabet(Vec<char>);
@@ -27,7 +29,11 @@ impl Alphabet {
                 .map(|position| position as u16)
                 .with_context(|| format!("the model has never seen the character {c:?}"))
         };
-        text.chars().map(token).collect()
+        let mut tokens = with_room(text.chars().count())?;
+        for character in text.chars() {
+            tokens.push(token(character)?);
+        }
+        Ok(tokens)
     }
 
     pub fn character(&self, token: u16) -> char {

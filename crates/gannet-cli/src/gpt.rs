@@ -7,6 +7,7 @@ use gannet::{Generator, Tensor};
 use gannet_cli::Sampler;
 
 use crate::alphabet::Alphabet;
+use crate::memory::with_room;
 use crate::settings::{Settings, note};
 
 #[derive(Module)]
@@ -104,6 +105,8 @@ impl CharacterModel {
 }
 
 /// `tokens` as rows of `length`.
-pub fn token_tensor(tokens: &[u16], length: usize) -> gannet::Result<Tensor> {
-    Tensor::from_vec([tokens.len() / length, length], tokens.iter().map(|&token| i64::from(token)).collect())
+pub fn token_tensor(tokens: &[u16], length: usize) -> Result<Tensor> {
+    let mut wide = with_room(tokens.len())?;
+    wide.extend(tokens.iter().map(|&token| i64::from(token)));
+    Ok(Tensor::from_vec([tokens.len() / length, length], wide)?)
 }

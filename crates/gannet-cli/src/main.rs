@@ -12,6 +12,7 @@ mod devices;
 mod generate;
 mod gpt;
 mod inspect;
+mod memory;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod settings;
@@ -70,21 +71,33 @@ fn completions(shell: Shell) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
+    // With this signal caught, a write past `ulimit -f` is an error, and no longer ends the process halfway.
+    #[cfg(unix)]
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default());
+    run().unwrap_or_else(|error| {
+        if output::is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
+        }
+        output::complain(&format!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> anyhow::Result<ExitCode> {
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
-        Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-            error.exit()
-        }
+        Err(help) if !help.use_stderr() => return output::print(&help.to_string()).map(|()| ExitCode::SUCCESS),
+        Err(error) if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => error.exit(),
         Err(error) => {
             let text = error.to_string();
             let parts = text.trim_start_matches("error: ").split("\n\n");
             let parts = parts.take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
             let parts: Vec<_> = parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
             output::complain(&parts.join("; "));
-            return ExitCode::from(2);
+            return Ok(ExitCode::from(2));
         }
     };
-    let result = match arguments.command {
+    match arguments.command {
         Command::Train(arguments) => train::run(*arguments),
         Command::Inspect(arguments) => inspect::run(arguments).map(|()| ExitCode::SUCCESS),
         #[cfg(feature = "onnx")]
@@ -94,12 +107,5 @@ fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell).map(|()| ExitCode::SUCCESS),
         Command::Devices => devices::run().map(|()| ExitCode::SUCCESS),
         Command::Generate(arguments) => generate::run(arguments).map(|()| ExitCode::SUCCESS),
-    };
-    result.unwrap_or_else(|error| {
-        if output::is_closed_pipe(&error) {
-            return ExitCode::SUCCESS;
-        }
-        output::complain(&format!("{error:#}"));
-        ExitCode::FAILURE
-    })
+    }
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufWriter, Read, Write};
 use std::ops::{Deref, Range};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -70,13 +70,14 @@ pub struct Place<'a> {
     pub path: &'a Path,
 }
 
-impl Place<'_> {
+impl<'a> Place<'a> {
     pub fn error(self, kind: ErrorKind, cause: impl Display) -> Error {
         Error::new(kind, self.op, format!("{}: {cause}", self.path.display()))
     }
 
     pub fn io(self, cause: io::Error) -> Error {
-        self.error(ErrorKind::Io, cause)
+        let kind = if cause.kind() == io::ErrorKind::OutOfMemory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
+        self.error(kind, cause)
     }
 
     pub fn malformed(self, cause: impl Display) -> Error {
@@ -99,8 +100,11 @@ impl Place<'_> {
             Ok(mapping) => Arc::new(Content::Mapped(mapping)),
             // Some network and virtual file systems cannot map.
             Err(_) => {
-                let mut bytes = Vec::new();
-                file.take(metadata.len()).read_to_end(&mut bytes).map_err(|cause| self.io(cause))?;
+                let (len, mut bytes) = (metadata.len(), Vec::new());
+                if bytes.try_reserve_exact(len.try_into().unwrap_or(usize::MAX)).is_err() {
+                    return Err(self.error(ErrorKind::OutOfMemory, format_args!("{len} bytes could not be allocated")));
+                }
+                file.take(len).read_to_end(&mut bytes).map_err(|cause| self.io(cause))?;
                 Arc::new(Content::Owned(bytes))
             }
         };
@@ -121,6 +125,11 @@ impl Place<'_> {
 
     /// Replaces the file by what `write` writes. Whenever this stops, the old content or the new is there whole.
     pub fn replace(self, write: &mut dyn FnMut(&mut dyn Write) -> Result<()>) -> Result<()> {
+        self.stage(write)?.commit()
+    }
+
+    /// The first half of [`Self::replace`], which does all the writing.
+    pub(crate) fn stage(self, write: &mut dyn FnMut(&mut dyn Write) -> Result<()>) -> Result<Staged<'a>> {
         let io = |cause| self.io(cause);
         let mut fill = |file: &File| {
             let mut writer = BufWriter::new(file);
@@ -131,7 +140,8 @@ impl Place<'_> {
         let target = fs::canonicalize(self.path).unwrap_or_else(|_| self.path.into());
         let old = fs::metadata(&target).ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
-            return fill(&File::create(&target).map_err(io)?);
+            fill(&File::create(&target).map_err(io)?)?;
+            return Ok(Staged { place: self, target, temporary: None });
         }
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let (file, temporary) = loop {
@@ -146,10 +156,32 @@ impl Place<'_> {
             // Not every file system has permissions.
             let _ = file.set_permissions(old.permissions());
         }
+        let staged = Staged { place: self, target, temporary: Some(temporary) };
         let written = fill(&file).and_then(|()| file.sync_all().map_err(io));
         drop(file);
-        written.and_then(|()| fs::rename(&temporary, &target).map_err(io)).inspect_err(|_| {
-            let _ = fs::remove_file(&temporary);
-        })
+        written.map(|()| staged)
+    }
+}
+
+/// A file's new content, under a temporary name. Dropping it leaves the file as it was.
+pub(crate) struct Staged<'a> {
+    place: Place<'a>,
+    target: PathBuf,
+    temporary: Option<PathBuf>,
+}
+
+impl Staged<'_> {
+    pub(crate) fn commit(mut self) -> Result<()> {
+        if let Some(temporary) = &self.temporary {
+            fs::rename(temporary, &self.target).map_err(|cause| self.place.io(cause))?;
+        }
+        self.temporary = None;
+        Ok(())
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        let _ = self.temporary.as_ref().map(fs::remove_file);
     }
 }

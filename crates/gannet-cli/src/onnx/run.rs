@@ -46,7 +46,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if let Some(folder) = &arguments.output {
         fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
     }
-    let (mut outputs, mut taken) = (model.run(&inputs)?, HashSet::new());
+    let (mut outputs, mut taken, mut lines) = (model.run(&inputs)?, HashSet::new(), Vec::new());
     for (name, tensor) in model.outputs().iter().filter_map(|port| outputs.remove_entry(&port.name)) {
         let mut line = format!("{name}: {} {:?}", tensor.dtype(), tensor.shape());
         if let Some(folder) = &arguments.output {
@@ -56,8 +56,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
             io::save_npy(&path, &tensor.cast(dtype)?.to(Device::Cpu)?)?;
             line += &format!(" in {}", path.display());
         }
-        say!("{}", one_line(&line))?;
+        lines.push(line);
     }
+    // A closed pipe ends the command, so all the files come first.
+    lines.iter().try_for_each(|line| say!("{}", one_line(line)))?;
     if arguments.profile {
         let (outputs, profile) = gannet::profile(|| model.run(&inputs));
         outputs?;

@@ -6,6 +6,7 @@ use gannet::{Generator, Tensor};
 use super::Task;
 use crate::alphabet::Alphabet;
 use crate::gpt::{CharacterModel, token_tensor};
+use crate::memory::with_room;
 use crate::settings::Settings;
 
 pub const IDENTITY: &str = "sums";
@@ -33,8 +34,12 @@ impl Sums {
         Ok(Self { alphabet: Alphabet::of("0123456789+=\n")?, unseen: seen.split_off(PROBLEMS / 10 * 9), seen })
     }
 
-    fn rows(&self, problems: impl Iterator<Item = usize>) -> Result<[Tensor; 2]> {
-        let lines = token_tensor(&self.alphabet.encode(&problems.map(line).collect::<String>())?, QUESTION + ANSWER)?;
+    fn rows(&self, problems: impl ExactSizeIterator<Item = usize>) -> Result<[Tensor; 2]> {
+        let mut tokens = with_room(problems.len() * (QUESTION + ANSWER))?;
+        for problem in problems {
+            tokens.extend(self.alphabet.encode(&line(problem))?);
+        }
+        let lines = token_tensor(&tokens, QUESTION + ANSWER)?;
         Ok([lines.narrow(1, 0, QUESTION + ANSWER - 1)?.copy()?, lines.narrow(1, QUESTION, ANSWER)?.copy()?])
     }
 }

@@ -5,11 +5,13 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use encoding_rs::{CoderResult, Encoding, UTF_8};
 use gannet::{Generator, Tensor};
 
 use super::Task;
 use crate::alphabet::Alphabet;
 use crate::gpt::{CharacterModel, token_tensor};
+use crate::memory::with_room;
 use crate::output::printable;
 use crate::settings::Settings;
 
@@ -31,13 +33,15 @@ pub struct Text {
 fn read_text(path: &Path) -> Result<String> {
     const TOO_LARGE: &str = "the file is larger than the limit of 1 GiB";
     const BINARY: &str = "this is not text: it holds zero bytes (UTF-16 needs its byte-order mark)";
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    ensure!(file.metadata()?.len() <= MOST_BYTES, TOO_LARGE);
-    file.by_ref().take(HEAD_BYTES).read_to_end(&mut bytes)?;
-    ensure!(!encoding_rs::UTF_8.decode(&bytes).0.contains('\0'), BINARY);
-    file.take(MOST_BYTES).read_to_end(&mut bytes)?;
+    let (mut file, mut head) = (File::open(path)?, Vec::new());
+    let len = file.metadata()?.len();
+    ensure!(len <= MOST_BYTES, TOO_LARGE);
+    file.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    ensure!(!UTF_8.decode(&head).0.contains('\0'), BINARY);
+    let mut bytes = with_room(len as usize)?;
+    head.as_slice().chain(file).take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MOST_BYTES, TOO_LARGE);
-    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let (text, encoding, malformed) = decode(&bytes)?;
     ensure!(!text.contains('\0'), BINARY);
     let line = || text.split('\u{fffd}').next().unwrap_or("").matches('\n').count() + 1;
     ensure!(
@@ -47,7 +51,31 @@ fn read_text(path: &Path) -> Result<String> {
         encoding.name()
     );
     ensure!(!text.is_empty(), "the file is empty");
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let (mut text, mut after_return) = (text.into_bytes(), false);
+    text.retain_mut(|byte| {
+        let ends_pair = after_return && *byte == b'\n';
+        after_return = *byte == b'\r';
+        if after_return {
+            *byte = b'\n';
+        }
+        !ends_pair
+    });
+    Ok(String::from_utf8(text)?)
+}
+
+/// [`Encoding::decode`] from UTF-8 or after a byte-order mark, but a lack of memory is an error.
+fn decode(mut bytes: &[u8]) -> Result<(String, &'static Encoding, bool)> {
+    let (mut decoder, mut text, mut malformed) = (UTF_8.new_decoder(), String::new(), false);
+    loop {
+        // The decoder stops unless there is room for any character.
+        let room = bytes.len() + 16;
+        ensure!(text.try_reserve_exact(room).is_ok(), "{} bytes could not be allocated", text.len() + room);
+        let (outcome, read, replaced) = decoder.decode_to_string(bytes, &mut text, true);
+        (bytes, malformed) = (&bytes[read..], malformed || replaced);
+        if outcome == CoderResult::InputEmpty {
+            return Ok((text, decoder.encoding(), malformed));
+        }
+    }
 }
 
 impl Text {
@@ -66,8 +94,8 @@ impl Text {
     /// The windows of `length` at `starts`, and those one token later.
     fn windows(&self, starts: impl Iterator<Item = usize> + Clone, length: usize) -> Result<[Tensor; 2]> {
         let shifted = |shift: usize| {
-            let tokens: Vec<_> =
-                starts.clone().flat_map(|start| &self.tokens[start + shift..][..length]).copied().collect();
+            let mut tokens = with_room(starts.clone().count() * length)?;
+            starts.clone().for_each(|start| tokens.extend_from_slice(&self.tokens[start + shift..][..length]));
             token_tensor(&tokens, length)
         };
         Ok([shifted(0)?, shifted(1)?])

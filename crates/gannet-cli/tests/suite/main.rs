@@ -3,6 +3,8 @@
 #[cfg(feature = "mpi")]
 mod cluster;
 mod devices;
+mod faults;
+mod limits;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod pretrained;
@@ -47,11 +49,17 @@ impl Folder {
     /// Checks that a run fails with one line that holds `cause`.
     #[track_caller]
     fn refuses(&self, arguments: &str, cause: &str) {
-        let Output { status, stderr, .. } = self.command(arguments).output().unwrap();
-        let message = String::from_utf8(stderr).unwrap();
-        let clear = matches!(status.code(), Some(1 | 2)) && message.lines().count() == 1 && message.contains(cause);
-        assert!(clear, "{arguments}: {status}: {message}");
+        assert_refused(&mut self.command(arguments), cause);
     }
+}
+
+/// Checks that `command` fails with one line that holds `cause`.
+#[track_caller]
+fn assert_refused(command: &mut Command, cause: &str) {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let message = String::from_utf8(stderr).unwrap();
+    let clear = matches!(status.code(), Some(1 | 2)) && message.lines().count() == 1 && message.contains(cause);
+    assert!(clear, "{command:?}: {status}: {message}");
 }
 
 #[test]

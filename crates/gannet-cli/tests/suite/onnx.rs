@@ -12,6 +12,21 @@ use gannet_onnx::proto::Message;
 
 use crate::Folder;
 
+/// A test for `check` in which 1 is negated.
+pub fn write_test(folder: &Folder, name: &str, expected: f32) {
+    fs::create_dir_all(folder.0.path().join(name).join("test_data_set_0")).unwrap();
+    folder.write(&format!("{name}/model.onnx"), model(graph("x:1:n", "y = Neg x", "y"), 13).encode_to_vec());
+    folder.write(&format!("{name}/test_data_set_0/input_0.pb"), floats("x", &[1], &[1.0]).encode_to_vec());
+    folder.write(&format!("{name}/test_data_set_0/output_0.pb"), floats("y", &[1], &[expected]).encode_to_vec());
+}
+
+/// `two.onnx`, with the outputs `first` and `second`, and `x.npy` for its input.
+pub fn write_model_of_two_outputs(folder: &Folder) {
+    folder
+        .write("two.onnx", model(graph("x:1:n", "first = Neg x; second = Abs x", "first second"), 13).encode_to_vec());
+    io::save_npy(folder.0.path().join("x.npy"), &Tensor::from_vec([1000], vec![1f32; 1000]).unwrap()).unwrap();
+}
+
 #[test]
 fn run_converts_inputs_and_keeps_outputs_in_their_folder() {
     let folder = Folder::new();
@@ -34,10 +49,7 @@ fn run_converts_inputs_and_keeps_outputs_in_their_folder() {
 fn check_counts_every_folder_and_fails_if_one_does() {
     let folder = Folder::new();
     for (name, expected) in [("right", -1.0005), ("wrong", -1.002), ("nan", f32::NAN)] {
-        fs::create_dir_all(folder.0.path().join(name).join("test_data_set_0")).unwrap();
-        folder.write(&format!("{name}/model.onnx"), model(graph("x:1:n", "y = Neg x", "y"), 13).encode_to_vec());
-        folder.write(&format!("{name}/test_data_set_0/input_0.pb"), floats("x", &[1], &[1.0]).encode_to_vec());
-        folder.write(&format!("{name}/test_data_set_0/output_0.pb"), floats("y", &[1], &[expected]).encode_to_vec());
+        write_test(&folder, name, expected);
     }
     fs::create_dir_all(folder.0.path().join("lost/test_data_set_0")).unwrap();
     assert_eq!(folder.run("check right"), "passed 1 of 1\n");

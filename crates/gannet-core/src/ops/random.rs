@@ -199,7 +199,11 @@ impl Generator {
     fn advance(&self, op: &'static str, device: Device) -> Result<Tensor> {
         let state = modify_vars(op, &[&self.state], |state| {
             let (shape, dtype) = (state[0].shape(), state[0].dtype());
-            ensure!(shape == [2], Shape, op, "the generator's state is {shape:?}, not [2]");
+            if shape != [2] {
+                // What kept `new` from making a state, such as a wrong `GANNET_THREADS`, is the better explanation.
+                initial_state(0).map_err(|error| error.in_op(op))?;
+                return Err(error!(Shape, op, "the generator's state is {shape:?}, not [2]"));
+            }
             ensure!(dtype == Dtype::I64, Dtype, op, "the generator's state is {dtype}, not i64");
             let step = with_default_device(state[0].device(), || Tensor::from_slice(&[2], &[0i64, 1]));
             let next = state[0].add(&step.map_err(|error| error.in_op(op))?)?;

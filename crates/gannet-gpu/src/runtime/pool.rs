@@ -95,3 +95,15 @@ impl<Buffer: Handle> Drop for Pooled<Buffer> {
         state.idle.entry(self.size).or_default().insert(self.buffer.clone());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_than_the_largest_buffer_is_refused() {
+        let pool = Pool::<usize>::new(16, 1000);
+        assert_eq!(pool.take(1000, Ok).unwrap().buffer, 1000);
+        assert_eq!(pool.take(1001, Ok).err(), Some(Error::OutOfMemory(1001)));
+    }
+}

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA};
 use crate::Archive;
-use crate::file::Place;
+use crate::file::{Place, Staged};
 
 /// Writes a safetensors file, replacing any file at `path` in one step. The tensors may have any layout.
 ///
@@ -27,8 +27,8 @@ pub fn save_safetensors(path: impl AsRef<Path>, archive: &Archive) -> Result<()>
 }
 
 /// Writes into an existing `folder` files of at most `shard_bytes` of data each, unless one tensor is larger, and
-/// then their `model.safetensors.index.json`, as Hugging Face lays them out. Each file is replaced in one step, but
-/// not the set as a whole, so save each version in a folder of its own.
+/// then their `model.safetensors.index.json`, as Hugging Face lays them out. No file is replaced until all are
+/// written, so a full disk leaves the old set. A crash while they are being renamed can leave a mix of the two.
 pub fn save_safetensors_sharded(folder: impl AsRef<Path>, archive: &Archive, shard_bytes: usize) -> Result<()> {
     let place = Place { op: "save_safetensors_sharded", path: folder.as_ref() };
     if place.path.join("model.safetensors").exists() {
@@ -45,16 +45,20 @@ pub fn save_safetensors_sharded(folder: impl AsRef<Path>, archive: &Archive, sha
         (room, total) = (room.saturating_sub(byte_len(tensor)), total.saturating_add(byte_len(tensor)));
         shards.last_mut().map(|shard| shard.tensors.insert(name.clone(), tensor.clone()));
     }
-    let (count, mut weight_map) = (shards.len(), BTreeMap::new());
-    for (number, mut shard) in (1..).zip(shards) {
-        let file = format!("model-{number:05}-of-{count:05}.safetensors");
+    let count = shards.len();
+    let files: Vec<_> = (1..=count).map(|number| format!("model-{number:05}-of-{count:05}.safetensors")).collect();
+    let paths: Vec<_> = files.iter().map(|file| place.path.join(file)).collect();
+    let (mut staged, mut weight_map) = (Vec::new(), BTreeMap::new());
+    for ((file, path), mut shard) in files.iter().zip(&paths).zip(shards) {
         shard.metadata.clone_from(&archive.metadata);
-        write(Place { path: &place.path.join(&file), ..place }, &shard)?;
-        weight_map.extend(shard.tensors.into_keys().map(|name| (name, file.clone())));
+        staged.push(stage(Place { path, ..place }, &shard)?);
+        weight_map.extend(shard.tensors.into_keys().map(|name| (name, file)));
     }
     let index = json!({ "metadata": { "total_size": total }, "weight_map": weight_map });
     let place = Place { path: &place.path.join("model.safetensors.index.json"), ..place };
-    place.replace(&mut |file| writeln!(file, "{index:#}").map_err(|cause| place.io(cause)))
+    let index = place.stage(&mut |file| writeln!(file, "{index:#}").map_err(|cause| place.io(cause)))?;
+    staged.into_iter().try_for_each(Staged::commit)?;
+    index.commit()
 }
 
 fn byte_len(tensor: &Tensor) -> usize {
@@ -62,6 +66,10 @@ fn byte_len(tensor: &Tensor) -> usize {
 }
 
 pub(crate) fn write(place: Place, archive: &Archive) -> Result<()> {
+    stage(place, archive)?.commit()
+}
+
+fn stage<'a>(place: Place<'a>, archive: &Archive) -> Result<Staged<'a>> {
     require!(place, !archive.tensors.contains_key(METADATA), "a tensor cannot be named {METADATA}");
     // With the widest elements first, every tensor is aligned.
     let mut tensors: Vec<_> = archive.tensors.iter().collect();
@@ -80,7 +88,7 @@ pub(crate) fn write(place: Place, archive: &Archive) -> Result<()> {
     let mut header = json!(header).to_string().into_bytes();
     header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
     require!(place, header.len() <= MAX_HEADER_BYTES, "the header would be longer than {MAX_HEADER_BYTES} bytes");
-    place.replace(&mut |file| {
+    place.stage(&mut |file| {
         let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(|cause| place.io(cause));
         put(&(header.len() as u64).to_le_bytes())?;
         put(&header)?;

@@ -113,6 +113,18 @@ fn pickle_limits_and_lies() {
     assert_refused(load_view("ComplexFloat", b"K\x00))"), "ComplexFloatStorage, which gannet lacks");
 }
 
+#[test]
+fn a_storage_key_has_64_bytes() {
+    let load_keyed = |len: u8| {
+        let key = "0".repeat(len.into());
+        let head = b"ctorch._utils\n_rebuild_tensor\n((U\x07storagectorch\nFloatStorage\nU";
+        let pickle = [&head[..], &[len], key.as_bytes(), b"NK\x01tQK\x00))tR."].concat();
+        load_bytes(&zip(&[("a/data.pkl", &pickle), (&format!("a/data/{key}"), &[0; 4])], false))
+    };
+    load_keyed(64).unwrap();
+    assert_refused(load_keyed(65), "lacks a valid");
+}
+
 /// One of each format, with a function that makes a file of it.
 type Sample = (Vec<u8>, Box<dyn Fn(&[u8]) -> Vec<u8>>);
 

@@ -118,6 +118,18 @@ impl Pair {
     }
 }
 
+/// Puts these values back when it is dropped, as by an error or a panic in the middle of a line search.
+struct Undo<'a>(Vec<(&'a Var, Tensor)>);
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        for (var, value) in &self.0 {
+            // It fails only for a `Var` that the loss itself has reshaped.
+            let _ = var.set(value);
+        }
+    }
+}
+
 fn dot(a: &Tensor, b: &Tensor) -> Result<f64> {
     a.mul(b)?.sum(None, false)?.item()
 }
@@ -161,14 +173,13 @@ impl Lbfgs {
     }
 
     /// Runs several iterations, calling `loss` for each evaluation, and returns the first loss untracked. A step that
-    /// fails leaves the parameters as they were.
+    /// fails or panics leaves the parameters as they were.
     pub fn step(&self, mut loss: impl FnMut() -> Result<Tensor>) -> Result<Tensor> {
         ensure!(!is_tracing(), Graph, OP, "it reads losses to steer itself, so call it outside the traced function");
-        let before: Vec<_> = self.parameters.iter().map(|(_, var)| var.get().detach()).collect();
-        self.iterate(&mut loss).or_else(|cause| {
-            self.parameters.iter().zip(&before).try_for_each(|((_, var), value)| var.set(value))?;
-            Err(cause)
-        })
+        let mut undo = Undo(self.parameters.iter().map(|(_, var)| (var, var.get().detach())).collect());
+        let first_loss = self.iterate(&mut loss)?;
+        undo.0.clear();
+        Ok(first_loss)
     }
 
     fn iterate(&self, loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<Tensor> {

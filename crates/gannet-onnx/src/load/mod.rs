@@ -7,7 +7,7 @@ mod tensors;
 use std::collections::HashSet;
 use std::path::Path;
 
-use gannet_core::{Result, Tensor};
+use gannet_core::{Result, Tensor, ensure};
 use gannet_io::file::Place;
 
 use crate::operators::DEFAULT_DOMAIN;
@@ -61,7 +61,12 @@ impl Source<'_> {
     fn message<M: Message + Default>(self, op: &'static str, what: &str) -> Result<M> {
         let bytes = match self {
             Self::File(path) => mapped(op, path)?,
-            Self::Memory(bytes) => Bytes::copy_from_slice(bytes),
+            Self::Memory(bytes) => {
+                let (len, mut copy) = (bytes.len(), Vec::new());
+                ensure!(copy.try_reserve_exact(len).is_ok(), OutOfMemory, op, "{len} bytes could not be allocated");
+                copy.extend_from_slice(bytes);
+                copy.into()
+            }
         };
         M::decode(bytes).map_err(|error| {
             // The text starts with the whole path of fields, which can be a hundred long.

@@ -62,7 +62,10 @@ impl<'a> Reader<'a> {
         let (bytes, used) = match self.files.entry(path) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let bytes = mapped(self.op, entry.key()).map_err(|error| fault!(Io, "{}", error.message()))?;
+                let bytes = mapped(self.op, entry.key()).map_err(|error| match error.kind() {
+                    gannet_core::ErrorKind::OutOfMemory => error,
+                    _ => fault!(Io, "{}", error.message()),
+                })?;
                 entry.insert((bytes, 0))
             }
         };

@@ -4,6 +4,7 @@ mod build;
 mod control;
 mod faults;
 mod fusion;
+mod limits;
 mod operators;
 mod serving;
 

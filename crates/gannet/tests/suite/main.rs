@@ -4,13 +4,17 @@ mod checkpoints;
 mod compiled;
 mod edges;
 mod engine;
+#[cfg(unix)]
+mod exhaustion;
 mod graph;
 mod growth;
 mod images;
 mod layouts;
+mod limits;
 mod long_sums;
 mod modules;
 mod optimizers;
+mod panics;
 mod printing;
 mod programs;
 mod random;

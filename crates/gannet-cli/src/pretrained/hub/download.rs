@@ -98,7 +98,7 @@ impl<'a> Client<'a> {
 
     fn describe(&self, revision: &str, file: &str) -> Result<Option<Description>> {
         let mut url = self.url(revision, file);
-        for _ in 0..MAX_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let Some(response) = self.ask(Method::HEAD, &url, 0)? else { return Ok(None) };
             let header = |name: &str| response.headers().get(name)?.to_str().ok();
             // A path leads to a renamed model. A whole URL leads to storage, and the hub has then said what is there.

@@ -142,3 +142,28 @@ impl Pipelines {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gannet_kernels::{Dtype, Layout};
+
+    use crate::ir::Buffer;
+    use crate::ops::testing::logical_device;
+    use crate::{Error, Script};
+
+    #[test]
+    fn more_operands_than_bindings_are_refused() {
+        let Some(gpu) = logical_device() else { return };
+        let (mut script, layout) = (Script::new(gpu), Layout::contiguous(&[4]).unwrap());
+        let arrays: Vec<_> =
+            (0..=gpu.capabilities().bindings).map(|_| script.given(Dtype::I32, layout).unwrap()).collect();
+        let written = script.for_each("fill", 4, |index| {
+            arrays.iter().for_each(|&array| Buffer::new(array).store(index, index));
+        });
+        let memories: Vec<_> = arrays.iter().map(|_| gpu.allocate(16).unwrap()).collect();
+        let regions: Vec<_> = memories.iter().map(|memory| memory.at(0)).collect();
+        let outcome = written.and_then(|()| gpu.run(&script, &regions));
+        assert!(matches!(&outcome, Err(Error::Unsupported(cause)) if cause.contains("bindings")), "{outcome:?}");
+        gpu.synchronize().unwrap();
+    }
+}

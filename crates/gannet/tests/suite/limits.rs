@@ -1,0 +1,90 @@
+//! The limits in `docs/limits.md` that are not about a file's content, each at its edge.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use gannet::data::{Loader, LoaderOptions};
+use gannet::io::{Archive, save_npz, save_safetensors};
+use gannet::optim::Lbfgs;
+use gannet::*;
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, cause: &str) {
+    let message = result.map(drop).unwrap_err().to_string();
+    assert!(message.contains(cause), "{message:?} does not say {cause:?}");
+}
+
+#[test]
+fn a_tensor_has_eight_axes_counting_that_of_a_batch() -> Result<()> {
+    let x = zeros(&[1; 8], Dtype::F32)?;
+    assert_refused(x.unsqueeze(0), "more than 8");
+    assert_refused(Tensor::stack(&[&x], 0), "more than 8");
+    assert_refused(vmap(|x| Ok(vec![x[0].unsqueeze(0)?]), &[&x], &[Some(0)]), "more than 8");
+    Ok(())
+}
+
+#[test]
+fn a_view_has_more_elements_than_an_op_will_read() -> Result<()> {
+    let one = Tensor::scalar(1f32)?;
+    one.broadcast_to(&[(1 << 60) - 1])?;
+    assert_refused(one.broadcast_to(&[1 << 60]), "can be addressed");
+    assert_refused(zeros(&[0, 1 << 60], Dtype::U8), "can be addressed");
+    let row = one.broadcast_to(&[1, (1 << 42) + 1])?;
+    assert_refused(row.matmul(&row.t()?), "too many elements");
+    Ok(())
+}
+
+#[test]
+fn the_options_of_a_window_fit_31_bits() -> Result<()> {
+    let (x, most) = (ones(&[1, 1, 1, 1], Dtype::F32)?, i32::MAX as usize);
+    let (conv, cause) = (ConvOptions::default(), "to 2147483647");
+    x.conv2d(&x, None, conv.stride([most; 2]).dilation([most; 2]))?;
+    for options in [conv.stride([1, most + 1]), conv.padding([1, most + 1]), conv.dilation([1, most + 1])] {
+        assert_refused(x.conv2d(&x, None, options), cause);
+    }
+    assert_refused(x.max_pool2d(PoolOptions::new([1, most + 1])), cause);
+    Ok(())
+}
+
+#[test]
+fn threads_batches_ahead_and_history_are_bounded() -> Result<()> {
+    [0, 257].into_iter().for_each(|threads| assert_refused(set_threads(threads), "from 1 to 256"));
+
+    let x = zeros(&[1], Dtype::F32)?;
+    let loader = |ahead| Loader::from_tensors(&[&x], LoaderOptions::new(1).prefetch(ahead));
+    loader(1024)?;
+    assert_refused(loader(1025), "more than 1024");
+
+    let lbfgs = |history| Lbfgs::options().history(history).build(&Var::new(x.clone()));
+    lbfgs(10_000)?;
+    assert_refused(lbfgs(10_001), "from 1 to 10000");
+    Ok(())
+}
+
+#[test]
+fn a_seventeenth_signature_runs_eagerly_until_it_recurs() -> Result<()> {
+    let runs = AtomicUsize::new(0);
+    let function = compile(|x| {
+        runs.fetch_add(1, Ordering::Relaxed);
+        Ok(vec![x[0].neg()?])
+    });
+    let runs_in = |len: usize| {
+        function.call(&[&zeros(&[len], Dtype::F32)?])?;
+        Ok(runs.swap(0, Ordering::Relaxed))
+    };
+    let runs_of = |lens: &[usize]| lens.iter().map(|&len| runs_in(len)).collect::<Result<Vec<_>>>();
+    let sixteen: Vec<_> = (1..=16).collect();
+    assert_eq!([runs_of(&sixteen)?, runs_of(&sixteen)?], [[1; 16], [0; 16]]);
+    assert_eq!(runs_of(&[17, 17, 17, 17, 2, 1])?, [1, 1, 1, 0, 0, 1]);
+    Ok(())
+}
+
+#[test]
+fn what_a_file_could_not_hold_is_not_written() -> Result<()> {
+    let (folder, mut archive) = (tempfile::tempdir().unwrap(), Archive::default());
+    archive.metadata.insert("note".into(), "x".repeat(32 << 20));
+    assert_refused(save_safetensors(folder.path().join("file"), &archive), "longer than 33554432 bytes");
+    let named = |len| Ok::<_, Error>(Archive::from_iter([("x".repeat(len), Tensor::scalar(1f32)?)]));
+    assert_refused(save_npz(folder.path().join("file"), &named(65_532)?), "too long");
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+    save_npz(folder.path().join("file"), &named(65_531)?)
+}
