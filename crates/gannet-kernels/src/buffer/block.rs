@@ -3,6 +3,8 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
+use super::UNPOOLED;
+
 const ALIGN: usize = 64;
 
 /// The size of a huge page. Blocks of at least this size start on such a boundary.
@@ -21,10 +23,13 @@ unsafe impl Sync for Block {}
 
 #[inline]
 fn alignment(capacity: usize) -> usize {
-    if capacity >= HUGE && cfg!(target_os = "linux") { HUGE } else { ALIGN }
+    if capacity >= HUGE && cfg!(target_os = "linux") && !UNPOOLED { HUGE } else { ALIGN }
 }
 
 fn layout(capacity: usize) -> Option<Layout> {
+    if UNPOOLED {
+        return Layout::from_size_align(capacity.max(1), alignment(capacity)).ok();
+    }
     Layout::from_size_align(capacity.checked_add(alignment(capacity))?, 1).ok()
 }
 
@@ -32,6 +37,10 @@ impl Block {
     pub(super) fn new(capacity: usize) -> Option<Self> {
         // SAFETY: the layout's size is not zero.
         let block = Self { allocation: NonNull::new(unsafe { alloc::alloc_zeroed(layout(capacity)?) })?, capacity };
+        if UNPOOLED {
+            // SAFETY: the block holds `capacity` bytes.
+            unsafe { block.start().write_bytes(0xff, capacity) };
+        }
         #[cfg(target_os = "linux")]
         if capacity >= HUGE {
             // SAFETY: the range lies inside the allocation, and this advice changes no content.

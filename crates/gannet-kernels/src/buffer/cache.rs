@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::UNPOOLED;
 use super::block::Block;
 
 /// Small blocks come in powers of two from 64 bytes to this size.
@@ -57,7 +58,11 @@ fn count(counter: &Cell<u64>, more: usize) {
 #[inline]
 pub(super) fn take(len: usize) -> Option<Block> {
     REQUESTS.with(|requests| count(requests, 1));
-    let block = if len > LARGEST_SMALL { take_large(len) } else { take_small(len) }?;
+    let block = match len {
+        _ if UNPOOLED => Block::new(len),
+        0..=LARGEST_SMALL => take_small(len),
+        _ => take_large(len),
+    }?;
     TAKEN.with(|taken| count(taken, block.capacity()));
     Some(block)
 }
@@ -95,6 +100,9 @@ fn take_large(len: usize) -> Option<Block> {
 #[inline]
 pub(super) fn give_back(block: Block) {
     RETURNED.with(|returned| count(returned, block.capacity()));
+    if UNPOOLED {
+        return;
+    }
     if block.capacity() > LARGEST_SMALL {
         return give_back_large(block);
     }

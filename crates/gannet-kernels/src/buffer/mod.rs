@@ -15,6 +15,10 @@ pub use scratch::Scratch;
 use crate::{Error, Result};
 use block::Block;
 
+/// Slack and reuse would hide overruns and uses after free from a sanitizer. For one, each buffer is an allocation of
+/// its exact size, and starts as NaNs so that a result that depends on unwritten memory shows.
+const UNPOOLED: bool = cfg!(gannet_sanitize);
+
 /// Owned memory that returns to the pool when dropped.
 pub struct Buffer {
     block: ManuallyDrop<Block>,

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
-use super::Buffer;
+use super::{Buffer, UNPOOLED};
 use crate::{Error, Result};
 
 /// Larger areas go back to the shared pool instead of staying with the thread.
@@ -47,7 +47,7 @@ impl<T: Pod> Scratch<T> {
 }
 
 fn take(bytes: usize) -> Result<Buffer> {
-    if bytes > LARGEST_KEPT {
+    if bytes > LARGEST_KEPT || UNPOOLED {
         return Buffer::new(bytes);
     }
     match KEPT.try_with(|kept| kept.borrow_mut().pop()) {
@@ -58,7 +58,7 @@ fn take(bytes: usize) -> Result<Buffer> {
 
 impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take().filter(|buffer| buffer.len <= LARGEST_KEPT) {
+        if let Some(buffer) = self.buffer.take().filter(|buffer| buffer.len <= LARGEST_KEPT && !UNPOOLED) {
             let _ = KEPT.try_with(|kept| kept.borrow_mut().push(buffer));
         }
     }
