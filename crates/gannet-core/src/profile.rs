@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use gannet_kernels::settings::with_local;
@@ -15,7 +16,7 @@ pub type Label = (String, String);
 #[derive(Debug, Clone)]
 struct Event {
     label: Label,
-    start: Instant,
+    start: Duration,
     duration: Duration,
 }
 
@@ -28,8 +29,14 @@ thread_local! {
 #[derive(Debug, Clone)]
 pub struct Profile {
     events: Vec<Event>,
-    start: Instant,
+    start: Duration,
     duration: Duration,
+}
+
+/// The time since the first call. Bare WebAssembly has no clock, and asking for one would panic.
+fn now() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    if cfg!(all(target_family = "wasm", target_os = "unknown")) { Duration::ZERO } else { START.elapsed() }
 }
 
 /// Runs `f` and times each kernel that it starts from this thread.
@@ -38,9 +45,9 @@ pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     if !nested {
         EVENTS.take();
     }
-    let (first, start) = (EVENTS.with_borrow(Vec::len), Instant::now());
+    let (first, start) = (EVENTS.with_borrow(Vec::len), now());
     let result = with_local(&ACTIVE, true, f);
-    let duration = start.elapsed();
+    let duration = now() - start;
     let events = if nested { EVENTS.with_borrow(|events| events[first..].to_vec()) } else { EVENTS.take() };
     (result, Profile { events, start, duration })
 }
@@ -53,10 +60,10 @@ pub fn is_active() -> bool {
 /// Runs a kernel, and notes its time if a profile is being taken.
 #[inline]
 pub fn timed<R>(label: impl FnOnce() -> Label, kernel: impl FnOnce() -> R) -> R {
-    let start = ACTIVE.get().then(Instant::now);
+    let start = ACTIVE.get().then(now);
     let result = kernel();
     if let Some(start) = start {
-        let event = Event { duration: start.elapsed(), start, label: label() };
+        let event = Event { duration: now() - start, start, label: label() };
         EVENTS.with_borrow_mut(|events| events.push(event));
     }
     result

@@ -145,7 +145,9 @@ impl<'a> Place<'a> {
         }
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let (file, temporary) = loop {
-            let name = format!(".gannet-{}-{}.partial", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
+            // WebAssembly has no process numbers, and asking for one would panic.
+            let process = if cfg!(target_family = "wasm") { 0 } else { std::process::id() };
+            let name = format!(".gannet-{process}-{}.partial", SERIAL.fetch_add(1, Ordering::Relaxed));
             let temporary = target.with_file_name(name);
             match OpenOptions::new().write(true).create_new(true).open(&temporary) {
                 Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}

@@ -17,7 +17,7 @@ pub enum Isa {
     Avx2,
     /// 64-bit Arm.
     Neon,
-    /// What every processor of the target has: SSE2 on x86-64, plain arithmetic elsewhere.
+    /// What every processor of the target has: SSE2 on x86-64, WebAssembly's vectors if enabled, or plain arithmetic.
     Baseline,
 }
 

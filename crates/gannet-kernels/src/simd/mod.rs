@@ -13,13 +13,15 @@ pub(crate) mod avx512;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 mod prefetch;
-#[cfg(any(test, not(target_arch = "x86_64")))]
+#[cfg(any(test, not(any(target_arch = "x86_64", target_feature = "simd128"))))]
 mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod sse2;
 mod stored;
 mod transpose;
 mod twice;
+#[cfg(target_feature = "simd128")]
+mod wasm;
 
 use std::fmt::Debug;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
@@ -127,6 +129,13 @@ pub(crate) trait Vector: Real {
     }
 }
 
+/// Combines the lanes of 128 bits.
+#[cfg(any(target_arch = "x86_64", target_feature = "simd128"))]
+#[inline(always)]
+fn fold_halves<T: Copy, const N: usize>(lanes: [T; N], f: impl Fn(T, T) -> T) -> T {
+    if N == 2 { f(lanes[0], lanes[1]) } else { f(f(lanes[0], lanes[N / 2]), f(lanes[1], lanes[N - 1])) }
+}
+
 /// `f32` or `f64`, with its vector type in each instruction set.
 pub(crate) trait Float:
     bytemuck::Pod
@@ -169,7 +178,9 @@ macro_rules! float {
             type Neon = neon::$vector;
             #[cfg(target_arch = "x86_64")]
             type Baseline = sse2::$vector;
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_feature = "simd128")]
+            type Baseline = wasm::$vector;
+            #[cfg(not(any(target_arch = "x86_64", target_feature = "simd128")))]
             type Baseline = scalar::$vector;
 
             const DTYPE: crate::Dtype = crate::Dtype::$vector;

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Real, Vector};
+use super::{Real, Vector, fold_halves};
 
 macro_rules! vector {
     ($type:ident($raw:ty), $mask:ident, [$elem:ident; $lanes:literal], $s:ident, $i:ident, $fraction:literal) => {
@@ -59,11 +59,6 @@ macro_rules! vector {
             }
         }
     };
-}
-
-#[inline(always)]
-fn fold_halves<T: Copy, const N: usize>(lanes: [T; N], f: impl Fn(T, T) -> T) -> T {
-    if N == 2 { f(lanes[0], lanes[1]) } else { f(f(lanes[0], lanes[N / 2]), f(lanes[1], lanes[N - 1])) }
 }
 
 vector!(F32(__m128), Mask32, [f32; 4], ps, epi32, 23);

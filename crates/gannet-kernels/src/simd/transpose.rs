@@ -4,9 +4,11 @@
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
+#[cfg(target_feature = "simd128")]
+use std::arch::wasm32::{u32x4_shuffle, u64x2_shuffle};
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 use std::mem::transmute_copy as cast;
 
 use super::Vector;
@@ -69,7 +71,7 @@ unsafe fn load_groups<V: Vector>(line: impl Fn(usize) -> *const V::Elem, first: 
 fn zip<V: Vector>(a: V, b: V) -> (V, V) {
     #[allow(unused_macros)]
     macro_rules! both {
-        ($low:ident, $high:ident) => {
+        ($low:expr, $high:expr) => {
             // SAFETY: the sizes match, and a vector exists only where its instructions do.
             unsafe { (cast(&$low(cast(&a), cast(&b))), cast(&$high(cast(&a), cast(&b)))) }
         };
@@ -89,6 +91,11 @@ fn zip<V: Vector>(a: V, b: V) -> (V, V) {
         (16, true) => both!(vzip1q_f64, vzip2q_f64),
         _ => (a, b),
     }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    #[cfg(target_feature = "simd128")]
+    match V::DOUBLE {
+        false => both!(u32x4_shuffle::<0, 4, 1, 5>, u32x4_shuffle::<2, 6, 3, 7>),
+        true => both!(u64x2_shuffle::<0, 2>, u64x2_shuffle::<1, 3>),
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128")))]
     (a, b)
 }

@@ -19,12 +19,13 @@ pub fn run(input: &[u8]) -> Result<()> {
     let dice = &mut Dice(input);
     let (isa, order, way) = (dice.pick(&Isa::available()), dice.pick(&[0, 1, 1, 2]), dice.below(8));
     let program = with_isa(isa, || Program::draw(dice));
-    let (inputs, function) = (&program.inputs, |inputs: &[Tensor]| derivatives(&program, order, inputs, &Ok));
-    let expected = read(&with_isa(isa, || function(inputs))?)?;
+    let inputs = &program.inputs;
+    let function = |inputs: &[&Tensor]| derivatives(&program, order, inputs, &Ok);
+    let expected = read(&with_isa(isa, || function(&refs(inputs)))?)?;
     let (way, found) = match way {
         0 if inputs.iter().all(|x| is_small(x.shape())) => {
             let packed = inputs.iter().map(|x| Array::of(x)?.tensor(Layout::Packed)).collect::<Result<Vec<_>>>()?;
-            ("packed", function(&packed))
+            ("packed", function(&refs(&packed)))
         }
         1 if !inputs.is_empty() && inputs[0].rank() < 8 => {
             let (mut batched, mut axes) = (inputs.clone(), vec![None; inputs.len()]);
@@ -67,11 +68,11 @@ fn read(tensors: &[Tensor]) -> Result<Vec<Array>> {
 fn derivatives(
     program: &Program,
     order: usize,
-    inputs: &[Tensor],
+    inputs: &[&Tensor],
     adjust: &dyn Fn(Tensor) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
     let leaf = |x: &Tensor| if order > 0 && is_small(x.shape()) { x.with_requires_grad() } else { x.clone() };
-    let inputs: Vec<_> = inputs.iter().map(leaf).collect();
+    let inputs: Vec<_> = inputs.iter().copied().map(leaf).collect();
     let mut results = program.run(&inputs, adjust)?;
     let leaves: Vec<_> = inputs.iter().filter(|x| x.requires_grad()).collect();
     results.drain(..results.len().saturating_sub(2));
@@ -102,7 +103,7 @@ fn is_stable(program: &Program, order: usize, index: usize, expected: &Array) ->
             x.cast(Dtype::F64)?.mul(&noise()?.add_scalar(1.0)?)?.add(&noise()?)?.cast(x.dtype())
         };
         let inputs = program.inputs.iter().cloned().map(disturb).collect::<Result<Vec<_>>>()?;
-        let results = read(&derivatives(program, order, &inputs, &disturb)?)?;
+        let results = read(&derivatives(program, order, &refs(&inputs), &disturb)?)?;
         let tolerance = Tolerance::Scaled((10.0 * precision(expected.dtype)).min(0.2));
         if !is_finite.get() || results.get(index).is_none_or(|found| arrays(found, expected, tolerance).is_err()) {
             return Ok(false);
