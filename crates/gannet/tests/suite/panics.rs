@@ -157,7 +157,7 @@ fn a_trace_that_panics_updates_nothing_and_is_made_again() -> Result<()> {
 #[cfg(feature = "onnx")]
 fn an_export_that_panics_can_be_tried_again() -> Result<()> {
     let (fuse, x) = (Fuse::default(), Tensor::scalar(2f32)?);
-    let function = |x: &[Tensor]| {
+    let function = |x: &[&Tensor]| {
         fuse.touch();
         Ok(vec![x[0].neg()?])
     };
