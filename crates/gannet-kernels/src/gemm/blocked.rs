@@ -10,10 +10,11 @@ use crate::Result;
 use crate::buffer::Scratch;
 use crate::simd::Float;
 
-/// The longest run of terms summed in registers: a panel of 512-bit vectors then fills two thirds of the L1 cache.
-const DEPTH: usize = 128;
-/// The largest packed slab of `b`, which is two runs of terms deep (`gemm_1024`); twice as large if `a` has to be
-/// copied again for each.
+/// The terms of a slab, and the longest run of them that is summed in registers.
+const DEPTH: usize = 256;
+/// The largest panel: two thirds of the L1 cache. It halves the depth for 512-bit vectors.
+const PANEL_BYTES: usize = 32 << 10;
+/// The largest packed slab of `b` (`gemm_1024`); twice as large if `a` has to be copied again for each.
 const SLAB_BYTES: usize = 256 << 10;
 /// Rows of `a` that meet each panel in turn; twice as many if `a` is transposed, so that its lines are long
 /// (`train_gpt`).
@@ -73,10 +74,11 @@ impl Walk {
         // Cuts a length into steps, though a little more than `most` costs less than a second, short step.
         let step =
             |len: usize, most: usize, unit| if len <= most + most / 3 { len } else { even_step(len, most, unit) };
-        let depth = step(k, if in_pairs { 2 * DEPTH } else { DEPTH }, 16);
+        let runs = if panel_width::<T>() * size_of::<T>() * DEPTH > PANEL_BYTES { 2 } else { 1 };
+        let depth = step(k, if in_pairs { DEPTH } else { DEPTH / runs }, 16);
         let band = step(m, if a.column_stride == 1 { BAND } else { 2 * BAND }, 24);
         let bytes = if a.column_stride == 1 && a.dtype == T::DTYPE { SLAB_BYTES } else { 2 * SLAB_BYTES };
-        let (slab, room) = (k.min(2 * depth), bytes / size_of::<T>());
+        let (slab, room) = (k.min(runs * depth), bytes / size_of::<T>());
         let width =
             if slab.saturating_mul(n) <= room { n } else { even_step(n, (room / slab).next_multiple_of(64), 64) };
         let axis = |len, step| Axis { len, step };

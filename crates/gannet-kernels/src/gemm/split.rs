@@ -156,9 +156,13 @@ impl<'a> Call<'a> {
             let grid = self.grid::<T>(threads.div_ceil(pieces), method);
             return (0..batch).try_for_each(|item| self.in_pieces(item, pieces, grid, method, bias));
         }
-        // Each block packs its own part of `b`, so there are no more of them than threads.
+        // Each run of rows packs `b` again, so there are no more of them than threads.
         let parts = if batch >= 4 * threads || batch.is_multiple_of(threads) { 1 } else { threads };
-        let grid = self.grid::<T>(parts, method);
+        let mut grid = self.grid::<T>(parts, method);
+        if parts > 1 && self.matrices[0].column_stride == 1 {
+            // Cuts between wide runs of columns cost nothing, and let a fast core relieve a slow one.
+            grid.across *= (worthwhile / threads / 512).min(n / grid.across / 256).clamp(1, 4);
+        }
         let blocks = batch * grid.len();
         let tasks = if threads == 1 { 1 } else { blocks.min(threads * (worthwhile / threads / 8).clamp(1, 4)) };
         pool::try_run(tasks, |task| {

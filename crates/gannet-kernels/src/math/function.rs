@@ -273,7 +273,7 @@ functions! {
     Erfcinv = quantile::erfcinv(x);
     NormCdf = normal::norm_cdf(x);
     LogNormCdf = normal::log_norm_cdf(x);
-    InvNormCdf = quantile::inv_norm_cdf(p);
+    InvNormCdf = quantile::inv_norm_cdf(p), Twice;
     /// `exp(-x^2)`:
     Gaussian = normal::gaussian(x);
     /// `exp(x^2)`, given `tail = erfc(|x|)`:
