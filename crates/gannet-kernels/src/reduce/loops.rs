@@ -57,6 +57,15 @@ macro_rules! with_step {
     }};
 }
 
+/// The most terms that a lane adds in a row, so that narrow vectors round no worse than wide ones.
+const CHAIN: usize = 64;
+
+/// The whole groups of four vectors, and the rest.
+#[inline(always)]
+fn split_groups<V: Vector, S>(values: &[S]) -> (&[S], &[S]) {
+    values.split_at(values.len() - values.len() % (4 * V::LANES))
+}
+
 #[inline(always)]
 fn fold_lanes<V: Vector>(fold: Fold, lanes: V) -> V::Elem {
     match fold {
@@ -77,17 +86,17 @@ simd! {
         let identity = V::constant(step.fold().identity());
         with_step!(step, V, combine, term, centred => for (number, result) in out.iter_mut().enumerate() {
             let centre = if centred { V::splat(centres[number]) } else { identity };
-            let (mut groups, mut lanes) = (input[number * width..][..width].chunks_exact(4 * V::LANES), identity);
-            if width >= 4 * V::LANES {
+            let ((grouped, rest), mut lanes) = (split_groups::<V, T>(&input[number * width..][..width]), identity);
+            for run in grouped.chunks(CHAIN * 4 * V::LANES) {
                 let mut partial = [identity; 4];
-                for group in &mut groups {
+                for group in run.chunks_exact(4 * V::LANES) {
                     for (i, partial) in partial.iter_mut().enumerate() {
                         *partial = combine(*partial, term(V::read(group, i * V::LANES), centre));
                     }
                 }
-                lanes = combine(combine(partial[0], partial[1]), combine(partial[2], partial[3]));
+                lanes = combine(lanes, combine(combine(partial[0], partial[1]), combine(partial[2], partial[3])));
             }
-            for rest in groups.remainder().chunks(V::LANES) {
+            for rest in rest.chunks(V::LANES) {
                 lanes = combine(lanes, V::select(V::first_lanes(rest.len()), term(V::read(rest, 0), centre), identity));
             }
             *result = fold_lanes(step.fold(), lanes);
@@ -107,15 +116,18 @@ simd! {
 
 #[inline(always)]
 fn sum_stored<V: Vector, S: Stored<V::Elem>>(values: &[S]) -> V::Elem {
-    let (mut groups, mut partial) = (values.chunks_exact(4 * V::LANES), [V::constant(0.0); 4]);
-    for group in &mut groups {
-        for (i, partial) in partial.iter_mut().enumerate() {
-            // SAFETY: the group is four vectors long.
-            *partial = *partial + unsafe { S::load::<V>(group.as_ptr().add(i * V::LANES)) };
+    let ((grouped, rest), mut lanes) = (split_groups::<V, S>(values), V::constant(0.0));
+    for run in grouped.chunks(CHAIN * 4 * V::LANES) {
+        let mut partial = [V::constant(0.0); 4];
+        for group in run.chunks_exact(4 * V::LANES) {
+            for (i, partial) in partial.iter_mut().enumerate() {
+                // SAFETY: the group is four vectors long.
+                *partial = *partial + unsafe { S::load::<V>(group.as_ptr().add(i * V::LANES)) };
+            }
         }
+        lanes = lanes + ((partial[0] + partial[1]) + (partial[2] + partial[3]));
     }
-    let mut lanes = (partial[0] + partial[1]) + (partial[2] + partial[3]);
-    for rest in groups.remainder().chunks(V::LANES) {
+    for rest in rest.chunks(V::LANES) {
         // SAFETY: only the elements of `rest` are read.
         lanes = lanes + unsafe { S::load_partial::<V>(rest.as_ptr(), rest.len()) };
     }

@@ -1,6 +1,7 @@
 //! Sums neither stall nor drift, in any op that adds many terms.
 
 use gannet::{AttentionOptions, Dtype, Reduce, Result, Tensor, grad};
+use gannet_kernels::settings::{Isa, with_isa};
 
 /// Checks that every element of `found` is within the share `tolerance` of `expected`.
 #[track_caller]
@@ -13,6 +14,10 @@ fn assert_near(what: &str, found: &Tensor, expected: f64, tolerance: f64) {
 
 #[test]
 fn an_f32_mean_over_ten_million_rows_is_right_on_any_axis() -> Result<()> {
+    Isa::available().into_iter().try_for_each(|isa| with_isa(isa, check_long_means))
+}
+
+fn check_long_means() -> Result<()> {
     const ROWS: usize = 10_000_000;
     let tenths = Tensor::full(&[2 * ROWS], 0.1, Dtype::F32)?;
     for (shape, axis) in [(&[-1, 2][..], 0), (&[2, -1], 1), (&[1, -1, 2], 1)] {
@@ -84,7 +89,7 @@ fn half_precision_sums_do_not_stall() -> Result<()> {
 #[test]
 fn f32_sums_do_not_drift() -> Result<()> {
     // Adding these terms one by one in f32 is off by 3e-3.
-    check_sums(Dtype::F32, 400_000, 3e-5)
+    Isa::available().into_iter().try_for_each(|isa| with_isa(isa, || check_sums(Dtype::F32, 400_000, 3e-5)))
 }
 
 #[test]
