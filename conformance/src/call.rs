@@ -79,7 +79,8 @@ macro_rules! from_attr {
 }
 
 from_attr! {
-    isize, usize, i64, u64, i32, u32 => |value| value.as_number()?.as_i128()?.try_into().ok();
+    isize => |value| i64::from_attr(value).map(|value| value.clamp(isize::MIN as i64, isize::MAX as i64) as isize);
+    usize, i64, u64, i32, u32 => |value| value.as_number()?.as_i128()?.try_into().ok();
     f64 => |value| match value.as_str() {
         Some("nan") => Some(f64::NAN),
         Some("inf") => Some(f64::INFINITY),

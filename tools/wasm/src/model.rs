@@ -17,6 +17,17 @@ impl Mlp {
     }
 }
 
+/// A model for `x[1:]`, which exporters end at the largest 64-bit number.
+fn slice_to_the_end() -> Vec<u8> {
+    let field = |number: u8, content: &[u8]| [&[number << 3 | 2, content.len() as u8], content].concat();
+    let ints = |name: &[u8], value: &[u8]| field(5, &[field(1, name), field(8, value), vec![0xa0, 1, 7]].concat());
+    let (starts, ends) = (ints(b"starts", &[1]), ints(b"ends", b"\xff\xff\xff\xff\xff\xff\xff\xff\x7f"));
+    let node = [field(1, b"x"), field(2, b"y"), field(4, b"Slice"), starts, ends].concat();
+    let floats = |name: &[u8]| [field(1, name), field(2, &field(1, &[8, 1]))].concat();
+    let graph = [field(1, &node), field(11, &floats(b"x")), field(12, &floats(b"y"))].concat();
+    [vec![8, 4], field(7, &graph), field(8, &[16, 9])].concat()
+}
+
 pub fn check() -> crate::Report {
     // More threads than can be had must leave the work to the caller.
     set_threads(4)?;
@@ -41,6 +52,9 @@ pub fn check() -> crate::Report {
     let loaded = Model::from_bytes(&exported, LoadOptions::default())?.call(&[&x])?.remove(0);
     let gap: f32 = loaded.sub(&mlp.forward(&x)?)?.abs()?.flatten()?.amax(0, false)?.item()?;
     assert!(gap < 1e-4, "the loaded model is off by {gap}");
+
+    let sliced = Model::from_bytes(&slice_to_the_end(), LoadOptions::default())?.call(&[&x])?;
+    assert_eq!(sliced[0].shape(), [1023, 4]);
 
     assert!(io::save_npy("x.npy", &x).is_err() && io::load_npy("x.npy").is_err());
     for shape in [&[1 << 29][..], &[1 << 30], &[1 << 16, 1 << 16], &[usize::MAX, 2]] {

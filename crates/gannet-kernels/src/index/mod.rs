@@ -16,8 +16,8 @@ use crate::{ArrayMut, ArrayRef, Error, Result, copy};
 /// `index` within `0..len`, counting from the end if negative.
 #[inline(always)]
 fn position(index: i64, len: usize) -> Result<usize> {
-    let wrapped = (index as usize).wrapping_add(if index < 0 { len } else { 0 });
-    if wrapped < len { Ok(wrapped) } else { Err(Error::Index { index, len }) }
+    let wrapped = (index as u64).wrapping_add(if index < 0 { len as u64 } else { 0 });
+    if wrapped < len as u64 { Ok(wrapped as usize) } else { Err(Error::Index { index, len }) }
 }
 
 /// Makes `out` equal to `initial`, which it may be already.

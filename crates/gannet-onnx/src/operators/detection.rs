@@ -128,7 +128,7 @@ fn non_max_suppression(call: &Call) -> Result<Tensor> {
         boxes.shape(),
         scores.shape()
     );
-    let (most, limit) = (call.read_one_or(2, 0i64)?.max(0) as usize, call.read_one_or(3, 0f32)?);
+    let (most, limit) = (super::nearest(call.read_one_or(2, 0i64)?).max(0) as usize, call.read_one_or(3, 0f32)?);
     let (least_score, is_centred) = (call.read_one_or(4, f32::NEG_INFINITY)?, call.flag("center_point_box", false)?);
     let sides = |&[a, b, c, d]: &[f32; 4]| match is_centred {
         true => [[a - c / 2.0, a + c / 2.0], [b - d / 2.0, b + d / 2.0]],

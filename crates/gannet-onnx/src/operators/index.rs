@@ -4,14 +4,16 @@ use gannet_core::{Dtype, Element, Result, Tensor};
 
 use super::Operator::{Computes, Moves, Plain, Values};
 use super::shape::as_matrix;
-use super::{Table, along, axis_of, expect_rank, length, moved, product, repeated, reshaped, unflattened, widened};
+use super::{
+    Table, along, axis_of, expect_rank, length, moved, nearest, product, repeated, reshaped, unflattened, widened,
+};
 use crate::call::Call;
 use crate::host::{self, number, positions};
 use crate::program::Value;
 
 pub(super) const OPERATORS: Table = &[
     ("Gather", Moves(gather)),
-    ("GatherElements", Moves(|call| call.tensor(0)?.gather(call.int("axis", 0)? as isize, &call.tensor(1)?))),
+    ("GatherElements", Moves(|call| call.tensor(0)?.gather(nearest(call.int("axis", 0)?), &call.tensor(1)?))),
     ("GatherND", Moves(gather_nd)),
     ("Scatter", Moves(scatter_elements)),
     ("ScatterElements", Computes(scatter_elements)),
@@ -35,7 +37,7 @@ fn gather(call: &Call) -> Result<Tensor> {
     let axis = axis_of(call.int("axis", 0)?, x.rank())?;
     match host::known_number(index).filter(|_| !index.dtype().is_float()) {
         Some(position) => {
-            unflattened(&x.select(axis as isize, position as isize)?.unsqueeze(axis as isize)?, axis, index.shape())
+            unflattened(&x.select(axis as isize, nearest(position))?.unsqueeze(axis as isize)?, axis, index.shape())
         }
         None => take_slices(&x, axis, index),
     }
@@ -118,7 +120,7 @@ fn multiply_at<E: Element>(call: &Call, [x, places, factors]: [&Tensor; 3], mult
 }
 
 fn scatter_elements(call: &Call) -> Result<Tensor> {
-    scatter(call, &call.tensor(0)?, call.int("axis", 0)? as isize, &call.tensor(1)?, &call.tensor(2)?)
+    scatter(call, &call.tensor(0)?, nearest(call.int("axis", 0)?), &call.tensor(1)?, &call.tensor(2)?)
 }
 
 fn scatter_nd(call: &Call) -> Result<Tensor> {
@@ -187,7 +189,7 @@ fn compress(call: &Call) -> Result<Tensor> {
 
 fn top_k(call: &Call) -> Result<Vec<Value>> {
     let (x, count) = (call.tensor(0)?, length(if call.opset < 10 { call.int("k", -1)? } else { call.read_one(1)? })?);
-    let axis = call.int("axis", -1)? as isize;
+    let axis = nearest(call.int("axis", -1)?);
     let (values, places) = match call.flag("largest", true)? {
         true => x.topk(axis, count)?,
         false => {

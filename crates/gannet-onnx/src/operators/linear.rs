@@ -4,7 +4,7 @@ use gannet_core::{Dtype, Result, Tensor, ir};
 
 use super::Operator::{Computes, Plain};
 use super::index::take_slices;
-use super::{Table, along, cat, dims, expect_rank, plus, product, repeated, reshaped, widened};
+use super::{Table, along, cat, dims, expect_rank, nearest, plus, product, repeated, reshaped, widened};
 use crate::call::Call;
 use crate::host::{self, number, positions};
 
@@ -56,7 +56,7 @@ fn grouped_product(call: &Call) -> Result<Tensor> {
     let sources = order.floor_div(&number(picks.max(1) as f64, &order)?)?;
     let (mut parts, mut start) = (vec![repeated(0.0, &[0, columns], &x)?], 0);
     for run in host::read::<i64>(&sorted)?.chunk_by(i64::eq) {
-        let group = run[0] as isize;
+        let group = nearest(run[0]);
         require!((0..groups as isize).contains(&group), Index, "group {group} is not one of {groups}");
         let bias = call.optional(3)?.map(|bias| bias.select(0, group)).transpose()?;
         let chosen = take_slices(&x, 0, &sources.narrow(0, start, run.len())?)?;

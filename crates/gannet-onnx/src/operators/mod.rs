@@ -143,6 +143,11 @@ fn signed(values: &[usize]) -> Vec<isize> {
     values.iter().map(|&value| value.try_into().unwrap_or(isize::MAX)).collect()
 }
 
+/// The `isize` nearest to a model's number. On a 32-bit target a cast would turn the usual end of a slice into -1.
+fn nearest(value: i64) -> isize {
+    value.clamp(isize::MIN as i64, isize::MAX as i64) as isize
+}
+
 fn length(len: i64) -> Result<usize> {
     usize::try_from(len).map_err(|_| fault!(Shape, "a length is {len}"))
 }

@@ -5,7 +5,7 @@ use gannet_core::{Dtype, Result, Tensor};
 use super::Operator::{Plain, Several};
 use super::pool::window_sums;
 use super::window::Slide;
-use super::{Table, along, axes_of, axis_of, expect_rank, plus, product, reshaped, signed, widened};
+use super::{Table, along, axes_of, axis_of, expect_rank, nearest, plus, product, reshaped, signed, widened};
 use crate::call::Call;
 use crate::host::number;
 use crate::kind::Kind;
@@ -123,7 +123,7 @@ fn group_norm(call: &Call, groups: Option<usize>) -> Result<Tensor> {
 
 fn lp_norm(call: &Call) -> Result<Tensor> {
     let x = call.tensor(0)?;
-    let norm = x.norm(Some(&[call.int("axis", -1)? as isize]), true, call.count("p", Some(2))? as f64)?;
+    let norm = x.norm(Some(&[nearest(call.int("axis", -1)?)]), true, call.count("p", Some(2))? as f64)?;
     x.div(&norm.mask_fill(&norm.eq(&number(0.0, &norm)?)?, 1.0)?)
 }
 

@@ -5,7 +5,7 @@ use gannet_core::{Dtype, Result, Tensor};
 use super::Operator::{Computes, Plain, Several};
 use super::index::take_slices;
 use super::shape::{as_matrix, padded_with};
-use super::{Table, along, axes_of, axis_of, expect_rank, repeated, reshaped, signed, widened};
+use super::{Table, along, axes_of, axis_of, expect_rank, nearest, repeated, reshaped, signed, widened};
 use crate::call::Call;
 use crate::host::{number, positions};
 use crate::kind::Kind;
@@ -25,7 +25,7 @@ pub(super) const OPERATORS: Table = &[
     ("ArgMin", Plain(|call| position_of(call, Tensor::argmin))),
     ("CumSum", Computes(|call| running(call, Tensor::cumsum, 0.0))),
     ("CumProd", Computes(|call| running(call, Tensor::cumprod, 1.0))),
-    ("LogCumSumExp", Plain(|call| call.tensor(0)?.logcumsumexp(call.int("axis", 0)? as isize))),
+    ("LogCumSumExp", Plain(|call| call.tensor(0)?.logcumsumexp(nearest(call.int("axis", 0)?)))),
     ("Softmax", Plain(|call| over_classes(call, Tensor::softmax))),
     ("LogSoftmax", Plain(|call| over_classes(call, Tensor::log_softmax))),
     ("Hardmax", Plain(|call| over_classes(call, hardmax))),

@@ -4,7 +4,7 @@ use gannet_core::ir::kernels::MAX_RANK;
 use gannet_core::{Result, Tensor, broadcast_shapes};
 
 use super::Operator::{Moves, Plain, Values};
-use super::{IDENTITY, Table, axes_of, axis_of, cat, dims, expect_rank, lengths, product, reshaped, signed};
+use super::{IDENTITY, Table, axes_of, axis_of, cat, dims, expect_rank, lengths, nearest, product, reshaped, signed};
 use crate::call::Call;
 use crate::host;
 use crate::program::{Value, missing};
@@ -54,7 +54,7 @@ fn reshape(call: &Call) -> Result<Tensor> {
     let (x, keeps_zero) = (call.tensor(0)?, call.flag("allowzero", false)?);
     let length = |(axis, len): (usize, i64)| match x.shape().get(axis) {
         Some(&own) if len == 0 && !keeps_zero => own as isize,
-        _ => len as isize,
+        _ => nearest(len),
     };
     x.reshape(&required(call, 1, "shape")?.into_iter().enumerate().map(length).collect::<Vec<_>>())
 }
@@ -135,7 +135,7 @@ fn slice(call: &Call) -> Result<Tensor> {
     for (entry, axis) in axes_of(&axes, x.rank())?.into_iter().enumerate() {
         // Unlike Python, a backward slice that starts before the axis takes its first element.
         let start = starts[entry].max(-(x.shape()[axis] as i64));
-        ranges[axis] = (Some(start as isize), Some(ends[entry] as isize), Some(steps[entry] as isize));
+        ranges[axis] = (Some(nearest(start)), Some(nearest(ends[entry])), Some(nearest(steps[entry])));
     }
     x.slice(&ranges)
 }
@@ -146,11 +146,11 @@ fn padded(x: &Tensor, axis: usize, [before, after]: [i64; 2], mode: &str, fill: 
     let [lost_before, lost_after] = [after, before].map(|other| other.saturating_add(x.shape()[axis] as i64).min(0));
     let [before, after] =
         [(before - lost_after).saturating_add(lost_before), (after - lost_before).saturating_add(lost_after)];
-    let [cut_before, cut_after] = [before, after].map(|width| width.min(0).unsigned_abs() as usize);
+    let [cut_before, cut_after] = [before, after].map(|width| nearest(width).min(0).unsigned_abs());
     let len = x.shape()[axis].checked_sub(cut_before.saturating_add(cut_after));
     let len = len.ok_or_else(|| fault!(Shape, "pads of {before} and {after} cut too much from {:?}", x.shape()))?;
     let x = x.narrow(axis as isize, cut_before, len)?;
-    let [before, after] = [before, after].map(|width| width.max(0) as usize);
+    let [before, after] = [before, after].map(|width| nearest(width).max(0) as usize);
     if before == 0 && after == 0 {
         return Ok(x);
     }
@@ -199,7 +199,7 @@ fn center_crop_pad(call: &Call) -> Result<Tensor> {
 }
 
 fn triangle(call: &Call) -> Result<Tensor> {
-    let (x, diagonal) = (call.tensor(0)?, call.read_one_or(1, 0i64)? as isize);
+    let (x, diagonal) = (call.tensor(0)?, nearest(call.read_one_or(1, 0i64)?));
     expect_rank(&x, 2)?;
     if call.flag("upper", true)? { x.triu(diagonal) } else { x.tril(diagonal) }
 }
