@@ -25,6 +25,18 @@ fn every_half_float_converts_exactly() {
 }
 
 #[test]
+fn halves_round_as_on_the_cpu_at_any_size() {
+    let sizes = [0.0, 1.0, 2.0, 8_388_607.0, 16_777_217.0, 2f64.powi(40), 2f64.powi(52) - 1.0, 1e300];
+    let values = sizes.iter().flat_map(|size| [0.0, 0.25, 0.5, 0.75].map(|part| size + part)).flat_map(|x| [x, -x]);
+    let doubles = Tensor::from_vec([64], values.collect()).unwrap();
+    for x in [doubles.cast(F32).unwrap(), doubles] {
+        for op in [Tensor::round, Tensor::floor, Tensor::ceil, Tensor::trunc] {
+            agree_exactly("rounding", std::slice::from_ref(&x), |x| op(&x[0]));
+        }
+    }
+}
+
+#[test]
 fn long_integers_keep_all_their_bits() {
     let device = device!();
     let edges =

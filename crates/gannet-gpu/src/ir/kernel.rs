@@ -84,7 +84,6 @@ pub enum Unary {
     Not,
     Abs,
     Sqrt,
-    Floor,
     Round,
     Exp2,
     Log2,

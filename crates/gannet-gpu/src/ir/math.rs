@@ -135,8 +135,8 @@ impl<const DOUBLE: bool> Real for Exact<DOUBLE> {
         fn xor(self, other: Self) -> Self = Self::of_bits(self.bits() ^ other.bits());
         fn shift_to_exponent(self) -> Self = Self::of_bits(self.bits() << Self::FRACTION_BITS);
         fn shift_from_exponent(self) -> Self = Self::of_bits(self.bits() >> Self::FRACTION_BITS);
-        fn round(self) -> Self = Self(self.0.round()).or(self.sign_bit());
-        fn floor(self) -> Self = Self(self.0.floor());
+        // Mesa's software device rounds an `f64` wrongly on processors without AVX-512.
+        fn round(self) -> Self = if DOUBLE { self.round_by_adding() } else { Self(self.0.round()).or(self.sign_bit()) };
     }
 
     fn where_set<const N: usize>(mask: Value, f: impl FnOnce() -> [Self; N], otherwise: [Self; N]) -> [Self; N] {

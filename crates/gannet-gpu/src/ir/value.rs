@@ -234,11 +234,6 @@ impl Value {
         self.unary(Unary::Sqrt, self.ty)
     }
 
-    /// A float rounded down.
-    pub fn floor(self) -> Self {
-        self.unary(Unary::Floor, self.ty)
-    }
-
     /// A float rounded to the nearest whole number, halves to even.
     pub fn round(self) -> Self {
         self.unary(Unary::Round, self.ty)

@@ -189,7 +189,6 @@ fn unary(op: Unary, operand: Value, ty: Type) -> String {
         Unary::Not => format!("!{x}"),
         Unary::Abs => call("fabs"),
         Unary::Sqrt => call("sqrt"),
-        Unary::Floor => call("floor"),
         Unary::Round => call("rint"),
         Unary::Exp2 => call("exp2"),
         Unary::Log2 => call("__log2"),

@@ -247,7 +247,6 @@ impl Printer<'_> {
             (Unary::Not, ..) => format!("!{x}"),
             (Unary::Abs, ..) => format!("abs({x})"),
             (Unary::Sqrt, ..) => format!("sqrt({x})"),
-            (Unary::Floor, ..) => format!("floor({x})"),
             (Unary::Round, ..) => format!("round({x})"),
             (Unary::Exp2, ..) => format!("exp2({x})"),
             (Unary::Log2, ..) => format!("log2({x})"),

@@ -138,6 +138,12 @@ pub trait Real:
     /// The nearest whole number, halves to even.
     #[inline(always)]
     fn round(self) -> Self {
+        self.round_by_adding()
+    }
+
+    /// [`Self::round`] without an instruction for it.
+    #[inline(always)]
+    fn round_by_adding(self) -> Self {
         let size = self.abs();
         Self::select(size.lt(Self::constant(Self::WHOLE)), (size + Self::WHOLE - Self::WHOLE).or(self.sign_bit()), self)
     }
