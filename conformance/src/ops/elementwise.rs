@@ -79,6 +79,7 @@ pub(super) fn records() -> Vec<Record> {
         unary(op!(gelu_erf), |x| 0.5 * x * (1.0 + erf(x / 2f64.sqrt()))),
         unary(op!(softplus), softplus),
         unary(op!(log_sigmoid), |x| sigmoid(x).ln()),
+        unary(op!(softsign), |x| x / (1.0 + x.abs())),
         unary(op!(mish), |x| x * softplus(x).tanh()),
         unary(op!(hard_sigmoid), hard_sigmoid).domain(-5.0, 5.0),
         unary(op!(hard_swish), |x| x * hard_sigmoid(x)).domain(-5.0, 5.0),

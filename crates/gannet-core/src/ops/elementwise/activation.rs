@@ -31,6 +31,8 @@ elementwise! {
     Floats fn gelu_erf(x) = x.call(GeluErf);
     /// `log(1 + e^self)`, with no threshold.
     Floats fn softplus(x) = x.call(Softplus);
+    /// `self / (1 + |self|)`.
+    Floats fn softsign(x) = x / (x.abs() + 1.0);
     /// `self * tanh(softplus(self))`.
     Floats fn mish(x) = x * x.call(Softplus).call(Tanh);
     /// `(self + 3) / 6`, limited to `0..=1`.
