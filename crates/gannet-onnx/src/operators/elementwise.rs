@@ -192,7 +192,7 @@ pub(super) fn activate(name: &str, x: &Tensor, alpha: Option<f64>, beta: Option<
         "tanh" => x.tanh(),
         "sigmoid" => x.sigmoid(),
         "softplus" => x.softplus(),
-        "softsign" => x.div(&x.abs()?.add_scalar(1.0)?),
+        "softsign" => x.softsign(),
         "affine" => affine(1.0, 0.0),
         "hardsigmoid" => affine(0.2, 0.5)?.clamp(0.0, 1.0),
         "leakyrelu" => x.leaky_relu(alpha.unwrap_or(0.01)),
