@@ -37,7 +37,7 @@ fn gather(call: &Call) -> Result<Tensor> {
     let axis = axis_of(call.int("axis", 0)?, x.rank())?;
     match host::known_number(index).filter(|_| !index.dtype().is_float()) {
         Some(position) => {
-            unflattened(&x.select(axis as isize, nearest(position))?.unsqueeze(axis as isize)?, axis, index.shape())
+            unflattened(&x.select(axis as isize, position as isize)?.unsqueeze(axis as isize)?, axis, index.shape())
         }
         None => take_slices(&x, axis, index),
     }
