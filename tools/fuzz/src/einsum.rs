@@ -42,7 +42,9 @@ pub fn run(input: &[u8]) -> Result<()> {
     }
     let result = Tensor::einsum(&equation, &refs(&operands))?;
 
-    if dtype == Dtype::F64 && work * operands.len() as f64 <= 4000.0 {
+    // An operand that was cut to eight axes gives its ellipsis fewer than were spelled out.
+    let is_as_spelled = spelled.iter().all(|letters| letters.chars().count() <= 8);
+    if is_as_spelled && dtype == Dtype::F64 && work * operands.len() as f64 <= 4000.0 {
         let output = match right {
             Some(right) => spell_out(right, SPANNED.iter().filter(|letter| letters.contains(letter)).count()),
             None => letters.iter().filter(|&&x| SPANNED.contains(&x) || all.matches(x).count() == 1).collect(),
