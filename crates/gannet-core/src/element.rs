@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use crate::Dtype;
 
-/// A Rust type that tensors can hold: `f32`, `f64`, [`f16`], [`bf16`], `i64`, `i32`, `u8` or `bool`.
+/// A Rust type that tensors can hold: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], `i64`, `i32`, `u8` or `bool`.
 pub trait Element: sealed::Sealed + Copy + PartialOrd + std::fmt::Debug + Send + Sync + 'static {
     /// The matching dtype.
     const DTYPE: Dtype;

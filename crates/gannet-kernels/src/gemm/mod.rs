@@ -2,11 +2,11 @@
 //!
 //! [`matmul`] cuts a batch of products into tasks. Inside a task, other kernels have three single-threaded levels:
 //!
-//! - [`multiply`] computes a whole [`Product`] of any size, strides and float types, and packs what it needs.
-//! - [`pack`] copies, transposes or widens a block of a [`Matrix`] into rows padded to whole vectors.
-//! - [`Strip::run`] multiplies any number of rows of `a`, read in place at any strides, by one panel of `b` of at
-//!   most [`panel_width`] columns. A kernel that makes its own panels, or reuses them, calls this.
-//!   [`Strip::run_with`] also prefetches the blocks pushed on an [`Ahead`], which hides most of the cost of cold data.
+//! - `multiply` computes a whole `Product` of any size, strides and float types, and packs what it needs.
+//! - `pack` copies, transposes or widens a block of a `Matrix` into rows padded to whole vectors.
+//! - `Strip::run` multiplies any number of rows of `a`, read in place at any strides, by one panel of `b` of at
+//!   most `panel_width` columns. A kernel that makes its own panels, or reuses them, calls this.
+//!   `Strip::run_with` also prefetches the blocks pushed on an `Ahead`, which hides most of the cost of cold data.
 //!
 //! The order in which an element's terms are added depends on the shape and strides of the whole product, never on
 //! how rows and columns are dealt to threads.

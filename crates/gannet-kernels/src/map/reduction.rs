@@ -9,7 +9,7 @@ use crate::{ArrayMut, ArrayRef, Layout, Result};
 /// Elements computed and folded at a time. It is fixed, so that the thread count cannot change a result.
 const BLOCK: usize = 4096;
 
-/// The largest `inner` that [`reduce`] takes: a block holds a few rows even then.
+/// The largest `inner` that [`reduce()`] takes: a block holds a few rows even then.
 pub const WIDEST_REDUCED_ROW: usize = 1024;
 
 /// Runs `job`, whose elements form `[outer, len, inner]` with none of them 0, and folds its last output over the
