@@ -47,7 +47,7 @@ namespace {
 
 // Undefined behaviour traps, and each access through a pointer goes to the hooks in memory.cpp.
 const std::string compiler =
-    "g++ -O0 -w -pipe -fPIC -shared -nostdlib -fno-exceptions -fno-asynchronous-unwind-tables -ffp-contract=off "
+    "g++ -w -pipe -fPIC -shared -nostdlib -fno-exceptions -fno-asynchronous-unwind-tables -ffp-contract=off "
     "-fsanitize=kernel-address,bounds,shift-exponent,signed-integer-overflow,integer-divide-by-zero,float-cast-overflow "
     "-fsanitize-undefined-trap-on-error --param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 "
     "--param asan-globals=0";
@@ -125,7 +125,9 @@ void build() {
     if (!ids.empty()) {
         auto draft = library_of("draft-" + std::to_string(getpid()));
         fs::create_directories(draft.parent_path());
-        FILE* input = popen((compiler + " -x c++ - -o '" + draft.string() + "'").c_str(), "w");
+        // Only tiled products run long enough to repay optimising. A higher level could copy a barrier to two places.
+        bool is_tiled = source.find("__shared__", prelude.size()) != source.npos && source.find("fma", prelude.size()) != source.npos;
+        FILE* input = popen((compiler + (is_tiled ? " -Og -march=native" : " -O0") + " -x c++ - -o '" + draft.string() + "'").c_str(), "w");
         REQUIRE(input && std::fputs(source.c_str(), input) >= 0 && pclose(input) == 0);
         std::error_code built_meanwhile;
         for (auto& id : ids) fs::create_hard_link(draft, library_of(id), built_meanwhile);
