@@ -209,9 +209,9 @@ macro_rules! for_spans {
 }
 
 /// Sums along `$rows` rows at once, as `[[T; $rows]; sums]`. `$body` gives the running sums of row `$row` with one more
-/// span in them. `let lanes = rows` loads that span of a quad first.
+/// span in them. `let lanes = …` is what all the rows do together first.
 macro_rules! sums {
-    ($vector:ident, $rows:expr, $width:expr, $(let $lanes:ident = $quad:ident,)? |$span:ident, $row:ident, [$($sum:ident),+]| $body:expr) => {{
+    ($vector:ident, $rows:expr, $width:expr, $(let $lanes:ident = $together:expr,)? |$span:ident, $row:ident, [$($sum:ident),+]| $body:expr) => {{
         use crate::simd::Float;
         const SUMS: usize = [$(stringify!($sum)),+].len();
         let (mut start, width) = (0, $width);
@@ -219,7 +219,7 @@ macro_rules! sums {
         loop {
             let (stop, mut running) = (width.min(start + super::rows::SUM_BLOCK), [[$vector::constant(0.0); SUMS]; $rows]);
             for_spans!($vector, start..stop, |$span| {
-                $(let $lanes = $span.load_quad($quad);)?
+                $(let $lanes = $together;)?
                 for $row in 0..$rows {
                     let [$($sum),+] = running[$row];
                     let grown: [$vector; SUMS] = $body;

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::rows::{GROUP, PerRow, QUAD, Rows, ahead, groups, quads};
+use super::rows::{GROUP, PerRow, QUAD, Rows, Span, ahead, groups, quads};
 use crate::math::{exp, log};
-use crate::simd::Float;
+use crate::simd::{Float, Twice, Vector};
 use crate::{ArrayMut, ArrayRef, pool};
 
 /// The softmax of each run of `width` elements, or its logarithm. `out` may be `x`.
@@ -62,24 +62,45 @@ simd! {
             let ahead = ahead::<T>(&group, x.width);
             for quad in quads(&group) {
                 let (source, target, largest) = (quad.rows(x), quad.rows(out.unwrap_or(x)), quad.splat::<V>(&largest));
-                let [totals] = sums!(V, QUAD, x.width, let lanes = source, |span, i, [sum]| {
+                let [totals] = sums!(V, QUAD, x.width, let terms = terms(span, source, quad.len, largest, floor), |span, i, [sum]| {
                     if i > 0 && i >= quad.len {
                         break;
                     }
                     span.prefetch(source[i].wrapping_add(ahead));
-                    let shifted = span.select(lanes[i] - largest[i], least);
-                    let term = exp(V::select(shifted.lt(V::constant(floor)), least, shifted));
                     if out.is_some() {
                         span.prefetch(target[i].wrapping_add(ahead));
-                        span.store(target[i], term);
+                        span.store(target[i], terms[i]);
                     }
-                    [sum + term]
+                    [sum + terms[i]]
                 });
                 quad.set(&mut sums, totals);
             }
         }
         (largest, sums)
     }
+}
+
+/// `exp(x - largest)` for a span of a quad that has `count` rows, or 0 where the exponent is below `floor`. The rows go
+/// through it in step, as one alone would wait on its own latency.
+///
+/// # Safety
+/// The span lies in the rows.
+#[inline(always)]
+unsafe fn terms<V: Vector>(
+    span: Span<V>,
+    rows: [*mut V::Elem; QUAD],
+    count: usize,
+    largest: [V; QUAD],
+    floor: f64,
+) -> [V; QUAD] {
+    // SAFETY: the caller's promise.
+    let mut exponents = unsafe { span.load_quad(rows) };
+    for (exponent, largest) in exponents.iter_mut().zip(largest) {
+        // Lanes past the end are thrown away, and a zero there keeps `exp` on its quick path.
+        let shifted = span.select(*exponent - largest, V::constant(0.0));
+        *exponent = V::select(shifted.lt(V::constant(floor)), V::constant(f64::NEG_INFINITY), shifted);
+    }
+    if count == 1 { [exp(exponents[0]); QUAD] } else { exp(Twice::join(exponents)).parts() }
 }
 
 simd! {

@@ -206,9 +206,9 @@ impl Pieces {
         Self { len, inner, piece, count: len.div_ceil(piece) }
     }
 
-    /// Whether each block is a whole contiguous row.
+    /// Whether the blocks are contiguous rows of one length.
     fn are_rows(self) -> bool {
-        self.inner == 1 && self.count == 1
+        self.inner == 1 && (self.count == 1 || self.len.is_multiple_of(self.piece))
     }
 
     /// How many blocks give this many results.
@@ -254,7 +254,9 @@ fn fold_pieces<T: Foldable>(
             return Ok(());
         }
         let stage = &mut input.stage(PIECE.max(len.min(piece) * inner.min(COLUMNS)))?;
-        if pieces.are_rows() && centres.rows.is_contiguous() {
+        // Pieces share a centre, so only those of a plain fold can pass for rows.
+        if pieces.are_rows() && centres.rows.is_contiguous() && (pieces.count == 1 || centres.values.is_empty()) {
+            let len = len.min(piece);
             let batch = if stage.is_some() { (STAGED_ROWS / len).max(1) } else { blocks.len() };
             for first in blocks.clone().step_by(batch) {
                 // SAFETY: the tasks' ranges are disjoint parts of `out`.

@@ -9,6 +9,18 @@ use super::{Mask, Real, Vector};
 #[repr(C)]
 pub(crate) struct Twice<V>(V, V);
 
+impl<V> Twice<Twice<V>> {
+    #[inline(always)]
+    pub fn join([a, b, c, d]: [V; 4]) -> Self {
+        Twice(Twice(a, b), Twice(c, d))
+    }
+
+    #[inline(always)]
+    pub fn parts(self) -> [V; 4] {
+        [self.0.0, self.0.1, self.1.0, self.1.1]
+    }
+}
+
 /// Defines methods that apply the same method to each half.
 macro_rules! halves {
     ($($name:ident($($arg:ident),*) -> $result:ty;)*) => {$(
