@@ -188,7 +188,7 @@ mod memory {
             let state = (&model, &optimizer);
             squeeze("accumulate", &state, || optimizer.accumulate(loss(&x)?).map(drop))?;
             squeeze("step", &state, || optimizer.step(loss(&x)?).map(drop))?;
-            let step = compile(|batch| Ok(vec![optimizer.step(loss(&batch[0])?)?]));
+            let step = compile(|batch| Ok(vec![optimizer.step(loss(batch[0])?)?]));
             squeeze("compiled step", &state, || step.call(&[&x]).map(drop))?;
             assert_eq!(optimizer.steps()?.item::<i64>()?, 2);
             let lbfgs = Lbfgs::options().iterations(1).history(1).line_search(false).build(&model)?;

@@ -84,8 +84,8 @@ const SCOPES: &[(&str, Scope)] = &[
     ("with_default_device", |f, x| with_default_device(Device::Cpu, || f(x))),
     ("mixed_precision", |f, x| mixed_precision(Dtype::BF16, || f(x))),
     ("profile", |f, x| profile(|| f(x)).0),
-    ("compile", |f, x| Ok(compile(|x| Ok(vec![f(&x[0])?])).call(&[x])?.remove(0))),
-    ("vmap", |f, x| Ok(vmap(|x| Ok(vec![f(&x[0])?]), &[x], &[Some(0)])?.remove(0))),
+    ("compile", |f, x| Ok(compile(|x| Ok(vec![f(x[0])?])).call(&[x])?.remove(0))),
+    ("vmap", |f, x| Ok(vmap(|x| Ok(vec![f(x[0])?]), &[x], &[Some(0)])?.remove(0))),
     ("checkpoint", |f, x| Ok(checkpoint(move |x| Ok(vec![f(x[0])?]), &[x])?.remove(0))),
     ("vjp", |f, x| Ok(vjp(|x| Ok(vec![f(x[0])?]), &[x], &[x])?.0.remove(0))),
     ("jvp", |f, x| Ok(jvp(|x| Ok(vec![f(x[0])?]), &[x], &[x])?.0.remove(0))),
@@ -93,7 +93,7 @@ const SCOPES: &[(&str, Scope)] = &[
     ("Graph::call", |f, x| {
         let mut graph = Graph::new();
         let input = graph.typed_input(x.shape().into(), x.dtype());
-        let output = graph.call("body", &[input], move |x| f(&x[0]))?;
+        let output = graph.call("body", &[input], move |x| f(x[0]))?;
         graph.set_output_node(output)?;
         Ok(Executor::default().execute(&graph, vec![(input, x.clone())])?[&output].clone())
     }),
