@@ -54,13 +54,18 @@ fn read_file(place: Place) -> Result<Archive> {
     if matches!(file, [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\n', ..]) {
         return safetensors::read_file(place);
     }
-    Err(place.malformed(format_args!("this is not a safetensors, NumPy or PyTorch file: {}", resemblance(file))))
+    Err(place.malformed(format_args!("this is not a safetensors, NumPy or PyTorch file: {}", mismatch(file))))
 }
 
-/// What a file that is not of the wanted format seems to be.
-pub(crate) fn resemblance(file: &[u8]) -> &'static str {
+/// Why a file that is not of the wanted format is not.
+pub(crate) fn mismatch(file: &[u8]) -> &'static str {
+    resemblance(file).unwrap_or("it does not start with a header")
+}
+
+/// What a file that is not of the wanted format seems to be, if its start shows that.
+pub fn resemblance(file: &[u8]) -> Option<&'static str> {
     let start = &file[..file.len().min(256)];
-    match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start() {
+    Some(match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start() {
         [b'P', b'K', 3, 4, ..] => "it is a zip archive, such as PyTorch and NumPy write, which `load` reads",
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy array, which `load` reads",
         [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
@@ -70,6 +75,6 @@ pub(crate) fn resemblance(file: &[u8]) -> &'static str {
         [b'<', ..] => "it looks like a web page, as from a failed download",
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "it is UTF-16 text, as when PowerShell redirects a download",
         text if text.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) => "it is text",
-        _ => "it does not start with a header",
-    }
+        _ => return None,
+    })
 }

@@ -26,6 +26,8 @@ use gannet_nn::nn::Module;
 
 pub use checkpoint::Checkpoint;
 pub use detect::load;
+#[doc(hidden)]
+pub use detect::resemblance;
 pub use numpy::{load_npy, save_npy, save_npz, save_npz_compressed};
 pub use safetensors::{load_safetensors, save_safetensors, save_safetensors_sharded};
 

@@ -8,7 +8,7 @@ use gannet_core::{Dtype, ErrorKind, Result, Tensor};
 
 use super::MAGIC;
 use crate::Archive;
-use crate::detect::resemblance;
+use crate::detect::mismatch;
 use crate::encoding::Encoding;
 use crate::file::{Bytes, Place};
 use crate::zip::Zip;
@@ -21,7 +21,7 @@ const MAX_HEADER_BYTES: usize = 1 << 16;
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Tensor> {
     let place = Place { op: "load_npy", path: path.as_ref() };
     let bytes = place.map()?;
-    require!(place, bytes.starts_with(MAGIC), "this is not a .npy file: {}", resemblance(&bytes));
+    require!(place, bytes.starts_with(MAGIC), "this is not a .npy file: {}", mismatch(&bytes));
     read_array(place, &bytes, 0..bytes.len())
 }
 

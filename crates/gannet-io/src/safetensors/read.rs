@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA};
 use crate::Archive;
-use crate::detect::resemblance;
+use crate::detect::mismatch;
 use crate::encoding::Encoding;
 use crate::file::Place;
 
@@ -75,7 +75,7 @@ pub(crate) fn read_file(place: Place) -> Result<Archive> {
     let Some((&length, rest)) =
         file.split_first_chunk::<8>().filter(|(_, rest)| rest.trim_ascii_start().starts_with(b"{"))
     else {
-        let cause = resemblance(file);
+        let cause = mismatch(file);
         return Err(place.malformed(format_args!("this is not a safetensors file: {cause}")));
     };
     let length = usize::try_from(u64::from_le_bytes(length)).unwrap_or(usize::MAX);

@@ -68,13 +68,14 @@ impl Source<'_> {
                 copy.into()
             }
         };
-        M::decode(bytes).map_err(|error| {
+        M::decode(bytes.clone()).map_err(|error| {
             // The text starts with the whole path of fields, which can be a hundred long.
             let text = error.to_string();
             let cause = text.rsplit(": ").find(|part| part.contains(' ')).unwrap_or(&text);
-            let fault = match cause.contains("recursion") {
-                true => fault!(Format, "its messages are nested more than 100 deep"),
-                false => fault!(Format, "this is not {what}, or it is damaged or cut short ({cause})"),
+            let fault = match gannet_io::resemblance(&bytes) {
+                _ if cause.contains("recursion") => fault!(Format, "its messages are nested more than 100 deep"),
+                Some(other) => fault!(Format, "this is not {what}: {other}"),
+                None => fault!(Format, "this is not {what}, or it is damaged or cut short ({cause})"),
             };
             self.blame(op, &fault)
         })
