@@ -24,13 +24,16 @@ Range allowed[512];
 size_t allowed_count;
 const std::string* running;
 
-void check_access(CUdeviceptr address, size_t bytes) {
+[[gnu::cold, gnu::noinline]] void refuse_access(const char* what) { misuse(*running, what); }
+
+// Inlined, so that each hook divides by a constant.
+[[gnu::always_inline]] inline void check_access(CUdeviceptr address, size_t bytes) {
     if (address - arena >= arena_bytes) return;
-    if (address % bytes) misuse(*running, "a misaligned access");
+    if (address % bytes) return refuse_access("a misaligned access");
     for (Range* range = allowed; range < allowed + allowed_count; range++) {
         if (range->start <= address && address + bytes <= range->end) return;
     }
-    misuse(*running, "an access outside its buffers");
+    refuse_access("an access outside its buffers");
 }
 
 bool is_page_locked(const void* start, size_t bytes) {
