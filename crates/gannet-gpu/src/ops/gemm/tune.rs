@@ -17,8 +17,10 @@ use crate::{AdapterKind, Gpu, Result, Script};
 
 /// The multiplications below which a launch takes longer than the kernel, whatever its tile.
 const WORTH_TUNING: usize = 1 << 24;
-/// About how many multiplications one timing has, so that it outlasts the wait for the device.
-const TIMED_WORK: usize = 1 << 32;
+/// About how long one timing is, so that it outlasts the wait for the device.
+const TIMING: Duration = Duration::from_millis(5);
+/// A run as long as this is timed only once, so that a slow device is not kept tuning.
+const LONG_RUN: Duration = Duration::from_millis(100);
 /// How much of the file is read. A longer one is started afresh.
 const MOST_FILE_BYTES: u64 = 1 << 20;
 
@@ -101,10 +103,12 @@ impl Class {
             time(&script, 1)?;
             timed.push((Duration::MAX, tile, script));
         }
+        let one_run = time(&timed[0].2, 1)?;
+        let runs = (TIMING.div_duration_f32(one_run) as usize).clamp(1, 16);
         // In rounds, so that a clock that is still rising favours no candidate.
-        for _ in 0..3 {
+        for _ in 0..if one_run < LONG_RUN { 3 } else { 1 } {
             for (best, _, script) in &mut timed {
-                *best = time(script, (TIMED_WORK / self.work()).clamp(1, 16))?.min(*best);
+                *best = time(script, runs)?.min(*best);
             }
         }
         Ok(timed.iter().min_by_key(|entry| entry.0).expect("the first tile is always a candidate").1)
