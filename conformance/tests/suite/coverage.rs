@@ -44,7 +44,7 @@ fn scan(folder: &Path, methods: &mut BTreeSet<String>) {
 #[test]
 fn every_op_method_has_a_record() {
     let mut methods = BTreeSet::new();
-    scan(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/gannet-core/src"), &mut methods);
+    scan(&crate::in_repository("crates/gannet-core/src"), &mut methods);
     assert!(["silu", "cat", "split", "matmul"].iter().all(|&known| methods.contains(known)), "{methods:?}");
     let is_recorded = |method: &str| ops::all().iter().any(|op| op.name == method || op.covers.contains(&method));
     let missing = methods.iter().filter(|method| !is_recorded(method) && !is_exempt(method));

@@ -1,7 +1,6 @@
 //! Exported files: names, state, external data, refusals, and the stored format.
 
 use std::fs;
-use std::path::Path;
 
 use conformance::evaluate::refs;
 use gannet::graph::{Executor, Graph};
@@ -204,7 +203,7 @@ fn own_operators(inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
 #[test]
 fn a_file_of_version_1_loads_and_means_the_same() -> Check {
     let inputs = [Tensor::from_slice(&[3], &[0.3, 0.55, 0.8])?, Tensor::from_slice(&[2], &[7i64, 1])?];
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/version-1.onnx");
+    let path = crate::in_repository("conformance/tests/suite/version-1.onnx");
     same(&Model::load(path)?.call(&refs(&inputs))?, &own_operators(&refs(&inputs))?, 1e-12)?;
     let today = reloaded(&Export::function(own_operators, &refs(&inputs)))?;
     same(&today.call(&refs(&inputs))?, &own_operators(&refs(&inputs))?, 1e-12)

@@ -10,7 +10,8 @@ use gannet::io::{Archive, load};
 use gannet::{Dtype, Result, Tensor};
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/data").join(name)
+    // By way of the repository's root, as `tools/fuzz` builds this suite too.
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../crates/gannet-io/tests/formats/data").join(name)
 }
 
 /// Loads a file of this content, whose name says nothing of its format.
