@@ -54,7 +54,8 @@ fn start() {
 fuzz_target!(init: start(), |input: &[u8]| findings::watch(input, TARGET.run));
 
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
-    let mutated = if TARGET.name == "onnx" && seed % 4 > 0 { onnx::mutated(&data[..size], seed) } else { None };
+    let mutated =
+        if TARGET.name == "onnx" && !seed.is_multiple_of(4) { onnx::mutated(&data[..size], seed) } else { None };
     match mutated.filter(|model| model.len() <= max_size) {
         Some(model) => {
             data[..model.len()].copy_from_slice(&model);

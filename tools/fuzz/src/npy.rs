@@ -12,10 +12,10 @@ pub fn run(input: &[u8]) -> Result<()> {
         1 => load_and_use(&without_checksums(rest)),
         2 => load_and_use(&zip(&[("a.npy", rest)])),
         // A header alone, with as many bytes after it as small shapes take.
-        _ => [0, 1, 2, 4, 8, 16, 32, 64].into_iter().fold(Ok(()), |_, len| {
+        _ => Result::from_iter([0, 1, 2, 4, 8, 16, 32, 64].map(|len| {
             let start = [&b"\x93NUMPY\x02\x00"[..], &(rest.len() as u32).to_le_bytes(), rest].concat();
             load_and_use(&[start, Vec::from_iter((0..len).map(|byte| byte * 3))].concat())
-        }),
+        })),
     }
 }
 
