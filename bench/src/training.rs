@@ -15,10 +15,10 @@ pub const WORKLOADS: &[Entry] = &[
 ];
 
 /// An AdamW step with PyTorch's defaults, which skip a parameter that the loss does not reach.
-fn training<M: Module + Send + Sync + 'static>(
+pub fn training<M: Module + Send + Sync + 'static>(
     model: M,
     inputs: Vec<Tensor>,
-    loss: fn(&M, &[&Tensor]) -> Result<Tensor>,
+    loss: impl Fn(&M, &[&Tensor]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Workload> {
     let optimizer = AdamW::options(1e-4).decay(0.01).allow_unused(true).build(&model)?;
     Ok(Workload::Function(Box::new(move |inputs| Ok(vec![optimizer.step(loss(&model, inputs)?)?])), inputs))

@@ -68,7 +68,8 @@ fn lbfgs_lowers_the_loss() -> Result<()> {
 
 #[test]
 fn a_checkpoint_moves_between_devices() -> Result<()> {
-    let (device, folder) = (device!(Ok(())), std::path::Path::new(env!("CARGO_TARGET_TMPDIR")));
+    let device = device!(Ok(()));
+    let folder = tempfile::tempdir().unwrap();
     let trained = |device, steps| {
         let model = model(device)?;
         let optimizer = AdamW::new(&model, 1e-3)?;
@@ -78,7 +79,7 @@ fn a_checkpoint_moves_between_devices() -> Result<()> {
         Ok::<_, Error>((model, optimizer))
     };
     for (from, to) in [(device, Device::Cpu), (Device::Cpu, device)] {
-        let (path, saved, restored) = (folder.join("moved.safetensors"), trained(from, 2)?, trained(to, 0)?);
+        let (path, saved, restored) = (folder.path().join("moved.safetensors"), trained(from, 2)?, trained(to, 0)?);
         Checkpoint::save(&path, &saved, &[])?;
         Checkpoint::open(&path)?.restore(&restored)?;
         assert_same_state(to, &restored, &saved);
