@@ -245,8 +245,7 @@ impl Tensor {
     /// and adds `bias` of `[outputs]`. As in PyTorch, the filter is not flipped and the batch axis may be left out.
     ///
     /// The result's channels lie next to each other in memory, as the next convolution or pooling reads them.
-    /// Large 3 by 3 convolutions of stride 1 use Winograd's method, whose rounding errors are relative to the largest
-    /// neighbouring output and which is not exact on whole numbers.
+    /// Each output depends on its own window alone, and small whole numbers stay exact.
     #[track_caller]
     pub fn conv2d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions) -> Result<Self> {
         self.convolved("conv2d", ConvRole::Forward, weight, bias, options)

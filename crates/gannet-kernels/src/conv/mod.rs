@@ -10,7 +10,7 @@
 //! | One channel in and out per group | `depthwise`: vectors along the channels |
 //! | Other groups narrower than a vector | `merged`: wider groups with block-diagonal weights, then as below |
 //! | Few channels out, stride 1 or transposed | `narrow`: one product for all taps, then sums |
-//! | 3 by 3, stride 1, enough channels and pixels | `winograd`: 36 products per 4 by 4 outputs, not 144 |
+//! | 3 by 3, stride 1, enough channels and pixels | `winograd`: 16 products per 2 by 2 outputs, not 36 |
 //! | Any other | `direct`: the product's register tile, on patches that are gathered in cache |
 //!
 //! Otherwise the transpose is one convolution of stride 1 for each remainder of a position by the stride.

@@ -129,3 +129,54 @@ fn a_compiled_network_has_the_eager_values_and_masks_gradients_at_the_pooled_siz
     );
     Ok(())
 }
+
+#[test]
+fn an_output_of_a_convolution_depends_on_its_own_window_alone() -> Result<()> {
+    let same = ConvOptions::default().padding([1, 1]);
+    let (mut x, w) = (randn_f32(&[2, 64, 24, 24], 0)?, randn_f32(&[64, 64, 3, 3], 1)?);
+    let both = |x: &Tensor| Tensor::cat(&[&x.conv2d(&w, None, same)?, &x.conv_transpose2d(&w, None, same)?], 0);
+    let clean = values(&both(&x)?);
+    for (row, column, value) in [(8, 8, 1e10f32), (9, 10, 3.0), (0, 23, -1e30), (15, 5, f32::INFINITY)] {
+        let old = x.get::<f32>(&[0, 5, row, column])?;
+        x.set(&[0, 5, row, column], value)?;
+        for (at, (found, clean)) in values(&both(&x)?).into_iter().zip(&clean).enumerate() {
+            let reads_it = (at as isize / 24 % 24 - row).abs() <= 1 && (at as isize % 24 - column).abs() <= 1;
+            assert!(reads_it || found == *clean, "{value} at {row}, {column} reached output {at}");
+        }
+        x.set(&[0, 5, row, column], old)?;
+    }
+    Ok(())
+}
+
+/// A 3 by 3 convolution's result, and its gradients under `weighting`.
+fn convolved(x: &Tensor, w: &Tensor, weighting: &Tensor, dtype: Dtype) -> Result<Vec<Tensor>> {
+    let (x, w) = (x.cast(dtype)?.with_requires_grad(), w.cast(dtype)?.with_requires_grad());
+    let y = x.conv2d(&w, None, ConvOptions::default().padding([1, 1]))?;
+    let mut results = grad(&y.mul(&weighting.cast(dtype)?)?.sum(None, false)?, &[&x, &w])?;
+    results.push(y);
+    results.iter().map(|result| result.cast(Dtype::F64)).collect()
+}
+
+#[test]
+fn a_convolution_of_small_integers_is_exact_and_so_are_its_gradients() -> Result<()> {
+    let generator = gannet::Generator::new(0);
+    let draw = |shape: &[usize]| generator.integers(shape, -8, 9);
+    let (x, w, weighting) = (draw(&[2, 64, 23, 24])?, draw(&[48, 64, 3, 3])?, draw(&[2, 48, 23, 24])?);
+    let wide = convolved(&x, &w, &weighting, Dtype::F64)?;
+    for (found, wanted) in convolved(&x, &w, &weighting, Dtype::F32)?.iter().zip(wide) {
+        assert!(found.to_vec_f64()? == wanted.round()?.to_vec_f64()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_huge_pixel_spoils_no_gradient_of_a_tap_that_never_reads_it() -> Result<()> {
+    let (mut x, w, weighting) =
+        (randn_f32(&[2, 64, 24, 24], 0)?, ones(&[64, 64, 3, 3]), randn_f32(&[2, 64, 24, 24], 1)?);
+    let first_taps = |x: &Tensor| convolved(x, &w, &weighting, Dtype::F32)?[1].narrow(3, 0, 1)?.flatten();
+    let clean = first_taps(&x)?;
+    // The first column of taps reads the padding on the left in place of the last column of pixels.
+    x.set(&[0, 0, 8, 23], 1e10f32)?;
+    assert!(first_taps(&x)?.sub(&clean)?.abs()?.amax(0, false)?.item::<f64>()? < 1e-3);
+    Ok(())
+}

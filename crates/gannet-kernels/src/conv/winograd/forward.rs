@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::transform::{collect_outputs, spread_filters, spread_inputs};
-use super::{PLANES, Planes, tile_count, tile_grid};
+use super::{PLANES, Planes, TILE, tile_count, tile_grid};
 use crate::Result;
 use crate::buffer::Scratch;
 use crate::conv::Epilogue;
@@ -20,6 +20,10 @@ use crate::simd::Float;
 const FEW_TILES: usize = 64;
 /// The size up to which changed filters stay in the L2 cache beside a block of tiles.
 const CACHED_FILTER_BYTES: usize = 640 << 10;
+/// The tiles in a block beside filters that stay there, and beside those that do not. The example `conv_layers` chose
+/// them.
+const SHORT_BLOCK: usize = 48;
+const LONG_BLOCK: usize = 96;
 
 /// How one group of a problem is cut. The order of each sum depends only on `depth`.
 struct Plan<'a, T> {
@@ -52,7 +56,7 @@ pub(in crate::conv) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue:
     }
     let depth = even_step(inputs, 128, 16);
     let mut filters = Scratch::<T>::new(panels * inputs.div_ceil(depth) * Planes::<T>::len(depth, width.min(outputs)))?;
-    let block = if size_of_val(&filters[..]) <= CACHED_FILTER_BYTES { 24 } else { 48 };
+    let block = if size_of_val(&filters[..]) <= CACHED_FILTER_BYTES { SHORT_BLOCK } else { LONG_BLOCK };
     for group in 0..groups {
         let plan = Plan { problem, group, depth, block, filters: Some(Shared::new(filters.as_mut_ptr())) };
         // `depth` is all the inputs or a multiple of 16, so each run of 16 lies in one piece.
@@ -146,14 +150,14 @@ impl<T: Float> Plan<'_, T> {
                         let (size, mut ahead) =
                             ([block.len(), columns.len().next_multiple_of(lanes), terms.len()], Ahead::new());
                         for plane in 0..PLANES {
-                            if self.filters.is_none() && plane % 4 == 0 && next_column < all_columns.end {
+                            if self.filters.is_none() && plane < 9 && next_column < all_columns.end {
                                 let rows = self.depth.min(inputs - next_term);
                                 ahead.push(
-                                    self.tap(plane / 4, next_term, next_column),
+                                    self.tap(plane, next_term, next_column),
                                     rows,
                                     width.min(all_columns.end - next_column),
                                 );
-                            } else if self.block > 24 && self.filters.is_some() {
+                            } else if self.block > SHORT_BLOCK && self.filters.is_some() {
                                 ahead = Ahead::new();
                                 ahead.push(
                                     Matrix::new(filters.at(plane + 1, 0).cast_const(), filters.row_stride as isize, 1),
@@ -190,9 +194,9 @@ impl<T: Float> Plan<'_, T> {
     fn for_pixels(&self, tiles: Range<usize>, f: &dyn Fn(Range<usize>)) {
         let ([height, width], mut open) = (self.problem.axes.map(|axis| axis.output), 0..0);
         for line in lines(tile_grid(self.problem), tiles) {
-            for y in 4 * line.y..height.min(4 * line.y + 4) {
+            for y in TILE * line.y..height.min(TILE * (line.y + 1)) {
                 let row = (line.image * height + y) * width;
-                let (start, end) = (row + 4 * line.xs.start, row + width.min(4 * line.xs.end));
+                let (start, end) = (row + TILE * line.xs.start, row + width.min(TILE * line.xs.end));
                 if start != open.end && !open.is_empty() {
                     f(open.clone());
                 }

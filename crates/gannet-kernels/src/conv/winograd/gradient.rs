@@ -17,11 +17,11 @@ const INPUTS: usize = 64;
 /// The most outputs of a task.
 const OUTPUTS: usize = 64;
 /// The tiles summed in registers.
-const BLOCK: usize = 32;
+const BLOCK: usize = 64;
 /// The tiles beside whose products it costs little to change one more set of sums back to filters.
-const SHORTEST_SLICE: usize = 192;
+const SHORTEST_SLICE: usize = 768;
 
-/// Returns whether the results are finite; if not, they are to be computed in another way.
+/// Returns whether the results can be trusted; if not, they are to be computed in another way.
 ///
 /// # Safety
 /// As for [`crate::conv::correlate`], and the problem [suits](super::suits) this method.
@@ -33,7 +33,7 @@ pub(in crate::conv) unsafe fn correlate<T: Float>(
     let Problem { inputs, outputs, groups, .. } = *problem;
     let (height, breadth) = (even_step(inputs, INPUTS, 16), even_step(outputs, OUTPUTS, 16));
     let (down, across, channels) = (inputs.div_ceil(height), outputs.div_ceil(breadth), groups * outputs);
-    let (tiles, blocks, is_finite) = (tile_count(problem), groups * down * across, AtomicBool::new(true));
+    let (tiles, blocks, is_trusted) = (tile_count(problem), groups * down * across, AtomicBool::new(true));
     let shortest = if blocks == 1 { SHORTEST_SLICE.min(tiles / 2).max(BLOCK) } else { SHORTEST_SLICE };
     partials::sum(tiles, shortest, blocks, weights, bias, |tiles, block, weights, bias| {
         let (group, input, column) = (block / across / down, block / across % down * height, block % across * breadth);
@@ -70,9 +70,9 @@ pub(in crate::conv) unsafe fn correlate<T: Float>(
                 plane_stride: inputs * channels,
                 row_stride: channels,
             };
-            is_finite.fetch_and(collect_filters(sums, rows, columns, taps), Ordering::Relaxed);
+            is_trusted.fetch_and(collect_filters(sums, rows, columns, taps), Ordering::Relaxed);
         }
         Ok(())
     })?;
-    Ok(is_finite.into_inner())
+    Ok(is_trusted.into_inner())
 }

@@ -1,8 +1,11 @@
-//! Winograd's F(4x4, 3x3). The target is cut into tiles of 4 by 4 pixels; inputs and weights are each changed into
-//! 36 planes; and the planes are multiplied as matrices, a cache-sized block of tiles at a time.
+//! Winograd's F(2x2, 3x3). The target is cut into tiles of 2 by 2 pixels; inputs and weights are each changed into
+//! 16 planes; and the planes are multiplied as matrices, a cache-sized block of tiles at a time.
 //!
-//! The changes of basis mix a tile's pixels, so one infinity or NaN would spoil outputs that never read it. Results
-//! that are not finite are therefore computed again from the definition.
+//! With tiles of this size an output is computed from its own window alone, and the only factor is a half, so small
+//! integers stay exact. Larger tiles need fewer products, but have neither property.
+//!
+//! Within a window an infinity can turn into NaN, so results that are not finite are computed again from the
+//! definition.
 
 mod forward;
 mod gradient;
@@ -15,15 +18,18 @@ use super::problem::Problem;
 use crate::gemm::{Strip, lanes};
 use crate::simd::Float;
 
-const PLANES: usize = 36;
+/// The side of a tile, and of the square of pixels that it reads.
+const TILE: usize = 2;
+const SIDE: usize = TILE + 2;
+const PLANES: usize = SIDE * SIDE;
 
 /// Roughly the cycles that changing one vector's basis takes, with its traffic to the L2 cache.
-const CHANGE_COST: f64 = 170.0;
+const CHANGE_COST: f64 = 50.0;
 
 /// The tiles down and across an image.
 #[inline(always)]
 fn tile_grid<T>(problem: &Problem<T>) -> [usize; 2] {
-    [problem.axes[0].output.div_ceil(4), problem.axes[1].output.div_ceil(4)]
+    [problem.axes[0].output.div_ceil(TILE), problem.axes[1].output.div_ceil(TILE)]
 }
 
 fn tile_count<T>(problem: &Problem<T>) -> usize {
@@ -40,7 +46,7 @@ pub(super) fn suits<T: Float>(problem: &Problem<T>) -> bool {
         [problem.inputs, problem.outputs].map(|len| len.div_ceil(lanes::<T>()) as f64);
     let (tiles, filters) = (tile_count(problem) as f64, problem.inputs as f64 * output_vectors);
     let changes = tiles * (input_vectors + output_vectors) + filters;
-    CHANGE_COST * changes + 18.0 * tiles * filters < 4.5 * problem.pixels() as f64 * filters
+    CHANGE_COST * changes + 8.0 * tiles * filters < 4.5 * problem.pixels() as f64 * filters
 }
 
 /// Matrices of one size. Strides count elements.
@@ -67,7 +73,7 @@ impl<T: Float> Planes<T> {
         if padded.is_multiple_of(256) { padded + 16 } else { padded }
     }
 
-    /// 36 planes with rows of whole vectors at `room`, which moves past them.
+    /// Planes with rows of whole vectors at `room`, which moves past them.
     fn carve(room: &mut *mut T, rows: usize, columns: usize) -> Self {
         let first = std::mem::replace(room, room.wrapping_add(Self::len(rows, columns)));
         Self { first, plane_stride: Self::plane_stride(rows, columns), row_stride: Self::row_stride(columns) }

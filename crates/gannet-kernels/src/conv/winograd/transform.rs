@@ -1,23 +1,16 @@
-//! The changes of basis. Polynomials are evaluated at 0, ±`A`, ±`B` and infinity.
+//! The changes of basis. Polynomials are evaluated at 0, ±1 and infinity.
 #![allow(clippy::needless_range_loop)]
 
 use std::ops::Range;
 
-use super::{Planes, tile_grid};
+use super::{Planes, SIDE, TILE, tile_grid};
 use crate::conv::problem::Problem;
 use crate::image::{Images, lines, load_some, store_some, vectors};
 use crate::simd::{Float, Mask, Vector};
 
-// These points keep the coefficients nearer to 1 than the usual 1 and 2 do, which is kinder to f32.
-const A: f64 = 0.625;
-const B: f64 = 1.5;
-const AA: f64 = A * A;
-const BB: f64 = B * B;
-
-/// One over the product of each finite point's distances from the others.
-const SCALE_0: f64 = 1.0 / (AA * BB);
-const SCALE_A: f64 = 1.0 / (2.0 * AA * (AA - BB));
-const SCALE_B: f64 = 1.0 / (2.0 * BB * (BB - AA));
+/// How much smaller than another tap's largest gradient that of a tap may be. The rounding errors of each reach the
+/// others, so this bounds their share at about 2⁻¹⁷ in `f32`.
+const MOST_TAP_RATIO: f64 = 64.0;
 
 /// `x * factor + addend`.
 #[inline(always)]
@@ -26,49 +19,33 @@ fn fma<V: Vector>(x: V, factor: f64, addend: V) -> V {
 }
 
 #[inline(always)]
-fn of_input<V: Vector>(d: [V; 6]) -> [V; 6] {
-    let (even_a, odd_a) = (fma(d[2], -BB, d[4]), fma(d[1], -BB, d[3]));
-    let (even_b, odd_b) = (fma(d[2], -AA, d[4]), fma(d[1], -AA, d[3]));
-    let (first, last) = (fma(d[0], AA * BB, fma(d[2], -AA - BB, d[4])), fma(d[1], AA * BB, fma(d[3], -AA - BB, d[5])));
-    [first, fma(odd_a, A, even_a), fma(odd_a, -A, even_a), fma(odd_b, B, even_b), fma(odd_b, -B, even_b), last]
+fn of_input<V: Vector>(d: [V; 4]) -> [V; 4] {
+    [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
 }
 
 #[inline(always)]
-fn of_filter<V: Vector>(w: [V; 3]) -> [V; 6] {
-    let (even_a, odd_a) = (fma(w[2], AA * SCALE_A, w[0] * SCALE_A), A * SCALE_A);
-    let (even_b, odd_b) = (fma(w[2], BB * SCALE_B, w[0] * SCALE_B), B * SCALE_B);
-    let (at_a, at_b) = (fma(w[1], odd_a, even_a), fma(w[1], odd_b, even_b));
-    [w[0] * SCALE_0, at_a, fma(w[1], -odd_a, even_a), at_b, fma(w[1], -odd_b, even_b), w[2]]
+fn of_filter<V: Vector>(w: [V; 3]) -> [V; 4] {
+    let even = (w[0] + w[2]) * 0.5;
+    [w[0], fma(w[1], 0.5, even), fma(w[1], -0.5, even), w[2]]
 }
 
 /// The transpose of [`of_filter`].
 #[inline(always)]
-fn to_filter<V: Vector>(m: [V; 6]) -> [V; 3] {
-    let (sum_a, sum_b) = (m[1] + m[2], m[3] + m[4]);
-    [
-        fma(sum_a, SCALE_A, fma(sum_b, SCALE_B, m[0] * SCALE_0)),
-        fma(m[1] - m[2], A * SCALE_A, (m[3] - m[4]) * (B * SCALE_B)),
-        fma(sum_a, AA * SCALE_A, fma(sum_b, BB * SCALE_B, m[5])),
-    ]
+fn to_filter<V: Vector>(m: [V; 4]) -> [V; 3] {
+    let sum = m[1] + m[2];
+    [fma(sum, 0.5, m[0]), (m[1] - m[2]) * 0.5, fma(sum, 0.5, m[3])]
 }
 
+/// The first result has no part of the last pixel in it, nor the second of the first pixel.
 #[inline(always)]
-fn to_output<V: Vector>(m: [V; 6]) -> [V; 4] {
-    let (sum_a, sum_b, gap_a, gap_b) = (m[1] + m[2], m[3] + m[4], m[1] - m[2], m[3] - m[4]);
-    [
-        m[0] + sum_a + sum_b,
-        fma(gap_a, A, gap_b * B),
-        fma(sum_a, AA, sum_b * BB),
-        fma(gap_a, A * AA, fma(gap_b, B * BB, m[5])),
-    ]
+fn to_output<V: Vector>(m: [V; 4]) -> [V; 2] {
+    [m[0] + (m[1] + m[2]), (m[1] - m[2]) + m[3]]
 }
 
 /// The transpose of [`to_output`].
 #[inline(always)]
-fn of_output<V: Vector>(y: [V; 4]) -> [V; 6] {
-    let (even_a, odd_a) = (fma(y[2], AA, y[0]), fma(y[3], AA, y[1]));
-    let (even_b, odd_b) = (fma(y[2], BB, y[0]), fma(y[3], BB, y[1]));
-    [y[0], fma(odd_a, A, even_a), fma(odd_a, -A, even_a), fma(odd_b, B, even_b), fma(odd_b, -B, even_b), y[3]]
+fn of_output<V: Vector>(y: [V; 2]) -> [V; 4] {
+    [y[0], y[0] + y[1], y[0] - y[1], y[1]]
 }
 
 /// Applies `$change`, from `$from` vectors to `$to`, down the columns and then along the rows of a square. `$load` is
@@ -121,14 +98,14 @@ simd! {
         let ([down, across], source) = (problem.axes, problem.source);
         for line in lines(tile_grid(problem), tiles) {
             for (index, x) in line.xs.enumerate() {
-                let corner = [down.position(4 * line.y, 0), across.position(4 * x, 0)];
-                let pixels = square::<T, 6>(&source, [down.input, across.input], line.image, corner, channels.start, zeros);
+                let corner = [down.position(TILE * line.y, 0), across.position(TILE * x, 0)];
+                let pixels = square::<T, SIDE>(&source, [down.input, across.input], line.image, corner, channels.start, zeros);
                 for (at, left) in vectors::<V>(channels.len()) {
                     let to = planes.at(0, line.before + index).wrapping_add(at);
                     // SAFETY: the caller's promise.
                     unsafe {
-                        both_ways!(of_input, [0 1 2 3 4 5] => [0 1 2 3 4 5], |i, j| load_some::<V>(pixels[i][j].add(at), left),
-                            |value| value.store(to.add((6 * i + j) * planes.plane_stride)))
+                        both_ways!(of_input, [0 1 2 3] => [0 1 2 3], |i, j| load_some::<V>(pixels[i][j].add(at), left),
+                            |value| value.store(to.add((SIDE * i + j) * planes.plane_stride)))
                     }
                 }
             }
@@ -145,20 +122,20 @@ simd! {
         let (size, target) = (problem.axes.map(|axis| axis.output), problem.target);
         for line in lines(tile_grid(problem), tiles) {
             for (index, x) in line.xs.enumerate() {
-                let pixels = square::<T, 4>(&target, size, line.image, [4 * line.y as isize, 4 * x as isize], channels.start, zeros);
+                let pixels = square::<T, TILE>(&target, size, line.image, [(TILE * line.y) as isize, (TILE * x) as isize], channels.start, zeros);
                 for (at, left) in vectors::<V>(channels.len()) {
-                    let (to, mut sums) = (planes.at(0, line.before + index).wrapping_add(at), [V::constant(0.0); 4]);
+                    let (to, mut sums) = (planes.at(0, line.before + index).wrapping_add(at), [V::constant(0.0); TILE]);
                     // SAFETY: the caller's promise.
                     unsafe {
-                        both_ways!(of_output, [0 1 2 3] => [0 1 2 3 4 5],
+                        both_ways!(of_output, [0 1] => [0 1 2 3],
                             |i, j| {
                                 let value = load_some::<V>(pixels[i][j].add(at), left);
                                 sums[j] = if i == 0 { value } else { sums[j] + value };
                                 value
                             },
-                            |value| value.store(to.add((6 * i + j) * planes.plane_stride)));
+                            |value| value.store(to.add((SIDE * i + j) * planes.plane_stride)));
                         if !totals.is_null() {
-                            let sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+                            let sum = sums[0] + sums[1];
                             store_some(sum + load_some::<V>(totals.add(at), left), totals.add(at), left);
                         }
                     }
@@ -179,8 +156,8 @@ simd! {
                 let (from, to) = (row as isize * stride + at as isize, planes.at(0, row).wrapping_add(at));
                 // SAFETY: the caller's promise.
                 unsafe {
-                    both_ways!(of_filter, [0 1 2] => [0 1 2 3 4 5], |i, j| load_some::<V>(taps[3 * i + j].offset(from), left),
-                        |value| value.store(to.add((6 * i + j) * planes.plane_stride)))
+                    both_ways!(of_filter, [0 1 2] => [0 1 2 3], |i, j| load_some::<V>(taps[3 * i + j].offset(from), left),
+                        |value| value.store(to.add((SIDE * i + j) * planes.plane_stride)))
                 }
             }
         }
@@ -188,27 +165,34 @@ simd! {
 }
 
 simd! {
-    /// The transpose of [`spread_filters`]: `taps` has a plane per tap. It returns whether all results are finite.
+    /// The transpose of [`spread_filters`]: `taps` has a plane per tap. It returns whether the results can be
+    /// trusted: they are finite, and no tap is so large that its rounding errors would show in another.
     ///
     /// # Safety
     /// The planes are readable in rows of whole vectors, and the taps are writable.
     pub(super) unsafe fn collect_filters<T, V>(planes: Planes<T>, rows: usize, columns: usize, taps: Planes<T>) -> bool {
-        let mut poison = V::constant(0.0);
+        let (mut poison, mut largest) = (V::constant(0.0), [V::constant(0.0); 9]);
         for row in 0..rows {
             for (at, left) in vectors::<V>(columns) {
                 let (from, to, mut sum) = (planes.at(0, row).wrapping_add(at), taps.at(0, row).wrapping_add(at), V::constant(0.0));
                 // SAFETY: the caller's promise.
                 unsafe {
-                    both_ways!(to_filter, [0 1 2 3 4 5] => [0 1 2], |i, j| V::load(from.add((6 * i + j) * planes.plane_stride)),
+                    both_ways!(to_filter, [0 1 2 3] => [0 1 2], |i, j| V::load(from.add((SIDE * i + j) * planes.plane_stride)),
                         |value| {
                             sum = sum + value;
+                            largest[3 * i + j] = largest[3 * i + j].max(value.abs());
                             store_some(value, to.add((3 * i + j) * taps.plane_stride), left)
                         })
                 }
                 poison = fma(sum, 0.0, poison);
             }
         }
-        !poison.is_nan().any()
+        let (mut least, mut most) = (f64::INFINITY, 0f64);
+        for tap in largest {
+            let size = tap.largest().to_f64();
+            (least, most) = (least.min(size), most.max(size));
+        }
+        !poison.is_nan().any() && most <= least * MOST_TAP_RATIO
     }
 }
 
@@ -223,18 +207,15 @@ simd! {
         let mut poison = V::constant(0.0);
         for line in lines(tile_grid(problem), tiles) {
             for (index, x) in line.xs.enumerate() {
-                let pixels = square::<T, 4>(&target, size, line.image, [4 * line.y as isize, 4 * x as isize], channels.start, spare);
+                let pixels = square::<T, TILE>(&target, size, line.image, [(TILE * line.y) as isize, (TILE * x) as isize], channels.start, spare);
                 for (at, left) in vectors::<V>(channels.len()) {
                     let from = planes.at(0, line.before + index).wrapping_add(at);
                     // SAFETY: the caller's promise.
                     unsafe {
                         let bias = if bias.is_null() { V::constant(0.0) } else { load_some(bias.add(at), left) };
-                        both_ways!(to_output, [0 1 2 3 4 5] => [0 1 2 3], |i, j| V::load(from.add((6 * i + j) * planes.plane_stride)),
+                        both_ways!(to_output, [0 1 2 3] => [0 1], |i, j| V::load(from.add((SIDE * i + j) * planes.plane_stride)),
                             |value| {
-                                // Every product reaches one of the corners.
-                                if matches!((i, j), (0 | 3, 0 | 3)) {
-                                    poison = fma(value, 0.0, poison);
-                                }
+                                poison = fma(value, 0.0, poison);
                                 store_some(value + bias, pixels[i][j].add(at), left)
                             })
                     }
