@@ -90,7 +90,8 @@ fn main() -> ExitCode {
         return ExitCode::from(if has("--help") || has("-h") { 0 } else { 2 });
     }
     let options = Options { quick: has("--quick"), profile: has("--profile") };
-    let workloads = [kernels::WORKLOADS, training::WORKLOADS, llama::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS].concat();
+    let workloads =
+        [kernels::WORKLOADS, training::WORKLOADS, llama::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS].concat();
     for name in names.iter().filter(|&name| workloads.iter().all(|entry| entry.0 != name)) {
         eprintln!("gannet-bench: skipping {name}, which it does not have");
     }

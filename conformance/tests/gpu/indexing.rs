@@ -115,3 +115,25 @@ fn a_failed_update_leaves_its_variable_alone() -> gannet::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn narrow_types_are_reduced_as_they_are() {
+    for (dtype, shape) in [(U8, [3, 9000]), (Bool, [3, 9000]), (I32, [700, 5]), (BF16, [3, 9000]), (BF16, [700, 5])] {
+        let inputs = [random(&shape, dtype, 1)];
+        agree_exactly("argmax", &inputs, |x| x[0].argmax(1, false));
+        agree_exactly("amin", &inputs, |x| x[0].amin(1, false));
+        agree("sum", &inputs, |x| x[0].sum(Some(&[1]), false));
+        agree("cumsum", &inputs, |x| x[0].cumsum(1));
+        agree("prod", &inputs, |x| x[0].narrow(1, 0, 4)?.prod(Some(&[1]), false));
+        agree("cumprod", &inputs, |x| x[0].narrow(1, 0, 4)?.cumprod(1));
+    }
+}
+
+#[test]
+fn only_structural_zeros_hide_an_infinite_slope() {
+    let inputs = [Tensor::from_slice(&[4], &[0f32, 1.0, 0.0, 4.0]).unwrap().with_requires_grad()];
+    agree("a branch", &inputs, |x| x[0].gt(&x[0].zeros_like()?)?.where_cond(&x[0].sqrt()?, &x[0]));
+    agree("a slice", &inputs, |x| x[0].sqrt()?.slice(gannet::s![1..;2]));
+    agree("a kink", &inputs, |x| x[0].abs()?.sqrt());
+    agree("none of these", &inputs, |x| x[0].sqrt()?.square());
+}

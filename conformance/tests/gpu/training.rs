@@ -57,6 +57,32 @@ fn every_optimiser_follows_the_cpu() -> Result<()> {
 }
 
 #[test]
+fn huge_tiny_broken_and_missing_gradients_are_treated_as_on_the_cpu() -> Result<()> {
+    let device = device!(Ok(()));
+    for (dtype, clip) in [(Dtype::F32, f64::MAX), (Dtype::BF16, f64::MAX), (Dtype::F32, 1.0)] {
+        let run = |device| {
+            let start = |seed| random(&[9001], dtype, seed).to(device).map(Var::new);
+            let model = [start(0)?, start(1)?];
+            let options = AdamW::options(1e-3).accumulating(true).allow_unused(true);
+            let optimizer = if clip < f64::MAX { options.clip(clip) } else { options }.build(&model)?;
+            let loss = |var: &Var, slopes: &Tensor| var.get().mul(slopes)?.sum(None, false);
+            let step = compile(|x| Ok(vec![optimizer.step(loss(&model[0], x[0])?)?]));
+            for (index, size) in [1.0, 1e30, 1e22, f64::NAN, 1.0, f64::INFINITY, 1.0, 1.0].into_iter().enumerate() {
+                let slopes = random(&[9001], dtype, index as u64).mul_scalar(size)?.to(device)?;
+                if index % 3 == 0 {
+                    optimizer.accumulate(loss(&model[1], &slopes)?)?;
+                }
+                step.call(&[&slopes])?;
+            }
+            assert_eq!([optimizer.steps()?.item::<i64>()?, optimizer.skipped_steps()?.item()?], [6, 2]);
+            Ok::<_, Error>((model, optimizer))
+        };
+        assert_same_state(device, &run(device)?, &run(Device::Cpu)?);
+    }
+    Ok(())
+}
+
+#[test]
 fn lbfgs_lowers_the_loss() -> Result<()> {
     let device = device!(Ok(()));
     let (model, x) = (model(device)?, random(&[5, 3], Dtype::F32, 0).to(device)?);

@@ -43,16 +43,22 @@ fn nan_is_never_swallowed() {
 }
 
 #[test]
-fn an_output_that_is_not_used_makes_no_nan() {
+fn an_elementwise_output_that_is_not_chosen_makes_no_nan() {
     for_small(|point| {
-        for value in [0.0, 1.0] {
+        for value in [0.0, 1.0, -7.0, f64::INFINITY, f64::NAN].into_iter().filter(|_| point.record.is_elementwise) {
             let fill = |point: Point, index| point.with_arg(index, |arg| arg.values.fill(Number::Float(value)));
             let point = point.generic().into_iter().fold(point.clone(), fill);
-            let outputs = point.outputs()?;
-            let Some(cotangent) = point.cotangent(&outputs).filter(|_| !has_nan(&outputs)) else { continue };
-            let zeros = Tensor::zeros(&cotangent.shape, cotangent.dtype)?;
-            if has_nan(&point.trial(&point.packed()?).gradients(&point.varied(), &zeros)?.1) {
-                return Err(format!("a zero cotangent gives NaN where all inputs are {value}").into());
+            let args: Vec<_> = point.packed()?.iter().map(|arg| arg.as_ref().map(Tensor::with_requires_grad)).collect();
+            let output = point.trial(&args).call(&args)?.remove(0);
+            if !output.requires_grad() {
+                continue;
+            }
+            let hidden = output.mask_fill(&Tensor::scalar(true)?, 1.0)?.sum(None, false)?;
+            let tracked: Vec<_> = args.iter().flatten().filter(|arg| arg.requires_grad()).collect();
+            for gradient in gannet::grad(&hidden, &tracked)? {
+                if gradient.any(None, false)?.item::<bool>()? {
+                    return Err(format!("a gradient is not zero where all inputs are {value}").into());
+                }
             }
         }
         Ok(())

@@ -180,7 +180,12 @@ impl Point {
         }
         found.iter().zip(oracle).enumerate().try_for_each(|(index, (found, oracle))| {
             let is_asked_for = stage == "output" && self.sample.attrs.contains_key("dtype");
-            let dtype = if oracle.dtype == Dtype::F64 && !is_asked_for { self.dtype } else { oracle.dtype };
+            let is_total = matches!(self.record.name, "sum" | "prod" | "cumsum" | "cumprod");
+            let dtype = match self.dtype {
+                _ if oracle.dtype != Dtype::F64 || is_asked_for => oracle.dtype,
+                Dtype::U8 | Dtype::Bool if is_total => Dtype::I64,
+                own => own,
+            };
             // Beyond 2^53 a float says nothing of an integer's low bits.
             let is_known = |value: &Number| dtype.is_float() || value.float().abs() < 9e15;
             let expected = oracle.values.iter().enumerate().filter(|(_, value)| is_known(value));

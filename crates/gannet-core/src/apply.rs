@@ -193,7 +193,13 @@ pub fn kernel_error(op: &'static str, operands: &[&Spec], error: kernels::Error)
     match error {
         kernels::Error::OutOfMemory(bytes) => error!(OutOfMemory, op, "{shapes}: {bytes} bytes could not be allocated"),
         kernels::Error::Index { index, len } => {
-            error!(Index, op, "{shapes}: index {index} is out of range for an axis of length {len}")
+            // Data sets made for PyTorch mark the labels to leave out with this number.
+            let hint =
+                if index == -100 { "; to skip such labels, give cross_entropy_with ignore_index(-100)" } else { "" };
+            error!(Index, op, "{shapes}: index {index} is out of range for an axis of length {len}{hint}")
+        }
+        kernels::Error::Full { capacity } => {
+            error!(Domain, op, "the cache is full at its capacity of {capacity} tokens; clear it or make a larger one")
         }
         kernels::Error::Domain(cause) => error!(Domain, op, "{shapes}: {cause}"),
     }

@@ -49,9 +49,20 @@ pub(crate) fn broadcast(op: &'static str, a: &[usize], b: &[usize]) -> Result<Di
             fits,
             Shape,
             op,
-            "{a:?} and {b:?} do not broadcast: lengths {len} and {other} differ, and neither is 1"
+            "{a:?} and {b:?} do not broadcast: lengths {len} and {other} differ, and neither is 1{}",
+            transpose_hint(a, b)
         );
         *len = if other == 1 { *len } else { other };
     }
     Ok(shape)
+}
+
+/// The end of a message about two shapes that should agree, if they would with the last two axes of one swapped.
+pub fn transpose_hint(a: &[usize], b: &[usize]) -> &'static str {
+    match (a, b) {
+        ([.., rows, columns], [.., c, r]) if rows != columns && (rows, columns) == (r, c) => {
+            "; one is the other's transpose, so did you mean to call transpose?"
+        }
+        _ => "",
+    }
 }

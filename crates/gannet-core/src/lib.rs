@@ -57,6 +57,7 @@ pub mod ir {
     pub use crate::apply::{
         apply, apply_composite, apply_in_place, apply_multi, apply_shared, kernel_error, output_specs,
     };
+    pub use crate::axis::transpose_hint;
     pub use crate::journal::is_journaling;
     pub use crate::nan_check::checks_nan;
     pub use crate::op::{Op, Outputs, Runs, Slot, Spec, Specs};
@@ -66,7 +67,7 @@ pub mod ir {
     };
     pub use crate::trace::{Tracer, current as current_tracer, guard, is_tracing, needs_values, with_tracer};
     pub use crate::var::{
-        inspect_var, is_sole_handle, is_trainable, modify_vars, next_var_id, stored_untracked, stored_value,
+        inspect_var, is_sole_handle, is_trainable, leaf_of, modify_vars, next_var_id, stored_untracked, stored_value,
         update_vars, var_id,
     };
     #[cfg(feature = "any-gpu")]

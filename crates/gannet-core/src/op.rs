@@ -8,7 +8,7 @@ use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, MAX_RANK};
 use smallvec::{SmallVec, smallvec};
 
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::{Device, Dtype, Result, Tensor};
 
 /// All that is known of a tensor without its values.
@@ -167,6 +167,11 @@ pub trait Op: SameOp + Any + Debug + Send + Sync {
     /// Whether [`Self::backward`] reads the value in `slot`, when the inputs marked in `tracked` need gradients.
     fn saves(&self, slot: Slot, _tracked: &[bool]) -> bool {
         matches!(slot, Slot::Input(_))
+    }
+
+    /// What [`Self::backward`] does with the masks that keep structural zeros apart from infinite slopes.
+    fn masking(&self) -> Masking {
+        Masking::Ends
     }
 
     /// The inputs' gradients, written in tensor ops so that they can be differentiated and traced in turn.

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::apply::apply_in_place;
-use crate::autograd::no_grad;
+use crate::autograd::{Edge, no_grad};
+use crate::axis::transpose_hint;
 use crate::op::Op;
 use crate::storage::expect_values;
 use crate::{Result, Tensor, journal, trace};
@@ -19,7 +20,8 @@ pub struct Var(Arc<Slot>);
 
 struct Slot {
     id: u64,
-    /// Empty only while locked. A trainable value becomes a leaf when it is first read.
+    /// Empty only while locked. A trainable value becomes a leaf when it is first read, and stays that leaf until it
+    /// is replaced, even while the slot is frozen.
     value: Mutex<Option<Tensor>>,
     trainable: AtomicBool,
 }
@@ -61,7 +63,14 @@ impl Var {
         check_storable("Var::set", value)?;
         modify_vars("Var::set", &[self], |state| {
             let (old, new) = (&state[0], value);
-            ensure!(old.shape() == new.shape(), Shape, "Var::set", "it holds {:?}, not {:?}", old.shape(), new.shape());
+            let (held, given) = (old.shape(), new.shape());
+            ensure!(
+                held == given,
+                Shape,
+                "Var::set",
+                "it holds {held:?}, not {given:?}{}",
+                transpose_hint(held, given)
+            );
             ensure!(
                 old.dtype() == new.dtype(),
                 Dtype,
@@ -93,10 +102,7 @@ impl Var {
 
     /// Starts or stops tracking. Backward passes skip all work that only frozen slots would need.
     pub fn set_trainable(&self, trainable: bool) {
-        let mut value = self.lock();
-        if self.0.trainable.swap(trainable, Ordering::Relaxed) != trainable {
-            *value = value.take().map(Tensor::into_untracked);
-        }
+        self.0.trainable.store(trainable, Ordering::Relaxed);
     }
 
     #[inline]
@@ -154,10 +160,19 @@ pub fn is_sole_handle(var: &Var) -> bool {
 pub fn stored_value(var: &Var) -> Tensor {
     let mut slot = var.lock();
     let value = slot.as_mut().expect(FILLED);
-    if !value.requires_grad() && var.0.trainable.load(Ordering::Relaxed) {
-        *value = value.with_requires_grad();
+    if !is_trainable(var) {
+        return value.detach();
+    }
+    if !value.requires_grad() {
+        *value = leaf_of(var, value);
     }
     value.clone()
+}
+
+/// An untracked `value` as a new leaf, which is known to be a value of `var`.
+#[inline]
+pub fn leaf_of(var: &Var, value: &Tensor) -> Tensor {
+    value.tracked_as(Some(var_id(var)))
 }
 
 /// [`stored_value`] without tracking.
@@ -185,7 +200,8 @@ pub fn update_vars(op: impl Op, vars: &[&Var], others: &[&Tensor]) -> Result<()>
 }
 
 /// Lets `modify` change the untracked values of distinct `vars` as one step that no other thread sees half done.
-/// It must not touch these slots in any other way. What it leaves in the slice is stored even if it fails.
+/// It must not touch these slots in any other way. What it leaves in the slice is stored even if it fails; a value that
+/// it leaves alone stays the leaf that it was.
 pub fn modify_vars<R>(op: &'static str, vars: &[&Var], modify: impl FnOnce(&mut [Tensor]) -> Result<R>) -> Result<R> {
     // Every thread locks in the same order, so none can wait for another in a circle.
     let mut order: Vec<usize> = (0..vars.len()).collect();
@@ -207,8 +223,15 @@ pub fn modify_vars<R>(op: &'static str, vars: &[&Var], modify: impl FnOnce(&mut 
     }
     let mut locks: Vec<_> = order.iter().map(|&index| (index, vars[index].lock())).collect();
     locks.sort_unstable_by_key(|&(index, _)| index);
-    let state = locks.iter_mut().map(|(_, slot)| slot.take().expect(FILLED).into_untracked()).collect();
-    let mut taken = Taken { locks, state };
+    let mut taken = Taken { state: Vec::with_capacity(locks.len()), locks, leaves: Vec::new() };
+    for (index, slot) in &mut taken.locks {
+        let value = slot.take().expect(FILLED);
+        // Any other leaf is let go, as it would keep the value from being updated in place.
+        if value.edge.as_ref().is_some_and(Edge::is_in_use) {
+            taken.leaves.push((*index, value.clone()));
+        }
+        taken.state.push(value.into_untracked());
+    }
     no_grad(|| modify(&mut taken.state))
 }
 
@@ -216,12 +239,20 @@ pub fn modify_vars<R>(op: &'static str, vars: &[&Var], modify: impl FnOnce(&mut 
 struct Taken<'a> {
     locks: Vec<(usize, MutexGuard<'a, Option<Tensor>>)>,
     state: Vec<Tensor>,
+    /// The old values that are leaves in use, by their places in `state`.
+    leaves: Vec<(usize, Tensor)>,
 }
 
 impl Drop for Taken<'_> {
     fn drop(&mut self) {
+        self.state.iter_mut().for_each(|value| value.edge = None);
+        for (index, leaf) in self.leaves.drain(..) {
+            if Arc::ptr_eq(&leaf.value, &self.state[index].value) {
+                self.state[index] = leaf;
+            }
+        }
         for ((_, slot), value) in self.locks.iter_mut().zip(self.state.drain(..)) {
-            **slot = Some(value.into_untracked());
+            **slot = Some(value);
         }
     }
 }

@@ -54,20 +54,27 @@ impl DataParallel {
 
     /// Steps by the gradient of the mean of all ranks' `loss`, and returns that mean untracked.
     ///
-    /// If the optimiser allows unused parameters, a rank that does not use one gives it a gradient of zeros.
+    /// If the optimiser allows unused parameters, a rank that does not use one gives it a gradient of zeros, and one
+    /// that no rank uses stays still. A gradient that is not finite on any rank skips the step on all.
     #[track_caller]
     pub fn step(&self, loss: Tensor) -> Result<Tensor> {
         let stages = Stages(&self.optimizer);
         let value = loss.detach();
-        // The loss travels as the gradient of one more parameter.
-        let members = stages.parameters().map(|(name, var)| Member::of(name, &var.get(), var.is_trainable()));
-        let members: Vec<_> = members.chain([Member::of("the loss", &value, true)]).collect();
+        // The loss travels as the gradient of one more parameter. So do the flags of those in use, which come first
+        // because they are known last.
+        let flag_bytes = stages.allows_unused().then(|| stages.parameters().len() * Dtype::F32.size_of());
+        let mut members = vec![Member { name: "the parameters in use", dtype: Dtype::F32, bytes: flag_bytes }];
+        members.extend(stages.parameters().map(|(name, var)| Member::of(name, &var.get(), var.is_trainable())));
+        members.push(Member::of("the loss", &value, true));
         let (mut exchange, last) = (Exchange::new(&self.world, &members), members.len() - 1);
         exchange.arrived[last] = Some(value);
-        stages.totals(loss, &mut |index, gradient| exchange.offer(index, gradient))?;
+        if let Some(used) = stages.totals(loss, &mut |index, gradient| exchange.offer(1 + index, gradient))? {
+            exchange.offer(0, used.cast(Dtype::F32)?)?;
+        }
         let mut means = exchange.finish()?;
         let loss = means.pop().flatten().expect("the loss is in a bucket");
-        stages.update(means).map(|()| loss)
+        let used = means.remove(0).map(|share| share.cast(Dtype::Bool)).transpose()?;
+        stages.update(means, used).map(|()| loss)
     }
 }
 

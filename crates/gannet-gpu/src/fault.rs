@@ -29,7 +29,7 @@ const REMEMBERED: usize = 4096;
 pub(crate) enum Complaint {
     /// An index is out of range for an axis of this length.
     Index(usize),
-    Domain(&'static str),
+    Fixed(kernels::Error),
 }
 
 #[derive(Debug, Clone)]
@@ -79,7 +79,7 @@ impl Checks {
             let index = (u64::from(word(HIGH)) << 32 | u64::from(word(LOW))).cast_signed();
             let cause = match check.complaint {
                 Complaint::Index(len) => kernels::Error::Index { index, len },
-                Complaint::Domain(cause) => kernels::Error::Domain(cause),
+                Complaint::Fixed(cause) => cause,
             };
             Error::Fault { op: check.op, shapes: check.shapes.clone(), cause }
         })

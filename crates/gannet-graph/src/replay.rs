@@ -77,7 +77,8 @@ fn compute(node: &Node, operands: &[Tensor], kernels: Option<&Kernels>) -> Resul
         Body::Registered => built_in(kind, &inputs).map(|result| vec![result]),
         Body::Op { op, .. } => apply(op, &inputs),
         Body::Function(function) => function(operands),
-        Body::Gradients => grad_tracked(inputs[0], &inputs[1..]),
+        // A loss that depends on none of the nodes is a constant, not a mistake.
+        Body::Gradients => grad_tracked(&inputs[0].with_requires_grad(), &inputs[1..]),
         Body::Input(_) | Body::Port(_) => Ok(Vec::new()),
     };
     results.map_err(at_node)

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use gannet_core::autograd::{self, Backward, Grads, Origin, is_recording, origin};
+use gannet_core::autograd::{self, Backward, Grads, Masking, Origin, is_recording, origin};
 use gannet_core::ir::{self, Op};
 use gannet_core::{Result, Tensor, Var, ensure};
 
@@ -176,6 +176,10 @@ impl Op for Call {
         let (trace, inputs) = (&self.0.trace, inputs.iter().copied().cloned().collect::<Vec<_>>());
         let values = replay::evaluate(&trace.graph, &inputs, None);
         Some(values.map(|values| trace.results.iter().map(|result| values[result.0.index].clone()).collect()))
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Handles { needs_mask: true }
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {

@@ -106,7 +106,7 @@ struct Recorder {
 pub(crate) fn try_trace(arguments: &[Argument], vars: Vars, function: &Function) -> (Trace, Result<()>) {
     let mut trace = Trace { id: new_stamp(), ..Trace::default() };
     trace.graph.traced = true;
-    let symbols: Vec<_> = arguments.iter().map(|argument| trace.add_input("input", argument).1).collect();
+    let symbols: Vec<_> = arguments.iter().map(|argument| trace.add_input(None, argument).1).collect();
     let recorder =
         Recorder { trace: RefCell::new(trace), vars, first_own_var: ir::next_var_id(), outer: ir::current_tracer() };
     let recorder = Rc::new(recorder);
@@ -151,7 +151,9 @@ impl Trace {
         ir::symbolic(Symbol { trace: self.id, value: id.index }, spec)
     }
 
-    fn add_input(&mut self, name: &'static str, &Argument { spec, tracked }: &Argument) -> (NodeId, Tensor) {
+    /// A new input for an argument, or for the value of `var`.
+    fn add_input(&mut self, var: Option<&Var>, &Argument { spec, tracked }: &Argument) -> (NodeId, Tensor) {
+        let name = if var.is_some() { "var" } else { "input" };
         let id = self.graph.push(
             (OpKind::Input, name),
             Body::Input(Vec::new()),
@@ -159,7 +161,10 @@ impl Trace {
             (spec.shape(), Some(spec.dtype)),
         );
         self.input_specs.push(spec);
-        let symbol = if tracked { self.symbol(id, &spec).with_requires_grad() } else { self.symbol(id, &spec) };
+        let mut symbol = self.symbol(id, &spec);
+        if tracked {
+            symbol = var.map_or_else(|| symbol.with_requires_grad(), |var| ir::leaf_of(var, &symbol));
+        }
         if let Origin::Leaf(leaf) = origin(&symbol) {
             self.leaves.insert(id.index, leaf);
         }
@@ -212,9 +217,9 @@ impl Recorder {
         let (stored, mut trace) = (ir::stored_untracked(var), self.trace.borrow_mut());
         let trainable = ir::is_trainable(var);
         let (input, current) = if ir::var_id(var) >= self.first_own_var {
-            (None, if trainable { stored.with_requires_grad() } else { stored })
+            (None, if trainable { ir::leaf_of(var, &stored) } else { stored })
         } else {
-            let (id, symbol) = trace.add_input("var", &Argument { tracked: trainable, ..Argument::like(&stored) });
+            let (id, symbol) = trace.add_input(Some(var), &Argument { tracked: trainable, ..Argument::like(&stored) });
             (Some(id), symbol)
         };
         let place = trace.slots.len();
@@ -272,7 +277,12 @@ impl Tracer for Recorder {
         }
         let place = self.slot(var);
         let slot = &mut self.trace.borrow_mut().slots[place];
-        (slot.current, slot.written) = (if slot.trainable { value.with_requires_grad() } else { value }, true);
+        // As in eager code, storing the value that is there already keeps its leaf.
+        let is_same = ir::symbol(&value).is_some() && ir::symbol(&value) == ir::symbol(&slot.current);
+        if !is_same {
+            slot.current = if slot.trainable { ir::leaf_of(var, &value) } else { value };
+            slot.written = true;
+        }
         Ok(())
     }
 

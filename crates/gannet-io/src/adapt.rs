@@ -77,11 +77,12 @@ impl Archive {
                 "{name} and {alias} are tied in the module, but differ in the file"
             );
         }
-        let pairs = assign::pair(Place { op, path: Path::new("the file") }, module.named_state(), tensors, true)?;
-        let fitted =
-            |(var, new): &(Var, Tensor)| fit(&stored_value(var), &new.detach())?.to(stored_value(var).device());
+        let pairs = assign::pair(Place { op, path: Path::new("the file") }, module, tensors, true)?;
+        let fitted = |(_, var, new): &(String, Var, Tensor)| {
+            fit(&stored_value(var), &new.detach())?.to(stored_value(var).device())
+        };
         let values = pairs.iter().map(fitted).collect::<Result<Vec<_>>>()?;
-        pairs.iter().zip(values).try_for_each(|((var, _), value)| var.replace(&value).map(drop))
+        pairs.iter().zip(values).try_for_each(|((_, var, _), value)| var.replace(&value).map(drop))
     }
 }
 

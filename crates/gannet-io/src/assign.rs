@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gannet_core::ir::stored_value;
+use gannet_core::ir::{stored_value, transpose_hint};
 use gannet_core::{ErrorKind, Result, Tensor, Var};
+use gannet_nn::nn::Module;
 
 use crate::file::Place;
 
@@ -14,13 +15,17 @@ const SHOWN: usize = 8;
 /// With `any_float`, a float fits a `Var` of another float dtype.
 pub(crate) fn pair(
     place: Place,
-    state: Vec<(String, Var)>,
+    module: &dyn Module,
     mut tensors: BTreeMap<String, Tensor>,
     any_float: bool,
-) -> Result<Vec<(Var, Tensor)>> {
+) -> Result<Vec<(String, Var, Tensor)>> {
     let (mut pairs, mut missing, mut unfit) = (Vec::new(), Vec::new(), Vec::new());
     let describe = |x: &Tensor| format!("{:?} {}", x.shape(), x.dtype());
-    for (name, var) in state {
+    for (name, default) in gannet_nn::defaults(module)? {
+        tensors.entry(name).or_insert(default);
+    }
+    let mut any_transposed = false;
+    for (name, var) in module.named_state() {
         let value = stored_value(&var);
         let held = describe(&value);
         let fits = |x: &Tensor| {
@@ -28,8 +33,11 @@ pub(crate) fn pair(
                 && (x.dtype() == value.dtype() || any_float && x.dtype().is_float() && value.dtype().is_float())
         };
         match tensors.remove(&name) {
-            Some(tensor) if fits(&tensor) => pairs.push((var, tensor)),
-            Some(tensor) => unfit.push(format!("{name} ({} in the file, {held} in the module)", describe(&tensor))),
+            Some(tensor) if fits(&tensor) => pairs.push((name, var, tensor)),
+            Some(tensor) => {
+                any_transposed |= tensor.rank() == 2 && !transpose_hint(tensor.shape(), value.shape()).is_empty();
+                unfit.push(format!("{name} ({} in the file, {held} in the module)", describe(&tensor)));
+            }
             None => missing.push(name),
         }
     }
@@ -43,6 +51,11 @@ pub(crate) fn pair(
     if faults.is_empty() {
         Ok(pairs)
     } else {
-        Err(place.error(ErrorKind::Format, format_args!("it does not fit the module; {}", faults.join("; "))))
+        let hint = if any_transposed {
+            "; PyTorch keeps a linear weight as [out, in], which Archive::transpose mends"
+        } else {
+            ""
+        };
+        Err(place.error(ErrorKind::Format, format_args!("it does not fit the module; {}{hint}", faults.join("; "))))
     }
 }

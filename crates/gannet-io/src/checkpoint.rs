@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use gannet_core::ir::stored_untracked;
 use gannet_core::{ErrorKind, Result};
 use gannet_nn::nn::Module;
 
+use crate::arrangement::Arrangement;
 use crate::file::Place;
 use crate::{Archive, assign, safetensors};
 
 /// The note that marks a safetensors file as a checkpoint, and the newest format.
 const FORMAT_KEY: &str = "gannet_checkpoint";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 /// The exact state of a module, in a safetensors file that every later release opens.
 ///
@@ -39,6 +41,8 @@ const FORMAT: u32 = 1;
 pub struct Checkpoint {
     path: PathBuf,
     archive: Archive,
+    /// Format 1 has none.
+    arrangement: Option<Arrangement>,
 }
 
 impl Checkpoint {
@@ -46,8 +50,10 @@ impl Checkpoint {
     pub fn save(path: impl AsRef<Path>, module: &impl Module, notes: &[(&str, &str)]) -> Result<()> {
         let (place, mut archive) = (Place { op: "Checkpoint::save", path: path.as_ref() }, Archive::of(module)?);
         archive.metadata = notes.iter().map(|&(name, note)| (name.into(), note.into())).collect();
-        let taken = archive.metadata.insert(FORMAT_KEY.into(), FORMAT.to_string());
-        require!(place, taken.is_none(), "a note cannot be named {FORMAT_KEY}");
+        for (key, note) in Arrangement::of(module).notes().into_iter().chain([(FORMAT_KEY, FORMAT.to_string())]) {
+            let taken = archive.metadata.insert(key.into(), note);
+            require!(place, taken.is_none(), "a note cannot be named {key}");
+        }
         safetensors::write(place, &archive)
     }
 
@@ -58,11 +64,12 @@ impl Checkpoint {
         let Some(format) = archive.metadata.remove(FORMAT_KEY) else {
             return Err(place.malformed("this safetensors file is not a gannet checkpoint"));
         };
-        if !format.parse().is_ok_and(|format| (1..=FORMAT).contains(&format)) {
+        let Ok(format @ 1..=FORMAT) = format.parse() else {
             let cause = format_args!("its format is {format:?}, and this release reads up to {FORMAT}; update gannet");
             return Err(place.error(ErrorKind::Unsupported, cause));
-        }
-        Ok(Self { path: place.path.into(), archive })
+        };
+        let arrangement = (format > 1).then(|| Arrangement::take(place, &mut archive.metadata)).transpose()?;
+        Ok(Self { path: place.path.into(), archive, arrangement })
     }
 
     /// The tensors, and the notes as `metadata`.
@@ -70,7 +77,8 @@ impl Checkpoint {
         &self.archive
     }
 
-    /// Copies the state into `module`. If any name, shape or dtype differs, the error lists them and nothing changes.
+    /// Copies the state into `module`, and freezes and unfreezes its parameters as they were. If any name, shape or
+    /// dtype differs, the error lists them and nothing changes.
     pub fn restore(&self, module: &impl Module) -> Result<()> {
         self.restore_part("", module)
     }
@@ -84,10 +92,27 @@ impl Checkpoint {
         };
         let tensors: BTreeMap<_, _> =
             self.archive.tensors.iter().filter_map(|(name, x)| Some((within(name)?, x.clone()))).collect();
-        let pairs =
-            assign::pair(Place { op: "Checkpoint::restore", path: &self.path }, module.named_state(), tensors, false)?;
-        // Copies can be updated in place, and let go of the file.
-        let copies = pairs.iter().map(|(_, tensor)| tensor.copy()).collect::<Result<Vec<_>>>()?;
-        pairs.iter().zip(copies).try_for_each(|((var, _), copy)| var.set(&copy))
+        let saved_name = |name: &str| match path {
+            "" => name.to_owned(),
+            _ if self.archive.tensors.contains_key(path) => path.to_owned(),
+            _ => format!("{path}.{name}"),
+        };
+        let pairs = assign::pair(Place { op: "Checkpoint::restore", path: &self.path }, module, tensors, false)?;
+        // Copies can be updated in place.
+        let mut copies = Vec::with_capacity(pairs.len());
+        for (name, var, tensor) in &pairs {
+            let moved = tensor.to(stored_untracked(var).device())?;
+            copies.push(match &self.arrangement {
+                Some(arrangement) => arrangement.copy(&saved_name(name), &moved)?,
+                None => moved.copy()?,
+            });
+        }
+        pairs.iter().zip(copies).try_for_each(|((_, var, _), copy)| var.set(&copy))?;
+        if let Some(Arrangement { frozen, .. }) = &self.arrangement {
+            for (name, var) in module.named_parameters() {
+                var.set_trainable(!frozen.contains(&saved_name(&name)));
+            }
+        }
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@
 pub mod file;
 
 mod adapt;
+mod arrangement;
 mod assign;
 mod checkpoint;
 mod detect;

@@ -12,6 +12,11 @@ pub enum Error {
         /// The length of the axis.
         len: usize,
     },
+    /// A cache has no room for more tokens.
+    Full {
+        /// How many it holds.
+        capacity: usize,
+    },
     /// A value for which the op has no result.
     Domain(&'static str),
 }

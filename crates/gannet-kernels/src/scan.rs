@@ -4,6 +4,7 @@
 //! and long, a sum is cut into pieces of a fixed length, which act as lanes of their own.
 
 use bytemuck::Pod;
+use half::{bf16, f16};
 
 use crate::buffer::Scratch;
 use crate::math::{exp, log};
@@ -35,7 +36,7 @@ pub enum Rule {
 }
 
 /// Writes the state after each element along `axis`, starting from its end if `reverse`. The inputs and `out` share
-/// a dense layout and a dtype, which is `F32`, `F64` or `I64`.
+/// a dense layout and a dtype, except that `U8` and `Bool` give `I64`.
 pub fn scan(rule: Rule, inputs: &[ArrayRef], axis: usize, reverse: bool, mut out: ArrayMut) -> Result {
     let (len, numel) = (out.shape()[axis], out.layout().numel());
     if numel == 0 {
@@ -43,10 +44,14 @@ pub fn scan(rule: Rule, inputs: &[ArrayRef], axis: usize, reverse: bool, mut out
     }
     let inner = if len == 1 { numel } else { out.layout().strides()[axis] as usize };
     let shape = Shape { outer: numel / len / inner, len, inner, reverse };
-    match out.dtype() {
+    match inputs[0].dtype() {
+        Dtype::F16 => scan_as::<f16>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::BF16 => scan_as::<bf16>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::F32 => scan_as::<f32>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::F64 => scan_as::<f64>(rule, inputs, shape, out.as_mut_slice()),
-        _ => scan_as::<i64>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::U8 | Dtype::Bool => scan_as::<u8>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::I32 => scan_as::<i32>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::I64 => scan_as::<i64>(rule, inputs, shape, out.as_mut_slice()),
     }
 }
 
@@ -74,30 +79,42 @@ impl Shape {
     }
 }
 
-/// An element type, with the 64-bit type of its state.
+/// An element type, with the 64-bit type of its state and the type of its results.
 trait Element: Pod + Send + Sync {
     type State: State;
+    type Output: Pod + Send + Sync;
     const DTYPE: Dtype;
+    const OUTPUT: Dtype;
     fn widen(self) -> Self::State;
-    fn narrow(state: Self::State) -> Self;
+    fn narrow(state: Self::State) -> Self::Output;
 }
 
 macro_rules! elements {
-    ($($type:ty: $dtype:ident, $state:ty);*) => {$(
+    ($($type:ty: $dtype:ident => $state:ty => $output:ty: $output_dtype:ident, $narrow:expr;)*) => {$(
         impl Element for $type {
             type State = $state;
+            type Output = $output;
             const DTYPE: Dtype = Dtype::$dtype;
+            const OUTPUT: Dtype = Dtype::$output_dtype;
             fn widen(self) -> $state {
-                self as $state
+                self.into()
             }
-            fn narrow(state: $state) -> Self {
-                state as Self
+            fn narrow(state: $state) -> $output {
+                $narrow(state)
             }
         }
     )*};
 }
 
-elements!(f32: F32, f64; f64: F64, f64; i64: I64, i64);
+elements! {
+    f16: F16 => f64 => f16: F16, f16::from_f64;
+    bf16: BF16 => f64 => bf16: BF16, bf16::from_f64;
+    f32: F32 => f64 => f32: F32, |state| state as f32;
+    f64: F64 => f64 => f64: F64, |state| state;
+    u8: U8 => i64 => i64: I64, |state| state;
+    i32: I32 => i64 => i32: I32, |state| state as i32;
+    i64: I64 => i64 => i64: I64, |state| state;
+}
 
 trait State: Pod + Send + Sync {
     const DTYPE: Dtype;
@@ -206,7 +223,7 @@ impl<T: Element> Job<'_, T> {
     ///
     /// # Safety
     /// `out` is laid out as the inputs, and nothing else touches these lanes of it.
-    unsafe fn run(&self, lanes: Lanes, states: &mut [T::State], out: Option<Shared<T>>) -> Result {
+    unsafe fn run(&self, lanes: Lanes, states: &mut [T::State], out: Option<Shared<T::Output>>) -> Result {
         let (width, step) = (states.len(), self.shape.step());
         let len = match lanes {
             Lanes::Adjacent(..) => self.shape.len,
@@ -241,7 +258,7 @@ impl<T: Element> Job<'_, T> {
                 match lanes {
                     Lanes::Adjacent(lanes, start) => (0..count).for_each(|row| {
                         let (from, to) = (tile.add(row * width), out.offset(at(start, row)));
-                        convert::run(from.cast(), <T::State>::DTYPE, to.cast(), T::DTYPE, lanes);
+                        convert::run(from.cast(), <T::State>::DTYPE, to.cast(), T::OUTPUT, lanes);
                     }),
                     Lanes::Apart(lanes) => lanes.iter().enumerate().for_each(|(lane, &(start, len))| {
                         for row in 0..count.min(len.saturating_sub(done)) {
@@ -259,7 +276,7 @@ impl<T: Element> Job<'_, T> {
         &self,
         lanes: &[(usize, usize)],
         states: &mut [T::State],
-        out: Option<Shared<T>>,
+        out: Option<Shared<T::Output>>,
         combine: impl Fn(T::State, T::State) -> T::State + Copy,
     ) {
         for (lanes, states) in lanes.chunks(INTERLEAVED).zip(states.chunks_mut(INTERLEAVED)) {
@@ -283,7 +300,7 @@ impl<T: Element> Job<'_, T> {
         &self,
         lanes: &[(usize, usize)],
         states: &mut [T::State],
-        out: Option<Shared<T>>,
+        out: Option<Shared<T::Output>>,
         combine: impl Fn(T::State, T::State) -> T::State,
     ) {
         let (input, step, out) = (self.inputs[0].as_ptr(), self.shape.step(), out.map(Shared::get));
@@ -308,7 +325,7 @@ impl<T: Element> Job<'_, T> {
     }
 
     /// Runs lanes side by side, as they lie in memory.
-    fn run_adjacent(&self, out: Shared<T>) -> Result {
+    fn run_adjacent(&self, out: Shared<T::Output>) -> Result {
         let Shape { outer, len, inner, .. } = self.shape;
         // Strips are as wide as keeps all the threads at work. Lanes do not meet, so that changes no result.
         let wanted = pool::task_count(outer * inner, len * self.cost()).min(crate::settings::threads());
@@ -328,7 +345,7 @@ impl<T: Element> Job<'_, T> {
 
     /// Runs lanes that are short rows, many at a time: converted as vectors, and then taken in one by one. Rows do not
     /// wait for each other, which hides the latency.
-    fn run_short_rows(&self, out: &mut [T], combine: impl Fn(T::State, T::State) -> T::State + Sync) -> Result {
+    fn run_short_rows(&self, out: &mut [T::Output], combine: impl Fn(T::State, T::State) -> T::State + Sync) -> Result {
         let (Shape { len, reverse, .. }, first) = (self.shape, State::first(self.rule));
         pool::for_rows(out, len, len * self.cost(), |rows, out| {
             let mut tile = Scratch::<T::State>::new(TILE / 4 / len * len)?;
@@ -345,7 +362,7 @@ impl<T: Element> Job<'_, T> {
                     false => tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().fold(first, take_in)),
                 }
                 // SAFETY: `out` is as long as `tile`.
-                unsafe { convert::run(tile.as_ptr().cast(), wide, out.as_mut_ptr().cast(), T::DTYPE, tile.len()) };
+                unsafe { convert::run(tile.as_ptr().cast(), wide, out.as_mut_ptr().cast(), T::OUTPUT, tile.len()) };
             }
             Ok(())
         })
@@ -353,7 +370,7 @@ impl<T: Element> Job<'_, T> {
 
     /// Runs the pieces of all lanes, piece-major. Each starts from its entry in `states`, if given, and leaves its
     /// last state there.
-    fn run_apart(&self, piece: usize, states: Option<&mut [T::State]>, out: Option<Shared<T>>) -> Result {
+    fn run_apart(&self, piece: usize, states: Option<&mut [T::State]>, out: Option<Shared<T::Output>>) -> Result {
         let (lanes, len) = (self.shape.outer * self.shape.inner, self.shape.len);
         let (count, states) = (lanes * len.div_ceil(piece), states.map(|states| Shared::new(states.as_mut_ptr())));
         pool::try_for_ranges(count.div_ceil(GROUP), GROUP * piece * self.cost(), |groups| {
@@ -380,8 +397,8 @@ impl<T: Element> Job<'_, T> {
     }
 }
 
-fn scan_as<T: Element>(rule: Rule, inputs: &[ArrayRef], shape: Shape, out: &mut [T]) -> Result {
-    let job = Job { rule, inputs: [inputs[0].as_slice(), inputs[inputs.len() - 1].as_slice()], shape };
+fn scan_as<T: Element>(rule: Rule, inputs: &[ArrayRef], shape: Shape, out: &mut [T::Output]) -> Result {
+    let job = Job::<T> { rule, inputs: [inputs[0].as_slice(), inputs[inputs.len() - 1].as_slice()], shape };
     assert!(job.inputs.iter().all(|input| input.len() == out.len()), "the shapes differ");
     match rule {
         Rule::Sum if shape.inner == 1 && shape.len < SHORT => return job.run_short_rows(out, State::plus),

@@ -11,5 +11,5 @@ pub mod data;
 pub mod nn;
 pub mod optim;
 
-pub use nn::module::aliases;
-pub use optim::optimizer::Stages;
+pub use nn::module::{aliases, defaults};
+pub use optim::stages::Stages;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::engine::{frontier, gradients_within};
+use super::ancestry::frontier;
 use super::node::{Edge, next_id};
 use super::transform::{check_alike, refs};
-use super::{Backward, Grad, Grads, is_recording, record, with_recording};
+use super::{Backward, Grads, Masking, is_recording, record, with_recording};
 use crate::journal::{self, Journal};
 use crate::nan_check::Blame;
 use crate::op::{Op, Slot};
@@ -78,6 +78,10 @@ impl Op for Checkpoint {
         false
     }
 
+    fn masking(&self) -> Masking {
+        Masking::Handles { needs_mask: true }
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let changed = |what: &str| error!(Gradient, OP, "the function {what} when it ran again; did a mode change?");
         let (_blame, start) = (Blame::nobody(), next_id());
@@ -99,8 +103,6 @@ impl Op for Checkpoint {
             return Err(changed("used other tracked tensors"));
         }
 
-        let weighted = outputs.into_iter().zip(cx.grads()).filter_map(|(output, g)| Some((output, g.clone()?)));
-        let grads = gradients_within(weighted.collect(), &refs(&targets), start)?;
-        Ok(grads.into_iter().map(|grad| grad.map(Grad::Dense)).collect())
+        cx.through(outputs, &targets, start)
     }
 }

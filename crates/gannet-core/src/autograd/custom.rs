@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gannet_kernels::settings::with_local;
 
-use super::engine::depends_on;
+use super::ancestry::depends_on;
 use super::transform::{check_alike, refs, variable};
 use super::{Backward, Grad, Grads, is_recording, record, will_record};
 use crate::op::{Op, Slot};

@@ -1,101 +1,33 @@
 //! The backward pass.
 
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::ancestry::newest_first;
+use super::mask::{Arrivals, Masked, Masking};
+use super::no_grad;
 use super::node::{Edge, Kind, Node};
-use super::rule::{Backward, Grad};
-use super::sum::Sum;
+use super::rule::{Backward, Grad, Grads};
 use crate::ops::View;
 use crate::{Result, Tensor};
-
-/// The nodes behind `roots` whose ids are at least `oldest`, newest first, each once.
-fn newest_first<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
-    struct ById<'a>(u64, &'a Arc<Node>);
-    impl Ord for ById<'_> {
-        fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-            self.0.cmp(&other.0)
-        }
-    }
-    impl PartialOrd for ById<'_> {
-        fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-            Some(self.cmp(other))
-        }
-    }
-    impl PartialEq for ById<'_> {
-        fn eq(&self, other: &Self) -> bool {
-            self.0 == other.0
-        }
-    }
-    impl Eq for ById<'_> {}
-
-    let by_id = |edge: &'a Edge| ById(edge.node.id, &edge.node);
-    let (mut heap, mut nodes) = (BinaryHeap::with_capacity(16), Vec::<&Arc<Node>>::with_capacity(16));
-    heap.extend(roots.map(by_id));
-    while let Some(ById(id, node)) = heap.pop().filter(|next| next.0 >= oldest) {
-        // All of a node's users are newer, so its entries come off the heap together.
-        if nodes.last().is_none_or(|last| last.id != id) {
-            nodes.push(node);
-            node.inputs.iter().flat_map(|input| &input.edge).for_each(|edge| heap.push(by_id(edge)));
-        }
-    }
-    nodes
-}
-
-/// How many ops were recorded on the way to `tensor`.
-pub fn recorded_ops(tensor: &Tensor) -> usize {
-    newest_first(tensor.edge.iter(), 0).into_iter().filter(|node| !matches!(node.kind, Kind::Leaf(_))).count()
-}
-
-/// The leaves behind `root`, oldest first.
-pub(super) fn leaves(root: &Edge) -> Vec<Tensor> {
-    let leaf = |node: &Arc<Node>| match node.kind {
-        Kind::Leaf(_) => {
-            Some(Tensor { value: node.outputs[0].saved.clone()?, edge: Some(Edge { node: node.clone(), port: 0 }) })
-        }
-        Kind::Op(..) => None,
-    };
-    newest_first([root].into_iter(), 0).into_iter().rev().filter_map(leaf).collect()
-}
-
-/// Whether `tensors` depend on a leaf, or on anything recorded before `first`.
-pub(super) fn reaches_outside(tensors: &[Tensor], first: &Edge) -> bool {
-    let (roots, is_older) = (tensors.iter().flat_map(|x| &x.edge), |edge: &Edge| edge.node.id < first.node.id);
-    let leads_out = |node: &Arc<Node>| {
-        matches!(node.kind, Kind::Leaf(_)) || node.inputs.iter().flat_map(|input| &input.edge).any(is_older)
-    };
-    roots.clone().any(is_older) || newest_first(roots, first.node.id).into_iter().any(leads_out)
-}
-
-/// Whether `tensor` was computed from one of `sources`.
-pub(super) fn depends_on(tensor: &Tensor, sources: &[Tensor]) -> bool {
-    let ids = || sources.iter().flat_map(|source| &source.edge).map(|edge| edge.node.id);
-    let nodes = newest_first(tensor.edge.iter(), ids().min().unwrap_or(u64::MAX));
-    nodes.iter().any(|node| ids().any(|id| id == node.id))
-}
-
-/// Where the ops recorded from `start` on, behind `tensors`, meet leaves and older ops: oldest first, each once.
-pub(super) fn frontier<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone, start: u64) -> Vec<Edge> {
-    let roots = tensors.flat_map(|tensor| &tensor.edge);
-    let inner = newest_first(roots.clone(), start).into_iter().flat_map(|node| &node.inputs);
-    let outer = |edge: &&Edge| edge.node.id < start || edge.is_leaf();
-    let mut edges: Vec<_> = roots.chain(inner.flat_map(|input| &input.edge)).filter(outer).cloned().collect();
-    edges.sort_unstable_by_key(Edge::key);
-    edges.dedup_by_key(|edge| edge.key());
-    edges
-}
 
 /// A node from which an input can be reached, and the gradients that have arrived at its outputs.
 struct Pending {
     id: u64,
     node: Arc<Node>,
-    sums: SmallVec<[Sum; 1]>,
+    arrivals: SmallVec<[Arrivals; 1]>,
 }
 
 fn find(pending: &[Pending], edge: &Edge) -> Option<usize> {
     pending.binary_search_by_key(&edge.node.id, |entry| entry.id).ok()
+}
+
+/// What has arrived at `edge`, if an input can be reached from it.
+fn arrivals_at<'a>(pending: &'a [Pending], edge: &Option<Edge>) -> Option<&'a Arrivals> {
+    let edge = edge.as_ref()?;
+    Some(&pending[find(pending, edge)?].arrivals[edge.port])
 }
 
 /// The gradient of `Σ output · cotangent` for each of `inputs`; `None` where none arrives, or the input is not
@@ -104,7 +36,12 @@ fn find(pending: &[Pending], edge: &Edge) -> Option<usize> {
 /// Each node is let go once it is done, so a graph that only `outputs` held is freed as the pass goes.
 pub fn gradients(outputs: Vec<(Tensor, Tensor)>, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
     crate::trace::current().inspect(|tracer| tracer.differentiating(inputs));
-    gradients_within(outputs, inputs, 0)
+    let mut results = vec![None; inputs.len()];
+    Pass { inputs, wants_masks: &[], start: 0 }.run(unmasked(outputs), &|id| id, &mut |index, total| {
+        results[index] = Some(total.gradient);
+        Ok(())
+    })?;
+    Ok(results)
 }
 
 /// Takes the gradient of the input at an index.
@@ -118,107 +55,182 @@ pub fn gradients_as_ready(outputs: Vec<(Tensor, Tensor)>, inputs: &[&Tensor], re
         let leaves = node.inputs.iter().flat_map(|input| &input.edge).filter(|edge| edge.is_leaf());
         oldest_user.extend(leaves.map(|leaf| (leaf.node.id, node.id)));
     }
-    walk(outputs, inputs, 0, &|id| oldest_user.get(&id).map_or(id, |user| user - 1), receive)
+    let due = |id| oldest_user.get(&id).map_or(id, |user| user - 1);
+    let pass = Pass { inputs, wants_masks: &[], start: 0 };
+    pass.run(unmasked(outputs), &due, &mut |index, total| receive(index, total.gradient))
 }
 
-/// [`gradients`] through only the ops recorded from `start` on. Older inputs count as independent of each other.
-pub(super) fn gradients_within(
-    outputs: Vec<(Tensor, Tensor)>,
-    inputs: &[&Tensor],
-    start: u64,
-) -> Result<Vec<Option<Tensor>>> {
-    let mut results = vec![None; inputs.len()];
-    walk(outputs, inputs, start, &|id| id, &mut |index, gradient| {
-        results[index] = Some(gradient);
-        Ok(())
-    })?;
-    Ok(results)
+/// Outputs with their cotangents.
+pub(super) type Seeds = SmallVec<[(Tensor, Grad); 1]>;
+
+fn unmasked(outputs: Vec<(Tensor, Tensor)>) -> Seeds {
+    outputs.into_iter().map(|(output, cotangent)| (output, Grad::Dense(cotangent))).collect()
 }
 
-/// The pass itself. An input's gradient is complete once all nodes newer than `due` of its own node are done.
-fn walk(
-    outputs: Vec<(Tensor, Tensor)>,
-    inputs: &[&Tensor],
-    start: u64,
-    due: &dyn Fn(u64) -> u64,
-    receive: &mut Receiver,
-) -> Result<()> {
-    let mut targets: SmallVec<[(u64, &Edge, usize); 4]> = (inputs.iter().enumerate())
-        .filter_map(|(index, input)| input.edge.as_ref().map(|edge| (edge.node.id, edge, index)))
-        .collect();
-    targets.sort_by_key(|target| target.0);
-    let Some(&(oldest, ..)) = targets.first() else { return Ok(()) };
+/// What one backward pass is to find.
+pub(super) struct Pass<'a> {
+    pub inputs: &'a [&'a Tensor],
+    /// Whether each input's mask is wanted. It may be empty.
+    pub wants_masks: &'a [bool],
+    /// Only ops recorded from here on are passed through. Older inputs count as independent of each other.
+    pub start: u64,
+}
 
-    let mut nodes = newest_first(outputs.iter().flat_map(|(output, _)| &output.edge), oldest.max(start));
-    if oldest < start {
-        let mut older: Vec<_> = inputs.iter().flat_map(|x| &x.edge).map(|x| &x.node).filter(|x| x.id < start).collect();
-        older.sort_unstable_by_key(|node| std::cmp::Reverse(node.id));
-        older.dedup_by_key(|node| node.id);
-        nodes.extend(older);
-    }
-    let mut pending: Vec<Pending> = Vec::with_capacity(nodes.len());
-    for node in nodes.into_iter().rev() {
-        let leads_on = || node.inputs.iter().flat_map(|input| &input.edge).any(|edge| find(&pending, edge).is_some());
-        if targets.binary_search_by_key(&node.id, |target| target.0).is_ok() || leads_on() {
-            let sums = node.outputs.iter().map(|_| Sum::default()).collect();
-            pending.push(Pending { id: node.id, node: node.clone(), sums });
-        }
-    }
-    for (output, cotangent) in outputs {
-        if let Some(edge) = &output.edge {
-            deliver(&mut pending, edge, Grad::Dense(cotangent), "backward")?;
-        }
+impl Pass<'_> {
+    /// The gradients as a derivative rule returns them.
+    pub(super) fn for_rule(&self, outputs: Seeds) -> Result<Grads> {
+        let mut results: Grads = self.inputs.iter().map(|_| None).collect();
+        self.run(outputs, &|id| id, &mut |index, total| {
+            results[index] = Some(total.into());
+            Ok(())
+        })?;
+        Ok(results)
     }
 
-    targets.iter_mut().for_each(|target| target.0 = due(target.0));
-    targets.sort_by_key(|target| target.0);
-    while let Some(&Pending { id, .. }) = pending.last() {
-        while let Some(&(_, edge, index)) = targets.last().filter(|target| target.0 >= id) {
-            targets.pop();
-            if let Some(entry) = find(&pending, edge)
-                && let Some(total) = pending[entry].sums[edge.port].total(edge.spec())?
-            {
-                receive(index, total.clone())?;
-            }
-        }
-        let Some(Pending { node, sums, .. }) = pending.pop() else { break };
-        let (Kind::Op(op, line), true) = (&node.kind, id >= start) else { continue };
-        let _blame = crate::nan_check::Blame::derivative_of(&**op, line);
-        let wanted: SmallVec<[bool; 8]> = node
-            .inputs
-            .iter()
-            .map(|input| input.edge.as_ref().is_some_and(|edge| find(&pending, edge).is_some()))
+    /// An input's gradient is complete once all nodes newer than `due` of its own node are done.
+    fn run(
+        &self,
+        outputs: Seeds,
+        due: &dyn Fn(u64) -> u64,
+        receive: &mut dyn FnMut(usize, Masked) -> Result<()>,
+    ) -> Result<()> {
+        let mut targets: SmallVec<[Target; 4]> = (self.inputs.iter().enumerate())
+            .filter_map(|(index, input)| input.edge.as_ref().map(|edge| Target { due: edge.node.id, edge, index }))
             .collect();
-        if !wanted.contains(&true) {
-            continue;
-        }
-        if let (Some(view), Some(edge)) = (op.downcast::<View>(), &node.inputs[0].edge)
-            && let Some(windows) = sums[0].windows_through(view, edge.spec())
-        {
-            windows.into_iter().try_for_each(|window| deliver(&mut pending, edge, window, op.name()))?;
-            continue;
-        }
-        let mut arrived = SmallVec::<[Option<Tensor>; 2]>::new();
-        for (sum, output) in sums.into_iter().zip(&node.outputs) {
-            arrived.push(sum.into_total(&output.spec)?);
-        }
-        if arrived.iter().all(Option::is_none) {
-            continue;
-        }
-        let grads = op.backward(&Backward { node: &node, op: &**op, grads: &arrived, wanted: &wanted })?;
-        // With these gone, a gradient that was passed straight on can be added to in place.
-        drop(arrived);
-        for ((grad, input), wanted) in grads.into_iter().zip(&node.inputs).zip(wanted) {
-            if let (Some(grad), Some(edge), true) = (grad, &input.edge, wanted) {
-                deliver(&mut pending, edge, grad, op.name())?;
+        targets.sort_by_key(|target| target.due);
+        let mut pending = self.nodes_on_the_way(&outputs, &targets);
+        for (output, cotangent) in outputs {
+            if let Some(edge) = &output.edge {
+                deliver(&mut pending, edge, cotangent, None, "backward")?;
             }
+        }
+
+        targets.iter_mut().for_each(|target| target.due = due(target.due));
+        targets.sort_by_key(|target| target.due);
+        while let Some(&Pending { id, .. }) = pending.last() {
+            while let Some(&Target { edge, index, .. }) = targets.last().filter(|target| target.due >= id) {
+                targets.pop();
+                if let Some(entry) = find(&pending, edge)
+                    && let Some(total) = pending[entry].arrivals[edge.port].total(edge.spec())?
+                {
+                    receive(index, total)?;
+                }
+            }
+            if let Some(newest) = pending.pop().filter(|_| id >= self.start) {
+                pass_through(newest, &mut pending)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The nodes between `outputs` and `targets`, oldest first. The targets are sorted by their nodes.
+    fn nodes_on_the_way(&self, outputs: &Seeds, targets: &[Target]) -> Vec<Pending> {
+        let Some(oldest) = targets.first().map(|target| target.due) else { return Vec::new() };
+        let mut nodes = newest_first(outputs.iter().flat_map(|(output, _)| &output.edge), oldest.max(self.start));
+        if oldest < self.start {
+            nodes.extend(targets.iter().rev().filter(|target| target.due < self.start).map(|target| &target.edge.node));
+            nodes.dedup_by_key(|node| node.id);
+        }
+        let mut pending: Vec<Pending> = Vec::with_capacity(nodes.len());
+        let mut later_targets = targets;
+        for node in nodes.into_iter().rev() {
+            let (mut leads_on, mut wanted_beneath) = (false, false);
+            for beneath in node.inputs.iter().filter_map(|input| arrivals_at(&pending, &input.edge)) {
+                leads_on = true;
+                wanted_beneath |= beneath.wants_mask();
+            }
+            let mut wants_mask = match &node.kind {
+                Kind::Op(op, _) if leads_on && node.id >= self.start => match op.masking() {
+                    Masking::Ends => false,
+                    Masking::Passes | Masking::Selects => wanted_beneath,
+                    Masking::Handles { needs_mask } => wanted_beneath || needs_mask,
+                },
+                _ => false,
+            };
+            while let Some((target, rest)) = later_targets.split_first().filter(|(target, _)| target.due <= node.id) {
+                later_targets = rest;
+                if target.due == node.id {
+                    leads_on = true;
+                    wants_mask |= self.wants_masks.get(target.index) == Some(&true);
+                }
+            }
+            if leads_on {
+                let arrivals = node.outputs.iter().map(|_| Arrivals::new(wants_mask)).collect();
+                pending.push(Pending { id: node.id, node: node.clone(), arrivals });
+            }
+        }
+        pending
+    }
+}
+
+/// An input whose gradient is asked for.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    due: u64,
+    edge: &'a Edge,
+    index: usize,
+}
+
+/// Applies the derivative of one node to what has arrived there, and delivers the results to the older ones.
+fn pass_through(Pending { node, arrivals, .. }: Pending, older: &mut [Pending]) -> Result<()> {
+    let Kind::Op(op, line) = &node.kind else { return Ok(()) };
+    let _blame = crate::nan_check::Blame::derivative_of(&**op, line);
+    let (mut wanted, mut wants_masks) = (SmallVec::<[bool; 8]>::new(), SmallVec::<[bool; 8]>::new());
+    for input in &node.inputs {
+        let beneath = arrivals_at(older, &input.edge);
+        wanted.push(beneath.is_some());
+        wants_masks.push(beneath.is_some_and(Arrivals::wants_mask));
+    }
+    if !wanted.contains(&true) {
+        return Ok(());
+    }
+    if let (Some(view), Some(edge)) = (op.downcast::<View>(), &node.inputs[0].edge)
+        && let Some(windows) = arrivals[0].windows_through(view, edge.spec())
+    {
+        return windows.into_iter().try_for_each(|(window, mask)| deliver(older, edge, window, mask, op.name()));
+    }
+    let (mut grads, mut masks) = (SmallVec::<[Option<Tensor>; 2]>::new(), SmallVec::<[Option<Tensor>; 2]>::new());
+    for (arrived, output) in arrivals.into_iter().zip(&node.outputs) {
+        let (gradient, mask) = arrived.into_total(&output.spec)?;
+        grads.push(gradient);
+        masks.push(mask);
+    }
+    if grads.iter().all(Option::is_none) {
+        return Ok(());
+    }
+    let cx =
+        Backward { node: &node, op: &**op, grads: &grads, masks: &masks, wanted: &wanted, wants_masks: &wants_masks };
+    let results = op.backward(&cx)?;
+    let mut routed = if wants_masks.contains(&true) { route_masks(&cx)? } else { Vec::new() }.into_iter();
+    // With these gone, a gradient that was passed straight on can be added to in place.
+    drop((grads, masks));
+    for ((grad, input), wanted) in results.into_iter().zip(&node.inputs).zip(wanted) {
+        let mask = routed.next().flatten();
+        if let (Some(grad), Some(edge), true) = (grad, &input.edge, wanted) {
+            deliver(older, edge, grad, mask, op.name())?;
         }
     }
     Ok(())
 }
 
-fn deliver(pending: &mut [Pending], edge: &Edge, grad: Grad, op: &'static str) -> Result<()> {
+/// The masks of the inputs of an op that only routes gradients: its derivative, applied to the masks of its outputs.
+fn route_masks(cx: &Backward) -> Result<Vec<Option<Grad>>> {
+    match cx.op.masking() {
+        Masking::Selects => {}
+        Masking::Passes if cx.masks.iter().any(Option::is_some) => {}
+        _ => return Ok(Vec::new()),
+    }
+    let mask_of = |(port, gradient): (usize, &Option<Tensor>)| gradient.as_ref().map(|_| cx.mask_or_ones(port));
+    let masks = cx.grads.iter().enumerate().map(|port| mask_of(port).transpose()).collect::<Result<Vec<_>>>()?;
+    Ok(no_grad(|| cx.op.backward(&Backward { grads: &masks, wanted: cx.wants_masks, ..*cx }))?.into_vec())
+}
+
+fn deliver(pending: &mut [Pending], edge: &Edge, grad: Grad, mask: Option<Grad>, op: &'static str) -> Result<()> {
     let spec = edge.spec();
+    let (grad, mask) = match grad {
+        Grad::Masked { gradient, mask } => (Grad::Dense(gradient), Some(Grad::Dense(mask))),
+        other => (other, mask),
+    };
     if let Grad::Dense(grad) = &grad {
         let (shape, dtype) = (grad.shape(), grad.dtype());
         ensure!(
@@ -230,5 +242,5 @@ fn deliver(pending: &mut [Pending], edge: &Edge, grad: Grad, op: &'static str) -
         );
         ensure!(dtype == spec.dtype, Dtype, op, "a gradient in {dtype} was given for a tensor in {}", spec.dtype);
     }
-    find(pending, edge).map_or(Ok(()), |entry| pending[entry].sums[edge.port].add(grad, spec))
+    find(pending, edge).map_or(Ok(()), |entry| pending[entry].arrivals[edge.port].add(grad, mask, spec))
 }

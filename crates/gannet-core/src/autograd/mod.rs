@@ -20,10 +20,12 @@ macro_rules! opaque_op {
     };
 }
 
+mod ancestry;
 mod checkpoint;
 mod custom;
 mod engine;
 mod gradcheck;
+mod mask;
 mod node;
 mod rule;
 mod sum;
@@ -33,11 +35,13 @@ use std::cell::Cell;
 
 use gannet_kernels::settings::with_local;
 
+pub use ancestry::{find_replaced, recorded_ops};
 pub use checkpoint::checkpoint;
 pub(crate) use custom::note_read;
 pub use custom::{CustomBackward, CustomOp, apply_custom};
-pub use engine::{Receiver, gradients, gradients_as_ready, recorded_ops};
+pub use engine::{Receiver, gradients, gradients_as_ready};
 pub use gradcheck::gradcheck;
+pub use mask::Masking;
 pub(crate) use node::Edge;
 pub use node::{Origin, origin, record};
 pub use rule::{Backward, Grad, Grads, pull_back};
@@ -77,10 +81,15 @@ impl Tensor {
     /// The same values as a leaf whose gradient can be asked for. A tensor that is already tracked stays as it is,
     /// and so does one that is not a float.
     pub fn with_requires_grad(&self) -> Self {
-        match self.edge.is_none() && self.dtype().is_float() {
-            true => Self { value: self.value.clone(), edge: Some(Edge::leaf(self)) },
-            false => self.clone(),
+        self.tracked_as(None)
+    }
+
+    /// [`Self::with_requires_grad`], for the value of the `Var` with this id if there is one.
+    pub(crate) fn tracked_as(&self, var: Option<u64>) -> Self {
+        if self.edge.is_some() || !self.dtype().is_float() {
+            return self.clone();
         }
+        Self { value: self.value.clone(), edge: Some(Edge::leaf(self, var)) }
     }
 
     /// [`backward`] of this loss.
@@ -101,13 +110,14 @@ pub fn seed(op: &'static str, loss: &Tensor) -> Result<Tensor> {
     loss.uniform_beside(loss.shape(), 1.0)
 }
 
-/// The gradients of `outputs`, weighted by their cotangents, as users get them: one per input, packed, zeros where
-/// nothing arrives. They are tracked if recording is on.
-pub(crate) fn dense_gradients(
-    op: &'static str,
-    outputs: Vec<(Tensor, Tensor)>,
-    inputs: &[&Tensor],
-) -> Result<Vec<Tensor>> {
+/// What to do about a value that ought to be tracked.
+const HOW_TO_TRACK: &str = "compute it from x.with_requires_grad() or a trainable Var, outside no_grad and without \
+                            detach; to differentiate a gradient, take that with grad_tracked in place of grad";
+
+/// The gradients of a one-element `loss` as users get them: one per input, packed, zeros where nothing arrives. They
+/// are tracked if recording is on.
+pub(crate) fn dense_gradients(op: &'static str, loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let cotangent = seed(op, loss)?;
     for (index, input) in inputs.iter().enumerate() {
         input.expect_float(op)?;
         ensure!(
@@ -118,30 +128,43 @@ pub(crate) fn dense_gradients(
             input.shape()
         );
     }
-    let densify = |(gradient, input): (Option<Tensor>, &&Tensor)| match gradient {
-        Some(gradient) => gradient.to_contiguous(),
-        None => input.zeros_like(),
+    ensure!(loss.requires_grad(), Gradient, op, "the loss is not tracked; {HOW_TO_TRACK}");
+    let found = gradients(vec![(loss.clone(), cotangent)], inputs)?;
+    let unreached: Vec<_> = (0..inputs.len()).filter(|&index| found[index].is_none()).collect();
+    if !unreached.is_empty()
+        && let Some(place) = find_replaced(loss, &unreached.iter().map(|&index| inputs[index]).collect::<Vec<_>>())
+    {
+        let index = unreached[place];
+        let fix = "ask for the tensor that `get` gave then, or compute the loss again";
+        return Err(error!(
+            Gradient,
+            op, "the loss was computed from an earlier value of the Var of input {index}; {fix}"
+        ));
+    }
+    let densify = |(gradient, &input): (Option<Tensor>, &&Tensor)| {
+        let gradient = gradient.map_or_else(|| input.zeros_like(), |gradient| gradient.to_contiguous())?;
+        if is_recording() { gradient.tracked_beside(input) } else { Ok(gradient) }
     };
-    gradients(outputs, inputs)?.into_iter().zip(inputs).map(densify).collect()
+    found.into_iter().zip(inputs).map(densify).collect()
 }
 
 /// The gradient of a one-element `loss` with respect to each of `inputs`, which may be intermediate results.
 ///
-/// It changes nothing, so it can be called again. An input that the loss does not reach gets zeros; one that is
-/// not tracked is an error. The results are not tracked: see [`grad_tracked`].
+/// It changes nothing, so it can be called again. An input that the loss does not reach gets zeros. A loss or an
+/// input that is not tracked is an error. The results are not tracked: see [`grad_tracked`].
 pub fn grad(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    no_grad(|| dense_gradients("grad", vec![(loss.clone(), seed("grad", loss)?)], inputs))
+    no_grad(|| dense_gradients("grad", loss, inputs))
 }
 
-/// [`grad`] with results that are tracked, so that they can be differentiated in turn.
+/// [`grad`] with results that are tracked, even where they are constant, so that they can be differentiated in turn.
 pub fn grad_tracked(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    with_recording(true, || dense_gradients("grad_tracked", vec![(loss.clone(), seed("grad_tracked", loss)?)], inputs))
+    with_recording(true, || dense_gradients("grad_tracked", loss, inputs))
 }
 
 /// Adds the gradient of a one-element `loss` into every leaf that it reaches, and returns each such leaf, oldest
 /// first, with what has been added up in it since [`zero_grad`].
 pub fn backward(loss: &Tensor) -> Result<Vec<(Tensor, Tensor)>> {
-    let cotangent = seed("backward", loss)?;
+    seed("backward", loss)?;
     ensure!(
         !crate::trace::is_tracing(),
         Graph,
@@ -149,14 +172,11 @@ pub fn backward(loss: &Tensor) -> Result<Vec<(Tensor, Tensor)>> {
         "leaves cannot accumulate in a traced function; use grad or an optimiser"
     );
     let Some(root) = &loss.edge else {
-        return Err(error!(
-            Gradient,
-            "backward", "the loss is not tracked; compute it from x.with_requires_grad(), outside no_grad"
-        ));
+        return Err(error!(Gradient, "backward", "the loss is not tracked; {HOW_TO_TRACK}"));
     };
-    let leaves = engine::leaves(root);
+    let leaves = ancestry::leaves(root);
     no_grad(|| {
-        let fresh = dense_gradients("backward", vec![(loss.clone(), cotangent)], &leaves.iter().collect::<Vec<_>>())?;
+        let fresh = dense_gradients("backward", loss, &leaves.iter().collect::<Vec<_>>())?;
         let accumulate = |(leaf, mut total): (Tensor, Tensor)| {
             if let Some(mut accumulator) = leaf.edge.as_ref().and_then(Edge::accumulator) {
                 if let Some(earlier) = &*accumulator {

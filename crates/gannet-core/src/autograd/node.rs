@@ -27,10 +27,17 @@ pub(super) struct Node {
 }
 
 pub(super) enum Kind {
-    /// With what `backward` has added up.
-    Leaf(Mutex<Option<Tensor>>),
+    Leaf(Leaf),
     /// With the line that applied it.
     Op(Arc<dyn Op>, &'static Location<'static>),
+}
+
+#[derive(Default)]
+pub(super) struct Leaf {
+    /// What `backward` has added up.
+    accumulator: Mutex<Option<Tensor>>,
+    /// The id of the `Var` that this is, or was, the value of.
+    var: Option<u64>,
 }
 
 pub(super) struct Input {
@@ -48,10 +55,21 @@ pub(super) fn next_id() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+impl Node {
+    /// The id of the `Var` whose value this leaf is, or was.
+    pub(super) fn var(&self) -> Option<u64> {
+        match &self.kind {
+            Kind::Leaf(leaf) => leaf.var,
+            Kind::Op(..) => None,
+        }
+    }
+}
+
 impl Edge {
-    pub(super) fn leaf(tensor: &Tensor) -> Self {
+    pub(super) fn leaf(tensor: &Tensor, var: Option<u64>) -> Self {
         let outputs = smallvec![Output { spec: tensor.value.spec, saved: Some(tensor.value.clone()) }];
-        let node = Node { id: next_id(), kind: Kind::Leaf(Mutex::new(None)), inputs: SmallVec::new(), outputs };
+        let kind = Kind::Leaf(Leaf { var, ..Leaf::default() });
+        let node = Node { id: next_id(), kind, inputs: SmallVec::new(), outputs };
         Self { node: Arc::new(node), port: 0 }
     }
 
@@ -70,6 +88,11 @@ impl Edge {
         self.is_leaf() && Arc::strong_count(&self.node) == 1
     }
 
+    /// Whether a gradient would be lost with this leaf: a graph holds it, or `backward` has added to it.
+    pub(crate) fn is_in_use(&self) -> bool {
+        !self.is_sole_leaf() || self.accumulator().is_some_and(|total| total.is_some())
+    }
+
     /// Tells it from other edges, and sorts older ones first.
     pub(super) fn key(&self) -> (u64, usize) {
         (self.node.id, self.port)
@@ -81,7 +104,7 @@ impl Edge {
 
     pub(super) fn accumulator(&self) -> Option<MutexGuard<'_, Option<Tensor>>> {
         match &self.node.kind {
-            Kind::Leaf(accumulator) => Some(accumulator.lock().unwrap_or_else(PoisonError::into_inner)),
+            Kind::Leaf(leaf) => Some(leaf.accumulator.lock().unwrap_or_else(PoisonError::into_inner)),
             Kind::Op(..) => None,
         }
     }
@@ -142,7 +165,7 @@ impl Drop for Node {
         };
         take_edges(self, &mut pending);
         // An op that holds the user's code may hold its inputs too, and must not be the last to let go of them.
-        self.kind = Kind::Leaf(Mutex::new(None));
+        self.kind = Kind::Leaf(Leaf::default());
         while let Some(node) = pending.pop() {
             if let Some(mut node) = Arc::into_inner(node) {
                 take_edges(&mut node, &mut pending);

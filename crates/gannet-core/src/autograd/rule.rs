@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::engine::Pass;
 use super::node::{Edge, Node};
-use super::{gradients, is_recording, with_recording};
+use super::{gradients, is_recording, refs, with_recording};
 use crate::apply::apply;
 use crate::op::{Op, Spec};
 use crate::ops::{View, Window};
@@ -16,6 +17,13 @@ use crate::{Result, Tensor};
 pub enum Grad {
     /// A tensor of the input's shape and dtype.
     Dense(Tensor),
+    /// The same, from a rule that [handles masks](super::Masking::Handles).
+    Masked {
+        /// It is zero wherever `mask` is.
+        gradient: Tensor,
+        /// Zero for the elements that take no part in the loss, and positive for the others.
+        mask: Tensor,
+    },
     /// Zero but for the window of the input that this fills.
     Window(Window, Tensor),
     /// Zero but for the slices of `source` along `axis`, each added at its place in the 1-D `I64` tensor `index`.
@@ -27,6 +35,17 @@ pub enum Grad {
         /// The input's shape, but as long as `index` on `axis`.
         source: Tensor,
     },
+}
+
+impl Grad {
+    /// A dense gradient, with its mask if it has one.
+    #[inline]
+    pub fn masked(gradient: Tensor, mask: Option<Tensor>) -> Self {
+        match mask {
+            Some(mask) => Self::Masked { gradient, mask },
+            None => Self::Dense(gradient),
+        }
+    }
 }
 
 impl From<Tensor> for Grad {
@@ -43,7 +62,9 @@ pub struct Backward<'a> {
     pub(super) node: &'a Arc<Node>,
     pub(super) op: &'a dyn Op,
     pub(super) grads: &'a [Option<Tensor>],
+    pub(super) masks: &'a [Option<Tensor>],
     pub(super) wanted: &'a [bool],
+    pub(super) wants_masks: &'a [bool],
 }
 
 impl Backward<'_> {
@@ -61,6 +82,22 @@ impl Backward<'_> {
     /// The gradient that arrived at each output.
     pub fn grads(&self) -> &[Option<Tensor>] {
         self.grads
+    }
+
+    /// The mask of the first output's gradient, unless every element counts.
+    pub fn mask(&self) -> Option<&Tensor> {
+        self.masks[0].as_ref()
+    }
+
+    /// The mask of an output's gradient, in any layout.
+    pub fn mask_or_ones(&self, output: usize) -> Result<Tensor> {
+        let spec = &self.node.outputs[output].spec;
+        self.masks[output].clone().map_or_else(|| Tensor::uniform_view(spec.shape(), 1.0, spec.dtype, spec.device), Ok)
+    }
+
+    /// Whether an op beneath this input would read the mask of its gradient.
+    pub fn wants_mask(&self, input: usize) -> bool {
+        self.wants_masks[input]
     }
 
     /// Whether each input needs a gradient.
@@ -109,8 +146,19 @@ impl Backward<'_> {
         let inputs = self.inputs()?;
         let missing = || Err(error!(Unsupported, self.op.name(), "it has no derivative"));
         let decompose = |inputs: &[&Tensor]| self.op.decompose(inputs).unwrap_or_else(missing);
-        let grads = pull_back(&inputs.iter().collect::<Vec<_>>(), self.wanted, self.grads, decompose)?;
-        Ok(grads.into_iter().map(|grad| grad.map(Grad::Dense)).collect())
+        let (targets, outputs) = rerun(&refs(&inputs), self.wanted, decompose)?;
+        crate::trace::current().inspect(|tracer| tracer.differentiating(&refs(&targets)));
+        self.through(outputs, &targets, 0)
+    }
+
+    /// The gradients of `targets`, given `outputs` that were recorded from them again, from `start` on.
+    pub(super) fn through(&self, outputs: Vec<Tensor>, targets: &[Tensor], start: u64) -> Result<Grads> {
+        let arrived = self.grads.iter().zip(self.masks);
+        let seeds = outputs
+            .into_iter()
+            .zip(arrived)
+            .filter_map(|(output, (gradient, mask))| Some((output, Grad::masked(gradient.clone()?, mask.clone()))));
+        Pass { inputs: &refs(targets), wants_masks: self.wants_masks, start }.for_rule(seeds.collect())
     }
 }
 
@@ -125,6 +173,17 @@ pub fn pull_back(
     cotangents: &[Option<Tensor>],
     f: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Option<Tensor>>> {
+    let (targets, outputs) = rerun(inputs, wanted, f)?;
+    let weighted = outputs.into_iter().zip(cotangents).filter_map(|(output, g)| Some((output, g.clone()?))).collect();
+    gradients(weighted, &refs(&targets))
+}
+
+/// A variable for each of `inputs`, tracked if it is `wanted`, and the outputs of `f` on them.
+fn rerun(
+    inputs: &[&Tensor],
+    wanted: &[bool],
+    f: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
     let recording = is_recording();
     let probe = |(&input, &wanted): (&&Tensor, &bool)| match (recording && input.requires_grad(), wanted) {
         (true, true) => apply(View::Reshape(input.shape().into()), &[input]),
@@ -133,9 +192,7 @@ pub fn pull_back(
         (false, false) => Ok(input.detach()),
     };
     let probes = inputs.iter().zip(wanted).map(probe).collect::<Result<Vec<_>>>()?;
-    let outputs = with_recording(true, || f(&probes.iter().collect::<Vec<_>>()))?;
-    let weighted = outputs.into_iter().zip(cotangents).filter_map(|(output, g)| Some((output, g.clone()?))).collect();
-    let targets: Vec<_> =
-        probes.iter().zip(wanted).map(|(x, &wanted)| if wanted { x.clone() } else { x.detach() }).collect();
-    gradients(weighted, &targets.iter().collect::<Vec<_>>())
+    let outputs = with_recording(true, || f(&refs(&probes)))?;
+    let targets = probes.iter().zip(wanted).map(|(x, &wanted)| if wanted { x.clone() } else { x.detach() });
+    Ok((targets.collect(), outputs))
 }

@@ -23,7 +23,7 @@ pub(super) struct Sum {
 impl Sum {
     pub(super) fn add(&mut self, grad: Grad, spec: &Spec) -> Result<()> {
         self.sparse_elements += match grad {
-            Grad::Dense(grad) => return self.add_dense(grad),
+            Grad::Dense(gradient) | Grad::Masked { gradient, .. } => return self.add_dense(gradient),
             Grad::Window(_, ref source) | Grad::Indexed { ref source, .. } => source.numel(),
         };
         self.sparse.push(grad);
@@ -49,7 +49,7 @@ impl Sum {
         self.sparse_elements = 0;
         for grad in std::mem::take(&mut self.sparse) {
             match grad {
-                Grad::Dense(grad) => self.add_dense(grad)?,
+                Grad::Dense(gradient) | Grad::Masked { gradient, .. } => self.add_dense(gradient)?,
                 Grad::Window(window, source) => {
                     windows.push(window);
                     sources.push(source);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::engine::reaches_outside;
+use super::ancestry::reaches_outside;
 use super::{gradients, is_recording, record, with_recording};
 use crate::ops::View;
 use crate::{Result, Tensor};
@@ -68,6 +68,16 @@ impl Call {
         Ok(Self { op, inputs: variables, outputs })
     }
 
+    /// Fails if the function cut all its results off, as their derivatives would be zeros without a word.
+    fn connected(self) -> Result<Self> {
+        let mut floats = self.outputs.iter().filter(|output| output.dtype().is_float()).peekable();
+        let is_connected = floats.peek().is_none() || floats.any(Tensor::requires_grad);
+        let fix = "compute them from its arguments, outside no_grad and without detach; to differentiate a gradient, \
+                   take that with grad_tracked in place of grad";
+        ensure!(is_connected, Gradient, self.op, "no result of the function is tracked; {fix}");
+        Ok(self)
+    }
+
     /// The gradient for each input of the outputs, each weighted by its cotangent.
     pub(super) fn pull(&self, weighted: Vec<(Tensor, Tensor)>) -> Result<Vec<Tensor>> {
         or_zeros(gradients(weighted, &refs(&self.inputs))?, &self.inputs)
@@ -116,7 +126,7 @@ pub fn vjp(
     inputs: &[&Tensor],
     cotangents: &[&Tensor],
 ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-    let call = Call::new("vjp", f, inputs)?;
+    let call = Call::new("vjp", f, inputs)?.connected()?;
     check_alike("vjp", ["cotangent", "output"], cotangents, &refs(&call.outputs))?;
     let gradients = call.pull(call.outputs.iter().cloned().zip(cotangents.iter().copied().cloned()).collect())?;
     Ok((call.release(call.outputs.clone()), call.release(gradients)))
@@ -140,7 +150,7 @@ pub fn jvp(
     inputs: &[&Tensor],
     tangents: &[&Tensor],
 ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-    let call = Call::new("jvp", f, inputs)?;
+    let call = Call::new("jvp", f, inputs)?.connected()?;
     let rates = call.push(tangents)?;
     Ok((call.release(call.outputs.clone()), call.release(rates)))
 }
@@ -161,13 +171,12 @@ impl Call {
         if count == 0 || self.inputs.iter().all(|input| input.numel() == 0) {
             return shapes.iter().zip(&self.inputs).map(|(shape, x)| x.uniform_beside(shape, 0.0)?.copy()).collect();
         }
-        // Every one-hot cotangent is a window of this.
-        let (zeros, one) = (output.uniform_beside(&[count - 1], 0.0)?, output.uniform_beside(&[1], 1.0)?);
-        let pulse = Tensor::cat(&[&zeros, &one, &zeros], 0)?;
+        let (elements, one) = (with_recording(true, || output.flatten())?, output.uniform_beside(&[1], 1.0)?);
         let mut rows = vec![Vec::with_capacity(count); self.inputs.len()];
         for row in 0..count {
-            let cotangent = pulse.narrow(0, count - 1 - row, count)?.reshaped(output.shape())?;
-            for (rows, gradient) in rows.iter_mut().zip(self.pull(vec![(output.clone(), cotangent)])?) {
+            // As a slice and not a one-hot cotangent, it is not spoiled by infinite slopes of the other elements.
+            let element = with_recording(true, || elements.narrow(0, row, 1))?;
+            for (rows, gradient) in rows.iter_mut().zip(self.pull(vec![(element, one.clone())])?) {
                 rows.push(gradient.flatten()?);
             }
         }
@@ -177,7 +186,7 @@ impl Call {
 
 #[track_caller]
 fn jacobian_as(op: &'static str, f: impl FnOnce(&Tensor) -> Result<Tensor>, x: &Tensor) -> Result<Tensor> {
-    let call = Call::new(op, |x| Ok(vec![f(x[0])?]), &[x])?;
+    let call = Call::new(op, |x| Ok(vec![f(x[0])?]), &[x])?.connected()?;
     Ok(call.release(call.jacobians(&call.outputs[0])?).remove(0))
 }
 
@@ -202,10 +211,6 @@ pub fn jacobian(f: impl FnOnce(&Tensor) -> Result<Tensor>, x: &Tensor) -> Result
 /// It costs one backward pass per element of `x`. Tracking is as for [`vjp`].
 #[track_caller]
 pub fn hessian(f: impl FnOnce(&Tensor) -> Result<Tensor>, x: &Tensor) -> Result<Tensor> {
-    let gradient = |x: &Tensor| {
-        let value = f(x)?;
-        let seed = super::seed("hessian", &value)?;
-        Ok(super::dense_gradients("hessian", vec![(value, seed)], &[x])?.remove(0))
-    };
+    let gradient = |x: &Tensor| Ok(super::dense_gradients("hessian", &f(x)?, &[x])?.remove(0));
     jacobian_as("hessian", gradient, x)
 }

@@ -6,7 +6,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use super::View;
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Result, Tensor, axis};
 
@@ -139,6 +139,10 @@ impl Op for Assemble {
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
         false
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Passes
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {

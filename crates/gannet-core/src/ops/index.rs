@@ -9,7 +9,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use super::fused::positions;
 use crate::apply::{apply, kernel_error};
-use crate::autograd::{Backward, Grad, Grads};
+use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis, storage, trace};
 
@@ -55,6 +55,10 @@ impl Op for IndexSelect {
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
@@ -109,6 +113,10 @@ impl Op for IndexCopy {
         slot == Slot::Input(1)
     }
 
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
         let mut shape = Dims::from_slice(grad.shape());
@@ -157,6 +165,10 @@ impl Op for IndexAdd {
         slot == Slot::Input(1) && tracked[2]
     }
 
+    fn masking(&self) -> Masking {
+        Masking::Passes
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         cx.each(|input| if input == 0 { cx.grad() } else { cx.grad()?.index_select(self.axis as isize, &cx.input(1)?) })
     }
@@ -198,6 +210,10 @@ impl Op for Gather {
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
@@ -245,6 +261,10 @@ impl Op for Scatter {
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        if self.add { Masking::Passes } else { Masking::Selects }
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
@@ -446,7 +466,7 @@ impl Tensor {
         trace::needs_values(op, self)?;
         let mask = blame!(op, self.detach().cast(Dtype::Bool)?.to_contiguous());
         if !mask.device().is_cpu() {
-            let count = blame!(op, mask.cast(Dtype::I32)?.sum(None, false)?.item::<i32>());
+            let count = blame!(op, mask.sum(None, false)?.item::<i64>());
             return apply(TrueIndices { name: op, count: count as usize }, &[&mask]);
         }
         let (array, failed) = (storage::array(op, &mask)?, |error| kernel_error(op, &[storage::spec(self)], error));

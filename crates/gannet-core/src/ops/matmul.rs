@@ -181,7 +181,13 @@ impl Tensor {
         ensure!(!a.is_empty() && !b.is_empty(), Shape, op, "{a:?} @ {b:?}: an operand has no axes; did you mean mul?");
         let (inner, other_inner) = (a[a.len() - 1], b[b.len().saturating_sub(2)]);
         if inner != other_inner {
-            let hint = if b[b.len() - 1] == inner { "; did you mean b.t()?" } else { "" };
+            let hint = if b[b.len() - 1] == inner {
+                "; the transpose would fit, so did you mean b.t()?"
+            } else if a[a.len().saturating_sub(2)] == other_inner {
+                "; the transpose would fit, so did you mean a.t()?"
+            } else {
+                ""
+            };
             return Err(error!(Shape, op, "{a:?} @ {b:?}: inner sizes {inner} and {other_inner} differ{hint}"));
         }
         match (a.len(), b.len(), bias) {

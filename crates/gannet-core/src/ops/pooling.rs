@@ -8,7 +8,7 @@ use smallvec::smallvec;
 
 use super::image::{channels_last, check_option, resized, size_of_image};
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
@@ -161,6 +161,10 @@ impl Op for MaxPool {
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         matches!(slot, Slot::Input(1) | Slot::Output(1))
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {

@@ -9,7 +9,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims};
 use half::{bf16, f16};
 
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::var::modify_vars;
 use crate::{Device, Dtype, Result, Tensor, Var, default_device, with_default_device};
@@ -121,6 +121,10 @@ impl Op for Dropout {
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
@@ -321,7 +325,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         if p == 1.0 {
-            return formula!("dropout", |x| x.constant(0.0).chain(x)).apply(&[self], &[], self.dtype());
+            return formula!("dropout", |x| x.where_positive(0.0)).apply(&[self], &[], self.dtype());
         }
         apply(Dropout { p }, &[&self.widened()?, &generator.advance("dropout", self.device())?])?.cast(self.dtype())
     }

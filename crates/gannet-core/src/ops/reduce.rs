@@ -7,11 +7,12 @@ use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
-/// A fold over some axes. Half floats can only be summed, and give `F32`. Equal extremes share the gradient.
+/// A fold over some axes. Half floats give `F32`, and sums and products of bytes or booleans `I64`. Equal extremes share
+/// the gradient.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Reduction {
     /// How elements are combined.
@@ -20,6 +21,11 @@ pub struct Reduction {
     pub axes: u8,
     /// Whether the folded axes stay, with length 1.
     pub keepdims: bool,
+}
+
+/// The dtype of the sums and products of `dtype`.
+pub(super) fn total_dtype(dtype: Dtype) -> Dtype {
+    if matches!(dtype, Dtype::U8 | Dtype::Bool) { Dtype::I64 } else { dtype }
 }
 
 impl Reduction {
@@ -86,7 +92,11 @@ impl Op for Reduction {
         if !self.keepdims {
             layout = layout.permute(&(0..shape.len()).filter(|&axis| !self.folds(axis)).collect::<Dims>());
         }
-        let dtype = if matches!(dtype, Dtype::F16 | Dtype::BF16) { Dtype::F32 } else { dtype };
+        let dtype = match (dtype, self.fold) {
+            (Dtype::F16 | Dtype::BF16, _) => Dtype::F32,
+            (_, Fold::Sum | Fold::Product) => total_dtype(dtype),
+            (_, Fold::Max | Fold::Min) => dtype,
+        };
         Spec::new(dtype, if layout.is_contiguous() { layout.packed() } else { layout }).alone()
     }
 
@@ -107,16 +117,30 @@ impl Op for Reduction {
         }
     }
 
+    fn masking(&self) -> Masking {
+        match self.fold {
+            Fold::Sum => Masking::Passes,
+            Fold::Product => Masking::Ends,
+            Fold::Max | Fold::Min => Masking::Selects,
+        }
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, shape) = (self.aligned(cx.grad()?, cx.spec(0).shape())?, cx.spec(0).shape());
+        let dtype = cx.spec(0).dtype;
         cx.each(|_| match self.fold {
-            Fold::Sum => grad.cast(cx.spec(0).dtype)?.broadcast_to(shape),
-            Fold::Product => self.products_of_others(&cx.input(0)?)?.chained(&grad),
+            Fold::Sum => grad.cast(dtype)?.broadcast_to(shape),
+            Fold::Product => self.products_of_others(&cx.input(0)?.widened()?)?.mul(&grad)?.cast(dtype),
             Fold::Max | Fold::Min => {
                 let (x, extreme) = (cx.input(0)?.detach(), self.aligned(cx.output(0)?.detach(), shape)?);
                 let hits = formula!("extreme_backward", |x, extreme| x.eq(extreme) + x.ne(x));
-                let hits = hits.apply(&[&x, &extreme], &[], x.dtype())?;
-                hits.chained(&grad.div(&hits.folded(Fold::Sum, self.axes, true)?)?)
+                let hits = hits.apply(&[&x, &extreme], &[], dtype)?;
+                let share = grad.div(&apply(Self { fold: Fold::Sum, keepdims: true, ..*self }, &[&hits])?)?;
+                formula!("extreme_backward", |hits, share| share.where_positive(hits)).apply(
+                    &[&hits, &share],
+                    &[],
+                    dtype,
+                )
             }
         })
     }
@@ -127,7 +151,7 @@ impl Op for Reduction {
 pub struct Extreme {
     /// A [`Fold::Max`] or [`Fold::Min`] of one axis that is not empty.
     pub reduction: Reduction,
-    /// Whether the output is the position. Then the input is `F32`, `F64` or `I64`.
+    /// Whether the output is the position.
     pub position: bool,
 }
 
@@ -176,20 +200,24 @@ impl Op for Extreme {
         }
     }
 
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let x = cx.input(0)?.detach();
         let place = apply(Self { reduction: Reduction { keepdims: true, ..self.reduction }, position: true }, &[&x])?;
         let zeros = x.uniform_beside(x.shape(), 0.0)?;
-        cx.each(|_| zeros.scatter(self.axis() as isize, &place, &cx.grad()?.reshaped(place.shape())?))
+        cx.each(|_| zeros.scatter(self.axis() as isize, &place, &cx.grad()?.cast(x.dtype())?.reshaped(place.shape())?))
     }
 }
 
 impl Tensor {
-    /// The sum over `axes`, or over all if `None`. An empty sum is 0. Integers keep their dtype and wrap.
+    /// The sum over `axes`, or over all if `None`. An empty sum is 0. `U8` and `Bool` give `I64`; wider integers
+    /// keep their dtype and wrap.
     #[track_caller]
     pub fn sum(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.expect_number("sum")?;
-        self.folded(Fold::Sum, axis::axis_set("sum", self.shape(), axes)?, keepdims)
+        apply(self.reduction("sum", Fold::Sum, axes, keepdims)?, &[self])?.cast(total_dtype(self.dtype()))
     }
 
     /// The mean over `axes`, or over all if `None`. An empty mean is NaN.
@@ -200,11 +228,10 @@ impl Tensor {
         blame!("mean", apply(sum, &[self])).div_scalar(sum.count(self.shape()) as f64)?.cast(self.dtype())
     }
 
-    /// The product over `axes`, or over all if `None`. An empty product is 1. Integers keep their dtype and wrap.
+    /// The product over `axes`, or over all if `None`. An empty product is 1. Its dtype is as for [`Self::sum`].
     #[track_caller]
     pub fn prod(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.expect_number("prod")?;
-        self.folded(Fold::Product, axis::axis_set("prod", self.shape(), axes)?, keepdims)
+        apply(self.reduction("prod", Fold::Product, axes, keepdims)?, &[self])?.cast(total_dtype(self.dtype()))
     }
 
     /// Whether any element over `axes`, or over all if `None`, is true or not zero.
@@ -254,11 +281,7 @@ impl Tensor {
     fn extreme(&self, op: &'static str, fold: Fold, axis: isize, keepdims: bool, position: bool) -> Result<Self> {
         let (reduction, shape) = (self.reduction(op, fold, Some(&[axis]), keepdims)?, self.shape());
         ensure!(reduction.count(shape) > 0, Shape, op, "axis {axis} of {shape:?} is empty");
-        let x = match position {
-            true => blame!(op, self.detach().cast(kernels::map::compute_type([self.dtype()]))),
-            false => blame!(op, self.widened()),
-        };
-        apply(Extreme { reduction, position }, &[&x])?.cast(if position { Dtype::I64 } else { self.dtype() })
+        apply(Extreme { reduction, position }, &[self])?.cast(if position { Dtype::I64 } else { self.dtype() })
     }
 
     pub(super) fn reduction(
@@ -274,18 +297,7 @@ impl Tensor {
     /// A [`Reduction`] of any dtype, which the result keeps.
     #[track_caller]
     pub(crate) fn folded(&self, fold: Fold, axes: u8, keepdims: bool) -> Result<Self> {
-        let op = Reduction { fold, axes, keepdims };
-        match self.dtype() {
-            half @ (Dtype::F16 | Dtype::BF16) if fold == Fold::Sum => apply(op, &[self])?.cast(half),
-            half @ (Dtype::F16 | Dtype::BF16) => apply(op, &[&blame!(op.name(), self.widened())])?.cast(half),
-            _ => apply(op, &[self]),
-        }
-    }
-
-    /// The chain rule's product, in which zero times anything is zero.
-    #[track_caller]
-    pub(crate) fn chained(&self, other: &Self) -> Result<Self> {
-        formula!("chain", |a, b| a.chain(b)).apply(&[self, other], &[], self.dtype())
+        apply(Reduction { fold, axes, keepdims }, &[self])?.cast(self.dtype())
     }
 
     /// Undoes a broadcast from `shape`, by summing.

@@ -6,13 +6,14 @@ use gannet_kernels::math::Function::Exp;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
+use super::reduce::total_dtype;
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Result, Tensor, axis};
+use crate::{Dtype, Result, Tensor, axis};
 
-/// The state after each element along an axis of an `F32`, `F64` or `I64` tensor. [`Rule::Linear`] has its factors as
-/// a second input of the same shape, and gives the derivatives of all the rules without a division.
+/// The state after each element along an axis. [`Rule::Linear`] has its factors as a second input of the same shape,
+/// and gives the derivatives of all the rules without a division.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Scan {
     /// How the state takes in an element.
@@ -21,6 +22,10 @@ pub struct Scan {
     pub axis: usize,
     /// Whether it runs from the end.
     pub reverse: bool,
+}
+
+fn is_half(dtype: Dtype) -> bool {
+    matches!(dtype, Dtype::F16 | Dtype::BF16)
 }
 
 impl Scan {
@@ -53,7 +58,7 @@ impl Op for Scan {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, inputs[0].layout.packed_in_order()).alone()
+        Spec::new(total_dtype(inputs[0].dtype), inputs[0].layout.packed_in_order()).alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -65,8 +70,17 @@ impl Op for Scan {
         gpu::ops::scan::scan(script, self.rule, inputs, self.axis, self.reverse, outputs[0])
     }
 
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let &[x] = inputs else { return None };
+        is_half(x.dtype()).then(|| Ok(vec![apply(*self, &[&x.widened()?])?.cast(x.dtype())?]))
+    }
+
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
         self.rule != Rule::Sum && (self.rule, slot) != (Rule::Linear, Slot::Input(0))
+    }
+
+    fn masking(&self) -> Masking {
+        if self.rule == Rule::Sum { Masking::Passes } else { Masking::Ends }
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
@@ -74,27 +88,29 @@ impl Op for Scan {
         let states_before = |first: f64| cx.output(0)?.delayed(axis, reverse, first);
         match rule {
             Rule::Sum => cx.each(|_| grad.scanned(rule, axis, !reverse)),
-            Rule::Product => cx.each(|_| self.carried_back(&grad, &cx.input(0)?)?.chained(&states_before(1.0)?)),
+            // These read the states, which were stored rounded.
+            Rule::Product | Rule::LogSumExp if is_half(grad.dtype()) => cx.through_decomposition(),
+            Rule::Product => cx.each(|_| self.carried_back(&grad, &cx.input(0)?)?.mul(&states_before(1.0)?)),
             Rule::LogSumExp => {
-                let share = formula!("logcumsumexp_backward", |part, whole| {
-                    let nothing = part.eq(f64::NEG_INFINITY);
-                    nothing.select(0.0, (part - whole).call(Exp))
+                let share = formula!("logcumsumexp_backward", |part, whole, amount| {
+                    part.eq(f64::NEG_INFINITY).select(0.0, amount * (part - whole).call(Exp))
                 });
-                let share = |part: Tensor| share.apply(&[&part, &cx.output(0)?], &[], grad.dtype());
-                let carried = self.carried_back(&grad, &share(states_before(f64::NEG_INFINITY)?)?)?;
-                cx.each(|_| carried.chained(&share(cx.input(0)?)?))
+                let share =
+                    |part: Tensor, amount: Tensor| share.apply(&[&part, &cx.output(0)?, &amount], &[], grad.dtype());
+                let slopes = share(states_before(f64::NEG_INFINITY)?, grad.uniform_beside(&[], 1.0)?)?;
+                cx.each(|_| share(cx.input(0)?, self.carried_back(&grad, &slopes)?))
             }
             Rule::Linear => {
                 let carried = self.carried_back(&grad, &cx.input(1)?)?;
-                cx.each(|input| if input == 0 { Ok(carried.clone()) } else { carried.chained(&states_before(0.0)?) })
+                cx.each(|input| if input == 0 { Ok(carried.clone()) } else { carried.mul(&states_before(0.0)?) })
             }
         }
     }
 }
 
 impl Tensor {
-    /// The running sum along `axis`. Floats are added in `f64`, or on a GPU in a tree; integers keep their dtype and
-    /// wrap.
+    /// The running sum along `axis`. Floats are added in `f64`, or on a GPU in a tree. The dtype is as for
+    /// [`Self::sum`].
     ///
     /// ```
     /// let x = gannet::Tensor::from_vec([4], vec![1i64, 2, 3, 4])?;
@@ -106,8 +122,8 @@ impl Tensor {
         self.running("cumsum", Rule::Sum, axis)
     }
 
-    /// The running product along `axis`. Floats are multiplied in `f64`, or on a GPU with their exponents kept apart;
-    /// integers keep their dtype and wrap.
+    /// The running product along `axis`. Floats are multiplied in `f64`, or on a GPU with their exponents kept apart.
+    /// The dtype is as for [`Self::sum`].
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Result<Self> {
         self.running("cumprod", Rule::Product, axis)
@@ -122,10 +138,7 @@ impl Tensor {
 
     #[track_caller]
     fn running(&self, op: &'static str, rule: Rule, axis: isize) -> Result<Self> {
-        self.expect_number(op)?;
-        let (axis, dtype) = (axis::axis(op, self.shape(), axis)?, self.dtype());
-        let wide = blame!(op, self.cast(kernels::map::compute_type([dtype])));
-        wide.scanned(rule, axis, false)?.cast(dtype)
+        self.scanned(rule, axis::axis(op, self.shape(), axis)?, false)
     }
 
     /// A [`Scan`] of one input.

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "any-gpu")]
 use gannet_gpu as gpu;
+use gannet_kernels::map::compute_type;
 use gannet_kernels::math::Function::{Exp, Log, Pow};
 use gannet_kernels::reduce::{Fold, Term};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
@@ -9,12 +10,12 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use super::Reduction;
 use super::elementwise::Formula;
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::op::{Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
 /// The sum over some axes, which stay with length 1, of a term of each element of the first input and its centre in
-/// the second. Both are `F32` or `F64`, and the centres broadcast to the output.
+/// the second. The centres broadcast to the output, and both are `F32` or `F64`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SumOfTerms {
     name: &'static str,
@@ -36,7 +37,7 @@ impl SumOfTerms {
             Term::Square => formula!("variance", |x, centre| (x - centre) * (x - centre)),
             Term::Exp => formula!("logsumexp", |x, centre| (x - centre).call(Exp)),
         };
-        formula.apply(&[x, centre], &[], x.dtype())
+        formula.apply(&[x, centre], &[], centre.dtype())
     }
 }
 
@@ -66,15 +67,38 @@ impl Op for SumOfTerms {
         Some(self.terms(inputs[0], inputs[1]).and_then(|terms| Ok(vec![apply(self.sum(), &[&terms])?])))
     }
 
+    fn masking(&self) -> Masking {
+        Masking::Handles { needs_mask: true }
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (x, centre) = (cx.input(0)?, cx.input(1)?);
+        let (x, centre, arrived) = (cx.input(0)?, cx.input(1)?, cx.mask_or_ones(0)?);
         let formula = match self.term {
-            Term::Abs => formula!("norm_backward", |x, centre, g| g.chain((x - centre).sign())),
-            Term::Square => formula!("variance_backward", |x, centre, g| g.chain(2.0 * (x - centre))),
-            Term::Exp => formula!("logsumexp_backward", |x, centre, g| g.chain((x - centre).call(Exp))),
+            Term::Abs => formula!("norm_backward", |x, centre, g, mask| {
+                (g * (x - centre).sign()).where_positive((x - centre).abs()).where_positive(mask)
+            }),
+            Term::Square => {
+                formula!("variance_backward", |x, centre, g, mask| { (g * (2.0 * (x - centre))).where_positive(mask) })
+            }
+            Term::Exp => formula!("logsumexp_backward", |x, centre, g, mask| {
+                x.eq(f64::NEG_INFINITY).select(0.0, g * (x - centre).call(Exp)).where_positive(mask)
+            }),
         };
-        let grad = formula.apply(&[&x, &centre, &cx.grad()?], &[], x.dtype())?;
-        cx.each(|input| if input == 0 { Ok(grad.clone()) } else { grad.sum_to(centre.shape())?.neg() })
+        let grad = formula.apply(&[&x, &centre, &cx.grad()?, &arrived], &[], centre.dtype())?;
+        // An element of -∞ is left unmasked: it may be the logarithm of a zero, whose slope is not 0.
+        let mask = || match self.term {
+            Term::Abs => formula!("norm_backward", |x, centre, mask| mask.where_positive((x - centre).abs()))
+                .apply(&[&x.detach(), &centre.detach(), &arrived], &[], arrived.dtype())
+                .map(Some),
+            Term::Square | Term::Exp => cx.mask().map(|mask| mask.broadcast_to(x.shape())).transpose(),
+        };
+        cx.each(|input| {
+            let spec = cx.spec(input);
+            let fitted = |whole: &Tensor| whole.sum_to(spec.shape())?.cast(spec.dtype);
+            let gradient = if input == 0 { fitted(&grad)? } else { fitted(&grad)?.neg()? };
+            let mask = if cx.wants_mask(input) { mask()? } else { None };
+            Ok(Grad::masked(gradient, mask.as_ref().map(fitted).transpose()?))
+        })
     }
 }
 
@@ -84,6 +108,12 @@ fn root_mean() -> &'static Formula {
 }
 
 impl Reduction {
+    /// Another fold of the same axes of `x`, which stay. Half floats give `F32`.
+    #[track_caller]
+    fn kept(&self, fold: Fold, x: &Tensor) -> Result<Tensor> {
+        apply(Self { fold, keepdims: true, ..*self }, &[x])
+    }
+
     /// A result that has kept its axes, as the user asked for it.
     #[track_caller]
     fn finished(&self, kept: &Tensor, dtype: Dtype) -> Result<Tensor> {
@@ -121,10 +151,10 @@ impl Tensor {
     ) -> Result<Self> {
         self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
-        let (x, count) = (blame!(op, self.widened()), sum.count(self.shape()) as f64);
-        let mean = blame!(op, x.folded(Fold::Sum, sum.axes, true)?.div_scalar(count));
-        let squares = apply(SumOfTerms { name: op, term: Term::Square, axes: sum.axes }, &[&x, &mean])?;
-        sum.finished(&finish.apply(&[&squares], &[count], x.dtype())?, self.dtype())
+        let count = sum.count(self.shape()) as f64;
+        let mean = blame!(op, sum.kept(Fold::Sum, self)?.div_scalar(count));
+        let squares = apply(SumOfTerms { name: op, term: Term::Square, axes: sum.axes }, &[self, &mean])?;
+        sum.finished(&finish.apply(&[&squares], &[count], squares.dtype())?, self.dtype())
     }
 
     /// The `p`-norm of the elements over `axes`, or over all if `None`. With `p` of 0 it counts those that are not 0;
@@ -135,36 +165,42 @@ impl Tensor {
         self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         ensure!(!p.is_nan(), Domain, op, "{shape:?}: p is NaN");
-        let (x, axes) = (blame!(op, self.widened()), sum.axes);
-        let (dtype, zero) = (x.dtype(), x.uniform_beside(&[], 0.0)?);
-        let terms = |term| SumOfTerms { name: op, term, axes };
+        let dtype = compute_type([self.dtype()]);
+        let zero = Self::uniform_view(&[], 0.0, dtype, self.device())?;
+        let terms = |term| SumOfTerms { name: op, term, axes: sum.axes };
         let norm = match p {
-            0.0 => blame!(op, formula!("norm", |x| x.ne(0.0)).apply(&[&x], &[], dtype)?.folded(Fold::Sum, axes, true)),
-            1.0 => apply(terms(Term::Abs), &[&x, &zero])?,
-            2.0 => root_mean().apply(&[&apply(terms(Term::Square), &[&x, &zero])?], &[1.0], dtype)?,
-            _ if p > 0.0 && x.numel() == 0 => apply(terms(Term::Abs), &[&x, &zero])?,
-            _ => blame!(op, x.abs()?.norm_of_magnitudes(axes, p)),
+            0.0 => blame!(op, sum.kept(Fold::Sum, &formula!("norm", |x| x.ne(0.0)).apply(&[self], &[], self.dtype())?)),
+            1.0 => apply(terms(Term::Abs), &[self, &zero])?,
+            2.0 => root_mean().apply(&[&apply(terms(Term::Square), &[self, &zero])?], &[1.0], dtype)?,
+            _ if p > 0.0 && self.numel() == 0 => apply(terms(Term::Abs), &[self, &zero])?,
+            _ => blame!(op, self.abs()?.norm_of_magnitudes(sum, p)),
         };
         sum.finished(&norm, self.dtype())
     }
 
     #[track_caller]
-    fn norm_of_magnitudes(&self, axes: u8, p: f64) -> Result<Self> {
-        let extreme = self.folded(if p > 0.0 { Fold::Max } else { Fold::Min }, axes, true)?;
+    fn norm_of_magnitudes(&self, sum: Reduction, p: f64) -> Result<Self> {
+        let extreme = sum.kept(if p > 0.0 { Fold::Max } else { Fold::Min }, self)?;
         if p.is_infinite() {
             return Ok(extreme);
         }
         // In units of the magnitude that matters most, no power overflows and not all underflow.
-        let (unit, dtype) = (extreme.detach(), self.dtype());
+        let (unit, dtype) = (extreme.detach(), extreme.dtype());
         let unit =
             formula!("norm", |x| (x.gt(0.0) * x.lt(f64::INFINITY)).select(x, 1.0)).apply(&[&unit], &[], dtype)?;
-        let powers =
-            formula!("norm", |x, unit; p| (x / unit).call_with(Pow, &[p])).apply(&[self, &unit], &[p], dtype)?;
-        formula!("norm", |sum, unit; root| sum.eq(0.0).select(0.0, sum).call_with(Pow, &[root]) * unit).apply(
-            &[&powers.folded(Fold::Sum, axes, true)?, &unit],
-            &[1.0 / p],
-            dtype,
-        )
+        let powers = formula!("norm", |x, unit; p| (x / unit).call_with(Pow, &[p]));
+        // The powers of half floats are twice their size, so they are taken a half at a time.
+        let longest = (0..self.rank()).filter(|&axis| sum.folds(axis)).max_by_key(|&axis| self.shape()[axis]);
+        let parts = match longest.filter(|_| dtype != self.dtype()) {
+            Some(axis) => self.split(axis as isize, &[self.shape()[axis] / 2, self.shape()[axis].div_ceil(2)])?,
+            None => vec![self.clone()],
+        };
+        let mut total = sum.kept(Fold::Sum, &powers.apply(&[&parts[0], &unit], &[p], dtype)?)?;
+        if let Some(second) = parts.get(1) {
+            total = total.add(&sum.kept(Fold::Sum, &powers.apply(&[second, &unit], &[p], dtype)?)?)?;
+        }
+        let root = formula!("norm", |sum, unit; root| sum.eq(0.0).select(0.0, sum).call_with(Pow, &[root]) * unit);
+        root.apply(&[&total, &unit], &[1.0 / p], dtype)
     }
 
     /// `log(sum(exp(x)))` along `axis`, without overflow. It is -∞, with a gradient of 0, if all the elements are or
@@ -173,14 +209,14 @@ impl Tensor {
     pub fn logsumexp(&self, axis: isize, keepdims: bool) -> Result<Self> {
         let op = "logsumexp";
         self.expect_float(op)?;
-        let (max, x) = (self.reduction(op, Fold::Max, Some(&[axis]), keepdims)?, blame!(op, self.widened()));
+        let max = self.reduction(op, Fold::Max, Some(&[axis]), keepdims)?;
         // The result does not depend on the shift, so no gradient need pass through it.
-        let largest = blame!(op, x.detach().folded(Fold::Max, max.axes, true));
+        let largest = blame!(op, max.kept(Fold::Max, &self.detach()));
+        let dtype = largest.dtype();
         let shift =
-            formula!("logsumexp", |x| x.abs().lt(f64::INFINITY).select(x, 0.0)).apply(&[&largest], &[], x.dtype())?;
-        let sum = apply(SumOfTerms { name: op, term: Term::Exp, axes: max.axes }, &[&x, &shift])?;
-        let result =
-            formula!("logsumexp", |sum, shift| sum.call(Log) + shift).apply(&[&sum, &shift], &[], x.dtype())?;
+            formula!("logsumexp", |x| x.abs().lt(f64::INFINITY).select(x, 0.0)).apply(&[&largest], &[], dtype)?;
+        let sum = apply(SumOfTerms { name: op, term: Term::Exp, axes: max.axes }, &[self, &shift])?;
+        let result = formula!("logsumexp", |sum, shift| sum.call(Log) + shift).apply(&[&sum, &shift], &[], dtype)?;
         max.finished(&result, self.dtype())
     }
 }

@@ -3,7 +3,7 @@
 use gannet_kernels::Layout;
 
 use crate::apply::apply;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, Masking};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Device, Result, Tensor};
 
@@ -34,6 +34,10 @@ impl Op for Transfer {
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
         false
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Passes
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {

@@ -6,7 +6,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use super::{Window, assemble};
 use crate::apply::apply;
-use crate::autograd::{Backward, Grad, Grads};
+use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::axis::{self, wrap};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Result, Tensor};
@@ -86,6 +86,13 @@ impl Op for View {
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
         false
+    }
+
+    fn masking(&self) -> Masking {
+        match self {
+            Self::Slice { .. } | Self::Diagonal => Masking::Selects,
+            _ => Masking::Passes,
+        }
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {

@@ -203,7 +203,12 @@ fn complain_unless(holds: Value, complaint: Complaint, found: Value) {
 
 /// Unless `holds`, makes the next read from the device fail with a domain error that says `cause`.
 pub fn check(holds: Value, cause: &'static str) {
-    complain_unless(holds, Complaint::Domain(cause), Value::constant(0.0, Type::I64));
+    check_with(holds, gannet_kernels::Error::Domain(cause));
+}
+
+/// [`check`] with any error.
+pub fn check_with(holds: Value, error: gannet_kernels::Error) {
+    complain_unless(holds, Complaint::Fixed(error), Value::constant(0.0, Type::I64));
 }
 
 /// A user's `index` into an axis of `len` as a `U32` position, counted from the end if it is negative and `wraps`,

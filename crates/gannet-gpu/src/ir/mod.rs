@@ -16,8 +16,8 @@ mod value;
 
 pub(crate) use builder::record;
 pub use builder::{
-    Local, barrier, branch, check, check_index, for_range, group, leave_if, long, number, repeat, size, thread, when,
-    word,
+    Local, barrier, branch, check, check_index, check_with, for_range, group, leave_if, long, number, repeat, size,
+    thread, when, word,
 };
 pub use convert::{decode, encode};
 pub use group::across;

@@ -178,7 +178,7 @@ pub fn reduce(script: &mut Script, kind: Fold, input: Array, axes: u8, output: A
         return copy::fill(script, kind.identity(), output);
     }
     let division = Division::new(&input.layout, axes);
-    fold(script, (kind, input.dtype), division.folds, &|at, index| division.load(input, at, index), &|at, total| {
+    fold(script, (kind, output.dtype), division.folds, &|at, index| division.load(input, at, index), &|at, total| {
         let (buffer, position) = division.result(output, at);
         buffer.store(position, total);
     })

@@ -1,6 +1,6 @@
 //! Running totals and recurrences. A long lane is cut into parts, whose totals are scanned first.
 
-use gannet_kernels::map::Opcode;
+use gannet_kernels::map::{Opcode, compute_type};
 use gannet_kernels::math::Function;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{Dtype, Layout};
@@ -188,9 +188,9 @@ fn multiply_apart(a: [Value; 2], b: [Value; 2]) -> [Value; 2] {
 }
 
 /// Writes the state after each element along `axis`, starting from its end if `reverse`. The inputs and `output`
-/// share a dense layout and a dtype, which is `F32`, `F64` or `I64`.
+/// share a dense layout and a dtype, except that `U8` and `Bool` give `I64`.
 pub fn scan(script: &mut Script, rule: Rule, inputs: &[Array], axis: usize, reverse: bool, output: Array) -> Result {
-    let (dtype, len) = (output.dtype, output.shape()[axis]);
+    let (dtype, len) = (compute_type([output.dtype]), output.shape()[axis]);
     let inner = if len == 1 { output.numel() } else { output.layout.strides()[axis] as usize };
     let shape = [output.numel() / len / inner, len, inner];
     let open = |number| [inputs[0], inputs[inputs.len() - 1], output].map(|x| dense_lane(x, shape, reverse, number));
@@ -231,7 +231,7 @@ pub fn scan(script: &mut Script, rule: Rule, inputs: &[Array], axis: usize, reve
                 script,
                 lanes_of(shape),
                 &open,
-                &|[x, ..], index| [x.load(index)],
+                &|[x, ..], index| [x.load(index).to(Type::of(dtype))],
                 &|[.., output], index, [_, [after]]| output.store(index, after),
             )
         }

@@ -30,15 +30,15 @@ pub fn forward(script: &mut Script, logarithm: bool, x: Array, width: usize, out
 pub fn backward(script: &mut Script, logarithm: bool, [dy, y]: [Array; 2], width: usize, dx: Array) -> Result {
     Rows::of(y, width).run(script, "softmax_backward", &|row| {
         let (dy, y) = (Buffer::new(dy), Buffer::new(y));
-        // A probability of zero passes nothing on, and a row that no gradient reached gets none, even if it is NaN.
+        // A row that no gradient reached gets none, even if it is NaN.
         let times = |factor: Value, other: Value| factor.ne(0).select(factor * other, 0);
         let [total] = row.sums(|row, column| {
             let dy = row.load(&dy, column);
-            [if logarithm { dy } else { times(row.load(&y, column), dy) }]
+            [if logarithm { dy } else { row.load(&y, column) * dy }]
         });
         row.each(dx, |column| {
             let (dy, y) = (row.load(&dy, column), row.load(&y, column));
-            if logarithm { dy - times(total, probability(y)) } else { times(y, dy - total) }
+            if logarithm { dy - times(total, probability(y)) } else { y * (dy - total) }
         });
     })
 }

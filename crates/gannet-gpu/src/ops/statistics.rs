@@ -1,6 +1,7 @@
 //! Folds of terms that are never stored, and the positions of extremes.
 
 use gannet_kernels::Dtype;
+use gannet_kernels::map::compute_type;
 use gannet_kernels::math::Function;
 use gannet_kernels::reduce::{Fold, Term};
 
@@ -19,13 +20,14 @@ pub fn winner(kind: Fold, last_nan: bool, [a, a_at]: [Value; 2], [b, b_at]: [Val
     [wins.select(a, b), wins.select(a_at, b_at)]
 }
 
-/// Writes the position along `axis`, which is not empty, of the first extreme or NaN of `F32`, `F64` or `I64` values.
+/// Writes the position along `axis`, which is not empty, of the first extreme or NaN.
 pub fn locate(script: &mut Script, kind: Fold, input: Array, axis: usize, output: Array) -> Result {
     let (division, combine) = (Division::new(&input.layout, 1 << axis), |a, b| winner(kind, false, a, b));
-    Folder { dtypes: [input.dtype, Dtype::I32], identity: [kind.identity(), f64::INFINITY], combine: &combine }.run(
+    let dtype = compute_type([input.dtype]);
+    Folder { dtypes: [dtype, Dtype::I32], identity: [kind.identity(), f64::INFINITY], combine: &combine }.run(
         script,
         division.folds,
-        &|at, index| [division.load(input, at, index), index.to(Type::I32)],
+        &|at, index| [division.load(input, at, index).to(Type::of(dtype)), index.to(Type::I32)],
         &|at, [_, index]| {
             let (buffer, position) = division.result(output, at);
             buffer.store(position, index);

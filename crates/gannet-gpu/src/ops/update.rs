@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use gannet_kernels::math::Function;
-use gannet_kernels::reduce::Fold;
-use gannet_kernels::update::Rule;
+use gannet_kernels::update::{Rule, second_moment};
 
 use super::{copy, reduce};
-use crate::ir::{self, Buffer, Local, Type, Value};
+use crate::ir::{self, Buffer, Exact, Local, Type, Value};
 use crate::{Array, Result, Script};
 
 /// What the first launch leaves for each counter.
@@ -15,7 +14,9 @@ const RATE: u32 = 0;
 const CLIPPING: u32 = 1;
 const FIRST_CORRECTION: u32 = 2;
 const ROOT_OF_SECOND_CORRECTION: u32 = 3;
-const FACTORS: u32 = 4;
+/// 1 if the parameter is updated, else 0.
+const IS_DUE: u32 = 4;
+const FACTORS: u32 = 5;
 
 /// What the parameters of one step share.
 pub struct Shared<'a> {
@@ -23,10 +24,14 @@ pub struct Shared<'a> {
     pub rule: &'a Rule,
     /// The `I64` counts of updates, before and after.
     pub counts: [Array; 2],
+    /// The `I64` count of skipped steps, before and after.
+    pub skipped: [Array; 2],
     /// The learning rate.
     pub rate: Array,
-    /// The limit on the gradients' norm, and that norm.
-    pub clip: Option<(f64, Array)>,
+    /// The limit on the gradients' norm.
+    pub clip: Option<f64>,
+    /// Whether the parameter of each counter, from 1 on, takes part. Without it, all that are given do.
+    pub used: Option<Array>,
 }
 
 /// One parameter. All its arrays are contiguous.
@@ -39,35 +44,46 @@ pub struct Parameter<'a> {
     pub decay: f64,
     /// Its gradient.
     pub gradient: Array,
-    /// Its values, and then its moments.
+    /// Its values, its moments, and its master copy if it has one.
     pub old: &'a [Array],
     /// The same after the step; each may be the very array in `old`.
     pub new: &'a [Array],
 }
 
-/// Raises count 0 and those of `parameters`, which rise, and updates each parameter.
+/// Raises count 0 and those of `parameters`, which rise, and updates each parameter. If a gradient is not finite, it
+/// only counts the step as skipped.
 pub fn update(script: &mut Script, shared: &Shared, parameters: &[Parameter]) -> Result {
     let [old, new] = shared.counts;
     let factors = script.scratch(shared.rate.dtype, &[old.numel(), FACTORS as usize])?;
+    let norm = script.scratch(shared.rate.dtype, &[])?;
+    global_norm(script, &parameters.iter().map(|parameter| parameter.gradient).collect::<Vec<_>>(), norm)?;
     if old != new && parameters.len() + 1 < old.numel() {
         copy::copy(script, old, new)?;
     }
     let counters: Vec<_> = [0].into_iter().chain(parameters.iter().map(|parameter| parameter.counter)).collect();
     for run in counters.chunk_by(|a, b| a + 1 == *b) {
-        count(script, shared, run[0]..run[0] + run.len(), factors)?;
+        count(script, shared, run[0]..run[0] + run.len(), norm, factors)?;
     }
     parameters.iter().try_for_each(|parameter| step(script, shared.rule, parameter, factors))
 }
 
-fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, factors: Array) -> Result {
+fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, norm: Array, factors: Array) -> Result {
     script.for_each("count_updates", counters.len(), |index| {
         let (counter, ty) = (ir::size(counters.start) + index, Type::of(factors.dtype));
-        let count = Buffer::new(shared.counts[0]).load(counter).min(Value::constant(f64::MAX, Type::I64) - 1) + 1;
-        Buffer::new(shared.counts[1]).store(counter, count);
+        let norm = Buffer::new(norm).load(0);
+        let is_finite = norm.lt(f64::INFINITY);
+        let is_used = shared.used.map_or(true.into(), |used| Buffer::new(used).load(counter.max(1) - 1).to(ty).ne(0));
+        let is_due = is_finite & (is_used | counter.eq(0));
+        let raised = |[old, new]: [Array; 2], at: Value, by: Value| {
+            let count = Buffer::new(old).load(at).min(Value::constant(f64::MAX, Type::I64) - 1) + by.to(Type::I64);
+            Buffer::new(new).store(at, count);
+            count
+        };
+        let count = raised(shared.counts, counter, is_due);
+        ir::when(counter.eq(0), || _ = raised(shared.skipped, counter, !is_finite));
         let one = Value::constant(1.0, ty);
-        let clipping = shared.clip.map_or(one, |(limit, norm)| {
-            let share = ir::number(limit, ty) / (Buffer::new(norm).load(0).to(ty) + 1e-6);
-            // The NaN of a broken gradient is passed on.
+        let clipping = shared.clip.map_or(one, |limit| {
+            let share = ir::number(limit, ty) / (norm + 1e-6);
             share.gt(1.0).select(one, share)
         });
         // `1 - beta^count`, without the cancellation that `f32` could not afford.
@@ -75,9 +91,13 @@ fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, factors: 
             |beta: f64| -(ir::number(beta.ln().max(-1e4), ty) * count.max(1).to(ty)).call(Function::Expm1, &[]);
         let [first, second] = if let Rule::Adam { betas, .. } = shared.rule { betas.map(correction) } else { [one; 2] };
         let (factors, rate) = (Buffer::new(factors), Buffer::new(shared.rate).load(0));
-        for (at, value) in
-            [(RATE, rate), (CLIPPING, clipping), (FIRST_CORRECTION, first), (ROOT_OF_SECOND_CORRECTION, second.sqrt())]
-        {
+        for (at, value) in [
+            (RATE, rate),
+            (CLIPPING, clipping),
+            (FIRST_CORRECTION, first),
+            (ROOT_OF_SECOND_CORRECTION, second.sqrt()),
+            (IS_DUE, is_due.to(ty)),
+        ] {
             factors.store(counter * FACTORS + at, value);
         }
     })
@@ -90,40 +110,56 @@ fn step(script: &mut Script, rule: &Rule, parameter: &Parameter, factors: Array)
         let (factor, number) = (|at: u32| factors.load(first_factor + at).to(ty), |value: f64| ir::number(value, ty));
         let old: Vec<_> = parameter.old.iter().map(|&array| Buffer::new(array).load(index)).collect();
         let (rate, decay) = (factor(RATE) * number(parameter.rate_scale), number(parameter.decay));
+        let master = old.get(1 + rule.moments());
+        // A master that does not round to its value is out of date, as the parameter has been set since.
+        let is_current = |master: Value| master.cast(parameter.gradient.dtype).to(ty).eq(old[0]);
+        let value = master.map_or(old[0], |&master| is_current(master).select(master, old[0]));
         let mut gradient = Buffer::new(parameter.gradient).load(index) * factor(CLIPPING);
         if parameter.decay != 0.0 && !matches!(rule, Rule::Adam { decoupled: true, .. }) {
-            gradient = old[0].mul_add(decay, gradient);
+            gradient = value.mul_add(decay, gradient);
         }
-        let new = match *rule {
-            Rule::Sgd { momentum: 0.0, .. } => vec![gradient.mul_add(-rate, old[0])],
+        let mut new = match *rule {
+            Rule::Sgd { momentum: 0.0, .. } => vec![gradient.mul_add(-rate, value)],
             Rule::Sgd { momentum, nesterov } => {
                 let velocity = old[1].mul_add(number(momentum), gradient);
                 let direction = if nesterov { velocity.mul_add(number(momentum), gradient) } else { velocity };
-                vec![direction.mul_add(-rate, old[0]), velocity]
+                vec![direction.mul_add(-rate, value), velocity]
             }
             Rule::Adam { betas: [beta1, beta2], epsilon, decoupled } => {
-                // The CPU's floor and ceiling: an epsilon of 0 divides by no zero, and a moment can recover.
-                let (floor, ceiling) = if ty == Type::F64 { (1e-140, f64::MAX) } else { (1e-16, 1e38) };
-                let size = gradient.abs().lt(floor).select(Value::constant(floor, ty), gradient);
                 let first = old[1].mul_add(number(beta1), gradient * number(1.0 - beta1));
-                let second = old[2].mul_add(number(beta2), (size * number(1.0 - beta2)).pin() * size);
-                let second = second.gt(ceiling).select(Value::constant(ceiling, ty), second);
+                let operands = [old[2], gradient, number(beta2), number(1.0 - beta2)];
+                let [second, size] =
+                    if ty == Type::F64 { second_as::<true>(operands) } else { second_as::<false>(operands) };
                 let root = factor(ROOT_OF_SECOND_CORRECTION);
-                let direction = first / number(epsilon).mul_add(root, second.sqrt());
-                let kept = if decoupled { old[0].mul_add(-rate * decay, old[0]) } else { old[0] };
+                let direction = first / number(epsilon).mul_add(root, size);
+                let kept = if decoupled { value.mul_add(-rate * decay, value) } else { value };
                 vec![direction.mul_add(-rate * root / factor(FIRST_CORRECTION), kept), first, second]
             }
         };
-        parameter.new.iter().zip(new).for_each(|(&array, value)| Buffer::new(array).store(index, value));
+        if master.is_some() {
+            new.push(new[0]);
+        }
+        let is_due = factor(IS_DUE).ne(0);
+        for ((&array, new), old) in parameter.new.iter().zip(new).zip(old) {
+            Buffer::new(array).store(index, is_due.select(new, old));
+        }
     })
 }
 
-/// The root of the sum of the squares of all elements of these contiguous float arrays.
+fn second_as<const DOUBLE: bool>(operands: [Value; 4]) -> [Value; 2] {
+    let [old, gradient, keep, share] = operands.map(Exact::<DOUBLE>);
+    second_moment(old, gradient, [keep, share]).map(|result| result.0)
+}
+
+/// The root of the sum of the squares of all elements of these contiguous float arrays. The sum is also taken in
+/// larger units, in case it overflows.
 pub fn global_norm(script: &mut Script, arrays: &[Array], norm: Array) -> Result {
     const THREADS: u32 = 256;
     const PIECE: usize = 32 * THREADS as usize;
     let (pieces, ty) = (|array: &Array| array.numel().div_ceil(PIECE), Type::of(norm.dtype));
-    let sums = script.scratch(norm.dtype, &[arrays.iter().map(pieces).sum()])?;
+    let unit = 2f64.powi(if ty == Type::F64 { 514 } else { 66 });
+    let sums = script.scratch(norm.dtype, &[arrays.iter().map(pieces).sum(), 2])?;
+    let add = |a: [Value; 2], b: [Value; 2]| [a[0] + b[0], a[1] + b[1]];
     let (mut rest, mut done): (Vec<_>, _) =
         (arrays.iter().rev().filter(|array| array.numel() > 0).copied().collect(), 0);
     while !rest.is_empty() {
@@ -138,7 +174,7 @@ pub fn global_norm(script: &mut Script, arrays: &[Array], norm: Array) -> Result
         let batch = rest.split_off(rest.len() - count);
         let groups = batch.iter().map(pieces).sum();
         script.launch("sum_squares", groups, THREADS, || {
-            let (sum, mut first) = (Local::new(Value::constant(0.0, ty)), 0);
+            let (partial, mut first) = ([(); 2].map(|()| Local::new(Value::constant(0.0, ty))), 0);
             for array in &batch {
                 let (piece, buffer) = (ir::group() - ir::size(first), Buffer::new(*array));
                 let end = piece
@@ -146,12 +182,18 @@ pub fn global_norm(script: &mut Script, arrays: &[Array], norm: Array) -> Result
                     .select(((piece + 1) * PIECE as u32).min(ir::size(array.numel())), 0);
                 ir::for_range(piece * PIECE as u32 + ir::thread(), end, THREADS, |index| {
                     let element = buffer.load(index).to(ty);
-                    sum.set(element.mul_add(element, sum.get()));
+                    for (sum, term) in partial.iter().zip([element, (element * (1.0 / unit)).pin()]) {
+                        sum.set(term.mul_add(term, sum.get()));
+                    }
                 });
                 first += pieces(array);
             }
-            let [total] = ir::across(THREADS, 1, [sum.get()], |[a], [b]| [a + b]);
-            ir::when(ir::thread().eq(0), || Buffer::new(sums).store(ir::size(done) + ir::group(), total));
+            let totals = ir::across(THREADS, 1, partial.map(Local::get), add);
+            ir::when(ir::thread().eq(0), || {
+                let place = (ir::size(done) + ir::group()) * 2;
+                Buffer::new(sums).store(place, totals[0]);
+                Buffer::new(sums).store(place + 1, totals[1]);
+            });
         })?;
         done += groups;
     }
@@ -159,6 +201,9 @@ pub fn global_norm(script: &mut Script, arrays: &[Array], norm: Array) -> Result
         return copy::fill(script, 0.0, norm);
     }
     let folds = reduce::Folds { count: 1, len: done, along_memory: true };
-    let finish = |_, total: Value| Buffer::new(norm).store(0, total.sqrt());
-    reduce::fold(script, (Fold::Sum, norm.dtype), folds, &|_, index| Buffer::new(sums).load(index), &finish)
+    let load = |_, piece: Value| [0, 1].map(|at: u32| Buffer::new(sums).load(piece * 2 + at));
+    let finish = |_, [plain, scaled]: [Value; 2]| {
+        Buffer::new(norm).store(0, plain.lt(f64::INFINITY).select(plain.sqrt(), scaled.sqrt().pin() * unit));
+    };
+    reduce::Folder { dtypes: [norm.dtype; 2], identity: [0.0; 2], combine: &add }.run(script, folds, &load, &finish)
 }

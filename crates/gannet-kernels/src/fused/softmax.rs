@@ -156,8 +156,7 @@ simd! {
                     let (dy, y) = (quad.rows(dy), quad.rows(y));
                     let [sums] = sums!(V, QUAD, width, |span, i, [sum]| {
                         let y = if logarithm { V::constant(1.0) } else { span.load(y[i]) };
-                        // A probability of zero passes nothing on, even of an infinite gradient.
-                        [V::select(y.eq(zero), sum, span.load(dy[i]).mul_add(y, sum))]
+                        [span.load(dy[i]).mul_add(y, sum)]
                     });
                     quad.set(&mut totals, sums);
                 }
@@ -170,10 +169,7 @@ simd! {
                             span.store(dx, spread.mul_add(total, span.load(dy)))
                         });
                     } else {
-                        for_spans!(V, 0..width, |span| {
-                            let y = span.load(y);
-                            span.store(dx, V::select(y.eq(zero), zero, (span.load(dy) + total) * y))
-                        });
+                        for_spans!(V, 0..width, |span| span.store(dx, (span.load(dy) + total) * span.load(y)));
                     }
                 }
             }

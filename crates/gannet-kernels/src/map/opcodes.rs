@@ -70,7 +70,7 @@ opcodes! {
     Maximum "maximum" 2,
     /// The smaller, or NaN if either is.
     Minimum "minimum" 2,
-    /// The chain rule's product: `a * b`, but 0 if either is 0, even when the other is infinite or NaN.
+    /// The product within an op's own slope: `a * b`, but 0 if either is 0, even when the other is infinite or NaN.
     Chain "chain" 2,
     /// 0 where `b <= 0`, else `a`.
     WherePositive "where_positive" 2,

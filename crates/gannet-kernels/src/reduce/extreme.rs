@@ -1,8 +1,10 @@
 //! Where the largest or smallest element of an axis is.
 
 use super::loops::{Foldable, Step};
-use super::{Block, COLUMNS, Fold, Pieces};
+use super::source::{Source, with_source};
+use super::{COLUMNS, Fold, PIECE, Pieces};
 use crate::buffer::Scratch;
+use crate::map::compute_type;
 use crate::pool::{self, Shared};
 use crate::{ArrayMut, ArrayRef, Dtype, Result};
 
@@ -10,7 +12,7 @@ use crate::{ArrayMut, ArrayRef, Dtype, Result};
 const GROUP: usize = 32;
 
 /// The position along `axis`, which is not empty, of the first element that [`Fold::Max`] or [`Fold::Min`] would
-/// give. `input` is dense, and `F32`, `F64` or `I64`; `out` is `I64` and laid out as for [`super::reduce`].
+/// give. `input` is dense; `out` is `I64` and laid out as for [`super::reduce`].
 pub fn locate(fold: Fold, input: ArrayRef, axis: usize, mut out: ArrayMut) -> Result {
     let len = input.shape()[axis];
     if len == 1 {
@@ -18,23 +20,25 @@ pub fn locate(fold: Fold, input: ArrayRef, axis: usize, mut out: ArrayMut) -> Re
         return Ok(());
     }
     let pieces = Pieces::new(len, input.layout().strides()[axis] as usize);
-    match input.dtype() {
-        Dtype::F32 => locate_in::<f32>(fold, input.as_slice(), pieces, out.as_mut_slice(), search_floats),
-        Dtype::F64 => locate_in::<f64>(fold, input.as_slice(), pieces, out.as_mut_slice(), search_floats),
-        _ => locate_in::<i64>(fold, input.as_slice(), pieces, out.as_mut_slice(), search_integers::<f64>),
+    let (dtype, out) = (compute_type([input.dtype()]), out.as_mut_slice());
+    match dtype {
+        Dtype::F32 => with_source::<f32>(input, dtype, |input| locate_in(fold, input, pieces, out, search_floats)),
+        Dtype::F64 => with_source::<f64>(input, dtype, |input| locate_in(fold, input, pieces, out, search_floats)),
+        _ => with_source(input, dtype, |input| locate_in(fold, input, pieces, out, search_integers::<f64>)),
     }
 }
 
 type Search<T> = fn(&[T], usize, usize, &[T], &mut [i64]);
 
 /// Each block is folded, and then searched for its results while it is in cache.
-fn locate_in<T: Foldable>(fold: Fold, input: &[T], pieces: Pieces, out: &mut [i64], search: Search<T>) -> Result {
-    let (Pieces { len, inner, count, .. }, step) = (pieces, Step::Fold(fold));
-    if pieces.are_rows() {
+fn locate_in<T: Foldable>(fold: Fold, input: Source<T>, pieces: Pieces, out: &mut [i64], search: Search<T>) -> Result {
+    let (Pieces { len, inner, piece, count }, step) = (pieces, Step::Fold(fold));
+    if inner == 1 && count == 1 {
         let batch = (COLUMNS / len).max(1);
         return pool::for_rows(out, 1, 2 * len + 32, |rows, out| {
-            let mut extremes = Scratch::<T>::new(batch)?;
-            for (rows, out) in input[rows.start * len..].chunks(batch * len).zip(out.chunks_mut(batch)) {
+            let (mut extremes, mut stage) = (Scratch::<T>::new(batch)?, input.stage(batch * len)?);
+            for (first, out) in rows.step_by(batch).zip(out.chunks_mut(batch)) {
+                let rows = input.run(first * len, out.len() * len, &mut stage);
                 T::fold_rows(step, rows, len, &[], &mut extremes[..out.len()]);
                 search(rows, len, 1, &extremes[..out.len()], out);
             }
@@ -43,18 +47,22 @@ fn locate_in<T: Foldable>(fold: Fold, input: &[T], pieces: Pieces, out: &mut [i6
     }
     let (mut extremes, mut places) = (Scratch::<T>::new(out.len() * count)?, Scratch::<i64>::new(out.len() * count)?);
     let shared = (Shared::new(extremes.as_mut_ptr()), Shared::new(places.as_mut_ptr()));
-    pool::for_ranges(pieces.blocks(places.len()), 2 * pieces.block_cost(), |blocks| {
-        for Block { first_row, rows, width, start, result, .. } in blocks.map(|number| pieces.block(number)) {
+    pool::try_for_ranges(pieces.blocks(places.len()), 2 * pieces.block_cost(), |blocks| {
+        let mut stage = input.stage(PIECE.max(len.min(piece) * inner.min(COLUMNS)))?;
+        for block in blocks.map(|number| pieces.block(number)) {
             // SAFETY: each block has its own part of both.
-            let (extremes, places) = unsafe { (shared.0.slice(result, width), shared.1.slice(result, width)) };
+            let (extremes, places) =
+                unsafe { (shared.0.slice(block.result, block.width), shared.1.slice(block.result, block.width)) };
+            let (rows, stride) = input.block(&block, inner, &mut stage);
             match inner {
-                1 => T::fold_rows(step, &input[start..], rows, &[], extremes),
-                _ => T::fold_columns(step, &input[start..], rows, inner, &[], extremes),
+                1 => T::fold_rows(step, rows, block.rows, &[], extremes),
+                _ => T::fold_columns(step, rows, block.rows, stride, &[], extremes),
             }
-            search(&input[start..], rows, inner, extremes, places);
-            places.iter_mut().for_each(|place| *place += first_row as i64);
+            search(rows, block.rows, stride, extremes, places);
+            places.iter_mut().for_each(|place| *place += block.first_row as i64);
         }
-    });
+        Ok(())
+    })?;
     let (extremes, places) = (&extremes[..], &places[..]);
     pool::for_rows(out, 1, 10 * count, |results, out| {
         for (result, place) in results.zip(out) {

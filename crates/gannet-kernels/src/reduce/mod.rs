@@ -86,7 +86,7 @@ fn runs_of(layout: &Layout, axes: u8) -> SmallVec<[Run; MAX_RANK]> {
 }
 
 /// Folds the axes of `input` whose bits are set in `axes`. `out` holds the other axes densely in the same memory order,
-/// and has the same dtype, or `F32` for a half float.
+/// and has the same dtype or a wider one, to which the elements are converted as they are read.
 pub fn reduce(fold: Fold, input: ArrayRef, axes: u8, out: ArrayMut) -> Result {
     fn typed<T: Foldable>(fold: Fold, input: ArrayRef, axes: u8, out: ArrayMut) -> Result {
         let runs = &mut runs_of(input.layout(), axes);
@@ -104,7 +104,8 @@ pub fn reduce(fold: Fold, input: ArrayRef, axes: u8, out: ArrayMut) -> Result {
     }
 }
 
-/// A sum as in [`reduce`] of one `term` per element, for `F32` or `F64`. `centres` broadcasts to `out`.
+/// A sum as in [`reduce`] of one `term` per element of floats. `centres` broadcasts to `out`, and both are `F32` or
+/// `F64`.
 pub fn sum_terms(term: Term, input: ArrayRef, centres: ArrayRef, axes: u8, mut out: ArrayMut) -> Result {
     fn typed<T: Foldable>(term: Term, input: ArrayRef, centres: ArrayRef, axes: u8, out: &mut ArrayMut) -> Result {
         let mut runs = runs_of(input.layout(), axes);
@@ -124,7 +125,7 @@ pub fn sum_terms(term: Term, input: ArrayRef, centres: ArrayRef, axes: u8, mut o
             reduce_run(Step::Term(term), input, centres, &mut runs, run, out.as_mut_slice())
         })
     }
-    match input.dtype() {
+    match out.dtype() {
         Dtype::F32 => typed::<f32>(term, input, centres, axes, &mut out),
         _ => typed::<f64>(term, input, centres, axes, &mut out),
     }

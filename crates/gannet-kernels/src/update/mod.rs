@@ -8,9 +8,10 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::pool::{self, Shared};
-use crate::{ArrayMut, ArrayRef, Dtype, convert};
+use crate::{ArrayMut, ArrayRef, Dtype, Result, convert, copy};
 
 pub use norm::global_norm;
+pub use rules::second_moment;
 use rules::{Factors, Streams};
 
 /// Elements that tasks are cut at, and that half floats are widened by.
@@ -63,44 +64,74 @@ pub fn working_dtype(parameter: Dtype) -> Dtype {
     if parameter == Dtype::F64 { Dtype::F64 } else { Dtype::F32 }
 }
 
+/// Whether a parameter's values are also kept in `f32`, so that updates too small for its own dtype add up.
+pub fn has_master(parameter: Dtype) -> bool {
+    matches!(parameter, Dtype::F16 | Dtype::BF16)
+}
+
+/// How many arrays a parameter of this dtype has: its values, its moments, and its master copy if it has one.
+pub fn state_len(rule: &Rule, parameter: Dtype) -> usize {
+    1 + rule.moments() + usize::from(has_master(parameter))
+}
+
 /// One parameter's arrays, and its place among the blocks of all.
 struct Work {
     streams: Streams<u8>,
+    /// The master copy before and after.
+    master: Option<[Shared<f32>; 2]>,
     dtype: Dtype,
     len: usize,
     blocks: Range<usize>,
     factors: Factors,
 }
 
-/// Updates each parameter by its gradient times `scale`.
+/// Updates each parameter that has a step by its gradient times `scale`, and leaves the others as they are.
 ///
-/// `old` and `new` hold, for each parameter in turn, its values and then its moments. All arrays are contiguous, and
-/// one in `new` may be the very array at its position in `old`. A gradient has its parameter's float dtype, and the
-/// moments its [`working_dtype`].
-pub fn update(rule: &Rule, scale: f64, steps: &[Step], gradients: &[ArrayRef], old: &[ArrayRef], new: &mut [ArrayMut]) {
-    let per_parameter = 1 + rule.moments();
-    assert!(old.len() == steps.len() * per_parameter && new.len() == old.len() && gradients.len() == steps.len());
+/// `old` and `new` hold the [`state_len`] arrays of each parameter in turn. All are contiguous, and one in `new` may be
+/// the very array at its position in `old`. A gradient has its parameter's float dtype, and the moments and master copy
+/// its [`working_dtype`].
+pub fn update(
+    rule: &Rule,
+    scale: f64,
+    steps: &[Option<Step>],
+    gradients: &[ArrayRef],
+    mut old: &[ArrayRef],
+    mut new: &mut [ArrayMut],
+) -> Result {
+    let arrays: usize = gradients.iter().map(|gradient| state_len(rule, gradient.dtype())).sum();
+    assert!(old.len() == arrays && new.len() == arrays && gradients.len() == steps.len());
     let (mut works, mut blocks) = (SmallVec::<[Work; 8]>::with_capacity(steps.len()), 0);
-    for (index, (old, new)) in old.chunks(per_parameter).zip(new.chunks_mut(per_parameter)).enumerate() {
-        let gradient = gradients[index];
+    let mut last_factors: Option<(Step, Factors)> = None;
+    for (&step, gradient) in steps.iter().zip(gradients) {
         let (dtype, len) = (gradient.dtype(), gradient.layout().numel());
+        let own = ..state_len(rule, dtype);
+        let (old, new) = old.split_off(own).zip(new.split_off_mut(own)).expect("the arrays were counted");
         let fits = |x: ArrayRef, dtype| x.dtype() == dtype && x.layout().numel() == len && x.layout().is_dense();
         assert!(dtype.is_float() && gradient.layout().is_dense());
-        let mut streams = Streams::all_at(Shared::new(gradient.address()));
+        let (mut streams, mut master) = (Streams::all_at(Shared::new(gradient.address())), None);
         for (role, (old, new)) in old.iter().zip(new).enumerate() {
             let dtype = if role == 0 { dtype } else { working_dtype(dtype) };
             assert!(fits(*old, dtype) && fits(new.view(), dtype), "state does not match its gradient");
-            (streams.old[role], streams.new[role]) = (Shared::new(old.address()), Shared::new(new.address()));
+            let addresses = [old.address(), new.address()];
+            if step.is_none() && addresses[0] != addresses[1] {
+                copy::copy(*old, new.reborrow())?;
+            } else if role <= rule.moments() {
+                [streams.old[role], streams.new[role]] = addresses.map(Shared::new);
+            } else {
+                master = Some(addresses.map(|address| Shared::new(address.cast())));
+            }
         }
-        let factors = match works.last() {
-            Some(last) if steps[index - 1] == steps[index] => last.factors,
-            _ => Factors::new(rule, scale, steps[index]),
+        let Some(step) = step else { continue };
+        let factors = match last_factors {
+            Some((last, factors)) if last == step => factors,
+            _ => Factors::new(rule, scale, step),
         };
+        last_factors = Some((step, factors));
         let first = blocks;
         blocks += len.div_ceil(BLOCK);
-        works.push(Work { streams, dtype, len, blocks: first..blocks, factors });
+        works.push(Work { streams, master, dtype, len, blocks: first..blocks, factors });
     }
-    pool::for_ranges(blocks, BLOCK * (1 + per_parameter), |range| {
+    pool::for_ranges(blocks, BLOCK * (2 + rule.moments()), |range| {
         let first = works.partition_point(|work| work.blocks.end <= range.start);
         for work in works[first..].iter().take_while(|work| work.blocks.start < range.end) {
             let element = |block: usize| (block.saturating_sub(work.blocks.start) * BLOCK).min(work.len);
@@ -108,6 +139,7 @@ pub fn update(rule: &Rule, scale: f64, steps: &[Step], gradients: &[ArrayRef], o
             unsafe { work.run(rule, element(range.start)..element(range.end)) };
         }
     });
+    Ok(())
 }
 
 impl Work {
@@ -127,18 +159,28 @@ impl Work {
     /// # Safety
     /// As for [`Self::run`].
     unsafe fn run_on_halves(&self, rule: &Rule, range: Range<usize>) {
-        let mut wide = [[0f32; BLOCK]; 2];
-        let [values, gradient] = wide.each_mut().map(|block| Shared::new(block.as_mut_ptr()));
+        let [old_master, new_master] = self.master.expect("half floats have a master copy");
+        let (mut values, mut gradient, mut rounded) = ([0f32; BLOCK], [0f32; BLOCK], [0u16; BLOCK]);
         for start in range.clone().step_by(BLOCK) {
             let (len, halves) = (BLOCK.min(range.end - start), self.streams.skip::<u16>(start));
             let mut streams = self.streams.skip::<f32>(start);
-            (streams.gradient, streams.old[0], streams.new[0]) = (gradient, values, values);
             // SAFETY: the piece lies inside the range and fits the blocks on the stack; the moments are `f32`.
             unsafe {
-                convert::run(halves.old[0].get().cast(), self.dtype, values.get().cast(), Dtype::F32, len);
-                convert::run(halves.gradient.get().cast(), self.dtype, gradient.get().cast(), Dtype::F32, len);
+                let stored = std::slice::from_raw_parts(halves.old[0].get(), len);
+                let master = std::slice::from_raw_parts(old_master.get().add(start), len);
+                convert::run(stored.as_ptr().cast(), self.dtype, values.as_mut_ptr().cast(), Dtype::F32, len);
+                convert::run(master.as_ptr().cast(), Dtype::F32, rounded.as_mut_ptr().cast(), self.dtype, len);
+                // A master that does not round to its value is out of date, as the parameter has been set since.
+                for at in 0..len {
+                    values[at] = if rounded[at] == stored[at] { master[at] } else { values[at] };
+                }
+                convert::run(halves.gradient.get().cast(), self.dtype, gradient.as_mut_ptr().cast(), Dtype::F32, len);
+                streams.gradient = Shared::new(gradient.as_mut_ptr());
+                streams.old[0] = Shared::new(values.as_mut_ptr());
+                streams.new[0] = Shared::new(new_master.get().add(start));
+                let updated = streams.new[0].get();
                 rules::run(rule, &self.factors, streams, len);
-                convert::run(values.get().cast(), Dtype::F32, halves.new[0].get().cast(), self.dtype, len);
+                convert::run(updated.cast(), Dtype::F32, halves.new[0].get().cast(), self.dtype, len);
             }
         }
     }

@@ -8,8 +8,21 @@ use crate::{ArrayRef, Dtype, Result, convert, pool};
 /// Elements whose squares are summed in the array's working precision. The pieces' sums are added in `f64`, in order.
 const PIECE: usize = 4096;
 
-/// The root of the sum of the squares of all elements of these dense float arrays.
+/// What brings the squares of any finite `f32`, and of any finite `f64`, back into range.
+const SHRINK_F32: f64 = 1.0 / (1u128 << 72) as f64;
+const SHRINK_F64: f64 = f64::from_bits((1023 - 544) << 52);
+
+/// The root of the sum of the squares of all elements of these dense float arrays. No square overflows, so it is NaN
+/// or infinite only if an element is, or if the norm itself is beyond `f64`.
 pub fn global_norm(arrays: &[ArrayRef]) -> Result<f64> {
+    match total(arrays, 1.0)? {
+        f64::INFINITY => Ok(total(arrays, SHRINK_F64)?.sqrt() / SHRINK_F64),
+        sum => Ok(sum.sqrt()),
+    }
+}
+
+/// The sum of the squares of the elements, each times `factor`.
+fn total(arrays: &[ArrayRef], factor: f64) -> Result<f64> {
     let mut pieces = 0;
     let end_of = |array: &ArrayRef| {
         pieces += array.layout().numel().div_ceil(PIECE);
@@ -24,33 +37,37 @@ pub fn global_norm(arrays: &[ArrayRef]) -> Result<f64> {
             let (array, first) = (arrays[index], index.checked_sub(1).map_or(0, |before| ends[before]));
             let range = (piece - first) * PIECE..array.layout().numel().min((piece - first + 1) * PIECE);
             *sum = match array.dtype() {
-                Dtype::F32 => match sum_of_squares::<f32>(&array.as_slice()[range.clone()]) {
-                    f64::INFINITY => widened_sum_of_squares(array, range)?,
-                    sum => sum,
-                },
-                Dtype::F64 => sum_of_squares::<f64>(&array.as_slice()[range]),
-                _ => widened_sum_of_squares(array, range)?,
+                Dtype::F64 => sum_of_squares::<f64>(&array.as_slice()[range], factor),
+                Dtype::F32 => sum_of_singles(&array.as_slice()[range]) * factor * factor,
+                _ => sum_of_singles(&widened(array, range)?) * factor * factor,
             };
         }
         Ok(())
     })?;
-    Ok(sums.iter().fold(0.0, |total, sum| total + sum).sqrt())
+    Ok(sums.iter().fold(0.0, |total, sum| total + sum))
 }
 
-fn widened_sum_of_squares(array: ArrayRef, range: std::ops::Range<usize>) -> Result<f64> {
-    let (mut wide, size) = (Scratch::<f64>::new(range.len())?, array.dtype().size_of());
+fn sum_of_singles(values: &[f32]) -> f64 {
+    match sum_of_squares::<f32>(values, 1.0) {
+        f64::INFINITY => sum_of_squares::<f32>(values, SHRINK_F32) / (SHRINK_F32 * SHRINK_F32),
+        sum => sum,
+    }
+}
+
+fn widened(array: ArrayRef, range: std::ops::Range<usize>) -> Result<Scratch<f32>> {
+    let (mut wide, size) = (Scratch::<f32>::new(range.len())?, array.dtype().size_of());
     let bytes = &array.as_bytes()[range.start * size..range.end * size];
     // SAFETY: both runs are aligned and hold `range.len()` elements of their types.
-    unsafe { convert::run(bytes.as_ptr(), array.dtype(), wide.as_mut_ptr().cast(), Dtype::F64, range.len()) };
-    Ok(sum_of_squares::<f64>(&wide))
+    unsafe { convert::run(bytes.as_ptr(), array.dtype(), wide.as_mut_ptr().cast(), Dtype::F32, range.len()) };
+    Ok(wide)
 }
 
 simd! {
-    fn sum_of_squares<T, V>(values: &[T]) -> f64 {
-        let (zero, negligible) = (V::constant(0.0), V::constant(if V::DOUBLE { 1e-153 } else { 2e-19 }));
+    fn sum_of_squares<T, V>(values: &[T], factor: f64) -> f64 {
+        let (zero, negligible) = (V::constant(0.0), V::constant(if V::DOUBLE { 1e-153 } else { 2e-19 } / factor));
         // A square that would be subnormal, and so slow, counts as zero.
         let add = |sum: V, x: V| {
-            let x = V::select(x.abs().lt(negligible), zero, x);
+            let x = V::select(x.abs().lt(negligible), zero, x) * factor;
             x.mul_add(x, sum)
         };
         let (mut sums, mut groups) = ([zero; 4], values.chunks_exact(4 * V::LANES));

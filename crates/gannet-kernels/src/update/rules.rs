@@ -66,6 +66,33 @@ fn flush<V: Real>(x: V) -> V {
     V::select(x.abs().lt(V::constant(if V::DOUBLE { 1e-280 } else { 1e-25 })), V::constant(0.0), x)
 }
 
+/// Adam's next second moment and its root, given the shares of the `old` one and of the gradient's square.
+///
+/// A moment that could overflow is stored negated, in units of 2¹³² for `f32` and of 2¹⁰²⁸ for `f64`. So the formula
+/// holds for every finite gradient.
+#[inline(always)]
+pub fn second_moment<V: Real>(old: V, gradient: V, [keep, share]: [V; 2]) -> [V; 2] {
+    let (floor, limit, root_unit) =
+        if V::DOUBLE { (1e-140, 1e300, 2f64.powi(514)) } else { (1e-16, 1e36, 2f64.powi(66)) };
+    let (limit, is_scaled) = (V::constant(limit), old.lt(V::constant(0.0)));
+    let size = V::constant(floor).max(gradient.abs());
+    let fresh = size * share * size;
+    let plain = old.mul_add(keep, fresh);
+    V::where_set(
+        plain.gt(limit) | is_scaled,
+        #[inline(always)]
+        || {
+            let shrink = 1.0 / root_unit;
+            let kept = V::select(is_scaled, -old, old * shrink * shrink) * keep;
+            let scaled = kept + size * shrink * share * (size * shrink);
+            let plain = kept * root_unit * root_unit + fresh;
+            let is_huge = plain.gt(limit);
+            [V::select(is_huge, -scaled, plain), V::select(is_huge, scaled.sqrt() * root_unit, plain.sqrt())]
+        },
+        [plain, plain.quick_sqrt()],
+    )
+}
+
 /// Maps the gradient and the first `N` old streams to the new ones.
 ///
 /// # Safety
@@ -127,13 +154,11 @@ simd! {
                 Rule::Adam { betas: [beta1, beta2], .. } => {
                     let (keep_first, keep_second) = (V::constant(beta1), V::constant(beta2));
                     let (shrink, epsilon) = (V::constant(factors.shrink), V::constant(factors.epsilon));
-                    let floor = V::constant(if V::DOUBLE { 1e-140 } else { 1e-16 });
-                    let ceiling = V::constant(if V::DOUBLE { f64::MAX } else { 1e38 });
+                    let shares = [keep_second, V::constant(1.0 - beta2)];
                     sweep::<V, 3>(factors, streams, len, #[inline(always)] |gradient, [value, first, second]| {
                         let first = flush(first.mul_add(keep_first, gradient * (1.0 - beta1)));
-                        let size = floor.max(gradient.abs());
-                        let second = ceiling.min(second.mul_add(keep_second, size * (1.0 - beta2) * size));
-                        let direction = first / (second.quick_sqrt() + epsilon);
+                        let [second, root] = second_moment(second, gradient, shares);
+                        let direction = first / (root + epsilon);
                         [direction.mul_add(stride, value.mul_add(shrink, value)), first, second]
                     })
                 }

@@ -22,7 +22,8 @@ fn stepped<T: Float>(rule: &Rule, scale: f64, count: i64, gradients: &[Vec<T>], 
         let old: Vec<_> = before.iter().zip(&state_layouts).map(|(x, l)| ArrayRef::new(x, T::DTYPE, l)).collect();
         let mut new: Vec<_> =
             state.iter_mut().zip(&state_layouts).map(|(x, l)| ArrayMut::new(x, T::DTYPE, l)).collect();
-        update(rule, scale, &vec![Step { rate: 0.01, decay: 0.1, count }; gradients.len()], &gradients, &old, &mut new);
+        let steps = vec![Some(Step { rate: 0.01, decay: 0.1, count }); gradients.len()];
+        update(rule, scale, &steps, &gradients, &old, &mut new).unwrap();
     }
     state
 }

@@ -109,7 +109,9 @@ struct Reserve {
 }
 
 impl Reserve {
-    const FULL: &str = "the cache is full; clear it or make a larger one";
+    fn full(&self) -> kernels::Error {
+        kernels::Error::Full { capacity: self.capacity }
+    }
 }
 
 impl Op for Reserve {
@@ -124,7 +126,7 @@ impl Op for Reserve {
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         let length: i64 = inputs[0].as_slice()[0];
         if !(0..=(self.capacity - self.count) as i64).contains(&length) {
-            return Err(kernels::Error::Domain(Self::FULL));
+            return Err(self.full());
         }
         outputs[0].as_mut_slice::<i64>().iter_mut().zip(length..).for_each(|(slot, position)| *slot = position);
         outputs[1].as_mut_slice()[0] = length + self.count as i64;
@@ -137,7 +139,7 @@ impl Op for Reserve {
         script.for_each("reserve", self.count + 1, |index| {
             let (length, count) = (Buffer::new(inputs[0]).load(0), ir::size(self.count));
             let fits = length.ge(0) & length.le(ir::size(self.capacity - self.count).to(Type::I64));
-            ir::check(fits, Self::FULL);
+            ir::check_with(fits, self.full());
             // The steps after this one cannot be stopped, so they are sent past the end, where they write nothing.
             let position = fits.select(length + index.to(Type::I64), ir::size(self.capacity).to(Type::I64));
             ir::branch(

@@ -40,7 +40,11 @@ pub trait Module {
 
     /// The parameters with their names, frozen ones included.
     fn named_parameters(&self) -> Vec<(String, Var)> {
-        Visitor::of(self).distinct().filter(|entry| !entry.buffer).map(|entry| (entry.name, entry.var)).collect()
+        Visitor::of(self)
+            .distinct()
+            .filter(|entry| entry.role == Role::Parameter)
+            .map(|entry| (entry.name, entry.var))
+            .collect()
     }
 
     /// All that a checkpoint holds: the parameters and the buffers, such as running statistics.
@@ -76,12 +80,12 @@ pub trait Module {
     /// Converts the float parameters and buffers to a float `dtype`. Make the optimiser afterwards.
     fn to_dtype(&self, dtype: Dtype) -> Result<()> {
         ensure!(dtype.is_float(), Dtype, "to_dtype", "parameters are floats, and {dtype} is not");
-        convert("to_dtype", self.named_state(), &|x| if x.dtype().is_float() { x.cast(dtype) } else { Ok(x) })
+        convert("to_dtype", Visitor::of(self), &|x| if x.dtype().is_float() { x.cast(dtype) } else { Ok(x) })
     }
 
     /// Moves the parameters and buffers to `device`. Make the optimiser afterwards.
     fn to_device(&self, device: Device) -> Result<()> {
-        convert("to_device", self.named_state(), &|x| x.to(device))
+        convert("to_device", Visitor::of(self), &|x| x.to(device))
     }
 
     /// A table of the names, shapes, dtypes and sizes of the state, with totals.
@@ -91,16 +95,19 @@ pub trait Module {
 }
 
 /// Replaces all the values or none.
-fn convert(op: &'static str, state: Vec<(String, Var)>, convert: &dyn Fn(Tensor) -> Result<Tensor>) -> Result<()> {
+fn convert(op: &'static str, mut visitor: Visitor, convert: &dyn Fn(Tensor) -> Result<Tensor>) -> Result<()> {
     ensure!(!is_tracing(), Graph, op, "a module cannot be converted in a traced function; do it before");
-    let values = state.iter().map(|(_, var)| convert(var.get().detach())).collect::<Result<Vec<_>>>()?;
-    state.iter().zip(values).try_for_each(|((_, var), value)| var.replace(&value).map(drop))
+    let mut state = std::mem::take(&mut visitor.unsaved);
+    state.extend(visitor.distinct().map(|entry| entry.var));
+    let values = state.iter().map(|var| convert(var.get().detach())).collect::<Result<Vec<_>>>()?;
+    state.iter().zip(values).try_for_each(|(var, value)| var.replace(&value).map(drop))
 }
 
 fn summary(visitor: Visitor) -> String {
     let (mut rows, mut first_names) = (Vec::new(), HashMap::new());
     let (mut total, mut trainable, mut bytes) = (0u128, 0u128, 0u128);
-    for Entry { name, var, buffer } in &visitor.entries {
+    for Entry { name, var, role } in &visitor.entries {
+        let buffer = *role != Role::Parameter;
         let value = stored_value(var);
         let (count, first_name) = (value.numel() as u128, *first_names.entry(var_id(var)).or_insert(name));
         let note = match (buffer, value.requires_grad()) {
@@ -111,7 +118,7 @@ fn summary(visitor: Visitor) -> String {
         };
         if first_name == name {
             bytes += count * value.dtype().size_of() as u128;
-            total += if *buffer { 0 } else { count };
+            total += if buffer { 0 } else { count };
             trainable += if note.is_empty() { count } else { 0 };
         }
         rows.push([name.clone(), format!("{:?}", value.shape()), value.dtype().to_string(), count.to_string(), note]);
@@ -136,12 +143,25 @@ pub fn aliases(module: &dyn Module) -> Vec<(String, String)> {
     Visitor::of(module).entries.into_iter().filter_map(alias).collect()
 }
 
+/// The buffers that a file may lack, each with the value that it then takes.
+pub fn defaults(module: &dyn Module) -> Result<Vec<(String, Tensor)>> {
+    let mut defaults = Vec::new();
+    for Entry { name, var, role } in Visitor::of(module).distinct() {
+        if let Role::Buffer { default: Some(value) } = role {
+            defaults.push((name, stored_value(&var).full_like(value)?));
+        }
+    }
+    Ok(defaults)
+}
+
 /// Collects a module's parts. Only a hand-written [`Module::visit`] deals with it.
 #[derive(Debug)]
 pub struct Visitor {
     path: String,
-    in_buffer: bool,
+    role: Role,
     entries: Vec<Entry>,
+    /// What only moves with the module.
+    unsaved: Vec<Var>,
     modes: Vec<Mode>,
 }
 
@@ -149,34 +169,56 @@ pub struct Visitor {
 struct Entry {
     name: String,
     var: Var,
-    buffer: bool,
+    role: Role,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Role {
+    Parameter,
+    Buffer { default: Option<f64> },
 }
 
 impl Visitor {
     /// Visits `part` under `name`. An empty name adds nothing to the path.
     pub fn field(&mut self, name: impl Display, part: &impl Module) {
-        self.enter(&name, part, false);
+        self.enter(&name, part, self.role);
     }
 
     /// [`Self::field`] for a part whose `Var`s are saved but never trained.
     pub fn buffer(&mut self, name: impl Display, part: &impl Module) {
-        self.enter(&name, part, true);
+        self.enter(&name, part, Role::Buffer { default: None });
     }
 
-    fn enter(&mut self, name: &dyn Display, part: &dyn Module, buffer: bool) {
-        let (len, in_buffer) = (self.path.len(), self.in_buffer);
+    /// [`Self::buffer`] for state that files of checkpoint format 1 lack. From those it is filled with `default`.
+    pub(crate) fn buffer_with_default(&mut self, name: impl Display, part: &impl Module, default: f64) {
+        self.enter(&name, part, Role::Buffer { default: Some(default) });
+    }
+
+    /// Notes a `Var` that moves between devices with the module, but is not listed or saved.
+    pub(crate) fn unsaved(&mut self, var: &Var) {
+        self.unsaved.push(var.clone());
+    }
+
+    fn enter(&mut self, name: &dyn Display, part: &dyn Module, role: Role) {
+        let (len, outer_role) = (self.path.len(), self.role);
         let _ = write!(self.path, ".{name}");
         if self.path.len() == len + 1 {
             self.path.pop();
         }
-        self.in_buffer |= buffer;
+        self.role = role;
         part.visit(self);
         self.path.truncate(len);
-        self.in_buffer = in_buffer;
+        self.role = outer_role;
     }
 
     fn of(module: &(impl Module + ?Sized)) -> Self {
-        let mut visitor = Self { path: String::new(), in_buffer: false, entries: Vec::new(), modes: Vec::new() };
+        let mut visitor = Self {
+            path: String::new(),
+            role: Role::Parameter,
+            entries: Vec::new(),
+            unsaved: Vec::new(),
+            modes: Vec::new(),
+        };
         module.visit(&mut visitor);
         visitor
     }
@@ -216,7 +258,7 @@ impl Module for Mode {
 impl Module for Var {
     fn visit(&self, visitor: &mut Visitor) {
         let name = visitor.path.strip_prefix('.').unwrap_or("value").to_owned();
-        visitor.entries.push(Entry { name, var: self.clone(), buffer: visitor.in_buffer });
+        visitor.entries.push(Entry { name, var: self.clone(), role: visitor.role });
     }
 }
 

@@ -21,7 +21,8 @@ thread_local! {
 ///
 /// Each such layer rounds its input and parameters to `dtype` and converts its result back. The parameters, their
 /// gradients, the optimiser and all other layers keep their own precision, so `f32` parameters are the master weights.
-/// `BF16` needs no loss scaling; with `F16`, small gradients underflow.
+/// `BF16` has the range of `f32`. `F16` needs loss scaling, as in PyTorch: multiply the loss, and divide what
+/// [`gradients`](crate::optim::Optimizer::gradients) gives. A step that overflows is skipped.
 pub fn mixed_precision<R>(dtype: Dtype, f: impl FnOnce() -> Result<R>) -> Result<R> {
     ensure!(dtype.is_float(), Dtype, "mixed_precision", "{dtype} is not a float");
     with_local(&SCOPE, Some(Scope { dtype, traced: is_tracing() }), f)

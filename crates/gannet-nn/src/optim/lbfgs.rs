@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use gannet_core::ir::{is_tracing, stored_value};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error};
 
+use super::backward::parameter_gradients;
 use super::line_search::{Trial, search};
 use super::ops::scalar_dtype;
-use super::optimizer::{lazy_zeros, parameter_gradients};
+use super::optimizer::lazy_zeros;
 use super::schedule::check_size;
 use crate::nn::Module;
 
@@ -176,6 +177,10 @@ impl Lbfgs {
     /// fails or panics leaves the parameters as they were.
     pub fn step(&self, mut loss: impl FnMut() -> Result<Tensor>) -> Result<Tensor> {
         ensure!(!is_tracing(), Graph, OP, "it reads losses to steer itself, so call it outside the traced function");
+        // Its history would go on moving a frozen parameter.
+        if let Some((name, _)) = self.parameters.iter().find(|(_, var)| !var.is_trainable()) {
+            return Err(error!(Gradient, OP, "{name} has been frozen since the optimiser was made; make a new one"));
+        }
         let mut undo = Undo(self.parameters.iter().map(|(_, var)| (var, var.get().detach())).collect());
         let first_loss = self.iterate(&mut loss)?;
         undo.0.clear();

@@ -18,12 +18,14 @@
 //! # gannet::Result::<()>::Ok(())
 //! ```
 
+mod backward;
 mod lbfgs;
 mod line_search;
 mod ops;
-pub(crate) mod optimizer;
+mod optimizer;
 mod options;
 mod schedule;
+pub(crate) mod stages;
 
 pub use lbfgs::{Lbfgs, LbfgsOptions};
 pub use ops::global_norm;

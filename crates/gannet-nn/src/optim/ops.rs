@@ -1,4 +1,4 @@
-//! The two ops of an optimiser's step, each over all parameters at once.
+//! An optimiser's step and the global norm, each as one op over all parameters.
 
 use gannet_core::autograd::no_grad;
 #[cfg(feature = "any-gpu")]
@@ -19,20 +19,20 @@ pub(super) struct Member {
 
 /// One step for all parameters.
 ///
-/// The inputs are the counters, each parameter followed by its moments, the gradients, the rate and, with `clip`, the
-/// gradients' norm. The outputs replace those before the gradients. Counter 0 counts steps.
+/// The inputs are the counters, the count of skipped steps, each parameter followed by its moments and master copy, the
+/// gradients, the rate and, if some parameters may be idle, whether each is used. The outputs replace those before the
+/// gradients. Counter 0 counts steps. If a gradient is not finite, only the count of skipped steps changes.
 #[derive(Debug, PartialEq)]
 pub(super) struct Update {
     pub rule: Rule,
     pub clip: Option<f64>,
     pub members: SmallVec<[Member; 8]>,
+    /// How many inputs come before the gradients.
+    pub state_len: usize,
 }
 
-impl Update {
-    fn state_len(&self) -> usize {
-        1 + self.members.len() * (1 + self.rule.moments())
-    }
-}
+/// The inputs of an [`Update`] that come before the parameters.
+pub(super) const COUNTERS: usize = 2;
 
 fn scalar(array: &ArrayRef) -> f64 {
     if array.dtype() == Dtype::F64 { array.as_slice()[0] } else { array.as_slice::<f32>()[0].into() }
@@ -48,7 +48,7 @@ impl Op for Update {
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let packed = |input: &&Spec| Spec::new(input.dtype, input.layout.packed());
-        Ok(inputs[..self.state_len()].iter().map(packed).collect())
+        Ok(inputs[..self.state_len].iter().map(packed).collect())
     }
 
     fn can_overwrite(&self, output: usize, input: usize) -> bool {
@@ -56,41 +56,47 @@ impl Op for Update {
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        let (state, others) = inputs.split_at(self.state_len());
+        let (state, others) = inputs.split_at(self.state_len);
         let (gradients, scalars) = others.split_at(self.members.len());
         let rate = scalar(&scalars[0]);
-        // Unlike `min`, `clamp` passes on the NaN of a broken gradient.
-        let scale = self.clip.map_or(1.0, |limit| (limit / (scalar(&scalars[1]) + 1e-6)).clamp(0.0, 1.0));
+        let used = scalars.get(1).map(|used| used.as_slice::<u8>());
+        let norm = update::global_norm(gradients)?;
+        let is_finite = norm.is_finite();
+        let scale = self.clip.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
         let mut counts = SmallVec::<[i64; 32]>::from_slice(state[0].as_slice());
-        let mut count = |counter: usize| {
-            counts[counter] = counts[counter].saturating_add(1);
-            counts[counter]
+        let skipped = state[1].as_slice::<i64>()[0].saturating_add((!is_finite).into());
+        counts[0] = counts[0].saturating_add(is_finite.into());
+        let step = |&Member { counter, rate_scale, decay }: &Member| {
+            let is_due = is_finite && used.is_none_or(|used| used[counter - 1] != 0);
+            counts[counter] = counts[counter].saturating_add(is_due.into());
+            is_due.then_some(Step { rate: rate * rate_scale, decay, count: counts[counter] })
         };
-        count(0);
-        let step = |member: &Member| Step {
-            rate: rate * member.rate_scale,
-            decay: member.decay,
-            count: count(member.counter),
-        };
-        let steps: SmallVec<[Step; 8]> = self.members.iter().map(step).collect();
+        let steps: SmallVec<[Option<Step>; 8]> = self.members.iter().map(step).collect();
         outputs[0].as_mut_slice().copy_from_slice(&counts);
-        update::update(&self.rule, scale, &steps, gradients, &state[1..], &mut outputs[1..]);
-        Ok(())
+        outputs[1].as_mut_slice()[0] = skipped;
+        update::update(&self.rule, scale, &steps, gradients, &state[COUNTERS..], &mut outputs[COUNTERS..])
     }
 
     #[cfg(feature = "any-gpu")]
     fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         use gpu::ops::update::{Parameter, Shared, update};
-        let (state, others) = inputs.split_at(self.state_len());
+        let (state, others) = inputs.split_at(self.state_len);
         let (gradients, scalars) = others.split_at(self.members.len());
-        let clip = self.clip.map(|limit| (limit, scalars[1]));
-        let shared = Shared { rule: &self.rule, counts: [state[0], outputs[0]], rate: scalars[0], clip };
-        let arrays = 1 + self.rule.moments();
-        let parameter = |(index, &Member { counter, rate_scale, decay }): (usize, &Member)| {
-            let [old, new] = [state, outputs].map(|all| &all[1 + index * arrays..][..arrays]);
-            Parameter { counter, rate_scale, decay, gradient: gradients[index], old, new }
+        let shared = Shared {
+            rule: &self.rule,
+            counts: [state[0], outputs[0]],
+            skipped: [state[1], outputs[1]],
+            rate: scalars[0],
+            clip: self.clip,
+            used: scalars.get(1).copied(),
         };
-        update(script, &shared, &self.members.iter().enumerate().map(parameter).collect::<Vec<_>>())
+        let mut end = COUNTERS;
+        let parameter = |(&Member { counter, rate_scale, decay }, &gradient): (&Member, &gpu::Array)| {
+            let own = end..end + kernels::update::state_len(&self.rule, gradient.dtype);
+            end = own.end;
+            Parameter { counter, rate_scale, decay, gradient, old: &state[own.clone()], new: &outputs[own] }
+        };
+        update(script, &shared, &self.members.iter().zip(gradients).map(parameter).collect::<Vec<_>>())
     }
 }
 

@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use gannet_core::autograd::{Receiver, gradients, gradients_as_ready, no_grad, seed};
-use gannet_core::ir::kernels::update::working_dtype;
-use gannet_core::ir::{apply_in_place, modify_vars, stored_value};
-use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, with_default_device};
+use gannet_core::ir::kernels::update::{has_master, state_len, working_dtype};
+use gannet_core::ir::{apply_in_place, inspect_var, modify_vars, stored_value};
+use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error, with_default_device};
 use smallvec::SmallVec;
 
-use super::ops::{Member, Update, global_norm, scalar_dtype};
+use super::backward::parameter_gradients;
+use super::ops::{COUNTERS, Member, Update, scalar_dtype};
 use super::options::Settings;
 use super::schedule::check_size;
+use super::stages::Stages;
 use crate::nn::{Module, Visitor};
 
 /// The methods of [`Sgd`](super::Sgd), [`Adam`](super::Adam) and [`AdamW`](super::AdamW), which all dereference to
@@ -19,19 +20,24 @@ use crate::nn::{Module, Visitor};
 /// As a [`Module`] it holds its own state, for checkpoints, and not the parameters. Clones share that state.
 #[derive(Clone)]
 pub struct Optimizer {
-    settings: Settings,
+    pub(super) settings: Settings,
     /// The number of steps, then of each parameter's updates.
     counts: Var,
+    skipped: Var,
     peak_rate: Var,
-    parameters: Vec<Parameter>,
+    /// Whether each parameter's sum holds a gradient, if there are sums.
+    accumulated: Option<Var>,
+    pub(super) parameters: Vec<Parameter>,
 }
 
 #[derive(Clone)]
-struct Parameter {
-    name: String,
-    var: Var,
-    member: Member,
+pub(super) struct Parameter {
+    pub name: String,
+    pub var: Var,
+    pub member: Member,
     moments: Vec<Var>,
+    /// The unrounded values, in use only while the parameter is a half float.
+    master: Var,
     /// Of the gradients since the last step.
     sum: Option<Var>,
 }
@@ -68,23 +74,27 @@ impl Optimizer {
                 "{name} is on {}, and other parameters on {device}",
                 value.device()
             );
-            let state = || {
-                let zeros = lazy_zeros(value.shape(), working_dtype(value.dtype()), device)?;
-                Ok(Var::frozen(if value.requires_grad() { zeros.copy()? } else { zeros }))
-            };
+            let zeros = lazy_zeros(value.shape(), working_dtype(value.dtype()), device)?;
+            let state = || Ok(Var::frozen(if value.requires_grad() { zeros.copy()? } else { zeros.clone() }));
             let moments = (0..settings.rule.moments()).map(|_| state()).collect::<Result<_>>()?;
-            Ok(Parameter { name, var, member, moments, sum: settings.accumulating.then(state).transpose()? })
+            let master = if has_master(value.dtype()) { state()? } else { Var::frozen(zeros.clone()) };
+            Ok(Parameter { name, var, member, moments, master, sum: settings.accumulating.then(state).transpose()? })
         };
         let parameters: Vec<_> = named.into_iter().enumerate().map(parameter).collect::<Result<_>>()?;
-        let counts = Var::frozen(lazy_zeros(&[parameters.len() + 1], Dtype::I64, device)?.copy()?);
+        let zeros = |shape: &[usize], dtype| lazy_zeros(shape, dtype, device)?.copy().map(Var::frozen);
+        let (counts, skipped) = (zeros(&[parameters.len() + 1], Dtype::I64)?, zeros(&[], Dtype::I64)?);
+        let accumulated = settings.accumulating.then(|| zeros(&[parameters.len()], Dtype::Bool)).transpose()?;
         let peak_rate = Var::frozen(lazy_zeros(&[], dtype, device)?.full_like(settings.schedule.peak)?);
-        Ok(Self { settings, counts, peak_rate, parameters })
+        Ok(Self { settings, counts, skipped, peak_rate, accumulated, parameters })
     }
 
     /// Updates the trainable parameters by the gradient of a one-element `loss`, and returns the loss untracked.
     ///
     /// The graph is freed as the backward pass goes. If nothing else holds it, or a tensor read from a parameter,
     /// the parameters are updated in place. A step that fails changes nothing.
+    ///
+    /// A step with a gradient that is not finite is skipped: the parameters, their moments and [`Self::steps`] stay as
+    /// they are, what was accumulated for it is dropped, and [`Self::skipped_steps`] counts it.
     #[track_caller]
     pub fn step(&self, loss: Tensor) -> Result<Tensor> {
         let value = loss.detach();
@@ -97,17 +107,29 @@ impl Optimizer {
     /// [`Options::accumulating`](super::Options::accumulating).
     #[track_caller]
     pub fn accumulate(&self, loss: Tensor) -> Result<Tensor> {
-        let Settings { op, accumulating, .. } = self.settings;
-        ensure!(accumulating, Unsupported, op, "it keeps no sums of gradients; build it with accumulating(true)");
+        let op = self.settings.op;
+        let Some(accumulated) = &self.accumulated else {
+            return Err(error!(Unsupported, op, "it keeps no sums of gradients; build it with accumulating(true)"));
+        };
         let value = loss.detach();
-        for (parameter, gradient) in self.parameters.iter().zip(self.gradients(loss)?) {
+        let gradients = self.gradients(loss)?;
+        let arrived = self.flags(gradients.iter().map(Option::is_some))?;
+        let (mut vars, mut terms) = (vec![accumulated], Vec::new());
+        for (parameter, gradient) in self.parameters.iter().zip(gradients) {
             if let (Some(sum), Some(gradient)) = (&parameter.sum, gradient) {
-                modify_vars(op, &[sum], |sum| {
-                    sum[0] = sum[0].add(&gradient.cast(sum[0].dtype())?)?;
-                    Ok(())
-                })?;
+                vars.push(sum);
+                terms.push(gradient);
             }
         }
+        modify_vars(op, &vars, |state| {
+            // Nothing is stored until all is computed, so that a failure leaves no gradient half added.
+            let mut next = vec![state[0].or(&arrived)?];
+            for (sum, gradient) in state[1..].iter().zip(terms) {
+                next.push(sum.add(&gradient.cast(sum.dtype())?)?);
+            }
+            state.swap_with_slice(&mut next);
+            Ok(())
+        })?;
         Ok(value)
     }
 
@@ -122,46 +144,97 @@ impl Optimizer {
     pub fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
         let (op, given, wanted) = (self.settings.op, gradients.len(), self.parameters.len());
         ensure!(given == wanted, Shape, op, "{given} gradients were given for {wanted} parameters");
-        self.update(self.parameters.iter().zip(gradients).map(|(parameter, gradient)| parameter.total(op, gradient)))
+        let rests_on_sum = |(parameter, gradient): (&Parameter, &Option<Tensor>)| {
+            parameter.sum.is_some() && gradient.is_none() && parameter.var.is_trainable()
+        };
+        let any_may_be_idle = self.parameters.iter().zip(&gradients).any(rests_on_sum);
+        let used = any_may_be_idle.then(|| self.used(gradients.iter().map(Option::is_some))).transpose()?;
+        let totals = self.parameters.iter().zip(gradients).map(|(parameter, gradient)| parameter.total(op, gradient));
+        self.update(totals, used)
     }
 
-    /// [`Self::apply`] for gradients that include the accumulated ones.
+    /// One flag for each parameter, beside the optimiser's state.
+    fn flags(&self, flags: impl Iterator<Item = bool>) -> Result<Tensor> {
+        let device = inspect_var(&self.counts, Tensor::device);
+        with_default_device(device, || Tensor::from_vec([self.parameters.len()], flags.collect()))
+    }
+
+    /// Whether each parameter has had a gradient since the last step, given which have one now.
+    pub(super) fn used(&self, arrived: impl Iterator<Item = bool>) -> Result<Tensor> {
+        let arrived = self.flags(arrived)?;
+        match &self.accumulated {
+            Some(accumulated) => accumulated.get().or(&arrived),
+            None => Ok(arrived),
+        }
+    }
+
+    /// [`Self::apply`] for gradients that include the accumulated ones. Parameters that are not `used` stay still.
     #[track_caller]
-    fn update(&self, totals: impl Iterator<Item = Result<Option<Tensor>>>) -> Result<()> {
+    pub(super) fn update(
+        &self,
+        totals: impl Iterator<Item = Result<Option<Tensor>>>,
+        used: Option<Tensor>,
+    ) -> Result<()> {
         let Settings { op, rule, clip, .. } = self.settings;
-        let mut vars = SmallVec::<[&Var; 32]>::from_slice(&[&self.counts]);
+        let mut vars = SmallVec::<[&Var; 32]>::from_slice(&[&self.counts, &self.skipped]);
         let (mut updated, mut inputs) = (SmallVec::<[&Parameter; 8]>::new(), SmallVec::<[Tensor; 10]>::new());
         for (parameter, total) in self.parameters.iter().zip(totals) {
             if let Some(gradient) = total? {
                 vars.push(&parameter.var);
                 vars.extend(&parameter.moments);
+                if has_master(gradient.dtype()) {
+                    vars.push(&parameter.master);
+                }
                 updated.push(parameter);
                 // Were any input in need of a copy, no parameter could be overwritten.
                 inputs.push(if gradient.is_contiguous() { gradient } else { gradient.detach().to_contiguous()? });
             }
         }
         let rate = self.rate()?;
-        let norm = if clip.is_some() { Some(global_norm(&inputs.iter().collect::<Vec<_>>())?) } else { None };
-        let others: SmallVec<[&Tensor; 10]> = inputs.iter().chain([&rate]).chain(&norm).collect();
-        let update = Update { rule, clip, members: updated.iter().map(|parameter| parameter.member).collect() };
+        let others: SmallVec<[&Tensor; 10]> = inputs.iter().chain([&rate]).chain(&used).collect();
+        let members = updated.iter().map(|parameter| parameter.member).collect();
+        let update = Update { rule, clip, members, state_len: vars.len() };
         modify_vars(op, &vars, |state| {
-            let counts_fit = state[0].dtype() == Dtype::I64 && state[0].shape() == [self.parameters.len() + 1];
-            let rate_fits = rate.numel() == 1 && working_dtype(rate.dtype()) == rate.dtype();
-            ensure!(counts_fit && rate_fits, Dtype, op, "its state was converted or replaced; make a new optimiser");
-            for ((state, gradient), parameter) in state[1..].chunks(1 + rule.moments()).zip(&inputs).zip(&updated) {
-                check_fit(op, &parameter.name, state, gradient)?;
+            let count = self.parameters.len();
+            let is = |x: &Tensor, dtype, shape: &[usize]| x.dtype() == dtype && x.shape() == shape;
+            let fits = is(&state[0], Dtype::I64, &[count + 1])
+                && used.as_ref().is_none_or(|used| is(used, Dtype::Bool, &[count]))
+                && rate.numel() == 1
+                && working_dtype(rate.dtype()) == rate.dtype();
+            ensure!(fits, Dtype, op, "its state was converted or replaced; make a new optimiser");
+            let mut rest = &state[COUNTERS..];
+            for (gradient, parameter) in inputs.iter().zip(&updated) {
+                let (own, later) = rest.split_at(state_len(&rule, gradient.dtype()));
+                check_fit(op, &parameter.name, own, gradient)?;
+                rest = later;
             }
             apply_in_place(update, state, &others)
         })?;
-        for sum in updated.iter().flat_map(|parameter| &parameter.sum) {
-            sum.set(&sum.get().zeros_like()?)?;
+        // The new sums take the memory of the gradients.
+        drop(others);
+        drop(inputs);
+        self.clear_sums(&updated)
+    }
+
+    fn clear_sums(&self, spent: &[&Parameter]) -> Result<()> {
+        let Some(accumulated) = &self.accumulated else { return Ok(()) };
+        let mut is_kept = vec![true; self.parameters.len()];
+        for Parameter { member, sum, .. } in spent {
+            is_kept[member.counter - 1] = false;
+            sum.iter().try_for_each(|sum| sum.set(&sum.get().zeros_like()?))?;
         }
-        Ok(())
+        accumulated.set(&accumulated.get().and(&self.flags(is_kept.into_iter())?)?)
     }
 
     /// The number of steps taken, as an `i64` of rank 0.
     pub fn steps(&self) -> Result<Tensor> {
         self.counts.get().select(0, 0)?.copy()
+    }
+
+    /// The number of steps that were skipped, as a gradient was not finite, since the optimiser was made. It is an
+    /// `i64` of rank 0, and no part of a checkpoint.
+    pub fn skipped_steps(&self) -> Result<Tensor> {
+        self.skipped.get().copy()
     }
 
     /// The learning rate of the next step, as a float of rank 0.
@@ -180,62 +253,9 @@ impl Optimizer {
     }
 }
 
-/// The parts of a step, for a wrapper that puts work of its own between them.
-pub struct Stages<'a>(pub &'a Optimizer);
-
-impl Stages<'_> {
-    /// The parameters, in the order of their gradients.
-    pub fn parameters(&self) -> impl ExactSizeIterator<Item = (&str, &Var)> + Clone {
-        self.0.parameters.iter().map(|parameter| (&*parameter.name, &parameter.var))
-    }
-
-    /// A line on each thing that shapes an update and is not held in a `Var`.
-    pub fn describe(&self) -> String {
-        let Settings { op, rule, ref schedule, clip, accumulating, .. } = self.0.settings;
-        let parameter = |Parameter { name, var, member: Member { rate_scale, decay, .. }, .. }: &Parameter| {
-            let value = stored_value(var);
-            let (shape, dtype, frozen) = (value.shape(), value.dtype(), !value.requires_grad());
-            format!("{name} {shape:?} {dtype}, frozen {frozen}, rate scale {rate_scale}, decay {decay}\n")
-        };
-        let parameters: String = self.0.parameters.iter().map(parameter).collect();
-        format!("{op} {rule:?}\n{schedule:?}\nclip {clip:?}\naccumulating {accumulating}\n{parameters}")
-    }
-
-    /// Hands `receive` each parameter's gradient, with those accumulated before, as soon as it is complete. A
-    /// trainable parameter that has none gets zeros, if the optimiser allows unused ones.
-    pub fn totals(&self, loss: Tensor, receive: &mut Receiver) -> Result<()> {
-        let Settings { op, allow_unused, .. } = self.0.settings;
-        let mut hand_over = |index: usize, gradient: Option<Tensor>| {
-            let Parameter { var, .. } = &self.0.parameters[index];
-            match self.0.parameters[index].total(op, gradient)? {
-                Some(total) => receive(index, total),
-                None if var.is_trainable() => receive(index, var.get().zeros_like()?),
-                None => Ok(()),
-            }
-        };
-        let found = checked_pass(op, loss, self.parameters(), allow_unused, |outputs, values| {
-            let mut found = vec![None; values.len()];
-            gradients_as_ready(outputs, values, &mut |index, gradient| {
-                found[index] = Some(());
-                hand_over(index, Some(gradient))
-            })?;
-            Ok(found)
-        })?;
-        no_grad(|| {
-            (0..found.len()).filter(|&index| found[index].is_none()).try_for_each(|index| hand_over(index, None))
-        })
-    }
-
-    /// Clips and applies what [`Self::totals`] gave.
-    #[track_caller]
-    pub fn update(&self, totals: Vec<Option<Tensor>>) -> Result<()> {
-        self.0.update(totals.into_iter().map(Ok))
-    }
-}
-
 impl Parameter {
     /// `gradient` with those accumulated before it.
-    fn total(&self, op: &'static str, gradient: Option<Tensor>) -> Result<Option<Tensor>> {
+    pub(super) fn total(&self, op: &'static str, gradient: Option<Tensor>) -> Result<Option<Tensor>> {
         let Some(sum) = self.sum.as_ref().filter(|_| gradient.is_some() || self.var.is_trainable()) else {
             return Ok(gradient);
         };
@@ -270,61 +290,19 @@ fn check_fit(op: &'static str, name: &str, state: &[Tensor], gradient: &Tensor) 
     Ok(())
 }
 
-/// The gradient of `loss` for each of the named parameters. No read of a parameter outlives the call.
-pub(super) fn parameter_gradients<'a>(
-    op: &'static str,
-    loss: Tensor,
-    parameters: impl Iterator<Item = (&'a str, &'a Var)> + Clone,
-    allow_unused: bool,
-) -> Result<Vec<Option<Tensor>>> {
-    checked_pass(op, loss, parameters, allow_unused, gradients)
-}
-
-/// Runs a backward `pass` that gives something for each parameter that it reaches, and fails if it misses any.
-fn checked_pass<'a, T>(
-    op: &'static str,
-    loss: Tensor,
-    parameters: impl Iterator<Item = (&'a str, &'a Var)> + Clone,
-    allow_unused: bool,
-    pass: impl FnOnce(Vec<(Tensor, Tensor)>, &[&Tensor]) -> Result<Vec<Option<T>>>,
-) -> Result<Vec<Option<T>>> {
-    let cotangent = seed(op, &loss)?;
-    ensure!(
-        loss.requires_grad(),
-        Gradient,
-        op,
-        "the loss is not tracked; compute it from trainable parameters, outside no_grad and without detach"
-    );
-    let values: SmallVec<[Tensor; 8]> = parameters.clone().map(|(_, var)| var.get()).collect();
-    let found = no_grad(|| pass(vec![(loss, cotangent)], &values.iter().collect::<SmallVec<[_; 8]>>()))?;
-    let unused: Vec<_> = (parameters.zip(&values).zip(&found))
-        .filter(|((_, value), gradient)| value.requires_grad() && gradient.is_none())
-        .map(|(((name, _), _), _)| name)
-        .collect();
-    ensure!(
-        found.iter().any(Option::is_some),
-        Gradient,
-        op,
-        "no parameter got a gradient (trainable: {}); compute the loss from this module, after its last update",
-        if unused.is_empty() { "none".into() } else { unused.join(", ") }
-    );
-    ensure!(
-        allow_unused || unused.is_empty(),
-        Gradient,
-        op,
-        "no gradient reached {}; freeze what the loss does not use, or build the optimiser with allow_unused(true)",
-        unused.join(", ")
-    );
-    Ok(found)
-}
-
 impl Module for Optimizer {
     fn visit(&self, visitor: &mut Visitor) {
         visitor.buffer("counts", &self.counts);
         visitor.buffer("rate", &self.peak_rate);
-        for Parameter { name, moments, sum, .. } in &self.parameters {
+        visitor.unsaved(&self.skipped);
+        // Without the flags, any sum may hold a gradient.
+        visitor.buffer_with_default("accumulated", &self.accumulated, 1.0);
+        for Parameter { name, var, moments, master, sum, .. } in &self.parameters {
             for (kind, moment) in ["first", "second"].iter().zip(moments) {
                 visitor.buffer(format_args!("{kind}.{name}"), moment);
+            }
+            if has_master(inspect_var(var, Tensor::dtype)) {
+                visitor.buffer_with_default(format_args!("master.{name}"), master, 0.0);
             }
             visitor.buffer(format_args!("sum.{name}"), sum);
         }

@@ -147,7 +147,7 @@ fn a_restored_run_goes_on_bit_for_bit() -> Result<()> {
     );
 
     let mut future = Archive::default();
-    future.metadata.insert("gannet_checkpoint".into(), "2".into());
+    future.metadata.insert("gannet_checkpoint".into(), "3".into());
     save_safetensors(&path, &future)?;
     assert_eq!(Checkpoint::open(&path).unwrap_err().kind(), ErrorKind::Unsupported);
     Ok(())

@@ -133,7 +133,7 @@ fn chains_of_views_follow_index_arithmetic() -> Result<()> {
         let numel: usize = shape.iter().product();
         let base = Tensor::arange(0.0, numel as f64, 1.0, Dtype::F64)?.reshape(&signed(&shape))?.with_requires_grad();
         let (mut x, mut model) = (base.clone(), Model { shape, origins: (0..numel).collect() });
-        let (mut loss, mut slopes) = (Tensor::scalar(0.0)?, vec![0.0; numel]);
+        let (mut loss, mut slopes) = (Tensor::scalar(0.0)?.with_requires_grad(), vec![0.0; numel]);
         for _ in 0..7 {
             (x, model) = random_view(&x, &model, &mut draws)?;
             let origins: Vec<_> = x.to_vec::<f64>()?.into_iter().map(|value| value as usize).collect();

@@ -1,5 +1,6 @@
 //! The library's integration tests, in one binary because linking is most of the wait.
 
+mod advice;
 mod checkpoints;
 mod compiled;
 mod edges;
@@ -13,6 +14,7 @@ mod layouts;
 mod limits;
 mod long_sums;
 mod modules;
+mod narrow_types;
 mod optimizers;
 mod panics;
 mod printing;
@@ -21,6 +23,10 @@ mod random;
 mod random_programs;
 mod ranked;
 mod recompute;
+mod resuming;
+mod safe_steps;
 mod special;
+mod structural_zeros;
 mod surface;
+mod tracking;
 mod transforms;

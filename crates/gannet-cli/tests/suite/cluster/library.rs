@@ -194,6 +194,26 @@ fn ranks_follow_one_process_and_hold_the_same_bits() {
 }
 
 #[test]
+fn a_parameter_that_no_rank_uses_stays_still_and_one_bad_gradient_skips_the_step_on_all() {
+    on_ranks(&[2], |world| {
+        for compiles in [false, true] {
+            let heads: Vec<_> = (0..3).map(|_| Tensor::scalar(1f64).map(Var::new)).collect::<Result<_>>()?;
+            let optimizer = DataParallel::new(&world, AdamW::options(0.1).allow_unused(true).build(&heads)?)?;
+            let step = |x: &[&Tensor]| Ok(vec![optimizer.step(heads[world.rank()].get().mul(x[0])?)?]);
+            let compiled = compile(step);
+            for slope in [1.0, if world.rank() == 0 { f64::NAN } else { 1.0 }] {
+                let slope = Tensor::scalar(slope)?;
+                if compiles { compiled.call(&[&slope]) } else { step(&[&slope]) }?;
+                let found = heads.iter().map(|head| head.get().item()).collect::<Result<Vec<f64>>>()?;
+                assert!((found[0] - 0.899).abs() < 1e-6 && found[1] == found[0] && found[2] == 1.0, "{found:?}");
+            }
+            assert_eq!(optimizer.optimizer().skipped_steps()?.item::<i64>()?, 1);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn buckets_leave_before_the_backward_pass_ends() {
     on_ranks(&[2], |world| {
         let net = Net::new(0)?;

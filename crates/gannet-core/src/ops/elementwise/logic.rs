@@ -34,7 +34,8 @@ elementwise! {
 
 impl Tensor {
     /// `if_true` where this boolean tensor is true, else `if_false`, all three broadcast. The side that is not
-    /// chosen gets a gradient of exactly zero, which stays zero through infinite or undefined slopes.
+    /// chosen gets a gradient of exactly zero, which stays zero through the infinite or undefined slopes of the
+    /// elementwise ops and views that led to it.
     ///
     /// ```
     /// let x = gannet::from_slice_f32(&[-4.0, 4.0], &[2])?;

@@ -35,6 +35,7 @@ mod arithmetic;
 mod derivative;
 mod functions;
 mod logic;
+mod slope;
 
 use std::sync::OnceLock;
 
@@ -45,10 +46,10 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::SmallVec;
 
 use crate::apply::{apply, apply_like};
-use crate::autograd::{Backward, Grad, Grads};
+use crate::autograd::{Backward, Grad, Grads, Masking, no_grad};
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
-use derivative::{Derivative, Source};
+use derivative::{Derivative, Derived, Source};
 
 /// The most parameters that a formula has.
 const PARAMETERS: usize = 3;
@@ -120,9 +121,13 @@ impl Formula {
         Map { formula: self, parameters: std::array::from_fn(|i| parameters.get(i).copied().unwrap_or(0.0)), dtype }
     }
 
-    /// The formula of the gradient for one input; `None` if that is zero.
+    fn derivatives(&'static self) -> &'static [Result<Option<Derivative>>] {
+        self.derivatives.get_or_init(|| derivative::derive(self))
+    }
+
+    /// The formulas of the gradient for one input; `None` if that is zero.
     fn derivative(&'static self, input: usize) -> Result<Option<&'static Derivative>> {
-        match self.derivatives.get_or_init(|| derivative::derive(self)).get(input) {
+        match self.derivatives().get(input) {
             Some(Ok(derivative)) => Ok(derivative.as_ref()),
             Some(Err(error)) => Err(error.clone()),
             None => Ok(None),
@@ -196,36 +201,50 @@ impl Op for Map {
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
-        let reads =
-            |input| matches!(self.formula.derivative(input), Ok(Some(d)) if d.sources.contains(&Source::Saved(slot)));
+        let reads = |input| matches!(self.formula.derivative(input), Ok(Some(derivative)) if derivative.reads(slot));
         (0..tracked.len()).any(|input| tracked[input] && reads(input))
     }
 
+    fn masking(&self) -> Masking {
+        let is_tame = |derivative: &Derivative| derivative.is_finite_with(&self.parameters);
+        let mut derivatives = self.formula.derivatives().iter().flatten().flatten();
+        Masking::Handles { needs_mask: !derivatives.all(is_tame) }
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let for_input = |(input, &wanted): (usize, &bool)| if wanted { self.pull(cx, input) } else { Ok(None) };
+        cx.wanted().iter().enumerate().map(for_input).collect()
+    }
+}
+
+impl Map {
+    /// The gradient of one input.
+    fn pull(&self, cx: &Backward, input: usize) -> Result<Option<Grad>> {
+        let Some(derivative) = self.formula.derivative(input)? else { return Ok(None) };
         let grad = cx.grad()?;
-        let for_input = |input: usize| -> Result<Option<Grad>> {
-            let Some(Derivative { formula, sources }) = self.formula.derivative(input)? else { return Ok(None) };
-            let Spec { dtype, ref layout, .. } = *cx.spec(input);
-            // What has yet to be summed is rounded to a half float only afterwards.
-            let stored = if layout.shape() == grad.shape() { dtype } else { kernels::map::compute_type([dtype]) };
-            let full = if formula.program.instructions().len() == 1 && grad.dtype() == dtype {
-                grad.clone()
-            } else {
-                let fetch = |source: &Source| match *source {
-                    Source::Saved(Slot::Input(index)) => cx.input(index),
-                    Source::Saved(Slot::Output(port)) => cx.output(port),
-                    Source::Gradient => Ok(grad.clone()),
-                };
-                let operands = sources.iter().map(fetch).collect::<Result<SmallVec<[Tensor; 4]>>>()?;
-                formula.apply(&operands.iter().collect::<SmallVec<[_; 4]>>(), &self.parameters, stored)?
-            };
-            Ok(Some(full.sum_to(layout.shape())?.cast(dtype)?.into()))
+        let Spec { dtype, ref layout, .. } = *cx.spec(input);
+        // What has yet to be summed is rounded to a half float only afterwards.
+        let stored = if layout.shape() == grad.shape() { dtype } else { kernels::map::compute_type([dtype]) };
+        let fetch = |source: &Source| match *source {
+            Source::Saved(Slot::Input(index)) => cx.input(index),
+            Source::Saved(Slot::Output(port)) => cx.output(port),
+            Source::Gradient => Ok(grad.clone()),
+            Source::Mask => cx.mask_or_ones(0),
         };
-        cx.wanted()
-            .iter()
-            .enumerate()
-            .map(|(input, &wanted)| if wanted { for_input(input) } else { Ok(None) })
-            .collect()
+        let evaluate = |Derived { formula, sources }: &'static Derived| {
+            let operands = sources.iter().map(fetch).collect::<Result<SmallVec<[Tensor; 4]>>>()?;
+            let full = match &operands[..] {
+                [only] if formula.program.instructions().len() == 1 && only.dtype() == dtype => only.clone(),
+                _ => formula.apply(&operands.iter().collect::<SmallVec<[_; 4]>>(), &self.parameters, stored)?,
+            };
+            full.sum_to(layout.shape())?.cast(dtype)
+        };
+        let is_masked = cx.mask().is_some();
+        let needs_mask = is_masked && !derivative.is_finite_with(&self.parameters);
+        let gradient = evaluate(if needs_mask { &derivative.masked_gradient } else { &derivative.gradient })?;
+        let has_mask = cx.wants_mask(input) && (is_masked || derivative.selects);
+        let mask = if has_mask { Some(no_grad(|| evaluate(&derivative.mask))?.detach()) } else { None };
+        Ok(Some(Grad::masked(gradient, mask)))
     }
 }
 
@@ -236,6 +255,15 @@ impl Tensor {
     #[track_caller]
     pub fn cast(&self, dtype: Dtype) -> Result<Self> {
         if dtype == self.dtype() { Ok(self.clone()) } else { formula!("cast", |x| x).apply(&[self], &[], dtype) }
+    }
+
+    /// These values, tracked even if they are constant: as a function of `input`, which has their shape.
+    #[track_caller]
+    pub(crate) fn tracked_beside(self, input: &Self) -> Result<Self> {
+        if self.requires_grad() {
+            return Ok(self);
+        }
+        formula!("constant", |x, _input| x).apply(&[&self, input], &[], self.dtype())
     }
 
     /// Half floats as `f32`, and anything else as it is: for kernels that have no half form.

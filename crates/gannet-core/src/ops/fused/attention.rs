@@ -191,10 +191,14 @@ impl Tensor {
 
         let mut inputs: SmallVec<[Self; 4]> = smallvec![self.widened()?, keys.widened()?, values.widened()?];
         if let Some(mask) = mask {
-            if mask.dtype() != Dtype::Bool {
+            let (given, dtype) = (mask.shape(), mask.dtype());
+            let fix = "make it Bool, true where a query attends, as with mask.cast(Dtype::Bool); a float mask is added \
+                       to the scores";
+            ensure!(dtype == Dtype::Bool || dtype.is_float(), Dtype, op, "the mask {given:?} is {dtype}; {fix}");
+            if dtype.is_float() {
                 self.expect_same_dtype(op, mask)?;
             }
-            let (given, scores) = (mask.shape(), [q[0], q[1], q[2], k[2]]);
+            let scores = [q[0], q[1], q[2], k[2]];
             let fits = mask.layout().broadcast_to(&scores).is_some();
             ensure!(fits, Shape, op, "a mask of {given:?} does not broadcast to the scores, {scores:?}");
             inputs.push(mask.widened()?.broadcast_to(&scores)?);

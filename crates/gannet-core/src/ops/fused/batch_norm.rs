@@ -55,7 +55,7 @@ impl Op for BatchNorm {
         let (grad, x, mean, scale) = (cx.grad()?, cx.input(0)?, cx.output(1)?, self.scale(&cx.output(2)?)?);
         let (axes, dtype, count) = (others(&x), x.dtype(), (x.numel() / mean.numel()) as f64);
         let centred =
-            formula!("batch_norm_backward", |x, mean, g| g.chain(x - mean)).apply(&[&x, &mean, &grad], &[], dtype)?;
+            formula!("batch_norm_backward", |x, mean, g| g * (x - mean)).apply(&[&x, &mean, &grad], &[], dtype)?;
         let (for_gain, for_bias) = (centred.sum(Some(&axes), true)?.mul(&scale)?, grad.sum(Some(&axes), true)?);
         cx.each(|input| {
             if input > 0 {
@@ -66,7 +66,7 @@ impl Op for BatchNorm {
             let shift = cx.grad_of(1)?.sub(&for_bias.mul(&factor)?)?.div_scalar(count)?;
             let slope = cx.grad_of(2)?.mul_scalar(2.0)?.sub(&for_gain.mul(&scale)?.mul(&factor)?)?.div_scalar(count)?;
             formula!("batch_norm_backward", |x, mean, slope, shift, g, factor| {
-                (x - mean).chain(slope) + shift + g.chain(factor)
+                (x - mean) * slope + shift + g * factor
             })
             .apply(&[&x, &mean, &slope, &shift, &grad, &factor], &[], dtype)
         })

@@ -66,9 +66,8 @@ impl FusedBlock {
         let [x, wa, wb, wo, wf1, wf2, g1, g2, g3, g4] = widened(&cx.inputs()?)?;
         let (gates, h, u, hidden) = (cx.output(1)?, cx.output(2)?, cx.output(3)?, cx.output(4)?);
         let (dy, dtype, width, wanted) = (cx.grad()?.widened()?.to_contiguous()?, x.dtype(), g1.numel(), cx.wanted());
-        let through_silu = |grad: &Tensor, x: &Tensor| {
-            formula!(NAME, |grad, x| grad.chain(silu_slope(x))).apply(&[grad, x], &[], dtype)
-        };
+        let through_silu =
+            |grad: &Tensor, x: &Tensor| formula!(NAME, |grad, x| grad * silu_slope(x)).apply(&[grad, x], &[], dtype);
 
         // With g4 folded into wf2, one product gives the gradients of both.
         let folded = (wanted[5] || wanted[9]).then(|| weight_gradient(&hidden.silu()?, &dy)).transpose()?;
@@ -78,7 +77,7 @@ impl FusedBlock {
 
         let d_scaled = through_silu(&du.matmul(&wo.t()?)?, &h.mul(&g2)?)?;
         let scanned = apply_multi(GatedScanBackward { gates: true }, &[&d_scaled.mul(&g2)?, &gates, &h])?;
-        let d_logits = formula!(NAME, |grad, gate| grad.chain(gate * (1.0 - gate)));
+        let d_logits = formula!(NAME, |grad, gate| grad * (gate * (1.0 - gate)));
         let (db, d_logits) = (&scanned[0], d_logits.apply(&[&scanned[1], &gates], &[], dtype)?);
         let dn = d_logits.matmul(&wa.narrow(0, 0, width)?.t()?)?.add_reusing(db.matmul(&wb.t()?)?)?;
         let (dx, dg1) = self.through_norm(&dn, &x, &g1)?;

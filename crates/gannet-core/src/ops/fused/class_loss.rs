@@ -4,9 +4,11 @@
 use gannet_gpu as gpu;
 use gannet_kernels::fused::class_loss::{self, Batch, Params, Total};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
+use smallvec::smallvec;
 
-use super::{Fused, Gradient, Reduce, apply_float, decomposed, filled_like, positions};
-use crate::autograd::{Backward, Grads};
+use super::{Fused, Gradient, Reduce, apply_float, decomposed, filled_like, positions, saved_operands};
+use crate::apply::apply;
+use crate::autograd::{Backward, Grad, Grads, Masking, refs};
 use crate::op::{Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
@@ -74,18 +76,44 @@ impl ClassLoss {
         apply_float(self, &[scores, &target, &weights.detach()])
     }
 
-    fn definition(&self, scores: &Tensor, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
-        let (Params { logits, ignored, smoothing, total }, dtype) = (self.params, scores.dtype());
-        let mut weights = given
-            .map_or_else(|| Tensor::uniform_view(targets.shape(), 1.0, dtype, targets.device()), |w| Ok(w.detach()))?;
-        if let Some(ignored) = ignored {
-            weights = weights
-                .mask_fill(&targets.eq(&Tensor::converted(self.name, ignored, Dtype::I64, targets.device())?)?, 0.0)?;
+    /// The weight of each row, which is 0 if the row is ignored.
+    fn weights(&self, dtype: Dtype, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
+        let device = targets.device();
+        let weights =
+            given.map_or_else(|| Tensor::uniform_view(targets.shape(), 1.0, dtype, device), |w| Ok(w.detach()))?;
+        let Some(ignored) = self.params.ignored else { return Ok(weights) };
+        weights.mask_fill(&targets.eq(&Tensor::converted(self.name, ignored, Dtype::I64, device)?)?, 0.0)
+    }
+
+    /// The mask of the scores' gradient, if any of them may take no part.
+    fn mask(&self, cx: &Backward) -> Result<Option<Tensor>> {
+        let inputs = cx.inputs()?;
+        let (scores, targets, given) = (&inputs[0], &inputs[1], inputs.get(2));
+        let reads_whole_rows = self.params.logits || self.params.smoothing != 0.0;
+        if reads_whole_rows && given.is_none() && self.params.ignored.is_none() && cx.mask().is_none() {
+            return Ok(None);
         }
+        let weights = self.weights(scores.dtype(), targets, given)?;
+        let counted = formula!("class_loss_backward", |weight, mask| mask.where_positive(weight.abs()));
+        let rows = counted.apply(&[&weights, &cx.mask_or_ones(0)?], &[], scores.dtype())?.unsqueeze(-1)?;
+        if reads_whole_rows {
+            return rows.broadcast_to(scores.shape()).map(Some);
+        }
+        rows.mask_fill(&self.other_classes(scores, targets)?, 0.0).map(Some)
+    }
+
+    /// Whether each of the scores is not that of its row's target.
+    fn other_classes(&self, scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        positions(self.name, scores.row_width(self.name)?, scores.device())?.ne(&targets.unsqueeze(-1)?)
+    }
+
+    fn definition(&self, scores: &Tensor, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
+        let Params { logits, smoothing, total, .. } = self.params;
+        let mut weights = self.weights(scores.dtype(), targets, given)?;
         let skipped = weights.eq(&filled_like(&weights, 0.0)?)?;
         let scores = scores.mask_fill(&skipped.unsqueeze(-1)?, 0.0)?;
         let logs = if logits { scores.log_softmax(-1)? } else { scores };
-        let others = positions(self.name, logs.row_width(self.name)?, logs.device())?.ne(&targets.unsqueeze(-1)?)?;
+        let others = self.other_classes(&logs, targets)?;
         let mut likelihoods = logs.mask_fill(&others, 0.0)?.sum(Some(&[-1]), false)?;
         if smoothing != 0.0 {
             let even = logs.mean(Some(&[-1]), false)?.mul_scalar(smoothing)?;
@@ -126,8 +154,15 @@ impl Op for ClassLoss {
         decomposed(|| self.definition(inputs[0], inputs[1], inputs.get(2).copied()))
     }
 
+    fn masking(&self) -> Masking {
+        Masking::Handles { needs_mask: false }
+    }
+
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        Gradient { of: *self, wanted: 1 }.apply(cx)
+        let operands = saved_operands(cx, 0)?;
+        let gradient = apply(Gradient { of: *self, wanted: 1 }, &refs(&operands))?;
+        let mask = if cx.wants_mask(0) { self.mask(cx)? } else { None };
+        Ok(smallvec![Some(Grad::masked(gradient, mask))])
     }
 }
 

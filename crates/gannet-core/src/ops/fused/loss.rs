@@ -8,6 +8,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::{Fused, Gradient, apply_float, decomposed, is_set, wanted_bits};
 use crate::autograd::{Backward, Grads};
+use crate::axis::transpose_hint;
 use crate::op::{Op, Spec, Specs};
 use crate::ops::elementwise::Formula;
 use crate::{Result, Tensor};
@@ -176,7 +177,13 @@ impl Tensor {
         self.expect_float(op)?;
         let (own, given) = (self.shape(), target.shape());
         let fits = own == given || target.layout().broadcast_to(own).is_some();
-        ensure!(fits, Shape, op, "a target of {given:?} does not fit a prediction of {own:?}; reshape one of them");
+        ensure!(
+            fits,
+            Shape,
+            op,
+            "a target of {given:?} does not fit a prediction of {own:?}; reshape one of them{}",
+            transpose_hint(own, given)
+        );
         self.expect_same_dtype(op, target)
     }
 }

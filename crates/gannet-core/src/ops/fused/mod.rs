@@ -28,7 +28,7 @@ pub use scan::{GatedScan, GatedScanBackward};
 pub use softmax::{Softmax, SoftmaxBackward};
 
 use crate::apply::{apply, apply_composite, apply_multi, apply_shared};
-use crate::autograd::{Backward, Grad, Grads, pull_back};
+use crate::autograd::{Backward, Grad, Grads, Masking, pull_back};
 use crate::op::{Op, Spec, Specs};
 use crate::storage::{allocate, array_mut};
 use crate::{Device, Dtype, Result, Tensor};
@@ -171,6 +171,13 @@ impl PartialEq for InF32 {
 impl Op for InF32 {
     fn name(&self) -> &'static str {
         self.0.name()
+    }
+
+    fn masking(&self) -> Masking {
+        match self.0.masking() {
+            Masking::Ends => Masking::Ends,
+            _ => Masking::Handles { needs_mask: true },
+        }
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {

@@ -87,11 +87,17 @@ impl Op for Softmax {
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        slot == Slot::Output(0)
+        slot == Slot::Output(0) || !self.logarithm
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        cx.each(|_| apply(SoftmaxBackward(*self), &[&cx.grad()?, &cx.output(0)?]))
+        let mut grad = cx.grad()?;
+        if !self.logarithm {
+            // A masked logit passes nothing on, even of an infinite gradient. One that merely underflowed does.
+            let unmasked = formula!("softmax_backward", |g, x| x.eq(f64::NEG_INFINITY).select(0.0, g));
+            grad = unmasked.apply(&[&grad, &cx.input(0)?.detach()], &[], grad.dtype())?;
+        }
+        cx.each(|_| apply(SoftmaxBackward(*self), &[&grad, &cx.output(0)?]))
     }
 }
 
@@ -131,7 +137,7 @@ impl Op for SoftmaxBackward {
                 let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
                 return formula.apply(&[g, y, &self.0.sum(g)?], &[], dtype);
             }
-            let weighted = formula!("softmax_backward", |y, g| y.chain(g)).apply(&[y, g], &[], dtype)?;
+            let weighted = y.mul(g)?;
             weighted.sub(&y.mul(&self.0.sum(&weighted)?)?)
         })
     }

@@ -25,7 +25,6 @@ pub(in crate::ops) fn slope<'b>(
         (Sinpi, _) => x.call(Cospi) * PI,
         (Cospi, _) => x.call(Sinpi) * -PI,
         (Rcbrt, _) => y / (x * -3.0),
-        (Saturate, _) => x.eq(y),
         (Significand, _) => x.eq(y).select(1.0, one.call_with(Ldexp, &[-1.0 - x.call(Exponent)])),
         (Ldexp, _) => one.call_with(Ldexp, &[second]),
 

@@ -40,7 +40,7 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], out: &Spec) -> Res
         extreme = Extreme, if !extreme.position => [reduce(to, &extreme.reduction, &x[0], out.dtype)?];
         extreme = Extreme => [position(to, &extreme.reduction, &x[0])?];
         sort = ArgSort => [order(to, sort, &x[0])?];
-        scan = Scan => [running(to, scan, x)?];
+        scan = Scan => [to.cast(running(to, scan, x)?, out.dtype)];
         _ = GatedScan => [to.node("gannet.GatedScan", &to.values(x)?)];
         select = IndexSelect => [to.node_with("Gather", &to.values(x)?, &along(select.axis))];
         gather = Gather => [to.node_with("GatherElements", &to.values(x)?, &along(gather.axis))];
@@ -93,7 +93,8 @@ fn reduce(to: &Recorder, &Reduction { fold, axes, keepdims }: &Reduction, x: &Te
 
 fn position(to: &Recorder, &Reduction { fold, axes, keepdims }: &Reduction, x: &Tensor) -> Result<Value> {
     let attributes = [int("axis", axes.trailing_zeros().into()), int("keepdims", keepdims.into())];
-    Ok(to.typed(if fold == Fold::Max { "ArgMax" } else { "ArgMin" }, &[to.value(x)?], &attributes, Dtype::I64))
+    let x = to.value_as(x, compute_type([x.dtype()]))?;
+    Ok(to.typed(if fold == Fold::Max { "ArgMax" } else { "ArgMin" }, &[x], &attributes, Dtype::I64))
 }
 
 fn order(to: &Recorder, sort: &ArgSort, x: &Tensor) -> Result<Value> {
@@ -103,6 +104,7 @@ fn order(to: &Recorder, sort: &ArgSort, x: &Tensor) -> Result<Value> {
 }
 
 fn running(to: &Recorder, &Scan { rule, axis, reverse }: &Scan, x: &[Tensor]) -> Result<Value> {
+    let x = x.iter().map(|x| x.cast(compute_type([x.dtype()]))).collect::<Result<Vec<_>>>()?;
     let op = match rule {
         Rule::Sum => {
             let inputs = [to.value(&x[0])?, to.number(axis as f64, Dtype::I64)];

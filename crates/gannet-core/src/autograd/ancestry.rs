@@ -1,0 +1,102 @@
+//! What lies behind a tensor in the recorded graph.
+
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::node::{Edge, Kind, Node};
+use crate::Tensor;
+
+/// The nodes behind `roots` whose ids are at least `oldest`, newest first, each once.
+pub(super) fn newest_first<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
+    struct ById<'a>(u64, &'a Arc<Node>);
+    impl Ord for ById<'_> {
+        fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+            self.0.cmp(&other.0)
+        }
+    }
+    impl PartialOrd for ById<'_> {
+        fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+            Some(self.cmp(other))
+        }
+    }
+    impl PartialEq for ById<'_> {
+        fn eq(&self, other: &Self) -> bool {
+            self.0 == other.0
+        }
+    }
+    impl Eq for ById<'_> {}
+
+    let by_id = |edge: &'a Edge| ById(edge.node.id, &edge.node);
+    let (mut heap, mut nodes) = (BinaryHeap::with_capacity(16), Vec::<&Arc<Node>>::with_capacity(16));
+    heap.extend(roots.map(by_id));
+    while let Some(ById(id, node)) = heap.pop().filter(|next| next.0 >= oldest) {
+        // All of a node's users are newer, so its entries come off the heap together.
+        if nodes.last().is_none_or(|last| last.id != id) {
+            nodes.push(node);
+            node.inputs.iter().flat_map(|input| &input.edge).for_each(|edge| heap.push(by_id(edge)));
+        }
+    }
+    nodes
+}
+
+/// How many ops were recorded on the way to `tensor`.
+pub fn recorded_ops(tensor: &Tensor) -> usize {
+    newest_first(tensor.edge.iter(), 0).into_iter().filter(|node| !matches!(node.kind, Kind::Leaf(_))).count()
+}
+
+/// The leaves behind `root`, oldest first.
+pub(super) fn leaves(root: &Edge) -> Vec<Tensor> {
+    let leaf = |node: &Arc<Node>| match node.kind {
+        Kind::Leaf(_) => {
+            Some(Tensor { value: node.outputs[0].saved.clone()?, edge: Some(Edge { node: node.clone(), port: 0 }) })
+        }
+        Kind::Op(..) => None,
+    };
+    newest_first([root].into_iter(), 0).into_iter().rev().filter_map(leaf).collect()
+}
+
+/// Whether `tensors` depend on a leaf, or on anything recorded before `first`.
+pub(super) fn reaches_outside(tensors: &[Tensor], first: &Edge) -> bool {
+    let (roots, is_older) = (tensors.iter().flat_map(|x| &x.edge), |edge: &Edge| edge.node.id < first.node.id);
+    let leads_out = |node: &Arc<Node>| {
+        matches!(node.kind, Kind::Leaf(_)) || node.inputs.iter().flat_map(|input| &input.edge).any(is_older)
+    };
+    roots.clone().any(is_older) || newest_first(roots, first.node.id).into_iter().any(leads_out)
+}
+
+/// Whether `tensor` was computed from one of `sources`.
+pub(super) fn depends_on(tensor: &Tensor, sources: &[Tensor]) -> bool {
+    let ids = || sources.iter().flat_map(|source| &source.edge).map(|edge| edge.node.id);
+    let nodes = newest_first(tensor.edge.iter(), ids().min().unwrap_or(u64::MAX));
+    nodes.iter().any(|node| ids().any(|id| id == node.id))
+}
+
+/// Where the ops recorded from `start` on, behind `tensors`, meet leaves and older ops: oldest first, each once.
+pub(super) fn frontier<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone, start: u64) -> Vec<Edge> {
+    let roots = tensors.flat_map(|tensor| &tensor.edge);
+    let inner = newest_first(roots.clone(), start).into_iter().flat_map(|node| &node.inputs);
+    let outer = |edge: &&Edge| edge.node.id < start || edge.is_leaf();
+    let mut edges: Vec<_> = roots.chain(inner.flat_map(|input| &input.edge)).filter(outer).cloned().collect();
+    edges.sort_unstable_by_key(Edge::key);
+    edges.dedup_by_key(|edge| edge.key());
+    edges
+}
+
+/// The place of one of `reads`, which are values of `Var`s, if an earlier value of its `Var` went into `tensor`.
+pub fn find_replaced(tensor: &Tensor, reads: &[&Tensor]) -> Option<usize> {
+    let mut present = SmallVec::<[(u64, u64, usize); 16]>::new();
+    for (place, read) in reads.iter().enumerate() {
+        if let Some(Edge { node, .. }) = &read.edge
+            && let Some(var) = node.var()
+        {
+            present.push((var, node.id, place));
+        }
+    }
+    present.sort_unstable();
+    newest_first(tensor.edge.iter(), 0).into_iter().find_map(|node| {
+        let (_, leaf, place) = present[present.binary_search_by_key(&node.var()?, |entry| entry.0).ok()?];
+        (node.id < leaf).then_some(place)
+    })
+}

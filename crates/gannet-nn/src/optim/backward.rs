@@ -1,0 +1,58 @@
+//! The backward pass of an optimiser, which fails rather than miss a parameter.
+
+use gannet_core::autograd::{find_replaced, gradients, no_grad, seed};
+use gannet_core::{Result, Tensor, Var, ensure, error};
+use smallvec::SmallVec;
+
+/// The gradient of `loss` for each of the named parameters. No read of a parameter outlives the call.
+pub(super) fn parameter_gradients<'a>(
+    op: &'static str,
+    loss: Tensor,
+    parameters: impl Iterator<Item = (&'a str, &'a Var)> + Clone,
+    allow_unused: bool,
+) -> Result<Vec<Option<Tensor>>> {
+    checked_pass(op, loss, parameters, allow_unused, gradients)
+}
+
+/// Runs a backward `pass` that gives something for each parameter that it reaches, and fails if it misses any.
+pub(super) fn checked_pass<'a, T>(
+    op: &'static str,
+    loss: Tensor,
+    parameters: impl Iterator<Item = (&'a str, &'a Var)> + Clone,
+    allow_unused: bool,
+    pass: impl FnOnce(Vec<(Tensor, Tensor)>, &[&Tensor]) -> Result<Vec<Option<T>>>,
+) -> Result<Vec<Option<T>>> {
+    let cotangent = seed(op, &loss)?;
+    ensure!(
+        loss.requires_grad(),
+        Gradient,
+        op,
+        "the loss is not tracked; compute it from trainable parameters, outside no_grad and without detach"
+    );
+    let values: SmallVec<[Tensor; 8]> = parameters.clone().map(|(_, var)| var.get()).collect();
+    let reads: SmallVec<[&Tensor; 8]> = values.iter().collect();
+    if let Some((name, _)) = find_replaced(&loss, &reads).and_then(|place| parameters.clone().nth(place)) {
+        let fix = "detach whatever is carried over from an earlier step, such as a recurrent state";
+        return Err(error!(Gradient, op, "the loss depends on a value that {name} had before its last update; {fix}"));
+    }
+    let found = no_grad(|| pass(vec![(loss, cotangent)], &reads))?;
+    let unused: Vec<_> = (parameters.zip(&values).zip(&found))
+        .filter(|((_, value), gradient)| value.requires_grad() && gradient.is_none())
+        .map(|(((name, _), _), _)| name)
+        .collect();
+    ensure!(
+        found.iter().any(Option::is_some),
+        Gradient,
+        op,
+        "no parameter got a gradient (trainable: {}); compute the loss from this module",
+        if unused.is_empty() { "none".into() } else { unused.join(", ") }
+    );
+    ensure!(
+        allow_unused || unused.is_empty(),
+        Gradient,
+        op,
+        "no gradient reached {}; freeze what the loss does not use, or build the optimiser with allow_unused(true)",
+        unused.join(", ")
+    );
+    Ok(found)
+}
