@@ -6,7 +6,7 @@ use gannet_core::{Device, Generator, Result, Tensor, ir, with_default_device};
 
 use crate::call::Call;
 use crate::program::{Graph, Node, Slot, Value};
-use crate::{INTERNAL, host, within};
+use crate::{INTERNAL, host, precision, within};
 
 /// A trace unrolls loops. Past this many iterations the model runs unplanned, as planning would take longer than it saves.
 const MOST_UNROLLED: u64 = 4096;
@@ -54,20 +54,30 @@ impl<'a> Interpreter<'a> {
             let mut values = self.values.borrow_mut();
             node.last_uses.iter().for_each(|&slot| values[slot] = None);
         }
-        Ok(graph.outputs.iter().map(|&slot| self.get(slot)).collect())
+        graph.outputs.iter().map(|&slot| precision::rounded(self.get(slot))).collect()
     }
 
     /// The outputs of `node`, up to the last that is used or further.
     pub(crate) fn node(&self, node: &Node) -> Result<Vec<Value>> {
-        let values = node.inputs.iter().map(|slot| slot.map_or(Value::Nothing, |slot| self.get(slot))).collect();
-        let outputs = node.operator.run(&Call { node, values, interpreter: self });
-        let outputs = outputs.and_then(|outputs| {
-            let mut tensors = outputs.iter().filter(|value| matches!(value, Value::Tensor(..)));
-            tensors.try_for_each(|value| host::check_size(value.tensor()?.shape())).map(|()| outputs)
-        });
-        let outputs = outputs.map_err(|error| within(INTERNAL, node, &error))?;
+        let outputs = self.run(node).map_err(|error| within(INTERNAL, node, &error))?;
         let complete = node.outputs.iter().skip(outputs.len()).all(Option::is_none);
         require!(complete, Format, "{node}: it has {} outputs, not {}", outputs.len(), node.outputs.len());
+        Ok(outputs)
+    }
+
+    fn run(&self, node: &Node) -> Result<Vec<Value>> {
+        let values = node.inputs.iter().map(|slot| slot.map_or(Value::Nothing, |slot| self.get(slot))).collect();
+        let mut call = Call { node, values, interpreter: self };
+        let half = precision::prepare(node, &mut call.values)?;
+        let mut outputs = node.operator.run(&call)?;
+        for output in &outputs {
+            if let Value::Tensor(tensor, _) = output {
+                host::check_size(tensor.shape())?;
+            }
+        }
+        if let Some(half) = half {
+            precision::defer_rounding(&mut outputs, half);
+        }
         Ok(outputs)
     }
 

@@ -28,6 +28,7 @@ mod load;
 mod model;
 mod operators;
 mod port;
+mod precision;
 mod program;
 mod rewrite;
 mod summary;

@@ -11,13 +11,15 @@ use crate::host::{self, number, positions};
 pub(super) const OPERATORS: Table = &[
     ("MatMul", Computes(|call| call.tensor(0)?.matmul(&call.tensor(1)?))),
     ("Gemm", Computes(gemm)),
-    (
-        "Einsum",
-        Computes(|call| Tensor::einsum(call.text("equation", "")?, &call.tensors()?.iter().collect::<Vec<_>>())),
-    ),
+    ("Einsum", Computes(einsum)),
     ("GroupedMatMul", Plain(grouped_product)),
     ("Det", Plain(determinant)),
 ];
+
+fn einsum(call: &Call) -> Result<Tensor> {
+    let operands = call.tensors()?;
+    Tensor::einsum(call.text("equation", "")?, &operands.iter().collect::<Vec<_>>())?.cast(operands[0].dtype())
+}
 
 fn gemm(call: &Call) -> Result<Tensor> {
     let operand = |index, name| {
@@ -33,7 +35,12 @@ fn gemm(call: &Call) -> Result<Tensor> {
         _ => x.cast(Dtype::F64)?.mul_scalar(factor)?.cast(x.dtype()),
     };
     let bias = call.optional(2)?.filter(|_| beta != 0.0).map(|bias| scaled(bias, beta)).transpose()?;
-    if alpha == 1.0 { a.linear(&b, bias.as_ref()) } else { plus(scaled(a.matmul(&b)?, alpha)?, bias.as_ref()) }
+    if alpha == 1.0 {
+        return a.linear(&b, bias.as_ref());
+    }
+    // A product of half floats may fit its type only once it is scaled.
+    let product = scaled(widened(&a)?.matmul(&widened(&b)?)?, alpha)?;
+    plus(product, bias.as_ref().map(widened).transpose()?.as_ref())?.cast(a.dtype())
 }
 
 /// One product for each group, with the rows that chose it. Their number depends on values.

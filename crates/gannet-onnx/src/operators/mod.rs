@@ -66,6 +66,7 @@ const DOMAINS: &[(&str, i64, &[Table])] = &[
             sequence::OPERATORS,
         ],
     ),
+    ("com.microsoft", 1, &[norm::MICROSOFT_OPERATORS]),
     (own::NAME, own::VERSION, &[own::OPERATORS]),
 ];
 

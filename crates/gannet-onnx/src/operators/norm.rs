@@ -15,11 +15,19 @@ pub(super) const OPERATORS: Table = &[
     ("BatchNormalization", Several(batch_norm)),
     ("LayerNormalization", Several(layer_norm)),
     ("RMSNormalization", Plain(rms_norm)),
+    // ONNX Runtime's optimiser writes this one into the default domain.
+    ("SimplifiedLayerNormalization", Several(simplified_layer_norm)),
     ("InstanceNormalization", Plain(|call| group_norm(call, None))),
     ("GroupNormalization", Plain(|call| group_norm(call, Some(call.count("num_groups", None)?)))),
     ("LpNormalization", Plain(lp_norm)),
     ("MeanVarianceNormalization", Plain(standardise)),
     ("LRN", Plain(local_response_norm)),
+];
+
+/// Those of the domain `com.microsoft`.
+pub(super) const MICROSOFT_OPERATORS: Table = &[
+    ("SkipLayerNormalization", Several(|call| skip_norm(call, true))),
+    ("SkipSimplifiedLayerNormalization", Several(|call| skip_norm(call, false))),
 ];
 
 fn epsilon(node: &Node) -> Result<f64> {
@@ -85,17 +93,23 @@ pub(super) fn normalise(
     plus(gain.map_or(Ok(plain.clone()), |gain| plain.cast(gain.dtype())?.mul(gain))?, bias)
 }
 
+/// The mean that [`normalise`] subtracts, and the factor by which it then multiplies, as the node's `stash_type`.
+fn statistics(call: &Call, x: &Tensor, axis: usize, epsilon: f64, centres: bool) -> Result<[Tensor; 2]> {
+    let (x, axes): (_, Vec<_>) = (widened(x)?, (axis as isize..x.rank() as isize).collect());
+    let mean = x.mean(Some(&axes), true)?;
+    let mean = if centres { mean } else { mean.zeros_like()? };
+    let inverse = x.sub(&mean)?.square()?.mean(Some(&axes), true)?.add_scalar(epsilon)?.rsqrt()?;
+    let dtype = call.kind("stash_type")?.map_or(Dtype::F32, Kind::dtype);
+    Ok([mean.cast(dtype)?, inverse.cast(dtype)?])
+}
+
 fn layer_norm(call: &Call) -> Result<Vec<Tensor>> {
     let x = call.tensor(0)?;
     let axis = axis_of(call.int("axis", -1)?, x.rank())?;
     let mut outputs =
         vec![normalise(&x, axis, [call.optional(1)?.as_ref(), call.optional(2)?.as_ref()], epsilon(call)?, true)?];
     if call.wants(1) || call.wants(2) {
-        let (axes, dtype): (Vec<_>, _) = ((axis as isize..x.rank() as isize).collect(), call.kind("stash_type")?);
-        let (mean, centred) = centred(&widened(&x)?, &axes)?;
-        let inverse = centred.square()?.mean(Some(&axes), true)?.add_scalar(epsilon(call)?)?.rsqrt()?;
-        let dtype = dtype.map_or(Dtype::F32, Kind::dtype);
-        outputs.extend([mean.cast(dtype)?, inverse.cast(dtype)?]);
+        outputs.extend(statistics(call, &x, axis, epsilon(call)?, true)?);
     }
     Ok(outputs)
 }
@@ -103,6 +117,34 @@ fn layer_norm(call: &Call) -> Result<Vec<Tensor>> {
 fn rms_norm(call: &Call) -> Result<Tensor> {
     let x = call.tensor(0)?;
     normalise(&x, axis_of(call.int("axis", -1)?, x.rank())?, [Some(&call.tensor(1)?), None], epsilon(call)?, false)
+}
+
+/// RMS norm, which can also give its factor.
+fn simplified_layer_norm(call: &Call) -> Result<Vec<Tensor>> {
+    let mut outputs = vec![rms_norm(call)?];
+    if call.wants(1) {
+        let x = call.tensor(0)?;
+        let [_, inverse] = statistics(call, &x, axis_of(call.int("axis", -1)?, x.rank())?, epsilon(call)?, false)?;
+        outputs.push(inverse);
+    }
+    Ok(outputs)
+}
+
+/// The norm of the sum of an input, a skipped one and a bias. Its statistics and that sum are further outputs.
+fn skip_norm(call: &Call, centres: bool) -> Result<Vec<Tensor>> {
+    let wide = |index| call.optional(index)?.as_ref().map(widened).transpose();
+    let (shift, bias) = if centres { (wide(3)?, wide(4)?) } else { (None, wide(3)?) };
+    let (x, gain) = (call.tensor(0)?, widened(&call.tensor(2)?)?);
+    let sum = plus(widened(&x)?.add(&widened(&call.tensor(1)?)?)?, bias.as_ref())?;
+    let (axis, epsilon) = (axis_of(-1, sum.rank())?, call.float("epsilon", 1e-12)?);
+    let y = normalise(&sum, axis, [Some(&gain), shift.as_ref()], epsilon, centres)?.cast(x.dtype())?;
+    let [mean, inverse] = if call.wants(1) || call.wants(2) {
+        statistics(call, &sum, axis, epsilon, centres)?
+    } else {
+        // Nothing reads these, but the sum comes after them.
+        [y.clone(), y.clone()]
+    };
+    Ok(vec![y, mean, inverse, sum.cast(x.dtype())?])
 }
 
 /// Without `groups`, each channel is one.

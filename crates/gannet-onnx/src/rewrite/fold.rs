@@ -3,6 +3,7 @@
 use gannet_core::{Device, Generator, Tensor, broadcast_shapes};
 
 use crate::interpreter::Interpreter;
+use crate::precision;
 use crate::program::{Graph, Node, Slot, Value};
 
 /// Folding may make this many elements for each that the model stores, and [`SPARE_ELEMENTS`] more.
@@ -61,6 +62,8 @@ impl Folder<'_> {
         let elements = most_elements(node, &inputs.collect::<Option<Vec<_>>>()?)?;
         self.elements_left = self.elements_left.checked_sub(elements)?;
         let outputs = Interpreter::new(self.constants, &self.generator, Device::Cpu, 0).node(node).ok()?;
+        let outputs: Vec<_> =
+            outputs.into_iter().map(|output| precision::rounded(output).ok()).collect::<Option<_>>()?;
         for (slot, value) in node.outputs.iter().zip(outputs) {
             slot.inspect(|&slot| self.constants[slot] = Some(value));
         }

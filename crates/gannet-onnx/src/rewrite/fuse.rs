@@ -15,6 +15,7 @@ use crate::operators::{Operator, fused};
 use crate::program::{Attribute, Graph, Node, Value};
 
 struct Fusion {
+    /// The fused node's operator is this after `fused `, which is how [`crate::precision`] knows it.
     name: &'static str,
     pattern: Pattern,
     /// The names in the pattern that are the fused node's inputs.

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use gannet_core::{Dtype, Tensor};
+
 use crate::host;
 use crate::program::{Node, Slot, Value};
 
@@ -9,7 +11,7 @@ use crate::program::{Node, Slot, Value};
 pub(super) enum Pattern {
     /// Any value, but the same wherever this name occurs.
     Any(&'static str),
-    /// A constant of rank 0 or 1 with this one element, as nearly as a half float could have it.
+    /// A constant of rank 0 or 1 with this one element, as nearly as `f32` or its own half type can have it.
     Number(f64),
     /// The one output of such a node. The operands of `Add` and `Mul` may be in either order.
     Op(&'static str, Vec<Pattern>),
@@ -30,6 +32,15 @@ pub(super) fn either<const N: usize>(choices: [&Pattern; N]) -> Pattern {
 /// `pattern`, which `Any(name)` then stands for.
 pub(super) fn named(name: &'static str, pattern: &Pattern) -> Pattern {
     Pattern::Both(Box::new([pattern.clone(), Pattern::Any(name)]))
+}
+
+fn is_number(constant: &Tensor, wanted: f64) -> bool {
+    let Some(number) = host::known_number(constant) else { return false };
+    if matches!(constant.dtype(), Dtype::F16 | Dtype::BF16) {
+        return host::number(wanted, constant).is_ok_and(|rounded| host::known_number(&rounded) == Some(number));
+    }
+    // Exporters write constants such as `sqrt(2)` with seven digits.
+    (number - wanted).abs() <= 1e-6 * wanted.abs()
 }
 
 #[derive(Clone, Default)]
@@ -77,11 +88,7 @@ impl Finder<'_> {
             }
             Pattern::Number(wanted) => {
                 let constant = self.constants[slot].as_ref().and_then(|value| value.tensor().ok());
-                constant.filter(|constant| constant.rank() <= 1).is_some_and(|constant| {
-                    let tolerance = if constant.dtype().size_of() == 2 { 4e-3 } else { 1e-6 };
-                    host::known_number(constant)
-                        .is_some_and(|number| (number - wanted).abs() <= tolerance * wanted.abs())
-                })
+                constant.is_some_and(|constant| constant.rank() <= 1 && is_number(constant, *wanted))
             }
             Pattern::Either(choices) => {
                 return choices.iter().flat_map(|choice| self.matches(choice, slot, so_far.clone())).collect();

@@ -4,6 +4,7 @@ mod build;
 mod control;
 mod faults;
 mod fusion;
+mod halves;
 mod limits;
 mod operators;
 mod serving;
