@@ -4,9 +4,9 @@ use gannet_core::ops::fused::AttentionOptions;
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::norm::normalise;
-use super::{axis_of, plus, repeated};
+use super::{axis_of, plus};
 use crate::call::Call;
-use crate::host::known_number;
+use crate::host::{known_number, number};
 use crate::kind::Kind;
 use crate::program::Node;
 
@@ -59,50 +59,103 @@ fn norm(call: &Call, centres: bool) -> Result<Option<Tensor>> {
     is_typed.then(|| normalise(&x, axis, [gain.as_ref(), bias.as_ref()], epsilon, centres)).transpose()
 }
 
-/// The inputs are the queries, the transposed keys and the values; a factor on the queries, one on the keys, one on the
-/// scores and a divisor of those; a mask to add; where to keep or to hide scores, with what replaces those hidden;
-/// and a bias to add with the mask.
-pub(crate) fn attention(call: &Call) -> Result<Option<Tensor>> {
-    let mut scale = 1.0;
-    let mut scaled = |index: usize, factor: usize| {
-        // Either operand of a product may be the number.
-        let Some(other) = call.optional(factor)? else { return call.tensor(index) };
-        let own = call.tensor(index)?;
-        match (scalar(call, factor, own.rank()), scalar(call, index, other.rank())) {
-            (None, None) => own.mul(&other),
-            (of_other, of_own) => {
-                scale *= of_other.or(of_own).unwrap_or(1.0);
-                Ok(if of_other.is_some() { own } else { other })
-            }
+/// The inputs of fused attention that follow the queries, the transposed keys and the values.
+mod operand {
+    pub(super) const QUERY_FACTOR: usize = 3;
+    pub(super) const KEY_FACTOR: usize = 4;
+    pub(super) const FACTOR: usize = 5;
+    pub(super) const DIVISOR: usize = 6;
+    /// Added to the scores, as is `BIAS`.
+    pub(super) const MASK: usize = 7;
+    /// Where scores stay. Its opposite is `HIDE`, and `FILL` replaces the scores that are hidden.
+    pub(super) const KEEP: usize = 8;
+    pub(super) const HIDE: usize = 9;
+    pub(super) const FILL: usize = 10;
+    pub(super) const BIAS: usize = 11;
+}
+
+/// A fill below this gets no weight beside any score that is kept.
+const NEGLIGIBLE_SCORE: f64 = -1e30;
+
+/// The product of the inputs at `index` and `factor`, as a tensor and a number. Either input may be the number.
+fn factored(call: &Call, index: usize, factor: usize) -> Result<(Tensor, f64)> {
+    let own = call.tensor(index)?;
+    let Some(other) = call.optional(factor)? else { return Ok((own, 1.0)) };
+    match (scalar(call, factor, own.rank()), scalar(call, index, other.rank())) {
+        (Some(number), _) => Ok((own, number)),
+        (None, Some(number)) => Ok((other, number)),
+        (None, None) => Ok((own.mul(&other)?, 1.0)),
+    }
+}
+
+/// Whether the kernel computes what the softmax and the casts around it would.
+fn is_plain_softmax(call: &Call, rank: usize) -> Result<bool> {
+    let softmax = parts(call, "Softmax")?.next().expect("the pattern has one");
+    let axis = axis_of(softmax.int("axis", if softmax.opset < 13 { 1 } else { -1 })?, rank)?;
+    let dtype = call.kind_at(0)?.dtype();
+    for cast in parts(call, "Cast")? {
+        // The kernel computes in `F32` or wider, so casts through that change nothing.
+        let to = cast.kind("to")?;
+        if to != Some(Kind::Native(dtype)) && !(to == Some(Kind::Native(Dtype::F32)) && dtype.size_of() == 2) {
+            return Ok(false);
         }
-    };
-    let (q, k, v) = (scaled(0, 3)?, scaled(1, 4)?.t()?, call.tensor(2)?);
-    let rank = q.rank();
-    for (index, power) in [(5, 1), (6, -1)].into_iter().filter(|entry| call.has(entry.0)) {
+    }
+    Ok(axis == rank - 1)
+}
+
+/// Whether any of `flags` is true, or can be in a later run of the plan.
+fn may_be_true(flags: &Tensor) -> Result<bool> {
+    Ok(known_number(&flags.any(None, false)?) != Some(0.0))
+}
+
+/// The kernel gives zeros to a blind query, which is one with no key to attend to. The nodes may give it otherwise.
+pub(crate) fn attention(call: &Call) -> Result<Option<Tensor>> {
+    let (q, query_factor) = factored(call, 0, operand::QUERY_FACTOR)?;
+    let (k, key_factor) = factored(call, 1, operand::KEY_FACTOR)?;
+    let (k, v, rank) = (k.t()?, call.tensor(2)?, q.rank());
+    let is_alike = |x: &Tensor| x.rank() == rank && x.shape()[..rank - 2] == q.shape()[..rank - 2] && x.numel() > 0;
+    if !((2..=4).contains(&rank) && is_alike(&k) && is_alike(&v) && is_plain_softmax(call, rank)?) {
+        return Ok(None);
+    }
+    let mut scale = query_factor * key_factor;
+    for (index, power) in [(operand::FACTOR, 1), (operand::DIVISOR, -1)].into_iter().filter(|entry| call.has(entry.0)) {
         let Some(number) = scalar(call, index, rank) else { return Ok(None) };
         scale *= number.powi(power);
     }
-    let softmax = parts(call, "Softmax")?.next().expect("the pattern has one");
-    let is_last = axis_of(softmax.int("axis", if softmax.opset < 13 { 1 } else { -1 })?, rank)? == rank - 1;
-    // The kernel computes in `F32` or wider, so casts through that change nothing.
-    let casts = parts(call, "Cast")?.map(|cast| Ok(cast.kind("to")?.map(Kind::dtype))).collect::<Result<Vec<_>>>()?;
-    let is_wide = casts.iter().all(|&to| to == Some(q.dtype()) || (to == Some(Dtype::F32) && q.dtype().size_of() == 2));
-    let is_alike = [&k, &v].iter().all(|x| x.rank() == rank && x.shape()[..rank - 2] == q.shape()[..rank - 2]);
-    if !((2..=4).contains(&rank) && is_last && is_wide && is_alike) {
+    let attend = |mask: Option<&Tensor>| {
+        let with_heads = |x: &Tensor| (rank..4).try_fold(x.clone(), |x, _| x.unsqueeze(0));
+        let options = AttentionOptions::default().scale(scale);
+        let y = with_heads(&q)?.attention(&with_heads(&k)?, &with_heads(&v)?, mask, options)?;
+        (rank..4).try_fold(y, |y, _| y.squeeze(0))
+    };
+    let zeroes_nan = parts(call, "IsNaN")?.next().is_some();
+
+    if call.has(operand::FILL) {
+        let fill = scalar(call, operand::FILL, rank).filter(|&fill| fill < NEGLIGIBLE_SCORE);
+        let keep = call.optional(operand::KEEP)?.map_or_else(|| call.tensor(operand::HIDE)?.not(), Ok)?;
+        let Some(fill) = fill.filter(|_| keep.rank() <= rank && keep.dtype() == Dtype::Bool) else { return Ok(None) };
+        // Unlike an added mask, a boolean one also hides a score that is huge or NaN.
+        let y = attend(Some(&keep))?;
+        let blind = keep.any(Some(&[-1]), true)?.not()?;
+        if (zeroes_nan && fill.is_infinite()) || !may_be_true(&blind)? {
+            return Ok(Some(y));
+        }
+        // Equal finite scores give equal weights.
+        let instead = if fill.is_finite() { v.mean(Some(&[-2]), true)? } else { number(f64::NAN, &y)? };
+        return blind.where_cond(&instead, &y).map(Some);
+    }
+
+    let Some(mask) = call.optional(operand::MASK)? else { return attend(None).map(Some) };
+    let mut mask = plus(mask, call.optional(operand::BIAS)?.as_ref())?;
+    if mask.rank() > rank || mask.dtype() != q.dtype() {
         return Ok(None);
     }
-    let mut mask = call.optional(7)?.map(|mask| plus(mask, call.optional(11)?.as_ref())).transpose()?;
-    if call.has(10) {
-        // Added to a score, so low a number absorbs it, as if it had replaced it.
-        let Some(fill) = scalar(call, 10, rank).filter(|&fill| fill < -1e30) else { return Ok(None) };
-        let hidden = if call.has(8) { call.tensor(8)?.not()? } else { call.tensor(9)? };
-        mask = Some(repeated(0.0, &[], &q)?.mask_fill(&hidden, fill)?);
+    if !zeroes_nan {
+        // Marking the mask, which layers share, is cheaper than marking each result.
+        let blind = mask.detach().amax(-1, true)?.is_finite()?.not()?;
+        if may_be_true(&blind)? {
+            mask = mask.mask_fill(&blind, f64::NAN)?;
+        }
     }
-    if mask.as_ref().is_some_and(|mask| mask.rank() > rank || mask.dtype() != q.dtype()) {
-        return Ok(None);
-    }
-    let with_heads = |x: &Tensor| (rank..4).try_fold(x.clone(), |x, _| x.unsqueeze(0));
-    let options = AttentionOptions::default().scale(scale);
-    let y = with_heads(&q)?.attention(&with_heads(&k)?, &with_heads(&v)?, mask.as_ref(), options)?;
-    (rank..4).try_fold(y, |y, _| y.squeeze(0)).map(Some)
+    attend(Some(&mask)).map(Some)
 }

@@ -42,7 +42,7 @@ fn exported_forms_become_one_kernel() {
         ("attention", attention("s = MatMul x k; t = Div s 2.0; u = Add t mask; w = Softmax u")),
         ("attention", attention("s = MatMul x k; b = Transpose mask; t = Add s b; u = Add mask t; w = Softmax u")),
         ("attention", attention("a = Mul x 0.7; b = Mul 0.7 k; s = MatMul a b; p = Softmax s; n = IsNaN p; w = Where n 0.0 p")),
-        ("attention", attention("s = MatMul x k; keep = Less mask -0.9; t = Where keep s -3.4028234e38; w = Softmax t")),
+        ("attention", attention("s = MatMul x k; keep = Less mask 0.9; t = Where keep s -3.4028234e38; w = Softmax t")),
     ];
     for (kernel, text) in forms {
         let plan = checked_plan(&text);

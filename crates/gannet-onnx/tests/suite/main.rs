@@ -6,6 +6,7 @@ mod faults;
 mod fusion;
 mod halves;
 mod limits;
+mod masks;
 mod operators;
 mod serving;
 
