@@ -5,7 +5,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use gannet_core::{Device, Error, Generator, Result, Tensor, Var, default_device, ensure, error, ir};
+use gannet_core::autograd::no_grad;
+use gannet_core::{Device, Error, ErrorKind, Generator, Result, Tensor, Var, default_device, ensure, error, ir};
 use gannet_graph::{Compiled, Graph, NodeId, Plan, compile};
 
 use crate::interpreter::Interpreter;
@@ -194,7 +195,16 @@ impl Model {
     /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
     pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         self.function.check("Model::run", self.device, inputs)?;
-        self.compiled.call(inputs)
+        self.compiled.call(inputs).map_err(|error| self.with_node(error, inputs))
+    }
+
+    /// A plan knows no nodes. So if it meets a bad value, the model runs again node by node, to fail at the same one.
+    fn with_node(&self, error: Error, inputs: &[&Tensor]) -> Error {
+        let op = "Model::run";
+        if error.op() == op || !matches!(error.kind(), ErrorKind::Index | ErrorKind::Domain) {
+            return error;
+        }
+        no_grad(|| self.function.evaluate(op, self.device, inputs)).err().unwrap_or(error)
     }
 
     /// The plan that [`Self::call`] would run for inputs like these. If the model would run node by node instead, as

@@ -118,7 +118,13 @@ pub(crate) fn check(op: &'static str, ports: &[Port], given: &[&Tensor]) -> Resu
         for (dimension, &len) in declared.iter().zip(shape) {
             let Dimension::Named(axis) = dimension else { continue };
             let (earlier, source) = *lengths.entry(axis).or_insert((len, name));
-            ensure!(earlier == len, Shape, op, "input {name:?} is {shape:?}, but {source:?} makes {axis:?} {earlier}");
+            let fix = "if the model gives one name to axes that differ, use check_names(false) or --ignore-names";
+            ensure!(
+                earlier == len,
+                Shape,
+                op,
+                "input {name:?} is {shape:?}, but {source:?} makes {axis:?} {earlier}; {fix}"
+            );
         }
     }
     Ok(())

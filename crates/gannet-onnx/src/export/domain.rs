@@ -44,7 +44,7 @@ domain! {
     Erfc Erfcx Erfinv Erfcinv NormCdf LogNormCdf InvNormCdf Gaussian InverseGaussian NormPdf LogNormCdfSlope TailRatio
     Gamma LogGamma Digamma Polygamma J0 J1 Y0 Y1 Jn Yn I0e I1e I0eMoment
     Gammainc Gammaincc GammaincSlope GammaDensity Betainc BetaincSlopeA BetaincSlopeB BetaDensity;
-    "CumProd" => |call| call.tensor(0)?.cumprod(0),
+    "CumProd" => |call| call.tensor(0)?.cumprod(0)?.cast(call.kind_at(0)?.dtype()),
     "LogCumSumExp" => |call| call.tensor(0)?.logcumsumexp(0),
     "LinearScan" => linear_scan,
     "GatedScan" => |call| call.tensor(0)?.gated_scan(&call.tensor(1)?),

@@ -23,6 +23,35 @@ fn regions<const N: usize>(call: &Call) -> Result<Vec<[f32; N]>> {
     Ok(regions)
 }
 
+/// How one side of a region is sampled. Rounding decides how many samples there are and which lie outside the image,
+/// so these are ONNX Runtime's steps in `f32`.
+#[derive(Clone, Copy)]
+struct Side {
+    start: f32,
+    /// The length of a bin.
+    bin: f32,
+    /// How many there are in a bin.
+    samples: usize,
+}
+
+impl Side {
+    fn new(call: &Call, edges: [f32; 2], bins: usize) -> Result<Self> {
+        let (scale, ratio) = (call.float("spatial_scale", 1.0)? as f32, call.int("sampling_ratio", 0)?);
+        let is_centred = call.opset >= 16
+            && call.choice("coordinate_transformation_mode", &["half_pixel", "output_half_pixel"])? == "half_pixel";
+        let [start, end] = edges.map(|edge| edge * scale - if is_centred { 0.5 } else { 0.0 });
+        let bin = if is_centred { end - start } else { (end - start).max(1.0) } / bins as f32;
+        Ok(Self { start, bin, samples: if ratio > 0 { ratio as usize } else { bin.ceil() as usize } })
+    }
+
+    /// Where a sample lies on an axis of `len`. One that is too far outside gets a position that reads only zeros.
+    fn position(self, sample: usize, len: usize) -> f32 {
+        let within_bin = ((sample % self.samples) as f32 + 0.5) * self.bin / self.samples as f32;
+        let position = self.start + (sample / self.samples) as f32 * self.bin + within_bin;
+        if (-1.0..=len as f32).contains(&position) { position.min(len as f32 - 1.0).max(0.0) } else { -2.0 }
+    }
+}
+
 fn roi_align(call: &Call) -> Result<Tensor> {
     let (input, regions, images) = (call.tensor(0)?, regions::<4>(call)?, call.read::<i64>(2)?);
     require!(
@@ -34,39 +63,18 @@ fn roi_align(call: &Call) -> Result<Tensor> {
     );
     let (x, [_, channels, height, width]) = (widened(&input)?, dims(&input)?);
     let bins = [call.count("output_height", Some(1))?, call.count("output_width", Some(1))?];
-    let (scale, ratio, is_max) = (
-        call.float("spatial_scale", 1.0)?,
-        call.int("sampling_ratio", 0)?,
-        call.choice("mode", &["avg", "max"])? == "max",
-    );
-    let is_centred = call.opset >= 16
-        && call.choice("coordinate_transformation_mode", &["half_pixel", "output_half_pixel"])? == "half_pixel";
+    let is_max = call.choice("mode", &["avg", "max"])? == "max";
     let mut parts = vec![repeated(0.0, &[0, channels, bins[0], bins[1]], &x)?];
     for ([left, top, right, bottom], image) in regions.into_iter().zip(images) {
-        // The start, the size of a bin and the samples in one, down and across.
-        let spans = [(top, bottom, bins[0]), (left, right, bins[1])].map(|(start, end, bins)| {
-            let size = f64::from(end - start) * scale;
-            let bin = if is_centred { size } else { size.max(1.0) } / bins as f64;
-            (
-                f64::from(start) * scale - if is_centred { 0.5 } else { 0.0 },
-                bin,
-                if ratio > 0 { ratio as usize } else { bin.ceil() as usize },
-            )
-        });
-        let grid = [bins[0], spans[0].2, bins[1], spans[1].2];
+        let sides = [Side::new(call, [top, bottom], bins[0])?, Side::new(call, [left, right], bins[1])?];
+        let grid = [bins[0], sides[0].samples, bins[1], sides[1].samples];
         if grid.contains(&0) {
             parts.push(repeated(0.0, &[1, channels, bins[0], bins[1]], &x)?);
             continue;
         }
         let columns = product(&grid[2..]);
         let taps_along = |axis: usize, len: usize| {
-            let (start, bin, samples) = spans[axis];
-            let position = |place: usize| match start
-                + ([place / columns, place % columns][axis] as f64 + 0.5) * bin / samples as f64
-            {
-                near if (-1.0..=len as f64).contains(&near) => near.min(len as f64 - 1.0).max(0.0),
-                _ => -2.0,
-            };
+            let position = |place: usize| sides[axis].position([place / columns, place % columns][axis], len);
             linear_taps(&host::like(&host::table(&[1, product(&grid)], position)?, &x)?)
         };
         let (mut total, taps): (Option<Tensor>, _) = (None, [taps_along(0, height)?, taps_along(1, width)?]);
@@ -129,7 +137,8 @@ fn non_max_suppression(call: &Call) -> Result<Tensor> {
         scores.shape()
     );
     let (most, limit) = (super::nearest(call.read_one_or(2, 0i64)?).max(0) as usize, call.read_one_or(3, 0f32)?);
-    let (least_score, is_centred) = (call.read_one_or(4, f32::NEG_INFINITY)?, call.flag("center_point_box", false)?);
+    let least_score = call.has(4).then(|| call.read_one::<f32>(4)).transpose()?;
+    let is_centred = call.flag("center_point_box", false)?;
     let sides = |&[a, b, c, d]: &[f32; 4]| match is_centred {
         true => [[a - c / 2.0, a + c / 2.0], [b - d / 2.0, b + d / 2.0]],
         false => [[a.min(c), a.max(c)], [b.min(d), b.max(d)]],
@@ -138,7 +147,8 @@ fn non_max_suppression(call: &Call) -> Result<Tensor> {
     let mut selected = Vec::new();
     for (row, scores) in call.on_host::<f32>(&scores)?.chunks(count.max(1)).enumerate() {
         let (boxes, mut kept) = (&boxes[row / classes * count..], Vec::<usize>::new());
-        let mut candidates: Vec<_> = (0..count).filter(|&each| scores[each] > least_score).collect();
+        let is_candidate = |&each: &usize| least_score.is_none_or(|least| scores[each] > least);
+        let mut candidates: Vec<_> = (0..count).filter(is_candidate).collect();
         candidates.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         for candidate in candidates {
             if kept.len() < most && kept.iter().all(|&other| overlap(&boxes[other], &boxes[candidate]) <= limit) {

@@ -46,10 +46,7 @@ fn range(call: &Call) -> Result<Tensor> {
     let dtype = call.kind_at(0)?.dtype();
     if dtype.is_float() {
         let [start, limit, step]: [f64; 3] = [call.read_one(0)?, call.read_one(1)?, call.read_one(2)?];
-        let count = match dtype {
-            Dtype::F64 => (limit - start) / step,
-            _ => f64::from((limit - start) as f32 / step as f32),
-        };
+        let count = (limit - start) / step;
         require!(count.is_finite(), Domain, "there is no range from {start} to {limit} by {step}");
         return host::table(&[count.ceil() as usize], |place| start + place as f64 * step)?.cast(dtype);
     }

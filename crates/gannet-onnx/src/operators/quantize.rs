@@ -51,6 +51,8 @@ fn quantize_linear(call: &Call) -> Result<Vec<Value>> {
     let kind =
         if call.has(2) { call.kind_at(2)? } else { call.kind("output_dtype")?.unwrap_or(Kind::Native(Dtype::U8)) };
     let precision = call.kind("precision")?.unwrap_or(call.kind_at(1)?).dtype();
+    // Only from opset 23 on does the standard divide in half floats. ONNX Runtime divides in `f32`.
+    let precision = if call.opset < 23 && precision.size_of() == 2 { Dtype::F32 } else { precision };
     let x = call.tensor(0)?.cast(precision)?;
     let scaled = widened(&x.div(&parameter(call, 1, &x, precision)?.expect("its type was read"))?)?;
     Ok(vec![quantized(&scaled, parameter(call, 2, &x, scaled.dtype())?.as_ref(), kind, call.flag("saturate", true)?)?])

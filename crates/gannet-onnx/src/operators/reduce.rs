@@ -84,7 +84,8 @@ fn running(call: &Call, scan: fn(&Tensor, isize) -> Result<Tensor>, neutral: f64
     let axis = axis_of(call.read_one(1)?, x.rank())?;
     let flips = if call.flag("reverse", false)? { vec![axis as isize] } else { Vec::new() };
     let shift = i64::from(call.flag("exclusive", false)? && x.numel() > 0);
-    scan(&padded_with(&x.flip(&flips)?, axis, [shift, -shift], neutral)?, axis as isize)?.flip(&flips)
+    let terms = padded_with(&x.flip(&flips)?, axis, [shift, -shift], neutral)?;
+    scan(&terms, axis as isize)?.cast(x.dtype())?.flip(&flips)
 }
 
 /// Before opset 13, the classes are all the axes from `axis` on.

@@ -50,6 +50,26 @@ impl Stretch {
         }
     }
 
+    /// [`Self::source`] where it is rounded or compared. The scale is an `f32`, so 1/3 is a little more than a third,
+    /// and exact arithmetic would put 3 just short of itself. These are ONNX Runtime's steps, with their rounding.
+    fn source_in_f32(&self, place: usize) -> f64 {
+        let (place, from, to, scale) = (place as f32, self.from as f32, self.to as f32, self.scale as f32);
+        let [start, end] = self.region.map(|fraction| fraction as f32);
+        let last = from - 1.0;
+        f64::from(match self.transformation {
+            "align_corners" | "pytorch_half_pixel" if self.to == 1 => 0.0,
+            "tf_crop_and_resize" if self.to == 1 => (start + end) * last / 2.0,
+            "align_corners" | "tf_crop_and_resize" => start * last + place * (end - start) * last / (to - 1.0),
+            "half_pixel_symmetric" => {
+                let offset = from / 2.0 * (1.0 - to / (scale * from));
+                (f64::from(offset) + (f64::from(place) + 0.5) / f64::from(scale) - 0.5) as f32
+            }
+            "tf_half_pixel_for_nn" => (place + 0.5) / scale,
+            "asymmetric" => place / scale,
+            _ => (place + 0.5) / scale - 0.5,
+        })
+    }
+
     fn clamped(&self, position: f64) -> i64 {
         (position as i64).clamp(0, self.from as i64 - 1)
     }
@@ -80,7 +100,8 @@ fn stretches(call: &Call, x: &Tensor) -> Result<Vec<Stretch>> {
                 "stretch" => (scales.collect(), sizes),
                 policy => {
                     let scale = scales.reduce(if policy == "not_larger" { f64::min } else { f64::max }).unwrap_or(1.0);
-                    (vec![scale; sizes.len()], froms.iter().map(|from| (from * scale + 0.5) as usize).collect())
+                    let size = |&from: &f64| (scale as f32 * from as f32).round() as usize;
+                    (vec![scale; sizes.len()], froms.iter().map(size).collect())
                 }
             }
         }
@@ -118,21 +139,32 @@ fn stretches(call: &Call, x: &Tensor) -> Result<Vec<Stretch>> {
         let region = region.as_ref().map_or([0.0, 1.0], |region| [region[entry], region[entry + axes.len()]]);
         Stretch { axis, from: x.shape()[axis], to: sizes[entry], scale: scales[entry], region, transformation }
     };
+    // ONNX Runtime and PyTorch both leave the input as it is if no scale is enough to change a length.
+    if region.is_none() && axes.iter().zip(&sizes).all(|(&axis, &to)| x.shape()[axis] == to) {
+        return Ok(Vec::new());
+    }
     Ok(axes.iter().enumerate().map(stretch).filter(|stretch| !stretch.is_identity()).collect())
 }
 
-fn nearest_sources(call: &Call, stretch: &Stretch) -> Result<Tensor> {
+/// A position this near to the middle between two inputs counts as that, as in ONNX Runtime.
+const TIE: f64 = 1e-6;
+
+/// The longest axis whose positions `f32` tells apart from the middles between them.
+const LONGEST_IN_F32: usize = 1 << 23;
+
+/// The input that each output copies.
+fn nearest_sources(call: &Call, stretch: &Stretch) -> Result<impl Fn(usize) -> i64> {
     let round: fn(f64) -> f64 =
         match call.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])? {
             _ if call.opset < 11 && stretch.scale < 1.0 => f64::ceil,
             _ if call.opset < 11 => f64::floor,
-            "round_prefer_floor" => |source| (source - 0.5).ceil(),
-            "round_prefer_ceil" => |source| (source + 0.5).floor(),
+            "round_prefer_floor" => |source| (source - 0.5 - TIE).ceil(),
+            "round_prefer_ceil" => |source| (source + 0.5 + TIE).floor(),
             "floor" => f64::floor,
             _ => f64::ceil,
         };
-    // Rounding errors must not push a whole or half position to its neighbour.
-    host::table(&[stretch.to], |place| stretch.clamped(round((stretch.source(place) * 1e9).round() / 1e9)))
+    let source = if stretch.from.max(stretch.to) <= LONGEST_IN_F32 { Stretch::source_in_f32 } else { Stretch::source };
+    Ok(move |place| stretch.clamped(round(source(stretch, place))))
 }
 
 fn interpolated(call: &Call, x: &Tensor, stretch: &Stretch, is_cubic: bool) -> Result<Tensor> {
@@ -155,28 +187,39 @@ fn interpolated(call: &Call, x: &Tensor, stretch: &Stretch, is_cubic: bool) -> R
     take_slices(x, stretch.axis, &sources)?.mul(&weights)?.sum(Some(&[stretch.axis as isize + 1]), false)
 }
 
+/// Whether the kernel for images samples this axis as the node does.
+fn suits_kernel(call: &Call, stretch: &Stretch, mode: &str) -> Result<bool> {
+    let Stretch { axis, from, to, scale, transformation, .. } = *stretch;
+    if axis < 2 || !(2..=LONGEST_IN_F32).contains(&to) || transformation == "tf_crop_and_resize" {
+        return Ok(false);
+    }
+    if mode == "nearest" {
+        let source = nearest_sources(call, stretch)?;
+        return Ok((0..to).all(|place| source(place) as u128 == place as u128 * from as u128 / to as u128));
+    }
+    Ok(mode == "linear"
+        && matches!(transformation, "half_pixel" | "pytorch_half_pixel" | "align_corners")
+        && (scale * from as f64 - to as f64).abs() < 1e-9
+        && (to >= from || !call.flag("antialias", false)?))
+}
+
 /// The result of the kernel for images, if that samples as the node does.
 fn as_images(call: &Call, x: &Tensor, stretches: &[Stretch], mode: &str) -> Result<Option<Tensor>> {
-    let is_plain = |s: &Stretch| s.axis >= 2 && s.to > 1 && (s.scale * s.from as f64 - s.to as f64).abs() < 1e-9;
-    let (Some(first), &[.., height, width]) = (stretches.first(), x.shape()) else { return Ok(None) };
-    if x.rank() != 4 || x.numel() == 0 || !x.dtype().is_float() || !stretches.iter().all(is_plain) {
+    let (Some(first), &[_, _, height, width]) = (stretches.first(), x.shape()) else { return Ok(None) };
+    if x.numel() == 0 || !x.dtype().is_float() {
         return Ok(None);
     }
     let mut size = [height, width];
-    stretches.iter().for_each(|stretch| size[stretch.axis - 2] = stretch.to);
-    let rounds_down = || Ok::<_, gannet_core::Error>(call.opset >= 11 && call.text("nearest_mode", "")? == "floor");
-    let grows = stretches.iter().all(|stretch| stretch.to >= stretch.from);
-    match (mode, first.transformation) {
-        ("nearest", "asymmetric") if rounds_down()? || (call.opset < 11 && grows) => {
-            x.interpolate(size, Interpolation::Nearest, false).map(Some)
+    for stretch in stretches {
+        if !suits_kernel(call, stretch, mode)? {
+            return Ok(None);
         }
-        ("linear", way @ ("half_pixel" | "pytorch_half_pixel" | "align_corners"))
-            if grows || !call.flag("antialias", false)? =>
-        {
-            x.interpolate(size, Interpolation::Bilinear, way == "align_corners").map(Some)
-        }
-        _ => Ok(None),
+        size[stretch.axis - 2] = stretch.to;
     }
+    if mode == "nearest" {
+        return x.interpolate(size, Interpolation::Nearest, false).map(Some);
+    }
+    x.interpolate(size, Interpolation::Bilinear, first.transformation == "align_corners").map(Some)
 }
 
 fn resize(call: &Call) -> Result<Tensor> {
@@ -190,13 +233,13 @@ fn resize(call: &Call) -> Result<Tensor> {
     for stretch in &stretches {
         require!(stretch.from > 0, Shape, "axis {} of {:?} is empty", stretch.axis, input.shape());
         x = match mode {
-            "nearest" => take_slices(&x, stretch.axis, &nearest_sources(call, stretch)?)?,
+            "nearest" => take_slices(&x, stretch.axis, &host::table(&[stretch.to], nearest_sources(call, stretch)?)?)?,
             _ => interpolated(call, &x, stretch, mode == "cubic")?,
         };
     }
     for stretch in stretches.iter().filter(|stretch| stretch.transformation == "tf_crop_and_resize") {
-        let outside =
-            host::table(&[stretch.to], |place| !(0.0..=stretch.from as f64 - 1.0).contains(&stretch.source(place)))?;
+        let inside = 0.0..=stretch.from as f64 - 1.0;
+        let outside = host::table(&[stretch.to], |place| !inside.contains(&stretch.source_in_f32(place)))?;
         x = x.mask_fill(
             &along(&outside.to(x.device())?, stretch.axis, x.rank())?,
             call.float("extrapolation_value", 0.0)?,

@@ -91,7 +91,7 @@ fn grid_sample(call: &Call) -> Result<Tensor> {
         let coordinate = as_matrix(&grid.select(-1, (axes - 1 - axis) as isize)?, 1)?;
         let position = coordinate.add_scalar(1.0)?.mul_scalar(span / 2.0)?.add_scalar(start)?;
         match mode {
-            "nearest" => Ok(vec![(brought_in(&position)?.round()?, number(1.0, &x)?)]),
+            "nearest" => Ok(vec![(brought_in(&position.round()?)?, number(1.0, &x)?)]),
             "linear" | "bilinear" => linear_taps(&brought_in(&position)?),
             _ => cubic_taps(&position)?.into_iter().map(|(tap, weight)| Ok((brought_in(&tap)?, weight))).collect(),
         }

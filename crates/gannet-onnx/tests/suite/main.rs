@@ -8,6 +8,7 @@ mod halves;
 mod limits;
 mod masks;
 mod operators;
+mod positions;
 mod serving;
 
 use gannet_core::{Dtype, Generator, Result, Tensor};
