@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
 
 # The operator, its inputs (None for one left out), its attributes, its number of outputs and its opset.
 Case = tuple[str, list[np.ndarray | None], dict[str, Any], int, int]
+Arrays = dict[str, np.ndarray]
 pick, between = random.choice, random.randint
 
 
@@ -64,6 +65,102 @@ def resize() -> Case:
     if mode == "nearest" or between(0, 1):
         return "Resize", [x, None, scales], attributes, 1, 19
     return "Resize", [x, None, None, np.array([1, 2, *several(2, 2, 14)])], attributes, 1, 19
+
+
+def fraction() -> float:
+    """Most of these round in f32, which decides on which side of a whole number a position falls."""
+    return between(1, 15) / between(1, 12)
+
+
+def resize_by_any_scale() -> Case:
+    x, mode = normal(1, 1, *several(2, 4, 40)), pick(["nearest"] * 4 + ["linear", "cubic"])
+    scales = np.array([1, 1, max(fraction(), 0.25), max(fraction(), 0.25)], np.float32)
+    if mode != "cubic" and between(0, 7) == 0:
+        op, scales, opset = pick([("Resize", scales, 10), ("Upsample", scales.clip(1), 9)])
+        return op, [x, scales], {"mode": mode}, 1, opset
+    ways = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "half_pixel_symmetric", "tf_crop_and_resize"]
+    way = pick(ways + ["tf_half_pixel_for_nn"] * (mode == "nearest"))
+    attributes: dict[str, Any] = {"mode": mode, "coordinate_transformation_mode": way, "extrapolation_value": 9.0}
+    attributes["nearest_mode"] = pick(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+    if mode != "nearest":
+        # Near zero, the rounding of ONNX Runtime's weights would exceed the tolerance.
+        x += 10
+    sizes = np.array(several(2, 2, 60))
+    if way == "tf_crop_and_resize":
+        # ONNX Runtime does not crop an axis that keeps its length.
+        sizes += sizes == x.shape[2:]
+        region = np.array([0, 0, *several(2, -2, 4), 10, 10, *several(2, 6, 12)], np.float32) / 10
+        return "Resize", [x, region, None, np.array([1, 1, *sizes])], attributes, 1, 19
+    if between(0, 1):
+        return "Resize", [x, None, scales], attributes, 1, 19
+    attributes |= {"axes": [2, 3], "keep_aspect_ratio_policy": pick(["stretch", "stretch", "not_larger", "not_smaller"])}
+    return "Resize", [x, None, None, sizes], attributes, 1, 19
+
+
+def tenths(*shape: int, low: int, high: int) -> np.ndarray:
+    return np.array(np.random.randint(low, high + 1, shape) / 10, np.float32)
+
+
+def positions_from_floats() -> Case:
+    """Round numbers, which land on the edges between cells or within a rounding error of them."""
+    x, images = normal(2, 2, pick([5, 6, 10, 11]), pick([5, 6, 10, 11])), np.array(several(6, 0, 1))
+    corners = np.sort(np.random.randint(-2, 12, (6, 2, 2)), 1).reshape(6, 4).astype(np.float32) * 10
+    grid = {"mode": "nearest", "padding_mode": pick(["zeros", "border", "reflection"]), "align_corners": between(0, 1)}
+    align = {"output_height": between(1, 3), "output_width": between(1, 3), "sampling_ratio": pick([0, 0, 2])}
+    scale = {"spatial_scale": pick([0.1, 0.05, 0.15, 1 / 30])}
+    boxes, scores = tenths(1, 12, 4, low=0, high=6), tenths(1, 2, 12, low=0, high=9)
+    scores[0, 0, 0] = -np.inf
+    limits: list[np.ndarray | None] = [np.array([9]), tenths(1, low=1, high=6), maybe(tenths(1, low=0, high=5))]
+    start, step = tenths(low=-9, high=9), pick([-1, 1]) * tenths(low=1, high=7)
+    ends = [np.array(value, np.float32) for value in (start, round(float(start + between(0, 30) * step), 1), step)]
+    mel = [between(4, 40), pick([64, 400, 512]), pick([8000, 16000])]
+    cases: list[Case] = [
+        ("GridSample", [x, tenths(2, 6, 6, 2, low=-30, high=30)], grid, 1, 20),
+        ("RoiAlign", [x + 10, corners, images], align | scale, 1, pick([10, 16])),
+        ("MaxRoiPool", [x, np.column_stack([images, corners]).astype(np.float32)], {"pooled_shape": several(2, 1, 7)} | scale, 1, 13),
+        ("NonMaxSuppression", [boxes, scores, *limits], {"center_point_box": between(0, 1)}, 1, 11),
+        ("Range", [*ends], {}, 1, 11),
+        ("OneHot", [np.round(normal(6) * 4), np.array(5.7, np.float32), normal(2)], {}, 1, 11),
+        ("MelWeightMatrix", [*map(np.array, mel), np.array(pick([0, 20]), np.float32), np.array(3800, np.float32)], {}, 1, 17),
+    ]
+    return pick(cases)
+
+
+def integers_from_floats() -> Case:
+    """Results that are whole or halves in exact arithmetic, where one rounding error would change them by one."""
+    dtype, count = pick([np.int32, np.int64]), between(1, 110)
+    equal = np.repeat(np.random.randint(-50, 50, (40, 1)), count, 1).astype(dtype)
+    bases, halves = np.arange(1, 30).astype(dtype), tenths(200, low=-300, high=300) / 2
+    cases: list[Case] = [
+        ("ReduceMean", [equal], {"axes": [1]}, 1, 13),
+        ("ReduceL2", [equal[:, : pick([1, 4, 9, 25, 49])]], {"axes": [1]}, 1, 13),
+        ("Pow", [bases, pick([np.array(between(1, 6), np.float32), np.full(29, between(1, 6), np.float32)])], {}, 1, 15),
+        ("Pow", [bases**2, np.full(29, 0.5, np.float32)], {}, 1, 15),
+        ("QuantizeLinear", [halves, tenths(low=1, high=7), np.array(128, np.uint8)], {}, 1, 19),
+        ("DynamicQuantizeLinear", [halves], {}, 3, 11),
+        ("Mod", [halves, tenths(low=1, high=7)], {"fmod": 1}, 1, 13),
+    ]
+    return pick(cases)
+
+
+def half_norms() -> Case:
+    """Their squares and sums are beyond f16."""
+    x, axis = (normal(2, 4, 3, 200) * pick([1, 400, 9000])).astype(np.float16), between(0, 3)
+    gain, bias = (normal(*x.shape[axis:]).astype(np.float16) for _ in range(2))
+    row, channel = normal(200).astype(np.float16), normal(4).astype(np.float16)
+    cases: list[Case] = [
+        ("LayerNormalization", [x, gain, bias], {"axis": axis}, 1, 17),
+        ("RMSNormalization", [x, gain], {"axis": axis}, 1, 23),
+        ("SimplifiedLayerNormalization", [x, gain], {"axis": axis}, between(1, 2), 14),
+        ("com.microsoft.SkipSimplifiedLayerNormalization", [x[0], x[1] / 4, row, maybe(row)], {}, 1, 14),
+        ("com.microsoft.SkipLayerNormalization", [x[0], x[1] / 4, row, maybe(row), maybe(row)], {}, 1, 14),
+        ("InstanceNormalization", [x, channel, channel], {}, 1, 14),
+        ("GroupNormalization", [x, channel, channel], {"num_groups": 2}, 1, 21),
+        ("LpNormalization", [x], {"axis": axis, "p": between(1, 2)}, 1, 14),
+        ("MeanVarianceNormalization", [x], {}, 1, 13),
+        ("LRN", [x], {"size": 3}, 1, 13),
+    ]
+    return pick(cases)
 
 
 def recurrent() -> Case:
@@ -127,16 +224,26 @@ def write(folder: Path, case: Case, constants: bool) -> None:
     names, results = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)], [f"y{index}" for index in range(count)]
     given = {name: x for name, x in zip(names, inputs) if x is not None}
     fed = dict(list(given.items())[:1]) if constants else given
+    domain, _, op = op.rpartition(".")
+    nodes = [helper.make_node(op, names, results, domain=domain, **attributes)]
+    save(folder, nodes, fed, {name: x for name, x in given.items() if name not in fed}, results, opset)
+
+
+def save(folder: Path, nodes: list[NodeProto], fed: Arrays, stored: Arrays, results: list[str], opset: int) -> None:
+    """Writes a model with the inputs `fed` and the initializers `stored`, and what ONNX Runtime makes of its nodes."""
     graph = helper.make_graph(
-        [helper.make_node(op, names, results, **attributes)],
-        op,
+        nodes,
+        folder.name,
         [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in fed.items()],
         [helper.make_empty_tensor_value_info(name) for name in results],
-        [numpy_helper.from_array(x, name) for name, x in given.items() if name not in fed],
+        [numpy_helper.from_array(x, name) for name, x in stored.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10).SerializeToString()
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        outputs = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, fed)
+        outputs = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(None, fed)
     except Exception:  # Its errors share no narrower base.
         return
     (folder / "test_data_set_0").mkdir(parents=True, exist_ok=True)
@@ -147,6 +254,7 @@ def write(folder: Path, case: Case, constants: bool) -> None:
 
 
 FAMILIES: list[Callable[[], Case]] = [convolution, pooling, resize, recurrent, slicing, sampling, integers, others]
+FAMILIES += [resize_by_any_scale, positions_from_floats, integers_from_floats, half_norms]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -159,4 +267,4 @@ if __name__ == "__main__":
     for family in FAMILIES:
         for number in range(args.cases):
             case = family()
-            write(args.folder / f"{case[0]}_{number}", case, constants=number % 2 == 0)
+            write(args.folder / f"{family.__name__}_{case[0]}_{number}", case, constants=number % 2 == 0)
