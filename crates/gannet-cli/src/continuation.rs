@@ -3,43 +3,55 @@
 use std::path::Path;
 
 use anyhow::{Error, Result, ensure};
-use gannet_cli::{Decoder, Sampler, end_tokens, hub, load_language_model};
+use gannet_cli::{Decoder, Generation, Sampling, Sizes, TextStream, hub, load_language_model};
 
+use crate::generate::DEFAULT_TOKENS;
 use crate::output::{complain, print, printable};
 
-/// Prints `prompt` and then up to `count` tokens as they come.
-pub fn run(model: &Path, prompt: &str, count: usize, sampler: &Sampler) -> Result<()> {
+/// Prints `prompt` and then up to `count` tokens as they come. The model's own settings fill in what is not given.
+pub fn run(model: &Path, prompt: &str, count: Option<usize>, sampling: Sampling) -> Result<()> {
     let folder = hub::fetch(model, &[hub::TOKENIZER])?;
-    let (model, tokenizer, ends) = (load_language_model(&folder)?, hub::tokenizer(&folder)?, end_tokens(&folder)?);
+    let generation = Generation::load(&folder)?;
+    let sampler = generation.sampler(sampling)?;
+    let model = load_language_model(&folder)?;
+    let tokenizer = hub::tokenizer(&folder)?;
+    let mut stream = TextStream::new(&tokenizer, &folder)?;
+
     let encoded = tokenizer.encode_fast(prompt, true).map_err(Error::from_boxed)?;
-    let mut pending: Vec<i64> = encoded.get_ids().iter().map(|&id| id.into()).collect();
-    if pending.is_empty() {
-        // Models are trained on texts that follow the end of another.
-        pending.extend(ends.first());
+    let mut text: Vec<i64> = encoded.get_ids().iter().map(|&id| id.into()).collect();
+    if text.is_empty() {
+        // A model without a start token was trained on texts that follow the end of another.
+        text.extend(generation.start.or(generation.ends.first().copied()));
     }
-    let (given, context) = (pending.len(), model.sizes().context);
+    let given = text.len();
+    let Sizes { context, context_setting, .. } = model.sizes();
+    let limit = format!("this model sees at most {context}, by its {context_setting}");
     ensure!(given > 0, "this model needs a --prompt");
-    ensure!(given <= context, "--prompt is {given} tokens, and this model sees at most {context}");
+    ensure!(given <= context, "--prompt is {given} tokens, and {limit}");
+    let count = match count {
+        Some(count) => count,
+        None => generation.most_tokens(given)?.unwrap_or(DEFAULT_TOKENS),
+    };
     let room = context - given + 1;
     let decoder = Decoder::new(model, given + count.min(room).saturating_sub(1))?;
 
-    // A token's text can depend on those before it, and a character can span several.
-    let mut stream = tokenizer.decode_stream(true);
-    for &id in encoded.get_ids() {
-        stream.step(id).map_err(Error::from_boxed)?;
+    print(&printable(stream.start(prompt, encoded.get_ids())?))?;
+    let mut fed = 0;
+    let mut has_ended = false;
+    while !has_ended && text.len() < given + count.min(room) {
+        let logits = decoder.feed(&text[fed..])?;
+        let token = sampler.pick(&generation.adjust(&logits, &text, given)?)?;
+        fed = text.len();
+        text.push(token);
+        print(&printable(&stream.push(token as u32)?))?;
+        has_ended = generation.ends.contains(&token);
     }
-    print(&printable(prompt))?;
-    for _ in 0..count.min(room) {
-        let token = sampler.pick(&decoder.feed(&pending)?)?;
-        if ends.contains(&token) {
-            return print("\n");
-        }
-        print(&printable(&stream.step(token as u32).map_err(Error::from_boxed)?.unwrap_or_default()))?;
-        pending = vec![token];
-    }
-    print("\n")?;
-    if count > room {
-        complain(&format!("stopped after {room} tokens, since this model sees at most {context}"));
+    print(&(printable(&stream.held_back()?) + "\n"))?;
+    if !has_ended && count > room {
+        let note = format!("stopped after {room} tokens, since {limit}");
+        // A window would slide on in transformers, so this text is not the model's whole answer.
+        ensure!(context_setting != "sliding_window", note);
+        complain(&note);
     }
     Ok(())
 }

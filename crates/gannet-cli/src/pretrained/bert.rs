@@ -4,6 +4,7 @@ use std::path::Path;
 
 use gannet::nn::{Embedding, LayerNorm, Module};
 use gannet::{AttentionOptions, Dtype, Result, Tensor};
+use serde_json::json;
 
 use crate::config::Config;
 use crate::parts::{self, Projection, join_heads, layer_norm, look_up, positions, split_heads, table};
@@ -51,6 +52,8 @@ impl Bert {
         config.choice("model_type", None, &["bert"])?;
         config.choice("hidden_act", Some("gelu"), &["gelu"])?;
         config.choice("position_embedding_type", Some("absolute"), &["absolute"])?;
+        config.refuse_variants(false)?;
+        config.refuse_other_than(&json!({"is_decoder": false}))?;
         let weights = parts::read_weights(folder, "bert.", &[".position_ids"])?.rename(|name| {
             let ours = NAMES.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new));
             let ours = ours.trim_start_matches("embeddings.").replace(".gamma", ".weight").replace(".beta", ".bias");

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::Value;
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use serde_json::{Value, json};
 
 const MAX_BYTES: u64 = 64 << 20;
 /// No width or count of a real model is near this, and the product of two cannot overflow.
@@ -42,21 +43,69 @@ impl Config {
         Ok(Self { object: parse().with_context(|| path.display().to_string())?, path: path.into() })
     }
 
+    pub fn read_if_present(path: &Path) -> Result<Option<Self>> {
+        // A link that leads nowhere is an error, not an absent file.
+        path.symlink_metadata().is_ok().then(|| Self::read(path)).transpose()
+    }
+
+    #[cfg(feature = "hub")]
+    pub fn read_or_empty(path: &Path) -> Result<Self> {
+        Ok(Self::read_if_present(path)?.unwrap_or_else(|| Self { path: path.into(), object: json!({}) }))
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.object.as_object().into_iter().flatten().map(|(key, _)| key.as_str())
+    }
+
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.object.get(key).filter(|value| !value.is_null())
     }
 
+    /// An `object` of the same file.
+    pub fn nested(&self, object: &Value) -> Self {
+        Self { path: self.path.clone(), object: object.clone() }
+    }
+
     /// The object at `key`, if there is one.
-    pub fn part(&self, key: &str) -> Option<Self> {
-        self.value(key).map(|object| Self { path: self.path.clone(), object: object.clone() })
+    pub fn part(&self, key: &str) -> Result<Option<Self>> {
+        self.optional(key, "an object", |value| value.is_object().then(|| self.nested(value)))
+    }
+
+    /// What `read` makes of the value at `key`, which has to be `kind` if it is there.
+    fn optional<'a, T>(&'a self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+        let checked = |value| read(value).ok_or_else(|| self.error(&format!("{key} is {value}, not {kind}")));
+        self.value(key).map(checked).transpose()
     }
 
     fn get<'a, T>(&'a self, key: &str, default: Option<T>, kind: &str, read: fn(&'a Value) -> Option<T>) -> Result<T> {
-        let path = self.path.display();
-        match self.value(key) {
-            Some(value) => read(value).ok_or_else(|| anyhow!("{path}: {key} is {value}, not {kind}")),
-            None => default.ok_or_else(|| anyhow!("{path}: {key} is missing")),
-        }
+        self.optional(key, kind, read)?.or(default).ok_or_else(|| self.error(&format!("{key} is missing")))
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.optional(key, "text", Value::as_str)
+    }
+
+    pub fn optional_flag(&self, key: &str) -> Result<Option<bool>> {
+        self.optional(key, "true or false", Value::as_bool)
+    }
+
+    pub fn count(&self, key: &str) -> Result<Option<usize>> {
+        self.optional(key, "a whole number", |value| value.as_u64()?.try_into().ok())
+    }
+
+    pub fn within(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
+        let kind = format!("a number from {} to {}", range.start(), range.end());
+        self.optional(key, &kind, |value| value.as_f64().filter(|number| range.contains(number)))
+    }
+
+    /// The token or the list of tokens at `key`.
+    pub fn tokens(&self, key: &str) -> Result<Vec<i64>> {
+        Ok(self.optional(key, "a token's number or a list of them", tokens_in)?.unwrap_or_default())
+    }
+
+    pub fn token_lists(&self, key: &str) -> Result<Vec<Vec<i64>>> {
+        let read = |value: &Value| value.as_array()?.iter().map(tokens_in).collect();
+        Ok(self.optional(key, "a list of lists of tokens' numbers", read)?.unwrap_or_default())
     }
 
     pub fn size(&self, key: &str, default: Option<usize>) -> Result<usize> {
@@ -70,7 +119,7 @@ impl Config {
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
-        self.get(key, Some(default), "true or false", Value::as_bool)
+        Ok(self.optional_flag(key)?.unwrap_or(default))
     }
 
     /// The text at `key`, which has to be one of `known`.
@@ -94,22 +143,42 @@ impl Config {
         Ok(heads)
     }
 
-    pub fn require(&self, holds: bool, cause: &str) -> Result<()> {
-        ensure!(holds, "{}: {cause}", self.path.display());
+    /// Refuses each setting of `harmless`, a JSON object, unless it has the value there or is absent or empty.
+    pub fn refuse_other_than(&self, harmless: &Value) -> Result<()> {
+        for (key, usual) in harmless.as_object().into_iter().flatten() {
+            let Some(value) = self.value(key) else { continue };
+            let is_usual = value == usual || (usual.is_number() && value.as_f64() == usual.as_f64());
+            if !is_usual && *value != json!([]) && *value != json!({}) {
+                return Err(self.error(&format!("{key} is {value}, which gannet does not support")));
+            }
+        }
         Ok(())
+    }
+
+    /// Refuses the settings of any transformer that would change its results and are not applied.
+    pub fn refuse_variants(&self, is_causal: bool) -> Result<()> {
+        self.require(
+            self.value("quantization_config").is_none(),
+            "it has a quantization_config, and quantised weights cannot be run",
+        )?;
+        self.refuse_other_than(&json!({
+            "is_causal": is_causal, "is_encoder_decoder": false, "add_cross_attention": false, "pruned_heads": null,
+            "per_layer_config": null, "attention_chunk_size": null, "transformers_weights": null,
+        }))
+    }
+
+    pub fn require(&self, holds: bool, cause: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.error(cause)) }
+    }
+
+    pub fn error(&self, cause: &str) -> Error {
+        anyhow!("{}: {cause}", self.path.display())
     }
 }
 
-/// The tokens with which the model in `folder` ends a text.
-pub fn end_tokens(folder: &Path) -> Result<Vec<i64>> {
-    let mut tokens = Vec::new();
-    for path in
-        ["config.json", "generation_config.json"].map(|name| folder.join(name)).iter().filter(|path| path.exists())
-    {
-        match Config::read(path)?.value("eos_token_id") {
-            Some(Value::Array(several)) => tokens.extend(several.iter().filter_map(Value::as_i64)),
-            one => tokens.extend(one.and_then(Value::as_i64)),
-        }
+fn tokens_in(value: &Value) -> Option<Vec<i64>> {
+    match value {
+        Value::Array(several) => several.iter().map(Value::as_i64).collect(),
+        one => Some(vec![one.as_i64()?]),
     }
-    Ok(tokens)
 }

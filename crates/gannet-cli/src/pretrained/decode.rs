@@ -20,6 +20,8 @@ pub struct Sizes {
     pub head_width: usize,
     /// The most tokens that the model can see.
     pub context: usize,
+    /// The setting in `config.json` that says so.
+    pub context_setting: &'static str,
 }
 
 /// A model that predicts each token from those before it. It computes in `f32`, whatever its weights are.

@@ -8,18 +8,23 @@
 mod bert;
 mod config;
 mod decode;
+mod generation;
 mod gpt2;
 pub mod hub;
 mod llama;
 mod parts;
 mod resnet;
 mod sample;
+#[cfg(feature = "hub")]
+mod stream;
 
 pub use bert::Bert;
-pub use config::end_tokens;
 pub use decode::{Decoder, LanguageModel, Sizes, load_language_model};
+pub use generation::Generation;
 pub use gpt2::{Gpt2, Gpt2Attention, Gpt2Block};
 pub use llama::Llama;
 pub use parts::Projection;
 pub use resnet::{BasicBlock, ResNet};
-pub use sample::Sampler;
+pub use sample::{Sampler, Sampling};
+#[cfg(feature = "hub")]
+pub use stream::TextStream;

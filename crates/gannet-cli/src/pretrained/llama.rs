@@ -5,13 +5,16 @@ use std::f64::consts::TAU;
 use std::path::Path;
 
 use gannet::nn::{Embedding, KvCache, Module, RmsNorm};
-use gannet::{Dtype, Result, Tensor};
+use gannet::{Dtype, Error, ErrorKind, Result, Tensor};
+use serde_json::json;
 
 use crate::config::Config;
 use crate::parts::{self, Projection, attend, look_up, positions, rms_norm, split_heads, table};
 use crate::{LanguageModel, Sizes};
 
 pub(crate) const FAMILY: [&str; 3] = ["llama", "mistral", "qwen2"];
+
+const SLIDING_WINDOW: &str = "sliding_window";
 
 /// A model of the Llama family.
 #[derive(Module)]
@@ -52,12 +55,12 @@ struct Mlp {
 }
 
 impl Llama {
-    /// Loads the model in `folder`, frozen. Its context is cut to its sliding window, if it has one.
+    /// Loads the model in `folder`, frozen. If it has a sliding window, a text longer than that is an error.
     pub fn load(folder: &Path) -> anyhow::Result<Self> {
         let config = Config::of_model(folder)?;
         let kind = config.choice("model_type", None, &FAMILY)?;
-        config.choice("hidden_act", Some("silu"), &["silu"])?;
-        config.require(config.value("quantization_config").is_none(), "quantised weights cannot be run")?;
+        config.choice("hidden_act", Some("silu"), &["silu", "swish"])?;
+        config.refuse_variants(true)?;
         let weights = parts::read_weights(folder, "model.", &[".inv_freq"])?;
         let mut weights = weights.transpose(|name| name.ends_with("_proj.weight"))?;
         let (width, hidden) = (config.size("hidden_size", None)?, config.size("intermediate_size", None)?);
@@ -65,10 +68,11 @@ impl Llama {
         let key_heads = config.heads("num_key_value_heads", Some(heads), heads)?;
         let head_width = config.size("head_dim", Some(width / heads))?;
         let layers = config.layers("num_hidden_layers", weights.tensors.len())?;
-        let mut context = config.size("max_position_embeddings", Some(2048))?;
-        if config.flag("use_sliding_window", kind == "mistral")? {
-            context = context.min(config.size("sliding_window", Some(context))?);
-        }
+        let positions = config.size("max_position_embeddings", Some(default_positions(kind)))?;
+        let (context, context_setting) = match sliding_window(&config, kind, layers)? {
+            Some(window) if window < positions => (window, SLIDING_WINDOW),
+            _ => (positions, "max_position_embeddings"),
+        };
         let (biased, mlp_biased) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
         let to_heads = |heads: usize| Projection::blank(width, heads * head_width, biased || kind == "qwen2");
         let block = |_| {
@@ -89,25 +93,60 @@ impl Llama {
             })
         };
         let embed_tokens = table(config.size("vocab_size", None)?, width)?;
+        let tied = config.flag("tie_word_embeddings", false)?;
         let model = Self {
-            lm_head: parts::output_table(&mut weights, &embed_tokens, config.flag("tie_word_embeddings", false)?)?,
+            lm_head: parts::output_table(&mut weights, "embed_tokens.weight", &embed_tokens, tied)?,
             embed_tokens,
             layers: (0..layers).map(block).collect::<Result<_>>()?,
             norm: rms_norm(width, eps)?,
             heads,
-            rates: rates(&config, head_width)?,
-            sizes: Sizes { layers, key_heads, head_width, context },
+            rates: rates(&config, head_width, positions)?,
+            sizes: Sizes { layers, key_heads, head_width, context, context_setting },
         };
         parts::fill(model, weights, folder)
     }
 }
 
+/// The `max_position_embeddings` that transformers assumes.
+fn default_positions(kind: &str) -> usize {
+    match kind {
+        "mistral" => 131_072,
+        "qwen2" => 32_768,
+        _ => 2048,
+    }
+}
+
+/// How many tokens the layers with a sliding window see, if there are any.
+fn sliding_window(config: &Config, kind: &str, layers: usize) -> anyhow::Result<Option<usize>> {
+    const DEFAULT_WINDOW: usize = 4096;
+    const DEFAULT_FULL_LAYERS: usize = 28;
+    let types = config.value("layer_types").and_then(|types| types.as_array());
+    let is_known = types.into_iter().flatten().all(|kind| kind == "full_attention" || kind == "sliding_attention");
+    config.require(is_known, "layer_types has other layers than full_attention and sliding_attention")?;
+    if kind == "qwen2" {
+        let any_slides = match types {
+            Some(types) => types.iter().any(|kind| kind == "sliding_attention"),
+            None => layers > config.count("max_window_layers")?.unwrap_or(DEFAULT_FULL_LAYERS),
+        };
+        if !(any_slides && config.flag("use_sliding_window", false)?) {
+            return Ok(None);
+        }
+    }
+    // Here a null is not the same as no setting.
+    if config.keys().any(|key| key == SLIDING_WINDOW) {
+        return config.value(SLIDING_WINDOW).map(|_| config.size(SLIDING_WINDOW, None)).transpose();
+    }
+    Ok((kind != "llama").then_some(DEFAULT_WINDOW))
+}
+
 /// Rotary positions' rates, which models for long contexts slow down. `Tensor::rope` knows only the plain ones.
-fn rates(config: &Config, width: usize) -> anyhow::Result<Tensor> {
+fn rates(config: &Config, width: usize, positions: usize) -> anyhow::Result<Tensor> {
     config.require(width > 0 && width.is_multiple_of(2), &format!("a head's width of {width} does not make pairs"))?;
-    config.require(config.number("partial_rotary_factor", Some(1.0))? == 1.0, "partly rotated heads cannot be run")?;
-    let rope = config.part("rope_scaling").or_else(|| config.part("rope_parameters"));
-    let rope = rope.as_ref().unwrap_or(config);
+    // `rope_scaling` is the older name. It overrules the newer one, unless it is empty.
+    let scaling = config.part("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
+    let rope = &scaling.or(config.part("rope_parameters")?).unwrap_or_else(|| config.nested(&json!({})));
+    config.refuse_other_than(&json!({"partial_rotary_factor": 1}))?;
+    rope.refuse_other_than(&json!({"partial_rotary_factor": 1, "full_attention": null, "sliding_attention": null}))?;
     let base = rope.number("rope_theta", Some(config.number("rope_theta", Some(10_000.0))?))?;
     let mut rates: Vec<f64> = (0..width / 2).map(|pair| base.powf(-2.0 * pair as f64 / width as f64)).collect();
     let key = if rope.value("rope_type").is_some() { "rope_type" } else { "type" };
@@ -118,7 +157,9 @@ fn rates(config: &Config, width: usize) -> anyhow::Result<Tensor> {
         _ => {
             // Pairs that turned often within the first context keep their rate, and those that hardly did are slowed.
             let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-            let (factor, context) = (number("factor")?, number("original_max_position_embeddings")?);
+            let factor = number("factor")?;
+            let key = "original_max_position_embeddings";
+            let context = config.number(key, Some(rope.number(key, Some(positions as f64))?))?;
             for rate in &mut rates {
                 let kept = ((context * *rate / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 *rate *= kept + (1.0 - kept) / factor;
@@ -139,6 +180,12 @@ impl LanguageModel for Llama {
     }
 
     fn hidden(&self, tokens: &Tensor, caches: &[KvCache]) -> Result<Tensor> {
+        let length = caches.first().map_or(tokens.shape().last().copied().unwrap_or(0), KvCache::capacity);
+        let Sizes { context, context_setting, .. } = self.sizes;
+        if context_setting == SLIDING_WINDOW && length > context {
+            let cause = format!("{length} tokens are more than its {SLIDING_WINDOW} of {context}, which cannot slide");
+            return Err(Error::new(ErrorKind::Unsupported, "Llama", cause));
+        }
         let angles = positions(tokens, caches)?.cast(self.rates.dtype())?.reshape(&[-1, 1, 1, 1])?.mul(&self.rates)?;
         let (cos, sin) = (angles.cos()?.cast(Dtype::F32)?, angles.sin()?.cast(Dtype::F32)?);
         let rotated_heads = |x: Tensor, heads: usize| {
@@ -154,7 +201,7 @@ impl LanguageModel for Llama {
             let q = rotated_heads(self_attn.q_proj.forward(&normed)?, self.heads)?;
             let k = rotated_heads(self_attn.k_proj.forward(&normed)?, self.sizes.key_heads)?;
             let v = split_heads(&self_attn.v_proj.forward(&normed)?, self.sizes.key_heads)?;
-            x = x.add(&self_attn.o_proj.forward(&attend([q, k, v], caches.get(index))?)?)?;
+            x = x.add(&self_attn.o_proj.forward(&attend([q, k, v], None, caches.get(index))?)?)?;
             let normed = post_attention_layernorm.forward(&x)?;
             let gated = mlp.gate_proj.forward(&normed)?.silu()?.mul(&mlp.up_proj.forward(&normed)?)?;
             x = x.add(&mlp.down_proj.forward(&gated)?)?;

@@ -77,16 +77,25 @@ pub(crate) fn look_up(table: &Embedding, indices: &Tensor) -> Result<Tensor> {
     table.forward(indices)?.cast(Dtype::F32)
 }
 
-/// The output layer of a language model, which is its embedding unless the file has another and `tied` is false.
-pub(crate) fn output_table(weights: &mut Archive, embedding: &Embedding, tied: bool) -> Result<Embedding> {
+/// The output layer of a language model. If it is `tied`, that is the `embedding`, whose weight the file has as `name`;
+/// but a file that has a different output layer as well means that one.
+pub(crate) fn output_table(weights: &mut Archive, name: &str, embedding: &Embedding, tied: bool) -> Result<Embedding> {
+    const HEAD: &str = "lm_head.weight";
+    let own_table = || blank(embedding.weight.get().shape()).map(Embedding::from_parts);
     if !tied {
-        return blank(embedding.weight.get().shape()).map(Embedding::from_parts);
+        return own_table();
     }
-    // An equal copy is not worth reading; one that stands alone is the embedding.
-    if weights.tensors.keys().any(|name| name.ends_with("wte.weight") || name.ends_with("embed_tokens.weight")) {
-        weights.tensors.remove("lm_head.weight");
+    if let (Some(input), Some(output)) = (weights.tensors.get(name), weights.tensors.get(HEAD)) {
+        if !are_equal(input, output)? {
+            return own_table();
+        }
+        weights.tensors.remove(HEAD);
     }
     Ok(embedding.clone())
+}
+
+fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+    Ok(a.shape() == b.shape() && a.dtype() == b.dtype() && a.eq(b)?.all(None, false)?.item()?)
 }
 
 /// The positions of `tokens`, `[batch, length]`, that follow those in `caches`.
@@ -107,9 +116,9 @@ pub(crate) fn join_heads(x: &Tensor) -> Result<Tensor> {
     x.swap_axes(1, 2)?.reshape(&[x.shape()[0] as isize, x.shape()[2] as isize, -1])
 }
 
-/// Causal attention, with the heads joined.
-pub(crate) fn attend([q, k, v]: [Tensor; 3], cache: Option<&KvCache>) -> Result<Tensor> {
-    let options = AttentionOptions::default().causal(true);
+/// Causal attention, with the heads joined. Without a `scale` it has the usual one.
+pub(crate) fn attend([q, k, v]: [Tensor; 3], scale: Option<f64>, cache: Option<&KvCache>) -> Result<Tensor> {
+    let options = AttentionOptions::default().causal(true).scale(scale);
     join_heads(&cache.map_or_else(|| q.attention(&k, &v, None, options), |cache| cache.attend(&q, &k, &v, options))?)
 }
 

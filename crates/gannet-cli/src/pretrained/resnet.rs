@@ -4,6 +4,7 @@ use std::path::Path;
 
 use gannet::nn::{BatchNorm, Conv2d, Linear, Module};
 use gannet::{ConvOptions, PoolOptions, Result, Tensor};
+use serde_json::json;
 
 use crate::config::Config;
 use crate::parts::{self, blank};
@@ -66,6 +67,14 @@ impl ResNet {
             "resnet18" => [2, 2, 2, 2],
             _ => [3, 4, 6, 3],
         };
+        config.refuse_other_than(&json!({"global_pool": "avg"}))?;
+        if let Some(arguments) = config.part("model_args")? {
+            // Dropout acts only in training, and the weights' shapes tell if the classes differ.
+            let changed = arguments.keys().find(|key| !key.starts_with("drop_") && *key != "num_classes");
+            if let Some(key) = changed {
+                return Err(config.error(&format!("model_args sets {key}, which gannet does not support")));
+            }
+        }
         let stage = |index: usize| {
             let block = |at| BasicBlock::blank(64 << index.saturating_sub(usize::from(at == 0)), 64 << index);
             (0..depths[index]).map(block).collect::<Result<Vec<_>>>()

@@ -4,10 +4,14 @@
 mod cluster;
 mod devices;
 mod faults;
+#[cfg(feature = "hub")]
+mod generate;
 mod limits;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod pretrained;
+#[cfg(feature = "hub")]
+mod tokenizer;
 mod train;
 
 use std::fs;

@@ -29,6 +29,7 @@ fn model_in(path: &str, noise: f64) -> Result<Folder> {
     let words = r#"{"model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1, "c": 2, "end": 3}, "unk_token": "a"},
         "pre_tokenizer": {"type": "CharDelimiterSplit", "delimiter": "_"}}"#;
     folder.write(&format!("{path}/tokenizer.json"), words);
+    folder.write(&format!("{path}/tokenizer_config.json"), r#"{"eos_token": "end"}"#);
     Ok(folder)
 }
 
@@ -57,6 +58,68 @@ fn cached_steps_give_the_logits_of_a_whole_pass_and_weights_stay_half() -> anyho
     for range in [0..3, 3..4, 4..5] {
         let expected = whole.select(1, range.end as isize - 1)?;
         assert!(decoder.feed(&tokens[range])?.sub(&expected)?.norm(None, false, 2.0)?.item_f32()? < 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn rotary_settings_mean_the_same_under_each_name() -> anyhow::Result<()> {
+    let folder = model_in(".", 1.0)?;
+    let hidden = |settings: &str| {
+        folder.write("config.json", CONFIG.replacen('{', &format!("{{{settings},"), 1));
+        let tokens = Tensor::from_slice(&[1, 4], &[2i64, 0, 1, 1])?;
+        anyhow::Ok(load_language_model(folder.0.path())?.hidden(&tokens, &[])?.to_vec_f32()?)
+    };
+    let slowed = r#"{"rope_type": "linear", "factor": 4}"#;
+    let expected = hidden(&format!(r#""rope_scaling": {slowed}"#))?;
+    assert_ne!(hidden(r#""rope_scaling": {}"#)?, expected);
+    for empty in ["null", "{}"] {
+        assert_eq!(hidden(&format!(r#""rope_scaling": {empty}, "rope_parameters": {slowed}"#))?, expected);
+    }
+    assert_eq!(
+        hidden(&format!(r#""rope_scaling": {slowed}, "rope_parameters": {{"rope_type": "default"}}"#))?,
+        expected
+    );
+    Ok(())
+}
+
+/// The hidden states of a GPT-2 with two layers and these `settings`, whose layers' queries are times `factors`.
+fn gpt2_states(settings: &str, factors: [f32; 2]) -> anyhow::Result<Tensor> {
+    let (folder, generator) = (Folder::new(), Generator::new(0));
+    let normal = |shape: &[usize]| generator.normal(shape, 0.0, 0.5, Dtype::F32);
+    let mut weights = Archive::from_iter([("wte.weight", normal(&[4, 4])?), ("wpe.weight", normal(&[4, 4])?)]);
+    let mut add = |name: String, shape: &[usize], factor: &Tensor| {
+        weights.tensors.insert(format!("{name}.weight"), normal(shape)?.mul(factor)?);
+        weights.tensors.insert(format!("{name}.bias"), normal(&shape[shape.len() - 1..])?.mul(factor)?);
+        anyhow::Ok(())
+    };
+    let one = Tensor::scalar(1f32)?;
+    add("ln_f".into(), &[4], &one)?;
+    for (layer, factor) in factors.into_iter().enumerate() {
+        let per_column = Tensor::from_vec([12], [[factor; 4], [1.0; 4], [1.0; 4]].concat())?;
+        add(format!("h.{layer}.attn.c_attn"), &[4, 12], &per_column)?;
+        for name in ["attn.c_proj", "mlp.c_fc", "mlp.c_proj"] {
+            add(format!("h.{layer}.{name}"), &[4, 4], &one)?;
+        }
+        for name in ["ln_1", "ln_2"] {
+            add(format!("h.{layer}.{name}"), &[4], &one)?;
+        }
+    }
+    save_safetensors(folder.0.path().join("model.safetensors"), &weights)?;
+    let sizes = r#""vocab_size": 4, "n_embd": 4, "n_inner": 4, "n_head": 1, "n_layer": 2, "n_positions": 4"#;
+    folder.write("config.json", format!(r#"{{{settings} "model_type": "gpt2", {sizes}}}"#));
+    Ok(load_language_model(folder.0.path())?.hidden(&Tensor::from_slice(&[1, 4], &[2i64, 0, 1, 3])?, &[])?)
+}
+
+#[test]
+fn gpt2_scales_its_scores_as_it_is_told() -> anyhow::Result<()> {
+    let distance = |a: &Tensor, b: Tensor| a.sub(&b)?.norm(None, false, 2.0)?.item_f32();
+    for (setting, factors) in
+        [(r#""scale_attn_weights": false,"#, [2.0, 2.0]), (r#""scale_attn_by_inverse_layer_idx": true,"#, [1.0, 0.5])]
+    {
+        let states = gpt2_states(setting, [1.0; 2])?;
+        assert!(distance(&states, gpt2_states("", factors)?)? < 1e-5, "{setting}");
+        assert!(distance(&states, gpt2_states("", [1.0; 2])?)? > 1e-4, "{setting}");
     }
     Ok(())
 }

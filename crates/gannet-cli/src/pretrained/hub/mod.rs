@@ -5,6 +5,8 @@
 
 #[cfg(feature = "hub")]
 mod download;
+#[cfg(feature = "hub")]
+mod tokenizer;
 
 use std::collections::BTreeSet;
 use std::env;
@@ -12,24 +14,39 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+#[cfg(feature = "hub")]
+pub use self::tokenizer::tokenizer;
 use crate::config::Config;
+use crate::generation;
 
 /// The files in which weights come, the best first. An index lists further ones.
 const WEIGHTS: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
-/// The file from which [`tokenizer`] reads.
+/// The file that [`tokenizer()`] needs.
 pub const TOKENIZER: &str = "tokenizer.json";
+
+/// The files that it also reads, if they are there.
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
 
 /// The folder with the configuration, the weights and the `further` files of `model`, which is a folder already or a
 /// name such as `distilbert/distilgpt2` or `owner/name@revision`. What the cache lacks is downloaded.
+///
+/// If `owner` is a folder here and the cache has no such model, `owner/name` is taken for a mistyped path.
 pub fn fetch(model: impl AsRef<Path>, further: &[&str]) -> Result<PathBuf> {
     if model.as_ref().is_dir() {
         return Ok(model.as_ref().into());
     }
     let model = model.as_ref().to_string_lossy();
-    ensure!(is_name(&model), "{model}: there is no such folder, and it is not a Hugging Face name");
+    ensure!(is_name(&model), "{model}: there is no such folder");
     let repository = Repository::new(&model)?;
+    let is_path = !model.contains('@') && model.split_once('/').is_some_and(|(owner, _)| Path::new(owner).is_dir());
+    ensure!(
+        !is_path || repository.folder.is_dir(),
+        "{model}: there is no such file or folder; for the Hugging Face model of that name, write {model}@main"
+    );
     let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| {
         variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
     });
@@ -45,23 +62,10 @@ pub fn fetch(model: impl AsRef<Path>, further: &[&str]) -> Result<PathBuf> {
     };
     repository.cached(further).ok_or(cause).with_context(|| {
         format!(
-            "{model} is not a file or folder, is not whole in {}, and cannot be downloaded",
+            "{model}: there is no such file or folder, and no model of that name is whole in {} or can be downloaded",
             repository.folder.display()
         )
     })
-}
-
-/// The tokenizer of the model in `folder`, which neither pads nor cuts texts.
-#[cfg(feature = "hub")]
-pub fn tokenizer(folder: &Path) -> Result<tokenizers::Tokenizer> {
-    let path = folder.join(TOKENIZER);
-    let read = || {
-        let mut tokenizer: tokenizers::Tokenizer =
-            crate::config::read_text(&path)?.parse().map_err(anyhow::Error::from_boxed)?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
-        anyhow::Ok(tokenizer)
-    };
-    read().with_context(|| path.display().to_string())
 }
 
 /// The path of `file` of the Hugging Face model `name`, if the cache has it.
@@ -144,7 +148,13 @@ fn gather(snapshot: &Path, further: &[&str], get: &mut dyn FnMut(&str) -> Result
         ensure!(get(file)?, "it has no {file}");
     }
     if further.contains(&TOKENIZER) {
-        get("generation_config.json")?;
+        get(generation::FILE)?;
+        // Few models have all of these. The last shows that the others have been asked for, which saves doing so again.
+        if !snapshot.join(TOKENIZER_CONFIG).is_file() {
+            for optional in [SPECIAL_TOKENS, ADDED_TOKENS, TOKENIZER_CONFIG] {
+                get(optional)?;
+            }
+        }
     }
     for weights in WEIGHTS {
         if !get(weights)? {
