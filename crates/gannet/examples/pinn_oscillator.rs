@@ -10,7 +10,7 @@ use gannet::{AdamW, compile, grad_tracked, linspace_f32};
 
 const DAMPING: f64 = 1.0;
 const FREQUENCY: f64 = 8.0;
-const STEPS: usize = 3000;
+const STEPS: usize = 8000;
 
 #[derive(Module)]
 struct Solution {
@@ -50,7 +50,7 @@ fn main() -> Result<()> {
     let solution = Solution { first: layer(1, 24)?, second: layer(24, 24)?, last: layer(24, 1)? };
     let optimizer = AdamW::options(Schedule::cosine(1e-2, 1e-5, STEPS as _)).decay(0.0).build(&solution)?;
     let train = compile(|_| {
-        let times = generator.uniform(&[64, 1], 0.0, 1.0, Dtype::F32)?;
+        let times = generator.uniform(&[128, 1], 0.0, 1.0, Dtype::F32)?;
         Ok(vec![optimizer.step(solution.loss(&times)?)?])
     });
     for step in 1..=STEPS {
