@@ -114,7 +114,7 @@ def check(command: str, home: Path, server: ThreadingHTTPServer) -> None:
     (home / "token").write_text(TOKEN + "\n")
     Hub.cut = True
     expect("broke off")
-    assert not list(home.glob("**/*.incomplete")) and not list(home.glob("**/refs/*"))
+    assert not list(home.glob("**/.gannet-*")) and not list(home.glob("**/refs/*"))
     Hub.cut = False
     expect("a b b b")
     expect("a b b b")

@@ -1,11 +1,12 @@
 //! Downloading into the cache.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use gannet_fs::Draft;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Method, Request, Response};
@@ -124,6 +125,10 @@ impl<'a> Client<'a> {
         let Some(Description { hash, len, .. }) = self.describe(commit, file)? else { return Ok(false) };
         let blob = self.repository.folder.join("blobs").join(&hash);
         if !blob.is_file() {
+            // A link whose content has left the cache's shared store.
+            if blob.is_symlink() {
+                fs::remove_file(&blob).with_context(|| blob.display().to_string())?;
+            }
             let response = self.ask(Method::GET, &self.url(commit, file), MAX_REDIRECTS)?.context("it has gone")?;
             let progress = progress(file, len)?;
             replace(&blob, |target| {
@@ -163,17 +168,14 @@ fn progress(file: &str, len: Option<u64>) -> Result<ProgressBar> {
 }
 
 /// Makes `path` in one step, so that other programs and later runs never find a part of it.
-fn replace(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    let partial = path.with_added_extension(format!("{}.incomplete", std::process::id()));
+fn replace(path: &Path, write: impl FnOnce(&mut Draft) -> Result<()>) -> Result<()> {
     let attempt = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut file = File::create(&partial)?;
-        write(&mut file)?;
-        file.sync_all()?;
-        drop(file);
-        anyhow::Ok(fs::rename(&partial, path)?)
+        let mut draft = Draft::new(path)?;
+        write(&mut draft)?;
+        anyhow::Ok(draft.finish()?.commit()?)
     };
-    attempt().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| path.display().to_string())
+    attempt().with_context(|| path.display().to_string())
 }
 
 /// Graviola builds without a C compiler, but only for these processors, and panics on those that are too old.

@@ -1,8 +1,8 @@
 //! Choosing a tile: by timing the candidates once for each device and class of product, and remembering the winner.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -126,13 +126,19 @@ fn name(Tile { size, block, depth }: Tile) -> String {
     format!("{}x{}x{depth} by {}x{}", size[0], size[1], block[0], block[1])
 }
 
+/// The start of the file at `path`, or nothing if it cannot be read.
+fn read(path: &Path) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if path.is_file() {
+        let _ = std::fs::File::open(path).and_then(|file| file.take(MOST_FILE_BYTES).read_to_end(&mut bytes));
+    }
+    bytes
+}
+
 impl Tuner {
     /// A tuner that knows what `file` says.
     pub(super) fn new(file: Option<PathBuf>) -> Self {
-        let mut bytes = Vec::new();
-        if let Some(file) = file.as_ref().filter(|file| file.is_file()) {
-            let _ = std::fs::File::open(file).and_then(|file| file.take(MOST_FILE_BYTES).read_to_end(&mut bytes));
-        }
+        let bytes = file.as_deref().map(read).unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
         let entries = text.lines().filter_map(|line| line.rsplit_once(" = "));
         Self { file, known: Mutex::new(entries.map(|(key, tile)| (key.into(), tile.into())).collect()) }
@@ -154,13 +160,15 @@ impl Tuner {
         Ok(tile)
     }
 
-    /// In one write, so that the lines of several processes stay whole.
+    /// The file is read anew, to keep what other processes have added to it.
     fn append(&self, line: &str) -> std::io::Result<()> {
         let Some(path) = self.file.as_ref().filter(|path| path.is_file() || !path.exists()) else { return Ok(()) };
         path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-        if path.metadata().is_ok_and(|file| file.len() > MOST_FILE_BYTES) {
-            std::fs::remove_file(path)?;
+        let mut lines = read(path);
+        if lines.len() as u64 == MOST_FILE_BYTES {
+            lines.clear();
         }
-        std::fs::File::options().create(true).append(true).open(path)?.write_all(line.as_bytes())
+        lines.extend(line.bytes());
+        gannet_fs::replace(path, &lines)
     }
 }

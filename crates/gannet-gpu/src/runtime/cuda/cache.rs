@@ -1,9 +1,8 @@
 //! Compiled kernels on disk. A file is used only if it is whole and holds the very source that is asked for.
 
+use std::fs;
 use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fs, io};
 
 use crate::folders::cache_folder;
 
@@ -37,19 +36,10 @@ impl Cache {
 
     /// Saves `value` if it can. Readers see the old file or the new one, whoever else is writing.
     pub(super) fn put(&self, key: &str, value: &[u8]) {
-        static WRITES: AtomicU64 = AtomicU64::new(0);
         let (Some(folder), Some(path)) = (&self.0, self.path(key)) else { return };
         let mut file = [&head(key), value].concat();
         file.extend(hash(&file).to_le_bytes());
-        let draft = path.with_extension(format!("{}-{}", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
-        let write = || -> io::Result<()> {
-            fs::create_dir_all(folder)?;
-            fs::write(&draft, &file)?;
-            fs::rename(&draft, &path)
-        };
-        if write().is_err() {
-            let _ = fs::remove_file(&draft);
-        }
+        let _ = fs::create_dir_all(folder).and_then(|()| gannet_fs::replace(&path, &file));
     }
 }
 
