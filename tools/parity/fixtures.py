@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +50,27 @@ def write_torch() -> None:
     torch.save(nn.Sequential(linear, nn.ReLU(), nn.BatchNorm1d(2)), FOLDER / "module.pt")
 
 
+def write_mixed() -> None:
+    """Files with one ordinary tensor among all that is unusual."""
+    weight, huge = np.float32([1, 2]), np.uint64([2**63])
+    arrays: dict[str, Any] = {"complex": np.complex64([1j]), "deep": np.zeros((1,) * 9), "huge": huge}
+    np.savez_compressed(FOLDER / "mixed.npz", weight=weight, **arrays)
+    state: dict[str, object] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    state |= {
+        "conjugated": torch.tensor([1 + 2j], dtype=torch.complex128).conj(),
+        "sparse": torch.eye(2).to_sparse(),
+        "quantised": torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint32),
+        "meta": torch.empty(2, device="meta"),
+        "negated": torch.tensor([1 + 2j, 3 - 4j]).conj().imag,
+        "weight": torch.from_numpy(weight),
+        "scalars": [np.float64(0.25), np.float32(0.1), np.float16(-2), np.int8(-3), np.uint64(2**63), np.True_],
+        "best": {np.int64(7): np.str_("época")},
+    }
+    torch.save(state, FOLDER / "mixed_legacy.pt", _use_new_zipfile_serialization=False, pickle_protocol=4)
+    torch.save(state | {"eight_bits": torch.ones(2).to(torch.float8_e4m3fn)}, FOLDER / "mixed.pt")
+
+
 if __name__ == "__main__":
     write_numpy()
     write_torch()
+    write_mixed()

@@ -95,10 +95,11 @@ fn large_weights_go_beside_the_model_and_a_failure_leaves_the_old_ones() -> Chec
     let forward = |x: &[&Tensor]| Ok(vec![layers[1].forward(&layers[0].forward(x[0])?)?]);
     let split = Export::function(forward, &[&x]).external_above(2000);
     let loads_as_it_is = || same(&Model::load(&path)?.call(&[&x])?, &forward(&[&x])?, 0.0);
-    for scale in [1.0, 1.0, 2.0] {
+    // The same weights get the same file.
+    for (scale, count) in [(1.0, 2), (1.0, 2), (2.0, 3)] {
         layers[0].weight.set(&layers[0].weight.get().mul_scalar(scale)?)?;
         split.save(&path)?;
-        assert!(files()? == 2 && fs::metadata(&path)?.len() < 2000);
+        assert!(files()? == count && fs::metadata(&path)?.len() < 2000);
         loads_as_it_is()?;
     }
     assert!(split.to_bytes().is_err());
@@ -107,10 +108,24 @@ fn large_weights_go_beside_the_model_and_a_failure_leaves_the_old_ones() -> Chec
 
     // The weights can be written here, and the model cannot.
     fs::create_dir(folder.path().join("folder"))?;
-    assert!(split.save(folder.path().join("folder")).is_err() && files()? == 3);
+    assert!(split.save(folder.path().join("folder")).is_err() && files()? == 4);
     Export::function(forward, &[&x]).save(&path)?;
-    assert_eq!(files()?, 2);
+    assert_eq!(files()?, 4);
     loads_as_it_is()
+}
+
+#[test]
+fn a_copy_of_a_model_keeps_its_weights_through_later_saves() -> Check {
+    let (folder, x) = (TempDir::new()?, randn_f32(&[2, 64], 0)?);
+    let (last, mut copies) = (folder.path().join("last.onnx"), Vec::new());
+    for (seed, largest) in [(0, 0), (1, 0), (0, 0), (2, usize::MAX)] {
+        let layer = Linear::new(64, 64, &Generator::new(seed))?;
+        Export::function(|x| Ok(vec![layer.forward(x[0])?]), &[&x]).external_above(largest).save(&last)?;
+        let copy = folder.path().join(format!("{}.onnx", copies.len()));
+        fs::copy(&last, &copy)?;
+        copies.push((copy, layer.forward(&x)?));
+    }
+    copies.into_iter().try_for_each(|(copy, y)| same(&Model::load(copy)?.call(&[&x])?, &[y], 1e-5))
 }
 
 struct Doubled;

@@ -18,7 +18,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let archive = gannet::io::load(&arguments.file);
+    let archive = gannet_io::outline(&arguments.file);
     #[cfg(feature = "onnx")]
     if archive.is_err() {
         // ONNX files have no signature, so a damaged one is known only by its name.
@@ -38,8 +38,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         elements = elements.saturating_add(x.numel() as u64);
         bytes = bytes.saturating_add((x.numel() as u64).saturating_mul(x.dtype().size_of() as u64));
     }
+    for (name, cause) in &archive.unloaded {
+        say!("{:width$}  (not loaded: {})", one_line(name), one_line(cause))?;
+    }
     print_notes(&archive.metadata)?;
-    say!("tensors: {}, elements: {elements}, size: {}", tensors.len(), HumanBytes(bytes))
+    let unloaded = match archive.unloaded.len() {
+        0 => String::new(),
+        count => format!(", not loaded: {count}"),
+    };
+    say!("tensors: {}, elements: {elements}, size: {}{unloaded}", tensors.len(), HumanBytes(bytes))
 }
 
 pub fn print_notes(notes: &BTreeMap<String, String>) -> Result<()> {

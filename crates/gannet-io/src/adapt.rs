@@ -12,20 +12,11 @@ use crate::file::Place;
 use crate::{Archive, assign};
 
 impl Archive {
-    /// Gives each tensor the name that `rename` returns for it, and drops those for which that is `None`.
+    /// Gives each tensor, [loaded or not](Self::unloaded), the name that `rename` returns for it, and drops those for
+    /// which that is `None`.
     pub fn rename(self, mut rename: impl FnMut(&str) -> Option<String>) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
-        for (old, tensor) in self.tensors {
-            let Some(new) = rename(&old) else { continue };
-            ensure!(
-                !tensors.contains_key(&new),
-                Domain,
-                "Archive::rename",
-                "{old:?} is the second to be named {new:?}"
-            );
-            tensors.insert(new, tensor);
-        }
-        Ok(Self { tensors, ..self })
+        let tensors = renamed(self.tensors, &mut rename)?;
+        Ok(Self { tensors, unloaded: renamed(self.unloaded, &mut rename)?, ..self })
     }
 
     /// Transposes the matrices whose names `selects`, as views. PyTorch keeps a linear layer's as `[out, in]`.
@@ -55,7 +46,7 @@ impl Archive {
     }
 
     /// [`Self::load_into`] without the copies: the module takes the tensors with their own float dtypes and layouts,
-    /// and those that are mapped stay in their file until they are updated.
+    /// and those from [`load_mapped`](crate::load_mapped) stay in their file until they are updated.
     pub fn share_with(&self, module: &impl Module) -> Result<()> {
         self.assign("Archive::share_with", module, &|old, new| new.to(old.device()))
     }
@@ -66,6 +57,7 @@ impl Archive {
         module: &dyn Module,
         fit: &dyn Fn(&Tensor, &Tensor) -> Result<Tensor>,
     ) -> Result<()> {
+        module.named_state().iter().try_for_each(|(name, _)| self.expect_loaded(op, name))?;
         let mut tensors = self.tensors.clone();
         for (alias, name) in aliases(module) {
             let Some(tensor) = tensors.remove(&alias) else { continue };
@@ -84,6 +76,19 @@ impl Archive {
         let values = pairs.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         pairs.iter().zip(values).try_for_each(|((_, var, _), value)| var.replace(&value).map(drop))
     }
+}
+
+fn renamed<T>(
+    entries: BTreeMap<String, T>,
+    rename: &mut dyn FnMut(&str) -> Option<String>,
+) -> Result<BTreeMap<String, T>> {
+    let mut result = BTreeMap::new();
+    for (old, entry) in entries {
+        let Some(new) = rename(&old) else { continue };
+        ensure!(!result.contains_key(&new), Domain, "Archive::rename", "{old:?} is the second to be named {new:?}");
+        result.insert(new, entry);
+    }
+    Ok(result)
 }
 
 fn same(a: &Tensor, b: &Tensor) -> Result<bool> {

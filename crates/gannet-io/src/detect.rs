@@ -5,6 +5,7 @@ use std::path::Path;
 use gannet_core::{ErrorKind, Result};
 
 use crate::file::Place;
+use crate::input::{Access, Input};
 use crate::zip::Zip;
 use crate::{Archive, numpy, pytorch, safetensors};
 
@@ -21,40 +22,61 @@ pub(crate) const ALONE: &str = "value";
 /// No code in a PyTorch file is run. Its nested names are joined by dots, as in `model.layers.0.weight`, and its
 /// numbers and strings become [`Archive::metadata`]. A tensor that is alone in its file is named `value`.
 ///
-/// Where they can be, the tensors are views of the memory-mapped file. While they live the file may be deleted or
-/// replaced, as gannet does when it saves, but not rewritten in place.
+/// A tensor that gannet cannot hold, such as a complex one, is listed in [`Archive::unloaded`], and the rest loads.
+///
+/// The tensors are read into main memory, so nothing that happens to the file afterwards can reach them.
 pub fn load(path: impl AsRef<Path>) -> Result<Archive> {
-    let place = Place { op: "load", path: path.as_ref() };
+    read(Place { op: "load", path: path.as_ref() }, Access::Copy)
+}
+
+/// [`load`] for a model that is larger than memory. The tensors are read-only views of the memory-mapped file, whose
+/// pages the system reads as they are used. Those that are compressed, unaligned or converted are copies.
+///
+/// # Safety
+/// While any of the tensors or a view of one lives, no program may write to the file or its shards, or shorten them.
+/// `torch.save`, `numpy.save` and `cp` all do. The tensors would change, or the process be killed by `SIGBUS`.
+/// Deleting the file is harmless, and so is renaming another over it, which is how gannet saves.
+#[allow(unsafe_code)]
+pub unsafe fn load_mapped(path: impl AsRef<Path>) -> Result<Archive> {
+    read(Place { op: "load_mapped", path: path.as_ref() }, Access::Map)
+}
+
+/// What [`load`] would give, but in no memory: each tensor has its shape and dtype, and arbitrary elements.
+pub fn outline(path: impl AsRef<Path>) -> Result<Archive> {
+    read(Place { op: "load", path: path.as_ref() }, Access::Outline)
+}
+
+fn read(place: Place, access: Access) -> Result<Archive> {
     if place.path.is_dir() {
         let path = WEIGHTS.iter().map(|name| place.path.join(name)).find(|path| path.is_file());
         let missing = || place.error(ErrorKind::Io, format_args!("this folder holds none of {}", WEIGHTS.join(", ")));
-        return load(path.ok_or_else(missing)?);
+        return read(Place { path: &path.ok_or_else(missing)?, ..place }, access);
     }
-    let bytes = place.map()?;
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    // The length of a safetensors header can begin with a brace too, but has zeros in it.
-    let is_index = text.trim_ascii_start().starts_with(b"{") && !text.iter().take(8).any(|&byte| byte == 0);
-    if is_index { safetensors::read_shards(place, read_file) } else { read_file(place) }
+    Input::read_with(place, access, |input| {
+        let text = input.head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&input.head);
+        // The length of a safetensors header can begin with a brace too, but has zeros in it.
+        let is_index = text.trim_ascii_start().starts_with(b"{") && !text.iter().take(8).any(|&byte| byte == 0);
+        if is_index { safetensors::read_shards(input, read_file) } else { read_file(input) }
+    })
 }
 
-fn read_file(place: Place) -> Result<Archive> {
-    let bytes = place.map()?;
-    let file = &bytes[..];
-    if file.starts_with(numpy::MAGIC) {
-        return Ok(Archive::from_iter([(ALONE, numpy::read_array(place, &bytes, 0..file.len())?)]));
+fn read_file(input: &Input) -> Result<Archive> {
+    let head = &input.head[..];
+    if head.starts_with(numpy::MAGIC) {
+        return numpy::read_file(input);
     }
-    if file.starts_with(b"PK\x03\x04") || file.starts_with(b"PK\x05\x06") {
-        let zip = Zip::open(place, &bytes)?;
+    if head.starts_with(b"PK\x03\x04") || head.starts_with(b"PK\x05\x06") {
+        let zip = Zip::open(input)?;
         let folder = zip.names().filter_map(pytorch::folder_of_pickle).min_by_key(|folder| folder.len());
-        return folder.map_or_else(|| numpy::read_zip(place, &zip), |folder| pytorch::read_zip(place, &zip, folder));
+        return folder.map_or_else(|| numpy::read_zip(&zip), |folder| pytorch::read_zip(&zip, folder));
     }
-    if pytorch::is_legacy(file) {
-        return pytorch::read_legacy(place, &bytes);
+    if pytorch::is_legacy(head) {
+        return pytorch::read_legacy(input);
     }
-    if matches!(file, [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\n', ..]) {
-        return safetensors::read_file(place);
+    if matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\n', ..]) {
+        return safetensors::read_file(input);
     }
-    Err(place.malformed(format_args!("this is not a safetensors, NumPy or PyTorch file: {}", mismatch(file))))
+    Err(input.place.malformed(format_args!("this is not a safetensors, NumPy or PyTorch file: {}", mismatch(head))))
 }
 
 /// Why a file that is not of the wanted format is not.

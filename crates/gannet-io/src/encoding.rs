@@ -1,12 +1,12 @@
 //! Elements as files store them.
 
-use gannet_core::ir::{Spec, allocate, array_mut, borrowing};
+use gannet_core::ir::kernels::MAX_RANK;
+use gannet_core::ir::{Spec, allocate, array_mut};
 use gannet_core::{Dtype, ErrorKind, Result, Tensor};
 
-use crate::file::{Bytes, Place};
-
-/// Bytes that are converted before their pages of the file are let go, so that a copy needs its memory only once.
-const PIECE: usize = 4 << 20;
+use crate::file::Place;
+use crate::input::Access;
+use crate::stream::{PIECE, Stream};
 
 /// An element type of a file, and the dtype that holds it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,27 +38,43 @@ impl Encoding {
         Self { big_endian: big_endian && self.size > 1, ..self }
     }
 
-    /// The tensor of the dense `spec` whose elements are at `start`: in place if they allow it, and otherwise a copy.
-    pub fn read(self, place: Place, bytes: &Bytes, start: usize, spec: &Spec) -> Result<Tensor> {
-        let (len, rest) = (spec.layout.numel().saturating_mul(self.size), bytes.get(start..).unwrap_or_default());
-        let shape = spec.shape();
-        require!(
-            place,
-            len <= rest.len(),
-            "the file is truncated: {shape:?} takes {len} bytes, and {} remain",
-            rest.len()
-        );
-        let native = self == Self::of(self.dtype) && self.dtype != Dtype::Bool;
-        if native && let Some(tensor) = borrowing(bytes.clone(), start, spec) {
-            return Ok(tensor);
+    /// The tensor of the dense `spec` whose elements come next in `stream`. It passes over them all, even if gannet
+    /// turns out to lack one.
+    pub fn read(self, stream: &mut Stream, spec: &Spec) -> Result<Tensor> {
+        let place = stream.place;
+        let len = spec.layout.numel().saturating_mul(self.size);
+        let (shape, left) = (spec.shape(), stream.left);
+        require!(place, len <= left, "the file is truncated: {shape:?} takes {len} bytes, and {left} remain");
+        let is_native = self == Self::of(self.dtype) && self.dtype != Dtype::Bool;
+        let may_overflow = self.unsigned && self.size == 8;
+        if stream.input.access == Access::Outline && !may_overflow {
+            return stream.skip(len).and_then(|()| blank(place, spec));
+        }
+        if is_native && let Some(tensor) = stream.view(spec) {
+            return stream.skip(len).map(|()| tensor);
         }
         let mut tensor = allocate(place.op, spec)?;
-        let targets =
-            array_mut(place.op, &mut tensor)?.into_bytes().chunks_mut(PIECE / self.size * self.dtype.size_of());
-        for (index, (target, source)) in targets.zip(rest[..len].chunks(PIECE)).enumerate() {
-            match (self.dtype, self.size, self.dtype.size_of()) {
-                _ if native => target.copy_from_slice(source),
-                (Dtype::Bool, ..) => target.iter_mut().zip(source).for_each(|(slot, &byte)| *slot = (byte != 0).into()),
+        let elements = array_mut(place.op, &mut tensor)?.into_bytes();
+        if is_native {
+            stream.read(elements)?;
+        } else {
+            self.read_converted(stream, len, elements)?;
+        }
+        if may_overflow && elements.chunks_exact(8).any(|element| element[7] >= 0x80) {
+            return Err(place.error(ErrorKind::Unsupported, "an unsigned 64-bit integer is too large for i64"));
+        }
+        Ok(tensor)
+    }
+
+    /// Converts `len` bytes piece by piece, so that they need their memory only once.
+    fn read_converted(self, stream: &mut Stream, len: usize, elements: &mut [u8]) -> Result<()> {
+        let wide = self.dtype.size_of();
+        let mut scratch = stream.place.zeroed(len.min(PIECE))?;
+        for target in elements.chunks_mut(PIECE / self.size * wide) {
+            let source = &mut scratch[..target.len() / wide * self.size];
+            stream.read(source)?;
+            match (self.dtype, self.size, wide) {
+                (Dtype::Bool, ..) => target.iter_mut().zip(source).for_each(|(slot, byte)| *slot = (*byte != 0).into()),
                 (_, 1, _) => self.convert::<1, 4>(source, target),
                 (_, 2, 2) => self.convert::<2, 2>(source, target),
                 (_, 2, _) => self.convert::<2, 4>(source, target),
@@ -66,12 +82,8 @@ impl Encoding {
                 (_, 4, _) => self.convert::<4, 8>(source, target),
                 _ => self.convert::<8, 8>(source, target),
             }
-            if self.unsigned && self.size == 8 && target.chunks_exact(8).any(|element| element[7] >= 0x80) {
-                return Err(place.error(ErrorKind::Unsupported, "an unsigned 64-bit integer is too large for i64"));
-            }
-            bytes.release(start + index * PIECE, source.len());
         }
-        Ok(tensor)
+        Ok(())
     }
 
     fn convert<const FROM: usize, const TO: usize>(self, source: &[u8], target: &mut [u8]) {
@@ -83,4 +95,17 @@ impl Encoding {
             slot[..FROM].copy_from_slice(&element);
         }
     }
+}
+
+/// The dense spec of a tensor in a file. Too many axes are something that gannet lacks, and too many elements a lie.
+pub(crate) fn packed(place: Place, shape: &[usize], dtype: Dtype) -> Result<Spec> {
+    let kind = if shape.len() > MAX_RANK { ErrorKind::Unsupported } else { ErrorKind::Format };
+    Spec::packed(place.op, shape, dtype).map_err(|cause| place.error(kind, cause.message()))
+}
+
+/// A tensor of the shape and dtype of `spec` that repeats one zero.
+pub(crate) fn blank(place: Place, spec: &Spec) -> Result<Tensor> {
+    let mut zero = allocate(place.op, &Spec::packed(place.op, &[], spec.dtype)?)?;
+    array_mut(place.op, &mut zero)?.into_bytes().fill(0);
+    zero.broadcast_to(spec.shape())
 }

@@ -14,21 +14,25 @@ mod assign;
 mod checkpoint;
 mod detect;
 mod encoding;
+mod input;
 mod numpy;
 mod pytorch;
 mod safetensors;
+mod stream;
 mod zip;
 
 use std::collections::BTreeMap;
 
-use gannet_core::Tensor;
 use gannet_core::ir::stored_value;
+use gannet_core::{ErrorKind, Result, Tensor, error};
 use gannet_nn::nn::Module;
 
 pub use checkpoint::Checkpoint;
-pub use detect::load;
+pub use detect::{load, load_mapped};
 #[doc(hidden)]
-pub use detect::resemblance;
+pub use detect::{outline, resemblance};
+#[doc(hidden)]
+pub use input::Input;
 pub use numpy::{load_npy, save_npy, save_npz, save_npz_compressed};
 pub use safetensors::{load_safetensors, save_safetensors, save_safetensors_sharded};
 
@@ -40,22 +44,61 @@ pub struct Archive {
     pub tensors: BTreeMap<String, Tensor>,
     /// Notes by name.
     pub metadata: BTreeMap<String, String>,
+    /// The file's tensors that gannet cannot hold, such as complex ones, each with the cause. Saving the archive would
+    /// lose them, so that is an error until this is cleared.
+    pub unloaded: BTreeMap<String, String>,
 }
 
 impl Archive {
     /// The present values of the parameters and buffers of `module`. It is an error if two have the same name.
-    pub fn of(module: &impl Module) -> gannet_core::Result<Self> {
+    pub fn of(module: &impl Module) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for (name, var) in module.named_state() {
             gannet_core::ensure!(!tensors.contains_key(&name), Domain, "Archive::of", "two Vars are named {name:?}");
             tensors.insert(name, stored_value(&var).detach());
         }
-        Ok(Self { tensors, metadata: BTreeMap::new() })
+        Ok(Self { tensors, ..Self::default() })
+    }
+
+    /// The tensor of this name, or an error that says why there is none.
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        let op = "Archive::tensor";
+        self.expect_loaded(op, name)?;
+        self.tensors.get(name).ok_or_else(|| match self.metadata.get(name) {
+            Some(note) => error!(Format, op, "{name:?} is not a tensor, but the note {note:.100}"),
+            None => error!(Format, op, "none of the {} tensors is named {name:?}", self.tensors.len()),
+        })
+    }
+
+    /// Adds a tensor of a file, or the cause for which it is left out.
+    fn add(&mut self, name: &str, tensor: Result<Tensor, String>) {
+        match tensor {
+            Ok(tensor) => drop(self.tensors.insert(name.into(), tensor)),
+            Err(cause) => drop(self.unloaded.insert(name.into(), cause)),
+        }
+    }
+
+    /// The tensors that were left out, and that the user has not supplied since.
+    fn lacking(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.unloaded.iter().filter(|(name, _)| !self.tensors.contains_key(*name))
+    }
+
+    fn expect_loaded(&self, op: &'static str, name: &str) -> Result<()> {
+        match self.unloaded.get(name).filter(|_| !self.tensors.contains_key(name)) {
+            Some(cause) => Err(error!(Unsupported, op, "{name:?} is in the file, but was not loaded: {cause}")),
+            None => Ok(()),
+        }
+    }
+
+    fn expect_whole(&self, place: file::Place) -> Result<()> {
+        let Some((name, cause)) = self.lacking().next() else { return Ok(()) };
+        let fix = "clear the archive's `unloaded` to save without it";
+        Err(place.error(ErrorKind::Unsupported, format_args!("{name:?} was not loaded ({cause}); {fix}")))
     }
 }
 
 impl<N: Into<String>> FromIterator<(N, Tensor)> for Archive {
     fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
-        Self { tensors: tensors.into_iter().map(|(name, x)| (name.into(), x)).collect(), metadata: BTreeMap::new() }
+        Self { tensors: tensors.into_iter().map(|(name, x)| (name.into(), x)).collect(), ..Self::default() }
     }
 }

@@ -1,14 +1,15 @@
 //! The members of a zip archive, checked before any is expanded.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::ops::Range;
+use std::path::PathBuf;
 
-use flate2::bufread::DeflateDecoder;
 use gannet_core::{ErrorKind, Result};
-use rawzip::{CompressionMethod, ZipArchive};
+use rawzip::{CompressionMethod, MAX_CENTRAL_DIRECTORY_RECORD_SIZE, ZipLocator};
 
-use crate::file::{Bytes, Content, Place};
+use crate::file::Place;
+use crate::input::Input;
+use crate::stream::Stream;
 
 /// An archive may expand to this many bytes, plus [`MAX_RATIO`] times its own length.
 const FREE_BYTES: u64 = 1 << 30;
@@ -17,90 +18,90 @@ const MAX_RATIO: u64 = 100;
 const DEFLATE_RATIO: u64 = 1032;
 
 pub(crate) struct Zip<'a> {
-    place: Place<'a>,
-    bytes: &'a Bytes,
+    pub input: &'a Input<'a>,
     members: BTreeMap<String, Member>,
 }
 
 struct Member {
     stored: Range<usize>,
-    deflated: bool,
-    len: u64,
+    /// `None` if it is encrypted.
+    method: Option<CompressionMethod>,
+    len: usize,
     crc: u32,
 }
 
 impl<'a> Zip<'a> {
-    pub fn open(place: Place<'a>, bytes: &'a Bytes) -> Result<Self> {
+    pub fn open(input: &'a Input<'a>) -> Result<Self> {
+        let place = input.place;
         let broken = |cause| place.malformed(format_args!("the zip archive is truncated or corrupt: {cause}"));
-        let archive = ZipArchive::from_slice(&bytes[..]).map_err(broken)?;
+        let mut buffer = place.zeroed(MAX_CENTRAL_DIRECTORY_RECORD_SIZE)?;
+        let archive = ZipLocator::new().locate_in_reader(&input.reader, &mut buffer, input.len as u64);
+        let archive = archive.map_err(|(_, cause)| broken(cause))?;
+        let mut records = archive.entries(&mut buffer);
         let (mut members, mut total, mut count) = (BTreeMap::new(), 0u64, 0);
-        for record in archive.entries() {
-            let record = record.map_err(broken)?;
+        while let Some(record) = records.next_entry().map_err(broken)? {
             let name = String::from_utf8_lossy(record.file_path().as_ref()).into_owned();
             count += 1;
             // macOS adds these when it compresses a folder.
             if record.is_dir() || name.starts_with("__MACOSX/") || name.ends_with(".DS_Store") {
                 continue;
             }
-            let (method, len) = (record.compression_method(), record.uncompressed_size_hint());
-            let deflated = method == CompressionMethod::DEFLATE;
-            if record.flags().is_encrypted() || !(deflated || method == CompressionMethod::STORE) {
-                let cause = format_args!("{name:?} is encrypted, or compressed otherwise than by deflate");
-                return Err(place.error(ErrorKind::Unsupported, cause));
-            }
+            let method = (!record.flags().is_encrypted()).then(|| record.compression_method());
+            let len = record.uncompressed_size_hint();
             let (start, end) = archive.get_entry(record.wayfinder()).map_err(broken)?.compressed_data_range();
-            let possible =
-                if deflated { len <= (end - start).saturating_mul(DEFLATE_RATIO) } else { len == end - start };
+            require!(place, end <= input.len as u64, "the zip archive is truncated or corrupt: {name:?} leaves it");
+            let possible = match method {
+                Some(CompressionMethod::STORE) => len == end - start,
+                Some(CompressionMethod::DEFLATE) => len <= (end - start).saturating_mul(DEFLATE_RATIO),
+                _ => true,
+            };
             require!(place, possible, "{name:?} claims {len} bytes, which its {} in the file cannot hold", end - start);
             require!(place, !members.contains_key(&name), "the zip archive holds {name:?} twice");
             total = total.saturating_add(len);
-            members.insert(name, Member { stored: start as usize..end as usize, deflated, len, crc: record.crc32() });
+            let len = usize::try_from(len).unwrap_or(usize::MAX);
+            members.insert(name, Member { stored: start as usize..end as usize, method, len, crc: record.crc32() });
         }
         let listed = archive.entries_hint();
         require!(place, count >= listed, "the zip archive is corrupt: it lists {listed} members and has {count}");
-        let limit = FREE_BYTES.saturating_add(MAX_RATIO.saturating_mul(bytes.len() as u64));
+        let limit = FREE_BYTES.saturating_add(MAX_RATIO.saturating_mul(input.len as u64));
         require!(
             place,
             total <= limit,
             "it would expand to {total} bytes, past the limit of {limit}; store it uncompressed"
         );
         place.expect_disjoint(members.iter().map(|(name, member)| (name.as_str(), member.stored.clone())).collect())?;
-        Ok(Self { place, bytes, members })
+        Ok(Self { input, members })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.members.keys().map(String::as_str)
     }
 
-    /// The content of a member, as a range of the file itself if it is not compressed.
-    pub fn read(&self, name: &str) -> Result<(Bytes, Range<usize>)> {
-        let place = self.place;
-        let member =
-            self.members.get(name).ok_or_else(|| place.malformed(format_args!("the zip archive lacks {name:?}")))?;
-        let (bytes, range) = if member.deflated {
-            // The buffer grows with what is really there, not with what is claimed.
-            let mut content = Vec::new();
-            let mut stream = DeflateDecoder::new(&self.bytes[member.stored.clone()]).take(member.len + 1);
-            stream.read_to_end(&mut content).map_err(|cause| match cause.kind() {
-                std::io::ErrorKind::OutOfMemory => {
-                    place.error(ErrorKind::OutOfMemory, format_args!("{name:?}: {cause}"))
-                }
-                _ => place.malformed(format_args!("{name:?} is corrupt: {cause}")),
-            })?;
-            let (len, claimed) = (content.len(), member.len);
-            require!(place, len as u64 == claimed, "{name:?} does not expand to the {claimed} bytes that it claims");
-            content.shrink_to_fit();
-            (Bytes::new(Content::Owned(content)), 0..len)
-        } else {
-            (self.bytes.clone(), member.stored.clone())
+    /// What `read` makes of a member, or the cause if gannet lacks something for that. The member is checked to its
+    /// end either way, so that damage is not taken for an unknown type.
+    pub fn read<T>(&self, name: &str, read: impl FnOnce(&mut Stream) -> Result<T>) -> Result<Result<T, String>> {
+        let absent = || self.input.place.malformed(format_args!("the zip archive lacks {name:?}"));
+        let member = self.members.get(name).ok_or_else(absent)?;
+        let path = PathBuf::from(format!("{}/{}", self.input.place.path.display(), name.escape_debug()));
+        let mut stream = match member.method {
+            Some(CompressionMethod::STORE) => Stream::plain(self.input, member.stored.clone()),
+            Some(CompressionMethod::DEFLATE) => Stream::deflated(self.input, member.stored.clone(), member.len),
+            _ => return Ok(Err("it is encrypted, or compressed otherwise than by deflate".into())),
         };
+        let place = Place { path: &path, ..self.input.place };
+        stream.place = place;
         // PyTorch can be told to leave the checksums at zero.
         if member.crc != 0 {
-            let mut crc = flate2::Crc::new();
-            crc.update(&bytes[range.clone()]);
-            bytes.release(range.start, range.len());
-            require!(place, crc.sum() == member.crc, "{name:?} is corrupt: its checksum does not match");
+            stream.expect_checksum(member.crc);
         }
-        Ok((bytes, range))
+        let outcome = place.or_lacking(read(&mut stream))?;
+        stream.finish()?;
+        Ok(outcome)
+    }
+
+    /// The whole of a member without which the file cannot be read.
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let bytes = self.read(name, |stream| stream.bytes(stream.left))?;
+        bytes.map_err(|cause| self.input.place.error(ErrorKind::Unsupported, format_args!("{name:?}: {cause}")))
     }
 }

@@ -1,6 +1,6 @@
 //! The messages of `onnx.proto`, as far as gannet reads or writes them. Field numbers are the standard's.
 //!
-//! Decoding refuses messages nested more than 100 deep. From [`Bytes`] it borrows tensors' data without a copy.
+//! Decoding refuses messages nested more than 100 deep.
 
 #![allow(missing_docs)]
 

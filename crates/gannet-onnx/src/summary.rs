@@ -6,7 +6,7 @@ use std::path::Path;
 use gannet_core::Result;
 
 use crate::Port;
-use crate::load::{Source, domain_of, open_inputs, qualified_name};
+use crate::load::{Source, Weights, domain_of, open_inputs, qualified_name};
 use crate::operators;
 use crate::proto::NodeProto;
 
@@ -34,7 +34,7 @@ pub struct Summary {
 
 /// Describes the model at `path`, even one that gannet cannot run. It reads no weights.
 pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
-    let (model, graph) = Source::File(path.as_ref()).decode("onnx::inspect")?;
+    let (model, graph) = Source::File(path.as_ref()).decode("onnx::inspect", Weights::Skip)?;
     let functions: HashSet<_> = model.functions.iter().map(|each| (domain_of(&each.domain), &each.name)).collect();
     let mut pending: Vec<&NodeProto> =
         graph.node.iter().chain(model.functions.iter().flat_map(|each| &each.node)).collect();

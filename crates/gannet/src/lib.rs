@@ -69,7 +69,7 @@ pub mod graph {
 ///
 /// Files are written under a temporary name and then renamed, so an existing one is never left half written.
 pub mod io {
-    pub use gannet_io::{Archive, Checkpoint, load, load_npy, load_safetensors};
+    pub use gannet_io::{Archive, Checkpoint, load, load_mapped, load_npy, load_safetensors};
     pub use gannet_io::{save_npy, save_npz, save_npz_compressed, save_safetensors, save_safetensors_sharded};
 }
 

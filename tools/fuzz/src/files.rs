@@ -8,7 +8,7 @@ use gannet::io::{Archive, load};
 use gannet::{Dtype, Result, Tensor};
 use rawzip::{ZipArchive, ZipArchiveWriter};
 
-/// A path of this process's own, with nothing at it. Tensors may still map the file that was there.
+/// A path of this process's own, with nothing at it.
 pub fn vacant(name: &str) -> PathBuf {
     let folder = std::env::temp_dir().join(format!("gannet-fuzz-{}", std::process::id()));
     if std::fs::remove_file(folder.join(name)).is_err() {

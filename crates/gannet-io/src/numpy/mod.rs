@@ -4,7 +4,7 @@ mod read;
 mod write;
 
 pub use read::load_npy;
-pub(crate) use read::{read_array, read_zip};
+pub(crate) use read::{read_file, read_zip};
 pub use write::{save_npy, save_npz, save_npz_compressed};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";

@@ -1,52 +1,64 @@
 //! Reading `.npy` and `.npz`.
 
-use std::ops::Range;
 use std::path::Path;
 
-use gannet_core::ir::Spec;
 use gannet_core::{Dtype, ErrorKind, Result, Tensor};
 
 use super::MAGIC;
 use crate::Archive;
-use crate::detect::mismatch;
-use crate::encoding::Encoding;
-use crate::file::{Bytes, Place};
+use crate::detect::{ALONE, mismatch};
+use crate::encoding::{Encoding, packed};
+use crate::file::Place;
+use crate::input::Input;
+use crate::stream::Stream;
 use crate::zip::Zip;
 
 const MAX_HEADER_BYTES: usize = 1 << 16;
 
-/// Reads a `.npy` file of either order and either endianness, mapped as by [`load`](crate::load).
+/// Reads a `.npy` file of either order and either endianness.
 ///
 /// `int8`, `int16` and `uint16` load as `i32`, and `uint32` and `uint64` as `i64`.
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Tensor> {
-    let place = Place { op: "load_npy", path: path.as_ref() };
-    let bytes = place.map()?;
-    require!(place, bytes.starts_with(MAGIC), "this is not a .npy file: {}", mismatch(&bytes));
-    read_array(place, &bytes, 0..bytes.len())
+    Input::read(Place { op: "load_npy", path: path.as_ref() }, |input| Ok(read_first(input)?.0))
 }
 
-pub(crate) fn read_array(place: Place, bytes: &Bytes, range: Range<usize>) -> Result<Tensor> {
-    Header::parse(place, &bytes[range.clone()])?.read(place, bytes, range)
+pub(crate) fn read_file(input: &Input) -> Result<Archive> {
+    let (tensor, has_more) = read_first(input)?;
+    let mut archive = Archive::from_iter([(ALONE, tensor)]);
+    if has_more {
+        archive.metadata.insert("rest".into(), "(not loaded: further arrays that were appended to the file)".into());
+    }
+    Ok(archive)
 }
 
-pub(crate) fn read_zip(place: Place, zip: &Zip) -> Result<Archive> {
+/// The first array of a file, and whether others follow it.
+fn read_first(input: &Input) -> Result<(Tensor, bool)> {
+    require!(input.place, input.head.starts_with(MAGIC), "this is not a .npy file: {}", mismatch(&input.head));
+    let mut stream = Stream::plain(input, 0..input.len);
+    let tensor = Header::parse(&mut stream)?.read(&mut stream)?;
+    Ok((tensor, stream.left > 0))
+}
+
+pub(crate) fn read_zip(zip: &Zip) -> Result<Archive> {
     let mut archive = Archive::default();
     for member in zip.names() {
         let Some(name) = member.strip_suffix(".npy") else {
             archive.metadata.insert(member.into(), "(not loaded: not an array)".into());
             continue;
         };
-        let (bytes, range) = zip.read(member)?;
-        let place =
-            Place { path: &place.path.join(member.trim_start_matches('/').escape_debug().to_string()), ..place };
-        let header = Header::parse(place, &bytes[range.clone()])?;
-        match header.other_content() {
+        let mut other_content = None;
+        let array = zip.read(member, |stream| {
+            let header = Header::parse(stream)?;
+            other_content = header.other_content();
+            header.read(stream)
+        })?;
+        match other_content {
             Some(content) => drop(archive.metadata.insert(name.into(), format!("(not loaded: an array of {content})"))),
-            None => drop(archive.tensors.insert(name.into(), header.read(place, &bytes, range)?)),
+            None => archive.add(name, array),
         }
     }
     let arrays = zip.names().next().is_none() || zip.names().any(|name| name.ends_with(".npy"));
-    require!(place, arrays, "this zip archive holds neither .npy arrays nor PyTorch's data.pkl");
+    require!(zip.input.place, arrays, "this zip archive holds neither .npy arrays nor PyTorch's data.pkl");
     Ok(archive)
 }
 
@@ -55,27 +67,29 @@ struct Header {
     descr: String,
     fortran_order: bool,
     shape: Vec<usize>,
-    len: usize,
 }
 
 impl Header {
-    fn parse(place: Place, file: &[u8]) -> Result<Self> {
-        let (len, rest) = match file.strip_prefix(MAGIC) {
-            Some([1, _, a, b, rest @ ..]) => (u16::from_le_bytes([*a, *b]).into(), rest),
-            Some([2 | 3, _, a, b, c, d, rest @ ..]) => (u32::from_le_bytes([*a, *b, *c, *d]) as usize, rest),
-            Some([version @ (0 | 4..), ..]) => {
+    fn parse(stream: &mut Stream) -> Result<Self> {
+        let place = stream.place;
+        let start = stream.bytes(stream.left.min(MAGIC.len() + 2))?;
+        let width = match start.strip_prefix(MAGIC) {
+            Some([1, _]) => 2,
+            Some([2 | 3, _]) => 4,
+            Some([version, _]) => {
                 return Err(place.error(ErrorKind::Unsupported, format_args!("version {version} of .npy is unknown")));
             }
             _ => return Err(place.malformed("the file is truncated or corrupt: it has no .npy header")),
         };
-        require!(
-            place,
-            len <= rest.len(),
-            "the file is truncated or corrupt: a header of {len} bytes in {}",
-            file.len()
-        );
-        require!(place, len <= MAX_HEADER_BYTES, "the header is longer than {MAX_HEADER_BYTES} bytes");
-        let text = String::from_utf8_lossy(&rest[..len]).replace('"', "'");
+        let mut len = [0; 4];
+        stream.read(&mut len[..width])?;
+        let (len, left) = (u32::from_le_bytes(len) as usize, stream.left);
+        require!(place, len <= left, "the file is truncated or corrupt: a header of {len} bytes in {left}");
+        if len > MAX_HEADER_BYTES {
+            let cause = format_args!("the header is longer than {MAX_HEADER_BYTES} bytes");
+            return Err(place.error(ErrorKind::Unsupported, cause));
+        }
+        let text = String::from_utf8_lossy(&stream.bytes(len)?).replace('"', "'");
         let field = |key: &str| {
             let mut mentions = text.match_indices(key);
             mentions.find_map(|(at, _)| text[at + key.len()..].trim_start().strip_prefix(':')).map(str::trim_start)
@@ -95,7 +109,6 @@ impl Header {
             descr: descr.ok_or_else(|| invalid("descr"))?.into(),
             fortran_order: order.ok_or_else(|| invalid("fortran_order"))?.starts_with("True"),
             shape: shape.ok_or_else(|| invalid("shape"))?,
-            len: file.len() - rest.len() + len,
         })
     }
 
@@ -114,7 +127,8 @@ impl Header {
         }
     }
 
-    fn read(mut self, place: Place, bytes: &Bytes, range: Range<usize>) -> Result<Tensor> {
+    fn read(mut self, stream: &mut Stream) -> Result<Tensor> {
+        let place = stream.place;
         let encoding = match self.kind_and_size().as_bytes() {
             b"f2" => Some(Encoding::of(Dtype::F16)),
             b"f4" => Some(Encoding::of(Dtype::F32)),
@@ -132,18 +146,13 @@ impl Header {
         if self.fortran_order {
             self.shape.reverse();
         }
-        let spec =
-            Spec::packed(place.op, &self.shape, encoding.dtype).map_err(|cause| place.malformed(cause.message()))?;
-        let (needed, held) = (spec.layout.numel().saturating_mul(encoding.size), range.len() - self.len);
+        let spec = packed(place, &self.shape, encoding.dtype)?;
+        let (needed, held) = (spec.layout.numel().saturating_mul(encoding.size), stream.left);
         require!(place, needed <= held, "the file is truncated: its shape takes {needed} bytes, and {held} are there");
+        let tensor = encoding.read(stream, &spec)?;
         // Only further arrays may follow. Anything else would mean that the header is wrong, or the elements shifted.
-        let rest = &bytes[range.start + self.len + needed..range.end];
-        require!(
-            place,
-            rest.is_empty() || rest.starts_with(MAGIC),
-            "its shape takes {needed} bytes, but {held} are there"
-        );
-        let tensor = encoding.read(place, bytes, range.start + self.len, &spec)?;
+        let rest = stream.bytes(stream.left.min(MAGIC.len()))?;
+        require!(place, rest.is_empty() || rest == MAGIC, "its shape takes {needed} bytes, but {held} are there");
         if self.fortran_order { tensor.permute(&Vec::from_iter((0..tensor.rank() as isize).rev())) } else { Ok(tensor) }
     }
 }

@@ -33,6 +33,7 @@ pub fn save_npz_compressed(path: impl AsRef<Path>, archive: &Archive) -> Result<
 
 fn write_zip(place: Place, archive: &Archive, method: CompressionMethod) -> Result<()> {
     let failed = |cause: rawzip::Error| place.error(ErrorKind::Io, cause);
+    archive.expect_whole(place)?;
     for name in archive.tensors.keys() {
         let plain = name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']));
         require!(place, plain, "{name:?} cannot be the name of a file in a zip archive");

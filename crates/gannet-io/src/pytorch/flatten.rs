@@ -1,23 +1,29 @@
 //! From a pickle's nested values to tensors and notes with dotted names.
 
-use gannet_core::{ErrorKind, Result};
+use gannet_core::{Result, Tensor};
 
+use super::extent::{Extents, ITEM_BYTES, MAX_DEPTH, VALUE_BYTES};
+use super::numpy;
 use super::pickle::{Call, Id, Pickle, Value};
 use super::tensor::Storages;
 use crate::Archive;
 use crate::detect::ALONE;
 use crate::file::Place;
 
-const MAX_DEPTH: usize = 64;
-/// Shared parts are spelled out wherever they are used, so a short pickle can stand for any number of names.
-const MAX_SPELLED_BYTES: usize = 64 << 20;
-/// What each value counts as towards that, besides its name.
-const VALUE_BYTES: usize = 128;
+/// What notes may come to. A list or table without tensors that would pass this, such as a long log, is left out whole.
+const NOTE_BYTES: usize = 64 << 20;
+/// A list or table of fewer parts is never left out whole, so that a best loss beside a log stays.
+const MANY_PARTS: usize = 256;
+/// Shared parts are spelled out wherever they are used, so a short pickle can stand for any number of names. All
+/// together may come to twice [`NOTE_BYTES`], plus this many times the pickle's length.
+const MAX_RATIO: usize = 100;
 /// The fields in which a `torch.nn.Module` keeps what its `state_dict` lists.
 const MODULE_FIELDS: [&[u8]; 3] = [b"_parameters", b"_buffers", b"_modules"];
 
 pub(super) fn flatten<'a>(place: Place<'a>, pickle: &'a Pickle<'a>, storages: Storages<'a>) -> Result<Archive> {
-    let mut walk = Walk { place, pickle, storages, archive: Archive::default(), ancestors: Vec::new(), spelled: 0 };
+    let extents = Extents::new(pickle);
+    let mut walk =
+        Walk { place, pickle, storages, extents, archive: Archive::default(), ancestors: Vec::new(), spelled: 0 };
     walk.visit(pickle.root, "")?;
     Ok(walk.archive)
 }
@@ -26,6 +32,7 @@ struct Walk<'a> {
     place: Place<'a>,
     pickle: &'a Pickle<'a>,
     storages: Storages<'a>,
+    extents: Extents<'a>,
     archive: Archive,
     ancestors: Vec<Id>,
     spelled: usize,
@@ -37,7 +44,15 @@ impl<'a> Walk<'a> {
         if self.ancestors.contains(&id) {
             return self.skip(name, "it contains itself");
         }
-        require!(self.place, self.ancestors.len() < MAX_DEPTH, "its values are nested more than {MAX_DEPTH} deep");
+        if self.ancestors.len() >= MAX_DEPTH {
+            return self.skip(name, &format!("it is nested more than {MAX_DEPTH} deep"));
+        }
+        if let Some(note) = self.plain(id) {
+            return self.note(name, note);
+        }
+        if let Some(parts) = self.parts_if_too_long(id) {
+            return self.skip(name, &format!("{parts} items without a tensor, too many to keep as notes"));
+        }
         self.ancestors.push(id);
         match &self.pickle.values[id] {
             Value::Sequence(items) => self.items(items, name)?,
@@ -45,10 +60,25 @@ impl<'a> Walk<'a> {
             Value::Call(call) => self.call(call, name)?,
             Value::Opaque(what) => self.skip(name, what)?,
             Value::Persistent(_) => self.skip(name, "a storage")?,
-            _ => self.plain(id).map_or(Ok(()), |note| self.note(name, note))?,
+            _ => self.skip(name, "bytes")?,
         }
         self.ancestors.pop();
         Ok(())
+    }
+
+    /// How many parts a list or table has, if it is to be left out for its length.
+    fn parts_if_too_long(&mut self, id: Id) -> Option<usize> {
+        let parts = match &self.pickle.values[id] {
+            Value::Sequence(items) => items.len(),
+            Value::Dict(entries) => entries.len() / 2,
+            Value::Call(call) => call.items.len() + call.entries.len() / 2,
+            _ => 0,
+        };
+        if parts < MANY_PARTS {
+            return None;
+        }
+        let extent = self.extents.of(id, self.ancestors.len());
+        (!extent.has_tensors && self.spelled.saturating_add(extent.bytes) > NOTE_BYTES).then_some(parts)
     }
 
     /// The text of a value that has no parts.
@@ -60,6 +90,7 @@ impl<'a> Walk<'a> {
             Value::Float(value) => format!("{value:?}"),
             Value::Text(text) => String::from_utf8_lossy(text).into(),
             Value::Global(module, name) => format!("{}.{}", module.escape_ascii(), name.escape_ascii()),
+            Value::Call(ref call) => numpy::scalar(self.pickle, call)?,
             _ => return None,
         })
     }
@@ -69,7 +100,7 @@ impl<'a> Walk<'a> {
         let mut texts = String::new();
         for (index, &item) in items.iter().enumerate() {
             let Some(text) = self.plain(item) else { return Ok(None) };
-            self.spend(text.len() + 16)?;
+            self.spend(text.len() + ITEM_BYTES)?;
             texts.extend([if index > 0 { ", " } else { "" }, &text]);
         }
         Ok(Some(format!("[{texts}]")))
@@ -106,19 +137,15 @@ impl<'a> Walk<'a> {
         }
         match (pickle.global(function).unwrap_or_default(), arguments) {
             ((b"torch._utils", kind @ (b"_rebuild_tensor" | b"_rebuild_tensor_v2" | b"_rebuild_tensor_v3")), _) => {
-                let name = if name.is_empty() { ALONE } else { name };
-                let tensor = self.storages.tensor(pickle, name, arguments, kind.ends_with(b"3"))?;
-                let taken = self.archive.tensors.insert(name.into(), tensor);
-                require!(self.place, taken.is_none(), "two tensors are named {name:?}");
-                Ok(())
+                let tensor = self.storages.tensor(pickle, or_alone(name), arguments, kind.ends_with(b"3"));
+                self.tensor(name, self.place.or_lacking(tensor)?)
             }
             ((b"torch._utils", b"_rebuild_parameter" | b"_rebuild_parameter_with_state"), &[data, ..])
             | ((b"torch.nn.parameter", b"Parameter"), &[data, ..])
             | ((b"torch", b"Size") | (b"builtins" | b"__builtin__", b"set"), &[data]) => self.visit(data, name),
             ((b"torch._utils", kind), _) if kind.starts_with(b"_rebuild_") => {
-                let cause =
-                    format_args!("{name:?} is not a dense tensor with values: it needs {}", kind.escape_ascii());
-                Err(self.place.error(ErrorKind::Unsupported, cause))
+                let kind = kind[..kind.len().min(64)].escape_ascii();
+                self.tensor(name, Err(format!("it is not a dense tensor with values: it needs {kind}")))
             }
             ((b"collections", b"OrderedDict"), _) => {
                 // Python 2 passed the entries as a list of pairs.
@@ -157,22 +184,34 @@ impl<'a> Walk<'a> {
         }
     }
 
+    fn tensor(&mut self, name: &str, tensor: Result<Tensor, String>) -> Result<()> {
+        let name = or_alone(name);
+        let is_taken = self.archive.tensors.contains_key(name) || self.archive.unloaded.contains_key(name);
+        require!(self.place, !is_taken, "two tensors are named {name:?}");
+        self.archive.add(name, tensor);
+        Ok(())
+    }
+
     fn skip(&mut self, name: &str, why: &str) -> Result<()> {
         self.note(name, format!("(not loaded: {why})"))
     }
 
     fn note(&mut self, name: &str, note: String) -> Result<()> {
         self.spend(note.len())?;
-        self.archive.metadata.insert(if name.is_empty() { ALONE } else { name }.into(), note);
+        self.archive.metadata.insert(or_alone(name).into(), note);
         Ok(())
     }
 
     fn spend(&mut self, bytes: usize) -> Result<()> {
         self.spelled = self.spelled.saturating_add(bytes);
-        let within = self.spelled <= MAX_SPELLED_BYTES;
-        require!(self.place, within, "its names and notes come to more than {MAX_SPELLED_BYTES} bytes");
+        let most = self.pickle.len.saturating_mul(MAX_RATIO).saturating_add(2 * NOTE_BYTES);
+        require!(self.place, self.spelled <= most, "its names and notes come to more than {most} bytes");
         Ok(())
     }
+}
+
+fn or_alone(name: &str) -> &str {
+    if name.is_empty() { ALONE } else { name }
 }
 
 fn join(path: &str, name: &str) -> String {

@@ -1,9 +1,13 @@
 //! Python's pickle format, read as data. What Python would import or call is only written down.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, TryReserveError};
 
-/// Room for about 100,000 tensors.
-const MAX_INSTRUCTIONS: usize = 1 << 22;
+use gannet_core::{Error, ErrorKind};
+
+use crate::file::Place;
+
+/// A pickle may have this many instructions, and one more for each byte of its file. Only compression can pass that.
+const FREE_INSTRUCTIONS: usize = 1 << 22;
 
 /// A value's place in [`Pickle::values`]. Values share parts, and may contain themselves.
 pub(super) type Id = usize;
@@ -14,6 +18,7 @@ pub(super) enum Value<'a> {
     Integer(i128),
     Float(f64),
     Text(&'a [u8]),
+    Bytes(&'a [u8]),
     /// Something that is never looked into, by its description.
     Opaque(&'static str),
     /// A list, tuple or set.
@@ -40,21 +45,49 @@ pub(super) struct Call {
 pub(super) struct Pickle<'a> {
     pub values: Vec<Value<'a>>,
     pub root: Id,
+    /// The bytes that it takes in its file, at most.
+    pub len: usize,
+}
+
+/// Why a pickle cannot be read.
+pub(super) enum Fault {
+    Truncated,
+    Corrupt(&'static str),
+    /// It has more than so many instructions.
+    TooLong(usize),
+    OutOfMemory,
+}
+
+const MISSING: Fault = Fault::Corrupt("a value is missing");
+
+impl Fault {
+    pub fn at(self, place: Place) -> Error {
+        match self {
+            Self::Truncated => place.malformed("the pickle is truncated or corrupt: it ends early"),
+            Self::Corrupt(cause) => place.malformed(format_args!("the pickle is truncated or corrupt: {cause}")),
+            Self::TooLong(most) => place.malformed(format_args!("the pickle has more than {most} instructions")),
+            Self::OutOfMemory => place.error(ErrorKind::OutOfMemory, "the pickle's values could not be allocated"),
+        }
+    }
 }
 
 impl<'a> Pickle<'a> {
-    /// Reads one pickle off the front of `input`, or says why it cannot.
-    pub fn parse(input: &mut &'a [u8]) -> Result<Self, String> {
+    /// Reads one pickle off the front of `input`, which comes from a file of `file_len` bytes.
+    pub fn parse(input: &mut &'a [u8], file_len: usize) -> Result<Self, Fault> {
+        let (given, most) = (input.len(), FREE_INSTRUCTIONS.saturating_add(file_len));
         let mut machine =
             Machine { input, values: Vec::new(), stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
-        for _ in 0..MAX_INSTRUCTIONS {
-            let broken = |cause| format!("the pickle is truncated or corrupt: {cause}");
-            match machine.array().map_err(broken)? {
-                [b'.'] => return Ok(Self { root: machine.pop().map_err(broken)?, values: machine.values }),
-                [code] => machine.run(code).map_err(broken)?,
+        for _ in 0..most {
+            machine.make_room().map_err(|_| Fault::OutOfMemory)?;
+            match machine.array()? {
+                [b'.'] => {
+                    let len = file_len.min(given - machine.input.len());
+                    return Ok(Self { root: machine.pop()?, values: machine.values, len });
+                }
+                [code] => machine.run(code)?,
             }
         }
-        Err(format!("the pickle has more than {MAX_INSTRUCTIONS} instructions"))
+        Err(Fault::TooLong(most))
     }
 
     pub fn sequence(&self, id: Id) -> Option<&[Id]> {
@@ -74,7 +107,7 @@ impl<'a> Pickle<'a> {
     }
 }
 
-type Step<T = ()> = Result<T, &'static str>;
+type Step<T = ()> = Result<T, Fault>;
 
 struct Machine<'a, 'b> {
     input: &'b mut &'a [u8],
@@ -85,6 +118,14 @@ struct Machine<'a, 'b> {
 }
 
 impl<'a> Machine<'a, '_> {
+    /// For one more instruction.
+    fn make_room(&mut self) -> Result<(), TryReserveError> {
+        self.values.try_reserve(1)?;
+        self.stack.try_reserve(1)?;
+        self.marks.try_reserve(1)?;
+        self.memo.try_reserve(1)
+    }
+
     /// The codes and their meanings are listed in Python's `pickletools`.
     fn run(&mut self, code: u8) -> Step {
         let value = match code {
@@ -104,7 +145,11 @@ impl<'a> Machine<'a, '_> {
             }
             b'h' | b'j' => {
                 let key = self.unsigned(if code == b'h' { 1 } else { 4 })?;
-                return self.memo.get(&key).map(|&id| self.stack.push(id)).ok_or("it refers to an unknown value");
+                return self
+                    .memo
+                    .get(&key)
+                    .map(|&id| self.stack.push(id))
+                    .ok_or(Fault::Corrupt("it refers to an unknown value"));
             }
             b'a' => return self.last(1).and_then(|items| self.extend(items, false)),
             b'e' | 0x90 => return self.marked().and_then(|items| self.extend(items, false)),
@@ -112,7 +157,9 @@ impl<'a> Machine<'a, '_> {
             b'u' => return self.marked().and_then(|entries| self.extend(entries, true)),
             b'b' => {
                 let (state, target) = (self.pop()?, self.top()?);
-                let Value::Call(call) = &mut self.values[target] else { return Err("a plain value is given a state") };
+                let Value::Call(call) = &mut self.values[target] else {
+                    return Err(Fault::Corrupt("a plain value is given a state"));
+                };
                 call.state = Some(state);
                 return Ok(());
             }
@@ -147,7 +194,7 @@ impl<'a> Machine<'a, '_> {
                 let (name, module) = (self.pop()?, self.pop()?);
                 match (&self.values[module], &self.values[name]) {
                     (Value::Text(module), Value::Text(name)) => Value::Global(module, name),
-                    _ => return Err("a name is not text"),
+                    _ => return Err(Fault::Corrupt("a name is not text")),
                 }
             }
             b'Q' => Value::Persistent(self.pop()?),
@@ -156,7 +203,7 @@ impl<'a> Machine<'a, '_> {
                 let (function, arguments) = (parts[0], parts[1]);
                 Value::Call(Box::new(Call { function, arguments, entries: Vec::new(), items: Vec::new(), state: None }))
             }
-            _ => return Err("it has an unknown instruction"),
+            _ => return Err(Fault::Corrupt("it has an unknown instruction")),
         };
         self.stack.push(self.values.len());
         self.values.push(value);
@@ -164,7 +211,7 @@ impl<'a> Machine<'a, '_> {
     }
 
     fn take(&mut self, len: usize) -> Step<&'a [u8]> {
-        self.input.split_off(..len).ok_or("it ends early")
+        self.input.split_off(..len).ok_or(Fault::Truncated)
     }
 
     fn array<const N: usize>(&mut self) -> Step<[u8; N]> {
@@ -181,42 +228,42 @@ impl<'a> Machine<'a, '_> {
     }
 
     fn bytes(&mut self, size: usize) -> Step<Value<'a>> {
-        self.counted(size).map(|_| Value::Opaque("bytes"))
+        self.counted(size).map(Value::Bytes)
     }
 
     fn line(&mut self) -> Step<&'a [u8]> {
-        let len = self.input.iter().position(|&byte| byte == b'\n').ok_or("it ends early")?;
+        let len = self.input.iter().position(|&byte| byte == b'\n').ok_or(Fault::Truncated)?;
         Ok(&self.take(len + 1)?[..len])
     }
 
     fn top(&self) -> Step<Id> {
-        self.stack.last().copied().ok_or("a value is missing")
+        self.stack.last().copied().ok_or(MISSING)
     }
 
     fn pop(&mut self) -> Step<Id> {
-        self.stack.pop().ok_or("a value is missing")
+        self.stack.pop().ok_or(MISSING)
     }
 
     fn last(&mut self, count: usize) -> Step<Vec<Id>> {
-        self.stack.len().checked_sub(count).map(|start| self.stack.drain(start..).collect()).ok_or("a value is missing")
+        self.stack.len().checked_sub(count).map(|start| self.stack.drain(start..).collect()).ok_or(MISSING)
     }
 
     fn marked(&mut self) -> Step<Vec<Id>> {
         let count = self.marks.pop().and_then(|start| self.stack.len().checked_sub(start));
-        self.last(count.ok_or("a mark is missing")?)
+        self.last(count.ok_or(Fault::Corrupt("a mark is missing"))?)
     }
 
     /// Adds items, or keys and values, to the container on top.
     fn extend(&mut self, parts: Vec<Id>, keyed: bool) -> Step {
         if keyed && parts.len() % 2 == 1 {
-            return Err("a key has no value");
+            return Err(Fault::Corrupt("a key has no value"));
         }
         let target = self.top()?;
         match (&mut self.values[target], keyed) {
             (Value::Sequence(held), false) | (Value::Dict(held), true) => held.extend(parts),
             (Value::Call(call), false) => call.items.extend(parts),
             (Value::Call(call), true) => call.entries.extend(parts),
-            _ => return Err("something is added to what is no container"),
+            _ => return Err(Fault::Corrupt("something is added to what is no container")),
         }
         Ok(())
     }

@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ops::Range;
 
 use gannet_core::ir::kernels::{Layout, MAX_RANK};
 use gannet_core::ir::{Spec, allocate, view};
-use gannet_core::{Dtype, ErrorKind, Result, Tensor};
+use gannet_core::{Dtype, Error, ErrorKind, Result, Tensor};
 
 use super::pickle::{Id, Pickle, Value};
-use crate::encoding::Encoding;
-use crate::file::{Bytes, Place};
+use crate::encoding::{Encoding, blank};
+use crate::file::Place;
+use crate::input::{Access, Input};
+use crate::stream::Stream;
 
 /// PyTorch's keys are numbers. A bound keeps a long one that is used many times from being slow.
 const MAX_KEY_BYTES: usize = 64;
@@ -22,29 +23,36 @@ pub(super) fn key<'a>(pickle: &Pickle<'a>, id: Id) -> Option<&'a str> {
 /// A pickle's reference to a storage.
 pub(super) struct Storage<'a> {
     pub key: &'a str,
-    pub encoding: Encoding,
+    /// Such as `FloatStorage`.
+    class: &'a [u8],
     /// The first element, if this is a part of another storage, as before PyTorch 1.0.
     first: usize,
 }
 
 impl<'a> Storage<'a> {
     /// From `("storage", class, key, device, length)`, which old files follow with `(key, first, length)` or `None`.
-    pub fn parse(place: Place, pickle: &Pickle<'a>, id: Id) -> Result<Option<Self>> {
-        let Some([tag, class, name, _, _, rest @ ..]) = pickle.sequence(id) else { return Ok(None) };
+    pub fn parse(pickle: &Pickle<'a>, id: Id) -> Option<Self> {
+        let [tag, class, name, _, _, rest @ ..] = pickle.sequence(id)? else { return None };
         let part = rest.first().and_then(|&part| pickle.sequence(part));
-        let first = part.map_or(Some(0), |part| pickle.size(*part.get(1)?));
-        match (pickle.text(*tag), key(pickle, *name), first) {
-            (Some(b"storage"), Some(key), Some(first)) => {
-                Ok(Some(Self { key, encoding: encoding(place, pickle, *class)?, first }))
-            }
-            _ => Ok(None),
-        }
+        let first = part.map_or(Some(0), |part| pickle.size(*part.get(1)?))?;
+        let storage = Self { key: key(pickle, *name)?, class: pickle.global(*class)?.1, first };
+        (pickle.text(*tag)? == b"storage").then_some(storage)
+    }
+
+    /// Known also for the types that gannet lacks, so that a reader can pass over their storages.
+    pub fn element_size(&self, place: Place) -> Result<usize> {
+        Ok(match self.class {
+            b"ComplexDoubleStorage" => 16,
+            b"ComplexFloatStorage" => 8,
+            b"QInt32Storage" => 4,
+            b"QInt8Storage" | b"QUInt8Storage" | b"QUInt4x2Storage" | b"QUInt2x4Storage" => 1,
+            class => encoding(place, class)?.size,
+        })
     }
 }
 
-/// From a storage's class or a dtype.
-fn encoding(place: Place, pickle: &Pickle, id: Id) -> Result<Encoding> {
-    let name = pickle.global(id).map(|(_, name)| name).unwrap_or_default();
+/// From the name of a storage's class or of a dtype.
+fn encoding(place: Place, name: &[u8]) -> Result<Encoding> {
     let encoding = match name.strip_suffix(b"Storage").unwrap_or(name) {
         b"Float" | b"float32" => Some(Encoding::of(Dtype::F32)),
         b"Double" | b"float64" => Some(Encoding::of(Dtype::F64)),
@@ -61,78 +69,116 @@ fn encoding(place: Place, pickle: &Pickle, id: Id) -> Result<Encoding> {
         b"Long" | b"int64" => Encoding::integer(8, false),
         _ => None,
     };
-    let lacking = || format!("a tensor is of {}, which gannet lacks", name[..name.len().min(64)].escape_ascii());
-    encoding.ok_or_else(|| place.error(ErrorKind::Unsupported, lacking()))
+    let name = name[..name.len().min(64)].escape_ascii();
+    encoding.ok_or_else(|| lacking(place, format_args!("it is of {name}, which gannet lacks")))
 }
 
-type Locate<'a> = dyn Fn(&str) -> Result<(Bytes, Range<usize>)> + 'a;
+fn lacking(place: Place, cause: impl std::fmt::Display) -> Error {
+    place.error(ErrorKind::Unsupported, cause)
+}
+
+/// All the elements in `stream`, as a vector.
+pub(super) fn read_storage(stream: &mut Stream, encoding: Encoding) -> Result<Tensor> {
+    let spec = Spec::packed(stream.place.op, &[stream.left / encoding.size], encoding.dtype)?;
+    encoding.read(stream, &spec)
+}
+
+/// Gives the storage with a key, or the cause for which gannet cannot hold it.
+type Read<'a> = dyn Fn(&str, Encoding) -> Result<Result<Tensor, String>> + 'a;
 
 /// A file's storages, each read once however many tensors share it.
 pub(super) struct Storages<'a> {
-    place: Place<'a>,
-    locate: &'a Locate<'a>,
-    big_endian: bool,
-    read: HashMap<&'a str, (Encoding, Tensor)>,
+    input: &'a Input<'a>,
+    read: &'a Read<'a>,
+    held: HashMap<&'a str, Held>,
+}
+
+struct Held {
+    encoding: Encoding,
+    elements: Result<Tensor, String>,
+    /// Made for the first view that is negated. A view itself may repeat its elements past any memory.
+    negated: Option<Tensor>,
 }
 
 impl<'a> Storages<'a> {
-    pub fn new(place: Place<'a>, locate: &'a Locate<'a>, big_endian: bool) -> Self {
-        Self { place, locate, big_endian, read: HashMap::new() }
+    pub fn new(input: &'a Input<'a>, read: &'a Read<'a>) -> Self {
+        Self { input, read, held: HashMap::new() }
     }
 
     /// From the arguments of `_rebuild_tensor`: storage, offset, shape and strides; in its second version also
     /// `requires_grad`, hooks and flags; and in its third a dtype before the flags.
     pub fn tensor(&mut self, pickle: &Pickle<'a>, name: &str, arguments: &[Id], has_dtype: bool) -> Result<Tensor> {
-        let place = self.place;
+        let place = self.input.place;
         let invalid = || place.malformed(format_args!("{name:?} lacks a valid storage, offset, shape or strides"));
         let &[storage, offset, shape, strides, ..] = arguments else { return Err(invalid()) };
         let Value::Persistent(storage) = pickle.values[storage] else { return Err(invalid()) };
-        let mut storage = Storage::parse(place, pickle, storage)?.ok_or_else(invalid)?;
-        if has_dtype {
-            storage.encoding = encoding(place, pickle, *arguments.get(6).ok_or_else(invalid)?)?;
-        }
-        let flags = arguments.get(6 + usize::from(has_dtype)).map(|&flags| &pickle.values[flags]);
-        if matches!(flags, Some(Value::Dict(flags)) if !flags.is_empty()) {
-            let cause = format_args!("{name:?} is a negated or conjugated view; save a clone of it");
-            return Err(place.error(ErrorKind::Unsupported, cause));
+        let storage = Storage::parse(pickle, storage).ok_or_else(invalid)?;
+        let dtype = || arguments.get(6).and_then(|&id| pickle.global(id)).map(|(_, name)| name).ok_or_else(invalid);
+        let encoding = encoding(place, if has_dtype { dtype()? } else { storage.class })?;
+        let negated = is_negated(place, pickle, arguments.get(6 + usize::from(has_dtype)).copied())?;
+        if negated && !encoding.dtype.is_float() {
+            return Err(lacking(place, "it is a negated view of integers; save a clone of it"));
         }
         let (shape, strides) = pickle.sequence(shape).zip(pickle.sequence(strides)).ok_or_else(invalid)?;
-        require!(place, shape.len() <= MAX_RANK, "{name:?}: {} axes are more than {MAX_RANK}", shape.len());
-        require!(
-            place,
-            shape.len() == strides.len(),
-            "{name:?} has {} axes and {} strides",
-            shape.len(),
-            strides.len()
-        );
+        let rank = shape.len();
+        require!(place, rank == strides.len(), "{name:?} has {rank} axes and {} strides", strides.len());
+        if rank > MAX_RANK {
+            return Err(lacking(place, format_args!("{rank} axes are more than {MAX_RANK}")));
+        }
         let shape: Vec<usize> = shape.iter().map(|&id| pickle.size(id)).collect::<Option<_>>().ok_or_else(invalid)?;
         let stride = |&id: &Id| isize::try_from(pickle.size(id)?).ok();
         let strides: Vec<isize> = strides.iter().map(stride).collect::<Option<_>>().ok_or_else(invalid)?;
         let offset = pickle.size(offset).and_then(|offset| offset.checked_add(storage.first)).ok_or_else(invalid)?;
-        let spec = Spec::packed(place.op, &shape, storage.encoding.dtype)
+        let spec = Spec::packed(place.op, &shape, encoding.dtype)
             .map_err(|cause| place.malformed(format_args!("{name:?}: {}", cause.message())))?;
         if spec.layout.numel() == 0 {
             return allocate(place.op, &spec);
         }
-        let whole = self.whole(&storage)?;
+        let is_outline = self.input.access == Access::Outline;
+        let whole = self.whole(storage.key, encoding, negated && !is_outline)?;
         let layout = Layout::strided(&shape, &strides, offset).filter(|layout| layout.extent() <= whole.numel());
-        layout.map(|layout| view(whole, layout)).ok_or_else(|| {
+        let layout = layout.ok_or_else(|| {
             let (view, len) = (format!("{shape:?} with strides {strides:?} from {offset}"), whole.numel());
             place.malformed(format_args!("{name:?} is {view}, which leaves its storage of {len} elements"))
-        })
+        })?;
+        if is_outline { blank(place, &spec) } else { Ok(view(&whole, layout)) }
     }
 
-    fn whole(&mut self, &Storage { key, encoding, .. }: &Storage<'a>) -> Result<&Tensor> {
-        let place = self.place;
-        let (held, whole) = match self.read.entry(key) {
+    fn whole(&mut self, key: &'a str, encoding: Encoding, negated: bool) -> Result<Tensor> {
+        let place = self.input.place;
+        let held = match self.held.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let (bytes, range) = (self.locate)(key)?;
-                let spec = Spec::packed(place.op, &[range.len() / encoding.size], encoding.dtype)?;
-                entry.insert((encoding, encoding.big_endian(self.big_endian).read(place, &bytes, range.start, &spec)?))
+                entry.insert(Held { encoding, elements: (self.read)(key, encoding)?, negated: None })
             }
         };
-        require!(place, *held == encoding, "storage {key:?} is used with two dtypes");
-        Ok(whole)
+        if held.encoding != encoding {
+            return Err(lacking(place, "it shares its storage with a tensor of another type; save a clone of it"));
+        }
+        let elements = held.elements.as_ref().map_err(|cause| lacking(place, cause))?;
+        match &held.negated {
+            _ if !negated => Ok(elements.clone()),
+            Some(negated) => Ok(negated.clone()),
+            None => Ok(held.negated.insert(elements.neg()?).clone()),
+        }
     }
+}
+
+/// Whether a tensor's `flags` make it stand for the negatives of its elements. Conjugating leaves real ones alone.
+fn is_negated(place: Place, pickle: &Pickle, flags: Option<Id>) -> Result<bool> {
+    let Some(Value::Dict(flags)) = flags.map(|id| &pickle.values[id]) else { return Ok(false) };
+    let unknown = || lacking(place, "it is a view with flags that gannet does not know; save a clone of it");
+    let flags = flags.as_chunks().0;
+    if flags.len() > 2 {
+        return Err(unknown());
+    }
+    let mut negated = false;
+    for &[name, value] in flags {
+        match (pickle.text(name), &pickle.values[value]) {
+            (Some(b"neg"), &Value::Bool(value)) => negated = value,
+            (Some(b"conj"), _) => {}
+            _ => return Err(unknown()),
+        }
+    }
+    Ok(negated)
 }

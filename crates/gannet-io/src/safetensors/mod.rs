@@ -1,19 +1,22 @@
 //! The safetensors format: the length of a JSON header, the header, and the tensors' bytes.
 
 mod read;
+mod shards;
 mod write;
 
 use gannet_core::Dtype;
 
 pub use read::load_safetensors;
-pub(crate) use read::{read, read_file, read_shards};
+pub(crate) use read::{read, read_file};
+pub(crate) use shards::read_shards;
+pub use shards::save_safetensors_sharded;
+pub use write::save_safetensors;
 pub(crate) use write::write;
-pub use write::{save_safetensors, save_safetensors_sharded};
 
 /// The header's entry that is not a tensor.
 const METADATA: &str = "__metadata__";
-/// Room for about 300,000 tensors.
-const MAX_HEADER_BYTES: usize = 32 << 20;
+/// As in the format's own library, so that whatever it writes can be read.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 const DTYPES: [(&str, Dtype); 8] = [
     ("F32", Dtype::F32),

@@ -14,7 +14,7 @@ pub fn npy(descr: &str, shape: &str, data: &[u8]) -> Vec<u8> {
 }
 
 /// With `deflated`, the members' bytes are taken to be compressed already.
-fn zip(members: &[(&str, &[u8])], deflated: bool) -> Vec<u8> {
+pub fn zip(members: &[(&str, &[u8])], deflated: bool) -> Vec<u8> {
     let method = if deflated { CompressionMethod::DEFLATE } else { CompressionMethod::STORE };
     let mut zip = ZipArchiveWriter::new(Vec::new());
     for &(name, bytes) in members {
@@ -27,6 +27,14 @@ fn zip(members: &[(&str, &[u8])], deflated: bool) -> Vec<u8> {
     zip.finish().unwrap()
 }
 
+/// An archive of one compressed member.
+fn deflated_zip(name: &str, content: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(content).unwrap();
+    let archive = zip(&[(name, &encoder.finish().unwrap())], true);
+    patched(patched(archive, EXPANDED_SIZE, content.len() as u32), CHECKSUM, 0)
+}
+
 /// Changes a field of the last entry of a zip archive's directory.
 fn patched(mut zip: Vec<u8>, field: usize, value: u32) -> Vec<u8> {
     let at = zip.windows(4).rposition(|window| window == b"PK\x01\x02").unwrap() + field;
@@ -34,10 +42,11 @@ fn patched(mut zip: Vec<u8>, field: usize, value: u32) -> Vec<u8> {
     zip
 }
 
+const CHECKSUM: usize = 16;
 const EXPANDED_SIZE: usize = 24;
 const HEADER_OFFSET: usize = 42;
 
-fn load_pickle(parts: &[&[u8]]) -> Result<Archive> {
+pub fn load_pickle(parts: &[&[u8]]) -> Result<Archive> {
     load_bytes(&zip(&[("a/data.pkl", &parts.concat()), ("a/data/0", &[0; 16])], false))
 }
 
@@ -78,10 +87,11 @@ fn npy_limits_and_lies() {
 #[test]
 fn zip_limits_and_lies() {
     let array = npy("|u1", "100000,", &[0; 100_000]);
-    let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(&array).unwrap();
-    let small = zip(&[("a.npy", &encoder.finish().unwrap())], true);
-    assert_refused(load_bytes(&patched(small.clone(), EXPANDED_SIZE, 100)), "does not expand to the 100 bytes");
+    let small = deflated_zip("a.npy", &array);
+    assert_refused(load_bytes(&patched(small.clone(), EXPANDED_SIZE, 100)), "truncated");
+    assert_refused(load_bytes(&patched(small.clone(), EXPANDED_SIZE, 100_200)), "does not expand to the 100200 bytes");
+    let longer = deflated_zip("a.npy", &[&array[..], b"more"].concat());
+    assert_refused(load_bytes(&patched(longer, EXPANDED_SIZE, array.len() as u32)), "does not expand to the");
     assert_refused(load_bytes(&patched(small, EXPANDED_SIZE, 1 << 30)), "cannot hold");
     let large = zip(&[("a.npy", &vec![0; 2 << 20])], true);
     assert_refused(load_bytes(&patched(large, EXPANDED_SIZE, 2 << 30)), "would expand to 2147483648 bytes");
@@ -98,10 +108,13 @@ fn zip_limits_and_lies() {
 #[test]
 fn pickle_limits_and_lies() {
     assert!(load_pickle(&[b")", &[0x85; 63], b"."]).is_ok());
-    assert_refused(load_pickle(&[b")", &[0x85; 64], b"."]), "nested more than 64 deep");
-    assert_refused(load_pickle(&[b")", &[0x85; 300_000], b"."]), "nested more than 64 deep");
-    assert_refused(load_pickle(&[&[b'('; 1 << 22], b"N."]), "more than 4194304 instructions");
-    assert_refused(load_pickle(&[b"}", &b"2\x86".repeat(60), b"."]), "come to more than 67108864 bytes");
+    for depth in [64, 300_000] {
+        let notes = load_pickle(&[b")", &vec![0x85; depth], b"."]).unwrap().metadata;
+        assert!(notes.values().eq(["(not loaded: it is nested more than 64 deep)"]));
+    }
+    let endless = deflated_zip("a/data.pkl", &[&vec![b'('; 5 << 20][..], b"N."].concat());
+    assert_refused(load_bytes(&endless), &format!("more than {} instructions", (1 << 22) + endless.len()));
+    assert_refused(load_pickle(&[b"}", &b"2\x86".repeat(60), b"."]), "names and notes come to more than");
     assert_refused(load_pickle(&[b"\x8d", &[0xff; 8], b"."]), "ends early");
     assert_eq!(load_pickle(&[b"]2a."]).unwrap().metadata["0"], "(not loaded: it contains itself)");
 
@@ -109,8 +122,6 @@ fn pickle_limits_and_lies() {
     assert_refused(load_view("Float", b"K\x02K\x03\x85K\x01\x85"), "leaves its storage of 4 elements");
     assert_refused(load_view("Float", b"K\x00K\x02\x85J\xff\xff\xff\x7f\x85"), "leaves its storage");
     assert_refused(load_view("Float", b"K\x03K\x02\x85J\xff\xff\xff\xff\x85"), "lacks a valid");
-    assert_refused(load_view("Float", b"K\x00(K\x0122222222t2"), "9 axes are more than 8");
-    assert_refused(load_view("ComplexFloat", b"K\x00))"), "ComplexFloatStorage, which gannet lacks");
 }
 
 #[test]
@@ -131,12 +142,12 @@ type Sample = (Vec<u8>, Box<dyn Fn(&[u8]) -> Vec<u8>>);
 fn samples() -> Vec<Sample> {
     let file = tempfile::NamedTempFile::new().unwrap();
     save_safetensors(&file, &load(fixture("nested.pt")).unwrap()).unwrap();
-    let names = ["fortran_big.npy", "compressed.npz", "stored.npz", "nested.pt", "legacy.pt"];
+    let names = ["fortran_big.npy", "compressed.npz", "stored.npz", "nested.pt", "legacy.pt", "mixed_legacy.pt"];
     let paths = names.map(fixture).into_iter().chain([file.path().into()]);
     let mut samples: Vec<Sample> =
         paths.map(|path| (std::fs::read(path).unwrap(), Box::new(<[u8]>::to_vec) as _)).collect();
     // Inside an archive, the checksum would keep a changed pickle from its parser.
-    for name in ["protocol4.pt", "module.pt"] {
+    for name in ["protocol4.pt", "module.pt", "mixed.pt"] {
         let archive = ZipArchive::from_slice(std::fs::read(fixture(name)).unwrap()).unwrap();
         let member = |record: rawzip::ZipFileHeaderRecord| {
             let name = String::from_utf8(record.file_path().as_ref().to_vec()).unwrap();
@@ -206,8 +217,8 @@ fn mutated_files_give_an_error_or_readable_tensors() -> Result<()> {
 #[test]
 fn safetensors_limits() {
     let header = |text: &str| load_bytes(&[&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat());
-    let long = format!("{{{}}}", " ".repeat(32 << 20));
-    assert_refused(header(&long), "header is longer than 33554432 bytes");
-    assert_refused(load_bytes(long.as_bytes()), "index is longer than 33554432 bytes");
+    let long = format!("{{{}}}", " ".repeat(100_000_000));
+    assert_refused(header(&long), "header is longer than 100000000 bytes");
+    assert_refused(load_bytes(long.as_bytes()), "index is longer than 100000000 bytes");
     assert_refused(header(&format!("{{\"a\": {}", "[".repeat(100_000))), "recursion limit");
 }

@@ -2,7 +2,9 @@
 
 mod adapting;
 mod faults;
+mod lacking;
 mod reading;
+mod rewriting;
 
 use std::path::{Path, PathBuf};
 

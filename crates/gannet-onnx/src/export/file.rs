@@ -1,15 +1,15 @@
 //! Writing a model, and beside it the weights that do not fit.
 //!
-//! The second file is named after its content and written first. So replacing the model's own file is the one step
-//! that changes what a loader finds.
+//! The second file is named after its content and put in place first. So replacing the model's own file is the one step
+//! that changes what a loader finds. No second file is ever deleted, since a copy of an earlier model may use it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
 use std::path::Path;
 
 use gannet_core::{Result, ensure, error};
-use gannet_io::file::Place;
+use gannet_io::file::{Place, Staged};
 
-use crate::load::Source;
 use crate::proto::{Bytes, EXTERNAL, GraphProto, Message, ModelProto, StringStringEntryProto, TensorProto};
 
 /// Smaller tensors, such as shapes, stay in the model, where tools need them.
@@ -27,7 +27,7 @@ pub(super) fn encode(op: &'static str, model: &ModelProto, most_bytes: usize) ->
 }
 
 pub(super) fn save(op: &'static str, path: &Path, mut model: ModelProto, largest: usize) -> Result<()> {
-    let (place, replaced) = (Place { op, path }, own_data_file(op, path));
+    let place = Place { op, path };
     let is_large = model.encoded_len() > largest;
     let mut external: Vec<_> = model.graph.iter_mut().filter(|_| is_large).flat_map(tensors).collect();
     external.retain(|tensor| tensor.raw_data.as_ref().is_some_and(|bytes| bytes.len() >= SMALLEST_EXTERNAL));
@@ -38,23 +38,23 @@ pub(super) fn save(op: &'static str, path: &Path, mut model: ModelProto, largest
     };
     let bytes = encode(op, &model, i32::MAX as usize)?;
 
-    let data_path = data.as_ref().map(|name| path.with_file_name(name));
-    let is_new = data_path.as_ref().is_some_and(|path| !path.exists());
+    // Both are written before either is put in place, so that a failure leaves nothing behind.
+    let data_path = data.map(|name| path.with_file_name(name));
+    let mut staged = Vec::new();
     if let Some(path) = &data_path {
         let place = Place { op, path };
-        place.replace(&mut |file| {
-            let padding = |part: &Bytes| &[0; ALIGNMENT][..part.len().next_multiple_of(ALIGNMENT) - part.len()];
-            let written =
-                parts.iter().try_for_each(|part| file.write_all(part).and_then(|()| file.write_all(padding(part))));
-            written.map_err(|cause| place.io(cause))
-        })?;
+        staged.push(place.stage(&mut |file| write_padded(&parts, file).map_err(|cause| place.io(cause)))?);
     }
-    let outcome = place.replace(&mut |file| file.write_all(&bytes).map_err(|cause| place.io(cause)));
-    let unused =
-        if outcome.is_ok() { replaced.filter(|old| Some(old) != data.as_ref()) } else { data.filter(|_| is_new) };
-    // The outcome stands even if this file has to stay.
-    let _ = unused.map(|name| std::fs::remove_file(path.with_file_name(name)));
-    outcome
+    staged.push(place.stage(&mut |file| file.write_all(&bytes).map_err(|cause| place.io(cause)))?);
+    staged.into_iter().try_for_each(Staged::commit)
+}
+
+fn write_padded(parts: &[Bytes], file: &mut dyn Write) -> io::Result<()> {
+    for part in parts {
+        file.write_all(part)?;
+        file.write_all(&[0; ALIGNMENT][..part.len().next_multiple_of(ALIGNMENT) - part.len()])?;
+    }
+    Ok(())
 }
 
 fn tensors(graph: &mut GraphProto) -> impl Iterator<Item = &mut TensorProto> {
@@ -77,13 +77,4 @@ fn move_out(model: Place, mut tensors: Vec<&mut TensorProto>) -> Result<(String,
         offset += part.len().next_multiple_of(ALIGNMENT);
     }
     Ok((name, parts))
-}
-
-/// The second file of the model that is at `path` now, if an export to that very path wrote it.
-fn own_data_file(op: &'static str, path: &Path) -> Option<String> {
-    let mut graph = Source::File(path).decode(op).ok()?.1;
-    let location =
-        tensors(&mut graph).flat_map(|tensor| &tensor.external_data).find(|entry| entry.key == "location")?;
-    let hash = location.value.strip_prefix(path.file_name()?.to_str()?)?.strip_prefix('.')?.strip_suffix(SUFFIX)?;
-    (hash.len() == 16 && hash.bytes().all(|digit| digit.is_ascii_hexdigit())).then(|| location.value.clone())
 }

@@ -1,19 +1,26 @@
 //! From a file to a graph of slots.
 
+mod external;
 mod graphs;
 mod order;
+mod stream;
 mod tensors;
 
 use std::collections::HashSet;
 use std::path::Path;
 
-use gannet_core::{Result, Tensor, ensure};
+use gannet_core::{Result, Tensor};
+use gannet_io::Input;
 use gannet_io::file::Place;
 
+use self::stream::{ReadAt, Stream};
+use crate::kind::Kind;
 use crate::operators::DEFAULT_DOMAIN;
 use crate::program::{Graph, Slot, Value};
-use crate::proto::{Bytes, GraphProto, Message, ModelProto, NodeProto, TensorProto, ValueInfoProto};
+use crate::proto::{GraphProto, Message, ModelProto, NodeProto, TensorProto, ValueInfoProto};
 use crate::{Port, within};
+
+pub(crate) use stream::Weights;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
@@ -33,20 +40,25 @@ pub(crate) struct Loaded {
 
 impl Loaded {
     pub(crate) fn from_source(op: &'static str, source: Source) -> Result<Self> {
-        let (model, graph) = source.decode(op)?;
-        graphs::load(&model, &graph, tensors::Reader::new(op, source)).map_err(|error| source.blame(op, &error))
+        let (model, mut graph) = source.decode(op, Weights::Read)?;
+        drop_unreadable_and_unused(&mut graph);
+        graphs::load(&model, &graph, tensors::Reader::new(source)).map_err(|error| source.blame(op, &error))
     }
 }
 
-/// The content of a file, mapped into memory.
-fn mapped(op: &'static str, path: &Path) -> Result<Bytes> {
-    struct Owner(gannet_io::file::Bytes);
-    impl AsRef<[u8]> for Owner {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
+/// An initializer of a type that gannet lacks does no harm if nothing reads it.
+fn drop_unreadable_and_unused(graph: &mut GraphProto) {
+    let is_unreadable = |tensor: &&TensorProto| Kind::from_code(tensor.data_type.into()).is_err();
+    let mut unused: HashSet<_> = graph.initializer.iter().filter(is_unreadable).map(|x| x.name.clone()).collect();
+    let mut pending = vec![&*graph];
+    while let Some(graph) = pending.pop() {
+        for name in graph.node.iter().flat_map(|node| &node.input).chain(graph.output.iter().map(|port| &port.name)) {
+            unused.remove(name);
         }
+        pending.extend(graph.node.iter().flat_map(|node| &node.attribute).filter_map(|each| each.g.as_deref()));
     }
-    Ok(Bytes::from_owner(Owner(Place { op, path }.map()?)))
+    graph.initializer.retain(|tensor| !unused.contains(&tensor.name));
+    graph.input.retain(|input| !unused.contains(&input.name));
 }
 
 impl Source<'_> {
@@ -58,44 +70,59 @@ impl Source<'_> {
     }
 
     /// The file as one message, which users know as `what`.
-    fn message<M: Message + Default>(self, op: &'static str, what: &str) -> Result<M> {
-        let bytes = match self {
-            Self::File(path) => mapped(op, path)?,
-            Self::Memory(bytes) => {
-                let (len, mut copy) = (bytes.len(), Vec::new());
-                ensure!(copy.try_reserve_exact(len).is_ok(), OutOfMemory, op, "{len} bytes could not be allocated");
-                copy.extend_from_slice(bytes);
-                copy.into()
+    fn message<M: Message + Default>(self, op: &'static str, what: &str, weights: Weights) -> Result<M> {
+        let decode = |read_at: ReadAt, len: usize, head: &[u8]| {
+            let mut stream = Stream::new(read_at, len, weights);
+            let message = M::decode(&mut stream);
+            match stream.failure {
+                // That of a read names the file already.
+                Some(failure) if failure.op() == op => Err(failure),
+                Some(failure) => Err(self.blame(op, &failure)),
+                None => message.map_err(|error| self.blame(op, &undecodable(what, head, &error))),
             }
         };
-        M::decode(bytes.clone()).map_err(|error| {
-            // The text starts with the whole path of fields, which can be a hundred long.
-            let text = error.to_string();
-            let cause = text.rsplit(": ").find(|part| part.contains(' ')).unwrap_or(&text);
-            let fault = match gannet_io::resemblance(&bytes) {
-                _ if cause.contains("recursion") => fault!(Format, "its messages are nested more than 100 deep"),
-                Some(other) => fault!(Format, "this is not {what}: {other}"),
-                None => fault!(Format, "this is not {what}, or it is damaged or cut short ({cause})"),
-            };
-            self.blame(op, &fault)
-        })
+        match self {
+            Self::File(path) => Input::read(Place { op, path }, |input| {
+                decode(&|start, target| input.read_at(start, target), input.len, &input.head)
+            }),
+            Self::Memory(bytes) => {
+                let read_at = |start: usize, target: &mut [u8]| {
+                    target.copy_from_slice(&bytes[start..][..target.len()]);
+                    Ok(())
+                };
+                decode(&read_at, bytes.len(), bytes)
+            }
+        }
     }
 
     /// The model, and its main graph taken out of it.
-    pub(crate) fn decode(self, op: &'static str) -> Result<(ModelProto, GraphProto)> {
-        let mut model: ModelProto = self.message(op, "an ONNX model")?;
+    pub(crate) fn decode(self, op: &'static str, weights: Weights) -> Result<(ModelProto, GraphProto)> {
+        let mut model: ModelProto = self.message(op, "an ONNX model", weights)?;
         let graph = model.graph.take().filter(|graph| !graph.output.is_empty());
         let absent = || self.blame(op, &fault!(Format, "this is not an ONNX model: it has no graph with outputs"));
         Ok((model, graph.ok_or_else(absent)?))
     }
 }
 
+/// Why a file that starts with `head` is not `what`.
+fn undecodable(what: &str, head: &[u8], error: &prost::DecodeError) -> gannet_core::Error {
+    // The text starts with the whole path of fields, which can be a hundred long.
+    let text = error.to_string();
+    let cause = text.rsplit(": ").find(|part| part.contains(' ')).unwrap_or(&text);
+    match gannet_io::resemblance(head) {
+        _ if cause.contains("recursion") => fault!(Format, "its messages are nested more than 100 deep"),
+        Some(other) => fault!(Format, "this is not {what}: {other}"),
+        None => fault!(Format, "this is not {what}, or it is damaged or cut short ({cause})"),
+    }
+}
+
 /// Reads a file that holds one `TensorProto`, as the `.pb` files of ONNX's test data do, into main memory.
 pub fn load_tensor(path: impl AsRef<Path>) -> Result<Tensor> {
     let (op, source) = ("onnx::load_tensor", Source::File(path.as_ref()));
-    let proto: TensorProto = source.message(op, "an ONNX tensor")?;
-    let value = tensors::Reader::new(op, source).read(&proto);
-    value.and_then(|value| value.tensor().cloned()).map_err(|error| source.blame(op, &error))
+    let proto: TensorProto = source.message(op, "an ONNX tensor", Weights::Read)?;
+    let value = tensors::Reader::new(source).read(&proto);
+    // A copy can be written in place.
+    value.and_then(|value| value.tensor()?.copy()).map_err(|error| source.blame(op, &error))
 }
 
 /// The name of a domain, with that of the default one spelled out.

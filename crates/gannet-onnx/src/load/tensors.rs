@@ -1,32 +1,27 @@
 //! The data of tensors, inside the model's file or beside it.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use gannet_core::ir::kernels::MAX_RANK;
-use gannet_core::{Dtype, Result};
+use gannet_core::ir::{Spec, borrowing};
+use gannet_core::{Dtype, Result, Tensor};
 
-use super::{Source, mapped};
+use super::Source;
+use super::external::Files;
+use super::stream::LARGE;
 use crate::kind::Kind;
 use crate::program::Value;
 use crate::proto::{Bytes, EXTERNAL, TensorProto};
-use crate::{INTERNAL, within};
-
-/// How many times over tensors may use the bytes of a file. Without a limit, a small model could ask for any amount.
-const MOST_REUSE: usize = 4;
+use crate::{INTERNAL, host, within};
 
 pub(super) struct Reader<'a> {
-    op: &'static str,
     source: Source<'a>,
-    /// Each file of external data, and how many bytes of it have been read.
-    files: HashMap<PathBuf, (Bytes, usize)>,
+    files: Files,
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(op: &'static str, source: Source<'a>) -> Self {
-        Self { op, source, files: HashMap::new() }
+    pub(super) fn new(source: Source<'a>) -> Self {
+        Self { source, files: Files::default() }
     }
 
     pub(super) fn read(&mut self, proto: &TensorProto) -> Result<Value> {
@@ -43,7 +38,8 @@ impl<'a> Reader<'a> {
             Some(bytes) if !bytes.is_empty() => bytes.clone(),
             _ => listed_bytes(proto, kind).into(),
         };
-        Ok(Value::Tensor(kind.decode(&shape, &bytes)?, kind))
+        let tensor = in_place(kind, &shape, &bytes).map_or_else(|| kind.decode(&shape, &bytes), Ok)?;
+        Ok(Value::Tensor(tensor, kind))
     }
 
     fn external(&mut self, proto: &TensorProto, kind: Kind, shape: &[usize]) -> Result<Bytes> {
@@ -55,46 +51,20 @@ impl<'a> Reader<'a> {
         let location = entry("location").ok_or_else(|| fault!(Format, "its external data has no location"))?;
         let needed = shape.iter().fold(kind.bits() as usize, |bits, &len| bits.saturating_mul(len)).div_ceil(8);
         let (start, len) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(needed));
-        let path = self.locate(location)?;
-        if len == 0 {
-            return Ok(Bytes::new());
-        }
-        let (bytes, used) = match self.files.entry(path) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                let bytes = mapped(self.op, entry.key()).map_err(|error| match error.kind() {
-                    gannet_core::ErrorKind::OutOfMemory => error,
-                    _ => fault!(Io, "{}", error.message()),
-                })?;
-                entry.insert((bytes, 0))
-            }
-        };
-        let size = bytes.len();
-        let fits = start.checked_add(len).is_some_and(|end| end <= size);
-        require!(fits, Format, "it takes {len} bytes from {start} on, but {location:?} has {size}");
-        *used += len;
-        require!(*used / MOST_REUSE <= size, Format, "tensors use the bytes of {location:?} over {MOST_REUSE} times");
-        Ok(bytes.slice(start..start + len))
-    }
-
-    /// The real path of a file of external data, if it lies in the model's folder.
-    fn locate(&self, location: &str) -> Result<PathBuf> {
         let Source::File(model) = self.source else {
             return Err(fault!(Unsupported, "its data is in the file {location:?}; load the model from its path"));
         };
-        let outside = || fault!(Format, "its external data {location:?} is outside the model's folder");
-        // Models written on Windows may separate folders with backslashes.
-        let relative = PathBuf::from(location.replace('\\', "/"));
-        if !relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-            return Err(outside());
-        }
-        let real = |path: &Path| fs::canonicalize(path).map_err(|cause| fault!(Io, "{}: {cause}", path.display()));
-        let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let data = real(&folder.join(relative))?;
-        // In Hugging Face's cache both files are links, into one folder of blobs.
-        let is_inside = data.starts_with(real(folder)?) || data.parent() == real(model)?.parent();
-        if is_inside { Ok(data) } else { Err(outside()) }
+        self.files.read(model, location, start, len)
     }
+}
+
+/// The tensor over `bytes` themselves, if they are large and are just its elements.
+fn in_place(kind: Kind, shape: &[usize], bytes: &Bytes) -> Option<Tensor> {
+    let Kind::Native(dtype) = kind else { return None };
+    host::check_size(shape).ok()?;
+    let spec = Spec::packed(INTERNAL, shape, dtype).ok()?;
+    let fits = bytes.len() >= LARGE && spec.layout.numel().checked_mul(dtype.size_of()) == Some(bytes.len());
+    fits.then(|| borrowing(Arc::new(bytes.clone()), 0, &spec))?
 }
 
 /// The elements of a tensor that lists them as numbers, as `raw_data` would hold them.

@@ -3,6 +3,7 @@
 mod build;
 mod control;
 mod faults;
+mod files;
 mod fusion;
 mod halves;
 mod limits;

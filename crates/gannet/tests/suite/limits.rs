@@ -81,8 +81,8 @@ fn a_seventeenth_signature_runs_eagerly_until_it_recurs() -> Result<()> {
 #[test]
 fn what_a_file_could_not_hold_is_not_written() -> Result<()> {
     let (folder, mut archive) = (tempfile::tempdir().unwrap(), Archive::default());
-    archive.metadata.insert("note".into(), "x".repeat(32 << 20));
-    assert_refused(save_safetensors(folder.path().join("file"), &archive), "longer than 33554432 bytes");
+    archive.metadata.insert("note".into(), "x".repeat(100_000_000));
+    assert_refused(save_safetensors(folder.path().join("file"), &archive), "longer than 100000000 bytes");
     let named = |len| Ok::<_, Error>(Archive::from_iter([("x".repeat(len), Tensor::scalar(1f32)?)]));
     assert_refused(save_npz(folder.path().join("file"), &named(65_532)?), "too long");
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);

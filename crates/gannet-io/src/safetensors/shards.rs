@@ -1,0 +1,142 @@
+//! Sets of shards: files of tensors, and a JSON index that says which file holds each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use gannet_core::{ErrorKind, Result};
+use gannet_fs::Stamp;
+use serde_json::{Value, json};
+
+use super::read::json_object;
+use super::write::{byte_len, stage};
+use crate::Archive;
+use crate::file::{Place, Staged};
+use crate::input::Input;
+
+/// The ending of the second name that a shard has while its set is replaced.
+const SET_ASIDE: &str = ".gannet-old";
+
+/// The file of each tensor.
+type WeightMap = BTreeMap<String, String>;
+
+fn weight_map(index: &Input) -> Result<WeightMap> {
+    let place = index.place;
+    let Some(Value::Object(map)) = json_object(index, "index", 0..index.len)?.remove("weight_map") else {
+        return Err(place.malformed("this is not an index of shards: it has no weight_map"));
+    };
+    let is_inside = |shard: &&str| {
+        Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    };
+    let entry = |(name, shard): (String, Value)| match shard.as_str().filter(is_inside) {
+        Some(shard) => Ok((name, shard.to_owned())),
+        None => Err(place.malformed(format_args!("{name:?} is in {shard}, which is not a file beside the index"))),
+    };
+    map.into_iter().map(entry).collect()
+}
+
+pub(crate) fn read_shards(index: &Input, read_file: fn(&Input) -> Result<Archive>) -> Result<Archive> {
+    let (place, map) = (index.place, weight_map(index)?);
+    let mut whole = Archive::default();
+    for shard in map.values().collect::<BTreeSet<_>>() {
+        let path = place.path.with_file_name(shard);
+        let part = Input::read_with(Place { path: &path, ..place }, index.access, read_file);
+        // A save replaces the index before any shard, so this shard is of the same set as those before it.
+        if Stamp::at(place.path) != Some(index.stamp) {
+            return Err(place.changed());
+        }
+        let part = part?;
+        whole.tensors.extend(part.tensors.into_iter().filter(|(name, _)| map.get(name) == Some(shard)));
+        whole.unloaded.extend(part.unloaded.into_iter().filter(|(name, _)| map.get(name) == Some(shard)));
+        whole.metadata.extend(part.metadata);
+    }
+    for (name, shard) in &map {
+        let is_held = whole.tensors.contains_key(name) || whole.unloaded.contains_key(name);
+        require!(place, is_held, "{name:?} is listed in {shard:?}, which does not hold it");
+    }
+    Ok(whole)
+}
+
+/// Writes into an existing `folder` files of at most `shard_bytes` of data each, unless one tensor is larger, and
+/// their `model.safetensors.index.json`, as Hugging Face lays them out. Whenever this stops, the index leads to the
+/// whole old set or the whole new one.
+pub fn save_safetensors_sharded(folder: impl AsRef<Path>, archive: &Archive, shard_bytes: usize) -> Result<()> {
+    let place = Place { op: "save_safetensors_sharded", path: folder.as_ref() };
+    archive.expect_whole(place)?;
+    if place.path.join("model.safetensors").exists() {
+        return Err(
+            place.error(ErrorKind::Io, "the model.safetensors in this folder would be loaded instead of the shards")
+        );
+    }
+    let shards = split(archive, shard_bytes);
+    let count = shards.len();
+    let files: Vec<_> = (1..=count).map(|number| format!("model-{number:05}-of-{count:05}.safetensors")).collect();
+    let paths: Vec<_> = files.iter().map(|file| place.path.join(file)).collect();
+    let (mut staged, mut map) = (Vec::new(), WeightMap::new());
+    for ((file, path), shard) in files.iter().zip(&paths).zip(shards) {
+        staged.push(stage(Place { path, ..place }, &shard)?);
+        map.extend(shard.tensors.into_keys().map(|name| (name, file.clone())));
+    }
+    let total = archive.tensors.values().map(byte_len).fold(0, usize::saturating_add);
+    let place = Place { path: &place.path.join("model.safetensors.index.json"), ..place };
+    staged.push(stage_index(place, &json!({ "metadata": { "total_size": total }, "weight_map": map }))?);
+
+    let old = set_aside(place, &files)?;
+    staged.into_iter().try_for_each(Staged::commit)?;
+    remove(&old);
+    Ok(())
+}
+
+fn split(archive: &Archive, shard_bytes: usize) -> Vec<Archive> {
+    let empty = || Archive { metadata: archive.metadata.clone(), ..Archive::default() };
+    let (mut shards, mut last, mut used) = (Vec::new(), empty(), 0usize);
+    for (name, tensor) in &archive.tensors {
+        if used > 0 && used.saturating_add(byte_len(tensor)) > shard_bytes {
+            shards.push(std::mem::replace(&mut last, empty()));
+            used = 0;
+        }
+        used = used.saturating_add(byte_len(tensor));
+        last.tensors.insert(name.clone(), tensor.clone());
+    }
+    shards.push(last);
+    shards
+}
+
+fn stage_index<'a>(place: Place<'a>, index: &Value) -> Result<Staged<'a>> {
+    place.stage(&mut |file| writeln!(file, "{index:#}").map_err(|cause| place.io(cause)))
+}
+
+/// Makes the old index at `place` do without the `files` that are about to be replaced, by giving them second names.
+/// It returns the paths of all such names, also of those from a save that was cut short.
+fn set_aside(place: Place, files: &[String]) -> Result<Vec<PathBuf>> {
+    // Without a sound index there is no old set to keep.
+    let Ok(mut map) = Input::read(place, weight_map) else { return Ok(Vec::new()) };
+    let beside = |file: &str| place.path.with_file_name(file);
+    let in_use: BTreeSet<_> = map.values().cloned().collect();
+    let mut made = Vec::new();
+    let mut attempt = || {
+        for file in files.iter().filter(|file| in_use.contains(*file) && beside(file).is_file()) {
+            let second = format!("{file}{SET_ASIDE}");
+            made.push(beside(&second));
+            duplicate(&beside(file), &beside(&second)).map_err(|cause| place.io(cause))?;
+            map.values_mut().filter(|shard| *shard == file).for_each(|shard| shard.clone_from(&second));
+        }
+        stage_index(place, &json!({ "metadata": {}, "weight_map": map }))?.commit()
+    };
+    attempt().inspect_err(|_| remove(&made))?;
+    let seconds: BTreeSet<_> = map.values().filter(|file| file.ends_with(SET_ASIDE)).collect();
+    Ok(seconds.into_iter().map(|file| beside(file)).collect())
+}
+
+fn duplicate(file: &Path, second: &Path) -> std::io::Result<()> {
+    let _ = fs::remove_file(second);
+    // Not every file system has hard links.
+    fs::hard_link(fs::canonicalize(file)?, second).or_else(|_| fs::copy(file, second).map(drop))
+}
+
+/// The outcome of a save stands even if these have to stay.
+fn remove(paths: &[PathBuf]) {
+    for path in paths {
+        let _ = fs::remove_file(path);
+    }
+}
