@@ -9,6 +9,7 @@ mod alphabet;
 #[cfg(feature = "hub")]
 mod continuation;
 mod devices;
+mod files;
 mod generate;
 mod gpt;
 mod inspect;

@@ -20,6 +20,7 @@ macro_rules! require {
 }
 
 mod call;
+mod convert;
 mod export;
 mod host;
 mod interpreter;

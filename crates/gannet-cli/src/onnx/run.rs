@@ -1,14 +1,15 @@
 //! `gannet run`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
-use gannet::onnx::{LoadOptions, Model};
+use anyhow::{Context, Result, anyhow, bail};
+use gannet::onnx::{LoadOptions, Model, Port};
 use gannet::{Device, Dtype, Tensor, io};
 
 use crate::devices::DeviceFlag;
+use crate::files;
 use crate::output::one_line;
 
 /// The bytes of an output's name that go into that of its file.
@@ -41,19 +42,23 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let device = arguments.device.open()?;
     let options = LoadOptions::default().max_iterations(arguments.max_iterations).check_names(!arguments.ignore_names);
     let model = Model::load_with(&arguments.model, options)?.to(device)?;
-    let inputs = arguments.input.iter().map(|input| read_input(&model, input)).collect::<Result<Vec<_>>>()?;
-    let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (*name, tensor)).collect();
+    let given = arguments.input.iter().map(|input| split(&model, input)).collect::<Result<Vec<_>>>()?;
+    let tensors = given.iter().map(|&(name, path)| read_input(&model, name, path)).collect::<Result<Vec<_>>>()?;
+    let inputs: Vec<_> = given.iter().map(|&(name, _)| name).zip(&tensors).collect();
+    let mut paths = HashMap::new();
     if let Some(folder) = &arguments.output {
+        // First, since a path through a folder that is missing leads to no file.
         fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+        let sources: Vec<_> = given.iter().map(|&(_, path)| path).chain([&*arguments.model]).collect();
+        paths = output_paths(&model, folder, &sources)?;
     }
-    let (mut outputs, mut taken, mut lines) = (model.run(&inputs)?, HashSet::new(), Vec::new());
+    let (mut outputs, mut lines) = (model.run(&inputs)?, Vec::new());
     for (name, tensor) in model.outputs().iter().filter_map(|port| outputs.remove_entry(&port.name)) {
         let mut line = format!("{name}: {} {:?}", tensor.dtype(), tensor.shape());
-        if let Some(folder) = &arguments.output {
-            let path = folder.join(file_name(&name, &mut taken));
+        if let Some(path) = paths.get(&*name) {
             // NumPy has no bf16.
             let dtype = if tensor.dtype() == Dtype::BF16 { Dtype::F32 } else { tensor.dtype() };
-            io::save_npy(&path, &tensor.cast(dtype)?.to(Device::Cpu)?)?;
+            io::save_npy(path, &tensor.cast(dtype)?.to(Device::Cpu)?)?;
             line += &format!(" in {}", path.display());
         }
         lines.push(line);
@@ -68,27 +73,32 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// The name and the tensor of a `NAME=FILE`. Either may hold an equals sign.
-fn read_input<'a>(model: &Model, argument: &'a str) -> Result<(&'a str, Tensor)> {
-    let mut splits = argument.match_indices('=').map(|(at, _)| (&argument[..at], &argument[at + 1..]));
-    let port = |name: &str| model.inputs().iter().find(|port| port.name == name);
-    let Some((name, path)) = splits.clone().find(|(name, _)| port(name).is_some()).or_else(|| splits.next()) else {
-        bail!("--input {argument} is not NAME=FILE.npy");
-    };
-    let tensor = io::load_npy(path).with_context(|| format!("input {name:?}"))?;
-    // NumPy makes f64 and i64 unless told otherwise, and has no bf16.
-    let converted = match port(name).and_then(|port| port.dtype) {
-        Some(wanted) if wanted.is_float() && tensor.dtype().is_float() => tensor.cast(wanted)?,
-        Some(wanted) if !tensor.dtype().is_float() && is_exact(&tensor, wanted)? => tensor.cast(wanted)?,
-        _ => tensor,
-    };
-    Ok((name, converted.to(model.device())?))
+/// The name and the path of a `NAME=FILE`. Either may hold an equals sign.
+fn split<'a>(model: &Model, argument: &'a str) -> Result<(&'a str, &'a Path)> {
+    let mut splits = argument.match_indices('=').map(|(at, _)| (&argument[..at], Path::new(&argument[at + 1..])));
+    let known = splits.clone().find(|(name, _)| model.inputs().iter().any(|port| port.name == *name));
+    known.or_else(|| splits.next()).with_context(|| format!("--input {argument} is not NAME=FILE.npy"))
 }
 
-/// Whether `dtype` holds every value of `tensor`.
-fn is_exact(tensor: &Tensor, dtype: Dtype) -> gannet::Result<bool> {
-    let wide = tensor.cast(Dtype::I64)?;
-    wide.cast(dtype)?.cast(Dtype::I64)?.eq(&wide)?.all(None, false)?.item()
+fn read_input(model: &Model, name: &str, path: &Path) -> Result<Tensor> {
+    let mut tensor = io::load_npy(path).with_context(|| format!("input {name:?}"))?;
+    // NumPy makes f64 and i64 unless told otherwise, and has no bf16.
+    if let Some(port) = model.inputs().iter().find(|port| port.name == name) {
+        tensor = port.convert(&tensor).map_err(|error| anyhow!("{}: {}", path.display(), error.message()))?;
+    }
+    Ok(tensor.to(model.device())?)
+}
+
+/// The file in `folder` for each output, none of which is one of the run's `sources`.
+fn output_paths<'a>(model: &'a Model, folder: &Path, sources: &[&Path]) -> Result<HashMap<&'a str, PathBuf>> {
+    let (mut paths, mut taken) = (HashMap::new(), HashSet::new());
+    for Port { name, .. } in model.outputs() {
+        let path = paths.entry(&**name).or_insert_with(|| folder.join(file_name(name, &mut taken)));
+        if let Some(source) = sources.iter().find(|source| files::is_same(source, path)) {
+            bail!("output {name:?} would replace the input {}; name another folder with --output", source.display());
+        }
+    }
+    Ok(paths)
 }
 
 /// A name that stays in its folder on any system, and differs from those `taken` in more than case.

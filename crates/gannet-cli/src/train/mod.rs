@@ -1,12 +1,12 @@
 //! `gannet train`.
 
+mod destination;
 mod progress;
 mod run;
 mod sums;
 mod team;
 mod text;
 
-use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -24,6 +24,7 @@ use crate::devices::DeviceFlag;
 use crate::gpt::CharacterModel;
 use crate::output::{self, complain};
 use crate::settings::{Flags, Settings, note, within};
+use destination::Destination;
 use progress::Progress;
 use run::Run;
 use sums::Sums;
@@ -37,7 +38,8 @@ const INTERRUPTED: u8 = 130;
 pub struct Arguments {
     /// The text to learn, in UTF-8 or UTF-16; its last tenth is held out
     file: Option<PathBuf>,
-    /// Where to write the checkpoint [default: the one resumed, or FILE's name with .safetensors, in this folder]
+    /// Where to write the checkpoint [default: the one resumed, or else a free name such as book.safetensors for
+    /// book.txt, in this folder]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
     /// Go on from a checkpoint, exactly as if the run had never stopped
@@ -120,13 +122,9 @@ fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
         Some(file) => Box::new(Text::read(file).with_context(|| file.display().to_string())?),
         None => Box::new(Sums::new()?),
     };
-    let out = arguments.out.clone().or(arguments.resume.clone()).unwrap_or_else(|| {
-        let mut name = file.as_deref().and_then(Path::file_stem).unwrap_or(OsStr::new("sums")).to_owned();
-        name.push(".safetensors");
-        name.into()
-    });
+    let destination = Destination::new(arguments.out.as_deref(), arguments.resume.as_deref(), file.as_deref());
     if team.leads() {
-        check_destination(&out, file.as_deref()).with_context(|| format!("cannot write {}", out.display()))?;
+        destination.check(file.as_deref())?;
     }
     let mut run = match resumed.zip(arguments.resume.as_ref()) {
         Some((checkpoint, path)) => Run::resume(&checkpoint, &arguments.flags, &*task, team)
@@ -135,25 +133,16 @@ fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
     };
     run.move_to(device)?;
     team.ensure_same(|| run.describe(&*task))?;
-    train(&run, &*task, &arguments, file.and_then(|file| fs::canonicalize(file).ok()).as_deref(), &out)
+    train(&run, &*task, &arguments, file.and_then(|file| fs::canonicalize(file).ok()).as_deref(), destination)
 }
 
-/// Finds out before the training, not after, that its result could not be saved.
-fn check_destination(out: &Path, text: Option<&Path>) -> Result<()> {
-    ensure!(!out.is_dir() && !out.to_string_lossy().ends_with(std::path::is_separator), "it is a folder; name a file");
-    let real = fs::canonicalize(out).ok();
-    ensure!(real.is_none() || real != text.and_then(|text| fs::canonicalize(text).ok()), "it is the training text");
-    match fs::metadata(out) {
-        Ok(device) if !device.is_file() => return Ok(()),
-        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => return Err(cause.into()),
-        _ => ensure!(out.file_name().is_some(), "it names no file"),
-    }
-    let probe = real.as_deref().unwrap_or(out).with_file_name(format!(".gannet-{}.probe", std::process::id()));
-    fs::File::create(&probe)?;
-    Ok(fs::remove_file(probe)?)
-}
-
-fn train(run: &Run, task: &dyn Task, arguments: &Arguments, file: Option<&Path>, out: &Path) -> Result<ExitCode> {
+fn train(
+    run: &Run,
+    task: &dyn Task,
+    arguments: &Arguments,
+    file: Option<&Path>,
+    mut destination: Destination,
+) -> Result<ExitCode> {
     // The first signal asks the loop to stop and save; a second one ends the process at once.
     let stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -173,6 +162,9 @@ fn train(run: &Run, task: &dyn Task, arguments: &Arguments, file: Option<&Path>,
         "{parameters} parameters in {precision}; {place}{}",
         if team.size == 1 { String::new() } else { format!(" on each of {} ranks", team.size) }
     )?;
+    if let Some(notice) = destination.notice() {
+        say!("{}", output::one_line(&notice))?;
+    }
     if done > 0 {
         say!("resuming after step {done}")?;
     }
@@ -185,21 +177,20 @@ fn train(run: &Run, task: &dyn Task, arguments: &Arguments, file: Option<&Path>,
         done += 1;
         ensure!(loss.is_finite(), "the loss became {loss} in step {done}; try a lower --rate");
         if done < steps && team.leads() && arguments.save_every.is_some_and(|every| done.is_multiple_of(every)) {
-            run.save(out, task, file)?;
+            destination.save(false, |path| run.save(path, task, file))?;
         }
         printed = progress.record(loss, batch[0].numel());
     }
     drop(step);
     // A finished checkpoint does not say where the text was, so its bytes depend on the text alone.
-    if team.leads() {
-        run.save(out, task, file.filter(|_| done < steps))?;
-    }
+    let save = |path: &Path| run.save(path, task, file.filter(|_| done < steps));
+    let out = if team.leads() { destination.save(done == steps, save)? } else { PathBuf::new() };
     team.ensure_same(|| run.fingerprints())?;
     stop.store(true, Ordering::Relaxed);
     if done < steps {
         drop(progress);
         if team.leads() {
-            let resume = format!("gannet train --resume {}", out.display());
+            let resume = destination.resume_command(&out);
             complain(&format!("stopped after step {done} of {steps}; go on with: {resume}"));
         }
         return printed.map(|()| INTERRUPTED.into());

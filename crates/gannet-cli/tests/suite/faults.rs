@@ -10,7 +10,7 @@ use crate::train::{TINY, with_text};
 
 /// A folder with a checkpoint, and a use of every command that works in it.
 fn every_command() -> (Folder, Vec<String>) {
-    let (folder, train) = (with_text(), format!("train birds.txt {TINY} --steps 1"));
+    let (folder, train) = (with_text(), format!("train birds.txt {TINY} --steps 1 --out birds.safetensors"));
     folder.run(&train);
     let others = ["--help", "--version", "help train", "completions bash", "devices", "inspect birds.safetensors"];
     let commands = others.into_iter().chain([&*train, "generate birds.safetensors --tokens 3"]);
@@ -130,14 +130,18 @@ fn what_does_not_fit_under_a_memory_cap_gets_one_line() {
     // The first cannot be read, and the second cannot be decoded.
     sparse("long.txt", &[b'a'; 4096], 1 << 29);
     sparse("wide.txt", &[b"\xff\xfe", &b"a\0".repeat(2048)[..]].concat(), 130 << 20);
+    let header = r#"{"x":{"dtype":"U8","shape":[500000000],"data_offsets":[0,500000000]}}"#;
+    let head = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    sparse("large.safetensors", &head, head.len() as u64 + 500_000_000);
+    // Listing a file takes no memory for its tensors.
+    assert!(limited(&folder, "-v 250000", "inspect large.safetensors").output().unwrap().status.success());
     for arguments in [
         "train long.txt",
         "train wide.txt",
         "train birds.txt --layers 1 --width 2048",
         "train birds.txt --layers 1 --width 16 --batch 10000",
         "train birds.txt --layers 1 --width 16 --batch 10000 --eager",
-        "generate long.txt",
-        "inspect long.txt",
+        "generate large.safetensors",
     ] {
         assert_refused(&mut limited(&folder, "-v 250000", arguments), "could not be allocated");
     }

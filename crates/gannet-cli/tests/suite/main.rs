@@ -2,6 +2,8 @@
 
 #[cfg(feature = "mpi")]
 mod cluster;
+#[cfg(unix)]
+mod destinations;
 mod devices;
 mod faults;
 #[cfg(feature = "hub")]
@@ -64,6 +66,15 @@ fn assert_refused(command: &mut Command, cause: &str) {
     let message = String::from_utf8(stderr).unwrap();
     let clear = matches!(status.code(), Some(1 | 2)) && message.lines().count() == 1 && message.contains(cause);
     assert!(clear, "{command:?}: {status}: {message}");
+}
+
+#[test]
+fn inspect_names_what_it_cannot_load() {
+    let folder = Folder::new();
+    folder.write("mixed", include_bytes!("../../../gannet-io/tests/formats/data/mixed.pt"));
+    let listing = folder.run("inspect mixed");
+    let parts = ["negated  f32   [2]\n", "complex  (not loaded: it is of ComplexFloatStorage", "not loaded: 8\n"];
+    assert!(parts.iter().all(|part| listing.contains(part)), "{listing}");
 }
 
 #[test]

@@ -28,11 +28,25 @@ fn started(folder: &Folder, arguments: &str) -> (Child, impl Iterator + use<>) {
     (child, lines)
 }
 
+/// Starts a run that would never end, calls `meanwhile`, and presses Ctrl-C. It gives what the run then says.
+#[cfg(unix)]
+pub fn interrupted(folder: &Folder, flags: &str, meanwhile: impl FnOnce()) -> String {
+    let (child, _output) = started(folder, &format!("train birds.txt {flags} --steps 100000000"));
+    meanwhile();
+    let kill = format!("kill -INT {}", child.id());
+    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(130), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
 #[test]
 fn a_text_is_learned_and_continued_in_every_mode() {
     let folder = with_text();
+    // Enough to learn the text from any start, and so with any rounding: 100 seeds gave losses of 0.12 to 0.22.
+    let flags = "--layers 1 --heads 2 --width 32 --context 9 --batch 16 --steps 400 --rate 0.01 --warm-up 20";
     for mode in ["", "--eager", "--precision bf16"] {
-        let output = folder.run(&format!("train birds.txt {TINY} --steps 400 --rate 0.02 --warm-up 20 {mode}"));
+        let output = folder.run(&format!("train birds.txt {flags} --out birds.safetensors {mode}"));
         assert!(val_loss(&output) < 0.5, "{output}");
         assert!(
             ["step 400/400", "tokens/s", " left", "|*", "sample:"].iter().all(|part| output.contains(part)),
@@ -56,7 +70,7 @@ fn with_no_file_it_learns_sums_and_marks_unseen_ones() {
 #[test]
 fn the_checkpoint_depends_on_neither_threads_nor_how_the_text_was_saved() {
     let (folder, marked) = (with_text(), format!("\u{feff}{}", text().replace('\n', "\r\n")));
-    let arguments = "train birds.txt --layers 1 --width 64 --context 32 --steps 3";
+    let arguments = "train birds.txt --layers 1 --width 64 --context 32 --steps 3 --out birds.safetensors";
     folder.run(arguments);
     let wanted = folder.read("birds.safetensors");
     let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
@@ -139,15 +153,7 @@ fn a_checkpoint_in_format_1_generates_and_resumes() {
 #[cfg(unix)]
 fn ctrl_c_saves_what_was_learned() {
     let folder = with_text();
-    let (child, _output) = started(&folder, &format!("train birds.txt {TINY} --steps 100000000"));
-    assert!(
-        std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success()
-    );
-    let output = child.wait_with_output().unwrap();
-    assert!(
-        output.status.code() == Some(130) && String::from_utf8_lossy(&output.stderr).contains("--resume"),
-        "{output:?}"
-    );
+    assert!(interrupted(&folder, TINY, || {}).contains("--resume"));
     folder.run("generate birds.safetensors --tokens 3");
 }
 
