@@ -79,7 +79,8 @@ fn a_checkpoint_that_appears_during_a_run_is_left_too() {
         if flags.starts_with("--resume") {
             folder.run(&format!("train birds.txt {TINY} --steps 100"));
         }
-        let said = interrupted(&folder, &format!("{TINY} {flags}"), || folder.write("birds.safetensors", &finished));
+        let finish = || gannet_fs::replace(&folder.0.path().join("birds.safetensors"), &finished).unwrap();
+        let said = interrupted(&folder, &format!("{TINY} {flags}"), finish);
         assert!(
             said.contains("--resume birds-2.safetensors") && folder.read("birds.safetensors") == finished,
             "{said}"
