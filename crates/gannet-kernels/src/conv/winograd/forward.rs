@@ -20,8 +20,8 @@ use crate::simd::Float;
 const FEW_TILES: usize = 64;
 /// The size up to which changed filters stay in the L2 cache beside a block of tiles.
 const CACHED_FILTER_BYTES: usize = 640 << 10;
-/// The tiles in a block beside filters that stay there, and beside those that do not. The example `conv_layers` chose
-/// them.
+/// The tiles in a block beside filters that stay there, and beside those that do not. Half or twice as many are about
+/// as fast in the example `conv_layers`.
 const SHORT_BLOCK: usize = 48;
 const LONG_BLOCK: usize = 96;
 
@@ -48,7 +48,7 @@ pub(in crate::conv) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue:
         let parts = column_parts * wanted.div_ceil(column_parts).min(tiles.div_ceil(6));
         return pool::try_run(groups * parts, |task| {
             let plan =
-                Plan { problem, group: task / parts, depth: even_step(inputs, 32, 16), block: tiles, filters: None };
+                Plan { problem, group: task / parts, depth: even_step(inputs, 64, 16), block: tiles, filters: None };
             let tiles = share_units(tiles, 6, parts / column_parts, task % parts / column_parts);
             // SAFETY: the caller's promise, and the tasks' blocks are disjoint.
             unsafe { plan.run(tiles, share_units(outputs, width, column_parts, task % column_parts), epilogue) }

@@ -25,6 +25,8 @@ const PLANES: usize = SIDE * SIDE;
 
 /// Roughly the cycles that changing one vector's basis takes, with its traffic to the L2 cache.
 const CHANGE_COST: f64 = 50.0;
+/// The same for a vector of filters, which in a network must first come from memory.
+const FILTER_CHANGE_COST: f64 = 100.0;
 
 /// The tiles down and across an image.
 #[inline(always)]
@@ -45,8 +47,8 @@ pub(super) fn suits<T: Float>(problem: &Problem<T>) -> bool {
     let [input_vectors, output_vectors] =
         [problem.inputs, problem.outputs].map(|len| len.div_ceil(lanes::<T>()) as f64);
     let (tiles, filters) = (tile_count(problem) as f64, problem.inputs as f64 * output_vectors);
-    let changes = tiles * (input_vectors + output_vectors) + filters;
-    CHANGE_COST * changes + 8.0 * tiles * filters < 4.5 * problem.pixels() as f64 * filters
+    let changes = CHANGE_COST * tiles * (input_vectors + output_vectors) + FILTER_CHANGE_COST * filters;
+    changes + 8.0 * tiles * filters < 4.5 * problem.pixels() as f64 * filters
 }
 
 /// Matrices of one size. Strides count elements.
