@@ -176,6 +176,7 @@ fn train(
         let loss = step(&batch)?;
         done += 1;
         ensure!(loss.is_finite(), "the loss became {loss} in step {done}; try a lower --rate");
+        ensure!(!run.has_skipped_a_step()?, "the gradients were not finite in step {done}; try a lower --rate");
         if done < steps && team.leads() && arguments.save_every.is_some_and(|every| done.is_multiple_of(every)) {
             destination.save(false, |path| run.save(path, task, file))?;
         }

@@ -94,6 +94,10 @@ impl Run {
         Ok(self.optimizer.steps()?.item::<i64>()?.cast_unsigned())
     }
 
+    pub fn has_skipped_a_step(&self) -> Result<bool> {
+        Ok(self.optimizer.skipped_steps()?.item::<i64>()? > 0)
+    }
+
     /// The mean loss on the last tokens of each row, for which there are `targets`.
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> gannet::Result<Tensor> {
         let logits = self.model.gpt.forward(tokens)?;
