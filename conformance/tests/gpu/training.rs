@@ -75,6 +75,7 @@ fn huge_tiny_broken_and_missing_gradients_are_treated_as_on_the_cpu() -> Result<
                 step.call(&[&slopes])?;
             }
             assert_eq!([optimizer.steps()?.item::<i64>()?, optimizer.skipped_steps()?.item()?], [6, 2]);
+            drop(step);
             Ok::<_, Error>((model, optimizer))
         };
         assert_same_state(device, &run(device)?, &run(Device::Cpu)?);

@@ -15,7 +15,8 @@ use crate::zip::Zip;
 
 const MAX_HEADER_BYTES: usize = 1 << 16;
 
-/// Reads a `.npy` file of either order and either endianness.
+/// Reads a `.npy` file of either order and either endianness. Of arrays that were appended to one file it reads the
+/// first, as `numpy.load` does.
 ///
 /// `int8`, `int16` and `uint16` load as `i32`, and `uint32` and `uint64` as `i64`.
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Tensor> {

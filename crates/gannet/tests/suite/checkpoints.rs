@@ -37,7 +37,7 @@ fn every_dtype_and_layout_comes_back_whole_or_in_shards() -> Result<()> {
     save_safetensors(&path, &archive).and(save_safetensors_sharded(&folder, &archive, 100))?;
     assert!(fs::read_dir(&folder).unwrap().count() > 4);
     for loaded in [load_safetensors(&path)?, load_safetensors(&folder)?] {
-        // Saving over a file leaves those who have mapped it their values.
+        // Saving over a file leaves those who have loaded it their values.
         save_safetensors(&path, &Archive::default())?;
         assert_eq!((contents(&loaded), &loaded.metadata), (contents(&archive), &archive.metadata));
     }

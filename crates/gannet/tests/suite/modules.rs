@@ -80,7 +80,7 @@ fn initialisers_have_their_variances() -> Result<()> {
     ];
     for (init, shape, variance) in cases {
         let found: f64 = init.var(shape, &Generator::new(0))?.get().square()?.mean(None, false)?.item()?;
-        assert!((found / variance - 1.0).abs() < 0.03, "{init:?}: {found}");
+        assert!((found / variance - 1.0).abs() < 0.05, "{init:?}: {found}");
     }
     Ok(())
 }

@@ -129,7 +129,8 @@ fn half_floats_keep_updates_too_small_to_show() -> Result<()> {
 
 #[test]
 fn a_step_with_a_gradient_that_is_not_finite_is_skipped_and_counted() -> Result<()> {
-    let makers: [fn(&[Var; 2]) -> Result<Optimizer>; 4] = [
+    type Maker = fn(&[Var; 2]) -> Result<Optimizer>;
+    let makers: [Maker; 4] = [
         |model| Ok(AdamW::new(model, 0.1)?.into()),
         |model| Ok(AdamW::options(0.1).clip(1.0).accumulating(true).build(model)?.into()),
         |model| Ok(Sgd::new(model, 0.1)?.into()),

@@ -19,7 +19,12 @@ fn slope(y: &Tensor, x: &Tensor) -> Result<Tensor> {
 #[test]
 fn what_leaves_a_value_alone_leaves_its_gradients() -> Result<()> {
     let harmless: [fn(&Var) -> Result<()>; 6] = [
-        |var| Ok((var.freeze(), var.get(), var.unfreeze()).0),
+        |var| {
+            var.freeze();
+            var.get();
+            var.unfreeze();
+            Ok(())
+        },
         |var| var.set(&Tensor::zeros(&[2], Dtype::F64)?).map(|()| panic!("a shape was accepted")).or(Ok(())),
         |var| var.set(&Tensor::scalar(1f32)?).map(|()| panic!("a dtype was accepted")).or(Ok(())),
         |var| var.to_device(Device::Cpu),
