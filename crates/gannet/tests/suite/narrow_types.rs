@@ -58,7 +58,9 @@ fn a_reduction_gives_what_it_would_on_a_wider_copy_but_makes_none() -> Result<()
                 let before = usage().taken;
                 let found = with_threads(1, || reduce(&x, axis))?;
                 let spare = (usage().taken - before) as usize - found.numel() * found.dtype().size_of();
-                assert!(spare < x.numel() * dtype.size_of(), "{name} of {shape:?} {dtype} took {spare} bytes");
+                // Under a sanitizer no working space is reused, so each task's counts again.
+                let is_small = cfg!(gannet_sanitize) || spare < x.numel() * dtype.size_of();
+                assert!(is_small, "{name} of {shape:?} {dtype} took {spare} bytes");
                 // A running total in `f32` is rounded twice.
                 let wanted = reduce(&wide, axis)?.cast(found.dtype())?;
                 let is_right = |(a, b): (&f64, f64)| {

@@ -149,7 +149,7 @@ fn a_file_of_format_2_opens() -> Result<()> {
     first.model[0].weight.freeze();
     let huge = Tensor::full(&[1], 1e30, Dtype::BF16)?;
     first.optimizer.apply(vec![None, None, None, Some(huge)])?;
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/suite/format-2.safetensors");
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../crates/gannet/tests/suite/format-2.safetensors");
     Checkpoint::open(path)?.restore(&resumed)?;
     let weight = resumed.model[0].weight.get();
     assert!(!weight.requires_grad() && weight.strides() == [1, 6]);

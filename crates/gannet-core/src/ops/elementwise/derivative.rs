@@ -51,15 +51,13 @@ impl Derivative {
 }
 
 /// The derivative for each input, up to the last that is read.
-pub(super) fn derive(formula: &Formula) -> Vec<Result<Option<Derivative>>> {
+pub(super) fn derive(formula: &'static Formula) -> Vec<Result<Option<Derivative>>> {
     let inputs = formula.program.instructions().iter().filter_map(|instruction| match instruction {
         Instruction::Input(number) => Some(number + 1),
         _ => None,
     });
     let inputs = inputs.max().unwrap_or(0);
-    // A formula is static, and so are its few derivatives.
-    let name =
-        if formula.name.ends_with("_backward") { formula.name } else { format!("{}_backward", formula.name).leak() };
+    let name = formula.backward_name.get_or_init(|| format!("{}_backward", formula.name.trim_end_matches("_backward")));
     let for_input = |input| {
         derive_for(name, &formula.program, input, inputs)
             .map_err(|missing| error!(Unsupported, formula.name, "{missing}"))

@@ -58,6 +58,8 @@ const PARAMETERS: usize = 3;
 pub struct Formula {
     name: &'static str,
     program: Program,
+    /// The name of its derivatives.
+    backward_name: OnceLock<String>,
     derivatives: OnceLock<Vec<Result<Option<Derivative>>>>,
 }
 
@@ -76,7 +78,7 @@ pub(crate) enum Typing {
 
 impl Formula {
     pub(crate) fn new(name: &'static str, program: Program) -> Self {
-        Self { name, program, derivatives: OnceLock::new() }
+        Self { name, program, backward_name: OnceLock::new(), derivatives: OnceLock::new() }
     }
 
     /// The name in errors.
