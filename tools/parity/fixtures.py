@@ -52,8 +52,8 @@ def write_torch() -> None:
 
 def write_mixed() -> None:
     """Files with one ordinary tensor among all that is unusual."""
-    weight, huge = np.float32([1, 2]), np.uint64([2**63])
-    arrays: dict[str, Any] = {"complex": np.complex64([1j]), "deep": np.zeros((1,) * 9), "huge": huge}
+    weight, huge = np.array([1, 2], np.float32), np.array([2**63], np.uint64)
+    arrays: dict[str, Any] = {"complex": np.array([1j], np.complex64), "deep": np.zeros((1,) * 9), "huge": huge}
     np.savez_compressed(FOLDER / "mixed.npz", weight=weight, **arrays)
     state: dict[str, object] = {name: torch.from_numpy(array) for name, array in arrays.items()}
     state |= {
