@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use gannet_core::ir::kernels::update::has_master;
 use gannet_core::ir::{is_tracing, stored_value};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error};
 
@@ -10,7 +11,7 @@ use super::line_search::{Trial, search};
 use super::ops::scalar_dtype;
 use super::optimizer::lazy_zeros;
 use super::schedule::check_size;
-use crate::nn::Module;
+use crate::nn::{Module, Visitor};
 
 const OP: &str = "Lbfgs";
 const LONGEST_HISTORY: usize = 10_000;
@@ -81,7 +82,8 @@ impl LbfgsOptions {
         let vector = || lazy_zeros(&[len], dtype, device).map(Var::frozen);
         let pairs = (0..self.history).map(|_| Ok([vector()?, vector()?])).collect::<Result<_>>()?;
         let counts = Var::frozen(Tensor::zeros(&[2], Dtype::I64)?);
-        Ok(Lbfgs { options: self, parameters, counts, last_move: vector()?, last_gradient: vector()?, pairs })
+        let master = values().any(|x| has_master(x.dtype())).then(vector).transpose()?;
+        Ok(Lbfgs { options: self, parameters, counts, last_move: vector()?, last_gradient: vector()?, pairs, master })
     }
 }
 
@@ -89,22 +91,28 @@ impl LbfgsOptions {
 ///
 /// It decides on the host how often to evaluate the loss, so it cannot be compiled. As a [`Module`] it holds its own
 /// state, for checkpoints.
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Clone)]
 pub struct Lbfgs {
-    #[module(skip)]
     options: LbfgsOptions,
-    #[module(skip)]
     parameters: Vec<(String, Var)>,
     /// Of the iterations so far, and of the pairs in use.
-    #[module(buffer)]
     counts: Var,
-    #[module(buffer)]
     last_move: Var,
-    #[module(buffer)]
     last_gradient: Var,
     /// Moves and the changes of the gradient that they caused, oldest first.
-    #[module(buffer)]
     pairs: Vec<[Var; 2]>,
+    /// Where the last step ended before it was rounded, if any parameter is a half float.
+    master: Option<Var>,
+}
+
+impl Module for Lbfgs {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.buffer("counts", &self.counts);
+        visitor.buffer("last_move", &self.last_move);
+        visitor.buffer("last_gradient", &self.last_gradient);
+        visitor.buffer("pairs", &self.pairs);
+        visitor.buffer_with_default("master", &self.master, 0.0);
+    }
 }
 
 struct Pair {
@@ -198,7 +206,7 @@ impl Lbfgs {
         let mut pairs = stored.collect::<Result<VecDeque<_>>>()?;
         let (mut last_move, mut last_gradient) = (self.last_move.get(), self.last_gradient.get());
 
-        let mut point = self.flatten(self.parameters.iter().map(|(_, var)| Ok(var.get())))?;
+        let mut point = self.starting_point()?;
         let (first_loss, mut gradient) = self.evaluate(loss)?;
         let (mut value, mut evaluations) = (first_loss.item::<f64>()?, 1);
         ensure!(value.is_finite(), Domain, OP, "the loss is {value} at the start of the step");
@@ -243,6 +251,9 @@ impl Lbfgs {
             }
         }
         self.place(&point)?;
+        if let Some(master) = &self.master {
+            master.set(&point)?;
+        }
         for ([moved, change], pair) in self.pairs.iter().zip(&pairs) {
             moved.set(&pair.moved).and(change.set(&pair.change))?;
         }
@@ -268,15 +279,29 @@ impl Lbfgs {
         Tensor::cat(&parts.iter().collect::<Vec<_>>(), 0)
     }
 
+    /// The parameters as one vector, with what rounding took from them at the end of the last step.
+    fn starting_point(&self) -> Result<Tensor> {
+        let stored = self.flatten(self.parameters.iter().map(|(_, var)| Ok(var.get())))?;
+        let Some(master) = self.master.as_ref().map(Var::get) else { return Ok(stored) };
+        // A master that does not round to its value is out of date, as the parameter has been set since.
+        let rounded = self.flatten(self.parts(&master))?;
+        rounded.eq(&stored)?.where_cond(&master, &stored)
+    }
+
+    /// The parts of `point`, each with its parameter's shape and dtype.
+    fn parts(&self, point: &Tensor) -> impl Iterator<Item = Result<Tensor>> {
+        let mut start = 0;
+        self.parameters.iter().map(move |(_, var)| {
+            let old = var.get();
+            let shape: Vec<_> = old.shape().iter().map(|&len| len as isize).collect();
+            let part = point.narrow(0, start, old.numel())?;
+            start += old.numel();
+            part.reshape(&shape)?.cast(old.dtype())
+        })
+    }
+
     /// Sets the parameters to the parts of `point`.
     fn place(&self, point: &Tensor) -> Result<()> {
-        let mut start = 0;
-        self.parameters.iter().try_for_each(|(_, var)| {
-            let old = var.get();
-            let (shape, part): (Vec<_>, _) =
-                (old.shape().iter().map(|&len| len as isize).collect(), point.narrow(0, start, old.numel())?);
-            start += old.numel();
-            var.set(&part.reshape(&shape)?.cast(old.dtype())?)
-        })
+        self.parameters.iter().zip(self.parts(point)).try_for_each(|((_, var), part)| var.set(&part?))
     }
 }

@@ -178,3 +178,27 @@ fn lbfgs_refuses_to_move_a_parameter_that_has_been_frozen() -> Result<()> {
     assert_says(optimizer.step(|| model[0].get().mul(&model[1].get())?.cosh()), "frozen");
     Ok(())
 }
+
+#[test]
+fn lbfgs_keeps_the_small_updates_of_half_floats() -> Result<()> {
+    for dtype in [Dtype::BF16, Dtype::F16] {
+        let start = || {
+            let weight = Var::new(Tensor::ones(&[1], dtype)?);
+            let optimizer = Lbfgs::options().rate(1.0 / 8192.0).iterations(1).line_search(false).build(&weight)?;
+            Ok::<_, Error>((weight, optimizer))
+        };
+        let train = |(weight, optimizer): &(Var, Lbfgs), steps: usize| {
+            (0..steps).try_for_each(|_| optimizer.step(|| weight.get().sum(None, false)).map(drop))
+        };
+        let (first, resumed) = (start()?, start()?);
+        train(&first, 17)?;
+        io::Archive::of(&first)?.load_into(&resumed)?;
+        train(&resumed, 15)?;
+        assert_eq!(values(&resumed.0.get()), [1.0 - 32.0 / 8192.0], "{dtype}");
+
+        resumed.0.set(&Tensor::full(&[1], 4.0, dtype)?)?;
+        train(&resumed, 1)?;
+        assert_eq!(values(&resumed.0.get()), [4.0], "{dtype}");
+    }
+    Ok(())
+}
