@@ -137,3 +137,15 @@ fn only_structural_zeros_hide_an_infinite_slope() {
     agree("a kink", &inputs, |x| x[0].abs()?.sqrt());
     agree("none of these", &inputs, |x| x[0].sqrt()?.square());
 }
+
+#[test]
+fn an_infinite_gate_leaves_no_later_state_finite() {
+    for (len, at) in [(8, 0), (8, 3), (9000, 5000)] {
+        let mut gates = Tensor::full(&[1, len, 1], 0.5, F32).unwrap();
+        gates.set(&[0, at, 0], f32::INFINITY).unwrap();
+        for addend in [0.0, 1.0] {
+            let inputs = [gates.clone(), Tensor::full(&[1, len, 1], addend, F32).unwrap()];
+            agree_exactly("gated_scan", &inputs, |x| x[0].gated_scan(&x[1])?.is_finite());
+        }
+    }
+}

@@ -253,7 +253,11 @@ pub fn recurrence(script: &mut Script, a: Array, b: Array, h: Array) -> Result {
         script,
         lanes_of(shape),
         &|number| [a, b, h].map(|array| dense_lane(array, shape, false, number)),
-        &|[a, b, _], time| [a.load(time), b.load(time)],
+        &|[a, b, _], time| {
+            // Unlike a product that has overflowed, an infinite gate must not leave a zero alone.
+            let (gate, addend) = (a.load(time), b.load(time));
+            [gate, gate.abs().lt(f64::INFINITY).select(addend, ir::number(f64::NAN, addend.ty))]
+        },
         &|[.., h], time, [_, [_, state]]| h.store(time, state),
     )
 }
