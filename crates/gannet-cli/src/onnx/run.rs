@@ -1,7 +1,8 @@
 //! `gannet run`.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -89,7 +90,7 @@ fn read_input(model: &Model, name: &str, path: &Path) -> Result<Tensor> {
     Ok(tensor.to(model.device())?)
 }
 
-/// The file in `folder` for each output, none of which is one of the run's `sources`.
+/// The file in `folder` for each output, none of which is one of the run's `sources` or holds anything but an array.
 fn output_paths<'a>(model: &'a Model, folder: &Path, sources: &[&Path]) -> Result<HashMap<&'a str, PathBuf>> {
     let (mut paths, mut taken) = (HashMap::new(), HashSet::new());
     for Port { name, .. } in model.outputs() {
@@ -97,8 +98,21 @@ fn output_paths<'a>(model: &'a Model, folder: &Path, sources: &[&Path]) -> Resul
         if let Some(source) = sources.iter().find(|source| files::is_same(source, path)) {
             bail!("output {name:?} would replace the input {}; name another folder with --output", source.display());
         }
+        // It could be the model's external data, or a link to that.
+        if holds_other_data(path).with_context(|| path.display().to_string())? {
+            bail!("output {name:?} would replace {}, which is no .npy file; name another --output", path.display());
+        }
     }
     Ok(paths)
+}
+
+fn holds_other_data(path: &Path) -> std::io::Result<bool> {
+    const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+    let mut start = Vec::new();
+    if path.is_file() {
+        File::open(path)?.take(NPY_MAGIC.len() as u64).read_to_end(&mut start)?;
+    }
+    Ok(!NPY_MAGIC.starts_with(&start))
 }
 
 /// A name that stays in its folder on any system, and differs from those `taken` in more than case.

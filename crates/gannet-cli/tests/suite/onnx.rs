@@ -109,6 +109,17 @@ fn run_never_overwrites_an_input() {
 }
 
 #[test]
+fn run_replaces_only_arrays() {
+    let folder = Folder::new();
+    write_model_of_two_outputs(&folder);
+    let command = "run two.onnx --input x=x.npy --output .";
+    assert_eq!(folder.run(command), folder.run(command));
+    folder.write("second.npy", "weights");
+    folder.refuses(command, "second.npy, which is no .npy file");
+    assert_eq!(folder.read("second.npy"), b"weights");
+}
+
+#[test]
 fn check_counts_every_folder_and_fails_if_one_does() {
     let folder = Folder::new();
     for (name, expected) in [("right", -1.0005), ("wrong", -1.002), ("nan", f32::NAN)] {
