@@ -79,8 +79,11 @@ fn initialisers_have_their_variances() -> Result<()> {
         (Init::KaimingNormal, &[100, 300], 2.0 / 100.0),
     ];
     for (init, shape, variance) in cases {
-        let found: f64 = init.var(shape, &Generator::new(0))?.get().square()?.mean(None, false)?.item()?;
-        assert!((found / variance - 1.0).abs() < 0.05, "{init:?}: {found}");
+        // With this many draws the bound is about seven standard deviations.
+        let draws =
+            (0..4).map(|seed| init.var(shape, &Generator::new(seed))?.get().square()?.mean(None, false)?.item::<f64>());
+        let found = draws.sum::<Result<f64>>()? / 4.0;
+        assert!((found / variance - 1.0).abs() < 0.03, "{init:?}: {found}");
     }
     Ok(())
 }
