@@ -253,17 +253,22 @@ def save(folder: Path, nodes: list[NodeProto], fed: Arrays, stored: Arrays, resu
             (folder / f"test_data_set_0/{side}_{index}.pb").write_bytes(numpy_helper.from_array(x).SerializeToString())
 
 
+def start(description: str) -> argparse.Namespace:
+    """Reads the command line, seeds the draws and quietens ONNX Runtime."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--cases", type=int, default=200, help="for each family")
+    random.seed(0)
+    np.random.seed(0)
+    onnxruntime.set_default_logger_severity(4)
+    return parser.parse_args()
+
+
 FAMILIES: list[Callable[[], Case]] = [convolution, pooling, resize, recurrent, slicing, sampling, integers, others]
 FAMILIES += [resize_by_any_scale, positions_from_floats, integers_from_floats, half_norms]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--cases", type=int, default=200, help="for each family")
-    args = parser.parse_args()
-    random.seed(0)
-    np.random.seed(0)
-    onnxruntime.set_default_logger_severity(4)
+    args = start(__doc__)
     for family in FAMILIES:
         for number in range(args.cases):
             case = family()

@@ -4,16 +4,12 @@ Each comes in several spellings, of which some only look like what is fused, and
 could differ from the nodes: rows that are wholly masked, hidden scores that are huge, and squares beyond f16.
 """
 
-import argparse
-import random
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from onnx import NodeProto, helper
-from onnx_operators import Arrays, between, normal, pick, save
+from onnx_operators import Arrays, between, normal, pick, save, start
 
 
 class Graph:
@@ -124,13 +120,7 @@ def lengths(g: Graph) -> str:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--cases", type=int, default=200, help="for each family")
-    args = parser.parse_args()
-    random.seed(0)
-    np.random.seed(0)
-    onnxruntime.set_default_logger_severity(4)
+    args = start(__doc__)
     for family in (norm, attention, gelu, linear, batch_norm, lengths):
         for number in range(args.cases):
             graph = Graph(pick([np.float32, np.float16]))
