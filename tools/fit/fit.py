@@ -1,4 +1,4 @@
-"""Writes crates/gannet-kernels/src/math/fitted. Needs mpmath and rustfmt.
+"""Writes crates/gannet-base/src/math/fitted. Needs mpmath and rustfmt.
 
 Usage: python tools/fit/fit.py [FAMILY...]
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from families import FAMILIES, Entry
 from polynomial import DOUBLE, SINGLE, Format, Goal, Number, fit
 
-FOLDER = Path(__file__).resolve().parents[2] / "crates/gannet-kernels/src/math/fitted"
+FOLDER = Path(__file__).resolve().parents[2] / "crates/gannet-base/src/math/fitted"
 
 
 def literal(value: Number, form: Format) -> str:

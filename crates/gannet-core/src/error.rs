@@ -106,11 +106,18 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+/// What [`error!`] calls, so that each of its many uses is little code.
+#[cold]
+#[inline(never)]
+pub fn formatted(kind: ErrorKind, op: impl Into<Cow<'static, str>>, message: fmt::Arguments) -> Error {
+    Error::new(kind, op, fmt::format(message))
+}
+
 /// Makes an [`Error`]: `error!(Shape, "matmul", "inner sizes {a} and {b} differ")`.
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $op:expr, $($message:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, $op, format!($($message)+))
+        $crate::ir::formatted($crate::ErrorKind::$kind, $op, format_args!($($message)+))
     };
 }
 

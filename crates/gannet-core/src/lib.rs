@@ -50,6 +50,7 @@ pub use var::Var;
 
 /// The inner workings, for gannet's other crates.
 pub mod ir {
+    pub use gannet_base as base;
     #[cfg(feature = "any-gpu")]
     pub use gannet_gpu as gpu;
     pub use gannet_kernels as kernels;
@@ -58,6 +59,8 @@ pub mod ir {
         apply, apply_composite, apply_in_place, apply_multi, apply_shared, kernel_error, output_specs,
     };
     pub use crate::axis::transpose_hint;
+    pub use crate::element::bytes_of;
+    pub use crate::error::formatted;
     pub use crate::journal::is_journaling;
     pub use crate::nan_check::checks_nan;
     pub use crate::op::{Op, Outputs, Runs, Slot, Spec, Specs};

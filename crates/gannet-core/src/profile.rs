@@ -1,7 +1,7 @@
 //! Timing every kernel that a piece of code runs, eager or compiled.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt::{self, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
@@ -81,14 +81,17 @@ impl Profile {
         self.totals_by(|label| label.0.clone())
     }
 
-    fn totals_by(&self, key: impl Fn(&Label) -> String) -> Vec<(String, usize, Duration)> {
-        let mut totals = BTreeMap::<String, (usize, Duration)>::new();
+    fn totals_by(&self, key: fn(&Label) -> String) -> Vec<(String, usize, Duration)> {
+        let (mut places, mut totals) = (HashMap::new(), Vec::new());
         for event in &self.events {
-            let total = totals.entry(key(&event.label)).or_default();
-            *total = (total.0 + 1, total.1 + event.duration);
+            let place = *places.entry(key(&event.label)).or_insert(totals.len());
+            if place == totals.len() {
+                totals.push((key(&event.label), 0, Duration::ZERO));
+            }
+            totals[place].1 += 1;
+            totals[place].2 += event.duration;
         }
-        let mut totals: Vec<_> = totals.into_iter().map(|(name, (runs, time))| (name, runs, time)).collect();
-        totals.sort_by_key(|total| std::cmp::Reverse(total.2));
+        gannet_base::sort_by_number(&mut totals, |total| u64::MAX - total.2.as_nanos() as u64);
         totals
     }
 

@@ -228,7 +228,7 @@ pub(crate) fn expect_writable(op: &'static str, tensor: &Tensor) -> Result<()> {
     let (spec, shape) = (spec(tensor), tensor.shape());
     let computed = tensor.edge.as_ref().is_some_and(|edge| !edge.is_leaf());
     ensure!(!computed, Gradient, op, "this {shape:?} tensor is the result of tracked ops; write to x.detach().copy()?");
-    ensure!(!spec.layout.is_broadcast(), Overlap, op, "this {shape:?} view repeats elements; write to x.copy()?");
+    ensure!(spec.layout.is_disjoint(), Overlap, op, "this {shape:?} view repeats elements; write to x.copy()?");
     ensure!(
         is_unique(tensor),
         NotUnique,

@@ -4,12 +4,14 @@
 
 #![forbid(unsafe_code)]
 
+mod temporary;
+
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use tempfile::TempPath;
+use temporary::Temporary;
 
 /// Linux follows as many.
 const MOST_LINKS: usize = 40;
@@ -46,7 +48,7 @@ impl Draft {
             return Err(io::Error::new(ErrorKind::PermissionDenied, "the file is read-only"));
         }
         let target = follow_links(path);
-        let (file, temporary) = temporary_beside(&target)?;
+        let (file, temporary) = Temporary::create_in(folder_of(&target))?;
         if let Some(permissions) = permissions {
             // Not every file system has them.
             let _ = file.set_permissions(permissions);
@@ -77,48 +79,42 @@ impl Write for Draft {
 /// A file's whole new content, under a temporary name. Dropping it leaves the file as it was.
 #[must_use]
 pub struct Staged {
-    temporary: Option<TempPath>,
+    temporary: Option<Temporary>,
     target: PathBuf,
 }
 
 impl Staged {
     /// Puts the new content in the file's place.
     pub fn commit(self) -> io::Result<()> {
-        let Some(mut temporary) = self.temporary else { return Ok(()) };
-        // Unlike `TempPath::persist`, this replaces a file that is open on Windows.
-        fs::rename(&temporary, &self.target)?;
-        temporary.disable_cleanup(true);
+        let Some(temporary) = self.temporary else { return Ok(()) };
+        temporary.rename(&self.target)?;
         sync_folder_of(&self.target);
         Ok(())
     }
 }
 
 /// A new file that gets its name only when it is whole, and never at the cost of another. Dropping it deletes it.
-pub struct Unnamed(TempPath);
+pub struct Unnamed(Temporary);
 
 impl Unnamed {
     /// An empty one in the folder of `path`.
     pub fn beside(path: &Path) -> io::Result<Self> {
-        Ok(Self(temporary_beside(path)?.1))
+        Ok(Self(Temporary::create_in(folder_of(path))?.1))
     }
 
     /// Where to write it.
     pub fn path(&self) -> &Path {
-        &self.0
+        self.0.path()
     }
 
     /// Gives it the first of `names` at which there is nothing, and returns that.
     pub fn name(self, names: impl IntoIterator<Item = PathBuf>) -> io::Result<PathBuf> {
-        let mut temporary = self.0;
         for name in names {
-            match temporary.persist_noclobber(&name) {
+            match fs::hard_link(self.path(), &name) {
                 Ok(()) => sync_folder_of(&name),
-                Err(failure) if fs::symlink_metadata(&name).is_ok() => {
-                    temporary = failure.path;
-                    continue;
-                }
-                // Some file systems can rename only in the way that replaces.
-                Err(failure) => Staged { temporary: Some(failure.path), target: name.clone() }.commit()?,
+                Err(_) if fs::symlink_metadata(&name).is_ok() => continue,
+                // Some file systems have no links, and can rename only in the way that replaces.
+                Err(_) => Staged { temporary: Some(self.0), target: name.clone() }.commit()?,
             }
             return Ok(name);
         }
@@ -151,12 +147,6 @@ impl Stamp {
             inode: std::os::unix::fs::MetadataExt::ino(metadata),
         }
     }
-}
-
-fn temporary_beside(path: &Path) -> io::Result<(File, TempPath)> {
-    // Made like any other file, since `tempfile`'s own are private to the user.
-    let create = |path: &Path| File::create_new(path);
-    Ok(tempfile::Builder::new().prefix(".gannet-").suffix(".partial").make_in(folder_of(path), create)?.into_parts())
 }
 
 /// So that files reach the disk in the order of their commits. Not every system can sync a folder.

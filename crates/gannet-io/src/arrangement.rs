@@ -2,7 +2,6 @@
 //!
 //! Kernels choose the order of their sums by their operands' strides, so those are part of a run's exact state.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use gannet_core::ir::stored_untracked;
@@ -69,7 +68,10 @@ fn copy_like(x: &Tensor, strides: &[isize]) -> Result<Tensor> {
     }
     let reversed: Vec<_> = (0..x.rank()).filter(|&axis| strides[axis] < 0).map(|axis| axis as isize).collect();
     let mut order: Vec<_> = (0..x.rank()).collect();
-    order.sort_by_key(|&axis| (distinct.shape()[axis] > 1, Reverse(strides[axis].unsigned_abs())));
+    // Axes of length 1 come first, and then the widest strides.
+    let rank =
+        |&axis: &usize| if distinct.shape()[axis] > 1 { u64::MAX - strides[axis].unsigned_abs() as u64 } else { 0 };
+    gannet_core::ir::base::sort_by_number(&mut order, rank);
     let mut inverse = vec![0; order.len()];
     order.iter().enumerate().for_each(|(place, &axis)| inverse[axis] = place as isize);
 

@@ -70,7 +70,7 @@ impl<'a> Place<'a> {
     /// Were overlapping parts allowed, a small file could ask for any number of copies of itself.
     pub fn expect_disjoint(self, mut parts: Vec<(&str, Range<usize>)>) -> Result<()> {
         parts.retain(|(_, bytes)| !bytes.is_empty());
-        parts.sort_by_key(|(_, bytes)| bytes.start);
+        gannet_core::ir::base::sort_by_number(&mut parts, |(_, bytes)| bytes.start as u64);
         for ((first, before), (second, after)) in parts.iter().zip(parts.iter().skip(1)) {
             require!(self, before.end <= after.start, "the bytes of {first:?} and {second:?} overlap");
         }

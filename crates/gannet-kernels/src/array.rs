@@ -98,7 +98,7 @@ impl<'a> ArrayRef<'a> {
     /// The bytes of the elements in memory order. Panics unless the layout is dense.
     #[inline]
     pub fn as_bytes(&self) -> &'a [u8] {
-        by_size!(self.dtype.size_of(), E => bytemuck::cast_slice(self.as_slice::<E>()))
+        by_size!(self.dtype, E => bytemuck::cast_slice(self.as_slice::<E>()))
     }
 }
 
@@ -122,9 +122,9 @@ impl<'a> ArrayMut<'a> {
         Self { view: ArrayRef { base, dtype, layout }, exclusive: PhantomData }
     }
 
-    /// A part of this array, chosen by `part` from its layout. Panics if it is broadcast or reaches further.
+    /// A part of this array, chosen by `part` from its layout. Panics if it repeats elements or reaches further.
     pub fn with_layout<'b>(&'b mut self, part: &'b Layout) -> ArrayMut<'b> {
-        assert!(!part.is_broadcast(), "{part:?} repeats elements");
+        assert!(part.is_disjoint(), "{part:?} repeats elements");
         ArrayMut { view: self.view.with_layout(part), exclusive: PhantomData }
     }
 
@@ -187,6 +187,6 @@ impl<'a> ArrayMut<'a> {
     /// The bytes of the elements in memory order. Panics unless the layout is dense.
     #[inline]
     pub fn into_bytes(self) -> &'a mut [u8] {
-        by_size!(self.dtype().size_of(), E => bytemuck::cast_slice_mut(self.into_slice::<E>()))
+        by_size!(self.dtype(), E => bytemuck::cast_slice_mut(self.into_slice::<E>()))
     }
 }

@@ -6,7 +6,7 @@ use crate::gemm::steps;
 use crate::pool::{self, Shared};
 use crate::simd::{self, LINE};
 use crate::strided::{copy_run, crossing_axis, for_pieces, is_brief, write_brief};
-use crate::{ArrayMut, ArrayRef, Dims, Layout, Result};
+use crate::{ArrayMut, ArrayRef, Dims, Dtype, Layout, Result};
 
 /// The side of the square of elements that a transposing task moves at a time.
 const TILE: usize = 64;
@@ -57,7 +57,7 @@ pub fn copy_parts(
         }
     }
     // The part that streams best brings in the lines for the others.
-    interleaved.sort_by_key(|transfer| std::cmp::Reverse(transfer.items * transfer.cost));
+    gannet_base::sort_by_number(&mut interleaved, |transfer| u64::MAX - (transfer.items * transfer.cost) as u64);
     if !interleaved.is_empty() {
         pool::for_ranges(stretches, cost, |own| {
             for (stretch, transfer) in own.flat_map(|stretch| interleaved.iter().map(move |x| (stretch, x))) {
@@ -79,7 +79,7 @@ pub fn clear(destination: ArrayMut) -> Result {
 struct Transfer {
     from: Shared<u8>,
     to: Shared<u8>,
-    size: usize,
+    dtype: Dtype,
     /// The axes that are walked, in the source and in the destination; the method takes care of the others.
     layouts: [Layout; 2],
     method: Method,
@@ -130,14 +130,14 @@ impl Transfer {
             (Method::Runs, to.numel(), 2)
         };
         let (from, to) = (Shared::new(source.address()), Shared::new(destination.address()));
-        Self { from, to, size, layouts, method, items, cost }
+        Self { from, to, dtype: source.dtype(), layouts, method, items, cost }
     }
 
     /// # Safety
     /// The arrays are still borrowed, and nothing else is running these items.
     unsafe fn run(&self, items: Range<usize>) {
         // SAFETY: the caller's promise, and the elements have this size.
-        by_size!(self.size, E => unsafe { self.run_as::<E>(items) });
+        by_size!(self.dtype, E => unsafe { self.run_as::<E>(items) });
     }
 
     unsafe fn run_as<E: Copy>(&self, items: Range<usize>) {
@@ -238,7 +238,6 @@ simd! {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Dtype;
     use crate::settings::{Isa, with_isa, with_threads};
 
     fn check<E: bytemuck::Pod + PartialEq + std::fmt::Debug>(dtype: Dtype, element: fn(usize) -> E) {

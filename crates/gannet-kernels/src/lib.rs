@@ -12,9 +12,7 @@ mod strided;
 
 mod array;
 mod convert;
-mod dtype;
 mod error;
-mod layout;
 
 pub mod attention;
 pub mod buffer;
@@ -38,6 +36,5 @@ pub mod update;
 pub mod window;
 
 pub use array::{ArrayMut, ArrayRef};
-pub use dtype::Dtype;
 pub use error::{Error, Result};
-pub use layout::{Dims, Layout, MAX_RANK};
+pub use gannet_base::{Dims, Dtype, Layout, MAX_RANK};

@@ -45,13 +45,14 @@ pub fn scan(rule: Rule, inputs: &[ArrayRef], axis: usize, reverse: bool, mut out
     let inner = if len == 1 { numel } else { out.layout().strides()[axis] as usize };
     let shape = Shape { outer: numel / len / inner, len, inner, reverse };
     match inputs[0].dtype() {
-        Dtype::F16 => scan_as::<f16>(rule, inputs, shape, out.as_mut_slice()),
-        Dtype::BF16 => scan_as::<bf16>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::F16 => scan_as::<u16>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::BF16 => scan_as::<i16>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::F32 => scan_as::<f32>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::F64 => scan_as::<f64>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::U8 | Dtype::Bool => scan_as::<u8>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::I32 => scan_as::<i32>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::I64 => scan_as::<i64>(rule, inputs, shape, out.as_mut_slice()),
+        _ => Err(crate::Error::Domain("this dtype has no running totals")),
     }
 }
 
@@ -90,14 +91,14 @@ trait Element: Pod + Send + Sync {
 }
 
 macro_rules! elements {
-    ($($type:ty: $dtype:ident => $state:ty => $output:ty: $output_dtype:ident, $narrow:expr;)*) => {$(
+    ($($type:ty: $dtype:ident => $state:ty => $output:ty: $output_dtype:ident, $widen:expr, $narrow:expr;)*) => {$(
         impl Element for $type {
             type State = $state;
             type Output = $output;
             const DTYPE: Dtype = Dtype::$dtype;
             const OUTPUT: Dtype = Dtype::$output_dtype;
             fn widen(self) -> $state {
-                self.into()
+                $widen(self)
             }
             fn narrow(state: $state) -> $output {
                 $narrow(state)
@@ -106,14 +107,15 @@ macro_rules! elements {
     )*};
 }
 
+// The two integers of 16 bits hold the bits of the two half floats.
 elements! {
-    f16: F16 => f64 => f16: F16, f16::from_f64;
-    bf16: BF16 => f64 => bf16: BF16, bf16::from_f64;
-    f32: F32 => f64 => f32: F32, |state| state as f32;
-    f64: F64 => f64 => f64: F64, |state| state;
-    u8: U8 => i64 => i64: I64, |state| state;
-    i32: I32 => i64 => i32: I32, |state| state as i32;
-    i64: I64 => i64 => i64: I64, |state| state;
+    u16: F16 => f64 => u16: F16, |bits| f16::from_bits(bits).into(), |state| f16::from_f64(state).to_bits();
+    i16: BF16 => f64 => i16: BF16, |bits| bf16::from_bits(bits as u16).into(), |state| bf16::from_f64(state).to_bits() as i16;
+    f32: F32 => f64 => f32: F32, From::from, |state| state as f32;
+    f64: F64 => f64 => f64: F64, From::from, |state| state;
+    u8: U8 => i64 => i64: I64, From::from, |state| state;
+    i32: I32 => i64 => i32: I32, From::from, |state| state as i32;
+    i64: I64 => i64 => i64: I64, From::from, |state| state;
 }
 
 trait State: Pod + Send + Sync {

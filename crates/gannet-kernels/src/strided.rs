@@ -1,24 +1,24 @@
 //! Moving elements between a strided layout and a contiguous run.
 
-use crate::Layout;
+use crate::{Dtype, Layout};
 
-/// Runs `$body` with `$element` as the unsigned integer of `$size` bytes: for code that only moves elements.
+/// Runs `$body` with `$element` as the unsigned integer as wide as `$dtype`: for code that only moves elements.
 macro_rules! by_size {
-    ($size:expr, $element:ident => $body:expr) => {
-        match $size {
-            1 => {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match gannet_base::dtype::properties($dtype).width {
+            gannet_base::dtype::Width::Bits8 => {
                 type $element = u8;
                 $body
             }
-            2 => {
+            gannet_base::dtype::Width::Bits16 => {
                 type $element = u16;
                 $body
             }
-            4 => {
+            gannet_base::dtype::Width::Bits32 => {
                 type $element = u32;
                 $body
             }
-            _ => {
+            gannet_base::dtype::Width::Bits64 => {
                 type $element = u64;
                 $body
             }
@@ -123,8 +123,20 @@ pub(crate) unsafe fn copy_run<E: Copy>(
         match (from_step, to_step) {
             (1, 1) if is_brief(len * size_of::<E>()) => write_brief(destination, len, |i| *source.add(i)),
             (1, 1) if len * size_of::<E>() > STORE => std::ptr::copy_nonoverlapping(source, destination, len),
-            (0, 1) => std::slice::from_raw_parts_mut(destination, len).fill(*source),
-            _ => (0..len as isize).for_each(|i| *destination.offset(i * to_step) = *source.offset(i * from_step)),
+            _ => copy_spaced(source, from_step, destination, to_step, len),
+        }
+    }
+}
+
+/// The loops of [`copy_run`], which the compiler unrolls at length and so gets only once.
+#[inline(never)]
+unsafe fn copy_spaced<E: Copy>(source: *const E, from_step: isize, destination: *mut E, to_step: isize, len: usize) {
+    // SAFETY: the promise of `copy_run`'s caller.
+    unsafe {
+        if (from_step, to_step) == (0, 1) {
+            std::slice::from_raw_parts_mut(destination, len).fill(*source);
+        } else {
+            (0..len as isize).for_each(|i| *destination.offset(i * to_step) = *source.offset(i * from_step));
         }
     }
 }
@@ -132,11 +144,11 @@ pub(crate) unsafe fn copy_run<E: Copy>(
 /// Packs elements `start..start + len` of the array at `first` into `run`.
 ///
 /// # Safety
-/// The array holds those elements, of `size` bytes each, and `run` has aligned room for them elsewhere.
-pub(crate) unsafe fn gather(first: *const u8, size: usize, layout: &Layout, start: usize, len: usize, run: *mut u8) {
+/// The array holds those elements, and `run` has aligned room for them elsewhere.
+pub(crate) unsafe fn gather(first: *const u8, dtype: Dtype, layout: &Layout, start: usize, len: usize, run: *mut u8) {
     let step = layout.strides()[layout.rank() - 1];
     // SAFETY: the caller's promise; the pieces tile the range.
-    by_size!(size, E => for_pieces([layout], start, len, |[distance], done, len| unsafe {
+    by_size!(dtype, E => for_pieces([layout], start, len, |[distance], done, len| unsafe {
         copy_run(first.cast::<E>().offset(distance), step, run.cast::<E>().add(done), 1, len);
     }));
 }
@@ -145,10 +157,10 @@ pub(crate) unsafe fn gather(first: *const u8, size: usize, layout: &Layout, star
 ///
 /// # Safety
 /// As for [`gather`], and the array may be written.
-pub(crate) unsafe fn scatter(first: *mut u8, size: usize, layout: &Layout, start: usize, len: usize, run: *const u8) {
+pub(crate) unsafe fn scatter(first: *mut u8, dtype: Dtype, layout: &Layout, start: usize, len: usize, run: *const u8) {
     let step = layout.strides()[layout.rank() - 1];
     // SAFETY: the caller's promise; the pieces tile the range.
-    by_size!(size, E => for_pieces([layout], start, len, |[distance], done, len| unsafe {
+    by_size!(dtype, E => for_pieces([layout], start, len, |[distance], done, len| unsafe {
         copy_run(run.cast::<E>().add(done), 1, first.cast::<E>().offset(distance), step, len);
     }));
 }

@@ -24,7 +24,7 @@ pub(crate) fn filled(shape: &[usize], dtype: Dtype, fill: impl FnOnce(&mut [u8])
 pub(crate) fn table<E: Element>(shape: &[usize], mut element: impl FnMut(usize) -> E) -> Result<Tensor> {
     filled(shape, E::DTYPE, |bytes| {
         for (place, slot) in bytes.chunks_exact_mut(size_of::<E>()).enumerate() {
-            slot.copy_from_slice(bytemuck::bytes_of(&element(place)));
+            slot.copy_from_slice(ir::bytes_of(&[element(place)]));
         }
     })
 }

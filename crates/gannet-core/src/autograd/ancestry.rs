@@ -3,6 +3,7 @@
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
+use gannet_base::sort_by_number;
 use smallvec::SmallVec;
 
 use super::node::{Edge, Kind, Node};
@@ -79,7 +80,8 @@ pub(super) fn frontier<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone, st
     let inner = newest_first(roots.clone(), start).into_iter().flat_map(|node| &node.inputs);
     let outer = |edge: &&Edge| edge.node.id < start || edge.is_leaf();
     let mut edges: Vec<_> = roots.chain(inner.flat_map(|input| &input.edge)).filter(outer).cloned().collect();
-    edges.sort_unstable_by_key(Edge::key);
+    sort_by_number(&mut edges, |edge| edge.port as u64);
+    sort_by_number(&mut edges, |edge| edge.node.id);
     edges.dedup_by_key(|edge| edge.key());
     edges
 }
@@ -94,7 +96,7 @@ pub fn find_replaced(tensor: &Tensor, reads: &[&Tensor]) -> Option<usize> {
             present.push((var, node.id, place));
         }
     }
-    present.sort_unstable();
+    sort_by_number(&mut present, |entry| entry.0);
     newest_first(tensor.edge.iter(), 0).into_iter().find_map(|node| {
         let (_, leaf, place) = present[present.binary_search_by_key(&node.var()?, |entry| entry.0).ok()?];
         (node.id < leaf).then_some(place)

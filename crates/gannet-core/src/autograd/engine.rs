@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use gannet_base::sort_by_number;
 use smallvec::SmallVec;
 
 use super::ancestry::newest_first;
@@ -97,7 +98,7 @@ impl Pass<'_> {
         let mut targets: SmallVec<[Target; 4]> = (self.inputs.iter().enumerate())
             .filter_map(|(index, input)| input.edge.as_ref().map(|edge| Target { due: edge.node.id, edge, index }))
             .collect();
-        targets.sort_by_key(|target| target.due);
+        sort_by_number(&mut targets, |target| target.due);
         let mut pending = self.nodes_on_the_way(&outputs, &targets);
         for (output, cotangent) in outputs {
             if let Some(edge) = &output.edge {
@@ -106,7 +107,7 @@ impl Pass<'_> {
         }
 
         targets.iter_mut().for_each(|target| target.due = due(target.due));
-        targets.sort_by_key(|target| target.due);
+        sort_by_number(&mut targets, |target| target.due);
         while let Some(&Pending { id, .. }) = pending.last() {
             while let Some(&Target { edge, index, .. }) = targets.last().filter(|target| target.due >= id) {
                 targets.pop();

@@ -90,7 +90,7 @@ fn tiles(whole: &Layout, windows: &[Window]) -> Option<()> {
         _ => None,
     };
     let mut ranges = windows.iter().map(range).collect::<Option<Vec<_>>>()?;
-    ranges.sort_unstable();
+    gannet_base::sort_by_number(&mut ranges, |range| range.0 as u64);
     let end = ranges.iter().try_fold(0, |end, &(start, len)| (start == end || len == 0).then_some(end + len))?;
     (end == rearranged.shape()[divided]).then_some(())
 }

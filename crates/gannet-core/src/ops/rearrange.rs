@@ -51,7 +51,7 @@ impl Tensor {
         }
         // Inner axes go first, as their copies are the slowest; but an axis that ends up empty goes before all.
         let mut order: Dims = (0..rank).rev().collect();
-        order.sort_by_key(|&axis| repeats[axis] > 0);
+        gannet_base::sort_by_number(&mut order, |&axis| (repeats[axis] > 0).into());
         let mut tiled = self.reshaped(&shape)?;
         for axis in order {
             tiled = blame!("tile", tiled.repeated(axis, axis, repeats[axis]));

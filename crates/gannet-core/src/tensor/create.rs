@@ -2,6 +2,7 @@
 
 use gannet_kernels::Layout;
 
+use crate::element::bytes_of;
 use crate::op::Spec;
 use crate::storage::{allocate, holding, moved};
 use crate::{Device, Dtype, Element, Result, Tensor, default_device, with_default_device};
@@ -12,7 +13,7 @@ impl Tensor {
         let spec = Spec::packed("from_slice", shape, E::DTYPE)?;
         let (wanted, given) = (spec.layout.numel(), data.len());
         ensure!(wanted == given, Shape, "from_slice", "{shape:?} has {wanted} elements, but {given} were given");
-        holding("from_slice", &spec.on(default_device()), bytemuck::cast_slice(data))
+        holding("from_slice", &spec.on(default_device()), bytes_of(data))
     }
 
     /// A tensor of `shape` with `data` in row-major order.
@@ -104,7 +105,7 @@ impl Tensor {
 
     /// A scalar of `dtype`, converted before it goes to a device that may lack its own type.
     pub(crate) fn converted<E: Element>(op: &'static str, value: E, dtype: Dtype, device: Device) -> Result<Self> {
-        let given = holding(op, &Spec::new(E::DTYPE, Layout::SCALAR), bytemuck::bytes_of(&value))?;
+        let given = holding(op, &Spec::new(E::DTYPE, Layout::SCALAR), bytes_of(&[value]))?;
         moved(op, &given.cast(dtype)?, device)
     }
 }

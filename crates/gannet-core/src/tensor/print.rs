@@ -116,8 +116,8 @@ fn words(array: ArrayRef, axes: &[Vec<Option<usize>>], precision: Option<usize>)
             return each(array, axes, |x: u8| if x == 0 { "False" } else { "True" }.into());
         }
         Dtype::Bool => return each(array, axes, |x: u8| if x == 0 { "False" } else { " True" }.into()),
-        Dtype::F16 => each(array, axes, f16::to_f64),
-        Dtype::BF16 => each(array, axes, bf16::to_f64),
+        Dtype::F16 => each(array, axes, |bits| f16::from_bits(bits).to_f64()),
+        Dtype::BF16 => each(array, axes, |bits| bf16::from_bits(bits).to_f64()),
         Dtype::F32 => each::<f32, f64>(array, axes, f64::from),
         _ => elements(array, axes),
     };

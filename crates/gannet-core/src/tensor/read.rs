@@ -90,6 +90,8 @@ impl Tensor {
     }
 
     fn typed<'a, E: Element>(&self, op: &'static str, bytes: &'a [u8]) -> Result<&'a [E]> {
-        bytemuck::checked::try_cast_slice(bytes).map_err(|cause| error!(Format, op, "{:?}: {cause}", self.shape()))
+        bytemuck::checked::try_cast_slice(bytes)
+            .map(E::of_bits)
+            .map_err(|cause| error!(Format, op, "{:?}: {cause}", self.shape()))
     }
 }

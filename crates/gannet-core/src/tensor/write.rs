@@ -3,6 +3,7 @@
 use gannet_kernels::{self as kernels, ArrayMut, Layout};
 
 use crate::apply::kernel_error;
+use crate::element::bytes_of;
 use crate::ops::View;
 use crate::storage::{array, array_mut, expect_writable, spec, view};
 use crate::{Device, Element, Result, Tensor, backend};
@@ -34,7 +35,7 @@ impl Tensor {
         let mut whole = array_mut("set", self)?;
         let bytes = whole.with_layout(&place).into_bytes();
         if dtype == E::DTYPE {
-            bytes.copy_from_slice(bytemuck::bytes_of(&value));
+            bytes.copy_from_slice(bytes_of(&[value]));
         } else {
             bytes.copy_from_slice(array("set", &Self::converted("set", value, dtype, Device::Cpu)?)?.as_bytes());
         }
@@ -57,6 +58,7 @@ impl Tensor {
         array_mut(OP, self)?;
         self.elements::<E>(OP)?;
         bytemuck::checked::try_cast_slice_mut(array_mut(OP, self)?.into_bytes())
+            .map(E::of_bits_mut)
             .map_err(|cause| error!(Format, OP, "{cause}"))
     }
 

@@ -66,7 +66,7 @@ pub(crate) fn read_file(input: &Input) -> Result<Archive> {
     }
     place.expect_disjoint(entries.iter().map(|(name, entry)| (name.as_str(), entry.bytes.clone())).collect())?;
     // In the file's order, which a disk reads fastest.
-    entries.sort_by_key(|(_, entry)| entry.bytes.start);
+    gannet_core::ir::base::sort_by_number(&mut entries, |(_, entry)| entry.bytes.start as u64);
     for (name, entry) in entries {
         archive.add(name, place.or_lacking(entry.read(input))?);
     }

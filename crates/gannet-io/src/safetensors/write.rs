@@ -1,6 +1,5 @@
 //! Writing safetensors files. The same tensors and notes always give the same bytes.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -39,7 +38,7 @@ pub(super) fn stage<'a>(place: Place<'a>, archive: &Archive) -> Result<Staged<'a
     require!(place, !archive.tensors.contains_key(METADATA), "a tensor cannot be named {METADATA}");
     // With the widest elements first, every tensor is aligned.
     let mut tensors: Vec<_> = archive.tensors.iter().collect();
-    tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size_of()));
+    gannet_core::ir::base::sort_by_number(&mut tensors, |(_, tensor)| u64::MAX - tensor.dtype().size_of() as u64);
     let (mut header, mut end) = (BTreeMap::new(), 0usize);
     if !archive.metadata.is_empty() {
         header.insert(METADATA, json!(archive.metadata));

@@ -139,6 +139,7 @@ pub(super) unsafe fn transpose<T: Float>(problem: &Problem<T>, epilogue: Epilogu
 }
 
 simd! {
+    avx512: Always,
     /// Writes a row of the source. Each pixel adds, from each of `starts`, a number of products that lie `step` apart;
     /// `columns` holds where they begin and that number.
     unsafe fn add_products<T, V>(problem: &Problem<T>, products: &[T], starts: &[usize], columns: &[[usize; 2]], step: isize, out: *mut T) {

@@ -22,6 +22,7 @@ fn pieces(terms: Range<usize>, run: usize) -> impl Iterator<Item = (usize, Range
 }
 
 simd! {
+    avx512: Always,
     /// Writes, for each of `pixels`, a row of the source's values that `terms` multiply.
     ///
     /// # Safety

@@ -78,7 +78,7 @@ pub fn matmul(a: ArrayRef, b: ArrayRef, out: ArrayMut, options: Options) -> Resu
         Dtype::I64 => integer::run::<i64>(&call),
         Dtype::I32 => integer::run::<i32>(&call),
         Dtype::U8 => integer::run::<u8>(&call),
-        Dtype::Bool => panic!("booleans have no matrix product"),
+        _ => Err(crate::Error::Domain("this dtype has no matrix product")),
     }
 }
 

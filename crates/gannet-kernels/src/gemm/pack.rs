@@ -25,6 +25,7 @@ pub(crate) unsafe fn pack<T: Float>(source: Matrix, rows: usize, columns: usize,
 }
 
 simd! {
+    avx512: Always,
     unsafe fn copy_rows<T, V>(source: Matrix, rows: usize, columns: usize, packed: *mut T, stride: usize) {
         // SAFETY: the caller's promise.
         unsafe { with_stored!(source.dtype, T, |S| copy_rows_of::<V, S!()>(source, rows, columns, packed, stride)) }
@@ -69,6 +70,7 @@ unsafe fn copy_rows_of<V: Vector, S: Stored<V::Elem>>(
 }
 
 simd! {
+    avx512: Always,
     /// Packs a block whose columns are contiguous and `pitch` apart.
     unsafe fn copy_columns<T, V>(source: *const T, pitch: isize, rows: usize, columns: usize, packed: *mut T, stride: usize) {
         for first in (0..columns).step_by(V::LANES) {

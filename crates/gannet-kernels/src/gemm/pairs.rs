@@ -52,6 +52,7 @@ pub(super) unsafe fn band<T: Float>(a: Matrix, rows: usize, columns: usize, area
 }
 
 simd! {
+    avx512: Always,
     unsafe fn interleave<T, V>(source: Matrix, pairs: usize, columns: usize, packed: *mut u32, stride: usize) {
         for pair in 0..pairs {
             // SAFETY: the caller's promise.

@@ -17,6 +17,7 @@ pub(super) fn suits<T: Float>(product: &Product<T>) -> bool {
 }
 
 simd! {
+    avx512: Always,
     /// Computes `count` products, from `first` on, whose `a`, `b` and `out` each lie a step further on.
     ///
     /// # Safety

@@ -69,12 +69,13 @@ impl Owned {
         match self.dtype {
             Dtype::F32 => cast(&mut self.words)[position] = value as f32,
             Dtype::F64 => cast(&mut self.words)[position] = value,
-            Dtype::F16 => cast(&mut self.words)[position] = half::f16::from_f64(value),
-            Dtype::BF16 => cast(&mut self.words)[position] = half::bf16::from_f64(value),
+            Dtype::F16 => cast(&mut self.words)[position] = half::f16::from_f64(value).to_bits(),
+            Dtype::BF16 => cast(&mut self.words)[position] = half::bf16::from_f64(value).to_bits(),
             Dtype::I64 => cast(&mut self.words)[position] = value as i64,
             Dtype::I32 => cast(&mut self.words)[position] = value as i64 as i32,
             Dtype::U8 => cast(&mut self.words)[position] = value as i64 as u8,
             Dtype::Bool => cast(&mut self.words)[position] = value as i64 as u8 & 1,
+            other => panic!("{other} is not tested"),
         }
     }
 
@@ -83,11 +84,11 @@ impl Owned {
         match self.dtype {
             Dtype::F32 => cast::<_, f32>(&self.words)[position].into(),
             Dtype::F64 => cast(&self.words)[position],
-            Dtype::F16 => cast::<_, half::f16>(&self.words)[position].into(),
-            Dtype::BF16 => cast::<_, half::bf16>(&self.words)[position].into(),
+            Dtype::F16 => half::f16::from_bits(cast(&self.words)[position]).into(),
+            Dtype::BF16 => half::bf16::from_bits(cast(&self.words)[position]).into(),
             Dtype::I64 => cast::<_, i64>(&self.words)[position] as f64,
             Dtype::I32 => cast::<_, i32>(&self.words)[position].into(),
-            Dtype::U8 | Dtype::Bool => cast::<_, u8>(&self.words)[position].into(),
+            _ => cast::<_, u8>(&self.words)[position].into(),
         }
     }
 

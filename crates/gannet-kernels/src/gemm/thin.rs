@@ -90,6 +90,7 @@ struct Sweep<T> {
 }
 
 simd! {
+    avx512: Always,
     unsafe fn sweep<T, V>(sweep: &Sweep<T>) {
         // SAFETY: the caller's promise.
         unsafe {

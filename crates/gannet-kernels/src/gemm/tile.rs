@@ -128,6 +128,7 @@ impl<T: Float> Strip<T> {
 macro_rules! strips {
     ($($name:ident: $vectors:literal),*) => {$(
         simd! {
+            avx512: Always,
             unsafe fn $name<T, V>(strip: &Strip<T>, ahead: &mut Ahead, copy: Option<*mut T>) {
                 if const { $vectors <= 2 || has_32_registers::<V>() } {
                     assert!(strip.columns <= $vectors * V::LANES, "a strip is wider than a panel");

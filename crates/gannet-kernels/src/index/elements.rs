@@ -48,7 +48,7 @@ pub fn gather(source: ArrayRef, axis: usize, index: ArrayRef, mut out: ArrayMut)
     assert!(source.dtype() == out.dtype(), "a gather cannot convert");
     let layouts = Layout::merge_axes([&under(source.layout(), axis, index.layout()), index.layout(), out.layout()]);
     let along = (source.shape()[axis], source.layout().strides()[axis]);
-    by_size!(source.dtype().size_of(), E => {
+    by_size!(source.dtype(), E => {
         let (from, to) = (Shared::new(source.first::<E>()), Shared::new(out.first::<E>()));
         // SAFETY: `walk` gives checked places, and the tasks' ranges of `out` are disjoint.
         pool::try_for_ranges(layouts[0].numel(), COST, |range| unsafe {
@@ -69,7 +69,7 @@ pub fn scatter(add: bool, [initial, index, source]: [ArrayRef; 3], axis: usize, 
     }
     let job = Scatter { axis, index, source, out };
     match (add, job.out.dtype(), source.dtype()) {
-        (false, dtype, _) => by_size!(dtype.size_of(), E => job.run(|_: E, new: E| new)),
+        (false, dtype, _) => by_size!(dtype, E => job.run(|_: E, new: E| new)),
         (_, Dtype::F32, _) => job.run(|total: f32, x: f32| total + x),
         (_, Dtype::F64, Dtype::F32) => job.run(|total: f64, x: f32| total + f64::from(x)),
         (_, Dtype::F64, _) => job.run(|total: f64, x: f64| total + x),

@@ -93,7 +93,7 @@ pub fn select_slices(source: ArrayRef, axis: usize, index: ArrayRef, wraps: bool
     let mut shape = Dims::from_slice(source.shape());
     shape[axis] = positions.len();
     let Some(flat) = out.layout().reshape(&shape).filter(|flat| flat.numel() > 0) else { return Ok(()) };
-    by_size!(source.dtype().size_of(), E => {
+    by_size!(source.dtype(), E => {
         let mover = Mover::<E>::new(source, &mut out.with_layout(&flat), axis);
         pool::for_ranges(mover.outer[0].numel() * positions.len(), mover.cost(), |range| {
             for (outer, slices) in rows_of(range, positions.len()) {
@@ -116,7 +116,7 @@ pub fn copy_slices([initial, index, source]: [ArrayRef; 3], axis: usize, mut out
     if source.layout().numel() == 0 {
         return Ok(());
     }
-    by_size!(source.dtype().size_of(), E => {
+    by_size!(source.dtype(), E => {
         let mover = Mover::<E>::new(source, &mut out, axis);
         let outer = mover.outer[0].numel();
         // Tasks that share a place of the outer axes each read the whole index, which pays only for long slices.

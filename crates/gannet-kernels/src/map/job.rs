@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use gannet_base::program::Work;
+
 use super::opcodes::Compute;
-use super::passes::{Chain, Place, Work};
+use super::places::{Chain, Place};
 use super::{Instruction, Opcode, Program};
 use crate::buffer::Scratch;
 use crate::gemm::steps;
@@ -94,7 +96,7 @@ fn run_job(
 
 #[inline(never)]
 fn split(len: usize, program: &Program, task: impl Fn(Range<usize>) -> Result + Sync) -> Result {
-    pool::try_for_ranges(len.div_ceil(ALIGNMENT), ALIGNMENT * program.cost, |lines| {
+    pool::try_for_ranges(len.div_ceil(ALIGNMENT), ALIGNMENT * program.cost(), |lines| {
         task(lines.start * ALIGNMENT..len.min(lines.end * ALIGNMENT))
     })
 }
@@ -202,7 +204,7 @@ impl<'a> Job<'a> {
                 let (len, size) = (period + LONGEST_BLOCK, input.dtype().size_of());
                 let mut bytes = Scratch::<u8>::new(len * size)?;
                 // SAFETY: the input has more than `len` elements in this layout, and `bytes` has room for them.
-                unsafe { strided::gather(input.address(), size, layout, 0, len, bytes.as_mut_ptr()) };
+                unsafe { strided::gather(input.address(), input.dtype(), layout, 0, len, bytes.as_mut_ptr()) };
                 (operand.first, operand.access) = (Shared::new(bytes.as_ptr()), Access::Periodic(period));
                 job.copies.push(bytes);
             }
@@ -384,11 +386,11 @@ impl<'a> Job<'a> {
                 Access::Strided(layout) => match strided::run_at(&self.layouts[layout], start, len) {
                     Some(distance) => first.offset(distance * size as isize),
                     None if input.dtype == T::TYPE => {
-                        strided::gather(first, size, &self.layouts[layout], start, len, register.cast());
+                        strided::gather(first, input.dtype, &self.layouts[layout], start, len, register.cast());
                         return register;
                     }
                     None => {
-                        strided::gather(first, size, &self.layouts[layout], start, len, staging);
+                        strided::gather(first, input.dtype, &self.layouts[layout], start, len, staging);
                         staging
                     }
                 },
@@ -408,7 +410,7 @@ impl<'a> Job<'a> {
         unsafe {
             if let Access::Strided(layout) = output.access {
                 convert::run(values.cast(), T::TYPE, staging, output.dtype, len);
-                strided::scatter(first, size, &self.layouts[layout], start, len, staging);
+                strided::scatter(first, output.dtype, &self.layouts[layout], start, len, staging);
             } else if values.cast() != first.wrapping_add(start * size).cast_const() || output.dtype != T::TYPE {
                 convert::run(values.cast(), T::TYPE, first.wrapping_add(start * size), output.dtype, len);
             }

@@ -3,35 +3,17 @@
 //! One [`Program`] is a single op, its derivative, or a whole fused group. It computes in one type (`f32`, `f64` or
 //! `i64`), converting as it loads and stores; truth values are 0 and 1 in that type.
 
-mod builder;
 mod job;
 mod opcodes;
-mod passes;
-mod program;
+mod places;
 mod reduction;
 
-pub use builder::{Builder, Expr};
+pub use gannet_base::dtype::compute_type;
+pub use gannet_base::program::{Builder, Expr, Instruction, Opcode, Program};
 pub use job::{Job, in_order_of, run_as};
-pub use opcodes::Opcode;
-pub use program::{Instruction, Program};
 pub use reduction::{WIDEST_REDUCED_ROW, reduce};
 
-use crate::{ArrayMut, ArrayRef, Dtype, Result};
-
-/// The type in which a program computes on inputs of these types.
-#[inline]
-pub fn compute_type(inputs: impl IntoIterator<Item = Dtype>) -> Dtype {
-    let (mut float, mut integer) = (false, false);
-    for dtype in inputs {
-        match dtype {
-            Dtype::F64 => return Dtype::F64,
-            Dtype::F32 | Dtype::F16 | Dtype::BF16 => float = true,
-            Dtype::I64 | Dtype::I32 | Dtype::U8 => integer = true,
-            Dtype::Bool => {}
-        }
-    }
-    if integer && !float { Dtype::I64 } else { Dtype::F32 }
-}
+use crate::{ArrayMut, ArrayRef, Result};
 
 /// Runs `program` on every element, on the pool. See [`Job::new`] for the arguments.
 #[inline]

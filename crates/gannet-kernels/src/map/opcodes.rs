@@ -1,106 +1,10 @@
 //! The operations of elementwise programs, each as a loop over a block.
 
-use super::passes::Chain;
-use crate::math::{self, Function};
+use super::Opcode;
+use super::places::Chain;
+use crate::math;
 use crate::simd::{Float, Vector};
 use crate::{Dtype, Error, Result, convert};
-
-macro_rules! opcodes {
-    ($($(#[$doc:meta])* $opcode:ident $name:literal $arity:literal,)*) => {
-        /// An operation on one to three values.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-        pub enum Opcode {
-            $($(#[$doc])* $opcode,)*
-            /// A mathematical function, on floats only.
-            Math(Function),
-        }
-
-        impl Opcode {
-            /// The number of arguments.
-            pub fn arity(self) -> usize {
-                match self {
-                    $(Self::$opcode => $arity,)*
-                    Self::Math(function) => function.arity(),
-                }
-            }
-
-            /// The name shown in printed programs.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$opcode => $name,)*
-                    Self::Math(function) => function.name(),
-                }
-            }
-        }
-    };
-}
-
-opcodes! {
-    /// `-a`.
-    Neg "neg" 1,
-    /// `|a|`.
-    Abs "abs" 1,
-    /// -1, 0 or 1, and NaN for NaN.
-    Sign "sign" 1,
-    /// The square root, on floats only.
-    Sqrt "sqrt" 1,
-    /// Rounds down.
-    Floor "floor" 1,
-    /// Rounds up.
-    Ceil "ceil" 1,
-    /// Rounds to the nearest, halves to even.
-    Round "round" 1,
-    /// Rounds toward zero.
-    Trunc "trunc" 1,
-    /// `max(a, 0)`, keeping NaN.
-    Relu "relu" 1,
-    /// The nearest `f16`, on floats only.
-    RoundToF16 "round_to_f16" 1,
-    /// The nearest `bf16`, on floats only.
-    RoundToBF16 "round_to_bf16" 1,
-    /// `a + b`.
-    Add "add" 2,
-    /// `a - b`.
-    Sub "sub" 2,
-    /// `a * b`.
-    Mul "mul" 2,
-    /// `a / b`. Integers round down, and fail on a zero divisor.
-    Div "div" 2,
-    /// The larger, or NaN if either is.
-    Maximum "maximum" 2,
-    /// The smaller, or NaN if either is.
-    Minimum "minimum" 2,
-    /// The product within an op's own slope: `a * b`, but 0 if either is 0, even when the other is infinite or NaN.
-    Chain "chain" 2,
-    /// 0 where `b <= 0`, else `a`.
-    WherePositive "where_positive" 2,
-    /// Whether `a == b`.
-    Eq "eq" 2,
-    /// Whether `a != b`.
-    Ne "ne" 2,
-    /// Whether `a < b`.
-    Lt "lt" 2,
-    /// Whether `a <= b`.
-    Le "le" 2,
-    /// `b` where `a` is not 0, else `c`.
-    Select "select" 3,
-}
-
-impl Opcode {
-    pub(super) fn cost(self) -> usize {
-        match self {
-            Self::Math(function) => function.cost(),
-            Self::Sqrt | Self::Div | Self::RoundToF16 => 3,
-            _ => 1,
-        }
-    }
-
-    /// Whether it can be a link of a chain.
-    pub(super) fn links(self) -> bool {
-        use Opcode::*;
-        matches!(self, Neg | Relu | Add | Sub | Mul | Div | Chain | WherePositive)
-    }
-}
 
 /// A type that programs compute in.
 pub(super) trait Compute: bytemuck::Pod + Send + Sync {
@@ -206,6 +110,7 @@ macro_rules! match_links {
 }
 
 simd! {
+    avx512: Always,
     #[inline(always)]
     unsafe fn on_floats<T, V>(opcode: Opcode, a: *const T, b: *const T, c: *const T, out: *mut T, len: usize) {
         let (zero, one) = (V::constant(0.0), V::constant(1.0));
@@ -245,6 +150,7 @@ simd! {
 const CARRIED: usize = 8;
 
 simd! {
+    avx512: Always,
     unsafe fn chain_floats<T, V>(chain: &Chain<T>, out: *mut T, len: usize) {
         let (first, links) = (chain.block_of(chain.first), chain.links);
         // `$load` gives vector `i` of an operand.
@@ -304,7 +210,7 @@ impl Compute for i64 {
 
     unsafe fn apply(opcode: Opcode, [a, b, c]: [*const Self; 3], out: *mut Self, len: usize) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { on_integers::<f64>(opcode, a, b, c, out, len) }
+        unsafe { on_integers::<f32>(opcode, a, b, c, out, len) }
     }
 
     unsafe fn chain(chain: &Chain<Self>, out: *mut Self, len: usize, spare: *mut Self) -> Result {

@@ -1,7 +1,7 @@
 use super::*;
-use crate::Layout;
 use crate::gemm::tests::Random;
 use crate::settings::{Isa, with_isa, with_threads};
+use crate::{Dtype, Layout};
 
 fn at(data: &[f32], layout: &Layout, flat: usize) -> f32 {
     data[layout.offset().wrapping_add_signed(layout.distance(flat))]
@@ -99,7 +99,8 @@ fn check_chains<T: bytemuck::Pod + PartialOrd>(dtype: Dtype, elements: &[T]) {
         let is_nan = |x: &T| x.partial_cmp(x).is_none();
         let same = |(a, b): (&T, T)| bytemuck::bytes_of(a) == bytemuck::bytes_of(&b) || (is_nan(a) && is_nan(&b));
         assert!(found.iter().zip(expected.concat()).all(same), "{program:?} in {dtype} on {isa:?}");
-        chains += program.passes.list.iter().filter(|pass| matches!(pass.0, passes::Work::Chain(..))).count();
+        chains +=
+            program.passes.list.iter().filter(|pass| matches!(pass.0, gannet_base::program::Work::Chain(..))).count();
     }
     assert!(chains > 100, "only {chains} chains were tried");
 }

@@ -1,11 +1,10 @@
-//! The list of functions, and the loop that runs one over a block.
+//! The loop that runs a function over a block.
 
 use std::mem::MaybeUninit;
 
-use super::{bessel, bessel_order, circular, exponential, gamma, incomplete_beta, incomplete_gamma, logarithm};
-use super::{normal, power, quantile};
+use super::Function;
 use crate::Dtype;
-use crate::simd::{Float, Real, Twice, Vector, prefetch_vector};
+use crate::simd::{Float, Twice, Vector, prefetch_vector};
 
 /// How many bytes ahead memory is asked for, which `exp_1m` and `chain_1m` otherwise wait for.
 pub(crate) const PREFETCH_DISTANCE: usize = 1024;
@@ -107,64 +106,35 @@ unsafe fn in_double<T: Float>(kernel: Kernel<f64>, arity: usize, args: &[*const 
     }
 }
 
-/// A function marked `in f64` is computed so for `f32` too: its own `f32` form is some ulps less accurate.
-/// The busiest functions run on two vectors at a time, which costs compile time.
-macro_rules! functions {
-    (@lanes $vector:ident) => { $vector };
-    (@lanes $vector:ident $wrapper:ident) => { $wrapper<$vector> };
-    (@is_wide) => { false };
-    (@is_wide $wide:ident) => { true };
+/// The busiest functions run on two vectors at a time, and rare ones do without AVX-512, for the sake of compile time.
+macro_rules! kernels {
     (@run $kernel:ident $function:ident $($args:expr),*) => { $kernel($($args),*) };
     (@run in $wide:ident $kernel:ident $function:ident $($args:expr),*) => {
         in_double($kernel::<$wide>, $function.arity(), $($args),*)
     };
-    ($($(#[$doc:meta])* $variant:ident = $module:ident::$name:ident($($arg:ident),+) $(in $wide:ident)? $(, $lanes:ident)?;)*) => {
-        /// A function of one to three floats that gives a float.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-        pub enum Function {
-            $($(#[$doc])* #[doc = concat!("`", stringify!($name($($arg),+)), "`")] $variant,)*
-        }
-
-        impl Function {
-            /// Every function.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
-            /// The number of arguments.
-            pub fn arity(self) -> usize {
-                match self {
-                    $(Self::$variant => [$(stringify!($arg)),+].len(),)*
-                }
-            }
-
-            /// The name in snake case.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => stringify!($name),)*
-                }
-            }
-
-            /// Whether its `f32` form is some ulps less accurate than the `f64` one rounded.
-            pub fn prefers_f64(self) -> bool {
-                match self {
-                    $(Self::$variant => functions!(@is_wide $($wide)?),)*
-                }
-            }
-
-            /// The function on another back end's lanes. Arguments past its arity are ignored.
-            pub fn on_lanes<R: Real>(self) -> fn([R; 3]) -> R {
-                match self {
-                    $(Self::$variant => |[$($arg,)+ ..]| $module::$name($($arg),+),)*
-                }
-            }
-        }
-
-        $(simd! {
+    (@usage busy $($rest:tt)*) => { kernels!(@define Always [Twice] $($rest)*); };
+    (@usage common $($rest:tt)*) => { kernels!(@define Always [] $($rest)*); };
+    (@usage rare $($rest:tt)*) => { kernels!(@define Never [] $($rest)*); };
+    (@choose [$usage:ident] $($rest:tt)*) => { kernels!(@usage $usage $($rest)*); };
+    (@choose [] $($rest:tt)*) => { kernels!(@usage rare $($rest)*); };
+    (@lanes $vector:ident) => { $vector };
+    (@lanes $vector:ident $wrapper:ident) => { $wrapper<$vector> };
+    (@define $avx512:ident [$($wrapper:ident)?] $module:ident $name:ident $($arg:ident)+) => {
+        simd! {
+            avx512: $avx512,
             #[inline(never)]
             unsafe fn $name<T, V>(args: &[*const T; 3], out: *mut T, len: usize) {
                 // SAFETY: the promise of `evaluate`'s caller.
-                unsafe { each_vector::<functions!(@lanes V $($lanes)?), _>(args, out, len, #[inline(always)] |[$($arg),+]| $module::$name($($arg),+)) }
+                unsafe {
+                    each_vector::<kernels!(@lanes V $($wrapper)?), _>(args, out, len, #[inline(always)] |[$($arg),+]| {
+                        gannet_base::math::$module::$name($($arg),+)
+                    })
+                }
             }
-        })*
+        }
+    };
+    ($($(#[$doc:meta])* $variant:ident = $module:ident::$name:ident($($arg:ident),+) $(in $wide:ident)? $(, $usage:ident)?;)*) => {
+        $(kernels!(@choose [$($usage)?] $module $name $($arg)+);)*
 
         /// Computes `len` values of `function` on this thread. Arguments past its arity are only prefetched, as the
         /// others are, so a caller can have memory fetched while the arithmetic runs.
@@ -180,26 +150,11 @@ macro_rules! functions {
                     return;
                 }
                 match function {
-                    $(Function::$variant => functions!(@run $(in $wide)? $name function &args, out, len),)*
+                    $(Function::$variant => kernels!(@run $(in $wide)? $name function &args, out, len),)*
                 }
             }
         }
     };
-}
-
-impl Function {
-    /// A rough time per element, where an addition takes 1.
-    pub(crate) fn cost(self) -> usize {
-        use Function::*;
-        match self {
-            Saturate | Significand | Exponent => 2,
-            Exp | Exp2 | Expm1 | Log | Tanh | Sigmoid | Erf | Gelu | GeluSlope | GeluErf | GeluErfSlope | Hypot => 5,
-            Polygamma | Jn | Yn | TailRatio | I0eMoment | GammaDensity | BetaDensity => 400,
-            Gammainc | Gammaincc | GammaincSlope | Betainc | BetaincSlopeA | BetaincSlopeB => 1500,
-            Pow | Gamma | Digamma | I0e | I1e | LogNormCdf | J0 | J1 | Y0 | Y1 => 50,
-            _ => 16,
-        }
-    }
 }
 
 fn map<T: Float>(function: Function, args: &[&[T]], out: &mut [T]) {
@@ -219,99 +174,30 @@ pub fn map_f64(function: Function, args: &[&[f64]], out: &mut [f64]) {
     map(function, args, out);
 }
 
-functions! {
-    Exp = exponential::exp(x), Twice;
-    Exp2 = exponential::exp2(x);
-    Expm1 = exponential::expm1(x);
-    Log = logarithm::log(x), Twice;
-    Log2 = logarithm::log2(x);
-    Log10 = logarithm::log10(x);
-    Log1p = logarithm::log1p(x);
-    Sin = circular::sin(x);
-    Cos = circular::cos(x);
-    Tan = circular::tan(x);
-    Asin = circular::asin(x);
-    Acos = circular::acos(x);
-    Atan = circular::atan(x);
-    Sinh = exponential::sinh(x);
-    Cosh = exponential::cosh(x);
-    Tanh = exponential::tanh(x), Twice;
-    Asinh = logarithm::asinh(x);
-    Acosh = logarithm::acosh(x);
-    Atanh = logarithm::atanh(x);
-    Erf = normal::erf(x), Twice;
-    Sigmoid = exponential::sigmoid(x), Twice;
-    Softplus = logarithm::softplus(x);
-    /// The tanh form:
-    Gelu = exponential::gelu(x), Twice;
-    /// The derivative of the tanh form:
-    GeluSlope = exponential::gelu_slope(x);
-    GeluErf = normal::gelu_erf(x), Twice;
-    /// The derivative of the erf form:
-    GeluErfSlope = normal::gelu_erf_slope(x), Twice;
-    /// With C's special cases:
-    Pow = power::pow(x, y);
-    Atan2 = circular::atan2(y, x);
-    Hypot = power::hypot(x, y);
-    /// C's exact remainder, with the sign of `x`:
-    Fmod = power::fmod(x, y);
-    Sinpi = circular::sinpi(x);
-    Cospi = circular::cospi(x);
-    /// The reciprocal of the cube root:
-    Rcbrt = power::rcbrt(x);
-    /// `x` held within `0..=1`, and 0 for NaN:
-    Saturate = power::saturate(x);
-    /// `x` scaled by a power of two to a size in `0.5..1`; zeros, infinities and NaN stay:
-    Significand = power::significand(x);
-    /// `floor(log2(|x|))`, exactly:
-    Exponent = power::exponent(x);
-    /// `x 2^exponent` rounded once, for a whole exponent:
-    Ldexp = power::ldexp(x, exponent);
-    Erfc = normal::erfc(x);
-    Erfcx = normal::erfcx(x);
-    Erfinv = quantile::erfinv(x);
-    Erfcinv = quantile::erfcinv(x);
-    NormCdf = normal::norm_cdf(x);
-    LogNormCdf = normal::log_norm_cdf(x);
-    InvNormCdf = quantile::inv_norm_cdf(p), Twice;
-    /// `exp(-x^2)`:
-    Gaussian = normal::gaussian(x);
-    /// `exp(x^2)`, given `tail = erfc(|x|)`:
-    InverseGaussian = normal::inverse_gaussian(x, tail);
-    NormPdf = normal::norm_pdf(x);
-    /// The derivative of `log_norm_cdf`:
-    LogNormCdfSlope = normal::log_norm_cdf_slope(x);
-    /// The ratio of the normal tail integrated `order` times to that integrated once less, for orders 1 to 32:
-    TailRatio = normal::tail_ratio(order, x) in f64;
-    Gamma = gamma::gamma(x);
-    /// Of the absolute value:
-    LogGamma = gamma::log_gamma(x);
-    Digamma = gamma::digamma(x);
-    /// For a whole order from 1 on:
-    Polygamma = gamma::polygamma(order, x) in f64;
-    J0 = bessel::j0(x);
-    J1 = bessel::j1(x);
-    Y0 = bessel::y0(x);
-    Y1 = bessel::y1(x);
-    /// For a whole order within `2^31` of zero:
-    Jn = bessel_order::jn(order, x) in f64;
-    /// For a whole order within `2^31` of zero:
-    Yn = bessel_order::yn(order, x) in f64;
-    I0e = bessel::i0e(x) in f64;
-    I1e = bessel::i1e(x) in f64;
-    /// The size of a derivative of `i0e`, for orders up to 32:
-    I0eMoment = bessel::i0e_moment(order, x) in f64;
-    Gammainc = incomplete_gamma::gammainc(a, x) in f64;
-    Gammaincc = incomplete_gamma::gammaincc(a, x) in f64;
-    /// The derivative of `gammainc` in `a`:
-    GammaincSlope = incomplete_gamma::gammainc_slope(a, x) in f64;
-    /// The derivative of `gammainc` in `x`:
-    GammaDensity = incomplete_gamma::gamma_density(a, x) in f64;
-    Betainc = incomplete_beta::betainc(a, b, x) in f64;
-    /// The derivative of `betainc` in `a`:
-    BetaincSlopeA = incomplete_beta::betainc_slope_a(a, b, x) in f64;
-    /// The derivative of `betainc` in `b`:
-    BetaincSlopeB = incomplete_beta::betainc_slope_b(a, b, x) in f64;
-    /// The derivative of `betainc` in `x`:
-    BetaDensity = incomplete_beta::beta_density(a, b, x) in f64;
+gannet_base::with_functions!(kernels);
+
+#[cfg(test)]
+mod tests {
+    use crate::math::{Function, map_f32, map_f64};
+    use crate::settings::{Isa, with_isa};
+
+    type Map<T> = fn(Function, &[&[T]], &mut [T]);
+
+    fn check<T: Copy + PartialEq + From<f32>>(map: Map<T>, limit: f32) {
+        let alone: Vec<T> = (-20_000..=20_000).map(|step| (step as f32 * limit / 20_000.0).into()).collect();
+        let beside_huge: Vec<T> = alone.iter().flat_map(|&x| [x, 1e4.into()]).collect();
+        let [alone, beside_huge] = [alone, beside_huge].map(|x| {
+            let mut y = x.clone();
+            map(Function::Exp, &[&x], &mut y);
+            y
+        });
+        assert!(alone.iter().eq(beside_huge.iter().step_by(2)));
+    }
+
+    #[test]
+    fn exp_does_not_depend_on_its_neighbours() {
+        for isa in Isa::available() {
+            with_isa(isa, || (check(map_f32, 110.0), check(map_f64, 750.0)));
+        }
+    }
 }

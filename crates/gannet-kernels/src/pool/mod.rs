@@ -23,16 +23,27 @@ const RANGES_PER_THREAD: usize = 4;
 /// A call from inside a task, or while another thread is using the pool, runs inline.
 #[inline]
 pub fn run(tasks: usize, task: impl Fn(usize) + Sync) {
+    run_erased(tasks, &task);
+}
+
+// Here and below a task is taken by pointer, so that it is compiled once and the pool's code is not copied for it.
+#[inline(never)]
+fn run_erased(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     match tasks {
         0 => {}
         1 => task(0),
-        _ => workers::run(tasks, &task),
+        _ => workers::run(tasks, task),
     }
 }
 
 /// [`run`] for tasks that can fail. It returns the error of the lowest index.
 #[inline]
 pub fn try_run(tasks: usize, task: impl Fn(usize) -> Result + Sync) -> Result {
+    try_run_erased(tasks, &task)
+}
+
+#[inline(never)]
+fn try_run_erased(tasks: usize, task: &(dyn Fn(usize) -> Result + Sync)) -> Result {
     if tasks == 1 {
         return task(0);
     }
@@ -71,6 +82,11 @@ pub fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
 /// The ranges depend on the thread count, so each item's result must not depend on them.
 #[inline]
 pub fn for_ranges(items: usize, cost: usize, task: impl Fn(Range<usize>) + Sync) {
+    for_ranges_erased(items, cost, &task);
+}
+
+#[inline(never)]
+fn for_ranges_erased(items: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
     let tasks = task_count(items, cost);
     run(tasks, |index| task(share(items, tasks, index)));
 }
@@ -78,6 +94,11 @@ pub fn for_ranges(items: usize, cost: usize, task: impl Fn(Range<usize>) + Sync)
 /// [`for_ranges`] for tasks that can fail.
 #[inline]
 pub fn try_for_ranges(items: usize, cost: usize, task: impl Fn(Range<usize>) -> Result + Sync) -> Result {
+    try_for_ranges_erased(items, cost, &task)
+}
+
+#[inline(never)]
+fn try_for_ranges_erased(items: usize, cost: usize, task: &(dyn Fn(Range<usize>) -> Result + Sync)) -> Result {
     let tasks = task_count(items, cost);
     try_run(tasks, |index| task(share(items, tasks, index)))
 }

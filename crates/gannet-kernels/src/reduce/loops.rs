@@ -1,5 +1,7 @@
 //! The innermost loops of reductions, for each element type.
 
+use half::slice::HalfBitsSliceExt;
+
 use super::{Fold, Term};
 use crate::Dtype;
 use crate::math::exp;
@@ -108,8 +110,8 @@ simd! {
     /// The sum of `F16` or `BF16` values, widened as they are read, in the order of [`fold_float_rows`].
     pub(super) fn sum_halves<T, V>(bits: &[u16], dtype: Dtype) -> T {
         match dtype {
-            Dtype::F16 => sum_stored::<V, half::f16>(bytemuck::cast_slice(bits)),
-            _ => sum_stored::<V, half::bf16>(bytemuck::cast_slice(bits)),
+            Dtype::F16 => sum_stored::<V, half::f16>(bits.reinterpret_cast()),
+            _ => sum_stored::<V, half::bf16>(bits.reinterpret_cast()),
         }
     }
 }

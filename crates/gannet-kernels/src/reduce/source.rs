@@ -102,9 +102,9 @@ impl<'a, T: Pod> Source<'a, T> {
                             width,
                         );
                     }
-                    (None, true) => strided::gather(array.address(), size, layout, first, width, row),
+                    (None, true) => strided::gather(array.address(), array.dtype(), layout, first, width, row),
                     (None, false) => {
-                        strided::gather(array.address(), size, layout, first, width, spare);
+                        strided::gather(array.address(), array.dtype(), layout, first, width, spare);
                         convert::run(spare, array.dtype(), row, dtype, width);
                     }
                 }

@@ -4,7 +4,7 @@
 //! the processor is known to have their instructions. That is why their arithmetic can be safe functions.
 
 #[macro_use]
-mod real;
+mod intrinsics;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
@@ -26,8 +26,8 @@ mod wasm;
 use std::fmt::Debug;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
+pub(crate) use gannet_base::math::{Mask, Real};
 pub(crate) use prefetch::{Cache, LINE, prefetch, prefetch_vector};
-pub use real::{Mask, Real};
 pub(crate) use stored::{MAX_LANES, Stored, with_stored};
 pub(crate) use transpose::{group, transpose};
 pub(crate) use twice::Twice;
@@ -51,7 +51,7 @@ pub(crate) trait Vector: Real {
     ///
     /// # Safety
     /// `len <= LANES` elements are readable at `source`.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn load_partial(source: *const Self::Elem, len: usize) -> Self {
         let mut lanes = Self::constant(0.0);
         for lane in 0..Self::LANES {
@@ -65,7 +65,7 @@ pub(crate) trait Vector: Real {
 
     /// # Safety
     /// `len <= LANES` elements are writable at `destination`.
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn store_partial(self, destination: *mut Self::Elem, len: usize) {
         for lane in 0..Self::LANES {
             if lane < len {
@@ -142,6 +142,7 @@ pub(crate) trait Float:
     + Send
     + Sync
     + Debug
+    + Default
     + PartialOrd
     + Add<Output = Self>
     + AddAssign
@@ -205,17 +206,35 @@ macro_rules! float {
 float!(f32, F32);
 float!(f64, F64);
 
+/// When a kernel has a copy for AVX-512. Without one it runs its copy for AVX2.
+#[cfg(target_arch = "x86_64")]
+pub(crate) enum Avx512 {
+    Always,
+    ForF32,
+    Never,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Avx512 {
+    pub(crate) const fn serves<T>(self) -> bool {
+        matches!((self, size_of::<T>()), (Self::Always, _) | (Self::ForF32, 4))
+    }
+}
+
 /// Defines `fn name<T: Float>(..)` from a body that is compiled once per instruction set, with `V` as that set's
 /// vector of `T`. Closures written in the body share its instructions; other functions that it calls with vectors
 /// must be `#[inline(always)]`, and so must closures written inside those.
+///
+/// Each copy costs compile time, so only `f32` has one for AVX-512 unless `avx512: Always,` comes first. A kernel
+/// needs that if its callers count on [`lanes`](crate::gemm::lanes).
 macro_rules! simd {
-    ($(#[$attribute:meta])* $visibility:vis fn $name:ident<$t:ident, $v:ident>($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block) => {
-        simd!(@define [$(#[$attribute])* $visibility] [] $name $t $v [$($arg: $type),*] [$($result)?] $body);
+    (avx512: $avx512:ident, $(#[$attribute:meta])* $visibility:vis fn $name:ident<$t:ident, $v:ident>($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block) => {
+        simd!(@define $avx512 [$(#[$attribute])* $visibility] [] $name $t $v [$($arg: $type),*] [$($result)?] $body);
     };
-    ($(#[$attribute:meta])* $visibility:vis unsafe fn $name:ident<$t:ident, $v:ident>($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block) => {
-        simd!(@define [$(#[$attribute])* $visibility] [unsafe] $name $t $v [$($arg: $type),*] [$($result)?] $body);
+    (avx512: $avx512:ident, $(#[$attribute:meta])* $visibility:vis unsafe fn $name:ident<$t:ident, $v:ident>($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block) => {
+        simd!(@define $avx512 [$(#[$attribute])* $visibility] [unsafe] $name $t $v [$($arg: $type),*] [$($result)?] $body);
     };
-    (@define [$($head:tt)*] [$($unsafe:tt)?] $name:ident $t:ident $v:ident [$($arg:ident: $type:ty),*] [$($result:ty)?] $body:block) => {
+    (@define $avx512:ident [$($head:tt)*] [$($unsafe:tt)?] $name:ident $t:ident $v:ident [$($arg:ident: $type:ty),*] [$($result:ty)?] $body:block) => {
         #[allow(clippy::extra_unused_type_parameters)]
         $($head)* $($unsafe)? fn $name<$t: $crate::simd::Float>($($arg: $type),*) $(-> $result)? {
             #[cfg(target_arch = "x86_64")]
@@ -231,7 +250,13 @@ macro_rules! simd {
             unsafe {
                 match $crate::settings::isa() {
                     #[cfg(target_arch = "x86_64")]
-                    $crate::settings::Isa::Avx512 => avx512::<$t, $t::Avx512>($($arg),*),
+                    $crate::settings::Isa::Avx512 => {
+                        if const { $crate::simd::Avx512::$avx512.serves::<$t>() } {
+                            avx512::<$t, $t::Avx512>($($arg),*)
+                        } else {
+                            avx2::<$t, $t::Avx2>($($arg),*)
+                        }
+                    }
                     #[cfg(target_arch = "x86_64")]
                     $crate::settings::Isa::Avx2 => avx2::<$t, $t::Avx2>($($arg),*),
                     #[cfg(target_arch = "aarch64")]
@@ -240,6 +265,9 @@ macro_rules! simd {
                 }
             }
         }
+    };
+    ($($kernel:tt)*) => {
+        simd!(avx512: ForF32, $($kernel)*);
     };
 }
 

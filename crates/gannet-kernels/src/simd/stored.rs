@@ -17,7 +17,7 @@ use super::{Float, Vector};
 pub(crate) const MAX_LANES: usize = 16;
 
 /// A type in which an operand is stored, to be computed with as `T`.
-pub(crate) trait Stored<T: Float>: bytemuck::Pod {
+pub(crate) trait Stored<T: Float>: Copy + Default {
     fn widen(self) -> T;
 
     /// # Safety
@@ -30,7 +30,7 @@ pub(crate) trait Stored<T: Float>: bytemuck::Pod {
     /// `len <= V::LANES` elements are readable at `source`.
     #[inline(always)]
     unsafe fn load_partial<V: Vector<Elem = T>>(source: *const Self, len: usize) -> V {
-        let mut padded = [Self::zeroed(); MAX_LANES];
+        let mut padded = [Self::default(); MAX_LANES];
         // SAFETY: the caller's promise, and `padded` holds a whole vector.
         unsafe {
             padded.as_mut_ptr().copy_from_nonoverlapping(source, len);

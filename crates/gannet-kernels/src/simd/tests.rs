@@ -41,6 +41,7 @@ fn check<T: Float, V: Vector<Elem = T>>() {
 }
 
 simd! {
+    avx512: Always,
     fn check_current<T, V>() {
         check::<T, V>();
         check::<T, Twice<V>>();

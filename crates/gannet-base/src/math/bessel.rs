@@ -10,7 +10,7 @@ use super::lanes::Lanes;
 use super::logarithm::log_parts;
 use super::pair::Pair;
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 /// The functions of the first and the second kind.
 #[derive(Clone, Copy)]
@@ -64,22 +64,22 @@ fn first_kind<const ORDER: usize, R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn j0<R: Real>(x: R) -> R {
+pub fn j0<R: Real>(x: R) -> R {
     first_kind::<0, R>(x)
 }
 
 #[inline(always)]
-pub(super) fn j1<R: Real>(x: R) -> R {
+pub fn j1<R: Real>(x: R) -> R {
     first_kind::<1, R>(x).xor(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn y0<R: Real>(x: R) -> R {
+pub fn y0<R: Real>(x: R) -> R {
     with_y_limits(x, cylinder::<0, R>(x, Angle::from_radians(x)).y)
 }
 
 #[inline(always)]
-pub(super) fn y1<R: Real>(x: R) -> R {
+pub fn y1<R: Real>(x: R) -> R {
     with_y_limits(x, cylinder::<1, R>(x, Angle::from_radians(x)).y)
 }
 
@@ -95,12 +95,12 @@ fn modified<const ORDER: usize, R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn i0e<R: Real>(x: R) -> R {
+pub fn i0e<R: Real>(x: R) -> R {
     modified::<0, R>(x.abs())
 }
 
 #[inline(always)]
-pub(super) fn i1e<R: Real>(x: R) -> R {
+pub fn i1e<R: Real>(x: R) -> R {
     modified::<1, R>(x.abs()).or(x.sign_bit())
 }
 
@@ -108,7 +108,7 @@ pub(super) fn i1e<R: Real>(x: R) -> R {
 ///
 /// The differences of `i0e` and `i1e` that give the same numbers cancel ever more as `x` grows.
 #[inline(always)]
-pub(super) fn i0e_moment<R: Real>(order: R, x: R) -> R {
+pub fn i0e_moment<R: Real>(order: R, x: R) -> R {
     let size = x.abs();
     let near = size.lt(order.mul_add(pick(1.5, 2.5), pick(10.0, 20.0)));
     let mut front = R::select(near, exp(size * -2.0), R::constant(FRAC_1_SQRT_2 * FRAC_1_PI * PI.sqrt()) / size.sqrt());

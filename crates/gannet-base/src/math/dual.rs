@@ -2,8 +2,8 @@
 
 use std::ops::{Add, Mul, Neg, Sub};
 
+use super::Real;
 use super::lanes::Lanes;
-use crate::simd::Real;
 
 #[derive(Clone, Copy)]
 pub(super) struct Dual<R> {

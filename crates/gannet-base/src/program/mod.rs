@@ -1,9 +1,14 @@
 //! A straight-line elementwise program.
 
+mod builder;
+mod opcode;
+mod passes;
+
 use std::fmt;
 
-use super::Opcode;
-use super::passes::Passes;
+pub use builder::{Builder, Expr};
+pub use opcode::Opcode;
+pub use passes::{Link, Passes, Work};
 
 /// One step. Its value is known to later steps by its position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,15 +28,16 @@ pub enum Instruction {
 pub struct Program {
     instructions: Vec<Instruction>,
     outputs: Vec<usize>,
-    pub(super) passes: Passes,
-    pub(super) cost: usize,
+    /// How a processor runs it over a block.
+    pub passes: Passes,
+    cost: usize,
     /// The whole program as one opcode on these inputs, if it is no more than that.
-    pub(super) single: Option<(Opcode, [usize; 3])>,
+    pub single: Option<(Opcode, [usize; 3])>,
 }
 
 impl Program {
     /// Keeps the instructions that `outputs` depend on.
-    pub(super) fn new(all: &[Instruction], outputs: &[usize]) -> Self {
+    fn new(all: &[Instruction], outputs: &[usize]) -> Self {
         let mut live = vec![false; all.len()];
         outputs.iter().for_each(|&value| live[value] = true);
         for (value, instruction) in all.iter().enumerate().rev() {
@@ -67,7 +73,7 @@ impl Program {
         &self.outputs
     }
 
-    /// A rough time per element, in the units of [`crate::pool::task_count`].
+    /// A rough time per element, where an addition takes 1.
     pub fn cost(&self) -> usize {
         self.cost
     }

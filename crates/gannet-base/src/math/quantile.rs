@@ -7,7 +7,7 @@ use super::lanes::Lanes;
 use super::logarithm::log_parts;
 use super::pair::{Pair, residual};
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 /// `erfinv(x)` for `x` in `0..1`, given `1 - x^2` too, which keeps its digits where `x` rounds to 1.
 #[inline(always)]
@@ -31,7 +31,7 @@ fn with_limits<R: Real>(tail: R, value: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn erfinv<R: Real>(x: R) -> R {
+pub fn erfinv<R: Real>(x: R) -> R {
     let size = x.abs();
     let value = erfinv_parts(Pair::exact(size), residual(-size, size, R::constant(1.0))).value();
     // The low half of a pair underflows here.
@@ -46,13 +46,13 @@ fn erfcinv_parts<R: Real>(tail: R) -> Pair<R> {
 }
 
 #[inline(always)]
-pub(super) fn erfcinv<R: Real>(x: R) -> R {
+pub fn erfcinv<R: Real>(x: R) -> R {
     let tail = x.taken_from(2.0).min(x);
     with_limits(tail, erfcinv_parts(tail).value()).or(x.taken_from(1.0).sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn inv_norm_cdf<R: Real>(p: R) -> R {
+pub fn inv_norm_cdf<R: Real>(p: R) -> R {
     let tail = p.taken_from(1.0).min(p);
     let value = erfcinv_parts(tail + tail) * Pair::constant(SQRT_2, -9.667_293_313_452_913e-17);
     with_limits(tail, value.value()).or((p - 0.5).sign_bit())

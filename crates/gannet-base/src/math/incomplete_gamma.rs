@@ -8,7 +8,7 @@ use super::lanes::Lanes;
 use super::logarithm::{log, log1p};
 use super::pair::Pair;
 use super::power::ldexp;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 /// The lanes in which both arguments are positive and finite, and those in which there is no value at all.
 #[inline(always)]
@@ -86,7 +86,7 @@ fn near_tail_value<R: Real>(a: R, x: R, inside: R::Mask) -> (R, R::Mask) {
 }
 
 #[inline(always)]
-pub(super) fn gammainc<R: Real>(a: R, x: R) -> R {
+pub fn gammainc<R: Real>(a: R, x: R) -> R {
     let (inside, undefined) = domain(a, x);
     let (tail, lower) = near_tail_value(a, x, inside);
     let value = R::select(lower, tail, tail.taken_from(1.0));
@@ -94,7 +94,7 @@ pub(super) fn gammainc<R: Real>(a: R, x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn gammaincc<R: Real>(a: R, x: R) -> R {
+pub fn gammaincc<R: Real>(a: R, x: R) -> R {
     let (inside, undefined) = domain(a, x);
     let (tail, lower) = near_tail_value(a, x, inside);
     let mut value = R::select(lower, tail.taken_from(1.0), tail);
@@ -112,7 +112,7 @@ pub(super) fn gammaincc<R: Real>(a: R, x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn gammainc_slope<R: Real>(a: R, x: R) -> R {
+pub fn gammainc_slope<R: Real>(a: R, x: R) -> R {
     let (inside, undefined) = domain(a, x);
     // The slope has a limit at a shape of zero.
     let (a, inside) = (a.at_least(R::MIN_NORMAL), inside | (a.is(0.0) & x.is_positive_finite()));
@@ -121,7 +121,7 @@ pub(super) fn gammainc_slope<R: Real>(a: R, x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn gamma_density<R: Real>(a: R, x: R) -> R {
+pub fn gamma_density<R: Real>(a: R, x: R) -> R {
     let (inside, undefined) = domain(a, x);
     let ((top, high), (bottom, low)) = (a.split(), x.split());
     let (factor, n) = exp_parts(

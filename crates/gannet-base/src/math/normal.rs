@@ -8,12 +8,12 @@ use super::lanes::Lanes;
 use super::logarithm::{log_parts, log1p_plus};
 use super::pair::Pair;
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 const DENSITY_AT_ZERO: f64 = 0.398_942_280_401_432_7;
 
 #[inline(always)]
-pub(super) fn erf<R: Real>(x: R) -> R {
+pub fn erf<R: Real>(x: R) -> R {
     let size = pick::<R>(4.0, 6.0).min(x.abs());
     let near = ERF_NEAR.at(size * size).mul_add(size, size);
     let far = exp2_rough(ERF_FAR.at(if R::DOUBLE { size - 1.0 } else { size })).taken_from(1.0);
@@ -55,13 +55,13 @@ fn tail_or_rest<R: Real>(direct: R::Mask, tail: Pair<R>, n: R, whole: f64) -> R 
 }
 
 #[inline(always)]
-pub(super) fn erfc<R: Real>(x: R) -> R {
+pub fn erfc<R: Real>(x: R) -> R {
     let (bell, n) = bell_parts(x, 1.0);
     tail_or_rest(x.above(0.0), erfcx_parts(Pair::exact(x.abs().at_most(30.0))) * bell, n, 2.0)
 }
 
 #[inline(always)]
-pub(super) fn erfcx<R: Real>(x: R) -> R {
+pub fn erfcx<R: Real>(x: R) -> R {
     let right = erfcx_parts(Pair::exact(x.abs().at_most(1e30)));
     let mut value = R::select(x.above(1e30), R::constant(FRAC_2_SQRT_PI / 2.0) / x, right.value());
     if x.below(0.0).any() {
@@ -73,13 +73,13 @@ pub(super) fn erfcx<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn norm_cdf<R: Real>(x: R) -> R {
+pub fn norm_cdf<R: Real>(x: R) -> R {
     let (tail, _, n) = tail_parts(x.abs());
     tail_or_rest(x.below(0.0), tail, n, 1.0)
 }
 
 #[inline(always)]
-pub(super) fn log_norm_cdf<R: Real>(x: R) -> R {
+pub fn log_norm_cdf<R: Real>(x: R) -> R {
     let (scaled, (tail, _, n)) = (scaled_tail(x.abs()), tail_parts(x.abs()));
     // Beyond the limit in `scaled_tail`, the square outweighs the logarithm altogether.
     let left = log_parts(scaled.hi).nudged(scaled.lo / scaled.hi) + Pair::product(x, x * -0.5);
@@ -90,25 +90,25 @@ pub(super) fn log_norm_cdf<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn gaussian<R: Real>(x: R) -> R {
+pub fn gaussian<R: Real>(x: R) -> R {
     let (bell, n) = bell_parts(x, 1.0);
     bell.hi.scale_down(n)
 }
 
 #[inline(always)]
-pub(super) fn norm_pdf<R: Real>(x: R) -> R {
+pub fn norm_pdf<R: Real>(x: R) -> R {
     let (bell, n) = bell_parts(x, 0.5);
     (bell.hi * DENSITY_AT_ZERO).scale_down(n)
 }
 
 /// `exp(x^2)` would magnify the rounding error of a quantile `x` by `2 x^2`; this does not.
 #[inline(always)]
-pub(super) fn inverse_gaussian<R: Real>(x: R, tail: R) -> R {
+pub fn inverse_gaussian<R: Real>(x: R, tail: R) -> R {
     erfcx_parts(Pair::exact(x.abs().at_most(30.0))).value() / tail
 }
 
 #[inline(always)]
-pub(super) fn log_norm_cdf_slope<R: Real>(x: R) -> R {
+pub fn log_norm_cdf_slope<R: Real>(x: R) -> R {
     let (scaled, (bell, n)) = (scaled_tail(x.abs()).value(), bell_parts(x, 0.5));
     let tail = scaled * bell.hi * n.at_least(-60.0).power_of_two();
     let left = R::select(x.below(-1e30), -x, R::constant(DENSITY_AT_ZERO) / scaled);
@@ -118,7 +118,7 @@ pub(super) fn log_norm_cdf_slope<R: Real>(x: R) -> R {
 /// With `h(-1, x)` the normal density and each `h(order, x)` the integral of the one before from `x` on, this is
 /// `h(order, x) / h(order - 1, x)`. Derivatives of `erfcx` and `log_norm_cdf` are products of these.
 #[inline(always)]
-pub(super) fn tail_ratio<R: Real>(order: R, x: R) -> R {
+pub fn tail_ratio<R: Real>(order: R, x: R) -> R {
     let (mut inverse, mut value) = (log_norm_cdf_slope(-x), R::constant(f64::NAN));
     for k in 1..=MOST_RATIOS {
         let k = f64::from(k);
@@ -151,7 +151,7 @@ const MOST_RATIOS: u32 = 32;
 const GELU_END: f64 = 6.0;
 
 #[inline(always)]
-pub(super) fn gelu_erf<R: Real>(x: R) -> R {
+pub fn gelu_erf<R: Real>(x: R) -> R {
     if R::DOUBLE {
         let (tail, _, n) = tail_parts(x.abs());
         return x.at_least(0.0) - (tail.value() * x.abs().at_most(40.0)).scale_down(n);
@@ -161,7 +161,7 @@ pub(super) fn gelu_erf<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn gelu_erf_slope<R: Real>(x: R) -> R {
+pub fn gelu_erf_slope<R: Real>(x: R) -> R {
     let on_the_left = if R::DOUBLE {
         let (tail, bell, n) = tail_parts(x.abs());
         (x.abs().at_most(40.0) * -DENSITY_AT_ZERO).mul_add(bell, tail.value()).scale_down(n)

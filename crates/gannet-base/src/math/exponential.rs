@@ -6,7 +6,7 @@ use super::fitted::{EXP, EXP2, EXP2_ROUGH, LN_2, SINH};
 use super::lanes::Lanes;
 use super::pair::Pair;
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 /// A whole `n`, and `x - n ln 2` as an exact part and a small correction.
 #[inline(always)]
@@ -30,7 +30,7 @@ fn exp_split<R: Real>(x: R) -> (R, R) {
 }
 
 #[inline(always)]
-pub(crate) fn exp<R: Real>(x: R) -> R {
+pub fn exp<R: Real>(x: R) -> R {
     // Where the results are normal numbers, both ways of scaling are exact.
     if !R::SCALES_AT_ONCE && !(!x.abs().lt(pick(86.0, 700.0))).any() {
         let (factor, n) = exp_split(x);
@@ -56,7 +56,7 @@ pub(super) fn exp_parts<R: Real>(x: Pair<R>) -> (Pair<R>, R) {
 }
 
 #[inline(always)]
-pub(super) fn exp2<R: Real>(x: R) -> R {
+pub fn exp2<R: Real>(x: R) -> R {
     let vanishes = x.lt(pick(-150.0, -1075.0));
     let x = pick::<R>(129.0, 1025.0).min(x);
     let n = x.rounded_product(1.0);
@@ -65,13 +65,13 @@ pub(super) fn exp2<R: Real>(x: R) -> R {
 
 /// `2^x` to about two ulps, where that is a normal number.
 #[inline(always)]
-pub(crate) fn exp2_rough<R: Real>(x: R) -> R {
+pub fn exp2_rough<R: Real>(x: R) -> R {
     let n = x.rounded_product(1.0);
     EXP2_ROUGH.at(x - n).mul_add(x - n, R::constant(1.0)).scale_normal(n)
 }
 
 #[inline(always)]
-pub(super) fn expm1<R: Real>(x: R) -> R {
+pub fn expm1<R: Real>(x: R) -> R {
     let (n, r) = reduce(pick::<R>(89.0, 710.0).min(x).at_least(-40.0));
     let rounded = r.value();
     let head = r.hi + (-n.at_most(100.0)).power_of_two().taken_from(1.0);
@@ -86,20 +86,20 @@ fn half_exp<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn sinh<R: Real>(x: R) -> R {
+pub fn sinh<R: Real>(x: R) -> R {
     let (size, half, square) = (x.abs(), half_exp(x), x * x);
     let near = (size * square).mul_add(SINH.at(square), size);
     R::select(size.below(1.0), near, half - R::constant(0.25) / half).or(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn cosh<R: Real>(x: R) -> R {
+pub fn cosh<R: Real>(x: R) -> R {
     let half = half_exp(x);
     half + R::constant(0.25) / half
 }
 
 #[inline(always)]
-pub(super) fn tanh<R: Real>(x: R) -> R {
+pub fn tanh<R: Real>(x: R) -> R {
     let (n, r) = reduce_rounded(x.abs().at_most(20.0) * 2.0);
     let power = n.power_of_two();
     let grown = (r * r).mul_add(EXP.at(r), r).mul_add(power, power - 1.0);
@@ -107,7 +107,7 @@ pub(super) fn tanh<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn sigmoid<R: Real>(x: R) -> R {
+pub fn sigmoid<R: Real>(x: R) -> R {
     let small = exp(-x.abs());
     small.except(x.above(0.0), 1.0) / (small + 1.0)
 }
@@ -125,41 +125,15 @@ fn gelu_odds<R: Real>(x: R) -> (R, R, R::Mask) {
 }
 
 #[inline(always)]
-pub(super) fn gelu<R: Real>(x: R) -> R {
+pub fn gelu<R: Real>(x: R) -> R {
     let (_, odds, shut) = gelu_odds(x);
     (x / (odds + 1.0)).except(shut, 0.0)
 }
 
 #[inline(always)]
-pub(super) fn gelu_slope<R: Real>(x: R) -> R {
+pub fn gelu_slope<R: Real>(x: R) -> R {
     let (x, odds, shut) = gelu_odds(x);
     let gate = (odds + 1.0).recip();
     let steepness = (x * x).affine(3.0 * GELU_CUBIC, GELU_LINEAR) * x;
     ((odds * gate).mul_add(steepness, R::constant(1.0)) * gate).except(shut, 0.0)
-}
-
-#[cfg(test)]
-mod tests {
-    use crate::math::{Function, map_f32, map_f64};
-    use crate::settings::{Isa, with_isa};
-
-    type Map<T> = fn(Function, &[&[T]], &mut [T]);
-
-    fn check<T: Copy + PartialEq + From<f32>>(map: Map<T>, limit: f32) {
-        let alone: Vec<T> = (-20_000..=20_000).map(|step| (step as f32 * limit / 20_000.0).into()).collect();
-        let beside_huge: Vec<T> = alone.iter().flat_map(|&x| [x, 1e4.into()]).collect();
-        let [alone, beside_huge] = [alone, beside_huge].map(|x| {
-            let mut y = x.clone();
-            map(Function::Exp, &[&x], &mut y);
-            y
-        });
-        assert!(alone.iter().eq(beside_huge.iter().step_by(2)));
-    }
-
-    #[test]
-    fn exp_does_not_depend_on_its_neighbours() {
-        for isa in Isa::available() {
-            with_isa(isa, || (check(map_f32, 110.0), check(map_f64, 750.0)));
-        }
-    }
 }

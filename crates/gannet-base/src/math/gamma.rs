@@ -8,7 +8,7 @@ use super::logarithm::{log_fine, log_parts, log1p};
 use super::pair::Pair;
 use super::power::ldexp;
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 /// Where the asymptotic forms take over.
 pub(super) const FAR: f64 = 3.0;
@@ -64,7 +64,7 @@ fn reflection<R: Real>(x: R) -> Pair<R> {
 }
 
 #[inline(always)]
-pub(super) fn log_gamma<R: Real>(x: R) -> R {
+pub fn log_gamma<R: Real>(x: R) -> R {
     let size = x.abs();
     let mut value = log_gamma_parts(size, log_parts(size).normalised()).value_or_overflow();
     if is_reflected(x).any() {
@@ -76,7 +76,7 @@ pub(super) fn log_gamma<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn gamma<R: Real>(x: R) -> R {
+pub fn gamma<R: Real>(x: R) -> R {
     let size = x.abs().at_most(1000.0);
     let (factor, n) = exp_parts(log_gamma_fine(size));
     let mut value = factor.hi.scale(n);
@@ -105,7 +105,7 @@ pub(super) fn digamma_shortfall<R: Real>(inverse: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn digamma<R: Real>(x: R) -> R {
+pub fn digamma<R: Real>(x: R) -> R {
     let (size, negative) = (x.abs(), x.below(0.0));
     let inverse = Pair::exact(R::constant(1.0)) / Pair::exact(size);
     let base =
@@ -156,7 +156,7 @@ fn scaled_zeta<R: Real>(s: R, x: R) -> R {
 
 /// For an order from 1 on. A negative `x` takes three sums: to the right of zero, to the left, and past `x`.
 #[inline(always)]
-pub(super) fn polygamma<R: Real>(order: R, x: R) -> R {
+pub fn polygamma<R: Real>(order: R, x: R) -> R {
     let (s, negative, whole) = (order + 1.0, x.below(0.0), x.round().eq(x));
     let log_factorial = log_gamma_fine(s);
     let sign = R::constant(1.0).except(s.is_odd(), -1.0);

@@ -1,6 +1,6 @@
 //! Small lane-wise idioms that the functions share.
 
-use crate::simd::Real;
+use super::Real;
 
 pub(super) trait Lanes: Real {
     /// The share of a sum below which a term changes nothing.

@@ -2,8 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
+use super::Real;
 use super::lanes::Lanes;
-use crate::simd::Real;
 
 /// `hi + lo`, with `lo` much the smaller. Operations leave their results unnormalised.
 #[derive(Clone, Copy)]

@@ -2,6 +2,7 @@
 
 use std::f64::consts::FRAC_2_PI;
 
+use super::Real;
 use super::bessel::{Kinds, cylinder, with_y_limits};
 use super::circular::Angle;
 use super::fitted::{ATAN, DEBYE};
@@ -9,7 +10,6 @@ use super::lanes::Lanes;
 use super::logarithm::log;
 use super::power::{ldexp, rcbrt};
 use super::table::pick;
-use crate::simd::Real;
 
 /// The highest order for which recurrence from 0 is always used.
 const LOW_ORDER: f64 = 200.0;
@@ -126,7 +126,7 @@ fn of_order<R: Real>(second: bool, n: R, x: R) -> R {
 
 /// Negative orders follow the usual reflection, which derivatives need.
 #[inline(always)]
-pub(super) fn jn<R: Real>(order: R, x: R) -> R {
+pub fn jn<R: Real>(order: R, x: R) -> R {
     let at_zero = R::constant(0.0).except(order.is(0.0), 1.0);
     let value = R::select(x.is(0.0), at_zero, of_order(false, order.abs(), x.abs()));
     let sign = x.xor(order).sign_bit().except(!order.is_odd(), 0.0);
@@ -134,7 +134,7 @@ pub(super) fn jn<R: Real>(order: R, x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn yn<R: Real>(order: R, x: R) -> R {
+pub fn yn<R: Real>(order: R, x: R) -> R {
     let value = with_y_limits(x, of_order(true, order.abs(), x));
     value.negated_if(order.below(0.0) & order.is_odd()).except(order.is_nan() | x.is_nan(), f64::NAN)
 }

@@ -1,15 +1,15 @@
 //! Powers, roots, remainders and the parts of a float.
 
+use super::Real;
 use super::exponential::exp_parts;
 use super::fitted::RCBRT;
 use super::lanes::Lanes;
 use super::logarithm::{log_fine, with_log_limits};
 use super::pair::{Pair, residual};
 use super::table::pick;
-use crate::simd::Real;
 
 #[inline(always)]
-pub(super) fn pow<R: Real>(x: R, y: R) -> R {
+pub fn pow<R: Real>(x: R, y: R) -> R {
     let (size, log) = (x.abs(), log_fine(x.abs()));
     let (factor, n) = exp_parts(Pair { hi: with_log_limits(size, log.hi), lo: log.lo } * y);
     let value = factor.hi.scale_down(n).except(size.is(1.0), 1.0);
@@ -18,7 +18,7 @@ pub(super) fn pow<R: Real>(x: R, y: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn hypot<R: Real>(x: R, y: R) -> R {
+pub fn hypot<R: Real>(x: R, y: R) -> R {
     let (x, y) = (x.abs(), y.abs());
     let (shrink, grow) = if R::DOUBLE { (2f64.powi(-600), 2f64.powi(600)) } else { (2f64.powi(-90), 2f64.powi(90)) };
     let (huge, tiny) = (x.max(y).gt(pick(1e15, 1e140)), x.max(y).lt(pick(1e-14, 1e-140)));
@@ -30,7 +30,7 @@ pub(super) fn hypot<R: Real>(x: R, y: R) -> R {
 
 /// Long division of the significands, in digits so short that every step is exact.
 #[inline(always)]
-pub(super) fn fmod<R: Real>(x: R, y: R) -> R {
+pub fn fmod<R: Real>(x: R, y: R) -> R {
     let digit_bits = if R::DOUBLE { 24 } else { 20 };
     let defined = x.abs().below(f64::INFINITY) & y.abs().above(0.0);
     let divides = defined & x.abs().ge(y.abs());
@@ -51,7 +51,7 @@ pub(super) fn fmod<R: Real>(x: R, y: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn rcbrt<R: Real>(x: R) -> R {
+pub fn rcbrt<R: Real>(x: R) -> R {
     let (significand, exponent) = x.abs().split();
     let third = (exponent - 1.0).rounded_product(1.0 / 3.0);
     let left = third.mul_add(R::constant(-3.0), exponent);
@@ -64,22 +64,22 @@ pub(super) fn rcbrt<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn saturate<R: Real>(x: R) -> R {
+pub fn saturate<R: Real>(x: R) -> R {
     x.max(R::constant(0.0)).min(R::constant(1.0))
 }
 
 #[inline(always)]
-pub(super) fn significand<R: Real>(x: R) -> R {
+pub fn significand<R: Real>(x: R) -> R {
     R::select(x.abs().is_positive_finite(), (x.abs().split().0 * 0.5).or(x.sign_bit()), x)
 }
 
 #[inline(always)]
-pub(super) fn exponent<R: Real>(x: R) -> R {
+pub fn exponent<R: Real>(x: R) -> R {
     with_log_limits(x.abs(), x.abs().split().1)
 }
 
 #[inline(always)]
-pub(super) fn ldexp<R: Real>(x: R, exponent: R) -> R {
+pub fn ldexp<R: Real>(x: R, exponent: R) -> R {
     outlined!({
         let (significand, own) = x.abs().split();
         let total = (own + exponent).at_most(R::BIAS + 2.0).at_least(-R::BIAS - 60.0);

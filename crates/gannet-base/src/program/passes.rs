@@ -6,7 +6,8 @@ use super::{Instruction, Opcode};
 
 /// An opcode applied to the value carried along a chain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Link {
+pub struct Link {
+    /// What is applied.
     pub opcode: Opcode,
     /// The other argument, which an opcode of one argument ignores.
     pub other: usize,
@@ -16,62 +17,22 @@ pub(super) struct Link {
 
 /// One loop over a block. Values are numbered as the program's instructions.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Work {
+pub enum Work {
+    /// An opcode on values.
     Single(Opcode, [usize; 3]),
     /// A value, and at least two links that it passes through.
     Chain(usize, Vec<Link>),
 }
 
+/// The loops of a program, and the registers between them.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Passes {
+pub struct Passes {
     /// In order, each with the value that it computes.
     pub list: Vec<(Work, usize)>,
     /// The register of each value that is ever in memory.
     pub registers: Vec<usize>,
+    /// How many registers there are.
     pub register_count: usize,
-}
-
-/// Where a value's current block lies.
-#[derive(Clone, Copy)]
-pub(super) struct Place<T> {
-    first: *mut T,
-    /// All ones if the block moves along an array, else 0. Moving on to the next block then writes nothing.
-    moves: usize,
-}
-
-impl<T> Place<T> {
-    pub(super) fn array(first: *mut T) -> Self {
-        Self { first, moves: usize::MAX }
-    }
-
-    pub(super) fn block(first: *mut T) -> Self {
-        Self { first, moves: 0 }
-    }
-
-    pub(super) fn is_array(&self) -> bool {
-        self.moves != 0
-    }
-
-    /// The block that begins with element `start` of the job.
-    #[inline(always)]
-    pub(super) fn at(&self, start: usize) -> *mut T {
-        self.first.wrapping_add(start & self.moves)
-    }
-}
-
-/// A [`Work::Chain`] on the block that begins with element `start`.
-pub(super) struct Chain<'a, T> {
-    pub first: usize,
-    pub links: &'a [Link],
-    pub places: &'a [Place<T>],
-    pub start: usize,
-}
-
-impl<T> Chain<'_, T> {
-    #[inline(always)]
-    pub(super) fn block_of(&self, value: usize) -> *const T {
-        self.places[value].at(self.start)
-    }
 }
 
 impl Work {
@@ -129,7 +90,7 @@ impl Passes {
     }
 
     /// Whether one pass is so slow that memory can be fetched meanwhile for the others.
-    pub(super) fn can_overlap(&self) -> bool {
+    pub fn can_overlap(&self) -> bool {
         self.list.len() > 1 && self.list.iter().any(|(work, _)| matches!(work, Work::Single(Opcode::Math(_), _)))
     }
 }

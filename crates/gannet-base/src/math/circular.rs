@@ -6,7 +6,7 @@ use super::fitted::{ASIN, ATAN, COS, HALF_PI, SIN, TWO_OVER_PI};
 use super::lanes::Lanes;
 use super::pair::{Pair, residual};
 use super::table::pick;
-use crate::simd::{Mask, Real};
+use super::{Mask, Real};
 
 /// A whole number of quarter turns and at most about an eighth of a turn more, in radians.
 #[derive(Clone, Copy)]
@@ -100,7 +100,7 @@ pub(super) fn pi<R: Real>() -> Pair<R> {
 }
 
 #[inline(always)]
-pub(super) fn sinpi<R: Real>(x: R) -> R {
+pub fn sinpi<R: Real>(x: R) -> R {
     // Adding zero makes an exact zero positive, so that it takes the sign of `x` alone.
     let value = (Angle::from_half_turns(x.abs()).sin_cos().0.value() + 0.0).xor(x.sign_bit());
     // The low half of a pair underflows here.
@@ -108,22 +108,22 @@ pub(super) fn sinpi<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn cospi<R: Real>(x: R) -> R {
+pub fn cospi<R: Real>(x: R) -> R {
     Angle::from_half_turns(x).sin_cos().1.value() + 0.0
 }
 
 #[inline(always)]
-pub(super) fn sin<R: Real>(x: R) -> R {
+pub fn sin<R: Real>(x: R) -> R {
     Angle::from_radians(x.abs()).sin_cos().0.value().xor(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn cos<R: Real>(x: R) -> R {
+pub fn cos<R: Real>(x: R) -> R {
     Angle::from_radians(x.abs()).sin_cos().1.value()
 }
 
 #[inline(always)]
-pub(super) fn tan<R: Real>(x: R) -> R {
+pub fn tan<R: Real>(x: R) -> R {
     let (sin, cos) = Angle::from_radians(x.abs()).sin_cos();
     (sin.normalised() / cos.normalised()).value().xor(x.sign_bit())
 }
@@ -144,13 +144,13 @@ fn short_of<R: Real>(quarters: f64, angle: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn asin<R: Real>(x: R) -> R {
+pub fn asin<R: Real>(x: R) -> R {
     let (arc, steep) = smaller_arc(x);
     R::select(steep, short_of(1.0, arc), arc).or(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn acos<R: Real>(x: R) -> R {
+pub fn acos<R: Real>(x: R) -> R {
     let (arc, steep) = smaller_arc(x);
     R::select(steep, R::select(x.below(0.0), short_of(2.0, arc), arc), short_of(1.0, arc.or(x.sign_bit())))
 }
@@ -164,13 +164,13 @@ fn first_quadrant<R: Real>(ratio: R, steep: R::Mask) -> R {
 }
 
 #[inline(always)]
-pub(super) fn atan<R: Real>(x: R) -> R {
+pub fn atan<R: Real>(x: R) -> R {
     let steep = x.abs().above(1.0);
     first_quadrant(R::select(steep, x.abs().recip(), x.abs()), steep).or(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn atan2<R: Real>(y: R, x: R) -> R {
+pub fn atan2<R: Real>(y: R, x: R) -> R {
     let (rise, run) = (y.abs(), x.abs());
     let steep = rise.gt(run);
     let ratio = R::select(steep, run, rise) / R::select(steep, rise, run);

@@ -3,6 +3,7 @@
 //! Each is a kernel such as `x^a exp(-x) / gamma(a + 1)` times a sum, a continued fraction or an integral. The kernel
 //! is taken in Loader's saddle-point form, in which large parameters do not cancel.
 
+use super::Real;
 use super::dual::Dual;
 use super::fitted::{EXP, LEGENDRE};
 use super::gamma::{FAR, digamma_near, digamma_shortfall, log_gamma_near, log_root_tau, stirling_rest};
@@ -10,7 +11,6 @@ use super::lanes::Lanes;
 use super::logarithm::{log_fine, log_fine_doubled};
 use super::pair::Pair;
 use super::table::pick;
-use crate::simd::Real;
 
 /// Above this shape, series converge slowly and the density is so nearly Gaussian that quadrature is exact.
 pub(super) const LARGE_SHAPE: f64 = 1500.0;

@@ -1,7 +1,7 @@
 //! Lists of constants with one version for each precision, and their use as polynomials.
 
+use super::Real;
 use super::pair::Pair;
-use crate::simd::Real;
 
 /// As a polynomial, the constant term comes first.
 #[derive(Clone, Copy)]

@@ -2,11 +2,11 @@
 
 use std::f64::consts::{self, SQRT_2};
 
+use super::Real;
 use super::exponential::exp;
 use super::fitted::{LN_2, LOG, LOG_FINE};
 use super::lanes::Lanes;
 use super::pair::Pair;
-use crate::simd::Real;
 
 /// `f` and a whole `n` with `x = 2^n (1 + f)` and `1 + f` within a factor `sqrt 2` of 1.
 #[inline(always)]
@@ -23,7 +23,7 @@ pub(super) fn with_log_limits<R: Real>(x: R, value: R) -> R {
 }
 
 #[inline(always)]
-pub(crate) fn log<R: Real>(x: R) -> R {
+pub fn log<R: Real>(x: R) -> R {
     let (f, n) = reduce(x);
     let small = (f * f).mul_add(LOG.at(f).mul_add(f, R::constant(-0.5)), n * LN_2.get::<R>(1));
     with_log_limits(x, n.mul_add(LN_2.get(0), small + f))
@@ -69,7 +69,7 @@ pub(super) fn log_fine_doubled<R: Real>(x: R, doublings: R) -> Pair<R> {
 }
 
 #[inline(always)]
-pub(super) fn log2<R: Real>(x: R) -> R {
+pub fn log2<R: Real>(x: R) -> R {
     with_log_limits(
         x,
         (log_parts(x).normalised() * Pair::constant(consts::LOG2_E, 2.035_527_374_093_103_3e-17)).value(),
@@ -77,7 +77,7 @@ pub(super) fn log2<R: Real>(x: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn log10<R: Real>(x: R) -> R {
+pub fn log10<R: Real>(x: R) -> R {
     with_log_limits(x, (log_parts(x).normalised() * Pair::constant(consts::LOG10_E, 1.098_319_650_216_765e-17)).value())
 }
 
@@ -95,12 +95,12 @@ pub(super) fn log1p_plus<R: Real>(x: R, doublings: R, small: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn log1p<R: Real>(x: R) -> R {
+pub fn log1p<R: Real>(x: R) -> R {
     log1p_plus(x, R::constant(0.0), R::constant(0.0)).or(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn softplus<R: Real>(x: R) -> R {
+pub fn softplus<R: Real>(x: R) -> R {
     x.at_least(0.0) + log1p(exp(-x.abs()))
 }
 
@@ -112,19 +112,19 @@ fn area<R: Real>(x: R, excess: R) -> R {
 }
 
 #[inline(always)]
-pub(super) fn asinh<R: Real>(x: R) -> R {
+pub fn asinh<R: Real>(x: R) -> R {
     let (size, square) = (x.abs(), x * x);
     area(size, size + square / ((square + 1.0).sqrt() + 1.0)).or(x.sign_bit())
 }
 
 #[inline(always)]
-pub(super) fn acosh<R: Real>(x: R) -> R {
+pub fn acosh<R: Real>(x: R) -> R {
     let over = x - 1.0;
     area(x, over + over.mul_add(over, over + over).sqrt()).except(x.below(1.0), f64::NAN)
 }
 
 #[inline(always)]
-pub(super) fn atanh<R: Real>(x: R) -> R {
+pub fn atanh<R: Real>(x: R) -> R {
     let (size, twice) = (x.abs(), x.abs() * 2.0);
     (log1p(twice.mul_add(size / size.taken_from(1.0), twice)) * 0.5).or(x.sign_bit()).except(size.above(1.0), f64::NAN)
 }

@@ -135,6 +135,23 @@ impl Layout {
         self.numel > 0 && self.axes().any(|(len, stride)| len > 1 && stride == 0)
     }
 
+    /// Whether no element is addressed twice, which is so if each stride steps over all that the narrower ones reach.
+    /// Axes that interleave without touching are taken to overlap.
+    pub fn is_disjoint(&self) -> bool {
+        if self.contiguous {
+            return true;
+        }
+        let mut reach = 0;
+        for axis in self.memory_order().into_iter().rev().filter(|&axis| self.dims[axis] > 1) {
+            let stride = self.strides[axis].unsigned_abs();
+            if stride <= reach {
+                return false;
+            }
+            reach += stride * (self.dims[axis] - 1);
+        }
+        true
+    }
+
     /// Whether there are elements, and all of them are the same one.
     #[inline]
     pub fn repeats_one_element(&self) -> bool {
@@ -159,9 +176,11 @@ impl Layout {
         if !self.contiguous {
             let places: Dims =
                 (0..self.rank()).filter(|&axis| self.dims[axis] > 1 && self.strides[axis] != 0).collect();
-            let mut sorted = places.clone();
-            sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].unsigned_abs()));
-            places.iter().zip(sorted).for_each(|(&place, axis)| order[place] = axis);
+            let key = |axis: usize| (self.strides[axis].unsigned_abs(), MAX_RANK - axis);
+            for &axis in &places {
+                let wider = places.iter().filter(|&&other| key(other) > key(axis)).count();
+                order[places[wider]] = axis;
+            }
         }
         order
     }
@@ -303,5 +322,27 @@ impl Layout {
 impl std::fmt::Debug for Layout {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?} by {:?} at {}", self.shape(), self.strides(), self.offset)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn a_disjoint_layout_addresses_no_element_twice() {
+        let mut accepted = 0;
+        for code in 0..9isize.pow(3) {
+            let strides = [code % 9 - 4, code / 9 % 9 - 4, (code / 81 - 4) * 3];
+            let layout = Layout::strided(&[2, 3, 2], &strides, 100).unwrap();
+            let distinct: HashSet<_> = (0..layout.numel()).map(|flat| layout.distance(flat)).collect();
+            assert!(!layout.is_disjoint() || distinct.len() == layout.numel(), "{layout:?}");
+            accepted += usize::from(layout.is_disjoint());
+        }
+        assert!(accepted > 50);
+        assert!(!Layout::strided(&[3, 3], &[-1, 1], 2).unwrap().is_disjoint());
+        assert!(Layout::contiguous(&[4, 6]).unwrap().slice(1, 5, 3, -2).swap_axes(0, 1).is_disjoint());
     }
 }

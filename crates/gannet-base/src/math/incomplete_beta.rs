@@ -1,5 +1,6 @@
 //! The regularised incomplete beta function and its derivatives.
 
+use super::Real;
 use super::dual::Dual;
 use super::exponential::{exp, exp_parts};
 use super::incomplete::{LARGE_SHAPE, continued_fraction, exp_excess, log_kernel, log_peak, tail_integral};
@@ -8,7 +9,6 @@ use super::lanes::Lanes;
 use super::logarithm::log1p;
 use super::pair::Pair;
 use super::power::ldexp;
-use crate::simd::Real;
 
 /// The lanes strictly inside the domain, and those in which there is no value at all.
 #[inline(always)]
@@ -87,7 +87,7 @@ fn near_tail<const SLOPE: bool, R: Real>(a: R, b: R, x: R, seed: [f64; 2], insid
 }
 
 #[inline(always)]
-pub(super) fn betainc<R: Real>(a: R, b: R, x: R) -> R {
+pub fn betainc<R: Real>(a: R, b: R, x: R) -> R {
     let (inside, undefined) = domain(a, b, x);
     let (tail, lower) = near_tail::<false, R>(a, b, x, [0.0, 0.0], inside);
     let value = R::select(lower, tail.value.at_most(1.0), tail.value.at_most(1.0).taken_from(1.0));
@@ -103,17 +103,17 @@ fn slope_along<R: Real>(a: R, b: R, x: R, seed: [f64; 2]) -> R {
 }
 
 #[inline(always)]
-pub(super) fn betainc_slope_a<R: Real>(a: R, b: R, x: R) -> R {
+pub fn betainc_slope_a<R: Real>(a: R, b: R, x: R) -> R {
     slope_along(a, b, x, [1.0, 0.0])
 }
 
 #[inline(always)]
-pub(super) fn betainc_slope_b<R: Real>(a: R, b: R, x: R) -> R {
+pub fn betainc_slope_b<R: Real>(a: R, b: R, x: R) -> R {
     slope_along(a, b, x, [0.0, 1.0])
 }
 
 #[inline(always)]
-pub(super) fn beta_density<R: Real>(a: R, b: R, x: R) -> R {
+pub fn beta_density<R: Real>(a: R, b: R, x: R) -> R {
     let (inside, undefined) = domain(a, b, x);
     let y = Pair::ordered_sum(R::constant(1.0), -x);
     let ((top, high), (bottom, low)) = ((a.min(b) * (a.max(b) / (a + b))).split(), (x * y.hi).split());

@@ -1,0 +1,16 @@
+//! What all of gannet's devices share: element types, layouts, elementwise programs and mathematical functions.
+//!
+//! This crate is an internal part of `gannet` and makes no promise of stability.
+
+#![forbid(unsafe_code)]
+
+mod layout;
+mod sort;
+
+pub mod dtype;
+pub mod math;
+pub mod program;
+
+pub use dtype::Dtype;
+pub use layout::{Dims, Layout, MAX_RANK};
+pub use sort::sort_by_number;
