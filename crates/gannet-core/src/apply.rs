@@ -2,70 +2,79 @@
 
 use std::sync::Arc;
 
-use gannet_kernels as kernels;
+use gannet_kernels::{self as kernels, Layout};
 use smallvec::{SmallVec, smallvec};
 
 use crate::autograd::{self, no_grad};
+use crate::kernel::Kernel;
 use crate::op::{Op, Outputs, Spec, Specs};
 use crate::storage::{self, spec, symbol};
-use crate::{Device, Error, Result, Tensor, backend, nan_check, trace};
+use crate::{Device, Error, Result, Tensor, backend, context, ir, nan_check};
 
 /// Applies `op` and returns its first output.
 #[inline]
 #[track_caller]
 pub fn apply(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    Ok(apply_multi(op, inputs)?.swap_remove(0))
+    if is_watched(inputs) { apply_for_first(Arc::new(op), inputs) } else { execute_for_first(&op, inputs) }
+}
+
+#[inline(never)]
+#[track_caller]
+fn apply_for_first(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Tensor> {
+    Ok(apply_shared(op, inputs)?.swap_remove(0))
+}
+
+#[inline(never)]
+#[track_caller]
+fn execute_for_first(op: &dyn Op, inputs: &[&Tensor]) -> Result<Tensor> {
+    Ok(execute(op, inputs, 0)?.swap_remove(0))
 }
 
 /// Applies `op` and returns all its outputs.
 #[inline]
 #[track_caller]
 pub fn apply_multi(op: impl Op, inputs: &[&Tensor]) -> Result<Outputs> {
-    if autograd::will_record(inputs) || any_traced(inputs) {
-        return apply_shared(Arc::new(op), inputs);
-    }
-    execute(&op, inputs, 0)
+    if is_watched(inputs) { apply_shared(Arc::new(op), inputs) } else { execute(&op, inputs, 0) }
 }
 
 /// [`apply`] for an op whose one output is known to be just like its first input, which is packed. That spares tiny
 /// tensors the shape rule, which takes longer than their arithmetic.
 #[inline]
 #[track_caller]
-pub(crate) fn apply_like(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    let on_cpu = inputs.iter().all(|input| input.device().is_cpu());
-    if !on_cpu || autograd::will_record(inputs) || any_traced(inputs) || nan_check::checks_nan() {
+pub(crate) fn apply_like(op: impl Op + Kernel, inputs: &[&Tensor]) -> Result<Tensor> {
+    let is_plain = |input: &&Tensor| input.device().is_cpu() && symbol(input).is_none();
+    if !inputs.iter().all(is_plain) || autograd::will_record(inputs) || ir::is_tracing() || nan_check::checks_nan() {
         return apply(op, inputs);
     }
-    storage::run_kernel_like(&op, inputs)
+    storage::run_kernel_like(op.name(), &op, inputs)
 }
 
 /// [`apply_multi`] for an op that is already behind a pointer.
 #[track_caller]
 pub fn apply_shared(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
-    let mut outputs = match any_traced(inputs) {
-        true if lacks_kernel(&*op, inputs)? => decomposed(&*op, inputs)?,
-        true => trace::record(&op, inputs)?,
-        false => execute(&*op, inputs, 0)?,
-    };
+    if ir::records(&*op, inputs) {
+        return if lacks_kernel(&*op, inputs)? { apply_parts(op, inputs) } else { ir::record(op, inputs) };
+    }
+    let mut outputs = execute(&*op, inputs, 0)?;
     if autograd::will_record(inputs) {
-        autograd::record(op, inputs, &mut outputs);
+        autograd::track(op, inputs, &mut outputs);
     }
     Ok(outputs)
 }
 
-/// Applies an op that has no kernel: its decomposition runs untracked, and the whole is one autodiff node.
+/// Runs an op's decomposition untracked, and makes the whole one autodiff node.
 #[track_caller]
-pub fn apply_composite(op: impl Op, inputs: &[&Tensor]) -> Result<Outputs> {
-    let mut outputs = decomposed(&op, inputs)?;
+fn apply_parts(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
+    let mut outputs = decomposed(&*op, inputs)?;
     if autograd::will_record(inputs) {
-        autograd::record(Arc::new(op), inputs, &mut outputs);
+        autograd::record(op, inputs, &mut outputs)?;
     }
     Ok(outputs)
 }
 
 #[track_caller]
 fn decomposed(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
-    let _blame = nan_check::Blame::call_of(op.name());
+    let (_blame, _exact) = (nan_check::Blame::call_of(op.name()), context::exact());
     let missing = || error!(Unsupported, op.name(), "it has no kernel for {}", inputs[0].device());
     Ok(no_grad(|| op.decompose(inputs)).ok_or_else(missing)??.iter().map(Tensor::detach).collect())
 }
@@ -74,19 +83,23 @@ fn decomposed(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
 /// shares is overwritten where the op allows it; any other is left as it was for those who hold it.
 #[track_caller]
 pub fn apply_in_place(op: impl Op, state: &mut [Tensor], others: &[&Tensor]) -> Result<()> {
-    let inputs: SmallVec<[&Tensor; 4]> = state.iter().chain(others.iter().copied()).collect();
-    let outputs = match autograd::will_record(&inputs) || any_traced(&inputs) {
-        true => apply_shared(Arc::new(op), &inputs)?,
-        false => execute(&op, &inputs, state.len())?,
-    };
+    let mut inputs = SmallVec::<[&Tensor; 4]>::with_capacity(state.len() + others.len());
+    state.iter().for_each(|value| inputs.push(value));
+    inputs.extend_from_slice(others);
+    let outputs =
+        if is_watched(&inputs) { apply_shared(Arc::new(op), &inputs)? } else { execute(&op, &inputs, state.len())? };
     drop(inputs);
-    state.iter_mut().zip(outputs).for_each(|(old, new)| *old = new);
+    replace_all(state, outputs);
     Ok(())
 }
 
-#[inline]
-fn any_traced(inputs: &[&Tensor]) -> bool {
-    inputs.iter().any(|input| symbol(input).is_some())
+fn replace_all(state: &mut [Tensor], outputs: Outputs) {
+    state.iter_mut().zip(outputs).for_each(|(old, new)| *old = new);
+}
+
+/// Whether autodiff or a tracer may want to keep an op on `inputs`.
+fn is_watched(inputs: &[&Tensor]) -> bool {
+    autograd::will_record(inputs) || ir::is_tracing() || inputs.iter().any(|input| symbol(input).is_some())
 }
 
 /// The device of all of `inputs`, or `op`'s error.
@@ -95,75 +108,82 @@ pub(crate) fn common_device(op: &'static str, inputs: &[&Tensor]) -> Result<Devi
     if inputs.iter().all(|input| input.device().is_cpu()) {
         return Ok(Device::Cpu);
     }
-    let (first, device) = (inputs[0].shape(), inputs[0].device());
+    let (first, device) = (inputs[0].sizes(), inputs[0].device());
     match inputs.iter().find(|input| input.device() != device) {
         Some(other) => {
-            let (shape, elsewhere) = (other.shape(), other.device());
+            let (shape, elsewhere) = (other.sizes(), other.device());
             Err(error!(Device, op, "{first:?} is on {device} but {shape:?} is on {elsewhere}; move one with `to`"))
         }
         None => Ok(device),
     }
 }
 
-/// The specs of `inputs` as the kernel of `op` gets them.
-fn readable_specs(op: &dyn Op, inputs: &[&Tensor]) -> Vec<Spec> {
+fn specs_of<'a>(inputs: &[&'a Tensor]) -> SmallVec<[&'a Spec; 4]> {
+    inputs.iter().map(|input| spec(input)).collect()
+}
+
+/// The specs of `inputs` as `kernel` gets them.
+fn readable_specs(kernel: &dyn Kernel, inputs: &[&Tensor]) -> Vec<Spec> {
     let readable = |(index, spec): (usize, &Spec)| Spec {
-        layout: op.relayout(index, &spec.layout).unwrap_or(spec.layout),
+        layout: kernel.relayout(index, &spec.layout).unwrap_or(spec.layout),
         ..*spec
     };
     inputs.iter().map(|input| spec(input)).enumerate().map(readable).collect()
 }
 
-/// What `op` gives on `inputs`, without running it.
-pub fn output_specs(op: &dyn Op, inputs: &[&Tensor]) -> Result<Specs> {
-    if let [input] = inputs
-        && let Some(layout) = op.view(&spec(input).layout)
-    {
-        return Spec { layout, ..*spec(input) }.alone();
+/// The layout of the output, if `op` only views its one input.
+#[inline]
+fn view_of(op: &dyn Op, inputs: &[&Tensor]) -> Option<Layout> {
+    if let [input] = inputs { op.view(&spec(input).layout) } else { None }
+}
+
+/// What `op`, which needs no decomposition, gives on `inputs`.
+pub(crate) fn output_specs(op: &dyn Op, inputs: &[&Tensor]) -> Result<Specs> {
+    if let Some(layout) = view_of(op, inputs) {
+        return Spec { layout, ..*spec(inputs[0]) }.alone();
     }
-    let device = op.destination().unwrap_or(common_device(op.name(), inputs)?);
-    let specs = op.infer(&readable_specs(op, inputs).iter().collect::<Vec<_>>())?;
-    Ok(specs.iter().map(|spec| spec.on(device)).collect())
+    if let Some(routine) = op.routine() {
+        return routine.specs(&specs_of(inputs));
+    }
+    let kernel = op.kernel().ok_or_else(|| error!(Unsupported, op.name(), "this op has no kernel"))?;
+    let device = common_device(op.name(), inputs)?;
+    let mut specs = kernel.infer(&readable_specs(kernel, inputs).iter().collect::<Vec<_>>())?;
+    specs.iter_mut().for_each(|spec| spec.device = device);
+    Ok(specs)
 }
 
 /// Whether `op` has to be traced as its decomposition.
 fn lacks_kernel(op: &dyn Op, inputs: &[&Tensor]) -> Result<bool> {
-    let is_view = || matches!(inputs, [input] if op.view(&spec(input).layout).is_some());
-    if common_device(op.name(), inputs)?.is_cpu() || op.destination().is_some() || is_view() {
+    if op.routine().is_some() || view_of(op, inputs).is_some() {
         return Ok(false);
     }
-    Ok(!backend::has_kernel(op, &readable_specs(op, inputs), &output_specs(op, inputs)?)?)
+    let Some(kernel) = op.kernel() else { return Ok(true) };
+    if common_device(op.name(), inputs)?.is_cpu() {
+        return Ok(false);
+    }
+    Ok(!backend::has_kernel(kernel, &readable_specs(kernel, inputs), &output_specs(op, inputs)?)?)
 }
 
 #[track_caller]
 fn execute(op: &dyn Op, inputs: &[&Tensor], mut donated: usize) -> Result<Outputs> {
-    if let [input] = inputs
-        && let Some(layout) = op.view(&spec(input).layout)
-    {
-        return Ok(smallvec![storage::view(input, layout)]);
+    if let Some(layout) = view_of(op, inputs) {
+        return Ok(smallvec![storage::view(inputs[0], layout)]);
     }
-    if cfg!(feature = "any-gpu")
-        && let Some(device) = op.destination()
-    {
-        return Ok(smallvec![storage::moved(op.name(), inputs[0], device)?]);
-    }
+    let Some(kernel) = op.kernel() else { return execute_without_kernel(op, inputs) };
     let device = common_device(op.name(), inputs)?;
-    if inputs.iter().enumerate().any(|(index, input)| op.relayout(index, &spec(input).layout).is_some()) {
-        return execute_on_copies(op, inputs);
+    if inputs.iter().enumerate().any(|(index, input)| kernel.relayout(index, &spec(input).layout).is_some()) {
+        return execute_on_copies(op, kernel, inputs);
     }
     let checks_nan = nan_check::checks_nan();
     if checks_nan {
         // Nothing is overwritten, so that the inputs can be examined and a failure loses nothing.
         donated = 0;
     }
-    let outputs = match device.is_cpu() {
-        true => {
-            let specs: SmallVec<[&Spec; 4]> = inputs.iter().map(|input| spec(input)).collect();
-            storage::run_kernel(op, inputs, &op.infer(&specs)?, donated)
-        }
-        false => {
-            backend::run(op, inputs, &output_specs(op, inputs)?, donated)?.map_or_else(|| decomposed(op, inputs), Ok)
-        }
+    let outputs = if device.is_cpu() {
+        storage::run_kernel(op.name(), kernel, inputs, &kernel.infer(&specs_of(inputs))?, donated)
+    } else {
+        let started = backend::run(op.name(), kernel, inputs, &output_specs(op, inputs)?, donated)?;
+        started.map_or_else(|| decomposed(op, inputs), Ok)
     };
     if checks_nan && let Ok(outputs) = &outputs {
         nan_check::check(op.name(), inputs, outputs)?;
@@ -172,13 +192,22 @@ fn execute(op: &dyn Op, inputs: &[&Tensor], mut donated: usize) -> Result<Output
 }
 
 #[track_caller]
-fn execute_on_copies(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
-    let readable = |(index, &input): (usize, &&Tensor)| match op.relayout(index, &spec(input).layout) {
-        Some(layout) => storage::relaid(op.name(), input, layout),
-        None => Ok(input.detach()),
-    };
-    let copies = inputs.iter().enumerate().map(readable).collect::<Result<Vec<_>>>()?;
-    execute(op, &copies.iter().collect::<Vec<_>>(), 0)
+fn execute_without_kernel(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
+    let Some(routine) = op.routine() else { return decomposed(op, inputs) };
+    let inputs: Vec<_> = inputs.iter().map(|input| input.detach()).collect();
+    ir::untraced(&|| routine.call(&autograd::refs(&inputs)))
+}
+
+#[track_caller]
+fn execute_on_copies(op: &dyn Op, kernel: &dyn Kernel, inputs: &[&Tensor]) -> Result<Outputs> {
+    let mut copies = Vec::with_capacity(inputs.len());
+    for (index, input) in inputs.iter().enumerate() {
+        copies.push(match kernel.relayout(index, &spec(input).layout) {
+            Some(layout) => storage::relaid(op.name(), input, layout)?,
+            None => input.detach(),
+        });
+    }
+    execute(op, &autograd::refs(&copies), 0)
 }
 
 /// The shapes of the first few of `operands`, for an error.

@@ -1,12 +1,12 @@
 //! Where tensors live.
 
-use std::cell::Cell;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::{PoisonError, RwLock};
 
-use gannet_kernels::{host, settings};
+use gannet_kernels::host;
 
+use crate::context::Context;
 use crate::{Error, Result, backend};
 
 /// A place for tensors. A value of this type always names a device that is present.
@@ -120,15 +120,11 @@ pub fn devices() -> Vec<DeviceInfo> {
 
 static DEFAULT: RwLock<Device> = RwLock::new(Device::Cpu);
 
-thread_local! {
-    static IN_SCOPE: Cell<Option<Device>> = const { Cell::new(None) };
-}
-
 /// Where new tensors are made. It starts as the CPU.
 #[inline]
 pub fn default_device() -> Device {
     match cfg!(feature = "any-gpu") {
-        true => IN_SCOPE.get().unwrap_or_else(|| *DEFAULT.read().unwrap_or_else(PoisonError::into_inner)),
+        true => Context::current().device.unwrap_or_else(|| *DEFAULT.read().unwrap_or_else(PoisonError::into_inner)),
         false => Device::Cpu,
     }
 }
@@ -142,7 +138,7 @@ pub fn set_default_device(device: Device) -> Result<()> {
 
 /// Runs `f` with `device` as this thread's [`default_device`].
 pub fn with_default_device<R>(device: Device, f: impl FnOnce() -> R) -> R {
-    settings::with_local(&IN_SCOPE, Some(device), f)
+    Context { device: Some(device), ..Context::current() }.scope(f)
 }
 
 impl fmt::Display for Device {

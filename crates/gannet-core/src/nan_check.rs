@@ -3,27 +3,28 @@
 use std::cell::Cell;
 use std::panic::Location;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Result, Tensor};
+use smallvec::smallvec;
 
-/// Not zero while any thread may want the check: the open scopes, and one for the environment until it says no.
-static INTEREST: AtomicUsize = AtomicUsize::new(1);
+use crate::context::Context;
+use crate::ir::{self, Batch};
+use crate::kernel::Routine;
+use crate::op::{Effects, Op, Outputs, Spec, Specs};
+use crate::storage::symbol;
+use crate::{Dtype, Result, Tensor};
 
 static FROM_ENVIRONMENT: LazyLock<bool> = LazyLock::new(|| {
     let value = std::env::var_os("GANNET_CHECK_NAN").unwrap_or_default().to_string_lossy().trim().to_ascii_lowercase();
-    let on = !["", "0", "false", "off", "no"].contains(&&*value);
-    INTEREST.fetch_sub(usize::from(!on), Ordering::Relaxed);
-    on
+    !["", "0", "false", "off", "no"].contains(&&*value)
 });
 
-type Line = &'static Location<'static>;
+/// A place in the user's source.
+pub type Line = &'static Location<'static>;
 
 /// The op whose derivative or decomposition is running, the line that applied it, and the words for which it is.
 type Culprit = Option<(&'static str, Line, &'static str)>;
 
 thread_local! {
-    static IN_SCOPE: Cell<bool> = const { Cell::new(false) };
     static CULPRIT: Cell<Culprit> = const { Cell::new(None) };
 }
 
@@ -41,30 +42,17 @@ thread_local! {
 /// # Ok::<(), gannet::Error>(())
 /// ```
 pub fn with_nan_check<R>(f: impl FnOnce() -> R) -> R {
-    struct Scope;
-    impl Drop for Scope {
-        fn drop(&mut self) {
-            INTEREST.fetch_sub(1, Ordering::Relaxed);
-        }
-    }
-    INTEREST.fetch_add(1, Ordering::Relaxed);
-    let _scope = Scope;
-    gannet_kernels::settings::with_local(&IN_SCOPE, true, f)
+    Context { checks_nan: true, ..Context::current() }.scope(f)
 }
 
 /// Whether ops on this thread are checked for making NaN.
 #[inline]
 pub fn checks_nan() -> bool {
-    #[cold]
-    fn on_this_thread() -> bool {
-        *FROM_ENVIRONMENT || IN_SCOPE.get()
-    }
-    INTEREST.load(Ordering::Relaxed) != 0 && on_this_thread()
+    Context::current().checks_nan || *FROM_ENVIRONMENT
 }
 
-fn any_nan<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<bool> {
-    // A traced tensor has no values to look at.
-    for tensor in tensors.into_iter().filter(|x| x.dtype().is_float() && crate::storage::symbol(x).is_none()) {
+fn any_nan(tensors: &[&Tensor]) -> Result<bool> {
+    for tensor in tensors.iter().filter(|x| x.dtype().is_float()) {
         if crate::storage::array("is_nan", &tensor.detach().is_nan()?.on_host("is_nan")?)?.as_bytes().contains(&1) {
             return Ok(true);
         }
@@ -72,18 +60,61 @@ fn any_nan<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<bool> {
     Ok(false)
 }
 
-/// Fails if `outputs` hold a NaN and `inputs` hold none.
+/// Fails if `outputs` hold a NaN and `inputs` hold none. On traced tensors it does so when the trace runs.
 #[cold]
 #[track_caller]
 pub(crate) fn check(op: &'static str, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
-    if !any_nan(outputs)? || any_nan(inputs.iter().copied())? {
+    if !outputs.iter().any(|output| output.dtype().is_float()) {
         return Ok(());
     }
-    let shapes: Vec<_> = inputs.iter().take(4).map(|input| input.shape()).collect();
-    Err(match CULPRIT.get() {
-        Some((op, line, what)) => error!(Domain, op, "{what} at {line} made a NaN, from shapes {shapes:?}"),
-        None => error!(Domain, op, "the call at {} made a NaN, from shapes {shapes:?}", Location::caller()),
-    })
+    let (op, line, what) = CULPRIT.get().unwrap_or((op, Location::caller(), "the call"));
+    let check = CheckNan { op, line, what, inputs: inputs.len() };
+    let operands: Vec<_> = inputs.iter().copied().chain(outputs).map(Tensor::detach).collect();
+    let operands = crate::autograd::refs(&operands);
+    let is_traced = operands.iter().any(|operand| symbol(operand).is_some());
+    if is_traced { ir::apply_multi(check, &operands) } else { check.call(&operands) }.map(drop)
+}
+
+/// The check of one op, whose inputs and then outputs it takes. Its own output is empty.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct CheckNan {
+    op: &'static str,
+    line: Line,
+    what: &'static str,
+    inputs: usize,
+}
+
+impl Op for CheckNan {
+    fn name(&self) -> &'static str {
+        "check_nan"
+    }
+
+    fn routine(&self) -> Option<&dyn Routine> {
+        Some(self)
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::Observed
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_inputs(*self).and_then(|empty| Ok(smallvec![batch.spread(&empty[0])?])))
+    }
+}
+
+impl Routine for CheckNan {
+    fn specs(&self, _: &[&Spec]) -> Result<Specs> {
+        Spec::packed(self.op, &[0], Dtype::Bool)?.alone()
+    }
+
+    fn call(&self, operands: &[&Tensor]) -> Result<Outputs> {
+        let (Self { op, line, what, .. }, (inputs, outputs)) = (*self, operands.split_at(self.inputs));
+        if any_nan(outputs)? && !any_nan(inputs)? {
+            let shapes: Vec<_> = inputs.iter().take(4).map(|input| input.sizes()).collect();
+            return Err(error!(Domain, op, "{what} at {line} made a NaN, from shapes {shapes:?}"));
+        }
+        Ok(smallvec![ir::allocate(op, &self.specs(&[])?[0])?])
+    }
 }
 
 /// The user's line that is responsible for the op being applied.
@@ -102,7 +133,7 @@ pub(crate) struct Blame(Culprit);
 impl Blame {
     /// Blames the derivative of `op`, unless that is itself part of a derivative.
     #[inline]
-    pub(crate) fn derivative_of(op: &dyn crate::op::Op, line: Line) -> Option<Self> {
+    pub(crate) fn derivative_of(op: &dyn Op, line: Line) -> Option<Self> {
         Self::outermost(op.name(), line, "the gradient of the call")
     }
 
@@ -111,6 +142,11 @@ impl Blame {
     #[track_caller]
     pub(crate) fn call_of(op: &'static str) -> Option<Self> {
         Self::outermost(op, Location::caller(), "the call")
+    }
+
+    /// Blames the line that a traced op was applied at, while it is applied again.
+    pub(crate) fn call_at(op: &'static str, line: Line) -> Option<Self> {
+        Self::outermost(op, line, "the call")
     }
 
     #[inline]

@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::fmt::Debug;
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, MAX_RANK};
+use gannet_base::length::{self, OpenShape};
+use gannet_base::{Layout, Length, Lengths, MAX_RANK};
 use smallvec::{SmallVec, smallvec};
 
 use crate::autograd::{Backward, Grads, Masking};
+use crate::ir::{Batch, Func};
+use crate::kernel::{Kernel, Routine};
 use crate::{Device, Dtype, Result, Tensor};
 
 /// All that is known of a tensor without its values.
@@ -20,6 +21,8 @@ pub struct Spec {
     pub device: Device,
     /// Shape, strides and offset.
     pub layout: Layout,
+    /// The shape for any lengths of the open axes, if it has some. Only a traced tensor can.
+    pub open: Option<OpenShape>,
 }
 
 /// The specs of an op's outputs.
@@ -32,7 +35,7 @@ impl Spec {
     /// A spec on the CPU.
     #[inline]
     pub const fn new(dtype: Dtype, layout: Layout) -> Self {
-        Self { dtype, device: Device::Cpu, layout }
+        Self { dtype, device: Device::Cpu, layout, open: None }
     }
 
     /// The same on `device`.
@@ -42,7 +45,6 @@ impl Spec {
     }
 
     /// A row-major spec on the CPU, or `op`'s error if `shape` has too many axes or elements.
-    #[inline]
     pub fn packed(op: &'static str, shape: &[usize], dtype: Dtype) -> Result<Self> {
         match Layout::contiguous(shape) {
             Some(layout) => Ok(Self::new(dtype, layout)),
@@ -51,13 +53,48 @@ impl Spec {
         }
     }
 
-    /// The length of each axis.
+    /// [`Self::packed`] for a shape that may be open.
+    pub fn packed_open(op: &'static str, lengths: &[Length], dtype: Dtype) -> Result<Self> {
+        Ok(Self { open: OpenShape::of(lengths), ..Self::packed(op, &length::examples(lengths), dtype)? })
+    }
+
+    /// The length of each axis, with open ones kept open.
+    pub fn lengths(&self) -> Lengths {
+        self.open.map_or_else(|| length::fixed(self.shape()), OpenShape::lengths)
+    }
+
+    /// Whether the two have one shape, whatever the lengths of open axes.
+    #[inline]
+    pub fn has_shape_of(&self, other: &Self) -> bool {
+        self.open == other.open && self.shape().iter().eq(other.shape())
+    }
+
+    /// The same strides at the lowest offset, so that views of different parts of a tensor share a plan.
+    pub fn rebased(&self) -> Self {
+        let layout = &self.layout;
+        if layout.is_contiguous() {
+            return Self { layout: layout.packed(), ..*self };
+        }
+        let below = layout.axes().map(|(len, stride)| (len - 1) * stride.min(0).unsigned_abs()).sum();
+        Self { layout: Layout::strided(layout.shape(), layout.strides(), below).unwrap_or(*layout), ..*self }
+    }
+
+    /// Whether the two are the same once [rebased](Self::rebased).
+    #[inline]
+    pub fn is_like(&self, model: &Self) -> bool {
+        let (a, b) = (&self.layout, &model.layout);
+        (self.dtype, self.device) == (model.dtype, model.device)
+            && a.shape() == b.shape()
+            && ((a.is_contiguous() && b.is_contiguous()) || a.strides() == b.strides())
+    }
+
+    /// The length of each axis, for the example if it is open.
     #[inline]
     pub fn shape(&self) -> &[usize] {
         self.layout.shape()
     }
 
-    /// The result of [`Op::infer`] for an op with this one output.
+    /// The result of [`Kernel::infer`] for an op with this one output.
     #[inline]
     pub fn alone(self) -> Result<Specs> {
         Ok(smallvec![self])
@@ -73,20 +110,22 @@ pub enum Slot {
     Output(usize),
 }
 
-/// Evenly spaced runs of an output's elements, counted in memory order.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Runs {
-    /// Where the first begins.
-    pub start: usize,
-    /// The length of each.
-    pub len: usize,
-    /// How many there are.
-    pub count: usize,
-    /// From the start of one to the start of the next.
-    pub stride: usize,
+/// What running an op can do besides giving its outputs, from the least to the most. State is not among these: it is
+/// read and written by nodes of their own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effects {
+    /// Nothing.
+    None,
+    /// It needs working space, for which there may be no memory.
+    Allocates,
+    /// It refuses some values, such as an index out of range. So it runs even if its outputs are not used.
+    CanFail,
+    /// It must be seen to run, once for each time that it is applied.
+    Observed,
 }
 
-/// An operation with its attributes: shape rule, kernels and derivative.
+/// What an operation with its attributes means: shape rule, effects, parts, derivative and batched form. How it is
+/// computed is up to its [`Kernel`] or [`Routine`], or else its decomposition.
 ///
 /// An op's meaning never depends on its inputs' layouts. The `Tensor` method that applies it has checked the
 /// attributes against the inputs.
@@ -94,67 +133,44 @@ pub trait Op: SameOp + Any + Debug + Send + Sync {
     /// The name in errors, graphs and profiles: that of the `Tensor` method.
     fn name(&self) -> &'static str;
 
+    /// What computes it on arrays.
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        None
+    }
+
+    /// What computes it on whole tensors.
+    fn routine(&self) -> Option<&dyn Routine> {
+        None
+    }
+
     /// The output's layout in the first input's memory, if the op only views it.
     fn view(&self, _input: &Layout) -> Option<Layout> {
         None
     }
 
-    /// The layout to copy an input into before the kernel runs, unless it can be read as it is.
-    fn relayout(&self, _index: usize, input: &Layout) -> Option<Layout> {
-        (!input.is_contiguous()).then(|| input.packed())
-    }
-
-    /// The outputs' dtypes and dense layouts, given inputs that [`Self::relayout`] accepts.
-    fn infer(&self, _inputs: &[&Spec]) -> Result<Specs> {
-        Err(error!(Unsupported, self.name(), "this op has no kernel"))
-    }
-
-    /// The CPU kernel. It writes every element of `outputs`. It is not called if they are all empty.
-    fn run(&self, _inputs: &[ArrayRef], _outputs: &mut [ArrayMut]) -> kernels::Result {
-        Err(kernels::Error::Domain("this op has no kernel"))
-    }
-
-    /// Appends the GPU kernels to `script`. They get what [`Self::run`] would, and keep the promises of
-    /// [`Self::can_overwrite`] and [`Self::can_write`] too. An op that answers `NoKernel` is decomposed instead.
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, _script: &mut gpu::Script, _inputs: &[gpu::Array], _outputs: &[gpu::Array]) -> gpu::Result {
-        Err(gpu::Error::NoKernel)
-    }
-
-    /// The device of the output, if all that the op does is to move its input there.
-    fn destination(&self) -> Option<Device> {
+    /// The shape of an output, for inputs whose axes may be open. An op with a kernel but no rule fixes their lengths.
+    fn shape(&self, _output: usize, _inputs: &[Lengths]) -> Option<Lengths> {
         None
     }
 
-    /// Whether [`Self::run_then`] reports parts of the one output while they are still in cache.
-    fn has_epilogue(&self) -> bool {
+    /// What else running it can do.
+    fn effects(&self) -> Effects {
+        Effects::Allocates
+    }
+
+    /// Whether a trace records it even if its inputs are constants, as it must if an attribute is open.
+    fn is_always_recorded(&self) -> bool {
         false
     }
 
-    /// [`Self::run`], reporting each element of the output to `finished` exactly once, from any thread.
-    fn run_then(
-        &self,
-        inputs: &[ArrayRef],
-        outputs: &mut [ArrayMut],
-        finished: &(dyn Fn(Runs) + Sync),
-    ) -> kernels::Result {
-        self.run(inputs, outputs)?;
-        finished(Runs { start: 0, len: outputs[0].layout().numel(), count: 1, stride: 0 });
-        Ok(())
+    /// The functions that it runs, such as the body of a loop.
+    fn regions(&self) -> Vec<&Func> {
+        Vec::new()
     }
 
-    /// Whether the kernel is right when `output` is the very same array as `input`.
-    fn can_overwrite(&self, _output: usize, _input: usize) -> bool {
-        false
-    }
-
-    /// Whether the kernel can write its outputs in `layout`, interleaved in one buffer, in place of their own.
-    fn can_write(&self, _layout: &Layout) -> bool {
-        false
-    }
-
-    /// The op that does this to each example, when all its inputs and outputs have the examples on a new first axis.
-    fn batched(&self) -> Option<Box<dyn Op>> {
+    /// The outputs for a whole batch, with the examples on their first axis. An op without this rule is mapped through
+    /// its decomposition, or example by example.
+    fn batch(&self, _batch: &Batch) -> Option<Result<Outputs>> {
         None
     }
 
@@ -162,6 +178,11 @@ pub trait Op: SameOp + Any + Debug + Send + Sync {
     /// unless it has one of its own.
     fn decompose(&self, _inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         None
+    }
+
+    /// Whether [`Self::backward`] is something else than the derivative of any decomposition, as a user's may be.
+    fn is_opaque(&self) -> bool {
+        false
     }
 
     /// Whether [`Self::backward`] reads the value in `slot`, when the inputs marked in `tracked` need gradients.

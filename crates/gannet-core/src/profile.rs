@@ -1,13 +1,12 @@
 //! Timing every kernel that a piece of code runs, eager or compiled.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use gannet_kernels::settings::with_local;
-
+use crate::context::THREAD;
 use crate::op::Spec;
 
 /// A kernel's name, and its operands in words.
@@ -21,7 +20,6 @@ struct Event {
 }
 
 thread_local! {
-    static ACTIVE: Cell<bool> = const { Cell::new(false) };
     static EVENTS: RefCell<Vec<Event>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -41,32 +39,44 @@ fn now() -> Duration {
 
 /// Runs `f` and times each kernel that it starts from this thread.
 pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
-    let nested = ACTIVE.get();
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            THREAD.with(|thread| thread.is_profiling.set(self.0));
+        }
+    }
+    let nested = THREAD.with(|thread| thread.is_profiling.replace(true));
+    let _restore = Restore(nested);
     if !nested {
         EVENTS.take();
     }
     let (first, start) = (EVENTS.with_borrow(Vec::len), now());
-    let result = with_local(&ACTIVE, true, f);
+    let result = f();
     let duration = now() - start;
     let events = if nested { EVENTS.with_borrow(|events| events[first..].to_vec()) } else { EVENTS.take() };
     (result, Profile { events, start, duration })
 }
 
 /// Whether a profile is being taken on this thread.
+#[inline]
 pub fn is_active() -> bool {
-    ACTIVE.get()
+    THREAD.with(|thread| thread.is_profiling.get())
 }
 
 /// Runs a kernel, and notes its time if a profile is being taken.
 #[inline]
 pub fn timed<R>(label: impl FnOnce() -> Label, kernel: impl FnOnce() -> R) -> R {
-    let start = ACTIVE.get().then(now);
+    let start = is_active().then(now);
     let result = kernel();
     if let Some(start) = start {
-        let event = Event { duration: now() - start, start, label: label() };
-        EVENTS.with_borrow_mut(|events| events.push(event));
+        note(start, now(), label());
     }
     result
+}
+
+#[cold]
+fn note(start: Duration, end: Duration, label: Label) {
+    EVENTS.with_borrow_mut(|events| events.push(Event { label, start, duration: end - start }));
 }
 
 /// The label of a kernel on `operands`.

@@ -1,14 +1,16 @@
 //! The memory behind tensors, and who may write to it.
 
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use gannet_kernels::buffer::Buffer;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, settings};
 use smallvec::SmallVec;
 
 use crate::apply::kernel_error;
-use crate::op::{Op, Outputs, Spec};
+use crate::context::THREAD;
+use crate::kernel::Kernel;
+use crate::op::{Outputs, Spec};
 use crate::{Device, Result, Tensor, backend, profile};
 
 /// The most elements that a kernel reads from a broadcast view. Memory bounds the work on any other input.
@@ -29,6 +31,8 @@ pub(crate) struct Value {
     /// Null for a symbol, and on a GPU.
     base: *mut u8,
     owner: Owner,
+    /// The latest trace during which an untraced thread read it from a `Var`, or made it after such a read.
+    pub(crate) stamp: AtomicU64,
 }
 
 enum Owner {
@@ -47,6 +51,11 @@ unsafe impl Send for Value {}
 unsafe impl Sync for Value {}
 
 impl Value {
+    #[inline]
+    fn new(spec: Spec, base: *mut u8, owner: Owner) -> Self {
+        Self { spec, base, owner, stamp: THREAD.with(|thread| thread.stamp.get()).into() }
+    }
+
     /// The value that owns the memory.
     fn root(&self) -> &Self {
         if let Owner::View(base) = &self.owner { base } else { self }
@@ -89,7 +98,7 @@ pub fn allocate(op: &'static str, spec: &Spec) -> Result<Tensor> {
     // SAFETY: nothing else has the new allocation, and the write initialises it.
     let value = unsafe {
         let first = Arc::as_ptr(&place).cast::<Value>().cast_mut();
-        first.write(Value { spec: *spec, base: buffer.as_ptr(), owner: Owner::Buffer(buffer) });
+        first.write(Value::new(*spec, buffer.as_ptr(), Owner::Buffer(buffer)));
         place.assume_init()
     };
     Ok(Tensor { value, edge: None })
@@ -97,11 +106,10 @@ pub fn allocate(op: &'static str, spec: &Spec) -> Result<Tensor> {
 
 fn resident(op: &'static str, spec: &Spec, bytes: Option<&[u8]>) -> Result<Tensor> {
     let owner = Owner::Device(Box::new(backend::allocate(op, spec, bytes)?));
-    Ok(Tensor::untracked(Value { spec: *spec, base: std::ptr::null_mut(), owner }))
+    Ok(Tensor::untracked(Value::new(*spec, std::ptr::null_mut(), owner)))
 }
 
 /// A new tensor whose memory holds `bytes`. The layout is dense and starts at 0.
-#[inline]
 pub(crate) fn holding(op: &'static str, spec: &Spec, bytes: &[u8]) -> Result<Tensor> {
     if !spec.device.is_cpu() {
         return resident(op, spec, Some(bytes));
@@ -118,7 +126,7 @@ pub fn relaid(op: &'static str, tensor: &Tensor, layout: Layout) -> Result<Tenso
         kernels::copy::copy(array(op, tensor)?, array_mut(op, &mut copy)?)
             .map_err(|error| kernel_error(op, &[spec(tensor)], error))?;
     } else {
-        backend::run_into(&crate::ops::View::Copy, &[tensor], std::slice::from_ref(&copy))?;
+        backend::run_into("copy", &crate::ops::View::Copy, &[tensor], std::slice::from_ref(&copy))?;
     }
     Ok(copy)
 }
@@ -130,7 +138,7 @@ pub fn moved(op: &'static str, tensor: &Tensor, device: Device) -> Result<Tensor
     }
     let layout = spec(tensor).layout.packed_in_order();
     let dense = if spec(tensor).layout.is_dense() { tensor.detach() } else { relaid(op, tensor, layout)? };
-    let target = Spec { layout, device, dtype: tensor.dtype() };
+    let target = Spec::new(tensor.dtype(), layout).on(device);
     if dense.device().is_cpu() {
         return holding(op, &target, array(op, &dense)?.as_bytes());
     }
@@ -151,13 +159,13 @@ pub fn device_memory<'a>(op: &'static str, tensor: &'a Tensor) -> Result<&'a bac
 
 #[cold]
 fn out_of_reach(op: &'static str, tensor: &Tensor) -> crate::Error {
-    let (shape, device) = (tensor.shape(), tensor.device());
+    let (shape, device) = (tensor.sizes(), tensor.device());
     match symbol(tensor) {
         Some(_) => error!(
             Graph,
             op,
             "this {shape:?} tensor is being traced and has no values yet; return it from the traced function and read \
-             it outside, or choose between tensors with where_cond"
+             it outside, or choose with cond or where_cond"
         ),
         None => error!(Device, op, "this {shape:?} tensor is on {device}; use to_vec, or move it with `to`"),
     }
@@ -166,6 +174,7 @@ fn out_of_reach(op: &'static str, tensor: &Tensor) -> crate::Error {
 /// Fails as `op` if `tensor` is being traced.
 #[inline]
 pub(crate) fn expect_values(op: &'static str, tensor: &Tensor) -> Result<()> {
+    crate::ir::note_constants(&[tensor]);
     if symbol(tensor).is_none() { Ok(()) } else { Err(out_of_reach(op, tensor)) }
 }
 
@@ -176,12 +185,12 @@ pub fn borrowing(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, start: usize, spec: 
     let fits = spec.layout.extent().checked_mul(size)? <= bytes.len() && bytes.as_ptr().addr().is_multiple_of(size);
     let base = bytes.as_ptr().cast_mut();
     (fits && spec.dtype != crate::Dtype::Bool && spec.device.is_cpu())
-        .then(|| Tensor::untracked(Value { spec: *spec, base, owner: Owner::Foreign(owner) }))
+        .then(|| Tensor::untracked(Value::new(*spec, base, Owner::Foreign(owner))))
 }
 
 /// A tensor that stands for a value of a trace.
 pub fn symbolic(symbol: Symbol, spec: &Spec) -> Tensor {
-    Tensor::untracked(Value { spec: *spec, base: std::ptr::null_mut(), owner: Owner::Symbol(symbol) })
+    Tensor::untracked(Value::new(*spec, std::ptr::null_mut(), Owner::Symbol(symbol)))
 }
 
 /// The traced value that `tensor` stands for, if it has no elements of its own.
@@ -194,12 +203,11 @@ pub fn symbol(tensor: &Tensor) -> Option<Symbol> {
 }
 
 /// The memory of `tensor`, which is not symbolic, under a layout derived from its own.
-#[inline]
 pub fn view(tensor: &Tensor, layout: Layout) -> Tensor {
     let value = &tensor.value;
     assert!(symbol(tensor).is_none() && layout.extent() <= value.spec.layout.extent(), "the view leaves its memory");
     let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
-    Tensor::untracked(Value { spec: Spec { layout, ..value.spec }, base: value.base, owner })
+    Tensor::untracked(Value::new(Spec { layout, ..value.spec }, value.base, owner))
 }
 
 /// The elements of `tensor`, or `op`'s error if it is being traced or is on a GPU.
@@ -225,7 +233,7 @@ pub fn is_unique(tensor: &Tensor) -> bool {
 /// Fails as `op` if anything else could see a change to `tensor`.
 pub(crate) fn expect_writable(op: &'static str, tensor: &Tensor) -> Result<()> {
     expect_values(op, tensor)?;
-    let (spec, shape) = (spec(tensor), tensor.shape());
+    let (spec, shape) = (spec(tensor), tensor.sizes());
     let computed = tensor.edge.as_ref().is_some_and(|edge| !edge.is_leaf());
     ensure!(!computed, Gradient, op, "this {shape:?} tensor is the result of tracked ops; write to x.detach().copy()?");
     ensure!(spec.layout.is_disjoint(), Overlap, op, "this {shape:?} view repeats elements; write to x.copy()?");
@@ -248,14 +256,20 @@ pub fn array_mut<'a>(op: &'static str, tensor: &'a mut Tensor) -> Result<ArrayMu
     Ok(unsafe { ArrayMut::from_raw(*base, spec.dtype, &spec.layout) })
 }
 
-/// Memory for `op`'s outputs. Each of the first `donated` inputs, which the caller holds
+/// Memory for a kernel's outputs. Each of the first `donated` inputs, which the caller holds
 /// exclusively and is about to give up, becomes the output at the same position if that can be done unseen.
 #[inline]
-pub(crate) fn outputs_for(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donated: usize) -> Result<Outputs> {
-    let name = op.name();
+pub(crate) fn outputs_for(
+    name: &'static str,
+    kernel: &dyn Kernel,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+    donated: usize,
+) -> Result<Outputs> {
     let mut outputs = Outputs::new();
     for (index, wanted) in specs.iter().enumerate() {
-        let reusable = |&&input: &&&Tensor| spec(input) == wanted && is_unique(input) && op.can_overwrite(index, index);
+        let reusable =
+            |&&input: &&&Tensor| spec(input) == wanted && is_unique(input) && kernel.can_overwrite(index, index);
         outputs.push(match inputs[..donated].get(index).filter(reusable) {
             Some(input) => input.detach(),
             None => allocate(name, wanted)?,
@@ -264,34 +278,44 @@ pub(crate) fn outputs_for(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donat
     Ok(outputs)
 }
 
-/// Runs `op`'s CPU kernel on the [`outputs_for`] it, and returns them.
+/// Runs a CPU kernel on the [`outputs_for`] it, and returns them.
 #[inline]
-pub(crate) fn run_kernel(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donated: usize) -> Result<Outputs> {
-    let outputs = outputs_for(op, inputs, specs, donated)?;
-    // SAFETY: each output is either new or a unique input that the kernel allows it to be.
-    unsafe { fill(op, inputs, &outputs) }.map(|()| outputs)
+pub(crate) fn run_kernel(
+    name: &'static str,
+    kernel: &dyn Kernel,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+    donated: usize,
+) -> Result<Outputs> {
+    let outputs = outputs_for(name, kernel, inputs, specs, donated)?;
+    // SAFETY: each output is either new or a unique input that `Kernel::can_overwrite` allows it to be.
+    unsafe { fill(name, kernel, inputs, &outputs) }.map(|()| outputs)
 }
 
 /// [`run_kernel`] for one new output with the spec of the first input.
 #[inline]
-pub(crate) fn run_kernel_like(op: &impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    let output = allocate(op.name(), spec(inputs[0]))?;
+pub(crate) fn run_kernel_like(name: &'static str, kernel: &impl Kernel, inputs: &[&Tensor]) -> Result<Tensor> {
+    let output = allocate(name, spec(inputs[0]))?;
     // SAFETY: the output is new.
-    unsafe { fill(op, inputs, std::slice::from_ref(&output)) }.map(|()| output)
+    unsafe { fill(name, kernel, inputs, std::slice::from_ref(&output)) }.map(|()| output)
 }
 
 /// # Safety
 /// The outputs are dense, and nothing can reach them but inputs that the kernel may overwrite.
 #[inline]
-unsafe fn fill(op: &(impl Op + ?Sized), inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
-    let name = op.name();
-    if outputs.iter().all(|output| output.numel() == 0) {
+unsafe fn fill(
+    name: &'static str,
+    kernel: &(impl Kernel + ?Sized),
+    inputs: &[&Tensor],
+    outputs: &[Tensor],
+) -> Result<()> {
+    if outputs.iter().all(|output| output.size() == 0) {
         return Ok(());
     }
     let mut sources = SmallVec::<[ArrayRef; 4]>::new();
     for input in inputs {
-        let endless = input.numel() as u64 > MOST_REPEATED && spec(input).layout.is_broadcast();
-        ensure!(!endless, OutOfMemory, name, "a view broadcast to {:?} has too many elements", input.shape());
+        let endless = input.size() as u64 > MOST_REPEATED && spec(input).layout.is_broadcast();
+        ensure!(!endless, OutOfMemory, name, "a view broadcast to {:?} has too many elements", input.sizes());
         sources.push(array(name, input)?);
     }
     let mut targets = SmallVec::<[ArrayMut; 4]>::new();
@@ -301,5 +325,5 @@ unsafe fn fill(op: &(impl Op + ?Sized), inputs: &[&Tensor], outputs: &[Tensor]) 
     }
     let failed = |error: kernels::Error| kernel_error(name, &inputs.iter().map(|x| spec(x)).collect::<Vec<_>>(), error);
     let describe = || profile::describe(name, inputs.iter().map(|input| spec(input)));
-    profile::timed(describe, || op.run(&sources, &mut targets)).map_err(failed)
+    profile::timed(describe, || kernel.run(&sources, &mut targets)).map_err(failed)
 }

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use gannet_core::ir::kernels::{self, ArrayMut, ArrayRef};
-use gannet_core::ir::{Op, Outputs, Spec, Specs, apply_multi, modify_vars};
+use gannet_core::ir::{Effects, Kernel, Op, Outputs, Spec, Specs, apply_multi, modify_vars};
 use gannet_core::{Device, Dtype, Result, Tensor, error};
 
 use crate::World;
@@ -98,6 +98,18 @@ impl Op for Half {
         if self.finishes { "finish_collective" } else { "start_collective" }
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::Observed
+    }
+}
+
+#[allow(unsafe_code)]
+// SAFETY: it promises nothing but to write its own outputs alone, with bytes that another rank had in the same dtype.
+unsafe impl Kernel for Half {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let results = if self.finishes { &self.call.results[..] } else { &[] };
         Ok([inputs[0]].into_iter().chain(results).copied().collect())

@@ -5,7 +5,7 @@
 //! where they do not, each gets an error that names the difference.
 
 #![cfg(feature = "mpi")]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod collective;
 mod link;

@@ -143,7 +143,7 @@ impl World {
         let mut results =
             collective::start(self, derivative.name(), description, action, std::slice::from_ref(x))?.finish()?;
         if autograd::will_record(&[x]) {
-            autograd::record(Arc::new(derivative), &[x], &mut results);
+            autograd::record(Arc::new(derivative), &[x], &mut results)?;
         }
         Ok(results.swap_remove(0))
     }

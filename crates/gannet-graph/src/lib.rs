@@ -1,32 +1,22 @@
-//! Graphs: built by hand or traced from a function, then optimised, planned and run.
+//! What is done with traced functions: transforms, loops, rewrites and plans, and graphs that are built by hand.
 //!
 //! This crate is an internal part of `gannet`, which re-exports what users may rely on.
 
 #![deny(unsafe_code)]
 
-mod batching;
-mod build;
-mod cache;
+mod builder;
 mod compile;
-mod executor;
-mod graph;
+mod control;
+mod memo;
 mod plan;
 mod print;
-mod registry;
-mod replay;
-mod staged;
-mod tracer;
-mod vmap;
+mod rewrite;
+mod subroutine;
+mod transform;
 
-pub use compile::{Compiled, compile};
-pub use executor::Executor;
-pub use graph::{Graph, GraphError, Node, NodeId, OpKind};
-pub use registry::{Kernel, KernelRegistry};
-pub use staged::Plan;
-pub use vmap::vmap;
+pub use builder::{Executor, Graph, GraphError, Kernel, KernelRegistry, Node, NodeId, OpKind};
+pub use compile::{Compiled, Plan, compile};
+pub use control::{Branch, Loop, cond, scan, traced_cond, traced_scan, traced_while_loop, while_loop};
+pub use transform::vmap;
 
 use gannet_core::autograd::refs;
-use gannet_core::{Result, Tensor};
-
-/// A function from tensors to tensors, as it is traced.
-type Function<'a> = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'a;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use gannet_core::ir::{array, stored_value};
+use gannet_core::ir::array;
 use gannet_core::{Device, Result, Tensor, Var, ensure};
 use gannet_nn::aliases;
 use gannet_nn::nn::Module;
@@ -70,9 +70,7 @@ impl Archive {
             );
         }
         let pairs = assign::pair(Place { op, path: Path::new("the file") }, module, tensors, true)?;
-        let fitted = |(_, var, new): &(String, Var, Tensor)| {
-            fit(&stored_value(var), &new.detach())?.to(stored_value(var).device())
-        };
+        let fitted = |(_, var, new): &(String, Var, Tensor)| fit(&var.get(), &new.detach())?.to(var.get().device());
         let values = pairs.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         pairs.iter().zip(values).try_for_each(|((_, var, _), value)| var.replace(&value).map(drop))
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gannet_core::ir::{stored_value, transpose_hint};
+use gannet_core::ir::transpose_hint;
 use gannet_core::{ErrorKind, Result, Tensor, Var};
 use gannet_nn::nn::Module;
 
@@ -26,7 +26,7 @@ pub(crate) fn pair(
     }
     let mut any_transposed = false;
     for (name, var) in module.named_state() {
-        let value = stored_value(&var);
+        let value = var.get();
         let held = describe(&value);
         let fits = |x: &Tensor| {
             x.shape() == value.shape()

@@ -23,7 +23,6 @@ mod zip;
 
 use std::collections::BTreeMap;
 
-use gannet_core::ir::stored_value;
 use gannet_core::{ErrorKind, Result, Tensor, error};
 use gannet_nn::nn::Module;
 
@@ -55,7 +54,7 @@ impl Archive {
         let mut tensors = BTreeMap::new();
         for (name, var) in module.named_state() {
             gannet_core::ensure!(!tensors.contains_key(&name), Domain, "Archive::of", "two Vars are named {name:?}");
-            tensors.insert(name, stored_value(&var).detach());
+            tensors.insert(name, var.get().detach());
         }
         Ok(Self { tensors, ..Self::default() })
     }

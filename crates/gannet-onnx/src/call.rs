@@ -95,17 +95,16 @@ impl Call<'_> {
         Ok(self.read_optional(index)?.or(self.ints(name)?.map(<[i64]>::to_vec)))
     }
 
-    /// Fails unless an operator that has no form in tensor ops can read `tensor`.
-    pub(crate) fn expect_host(&self, tensor: &Tensor) -> Result<()> {
+    /// The values of `tensor`, for an operator that has no form in tensor ops.
+    pub(crate) fn observed(&self, tensor: &Tensor) -> Result<Tensor> {
         let device = self.device();
         require!(device == Device::Cpu, Device, "this operator runs only on the CPU, and its inputs are on {device}");
         require!(!gannet_core::autograd::will_record(&[tensor]), Gradient, "this operator has no gradient");
-        gannet_core::ir::needs_values(crate::INTERNAL, tensor)
+        gannet_core::ir::observe(crate::INTERNAL, tensor)
     }
 
     /// The elements of an input to such an operator.
     pub(crate) fn on_host<E: Element>(&self, tensor: &Tensor) -> Result<Vec<E>> {
-        self.expect_host(tensor)?;
-        host::read(tensor)
+        host::read(&self.observed(tensor)?)
     }
 }

@@ -52,10 +52,9 @@ pub(crate) fn number(value: f64, model: &Tensor) -> Result<Tensor> {
     like(&scalar(value)?, model)
 }
 
-/// The elements as `E`. A traced function that asks this of a tensor that depends on its arguments runs unplanned.
+/// The elements as `E`. A traced function that asks this of a tensor that depends on its arguments is split there.
 pub(crate) fn read<E: Element>(tensor: &Tensor) -> Result<Vec<E>> {
-    ir::needs_values(INTERNAL, tensor)?;
-    tensor.detach().cast(E::DTYPE)?.to_vec()
+    ir::observe(INTERNAL, tensor)?.cast(E::DTYPE)?.to_vec()
 }
 
 /// The one element of a tensor that is known while tracing and needs no gradient.

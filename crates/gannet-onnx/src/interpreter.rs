@@ -1,15 +1,13 @@
 //! One run of a program.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 
 use gannet_core::{Device, Generator, Result, Tensor, ir, with_default_device};
 
+use crate::budget::Budget;
 use crate::call::Call;
 use crate::program::{Graph, Node, Slot, Value};
 use crate::{INTERNAL, host, precision, within};
-
-/// A trace unrolls loops. Past this many iterations the model runs unplanned, as planning would take longer than it saves.
-const MOST_UNROLLED: u64 = 4096;
 
 pub(crate) struct Interpreter<'a> {
     constants: &'a [Option<Value>],
@@ -17,8 +15,7 @@ pub(crate) struct Interpreter<'a> {
     generator: &'a Generator,
     /// Where the model's inputs are.
     device: Device,
-    iterations: Cell<u64>,
-    most_iterations: u64,
+    pub(crate) budget: Budget,
 }
 
 impl<'a> Interpreter<'a> {
@@ -28,7 +25,7 @@ impl<'a> Interpreter<'a> {
         device: Device,
         most_iterations: u64,
     ) -> Self {
-        Self { constants, values: RefCell::default(), generator, device, iterations: Cell::new(0), most_iterations }
+        Self { constants, values: RefCell::default(), generator, device, budget: Budget::new(most_iterations) }
     }
 
     pub(crate) fn set(&self, slot: Slot, value: Value) {
@@ -87,15 +84,8 @@ impl<'a> Interpreter<'a> {
             .to(self.device)
     }
 
-    /// Counts iterations of a loop that are about to run.
+    /// Counts iterations that are about to run, or to be traced, one by one.
     pub(crate) fn iterate(&self, count: u64) -> Result<()> {
-        let (total, most) = (self.iterations.get().saturating_add(count), self.most_iterations);
-        require!(total <= most, Domain, "the model's loops take more than {most} iterations, the limit for one run");
-        if let Some(tracer) = ir::current_tracer().filter(|_| total > MOST_UNROLLED) {
-            tracer.give_up();
-            return Err(fault!(Graph, "loops of more than {MOST_UNROLLED} iterations cannot be nodes of a graph"));
-        }
-        self.iterations.set(total);
-        Ok(())
+        self.budget.spend(count).and_then(|()| self.budget.unroll(count))
     }
 }

@@ -1,7 +1,7 @@
 //! ONNX models: loaded into a program of nodes, rewritten once, and interpreted in terms of tensor ops.
 //!
 //! The interpreter runs under `compile`, where an op on constants runs instead of being recorded. So shape arithmetic
-//! folds away, and what remains is an ordinary graph.
+//! folds away, and what remains is traced and rewritten like any other code.
 //!
 //! This crate is an internal part of `gannet`, which re-exports what users may rely on.
 
@@ -19,6 +19,7 @@ macro_rules! require {
     };
 }
 
+mod budget;
 mod call;
 mod convert;
 mod export;

@@ -5,10 +5,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use gannet_core::autograd::no_grad;
+use gannet_core::autograd::{no_grad, refs};
 use gannet_core::{Device, Error, ErrorKind, Generator, Result, Tensor, Var, default_device, ensure, error, ir};
 use gannet_graph::{Compiled, Graph, NodeId, Plan, compile};
 
+use crate::export::imported;
 use crate::interpreter::Interpreter;
 use crate::load::{Loaded, Source};
 use crate::program::{Program, Slot, Value};
@@ -101,9 +102,28 @@ impl Function {
 
     /// The outputs on checked `inputs`.
     pub(crate) fn evaluate(&self, op: &'static str, device: Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        // Operators compute with plain lengths, so they cannot follow an open one.
+        if inputs.iter().any(|input| ir::spec(input).open.is_some()) {
+            return imported::record(self, op, device, inputs);
+        }
+        let variables: Vec<_> = self.variables.iter().map(|(_, var)| var.get()).collect();
+        self.interpret(op, device, inputs, &refs(&variables))
+    }
+
+    /// [`Self::evaluate`] node by node, with these values of its variables.
+    pub(crate) fn interpret(
+        &self,
+        op: &'static str,
+        device: Device,
+        inputs: &[&Tensor],
+        variables: &[&Tensor],
+    ) -> Result<Vec<Tensor>> {
         let Program { graph, constants, inputs: ports, .. } = &self.program;
         let interpreter = Interpreter::new(constants, &self.generator, device, self.max_iterations);
-        self.variables.iter().for_each(|(slot, var)| interpreter.set(*slot, var.get().into()));
+        self.variables
+            .iter()
+            .zip(variables)
+            .for_each(|((slot, _), &value)| interpreter.set(*slot, value.clone().into()));
         let argument = |(port, &input): (&Port, &&Tensor)| Ok(Value::Tensor(input.clone(), port.kind()?));
         let arguments = ports.iter().zip(inputs).map(argument).collect::<Result<_>>()?;
         let values =
@@ -198,24 +218,32 @@ impl Model {
         self.compiled.call(inputs).map_err(|error| self.with_node(error, inputs))
     }
 
+    /// [`Self::call`] as one node of an export.
+    pub(crate) fn call_for_export(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        self.function.check("Model::export", self.device, inputs)?;
+        imported::record(&self.function, "Model::export", self.device, inputs)
+    }
+
     /// A plan knows no nodes. So if it meets a bad value, the model runs again node by node, to fail at the same one.
     fn with_node(&self, error: Error, inputs: &[&Tensor]) -> Error {
         let op = "Model::run";
         if error.op() == op || !matches!(error.kind(), ErrorKind::Index | ErrorKind::Domain) {
             return error;
         }
-        no_grad(|| self.function.evaluate(op, self.device, inputs)).err().unwrap_or(error)
+        // The second run must leave no trace, such as a draw from the generator.
+        let again = || no_grad(|| self.function.evaluate(op, self.device, inputs)).and(Err(error.clone()));
+        if ir::is_tracing() { error.clone() } else { ir::all_or_nothing(&again).err().unwrap_or(error.clone()) }
     }
 
-    /// The plan that [`Self::call`] would run for inputs like these. If the model would run node by node instead, as
-    /// when a shape or a branch depends on values, the error says why.
+    /// The plan that [`Self::call`] would run for inputs like these. If the model would run node by node instead, the
+    /// error says why.
     pub fn plan(&self, inputs: &[&Tensor]) -> Result<Plan> {
         self.function.check("Model::plan", self.device, inputs)?;
         self.compiled.plan(inputs)
     }
 
     /// Adds the model to `graph` as one node per output, with `inputs` in the order of [`Self::inputs`]. Its ops are
-    /// optimised together with the rest of the graph. No shape or branch in it may depend on values.
+    /// optimised together with the rest of the graph. No shape in it may depend on values.
     pub fn add_to(&self, graph: &mut Graph, inputs: &[NodeId]) -> Result<Vec<NodeId>> {
         let (op, function, device) = ("Model::add_to", self.function.clone(), self.device);
         graph.call_multi("onnx", inputs, move |inputs| {

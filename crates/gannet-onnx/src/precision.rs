@@ -16,7 +16,6 @@ const ARITHMETIC: &[&str] = &[
     "Abs", "Neg", "Sqrt", "Reciprocal", "Exp", "Log",
     "ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceMax", "ReduceMin",
     "Softmax", "LogSoftmax", "LpNormalization", "GlobalAveragePool",
-    "fused attention", "fused layer norm", "fused RMS norm",
 ];
 
 /// The operators that neither start a chain nor end it.

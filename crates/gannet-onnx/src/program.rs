@@ -82,8 +82,9 @@ pub(crate) struct Graph {
     pub(crate) inputs: Vec<Slot>,
     pub(crate) nodes: Vec<Node>,
     pub(crate) outputs: Vec<Slot>,
-    /// For each output that declares its type, what no iterations of it add up to.
-    pub(crate) empty_outputs: Vec<Option<Value>>,
+    /// What it declares of its inputs and outputs.
+    pub(crate) input_ports: Vec<Port>,
+    pub(crate) output_ports: Vec<Port>,
 }
 
 #[derive(Clone)]
@@ -120,6 +121,11 @@ impl Node {
     pub(crate) fn each_read(&self, visit: &mut dyn FnMut(Slot)) {
         self.inputs.iter().flatten().for_each(|&slot| visit(slot));
         self.subgraphs().for_each(|graph| graph.each_read(visit));
+    }
+
+    /// The attributes that the file gave it. The names of those that a rewrite adds have a space.
+    pub(crate) fn standard_attributes(&self) -> impl Iterator<Item = (&str, &Attribute)> {
+        self.attributes.iter().filter(|entry| !entry.0.contains(' ')).map(|(name, attribute)| (&**name, attribute))
     }
 
     pub(crate) fn attribute(&self, name: &str) -> Option<&Attribute> {

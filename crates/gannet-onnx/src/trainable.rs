@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
-use gannet_core::{Result, Tensor, Var, default_device, ir};
+use gannet_core::{Device, Result, Tensor, Var, default_device, ir};
+use gannet_graph::{Compiled, compile};
 use gannet_nn::nn::{Module, Visitor};
 
+use crate::export::imported;
 use crate::load::{Loaded, Source};
 use crate::model::Function;
 use crate::program::{Graph, Slot, Value};
@@ -16,10 +19,11 @@ use crate::{LoadOptions, Port, rewrite};
 ///
 /// Its parameters are the float initializers that have axes, under their names in the file. Batch norm's running
 /// statistics are buffers; scalars, masks that hold infinities, and settings such as the scales of `Resize` stay
-/// constant. Like any module it runs op by op, unless it is called inside [`compile`](gannet_graph::compile).
+/// constant. It is planned for each set of input shapes, with its backward pass, as by [`compile`].
 #[derive(Clone)]
 pub struct Trainable {
-    function: Function,
+    function: Arc<Function>,
+    compiled: Arc<Compiled<'static>>,
     /// The name and role of each of the function's variables.
     names: Vec<(String, Role)>,
 }
@@ -47,6 +51,12 @@ fn special_roles(graph: &Graph) -> HashMap<Slot, Role> {
     roles
 }
 
+/// Where the weights are, or else the inputs.
+fn device_of(function: &Function, inputs: &[&Tensor]) -> Device {
+    let of_weights = function.variables.first().map(|(_, var)| ir::inspect_var(var, Tensor::device));
+    of_weights.or(inputs.first().map(|input| input.device())).unwrap_or_else(default_device)
+}
+
 impl Trainable {
     /// Loads the model at `path` onto the default device, as [`Model::load`](crate::Model::load) does.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
@@ -69,7 +79,10 @@ impl Trainable {
                 loaded.constants[slot] = None;
             }
         }
-        Ok(Self { function: Function::new(rewrite::run(loaded), variables, options).to(device)?, names })
+        let function = Arc::new(Function::new(rewrite::run(loaded), variables, options).to(device)?);
+        let shared = function.clone();
+        let compiled = compile(move |inputs| shared.evaluate("Trainable::run", device_of(&shared, inputs), inputs));
+        Ok(Self { function, compiled: Arc::new(compiled), names })
     }
 
     /// The inputs that a run needs.
@@ -89,10 +102,15 @@ impl Trainable {
 
     /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
     pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let of_weights = self.function.variables.first().map(|(_, var)| ir::inspect_var(var, Tensor::device));
-        let device = of_weights.or(inputs.first().map(|input| input.device())).unwrap_or_else(default_device);
-        self.function.check("Trainable::run", device, inputs)?;
-        self.function.evaluate("Trainable::run", device, inputs)
+        self.function.check("Trainable::run", device_of(&self.function, inputs), inputs)?;
+        self.compiled.call(inputs)
+    }
+
+    /// [`Self::call`] as one node of an export.
+    pub(crate) fn call_for_export(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let (op, device) = ("Trainable::export", device_of(&self.function, inputs));
+        self.function.check(op, device, inputs)?;
+        imported::record(&self.function, op, device, inputs)
     }
 }
 

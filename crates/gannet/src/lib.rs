@@ -40,7 +40,7 @@ pub use gannet_core::set_tf32;
 pub use gannet_core::{
     Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device, with_default_device,
 };
-pub use gannet_core::{Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var};
+pub use gannet_core::{Dim, Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var};
 #[doc(no_inline)]
 pub use gannet_core::{bf16, f16};
 pub use gannet_core::{
@@ -53,7 +53,7 @@ pub use gannet_core::{
 #[cfg(feature = "mpi")]
 #[doc(inline)]
 pub use gannet_dist as dist;
-pub use gannet_graph::{Compiled, compile, vmap};
+pub use gannet_graph::{Compiled, compile, cond, scan, vmap, while_loop};
 pub use gannet_nn::optim::{AdamW, Sgd};
 pub use gannet_nn::{data, nn, optim};
 /// The release of `ndarray` that [`Tensor::from_ndarray`] takes.

@@ -96,8 +96,10 @@ impl<const D: usize> Ranked<D> {
     }
 
     /// The length of each axis.
+    #[track_caller]
     pub fn dims(&self) -> [usize; D] {
-        std::array::from_fn(|axis| self.0.shape()[axis])
+        let shape = self.0.shape();
+        std::array::from_fn(|axis| shape[axis])
     }
 
     /// Where the elements live.

@@ -106,6 +106,7 @@ macro_rules! methods {
 impl<'b> Expr<'b> {
     methods! {
         abs() Abs, sign() Sign, sqrt() Sqrt, floor() Floor, ceil() Ceil, round() Round, trunc() Trunc, relu() Relu,
+        rounded_to_f16() RoundToF16, rounded_to_bf16() RoundToBF16,
         maximum(other) Maximum, minimum(other) Minimum, chain(other) Chain, where_positive(test) WherePositive,
         eq(other) Eq, ne(other) Ne, lt(other) Lt, le(other) Le, select(if_true, if_false) Select,
     }

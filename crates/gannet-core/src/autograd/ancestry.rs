@@ -10,7 +10,7 @@ use super::node::{Edge, Kind, Node};
 use crate::Tensor;
 
 /// The nodes behind `roots` whose ids are at least `oldest`, newest first, each once.
-pub(super) fn newest_first<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
+pub(super) fn newest_first<'a>(roots: &mut dyn Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
     struct ById<'a>(u64, &'a Arc<Node>);
     impl Ord for ById<'_> {
         fn cmp(&self, other: &Self) -> std::cmp::Ordering {
@@ -44,7 +44,7 @@ pub(super) fn newest_first<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u6
 
 /// How many ops were recorded on the way to `tensor`.
 pub fn recorded_ops(tensor: &Tensor) -> usize {
-    newest_first(tensor.edge.iter(), 0).into_iter().filter(|node| !matches!(node.kind, Kind::Leaf(_))).count()
+    newest_first(&mut tensor.edge.iter(), 0).into_iter().filter(|node| !matches!(node.kind, Kind::Leaf(_))).count()
 }
 
 /// The leaves behind `root`, oldest first.
@@ -55,7 +55,7 @@ pub(super) fn leaves(root: &Edge) -> Vec<Tensor> {
         }
         Kind::Op(..) => None,
     };
-    newest_first([root].into_iter(), 0).into_iter().rev().filter_map(leaf).collect()
+    newest_first(&mut [root].into_iter(), 0).into_iter().rev().filter_map(leaf).collect()
 }
 
 /// Whether `tensors` depend on a leaf, or on anything recorded before `first`.
@@ -64,26 +64,47 @@ pub(super) fn reaches_outside(tensors: &[Tensor], first: &Edge) -> bool {
     let leads_out = |node: &Arc<Node>| {
         matches!(node.kind, Kind::Leaf(_)) || node.inputs.iter().flat_map(|input| &input.edge).any(is_older)
     };
-    roots.clone().any(is_older) || newest_first(roots, first.node.id).into_iter().any(leads_out)
+    roots.clone().any(is_older) || newest_first(&mut roots.clone(), first.node.id).into_iter().any(leads_out)
 }
 
 /// Whether `tensor` was computed from one of `sources`.
 pub(super) fn depends_on(tensor: &Tensor, sources: &[Tensor]) -> bool {
     let ids = || sources.iter().flat_map(|source| &source.edge).map(|edge| edge.node.id);
-    let nodes = newest_first(tensor.edge.iter(), ids().min().unwrap_or(u64::MAX));
+    let nodes = newest_first(&mut tensor.edge.iter(), ids().min().unwrap_or(u64::MAX));
     nodes.iter().any(|node| ids().any(|id| id == node.id))
 }
 
 /// Where the ops recorded from `start` on, behind `tensors`, meet leaves and older ops: oldest first, each once.
-pub(super) fn frontier<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone, start: u64) -> Vec<Edge> {
-    let roots = tensors.flat_map(|tensor| &tensor.edge);
-    let inner = newest_first(roots.clone(), start).into_iter().flat_map(|node| &node.inputs);
+pub(super) fn frontier(tensors: &[&Tensor], start: u64) -> Vec<Edge> {
+    let roots = tensors.iter().flat_map(|tensor| &tensor.edge);
+    let inner = newest_first(&mut roots.clone(), start).into_iter().flat_map(|node| &node.inputs);
     let outer = |edge: &&Edge| edge.node.id < start || edge.is_leaf();
     let mut edges: Vec<_> = roots.chain(inner.flat_map(|input| &input.edge)).filter(outer).cloned().collect();
     sort_by_number(&mut edges, |edge| edge.port as u64);
     sort_by_number(&mut edges, |edge| edge.node.id);
     edges.dedup_by_key(|edge| edge.key());
     edges
+}
+
+/// A place in the graph, without the values that are there.
+pub(super) fn stand_in(edge: Edge) -> Tensor {
+    Tensor { edge: Some(edge), ..Tensor::placeholder() }
+}
+
+/// Where the graph behind `tensors` meets what was recorded before `start`.
+pub(crate) fn older_than(tensors: &[Tensor], start: u64) -> Vec<Tensor> {
+    frontier(&tensors.iter().collect::<Vec<_>>(), start)
+        .into_iter()
+        .filter(|edge| edge.id() < start)
+        .map(stand_in)
+        .collect()
+}
+
+/// Whether `tensors` were computed from one of the leaves with these ids that is no `Var`'s.
+pub(crate) fn reaches_plain_leaf(tensors: &[&Tensor], leaves: &[u64]) -> bool {
+    let oldest = leaves.iter().copied().min().unwrap_or(u64::MAX);
+    let nodes = newest_first(&mut tensors.iter().flat_map(|tensor| &tensor.edge), oldest);
+    nodes.iter().any(|node| node.inputs.is_empty() && node.var().is_none() && leaves.contains(&node.id))
 }
 
 /// The place of one of `reads`, which are values of `Var`s, if an earlier value of its `Var` went into `tensor`.
@@ -97,7 +118,7 @@ pub fn find_replaced(tensor: &Tensor, reads: &[&Tensor]) -> Option<usize> {
         }
     }
     sort_by_number(&mut present, |entry| entry.0);
-    newest_first(tensor.edge.iter(), 0).into_iter().find_map(|node| {
+    newest_first(&mut tensor.edge.iter(), 0).into_iter().find_map(|node| {
         let (_, leaf, place) = present[present.binary_search_by_key(&node.var()?, |entry| entry.0).ok()?];
         (node.id < leaf).then_some(place)
     })

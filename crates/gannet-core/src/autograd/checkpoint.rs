@@ -2,13 +2,18 @@
 
 use std::sync::Arc;
 
-use super::ancestry::frontier;
+use gannet_base::{Layout, Lengths};
+
+use super::ancestry::{frontier, stand_in};
 use super::node::{Edge, next_id};
 use super::transform::{check_alike, refs};
-use super::{Backward, Grads, Masking, is_recording, record, with_recording};
-use crate::journal::{self, Journal};
+use super::{Backward, Grad, Grads, Masking, is_recording, no_grad, record, track, will_record};
+use crate::apply::apply;
+use crate::context::Context;
+use crate::ir::{self, Batch, Func, Region, RegionKind};
 use crate::nan_check::Blame;
-use crate::op::{Op, Slot};
+use crate::op::{Effects, Op, Outputs, Slot};
+use crate::state::journal::{self, Journal};
 use crate::{Result, Tensor};
 
 const OP: &str = "checkpoint";
@@ -20,6 +25,7 @@ struct Checkpoint {
     function: Box<Function>,
     arguments: Vec<Tensor>,
     journal: Journal,
+    context: Context,
 }
 
 opaque_op!(Checkpoint);
@@ -27,9 +33,9 @@ opaque_op!(Checkpoint);
 /// Calls `f` on `inputs`, but keeps none of its intermediate results: a backward pass calls it again for them.
 ///
 /// Gradients, of any order, reach everything tracked that `f` uses: its inputs, the tensors that it captures and
-/// the [`Var`](crate::Var)s that it reads. The second call finds in every `Var` what the first found, and its
-/// updates are discarded, so dropout draws the same mask and running statistics move once. Apart from that, `f`
-/// must do the same each time, on the calling thread.
+/// the [`Var`](crate::Var)s that it reads. The second call has the precision, the default device and the modules' modes of
+/// the first. It finds in every `Var` what the first found, and its updates are discarded, so dropout draws the same
+/// mask and running statistics move once. Apart from that, `f` must do the same each time, on the calling thread.
 ///
 /// ```
 /// use gannet::{Generator, Tensor, Var, checkpoint, grad};
@@ -46,7 +52,13 @@ pub fn checkpoint(
     f: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     inputs: &[&Tensor],
 ) -> Result<Vec<Tensor>> {
-    if is_recording() { call(Box::new(f), inputs) } else { f(inputs) }
+    if !is_recording() {
+        f(inputs)
+    } else if ir::is_tracing() {
+        call_traced(&f, inputs)
+    } else {
+        call(Box::new(f), inputs)
+    }
 }
 
 #[track_caller]
@@ -55,18 +67,18 @@ fn call(function: Box<Function>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     let start = next_id();
     let (recorded, journal) = journal::write(|| function(inputs));
     let recorded = recorded?;
-    let sources = frontier(recorded.iter().chain(inputs.iter().copied()), start);
+    let sources = frontier(&[&refs(&recorded), inputs].concat(), start);
     let mut outputs: Vec<_> = recorded.iter().map(Tensor::detach).collect();
     if recorded.iter().any(Tensor::requires_grad) {
-        let op = Checkpoint { function, arguments: inputs.iter().copied().cloned().collect(), journal };
-        record(Arc::new(op), &refs(&sources.into_iter().map(stand_in).collect::<Vec<_>>()), &mut outputs);
+        let op = Checkpoint {
+            function,
+            arguments: inputs.iter().copied().cloned().collect(),
+            journal,
+            context: Context::settled(),
+        };
+        track(Arc::new(op), &refs(&sources.into_iter().map(stand_in).collect::<Vec<_>>()), &mut outputs);
     }
     Ok(outputs)
-}
-
-/// A place in the graph, without the values that are there.
-fn stand_in(edge: Edge) -> Tensor {
-    Tensor { edge: Some(edge), ..Tensor::placeholder() }
 }
 
 impl Op for Checkpoint {
@@ -83,15 +95,16 @@ impl Op for Checkpoint {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let changed = |what: &str| error!(Gradient, OP, "the function {what} when it ran again; did a mode change?");
+        let changed =
+            |what: &str| error!(Gradient, OP, "the function {what} when it ran again; it must do the same each time");
         let (_blame, start) = (Blame::nobody(), next_id());
-        let again = || with_recording(true, || (self.function)(&refs(&self.arguments)));
+        let again = || self.context.scope(|| (self.function)(&refs(&self.arguments)));
         let outputs = journal::replay(self.journal.clone(), again).ok_or_else(|| changed("used other Vars"))??;
         let cotangents = (0..cx.grads().len()).map(|port| cx.grad_of(port)).collect::<Result<Vec<_>>>()?;
         check_alike(OP, ["recomputed output", "first value"], &refs(&outputs), &refs(&cotangents))?;
 
         // Leaves that the function makes for itself are new each time, and correspond in order.
-        let sources = frontier(outputs.iter().chain(&self.arguments), start);
+        let sources = frontier(&[refs(&outputs), refs(&self.arguments)].concat(), start);
         let (older, made) = sources.split_at(sources.partition_point(|edge| edge.node.id < start));
         let (mut made, mut targets) = (made.iter(), Vec::new());
         for (input, &wanted) in cx.node.inputs.iter().zip(cx.wanted()) {
@@ -104,5 +117,92 @@ impl Op for Checkpoint {
         }
 
         cx.through(outputs, &targets, start)
+    }
+}
+
+/// In a trace the function is traced once, and the backward pass replays that.
+#[track_caller]
+fn call_traced(function: &ir::Function, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    // A block that cannot be a region, as a shape in it depends on values, keeps its intermediate results.
+    let Ok(region) = ir::region(OP, RegionKind::Block, &[], &[], &|_| function(inputs)) else {
+        return function(inputs);
+    };
+    let (count, Region { func, captures, state, switches }) = (region.result_count(), region);
+    let mut outputs: Vec<_> = no_grad(|| func.call(&refs(&captures)))?.iter().map(Tensor::detach).collect();
+    for (var, value) in state.iter().zip(outputs.drain(count..)) {
+        var.replace(&value)?;
+    }
+    switches.iter().for_each(|(flag, value)| flag.set(*value));
+    let results = &func.results[..count];
+    if will_record(&refs(&captures)) && results.iter().any(|result| result.flows) {
+        let block = Block(func.extract(&func.inputs, &[], results, 0..0).func);
+        record(Arc::new(block), &refs(&captures), &mut outputs)?;
+    }
+    Ok(outputs)
+}
+
+/// A traced call of a function, whose inputs are all that it uses.
+struct Block(Func);
+
+opaque_op!(Block);
+
+impl Op for Block {
+    fn name(&self) -> &'static str {
+        OP
+    }
+
+    fn regions(&self) -> Vec<&Func> {
+        vec![&self.0]
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let apart = inputs.iter().map(|input| apply(Barrier, &[input])).collect::<Result<Vec<_>>>();
+        Some(apart.and_then(|apart| self.0.call(&refs(&apart))))
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Handles { needs_mask: true }
+    }
+}
+
+/// Its input as it is. A plan neither merges what is computed from it with earlier work, nor moves it there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Barrier;
+
+impl Op for Barrier {
+    fn name(&self) -> &'static str {
+        "barrier"
+    }
+
+    fn view(&self, input: &Layout) -> Option<Layout> {
+        Some(*input)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::None
+    }
+
+    fn is_always_recorded(&self) -> bool {
+        true
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_inputs(Self))
+    }
+
+    fn saves(&self, _: Slot, _: &[bool]) -> bool {
+        false
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Passes
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        cx.each(|_| cx.grad().map(Grad::Dense))
     }
 }

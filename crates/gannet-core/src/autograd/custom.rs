@@ -94,7 +94,7 @@ impl Custom {
     fn apply(self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let (name, untracked) = (self.name(), inputs.iter().map(|input| input.detach()).collect::<Vec<_>>());
         if inputs.iter().any(|input| crate::storage::symbol(input).is_some()) {
-            crate::trace::current().map_or(Ok(()), |tracer| tracer.custom_op(name))?;
+            crate::ir::note_custom_op(name);
         }
         // This op answers for what it reads, even inside the derivative of another.
         let outputs = with_local(&FLOATS_READ, false, || self.0.forward(&refs(&untracked)))?;
@@ -109,7 +109,7 @@ impl Custom {
             nan_check::check(name, inputs, &outputs)?;
         }
         if will_record(inputs) {
-            record(Arc::new(self), inputs, &mut outputs);
+            record(Arc::new(self), inputs, &mut outputs)?;
         }
         Ok(outputs)
     }
@@ -120,6 +120,10 @@ impl Op for Custom {
         self.0.name()
     }
 
+    fn is_opaque(&self) -> bool {
+        true
+    }
+
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
         true
     }
@@ -127,11 +131,11 @@ impl Op for Custom {
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (name, ports) = (self.name(), 0..cx.grads().len());
         // As variables, the gradients show whether the results were computed from them in tensor ops.
-        let watched = |grad: Tensor| if is_recording() { variable(&grad) } else { grad };
+        let watched = |grad: Tensor| if is_recording() { variable(&grad) } else { Ok(grad) };
         let given = CustomBackward {
             inputs: cx.inputs()?,
             outputs: ports.clone().map(|port| cx.output(port)).collect::<Result<_>>()?,
-            grads: ports.map(|port| cx.grad_of(port).map(watched)).collect::<Result<_>>()?,
+            grads: ports.map(|port| cx.grad_of(port).and_then(watched)).collect::<Result<_>>()?,
             wanted: cx.wanted().to_vec(),
         };
         let (results, floats_read) = with_local(&FLOATS_READ, false, || (self.0.backward(&given), FLOATS_READ.get()));
@@ -155,7 +159,7 @@ impl Op for Custom {
                 grad = grad.detach();
             } else if floats_read || !depends_on(&grad, &given.grads) {
                 grad = grad.detach();
-                record(Arc::new(FirstOrderOnly(name)), &everything, std::slice::from_mut(&mut grad));
+                record(Arc::new(FirstOrderOnly(name)), &everything, std::slice::from_mut(&mut grad))?;
             }
             grads.push(Some(Grad::Dense(grad)));
         }
@@ -170,6 +174,10 @@ struct FirstOrderOnly(&'static str);
 impl Op for FirstOrderOnly {
     fn name(&self) -> &'static str {
         self.0
+    }
+
+    fn is_opaque(&self) -> bool {
+        true
     }
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {

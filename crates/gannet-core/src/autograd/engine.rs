@@ -12,7 +12,7 @@ use super::no_grad;
 use super::node::{Edge, Kind, Node};
 use super::rule::{Backward, Grad, Grads};
 use crate::ops::View;
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, context, ir};
 
 /// A node from which an input can be reached, and the gradients that have arrived at its outputs.
 struct Pending {
@@ -36,7 +36,6 @@ fn arrivals_at<'a>(pending: &'a [Pending], edge: &Option<Edge>) -> Option<&'a Ar
 ///
 /// Each node is let go once it is done, so a graph that only `outputs` held is freed as the pass goes.
 pub fn gradients(outputs: Vec<(Tensor, Tensor)>, inputs: &[&Tensor]) -> Result<Vec<Option<Tensor>>> {
-    crate::trace::current().inspect(|tracer| tracer.differentiating(inputs));
     let mut results = vec![None; inputs.len()];
     Pass { inputs, wants_masks: &[], start: 0 }.run(unmasked(outputs), &|id| id, &mut |index, total| {
         results[index] = Some(total.gradient);
@@ -50,15 +49,19 @@ pub type Receiver<'a> = dyn FnMut(usize, Tensor) -> Result<()> + 'a;
 
 /// [`gradients`], each handed to `receive` as soon as nothing more can be added to it.
 pub fn gradients_as_ready(outputs: Vec<(Tensor, Tensor)>, inputs: &[&Tensor], receive: &mut Receiver) -> Result<()> {
-    crate::trace::current().inspect(|tracer| tracer.differentiating(inputs));
     let mut oldest_user = HashMap::new();
-    for node in newest_first(outputs.iter().flat_map(|(output, _)| &output.edge), 0) {
+    for node in newest_first(&mut outputs.iter().flat_map(|(output, _)| &output.edge), 0) {
         let leaves = node.inputs.iter().flat_map(|input| &input.edge).filter(|edge| edge.is_leaf());
         oldest_user.extend(leaves.map(|leaf| (leaf.node.id, node.id)));
     }
     let due = |id| oldest_user.get(&id).map_or(id, |user| user - 1);
     let pass = Pass { inputs, wants_masks: &[], start: 0 };
     pass.run(unmasked(outputs), &due, &mut |index, total| receive(index, total.gradient))
+}
+
+/// [`gradients`] for a derivative rule: cotangents may have masks, and so may the gradients marked in `wants_masks`.
+pub fn pull(outputs: Vec<(Tensor, Grad)>, inputs: &[&Tensor], wants_masks: &[bool]) -> Result<Grads> {
+    Pass { inputs, wants_masks, start: 0 }.for_rule(outputs.into())
 }
 
 /// Outputs with their cotangents.
@@ -95,6 +98,9 @@ impl Pass<'_> {
         due: &dyn Fn(u64) -> u64,
         receive: &mut dyn FnMut(usize, Masked) -> Result<()>,
     ) -> Result<()> {
+        let _exact = context::exact();
+        let in_trace = || ir::enter_backward(&outputs.iter().map(|seed| &seed.0).collect::<Vec<_>>(), self.inputs);
+        let _in_backward = ir::is_tracing().then(in_trace);
         let mut targets: SmallVec<[Target; 4]> = (self.inputs.iter().enumerate())
             .filter_map(|(index, input)| input.edge.as_ref().map(|edge| Target { due: edge.node.id, edge, index }))
             .collect();
@@ -127,7 +133,7 @@ impl Pass<'_> {
     /// The nodes between `outputs` and `targets`, oldest first. The targets are sorted by their nodes.
     fn nodes_on_the_way(&self, outputs: &Seeds, targets: &[Target]) -> Vec<Pending> {
         let Some(oldest) = targets.first().map(|target| target.due) else { return Vec::new() };
-        let mut nodes = newest_first(outputs.iter().flat_map(|(output, _)| &output.edge), oldest.max(self.start));
+        let mut nodes = newest_first(&mut outputs.iter().flat_map(|(output, _)| &output.edge), oldest.max(self.start));
         if oldest < self.start {
             nodes.extend(targets.iter().rev().filter(|target| target.due < self.start).map(|target| &target.edge.node));
             nodes.dedup_by_key(|node| node.id);
@@ -233,7 +239,7 @@ fn deliver(pending: &mut [Pending], edge: &Edge, grad: Grad, mask: Option<Grad>,
         other => (other, mask),
     };
     if let Grad::Dense(grad) = &grad {
-        let (shape, dtype) = (grad.shape(), grad.dtype());
+        let (shape, dtype) = (grad.sizes(), grad.dtype());
         ensure!(
             shape == spec.shape(),
             Shape,

@@ -31,38 +31,32 @@ mod rule;
 mod sum;
 mod transform;
 
-use std::cell::Cell;
-
-use gannet_kernels::settings::with_local;
-
 pub use ancestry::{find_replaced, recorded_ops};
-pub use checkpoint::checkpoint;
+pub(crate) use ancestry::{older_than, reaches_plain_leaf};
+pub use checkpoint::{Barrier, checkpoint};
 pub(crate) use custom::note_read;
 pub use custom::{CustomBackward, CustomOp, apply_custom};
-pub use engine::{Receiver, gradients, gradients_as_ready};
+pub use engine::{Receiver, gradients, gradients_as_ready, pull};
 pub use gradcheck::gradcheck;
 pub use mask::Masking;
-pub(crate) use node::Edge;
+pub(crate) use node::{Edge, next_id, track};
 pub use node::{Origin, origin, record};
 pub use rule::{Backward, Grad, Grads, pull_back};
-pub use transform::{hessian, jacobian, jvp, refs, vjp};
+pub use transform::{hessian, jacobian, jvp, refs, variable, vjp};
 
+use crate::context::Context;
 use crate::{Result, Tensor};
-
-thread_local! {
-    static RECORDING: Cell<bool> = const { Cell::new(true) };
-}
 
 /// Whether ops on tracked tensors are being recorded on this thread.
 #[inline]
 pub fn is_recording() -> bool {
-    RECORDING.get()
+    Context::current().recording
 }
 
 /// Runs `f` with recording switched on or off on this thread.
 #[inline]
 pub fn with_recording<R>(recording: bool, f: impl FnOnce() -> R) -> R {
-    with_local(&RECORDING, recording, f)
+    Context { recording, ..Context::current() }.scope(f)
 }
 
 /// Runs `f` without tracking gradients on this thread, which saves the memory that a backward pass would need.
@@ -106,8 +100,8 @@ impl Tensor {
 /// The gradient of a one-element `loss` with respect to itself.
 pub fn seed(op: &'static str, loss: &Tensor) -> Result<Tensor> {
     loss.expect_float(op)?;
-    ensure!(loss.numel() == 1, Shape, op, "the loss is {:?}, not one element; take its sum or mean", loss.shape());
-    loss.uniform_beside(loss.shape(), 1.0)
+    ensure!(loss.size() == 1, Shape, op, "the loss is {:?}, not one element; take its sum or mean", loss.sizes());
+    loss.uniform_like(1.0)
 }
 
 /// What to do about a value that ought to be tracked.
@@ -125,7 +119,7 @@ pub(crate) fn dense_gradients(op: &'static str, loss: &Tensor, inputs: &[&Tensor
             Gradient,
             op,
             "input {index} ({:?}) is not tracked; compute the loss from x.with_requires_grad(), outside no_grad",
-            input.shape()
+            input.sizes()
         );
     }
     ensure!(loss.requires_grad(), Gradient, op, "the loss is not tracked; {HOW_TO_TRACK}");
@@ -166,7 +160,7 @@ pub fn grad_tracked(loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
 pub fn backward(loss: &Tensor) -> Result<Vec<(Tensor, Tensor)>> {
     seed("backward", loss)?;
     ensure!(
-        !crate::trace::is_tracing(),
+        !crate::ir::is_tracing(),
         Graph,
         "backward",
         "leaves cannot accumulate in a traced function; use grad or an optimiser"

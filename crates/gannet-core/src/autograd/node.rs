@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::Tensor;
 use crate::op::{Op, Slot, Spec};
-use crate::storage::Value;
+use crate::storage::{Value, symbol};
+use crate::{Result, Tensor};
 
 /// One output of a node.
 #[derive(Clone)]
@@ -50,7 +50,7 @@ pub(super) struct Output {
     pub(super) saved: Option<Arc<Value>>,
 }
 
-pub(super) fn next_id() -> u64 {
+pub(crate) fn next_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
@@ -93,8 +93,23 @@ impl Edge {
         !self.is_sole_leaf() || self.accumulator().is_some_and(|total| total.is_some())
     }
 
+    /// The id of its node.
+    pub(crate) fn id(&self) -> u64 {
+        self.node.id
+    }
+
+    /// Whether it is, or was, the leaf of a `Var`.
+    pub(crate) fn is_of_var(&self) -> bool {
+        self.node.var().is_some()
+    }
+
+    /// Where gradients go on to for an input of its op.
+    pub(crate) fn of_input(&self, index: usize) -> Option<Self> {
+        self.node.inputs.get(index)?.edge.clone()
+    }
+
     /// Tells it from other edges, and sorts older ones first.
-    pub(super) fn key(&self) -> (u64, usize) {
+    pub(crate) fn key(&self) -> (u64, usize) {
         (self.node.id, self.port)
     }
 
@@ -112,28 +127,38 @@ impl Edge {
 
 /// How a tensor came to be tracked.
 #[derive(Clone, Copy)]
-pub enum Origin<'a> {
+pub enum Origin {
     /// It is not.
     Untracked,
     /// It is the leaf with this number, which no other has.
     Leaf(u64),
-    /// It is a result of this op.
-    Op(&'a Arc<dyn Op>),
+    /// It is a result of an op.
+    Op,
 }
 
 /// How `tensor` came to be tracked.
 #[inline]
-pub fn origin(tensor: &Tensor) -> Origin<'_> {
+pub fn origin(tensor: &Tensor) -> Origin {
     match tensor.edge.as_ref().map(|edge| (edge.node.id, &edge.node.kind)) {
         None => Origin::Untracked,
         Some((id, Kind::Leaf(_))) => Origin::Leaf(id),
-        Some((_, Kind::Op(op, _))) => Origin::Op(op),
+        Some((_, Kind::Op(..))) => Origin::Op,
     }
 }
 
-/// Tracks the float `outputs` as results of `op` on `inputs`, saving what its derivative asks for.
+/// Tracks the float `outputs`, however they were computed, as results of `op` on `inputs`.
 #[track_caller]
-pub fn record(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]) {
+pub fn record(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Result<()> {
+    if inputs.iter().copied().chain(&*outputs).any(|tensor| symbol(tensor).is_some()) {
+        return crate::ir::attach(op, inputs, outputs);
+    }
+    track(op, inputs, outputs);
+    Ok(())
+}
+
+/// [`record`] unknown to any tracer. It saves what the op's derivative asks for.
+#[track_caller]
+pub(crate) fn track(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]) {
     if !outputs.iter().any(|output| output.dtype().is_float()) {
         return;
     }

@@ -8,6 +8,7 @@ use super::engine::Pass;
 use super::node::{Edge, Node};
 use super::{gradients, is_recording, refs, with_recording};
 use crate::apply::apply;
+use crate::ir::Function;
 use crate::op::{Op, Spec};
 use crate::ops::{View, Window};
 use crate::storage::Value;
@@ -76,7 +77,7 @@ impl Backward<'_> {
     /// The gradient of an output, in any layout; zeros if none arrived.
     pub fn grad_of(&self, output: usize) -> Result<Tensor> {
         let spec = &self.node.outputs[output].spec;
-        self.grads[output].clone().map_or_else(|| Tensor::uniform_view(spec.shape(), 0.0, spec.dtype, spec.device), Ok)
+        self.grads[output].clone().map_or_else(|| Tensor::uniform_as(spec, 0.0), Ok)
     }
 
     /// The gradient that arrived at each output.
@@ -89,10 +90,15 @@ impl Backward<'_> {
         self.masks[0].as_ref()
     }
 
+    /// The mask of each output's gradient, unless every element counts.
+    pub fn masks(&self) -> &[Option<Tensor>] {
+        self.masks
+    }
+
     /// The mask of an output's gradient, in any layout.
     pub fn mask_or_ones(&self, output: usize) -> Result<Tensor> {
         let spec = &self.node.outputs[output].spec;
-        self.masks[output].clone().map_or_else(|| Tensor::uniform_view(spec.shape(), 1.0, spec.dtype, spec.device), Ok)
+        self.masks[output].clone().map_or_else(|| Tensor::uniform_as(spec, 1.0), Ok)
     }
 
     /// Whether an op beneath this input would read the mask of its gradient.
@@ -143,11 +149,13 @@ impl Backward<'_> {
 
     /// The gradients found by running the op's decomposition again on its saved inputs and differentiating that.
     pub fn through_decomposition(&self) -> Result<Grads> {
-        let inputs = self.inputs()?;
         let missing = || Err(error!(Unsupported, self.op.name(), "it has no derivative"));
-        let decompose = |inputs: &[&Tensor]| self.op.decompose(inputs).unwrap_or_else(missing);
-        let (targets, outputs) = rerun(&refs(&inputs), self.wanted, decompose)?;
-        crate::trace::current().inspect(|tracer| tracer.differentiating(&refs(&targets)));
+        self.through_function(&|inputs| self.op.decompose(inputs).unwrap_or_else(missing))
+    }
+
+    /// The gradients found by differentiating `function`, which computes the op's outputs from its saved inputs.
+    pub fn through_function(&self, function: &Function) -> Result<Grads> {
+        let (targets, outputs) = rerun(&refs(&self.inputs()?), self.wanted, function)?;
         self.through(outputs, &targets, 0)
     }
 
@@ -171,7 +179,7 @@ pub fn pull_back(
     inputs: &[&Tensor],
     wanted: &[bool],
     cotangents: &[Option<Tensor>],
-    f: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>,
+    f: &Function,
 ) -> Result<Vec<Option<Tensor>>> {
     let (targets, outputs) = rerun(inputs, wanted, f)?;
     let weighted = outputs.into_iter().zip(cotangents).filter_map(|(output, g)| Some((output, g.clone()?))).collect();
@@ -179,14 +187,10 @@ pub fn pull_back(
 }
 
 /// A variable for each of `inputs`, tracked if it is `wanted`, and the outputs of `f` on them.
-fn rerun(
-    inputs: &[&Tensor],
-    wanted: &[bool],
-    f: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>,
-) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+fn rerun(inputs: &[&Tensor], wanted: &[bool], f: &Function) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
     let recording = is_recording();
     let probe = |(&input, &wanted): (&&Tensor, &bool)| match (recording && input.requires_grad(), wanted) {
-        (true, true) => apply(View::Reshape(input.shape().into()), &[input]),
+        (true, true) => apply(View::Reshape(input.lengths()), &[input]),
         (true, false) => Ok(input.clone()),
         (false, true) => Ok(input.detach().with_requires_grad()),
         (false, false) => Ok(input.detach()),

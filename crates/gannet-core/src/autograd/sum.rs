@@ -24,7 +24,7 @@ impl Sum {
     pub(super) fn add(&mut self, grad: Grad, spec: &Spec) -> Result<()> {
         self.sparse_elements += match grad {
             Grad::Dense(gradient) | Grad::Masked { gradient, .. } => return self.add_dense(gradient),
-            Grad::Window(_, ref source) | Grad::Indexed { ref source, .. } => source.numel(),
+            Grad::Window(_, ref source) | Grad::Indexed { ref source, .. } => source.size(),
         };
         self.sparse.push(grad);
         if self.sparse_elements > spec.layout.numel() { self.fold_sparse(spec) } else { Ok(()) }
@@ -64,14 +64,14 @@ impl Sum {
             sources = sources.iter().map(Tensor::widened).collect::<Result<_>>()?;
         }
         if !windows.is_empty() {
-            self.add_dense(assemble("backward", spec.shape(), windows, &sources.iter().collect::<Vec<_>>())?)?;
+            self.add_dense(assemble("backward", &spec.lengths(), windows, &sources.iter().collect::<Vec<_>>())?)?;
         }
         for (axis, (indices, sources)) in indexed.iter().enumerate().filter(|(_, parts)| !parts.0.is_empty()) {
             let join = |parts: &[Tensor], axis| match parts {
                 [only] => Ok(only.clone()),
                 _ => Tensor::cat(&parts.iter().collect::<Vec<_>>(), axis),
             };
-            let zeros = Tensor::uniform_view(spec.shape(), 0.0, spec.dtype, spec.device)?;
+            let zeros = Tensor::uniform_as(spec, 0.0)?;
             self.add_dense(zeros.index_add(axis as isize, &join(indices, 0)?, &join(sources, axis as isize)?)?)?;
         }
         Ok(())

@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
+use gannet_base::Length;
+use gannet_base::length::fixed;
+
 use super::ancestry::reaches_outside;
-use super::{gradients, is_recording, record, with_recording};
+use super::{gradients, is_recording, track, will_record, with_recording};
+use crate::apply::apply;
 use crate::ops::View;
 use crate::{Result, Tensor};
 
@@ -17,11 +21,15 @@ pub(super) struct Call {
 
 /// `x` behind a new node. It is no leaf, so `backward` never reports it.
 #[track_caller]
-pub(super) fn variable(x: &Tensor) -> Tensor {
-    let (source, mut variable) = (if is_recording() { x.clone() } else { x.detach() }, [x.detach()]);
-    record(Arc::new(View::Reshape(x.shape().into())), &[&source], &mut variable);
+pub fn variable(x: &Tensor) -> Result<Tensor> {
+    let same = View::Reshape(x.lengths());
+    if will_record(&[x]) {
+        return apply(same, &[x]);
+    }
+    let mut variable = [x.detach()];
+    track(Arc::new(same), &[&x.detach()], &mut variable);
     let [variable] = variable;
-    variable
+    Ok(variable)
 }
 
 /// The tensors as most functions take them.
@@ -34,7 +42,7 @@ pub(super) fn check_alike(op: &'static str, what: [&str; 2], given: &[&Tensor], 
     let ([noun, owner], count) = (what, models.len());
     ensure!(given.len() == count, Shape, op, "{} {noun}s were given for {count} {owner}s", given.len());
     for (i, (given, model)) in given.iter().zip(models).enumerate() {
-        let (a, b) = (given.shape(), model.shape());
+        let (a, b) = (given.sizes(), model.sizes());
         ensure!(a == b, Shape, op, "{noun} {i} is {a:?}, but its {owner} is {b:?}");
         let (a, b) = (given.dtype(), model.dtype());
         ensure!(a == b, Dtype, op, "{noun} {i} is {a}, but its {owner} is {b}; use cast");
@@ -62,7 +70,7 @@ impl Call {
         let mut variables = Vec::with_capacity(inputs.len());
         for input in inputs {
             input.expect_float(op)?;
-            variables.push(variable(input));
+            variables.push(variable(input)?);
         }
         let outputs = with_recording(true, || f(&refs(&variables)))?;
         Ok(Self { op, inputs: variables, outputs })
@@ -90,7 +98,7 @@ impl Call {
         check_alike(self.op, ["tangent", "input"], tangents, &refs(&self.inputs))?;
         let mut cotangents = Vec::with_capacity(self.outputs.len());
         for output in &self.outputs {
-            cotangents.push(variable(&output.uniform_beside(output.shape(), 0.0)?));
+            cotangents.push(variable(&output.uniform_like(0.0)?)?);
         }
         let weighted = self.outputs.iter().cloned().zip(cotangents.iter().cloned()).collect();
         let pulled = with_recording(true, || gradients(weighted, &refs(&self.inputs)))?;
@@ -169,9 +177,13 @@ impl Call {
             shapes.push(shape);
         }
         if count == 0 || self.inputs.iter().all(|input| input.numel() == 0) {
-            return shapes.iter().zip(&self.inputs).map(|(shape, x)| x.uniform_beside(shape, 0.0)?.copy()).collect();
+            return shapes
+                .iter()
+                .zip(&self.inputs)
+                .map(|(shape, x)| x.uniform_beside(&fixed(shape), 0.0)?.copy())
+                .collect();
         }
-        let (elements, one) = (with_recording(true, || output.flatten())?, output.uniform_beside(&[1], 1.0)?);
+        let (elements, one) = (with_recording(true, || output.flatten())?, output.uniform_beside(&[Length::ONE], 1.0)?);
         let mut rows = vec![Vec::with_capacity(count); self.inputs.len()];
         for row in 0..count {
             // As a slice and not a one-hot cotangent, it is not spoiled by infinite slopes of the other elements.
@@ -180,7 +192,7 @@ impl Call {
                 rows.push(gradient.flatten()?);
             }
         }
-        rows.iter().zip(&shapes).map(|(rows, shape)| Tensor::cat(&refs(rows), 0)?.reshaped(shape)).collect()
+        rows.iter().zip(&shapes).map(|(rows, shape)| Tensor::cat(&refs(rows), 0)?.reshaped(&fixed(shape))).collect()
     }
 }
 

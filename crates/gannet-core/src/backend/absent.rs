@@ -1,7 +1,8 @@
 //! The back end of a build with no GPU feature, where no [`Device`] but the CPU can be named.
 
 use crate::device::Family;
-use crate::op::{Op, Outputs, Spec};
+use crate::kernel::Kernel;
+use crate::op::{Outputs, Spec};
 use crate::{Device, DeviceInfo, Result, Tensor};
 
 const UNREACHABLE: &str = "this build has no device but the CPU";
@@ -34,14 +35,14 @@ pub(crate) fn download(_: &'static str, _: &Spec, memory: &Memory, _: &mut [u8])
     match *memory {}
 }
 
-pub(crate) fn has_kernel(_: &dyn Op, _: &[Spec], _: &[Spec]) -> Result<bool> {
+pub(crate) fn has_kernel(_: &dyn Kernel, _: &[Spec], _: &[Spec]) -> Result<bool> {
     unreachable!("{UNREACHABLE}")
 }
 
-pub(crate) fn run(_: &dyn Op, _: &[&Tensor], _: &[Spec], _: usize) -> Result<Option<Outputs>> {
+pub(crate) fn run(_: &'static str, _: &dyn Kernel, _: &[&Tensor], _: &[Spec], _: usize) -> Result<Option<Outputs>> {
     unreachable!("{UNREACHABLE}")
 }
 
-pub(crate) fn run_into(_: &dyn Op, _: &[&Tensor], _: &[Tensor]) -> Result<()> {
+pub(crate) fn run_into(_: &'static str, _: &dyn Kernel, _: &[&Tensor], _: &[Tensor]) -> Result<()> {
     unreachable!("{UNREACHABLE}")
 }

@@ -5,30 +5,37 @@ use gannet_kernels::Layout;
 use smallvec::SmallVec;
 
 use super::{gpu_error, gpu_of};
-use crate::op::{Op, Outputs, Spec};
+use crate::kernel::Kernel;
+use crate::op::{Outputs, Spec};
 use crate::storage::{self, spec};
 use crate::{Result, Tensor, profile};
 
-/// Whether `op` has a kernel for operands like these. One that fails otherwise does so again when it is run.
-pub(crate) fn has_kernel(op: &dyn Op, inputs: &[Spec], outputs: &[Spec]) -> Result<bool> {
+/// Whether `kernel` has a form for operands like these. One that fails otherwise does so again when it is run.
+pub(crate) fn has_kernel(kernel: &dyn Kernel, inputs: &[Spec], outputs: &[Spec]) -> Result<bool> {
     let mut script = Script::new(gpu_of(inputs[0].device)?);
     let mut write = || {
         let given = inputs.iter().chain(outputs).map(|spec| script.given(spec.dtype, spec.layout));
         let arrays = given.collect::<gpu::Result<Vec<_>>>()?;
-        op.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
+        kernel.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
     };
     Ok(outputs.iter().all(|output| output.layout.numel() == 0) || write() != Err(gpu::Error::NoKernel))
 }
 
 /// Starts `op` and returns its outputs; `None` if it has no kernel. Inputs are donated as for the CPU.
-pub(crate) fn run(op: &dyn Op, inputs: &[&Tensor], specs: &[Spec], donated: usize) -> Result<Option<Outputs>> {
-    let outputs = storage::outputs_for(op, inputs, specs, donated)?;
-    Ok(start(op, inputs, &outputs)?.then_some(outputs))
+pub(crate) fn run(
+    op: &'static str,
+    kernel: &dyn Kernel,
+    inputs: &[&Tensor],
+    specs: &[Spec],
+    donated: usize,
+) -> Result<Option<Outputs>> {
+    let outputs = storage::outputs_for(op, kernel, inputs, specs, donated)?;
+    Ok(start(op, kernel, inputs, &outputs)?.then_some(outputs))
 }
 
 /// Starts `op` on outputs that nothing else can see but inputs that it may overwrite.
-pub(crate) fn run_into(op: &dyn Op, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
-    start(op, inputs, outputs)?.then_some(()).ok_or_else(|| gpu_error(op.name(), &[], gpu::Error::NoKernel))
+pub(crate) fn run_into(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
+    start(op, kernel, inputs, outputs)?.then_some(()).ok_or_else(|| gpu_error(op, &[], gpu::Error::NoKernel))
 }
 
 /// The positions of one memory that operands reach.
@@ -38,14 +45,14 @@ struct Span<'a> {
     array: Option<Array>,
 }
 
-fn start(op: &dyn Op, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
-    if outputs.iter().all(|output| output.numel() == 0) {
+fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
+    if outputs.iter().all(|output| output.size() == 0) {
         return Ok(true);
     }
     let (mut spans, mut places) = (Vec::<Span>::new(), std::collections::HashMap::new());
     let mut operands = SmallVec::<[(usize, &Spec); 8]>::new();
     for tensor in inputs.iter().copied().chain(outputs) {
-        let (memory, layout) = (storage::device_memory(op.name(), tensor)?, &spec(tensor).layout);
+        let (memory, layout) = (storage::device_memory(op, tensor)?, &spec(tensor).layout);
         let below: usize =
             layout.axes().map(|(len, stride)| len.saturating_sub(1) * stride.min(0).unsigned_abs()).sum();
         let (low, high) = (layout.offset().saturating_sub(below), layout.extent());
@@ -73,14 +80,14 @@ fn start(op: &dyn Op, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
             arrays.push(slot.with_layout(moved.unwrap_or(*layout)));
             script.gpu().check_array(dtype, &arrays[arrays.len() - 1].layout)?;
         }
-        script.blame(op.name(), &arrays[..inputs.len()]);
-        op.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
+        script.blame(op, &arrays[..inputs.len()]);
+        kernel.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
     };
     let specs = || inputs.iter().map(|input| spec(input));
-    match write().and_then(|()| run_script(&script, &regions, || profile::describe(op.name(), specs()))) {
+    match write().and_then(|()| run_script(&script, &regions, || profile::describe(op, specs()))) {
         Ok(()) => Ok(true),
         Err(gpu::Error::NoKernel) => Ok(false),
-        Err(error) => Err(gpu_error(op.name(), &specs().collect::<Vec<_>>(), error)),
+        Err(error) => Err(gpu_error(op, &specs().collect::<Vec<_>>(), error)),
     }
 }
 

@@ -1,13 +1,15 @@
 //! Building a tensor from parts: joining, and the gradient of every kind of slice.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use gannet_base::length::{any_open, examples};
+use gannet_base::{Length, Lengths};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::View;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Result, Tensor, axis};
 
 /// Longer chains of views are not followed, so that passing a gradient along them stays linear.
@@ -26,7 +28,7 @@ impl Window {
     }
 
     /// `len` positions of `axis`, from `start` on.
-    pub fn range(axis: usize, start: usize, len: usize) -> Self {
+    pub fn range(axis: usize, start: Length, len: Length) -> Self {
         Self::of([View::Slice { axis, start, len, step: 1 }])
     }
 
@@ -56,7 +58,7 @@ impl Window {
 pub struct Assemble {
     name: &'static str,
     /// The shape of the whole.
-    pub shape: Dims,
+    pub shape: Lengths,
     /// One per input.
     pub windows: Vec<Window>,
     /// Whether each element lies in exactly one window, so that copying the inputs is enough.
@@ -65,15 +67,15 @@ pub struct Assemble {
 
 /// Places each of `parts`, which are at least one and share a dtype, in its window of zeros of `shape`.
 #[track_caller]
-pub fn assemble(name: &'static str, shape: &[usize], windows: Vec<Window>, parts: &[&Tensor]) -> Result<Tensor> {
-    let whole = Spec::packed(name, shape, parts[0].dtype())?.layout;
+pub fn assemble(name: &'static str, shape: &[Length], windows: Vec<Window>, parts: &[&Tensor]) -> Result<Tensor> {
+    let whole = Spec::packed(name, &examples(shape), parts[0].dtype())?.layout;
     let tiled = tiles(&whole, &windows).is_some();
     apply(Assemble { name, shape: shape.into(), windows, tiled }, parts)
 }
 
 /// [`assemble`] for windows that are known to hold each element exactly once.
 #[track_caller]
-pub(super) fn assemble_tiles(name: &'static str, shape: &[usize], tiles: Vec<(Window, Tensor)>) -> Result<Tensor> {
+pub(super) fn assemble_tiles(name: &'static str, shape: &[Length], tiles: Vec<(Window, Tensor)>) -> Result<Tensor> {
     let (windows, parts): (Vec<_>, Vec<_>) = tiles.into_iter().unzip();
     apply(Assemble { name, shape: shape.into(), windows, tiled: true }, &parts.iter().collect::<Vec<_>>())
 }
@@ -85,7 +87,7 @@ fn tiles(whole: &Layout, windows: &[Window]) -> Option<()> {
         Window::of(shared.iter().cloned()).layout(whole).filter(|layout| layout.numel() == whole.numel())?;
     let range = |window: &Window| match window.0.split_last()? {
         (&View::Slice { axis, start, len, step: 1 }, before) if axis == divided && before == shared => {
-            Some((start, len))
+            Some((start.example(), len.example()))
         }
         _ => None,
     };
@@ -95,46 +97,34 @@ fn tiles(whole: &Layout, windows: &[Window]) -> Option<()> {
     (end == rearranged.shape()[divided]).then_some(())
 }
 
+impl Assemble {
+    fn for_each(&self, batch: &Batch) -> Result<Outputs> {
+        let window =
+            |window: &Window| window.0.iter().map(|view| view.of_each(batch)).collect::<Result<_>>().map(Window);
+        let windows = self.windows.iter().map(window).collect::<Result<_>>()?;
+        batch.on_repeated(Self { shape: batch.with_examples(&self.shape)?, windows, ..*self })
+    }
+}
+
 impl Op for Assemble {
     fn name(&self) -> &'static str {
         self.name
     }
 
-    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
-        None
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.name, &self.shape, inputs[0].dtype)?.alone()
+    fn shape(&self, _: usize, _: &[Lengths]) -> Option<Lengths> {
+        Some(self.shape.clone())
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        let out = &mut outputs[0];
-        let whole = out.layout();
-        let mut layouts = self.windows.iter().map(|window| window.layout(whole).expect("a window never copies"));
-        if self.tiled {
-            return kernels::copy::copy_parts(inputs, &mut layouts, out.reborrow());
-        }
-        kernels::copy::clear(out.reborrow())?;
-        for (index, (&input, layout)) in inputs.iter().zip(layouts).enumerate() {
-            let part = out.with_layout(&layout);
-            if index == 0 { kernels::copy::copy(input, part)? } else { kernels::map::add_into(input, part)? }
-        }
-        Ok(())
+    fn is_always_recorded(&self) -> bool {
+        any_open(&self.shape) || self.windows.iter().flat_map(Window::views).any(View::is_open)
     }
 
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        if !self.tiled {
-            gpu::ops::copy::fill(script, 0.0, outputs[0])?;
-        }
-        inputs.iter().zip(&self.windows).enumerate().try_for_each(|(index, (&input, window))| {
-            let part = outputs[0].with_layout(window.layout(&outputs[0].layout).expect("a window never copies"));
-            match self.tiled || index == 0 {
-                true => gpu::ops::copy::copy(script, input, part),
-                false => gpu::ops::map::add_into(script, input, part),
-            }
-        })
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(self.for_each(batch))
     }
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
@@ -154,6 +144,51 @@ impl Op for Assemble {
     }
 }
 
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Assemble {
+    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
+        None
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::packed(self.name, &examples(&self.shape), inputs[0].dtype)?.alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        let out = &mut outputs[0];
+        let whole = out.layout();
+        let mut layouts = self.windows.iter().map(|window| window.layout(whole).expect("a window never copies"));
+        if self.tiled {
+            return kernels::copy::copy_parts(inputs, &mut layouts, out.reborrow());
+        }
+        kernels::copy::clear(out.reborrow())?;
+        for (index, (&input, layout)) in inputs.iter().zip(layouts).enumerate() {
+            let part = out.with_layout(&layout);
+            if index == 0 { kernels::copy::copy(input, part)? } else { kernels::map::add_into(input, part)? }
+        }
+        Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        if !self.tiled {
+            gannet_gpu::ops::copy::fill(script, 0.0, outputs[0])?;
+        }
+        inputs.iter().zip(&self.windows).enumerate().try_for_each(|(index, (&input, window))| {
+            let part = outputs[0].with_layout(window.layout(&outputs[0].layout).expect("a window never copies"));
+            match self.tiled || index == 0 {
+                true => gannet_gpu::ops::copy::copy(script, input, part),
+                false => gannet_gpu::ops::map::add_into(script, input, part),
+            }
+        })
+    }
+}
+
 impl Tensor {
     /// Joins `tensors` along an existing `axis`. Their other lengths must agree.
     ///
@@ -167,16 +202,17 @@ impl Tensor {
     #[track_caller]
     pub fn cat(tensors: &[&Self], axis: isize) -> Result<Self> {
         let Some(first) = tensors.first() else { return Err(error!(Shape, "cat", "there are no tensors to join")) };
-        let axis = axis::axis("cat", first.shape(), axis)?;
-        let (mut shape, mut windows) = (Dims::from_slice(first.shape()), Vec::with_capacity(tensors.len()));
-        shape[axis] = 0;
+        let axis = axis::axis("cat", first.sizes(), axis)?;
+        let (mut shape, mut windows) = (first.lengths(), Vec::with_capacity(tensors.len()));
+        shape[axis] = Length::ZERO;
         for tensor in tensors {
             first.expect_same_dtype("cat", tensor)?;
-            let (a, b) = (first.shape(), tensor.shape());
+            let (a, b) = (first.sizes(), tensor.sizes());
             let agree = a.len() == b.len() && (0..a.len()).all(|other| other == axis || a[other] == b[other]);
             ensure!(agree, Shape, "cat", "{a:?} and {b:?} differ outside axis {axis}");
-            windows.push(Window::range(axis, shape[axis], b[axis]));
-            shape[axis] = shape[axis].saturating_add(b[axis]);
+            let len = tensor.lengths()[axis];
+            windows.push(Window::range(axis, shape[axis], len));
+            shape[axis] = shape[axis] + len;
         }
         assemble("cat", &shape, windows, tensors)
     }
@@ -186,7 +222,7 @@ impl Tensor {
     pub fn stack(tensors: &[&Self], axis: isize) -> Result<Self> {
         let mut parts = Vec::with_capacity(tensors.len());
         for tensor in tensors {
-            let (a, b) = (tensors[0].shape(), tensor.shape());
+            let (a, b) = (tensors[0].sizes(), tensor.sizes());
             ensure!(a == b, Shape, "stack", "{a:?} and {b:?} differ");
             parts.push(tensor.unsqueeze(axis).map_err(|error| error.in_op("stack"))?);
         }

@@ -1,17 +1,20 @@
 //! Convolutions and their transposes.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
-use gannet_kernels::conv::{self, Epilogue, Geometry, Options, WEIGHT_ORDER};
+use gannet_base::length::any_open;
+use gannet_base::{Length, Lengths};
+use gannet_kernels::conv::{self, Geometry, Options, WEIGHT_ORDER};
 use gannet_kernels::gemm::Block;
 use gannet_kernels::image::CHANNELS_LAST;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::{SmallVec, smallvec};
 
-use super::image::{channels_last, check_option, ordered, size_of_image};
+use super::image::{channels_last, check_option, on_all_images, ordered, size_of_image};
+use super::precision::Rounded;
 use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grad, Grads};
-use crate::op::{Op, Runs, Slot, Spec, Specs};
+use crate::ir::{Batch, fixed_length};
+use crate::kernel::{Epilogue, Finished, Kernel, Runs};
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Result, Tensor};
 
 /// How a filter moves along `N` axes: down and across an image, or along a sequence if `N` is 1.
@@ -104,7 +107,7 @@ pub struct Convolution {
     /// How the filter moves over `x`.
     pub geometry: Geometry,
     /// The last two lengths of the first output. They set the padding at the far edges.
-    pub size: [usize; 2],
+    pub size: [Length; 2],
 }
 
 impl Convolution {
@@ -113,14 +116,14 @@ impl Convolution {
     }
 
     /// The kernel of an op that gives images, with further work on each finished block.
-    pub fn convolve(&self, inputs: &[ArrayRef], out: &mut ArrayMut, epilogue: Epilogue) -> kernels::Result {
+    pub fn convolve(&self, inputs: &[ArrayRef], out: &mut ArrayMut, epilogue: conv::Epilogue) -> kernels::Result {
         let kernel = if self.role == ConvRole::Forward { conv::forward } else { conv::transposed };
         kernel(inputs[0], inputs[1], out.reborrow(), self.geometry, Options { bias: inputs.get(2).copied(), epilogue })
     }
 
     /// The op in another role, which gives the gradient of `input`.
     fn toward(&self, role: ConvRole, cx: &Backward, input: usize) -> Self {
-        Self { role, size: size_of_image(cx.spec(input).shape()), ..*self }
+        Self { role, size: size_of_image(&cx.spec(input).lengths()), ..*self }
     }
 }
 
@@ -129,71 +132,27 @@ impl Op for Convolution {
         self.name
     }
 
-    fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
-        match index {
-            1 if self.gives_images() => {
-                // The kernels pack weights that are contiguous along either axis of channels.
-                let has_run = input.axes().take(2).any(|(len, stride)| stride == 1 && len > 1);
-                let is_fine = has_run || input.permute(&WEIGHT_ORDER).is_contiguous();
-                if is_fine { None } else { Layout::ordered(input.shape(), &WEIGHT_ORDER) }
-            }
-            2 => (!input.is_contiguous()).then(|| input.packed()),
-            _ => channels_last(input),
-        }
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let (first, second, dtype) = (inputs[0].shape(), inputs[1].shape(), inputs[0].dtype);
-        let ([height, width], groups) = (self.size, self.geometry.groups);
-        let images = |channels| ordered(self.name, [first[0], channels, height, width], CHANNELS_LAST, dtype);
-        let weights = || ordered(self.name, [second[1], first[1] / groups, height, width], WEIGHT_ORDER, dtype);
-        match self.role {
-            ConvRole::Forward => images(second[0])?.alone(),
-            ConvRole::Transposed => images(second[1].saturating_mul(groups))?.alone(),
-            ConvRole::Weights => weights()?.alone(),
-            ConvRole::WeightsAndBias => Ok(smallvec![weights()?, Spec::packed(self.name, &second[1..2], dtype)?]),
-        }
-    }
-
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        let (first, rest) = outputs.split_first_mut().expect("there is an output");
-        if self.gives_images() {
-            return self.convolve(inputs, first, None);
-        }
-        let bias = rest.first_mut().map(ArrayMut::reborrow);
-        conv::weight_gradient(inputs[0], inputs[1], first.reborrow(), bias, self.geometry)
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        use gpu::ops::conv::{forward, transposed, weight_gradient};
-        if !self.gives_images() {
-            return weight_gradient(script, inputs[0], inputs[1], outputs[0], outputs.get(1).copied(), self.geometry);
-        }
-        let kernel = if self.role == ConvRole::Forward { forward } else { transposed };
-        kernel(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0], self.geometry)
-    }
-
-    fn has_epilogue(&self) -> bool {
-        self.gives_images()
-    }
-
-    fn run_then(
-        &self,
-        inputs: &[ArrayRef],
-        outputs: &mut [ArrayMut],
-        finished: &(dyn Fn(Runs) + Sync),
-    ) -> kernels::Result {
-        let stride = outputs[0].shape()[1];
-        let epilogue = |Block { rows, columns, .. }| {
-            finished(Runs {
-                start: rows.start * stride + columns.start,
-                len: columns.len(),
-                count: rows.len(),
-                stride,
-            });
+    fn shape(&self, output: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        let (first, second, groups) = (&inputs[0], &inputs[1], self.geometry.groups);
+        let leading = match self.role {
+            _ if output == 1 => return Some(smallvec![second[1]]),
+            ConvRole::Forward => [first[0], second[0]],
+            ConvRole::Transposed => [first[0], second[1] * groups],
+            ConvRole::Weights | ConvRole::WeightsAndBias => [second[1], first[1] / groups],
         };
-        self.convolve(inputs, &mut outputs[0], Some(&epilogue))
+        Some(super::image::shape_of_images(&leading, self.size))
+    }
+
+    fn is_always_recorded(&self) -> bool {
+        any_open(&self.size)
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        (self.gives_images() && !batch.mapped[1..].contains(&true)).then(|| on_all_images(*self, batch, 1))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -230,6 +189,80 @@ impl Op for Convolution {
             grads[0] = Some(apply(self.toward(role, cx, 0), &[&grad, &cx.input(1)?])?.into());
         }
         Ok(grads)
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Convolution {
+    fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
+        match index {
+            1 if self.gives_images() => {
+                // The kernels pack weights that are contiguous along either axis of channels.
+                let has_run = input.axes().take(2).any(|(len, stride)| stride == 1 && len > 1);
+                let is_fine = has_run || input.permute(&WEIGHT_ORDER).is_contiguous();
+                if is_fine { None } else { Layout::ordered(input.shape(), &WEIGHT_ORDER) }
+            }
+            2 => (!input.is_contiguous()).then(|| input.packed()),
+            _ => channels_last(input),
+        }
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let (first, second, dtype) = (inputs[0].shape(), inputs[1].shape(), inputs[0].dtype);
+        let ([height, width], groups) = (self.size.map(Length::example), self.geometry.groups);
+        let images = |channels| ordered(self.name, [first[0], channels, height, width], CHANNELS_LAST, dtype);
+        let weights = || ordered(self.name, [second[1], first[1] / groups, height, width], WEIGHT_ORDER, dtype);
+        match self.role {
+            ConvRole::Forward => images(second[0])?.alone(),
+            ConvRole::Transposed => images(second[1].saturating_mul(groups))?.alone(),
+            ConvRole::Weights => weights()?.alone(),
+            ConvRole::WeightsAndBias => Ok(smallvec![weights()?, Spec::packed(self.name, &second[1..2], dtype)?]),
+        }
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        let (first, rest) = outputs.split_first_mut().expect("there is an output");
+        if self.gives_images() {
+            return self.convolve(inputs, first, None);
+        }
+        let bias = rest.first_mut().map(ArrayMut::reborrow);
+        conv::weight_gradient(inputs[0], inputs[1], first.reborrow(), bias, self.geometry)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        use gannet_gpu::ops::conv::{forward, transposed, weight_gradient};
+        if !self.gives_images() {
+            return weight_gradient(script, inputs[0], inputs[1], outputs[0], outputs.get(1).copied(), self.geometry);
+        }
+        let kernel = if self.role == ConvRole::Forward { forward } else { transposed };
+        kernel(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0], self.geometry)
+    }
+
+    fn has_epilogue(&self) -> bool {
+        self.gives_images()
+    }
+
+    fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
+        let stride = output.shape()[1];
+        let kernel = |mut output: ArrayMut, finished: &Finished| {
+            let report = |Block { rows, columns, .. }| {
+                finished(Runs {
+                    start: rows.start * stride + columns.start,
+                    len: columns.len(),
+                    count: rows.len(),
+                    stride,
+                });
+            };
+            self.convolve(inputs, &mut output, Some(&report))
+        };
+        // SAFETY: a convolution reports each block of pixels and channels once, when it has finished that.
+        unsafe { epilogue.follow(output, &kernel) }
     }
 }
 
@@ -273,6 +306,9 @@ impl Tensor {
         bias: Option<&Self>,
         options: ConvOptions<N>,
     ) -> Result<Self> {
+        if let Some(Rounded { x, weight, bias, .. }) = &Rounded::of(self, weight, bias)? {
+            return x.convolved(name, role, weight, bias.as_ref(), options)?.cast(self.dtype());
+        }
         self.expect_images(name, N)?;
         [weight].into_iter().chain(bias).try_for_each(|other| self.expect_same_dtype(name, other))?;
         let ConvOptions { stride, padding, dilation, groups, output_padding } = options;
@@ -280,19 +316,21 @@ impl Tensor {
         check_option(name, self, "padding", &padding, 0)?;
         check_option(name, self, "dilation", &dilation, 1)?;
         check_option(name, self, "groups", &[groups], 1)?;
-        let (shape, filter) = (self.shape(), weight.shape());
+        let (shape, filter) = (self.sizes(), weight.sizes());
         let wrong = |cause: String| error!(Shape, name, "{shape:?} with a weight of {filter:?}: {cause}");
         if filter.len() != N + 2 {
             return Err(wrong(format!("the weight must have {} axes", N + 2)));
         }
         let outputs = output_channels(role, shape[shape.len() - N - 1], filter, groups).map_err(wrong)?;
-        if let Some(bias) = bias.filter(|bias| bias.shape() != [outputs]) {
-            return Err(wrong(format!("the bias is {:?}, not [{outputs}]", bias.shape())));
+        if let Some(bias) = bias.filter(|bias| bias.sizes() != [outputs]) {
+            return Err(wrong(format!("the bias is {:?}, not [{outputs}]", bias.sizes())));
         }
-        let (mut geometry, mut size) = (Geometry { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups }, [1; 2]);
+        let (mut geometry, mut size) =
+            (Geometry { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups }, [Length::ONE; 2]);
         for (axis, place) in (2 - N..2).enumerate() {
             let steps = [stride, padding, dilation, output_padding].map(|values| values[axis]);
-            size[place] = output_length(role, shape[shape.len() - N + axis], filter[2 + axis], steps).map_err(wrong)?;
+            let (len, taps) = (self.lengths()[shape.len() - N + axis], fixed_length(weight.lengths()[2 + axis]));
+            size[place] = output_length(role, len, taps, steps).map_err(wrong)?;
             [geometry.stride[place], geometry.padding[place], geometry.dilation[place], _] = steps;
         }
         let op = Convolution { name, role, geometry, size };
@@ -324,7 +362,8 @@ fn output_channels(role: ConvRole, channels: usize, filter: &[usize], groups: us
 }
 
 /// The length of the output along an axis, given the stride, padding, dilation and output padding; or why it has none.
-fn output_length(role: ConvRole, len: usize, taps: usize, steps: [usize; 4]) -> Result<usize, String> {
+fn output_length(role: ConvRole, length: Length, taps: usize, steps: [usize; 4]) -> Result<Length, String> {
+    let len = length.example();
     let [stride, padding, dilation, extra] = steps.map(|step| step as i128);
     let (span, padded) = ((taps as i128 - 1) * dilation + 1, len as i128 + 2 * padding);
     let output = match role {
@@ -340,8 +379,12 @@ fn output_length(role: ConvRole, len: usize, taps: usize, steps: [usize; 4]) -> 
         _ if len == 0 => return Err("the input has no positions".into()),
         _ => (len as i128 - 1) * stride + span - 2 * padding + extra,
     };
-    usize::try_from(output)
-        .ok()
-        .filter(|&output| output > 0)
-        .ok_or_else(|| format!("the output would have length {output}"))
+    let Some(output) = usize::try_from(output).ok().filter(|&output| output > 0) else {
+        return Err(format!("the output would have length {output}"));
+    };
+    Ok(match role {
+        _ if !length.is_open() => output.into(),
+        ConvRole::Forward => (length + Length::number((2 * padding - span) as isize)) / steps[0] + 1,
+        _ => (length - len) * steps[0] + output,
+    })
 }

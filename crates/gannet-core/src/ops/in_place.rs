@@ -53,7 +53,7 @@ impl Tensor {
     }
 
     fn update(&mut self, formula: &'static Formula, other: &Self) -> Result<()> {
-        let (op, a, b) = (formula.name(), self.shape(), other.shape());
+        let (op, a, b) = (formula.name(), self.sizes(), other.sizes());
         self.expect_same_dtype(op, other)?;
         self.expect_number(op)?;
         ensure!(other.layout().broadcast_to(a).is_some(), Shape, op, "{b:?} cannot stretch to {a:?}");
@@ -84,6 +84,6 @@ impl Tensor {
     fn update_on_device(&mut self, formula: &'static Formula, parameters: &[f64], other: Option<&Self>) -> Result<()> {
         expect_writable(formula.name(), self)?;
         let inputs: Vec<_> = [&*self].into_iter().chain(other).collect();
-        backend::run_into(&formula.op(parameters, self.dtype()), &inputs, std::slice::from_ref(self))
+        backend::run_into(formula.name(), &formula.op(parameters, self.dtype()), &inputs, std::slice::from_ref(self))
     }
 }

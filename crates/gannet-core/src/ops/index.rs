@@ -3,15 +3,20 @@
 //! Indices are `I64` or `I32`. One out of range is an `Index` error; negative ones count from the end, except where
 //! they stand for classes or tokens.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use std::sync::Arc;
 
-use super::fused::positions;
-use crate::apply::{apply, kernel_error};
+use gannet_base::length::{broadcast, product};
+use gannet_base::{Length, Lengths};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use smallvec::smallvec;
+
+use super::count::positions;
+use crate::apply::{apply, apply_multi, kernel_error};
 use crate::autograd::{Backward, Grad, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Dtype, Result, Tensor, axis, storage, trace};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
+use crate::{Dtype, Result, Tensor, axis, ir, storage};
 
 /// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
 const MOST_SINGLE_TERMS: usize = 4096;
@@ -28,11 +33,68 @@ pub struct IndexSelect {
     pub wraps: bool,
 }
 
+impl IndexSelect {
+    fn for_each(&self, batch: &Batch) -> Result<Tensor> {
+        if !batch.mapped[0] {
+            return ir::with_axis_first(&apply(*self, batch.inputs)?, self.axis as isize);
+        }
+        let (table, index, axis) = (batch.inputs[0], batch.inputs[1], self.axis + 1);
+        if !batch.mapped[1] {
+            return apply(Self { axis, ..*self }, batch.inputs);
+        }
+        let (mut picked, mut along) = (table.lengths(), Lengths::from_elem(Length::ONE, table.rank()));
+        picked[axis] = product(&batch.example_shape(1));
+        (along[0], along[axis]) = (batch.size, picked[axis]);
+        let found = table.gathered(self.name, axis, &index.reshaped(&along)?.stretched(&picked)?)?;
+        found.reshaped(&batch.with_examples(&self.selected(&batch.example_shape(0), &batch.example_shape(1)))?)
+    }
+
+    fn selected(&self, table: &[Length], index: &[Length]) -> Lengths {
+        Lengths::from_slice(&[&table[..self.axis], index, &table[self.axis + 1..]].concat())
+    }
+}
+
 impl Op for IndexSelect {
     fn name(&self) -> &'static str {
         self.name
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(self.selected(&inputs[0], &inputs[1]))
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        // A gather would count negative indices from the end.
+        (self.wraps || batch.mapped.contains(&false)).then(|| Ok(smallvec![self.for_each(batch)?]))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let (index, mut shape) = (cx.input(1)?, cx.spec(0).lengths());
+        shape[self.axis] = product(&index.lengths());
+        cx.each(|_| {
+            Ok(Grad::Indexed { axis: self.axis, index: index.flatten()?, source: cx.grad()?.reshaped(&shape)? })
+        })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for IndexSelect {
     fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
         None
     }
@@ -49,24 +111,13 @@ impl Op for IndexSelect {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::index::select(script, inputs[0], self.axis, inputs[1], self.wraps, outputs[0])
-    }
-
-    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        slot == Slot::Input(1)
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Selects
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (index, mut shape) = (cx.input(1)?, Dims::from_slice(cx.spec(0).shape()));
-        shape[self.axis] = index.numel();
-        cx.each(|_| {
-            Ok(Grad::Indexed { axis: self.axis, index: index.flatten()?, source: cx.grad()?.reshaped(&shape)? })
-        })
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::select(script, inputs[0], self.axis, inputs[1], self.wraps, outputs[0])
     }
 }
 
@@ -85,6 +136,49 @@ impl Op for IndexCopy {
         "index_copy"
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        let (axis, index) = (self.axis + 1, batch.inputs[1]);
+        let for_each = || batch.repeated(0).and_then(|x| apply_multi(Self { axis }, &[&x, index, &batch.repeated(2)?]));
+        (!batch.mapped[1]).then(for_each)
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
+        let mut shape = grad.lengths();
+        let len = std::mem::replace(&mut shape[axis], index.lengths()[0]);
+        cx.each(|input| match input {
+            0 => apply(*self, &[&grad, &index, &grad.uniform_beside(&shape, 0.0)?]),
+            _ if grad.is_empty() => grad.uniform_beside(&shape, 0.0),
+            _ => {
+                let overwritten = overwritten(&[len], 0, &index)?.along(axis, grad.rank())?;
+                grad.index_select(axis as isize, &index)?.mask_fill(&overwritten, 0.0)
+            }
+        })
+    }
+}
+
+// SAFETY: the first input is only copied to the output, which is skipped if they are one.
+unsafe impl Kernel for IndexCopy {
     fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
         None
     }
@@ -101,34 +195,21 @@ impl Op for IndexCopy {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::index::scatter_slices(script, false, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::scatter_slices(script, false, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
         input == 0
     }
 
-    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        slot == Slot::Input(1)
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Selects
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
-        let mut shape = Dims::from_slice(grad.shape());
-        let len = std::mem::replace(&mut shape[axis], index.numel());
-        cx.each(|input| match input {
-            0 => apply(*self, &[&grad, &index, &grad.uniform_beside(&shape, 0.0)?]),
-            _ if grad.numel() == 0 => grad.uniform_beside(&shape, 0.0),
-            _ => {
-                let overwritten = overwritten(&[len], 0, &index)?.along(axis, grad.rank())?;
-                grad.index_select(axis as isize, &index)?.mask_fill(&overwritten, 0.0)
-            }
-        })
+    fn overwritten(&self) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(IndexSelect { name: self.name(), axis: self.axis, wraps: true }))
     }
 }
 
@@ -144,6 +225,39 @@ impl Op for IndexAdd {
         "index_add"
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        let (axis, index) = (self.axis + 1, batch.inputs[1]);
+        let for_each = || batch.repeated(0).and_then(|x| apply_multi(Self { axis }, &[&x, index, &batch.repeated(2)?]));
+        (!batch.mapped[1]).then(for_each)
+    }
+
+    fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
+        slot == Slot::Input(1) && tracked[2]
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Passes
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        cx.each(|input| if input == 0 { cx.grad() } else { cx.grad()?.index_select(self.axis as isize, &cx.input(1)?) })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for IndexAdd {
     fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
         (index == 2 && !input.is_contiguous()).then(|| input.packed())
     }
@@ -157,20 +271,13 @@ impl Op for IndexAdd {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::index::scatter_slices(script, true, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
-    }
-
-    fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
-        slot == Slot::Input(1) && tracked[2]
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Passes
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        cx.each(|input| if input == 0 { cx.grad() } else { cx.grad()?.index_select(self.axis as isize, &cx.input(1)?) })
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::scatter_slices(script, true, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
 }
 
@@ -187,10 +294,39 @@ impl Op for Gather {
         self.name
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { axis: self.axis + 1, ..*self }))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[1].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let (grad, index) = (cx.grad()?, cx.input(1)?);
+        let zeros = grad.uniform_beside(&cx.spec(0).lengths(), 0.0)?;
+        cx.each(|_| zeros.scatter_added("scatter_add", self.axis, &index, &grad))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Gather {
     fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
         None
     }
@@ -204,22 +340,13 @@ impl Op for Gather {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::index::gather(script, inputs[0], self.axis, inputs[1], outputs[0])
-    }
-
-    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        slot == Slot::Input(1)
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Selects
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, index) = (cx.grad()?, cx.input(1)?);
-        let zeros = grad.uniform_beside(cx.spec(0).shape(), 0.0)?;
-        cx.each(|_| zeros.scatter_added("scatter_add", self.axis, &index, &grad))
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::gather(script, inputs[0], self.axis, inputs[1], outputs[0])
     }
 }
 
@@ -238,25 +365,20 @@ impl Op for Scatter {
         self.name
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { axis: self.axis + 1, ..*self }))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
-        None
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    fn effects(&self) -> Effects {
+        Effects::CanFail
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        kernels::index::scatter(self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0].reborrow())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -271,14 +393,39 @@ impl Op for Scatter {
         let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
         cx.each(|input| match (input, self.add) {
             (0, true) => Ok(grad.clone()),
-            (0, false) => apply(*self, &[&grad, &index, &grad.uniform_beside(index.shape(), 0.0)?]),
+            (0, false) => apply(*self, &[&grad, &index, &grad.uniform_beside(&index.lengths(), 0.0)?]),
             (_, true) => grad.cast(cx.spec(2).dtype)?.gathered("gather", axis, &index),
-            _ => grad.gathered("gather", axis, &index)?.mask_fill(&overwritten(grad.shape(), axis, &index)?, 0.0),
+            _ => grad.gathered("gather", axis, &index)?.mask_fill(&overwritten(&grad.lengths(), axis, &index)?, 0.0),
         })
     }
 }
 
-/// The indices of the true elements of a mask on a GPU, once it is known how many there are.
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Scatter {
+    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
+        None
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::index::scatter(self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    }
+}
+
+/// The indices of the true elements of a mask, once it is known how many there are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct TrueIndices {
     name: &'static str,
@@ -290,24 +437,48 @@ impl Op for TrueIndices {
         self.name
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for TrueIndices {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         Spec::packed(self.name, &[self.count, inputs[0].layout.rank()], Dtype::I64)?.alone()
     }
 
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        let counts = kernels::index::count_true(inputs[0])?;
+        if counts[counts.len() - 1] != self.count {
+            return Err(kernels::Error::Domain("the number of true elements is not the one that was traced"));
+        }
+        kernels::index::nonzero(inputs[0], &counts, outputs[0].reborrow())
+    }
+
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::index::nonzero(script, inputs[0], outputs[0])
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::nonzero(script, inputs[0], outputs[0])
     }
 }
 
 /// Whether each element that `index` scatters into `shape` gives way to a later one.
-fn overwritten(shape: &[usize], axis: usize, index: &Tensor) -> Result<Tensor> {
-    if index.numel() == 0 {
+fn overwritten(shape: &[Length], axis: usize, index: &Tensor) -> Result<Tensor> {
+    if index.is_empty() {
         return index.cast(Dtype::Bool);
     }
-    let turns = positions("scatter", index.shape()[axis], index.device())?.along(axis, shape.len())?;
+    let turns = positions("scatter", index.lengths()[axis], index.device())?.along(axis, shape.len())?;
     let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64, index.device())?;
-    nobody.scatter(axis as isize, index, &turns.broadcast_to(index.shape())?)?.gather(axis as isize, index)?.ne(&turns)
+    nobody.scatter(axis as isize, index, &turns.stretched(&index.lengths())?)?.gather(axis as isize, index)?.ne(&turns)
 }
 
 /// A kernel is not asked for an empty result, so it could not report indices into an empty axis.
@@ -354,8 +525,8 @@ impl Tensor {
 
     #[track_caller]
     fn rows_at(&self, op: &'static str, index: &Self) -> Result<Self> {
-        ensure!(self.rank() == 2, Shape, op, "the table {:?} must have two axes", self.shape());
-        check_reachable(op, self.shape(), 0, index.layout())?;
+        ensure!(self.rank() == 2, Shape, op, "the table {:?} must have two axes", self.sizes());
+        check_reachable(op, self.sizes(), 0, index.layout())?;
         apply(IndexSelect { name: op, axis: 0, wraps: false }, &[self, &index.as_index(op)?])
     }
 
@@ -364,14 +535,14 @@ impl Tensor {
     #[track_caller]
     pub fn one_hot(&self, depth: usize) -> Result<Self> {
         let (op, index) = ("one_hot", self.as_index("one_hot")?);
-        let spec = Spec::packed(op, &[self.shape(), &[depth]].concat(), Dtype::F32)?.on(self.device());
-        if self.numel() == 0 {
-            return storage::allocate(op, &spec);
+        Spec::packed(op, &[self.sizes(), &[depth]].concat(), Dtype::F32)?;
+        if self.is_empty() {
+            return Self::filled(op, &[&self.lengths()[..], &[depth.into()]].concat(), 0.0, Dtype::F32, self.device());
         }
-        ensure!(depth > 0, Index, op, "{:?}: no index fits a depth of 0", self.shape());
+        ensure!(depth > 0, Index, op, "{:?}: no index fits a depth of 0", self.sizes());
         if !self.device().is_cpu() {
             // The table below, though only a view, may have more elements than a GPU counts.
-            let classes = blame!(op, positions(op, depth, self.device()));
+            let classes = blame!(op, positions(op, depth.into(), self.device()));
             return Ok(blame!(op, classes.unsqueeze(1)?.rows_at(op, &index)?.eq(&classes)?.cast(Dtype::F32)));
         }
         Self::band(op, [depth, depth], 0..=0, Dtype::F32, self.device())?.rows_at(op, &index)
@@ -381,9 +552,9 @@ impl Tensor {
     #[track_caller]
     pub fn index_select(&self, axis: isize, index: &Self) -> Result<Self> {
         let op = "index_select";
-        let axis = axis::axis(op, self.shape(), axis)?;
-        ensure!(index.rank() == 1, Shape, op, "the index {:?} must have one axis", index.shape());
-        check_reachable(op, self.shape(), axis, index.layout())?;
+        let axis = axis::axis(op, self.sizes(), axis)?;
+        ensure!(index.rank() == 1, Shape, op, "the index {:?} must have one axis", index.sizes());
+        check_reachable(op, self.sizes(), axis, index.layout())?;
         apply(IndexSelect { name: op, axis, wraps: true }, &[self, &index.as_index(op)?])
     }
 
@@ -391,13 +562,13 @@ impl Tensor {
     #[track_caller]
     pub fn index_add(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
         let op = "index_add";
-        let (axis, index) = (axis::axis(op, self.shape(), axis)?, index.as_index(op)?);
+        let (axis, index) = (axis::axis(op, self.sizes(), axis)?, index.as_index(op)?);
         self.expect_number(op)?;
         check_slices(op, axis, [self, &index, source].map(storage::spec))?;
-        if self.shape()[axis + 1..].iter().product::<usize>() >= NARROWEST_SLICE {
+        if self.sizes()[axis + 1..].iter().product::<usize>() >= NARROWEST_SLICE {
             return apply(IndexAdd { axis }, &[self, &index, source]);
         }
-        self.scatter_added(op, axis, &index.along(axis, self.rank())?.broadcast_to(source.shape())?, source)
+        self.scatter_added(op, axis, &index.along(axis, self.rank())?.stretched(&source.lengths())?, source)
     }
 
     /// A copy with each slice of `source` along `axis` at its position in the 1-D `index`. Of duplicates the last
@@ -405,7 +576,7 @@ impl Tensor {
     #[track_caller]
     pub fn index_copy(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
         let op = "index_copy";
-        apply(IndexCopy { axis: axis::axis(op, self.shape(), axis)? }, &[self, &index.as_index(op)?, source])
+        apply(IndexCopy { axis: axis::axis(op, self.sizes(), axis)? }, &[self, &index.as_index(op)?, source])
     }
 
     /// One element for each of `index`, which replaces its position along `axis`: `x[i, index[i, j]]` for axis 1.
@@ -419,13 +590,13 @@ impl Tensor {
     /// axis 1 of a matrix.
     #[track_caller]
     pub fn take(&self, axis: isize, index: &Self) -> Result<Self> {
-        let (op, shape) = ("take", self.shape());
+        let (op, shape) = ("take", self.sizes());
         let (axis, mut others) = (axis::axis(op, shape, axis)?, Dims::from_slice(shape));
         others.remove(axis);
-        let given = index.shape();
+        let given = index.sizes();
         ensure!(*given == *others, Shape, op, "axis {axis} of {shape:?} needs an index of {others:?}, not {given:?}");
         check_reachable(op, shape, axis, index.layout())?;
-        self.gathered(op, axis, &index.as_index(op)?.unsqueeze(axis as isize)?)?.reshaped(&others)
+        self.gathered(op, axis, &index.as_index(op)?.unsqueeze(axis as isize)?)?.squeeze(axis as isize)
     }
 
     /// The reverse of [`Self::gather`]: a copy with each element of `source` where `index`, of the same shape, points.
@@ -445,28 +616,28 @@ impl Tensor {
     }
 
     /// The indices of the elements that are not zero, in row-major order, as the rows of an `I64` matrix. Its shape
-    /// depends on values, so a compiled function that calls this runs unplanned.
+    /// depends on values, so it splits the plan of a compiled function.
     #[track_caller]
     pub fn nonzero(&self) -> Result<Self> {
         self.true_indices("nonzero")
     }
 
     /// The elements where the boolean `mask` is true, in row-major order along one axis. The two broadcast. Its shape
-    /// depends on values, so a compiled function that calls this runs unplanned.
+    /// depends on values, so it splits the plan of a compiled function.
     #[track_caller]
     pub fn masked_select(&self, mask: &Self) -> Result<Self> {
         let op = "masked_select";
         mask.expect_bool(op)?;
-        let shape = axis::broadcast(op, self.shape(), mask.shape())?;
-        let positions = blame!(op, mask.broadcast_to(&shape)?.flatten()?.true_indices(op)?.flatten());
-        Ok(blame!(op, self.broadcast_to(&shape)?.flatten()?.index_select(0, &positions)))
+        axis::broadcast(op, self.sizes(), mask.sizes())?;
+        let shape = broadcast(&self.lengths(), &mask.lengths());
+        let positions = blame!(op, mask.stretched(&shape)?.flatten()?.true_indices(op)?.flatten());
+        Ok(blame!(op, self.stretched(&shape)?.flatten()?.index_select(0, &positions)))
     }
 
     fn true_indices(&self, op: &'static str) -> Result<Self> {
-        trace::needs_values(op, self)?;
         let mask = blame!(op, self.detach().cast(Dtype::Bool)?.to_contiguous());
-        if !mask.device().is_cpu() {
-            let count = blame!(op, mask.sum(None, false)?.item::<i64>());
+        if !mask.device().is_cpu() || storage::symbol(&mask).is_some() {
+            let count = ir::observe(op, &blame!(op, mask.sum(None, false)))?.item::<i64>()?;
             return apply(TrueIndices { name: op, count: count as usize }, &[&mask]);
         }
         let (array, failed) = (storage::array(op, &mask)?, |error| kernel_error(op, &[storage::spec(self)], error));
@@ -488,7 +659,7 @@ impl Tensor {
     fn scatter_added(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
         let terms = kernels::map::compute_type([self.dtype()]);
         // A GPU adds in a tree, which does not drift.
-        let drifts = terms == Dtype::F32 && index.shape()[axis] > MOST_SINGLE_TERMS && self.device().is_cpu();
+        let drifts = terms == Dtype::F32 && index.sizes()[axis] > MOST_SINGLE_TERMS && self.device().is_cpu();
         let total = if drifts { Dtype::F64 } else { terms };
         let (total, terms) = (blame!(op, self.cast(total)), blame!(op, source.cast(terms)));
         apply(Scatter { name: op, axis, add: true }, &[&total, index, &terms])?.cast(self.dtype())
@@ -497,14 +668,14 @@ impl Tensor {
     #[track_caller]
     fn scatter_arguments(&self, op: &'static str, axis: isize, index: &Self, source: &Self) -> Result<(usize, Self)> {
         self.expect_same_dtype(op, source)?;
-        let (axis, a, b) = (self.indexed_axis(op, axis, index)?, index.shape(), source.shape());
+        let (axis, a, b) = (self.indexed_axis(op, axis, index)?, index.sizes(), source.sizes());
         ensure!(a == b, Shape, op, "the index {a:?} and the source {b:?} differ");
         Ok((axis, index.as_index(op)?))
     }
 
     /// The axis of a gather or scatter by `index`.
     fn indexed_axis(&self, op: &'static str, axis: isize, index: &Self) -> Result<usize> {
-        let (shape, given) = (self.shape(), index.shape());
+        let (shape, given) = (self.sizes(), index.sizes());
         let axis = axis::axis(op, shape, axis)?;
         ensure!(given.len() == shape.len(), Shape, op, "the index {given:?} must have as many axes as {shape:?}");
         let fits = (0..shape.len()).all(|other| other == axis || given[other] <= shape[other]);
@@ -516,7 +687,7 @@ impl Tensor {
     /// These indices as `I64`, or `op`'s error if they are not integers of 32 or 64 bits.
     #[track_caller]
     pub(crate) fn as_index(&self, op: &'static str) -> Result<Self> {
-        let (shape, dtype) = (self.shape(), self.dtype());
+        let (shape, dtype) = (self.sizes(), self.dtype());
         ensure!(
             matches!(dtype, Dtype::I64 | Dtype::I32),
             Dtype,
@@ -529,6 +700,8 @@ impl Tensor {
     /// This 1-D tensor lying along one of `rank` axes.
     #[track_caller]
     pub(crate) fn along(&self, axis: usize, rank: usize) -> Result<Self> {
-        self.reshaped(&(0..rank).map(|other| if other == axis { self.numel() } else { 1 }).collect::<Dims>())
+        let mut shape = Lengths::from_elem(Length::ONE, rank);
+        shape[axis] = product(&self.lengths());
+        self.reshaped(&shape)
     }
 }

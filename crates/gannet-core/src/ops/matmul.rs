@@ -1,17 +1,22 @@
 //! Matrix products.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::length::{broadcast, product};
+use gannet_base::{Length, Lengths};
 #[cfg(not(feature = "gpu"))]
 use gannet_kernels::gemm::matmul;
 use gannet_kernels::gemm::{Block, Options};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use smallvec::smallvec;
 
+use super::precision::Rounded;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
 #[cfg(feature = "gpu")]
 use crate::backend::offload::matmul;
-use crate::op::{Op, Runs, Slot, Spec, Specs};
+use crate::context::product_dtype;
+use crate::ir::Batch;
+use crate::kernel::{Epilogue, Finished, Kernel, Runs};
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
 /// `a @ b` over the last two axes, with the others broadcast, plus a third input along the last axis if given.
@@ -43,8 +48,18 @@ impl MatMul {
     }
 }
 
-fn last_two(shape: &[usize]) -> [usize; 2] {
+fn last_two<L: Copy>(shape: &[L]) -> [L; 2] {
     [shape[shape.len() - 2], shape[shape.len() - 1]]
+}
+
+fn for_each(batch: &Batch) -> Result<Tensor> {
+    let rank = batch.example_shape(0).len().max(batch.example_shape(1).len());
+    let (a, b) = (batch.aligned(0, rank)?, batch.aligned(1, rank)?);
+    match batch.inputs.get(2) {
+        None => apply(MatMul, &[&a, &b]),
+        Some(bias) if !batch.mapped[2] => apply(MatMul, &[&a, &b, bias]),
+        Some(_) => apply(MatMul, &[&a, &b])?.add(&batch.aligned(2, rank)?),
+    }
 }
 
 impl Op for MatMul {
@@ -52,48 +67,19 @@ impl Op for MatMul {
         "matmul"
     }
 
-    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
-        None
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let (a, b) = (inputs[0].shape(), inputs[1].shape());
-        let mut shape = axis::broadcast("matmul", &a[..a.len() - 2], &b[..b.len() - 2])
-            .map_err(|_| error!(Shape, "matmul", "{a:?} @ {b:?}: the leading axes do not broadcast"))?;
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        let (a, b) = (&inputs[0], &inputs[1]);
+        let mut shape = broadcast(&a[..a.len() - 2], &b[..b.len() - 2]);
         shape.extend_from_slice(&[last_two(a)[0], last_two(b)[1]]);
-        let dtype = if inputs[0].dtype == inputs[1].dtype { inputs[0].dtype } else { Dtype::F32 };
-        Spec::packed("matmul", &shape, dtype)?.alone()
+        Some(shape)
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        Self::multiply(inputs, &mut outputs[0], Options::default())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::gemm::matmul(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0])
-    }
-
-    fn has_epilogue(&self) -> bool {
-        true
-    }
-
-    fn run_then(
-        &self,
-        inputs: &[ArrayRef],
-        outputs: &mut [ArrayMut],
-        finished: &(dyn Fn(Runs) + Sync),
-    ) -> kernels::Result {
-        let [m, n] = last_two(outputs[0].shape());
-        let epilogue = |Block { batch, rows, columns }| {
-            finished(Runs {
-                start: (batch * m + rows.start) * n + columns.start,
-                len: columns.len(),
-                count: rows.len(),
-                stride: n,
-            });
-        };
-        Self::multiply(inputs, &mut outputs[0], Options { epilogue: Some(&epilogue), ..Options::default() })
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(for_each(batch).map(|product| smallvec![product]))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -110,7 +96,7 @@ impl Op for MatMul {
                 0 => (grad.clone(), cx.input(1)?.t()?),
                 1 if spec.layout.rank() == 2 => (cx.input(0)?.as_rows()?.t()?, grad.as_rows()?),
                 1 => (cx.input(0)?.t()?, grad.clone()),
-                _ => return grad.sum_to(spec.shape()),
+                _ => return grad.sum_as(spec),
             };
             // A transposed operand gets a transposed gradient, which is packed again beneath that view.
             let strides = &spec.layout.strides()[spec.layout.rank() - 2..];
@@ -118,8 +104,61 @@ impl Op for MatMul {
                 true => apply(Self, &[&right.t()?, &left.t()?])?.t()?,
                 false => apply(Self, &[&left, &right])?,
             };
-            product.sum_to(spec.shape())?.cast(spec.dtype)
+            product.sum_as(spec)?.cast(spec.dtype)
         })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for MatMul {
+    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
+        None
+    }
+
+    fn prepare(&self, index: usize, inputs: &[&Spec]) -> Option<Layout> {
+        // A weight that lies transposed would be turned round on every call.
+        let (rows, weight) = (last_two(inputs[0].shape())[0], &inputs[1].layout);
+        (index == 1 && rows > 1 && matches!(weight.strides(), [1, (2..)])).then(|| weight.packed())
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let (a, b) = (inputs[0].shape(), inputs[1].shape());
+        let mut shape = axis::broadcast("matmul", &a[..a.len() - 2], &b[..b.len() - 2])
+            .map_err(|_| error!(Shape, "matmul", "{a:?} @ {b:?}: the leading axes do not broadcast"))?;
+        shape.extend_from_slice(&[last_two(a)[0], last_two(b)[1]]);
+        let dtype = if inputs[0].dtype == inputs[1].dtype { inputs[0].dtype } else { Dtype::F32 };
+        Spec::packed("matmul", &shape, dtype)?.alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        Self::multiply(inputs, &mut outputs[0], Options::default())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::gemm::matmul(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0])
+    }
+
+    fn has_epilogue(&self) -> bool {
+        true
+    }
+
+    fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
+        let [m, n] = last_two(output.shape());
+        let kernel = |mut output: ArrayMut, finished: &Finished| {
+            let report = |Block { batch, rows, columns }| {
+                let start = (batch * m + rows.start) * n + columns.start;
+                finished(Runs { start, len: columns.len(), count: rows.len(), stride: n });
+            };
+            Self::multiply(inputs, &mut output, Options { epilogue: Some(&report), ..Options::default() })
+        };
+        // SAFETY: `matmul` reports each block once, when it has finished that.
+        unsafe { epilogue.follow(output, &kernel) }
     }
 }
 
@@ -134,6 +173,9 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Result<Self> {
+        if let Some(Rounded { x, weight, .. }) = &Rounded::of(self, other, None)? {
+            return x.matmul(weight)?.cast(self.dtype());
+        }
         self.expect_same_dtype("matmul", other)?;
         self.product("matmul", other, None)
     }
@@ -141,6 +183,9 @@ impl Tensor {
     /// `self @ weight + bias`, with `weight` as `[in, out]`.
     #[track_caller]
     pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+        if let Some(Rounded { x, weight, bias, .. }) = &Rounded::of(self, weight, bias)? {
+            return x.linear(weight, bias.as_ref())?.cast(self.dtype());
+        }
         self.expect_same_dtype("linear", weight)?;
         self.affine("linear", weight, bias)
     }
@@ -153,6 +198,9 @@ impl Tensor {
     pub fn linear_mixed(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
         let (op, dtype) = ("linear_mixed", self.dtype());
         [self, weight].into_iter().chain(bias).try_for_each(|x| x.expect_float(op))?;
+        if product_dtype(dtype).is_some() {
+            return self.linear(weight, bias).map_err(|error| error.in_op(op));
+        }
         let bias = if let Some(bias) = bias { Some(bias.cast(dtype)?) } else { None };
         match (dtype, weight.dtype()) {
             (Dtype::F32, Dtype::F16 | Dtype::BF16) => self.affine(op, weight, bias.as_ref()),
@@ -162,21 +210,21 @@ impl Tensor {
 
     #[track_caller]
     fn affine(&self, op: &'static str, weight: &Self, bias: Option<&Self>) -> Result<Self> {
-        let shape = weight.shape();
+        let shape = weight.sizes();
         let Some(bias) = bias else { return self.product(op, weight, None) };
         self.expect_same_dtype(op, bias)?;
-        if shape.len() >= 2 && bias.shape() == &shape[shape.len() - 1..] {
+        if shape.len() >= 2 && bias.sizes() == &shape[shape.len() - 1..] {
             return self.product(op, weight, Some(bias));
         }
         let product = self.product(op, weight, None)?;
-        let fits = bias.layout().broadcast_to(product.shape()).is_some();
-        ensure!(fits, Shape, op, "a bias of {:?} does not fit a weight of {shape:?}", bias.shape());
+        let fits = bias.layout().broadcast_to(product.sizes()).is_some();
+        ensure!(fits, Shape, op, "a bias of {:?} does not fit a weight of {shape:?}", bias.sizes());
         product.add(bias)
     }
 
     #[track_caller]
     fn product(&self, op: &'static str, other: &Self, bias: Option<&Self>) -> Result<Self> {
-        let (a, b) = (self.shape(), other.shape());
+        let (a, b) = (self.sizes(), other.sizes());
         self.expect_number(op)?;
         ensure!(!a.is_empty() && !b.is_empty(), Shape, op, "{a:?} @ {b:?}: an operand has no axes; did you mean mul?");
         let (inner, other_inner) = (a[a.len() - 1], b[b.len().saturating_sub(2)]);
@@ -201,7 +249,11 @@ impl Tensor {
     /// A matrix with the last axis as its columns and all the others as its rows.
     #[track_caller]
     pub(crate) fn as_rows(&self) -> Result<Self> {
-        let (&columns, leading) = self.shape().split_last().unwrap_or((&1, &[]));
-        self.reshaped(&[leading.iter().product(), columns])
+        if self.rank() == 2 {
+            return Ok(self.clone());
+        }
+        let shape = self.lengths();
+        let (&columns, leading) = shape.split_last().unwrap_or((&Length::ONE, &[]));
+        self.reshaped(&[product(leading), columns])
     }
 }

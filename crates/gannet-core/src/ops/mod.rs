@@ -14,9 +14,11 @@ macro_rules! blame {
 #[macro_use]
 pub mod elementwise;
 pub mod fused;
+pub mod update;
 
 mod assemble;
 mod conv;
+mod count;
 mod einsum;
 mod image;
 mod in_place;
@@ -24,6 +26,7 @@ mod index;
 mod matmul;
 mod operators;
 mod pooling;
+mod precision;
 mod random;
 mod rearrange;
 mod reduce;
@@ -36,10 +39,12 @@ mod view;
 
 pub use assemble::{Assemble, Window, assemble};
 pub use conv::{ConvOptions, ConvRole, Convolution};
+pub use count::Count;
 pub use index::{Gather, IndexAdd, IndexCopy, IndexSelect, Scatter};
 pub use matmul::MatMul;
 pub use pooling::{Interpolation, MaxPool, PoolOptions, PoolRole, Resample};
-pub use random::{Distribution, Draw, Dropout, Generator, seeded_normal};
+pub use precision::rounded_factor;
+pub use random::{Distribution, Draw, Dropout, Generator, seeded_normal, split_generator};
 pub use rearrange::PadMode;
 pub use reduce::{Extreme, Reduction};
 pub use scan::Scan;

@@ -1,16 +1,18 @@
 //! Pooling and resizing of images.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::length::any_open;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::window::{self, Sampling, Slide};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::smallvec;
 
-use super::image::{channels_last, check_option, resized, size_of_image};
+use super::image::{channels_last, check_option, on_all_images, resized, shape_of_images, size_of_image};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Dtype, Result, Tensor};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
+use crate::{Dim, Dtype, Result, Tensor};
 
 /// How a pooling window moves down and across an image.
 ///
@@ -70,8 +72,9 @@ impl PoolOptions {
     }
 
     /// The windows over `x`, and how many there are down and across.
-    fn slides(&self, op: &'static str, x: &Tensor) -> Result<([Slide; 2], [usize; 2])> {
-        let (Self { kernel, stride, padding, .. }, lengths, shape) = (*self, x.image_size(op)?, x.shape());
+    fn slides(&self, op: &'static str, x: &Tensor) -> Result<([Slide; 2], [Length; 2])> {
+        x.image_size(op)?;
+        let (Self { kernel, stride, padding, .. }, lengths, shape) = (*self, size_of_image(&x.lengths()), x.sizes());
         check_option(op, x, "kernel", &kernel, 1)?;
         check_option(op, x, "stride", &stride, 1)?;
         let slides = [0, 1].map(|axis| Slide { size: kernel[axis], stride: stride[axis], padding: padding[axis] });
@@ -79,10 +82,19 @@ impl PoolOptions {
         ensure!(is_thin, Domain, op, "{shape:?}: padding {padding:?} is more than half of kernel {kernel:?}");
         let counts = [0, 1].map(|axis| {
             let (Slide { size, stride, padding }, len) = (slides[axis], lengths[axis]);
-            let room = (len + 2 * padding + if self.ceil_mode { stride - 1 } else { 0 }).checked_sub(size);
-            room.map_or(0, |room| (room / stride + 1).min((len + padding).div_ceil(stride)))
+            let room = len + 2 * padding - size;
+            if self.ceil_mode {
+                ((room + (stride - 1)) / stride + 1).min((len + padding).div_ceil(stride))
+            } else {
+                room / stride + 1
+            }
         });
-        ensure!(!counts.contains(&0), Shape, op, "kernel {kernel:?} is larger than {shape:?} with padding {padding:?}");
+        ensure!(
+            counts.iter().all(|count| count.example() > 0),
+            Shape,
+            op,
+            "kernel {kernel:?} is larger than {shape:?} with padding {padding:?}"
+        );
         Ok((slides, counts))
     }
 }
@@ -116,7 +128,7 @@ pub struct MaxPool {
     /// The windows down and across.
     pub slides: [Slide; 2],
     /// The last two lengths of the output.
-    pub size: [usize; 2],
+    pub size: [Length; 2],
 }
 
 impl Op for MaxPool {
@@ -124,6 +136,41 @@ impl Op for MaxPool {
         "max_pool2d"
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(shape_of_images(&inputs[0], self.size))
+    }
+
+    fn is_always_recorded(&self) -> bool {
+        any_open(&self.size)
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(on_all_images(*self, batch, batch.inputs.len()))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        matches!(slot, Slot::Input(1) | Slot::Output(1))
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let positions = if self.role == PoolRole::Choose { cx.output(1)? } else { cx.input(1)? };
+        let role = if self.role == PoolRole::Unpool { PoolRole::Pick } else { PoolRole::Unpool };
+        cx.each(|_| {
+            apply(Self { role, size: size_of_image(&cx.spec(0).lengths()), ..*self }, &[&cx.grad()?, &positions])
+        })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for MaxPool {
     fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
         channels_last(input)
     }
@@ -150,27 +197,18 @@ impl Op for MaxPool {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        use gpu::ops::window;
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        use gannet_gpu::ops::window;
         match self.role {
             PoolRole::Choose => window::max_pool(script, inputs[0], [outputs[0], outputs[1]], self.slides),
             PoolRole::Unpool => window::unpool(script, [inputs[0], inputs[1]], outputs[0], self.slides),
             PoolRole::Pick => window::pick(script, [inputs[0], inputs[1]], outputs[0], self.slides),
         }
-    }
-
-    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        matches!(slot, Slot::Input(1) | Slot::Output(1))
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Selects
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let positions = if self.role == PoolRole::Choose { cx.output(1)? } else { cx.input(1)? };
-        let role = if self.role == PoolRole::Unpool { PoolRole::Pick } else { PoolRole::Unpool };
-        cx.each(|_| apply(Self { role, size: size_of_image(cx.spec(0).shape()), ..*self }, &[&cx.grad()?, &positions]))
     }
 }
 
@@ -184,7 +222,7 @@ pub struct Resample {
     /// Whether this is the transpose of sampling from the output's size to the input's.
     pub transposed: bool,
     /// The last two lengths of the output.
-    pub size: [usize; 2],
+    pub size: [Length; 2],
 }
 
 impl Op for Resample {
@@ -192,6 +230,34 @@ impl Op for Resample {
         self.name
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(shape_of_images(&inputs[0], self.size))
+    }
+
+    fn is_always_recorded(&self) -> bool {
+        any_open(&self.size)
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(on_all_images(*self, batch, batch.inputs.len()))
+    }
+
+    fn saves(&self, _: Slot, _: &[bool]) -> bool {
+        false
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let transpose = Self { transposed: !self.transposed, size: size_of_image(&cx.spec(0).lengths()), ..*self };
+        cx.each(|_| apply(transpose, &[&cx.grad()?]))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Resample {
     fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
         channels_last(input)
     }
@@ -205,17 +271,13 @@ impl Op for Resample {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::window::resample(script, inputs[0], outputs[0], self.samplings, self.transposed)
-    }
-
-    fn saves(&self, _: Slot, _: &[bool]) -> bool {
-        false
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let transpose = Self { transposed: !self.transposed, size: size_of_image(cx.spec(0).shape()), ..*self };
-        cx.each(|_| apply(transpose, &[&cx.grad()?]))
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::window::resample(script, inputs[0], outputs[0], self.samplings, self.transposed)
     }
 }
 
@@ -228,7 +290,7 @@ impl Tensor {
         let (slides, size) = options.slides(name, self)?;
         let mut x = blame!(name, self.as_images(2));
         // The CPU's kernel counts a window's cells in the dtype of the values.
-        if x.device().is_cpu() && window::window_cells(slides, size_of_image(self.shape())) > 1 << f32::MANTISSA_DIGITS
+        if x.device().is_cpu() && window::window_cells(slides, size_of_image(self.sizes())) > 1 << f32::MANTISSA_DIGITS
         {
             x = blame!(name, x.cast(Dtype::F64));
         }
@@ -251,37 +313,43 @@ impl Tensor {
     /// overlaps. The batch axis may be left out.
     #[track_caller]
     pub fn adaptive_avg_pool2d(&self, size: [usize; 2]) -> Result<Self> {
-        self.resampled("adaptive_avg_pool2d", [Sampling::Area; 2], size)
+        self.resampled("adaptive_avg_pool2d", [Sampling::Area; 2], size.map(Length::from))
     }
 
     /// `[batch, channels, height, width]`, whose batch axis may be left out, resized to `size`. With `align_corners`,
     /// which only a bilinear resize takes, the centres of the corner pixels stay in place; otherwise their edges do.
     #[track_caller]
     pub fn interpolate(&self, size: [usize; 2], mode: Interpolation, align_corners: bool) -> Result<Self> {
+        self.interpolate_dims(size.map(Dim::from), mode, align_corners)
+    }
+
+    /// [`Self::interpolate`] to a size that may be open.
+    #[track_caller]
+    pub fn interpolate_dims(&self, size: [Dim; 2], mode: Interpolation, align_corners: bool) -> Result<Self> {
         let is_nearest = mode == Interpolation::Nearest;
         ensure!(
             !(is_nearest && align_corners),
             Domain,
             "interpolate",
             "{:?}: align_corners is for Bilinear",
-            self.shape()
+            self.sizes()
         );
         self.resampled(
             "interpolate",
             [if is_nearest { Sampling::Nearest } else { Sampling::Linear { align_corners } }; 2],
-            size,
+            size.map(crate::dim::length_of),
         )
     }
 
     #[track_caller]
-    fn resampled(&self, name: &'static str, samplings: [Sampling; 2], size: [usize; 2]) -> Result<Self> {
+    fn resampled(&self, name: &'static str, samplings: [Sampling; 2], size: [Length; 2]) -> Result<Self> {
         self.image_size(name)?;
         ensure!(
-            !size.contains(&0),
+            size.iter().all(|len| len.example() > 0),
             Shape,
             name,
             "{:?} cannot be resized to {size:?}, which has no pixels",
-            self.shape()
+            self.sizes()
         );
         let x = blame!(name, self.as_images(2));
         Ok(blame!(name, apply(Resample { name, samplings, transposed: false, size }, &[&x])?.like_images(self, 2)))
@@ -290,8 +358,8 @@ impl Tensor {
     /// The height and width, or `op`'s error unless these are images with pixels.
     fn image_size(&self, op: &'static str) -> Result<[usize; 2]> {
         self.expect_images(op, 2)?;
-        let size = size_of_image(self.shape());
-        ensure!(!size.contains(&0), Shape, op, "the images of {:?} have no pixels", self.shape());
+        let size = size_of_image(self.sizes());
+        ensure!(!size.contains(&0), Shape, op, "the images of {:?} have no pixels", self.sizes());
         Ok(size)
     }
 }

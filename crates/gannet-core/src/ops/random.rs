@@ -2,16 +2,18 @@
 //!
 //! Every draw is an op on the generator's state, so a traced function draws afresh on each call.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::length::{any_open, examples, fixed};
+use gannet_base::{Length, Lengths};
 use gannet_kernels::random::{self, Continuous, Standard, Stream};
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use half::{bf16, f16};
 
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
-use crate::var::modify_vars;
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
+use crate::state::modify_vars;
 use crate::{Device, Dtype, Result, Tensor, Var, default_device, with_default_device};
 
 /// A seeded source of random tensors.
@@ -50,16 +52,38 @@ pub enum Distribution {
     Categorical,
 }
 
-/// Random values. The first input is a generator's state.
+/// Random values. The first input is a generator's state, or one for each example of a batch.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Draw {
     name: &'static str,
     /// What is drawn.
     pub distribution: Distribution,
-    /// The output's shape.
-    pub shape: Dims,
+    /// The shape of one draw.
+    pub shape: Lengths,
     /// The output's element type: `F32`, `F64` or `I64`.
     pub dtype: Dtype,
+}
+
+/// The axes of a batch of generators' states.
+fn examples_of<L>(states: &[L]) -> &[L] {
+    &states[..states.len() - 1]
+}
+
+/// The layouts of each draw's parts of row-major `operands`, the first of which holds the generators' states.
+fn each_draw<const N: usize>(operands: [Layout; N]) -> impl Iterator<Item = [Layout; N]> {
+    let (leading, count) = (operands[0].rank() - 1, operands[0].numel() / 2);
+    let part = move |whole: Layout, draw: usize| {
+        let one = Layout::contiguous(&whole.shape()[leading..]).expect("it is a part of a shape");
+        Layout::strided(one.shape(), one.strides(), whole.offset() + draw * one.numel()).expect("it lies in the whole")
+    };
+    (0..count).map(move |draw| operands.map(|whole| part(whole, draw)))
+}
+
+/// The states of `count` generators that are seeded by one draw from the one whose `state` this is.
+pub fn split_generator(state: &Var, count: Length) -> Result<Tensor> {
+    let (generator, device) = (Generator { state: state.clone() }, state.get().device());
+    let seeds = with_default_device(device, || generator.integers_of(&[count], i64::MIN, i64::MAX))?;
+    Tensor::stack(&[&seeds, &seeds.uniform_like(0.0)?], 1)
 }
 
 impl Op for Draw {
@@ -67,30 +91,66 @@ impl Op for Draw {
         self.name
     }
 
-    fn infer(&self, _: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.name, &self.shape, self.dtype)?.alone()
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(Lengths::from_slice(&[examples_of(&inputs[0]), &self.shape].concat()))
+    }
+
+    fn effects(&self) -> Effects {
+        if self.distribution == Distribution::Categorical { Effects::CanFail } else { Effects::Allocates }
+    }
+
+    fn is_always_recorded(&self) -> bool {
+        any_open(&self.shape)
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(self.clone()))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Draw {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::packed(self.name, &[examples_of(inputs[0].shape()), &examples(&self.shape)].concat(), self.dtype)?.alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        let (stream, out) = (Stream::of(inputs[0]), outputs[0].reborrow());
-        match self.distribution {
-            Distribution::Continuous(ref distribution) => random::continuous(stream, distribution, out),
-            Distribution::Integers(low, high) => random::integers(stream, low, high, out),
-            Distribution::Permutation => random::permutation(stream, out),
-            Distribution::Categorical => random::categorical(stream, inputs[1], out),
+        let last = inputs[inputs.len() - 1];
+        for [state, logits, out] in each_draw([*inputs[0].layout(), *last.layout(), *outputs[0].layout()]) {
+            let (stream, out) = (Stream::of(inputs[0].with_layout(&state)), outputs[0].with_layout(&out));
+            match self.distribution {
+                Distribution::Continuous(ref distribution) => random::continuous(stream, distribution, out),
+                Distribution::Integers(low, high) => random::integers(stream, low, high, out),
+                Distribution::Permutation => random::permutation(stream, out),
+                Distribution::Categorical => random::categorical(stream, last.with_layout(&logits), out),
+            }?;
         }
+        Ok(())
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        use gpu::ops::random;
-        let (state, out) = (inputs[0], outputs[0]);
-        match self.distribution {
-            Distribution::Continuous(ref distribution) => random::continuous(script, state, distribution, out),
-            Distribution::Integers(low, high) => random::integers(script, state, low, high, out),
-            Distribution::Permutation => random::permutation(script, state, out),
-            Distribution::Categorical => random::categorical(script, state, inputs[1], out),
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        use gannet_gpu::ops::random;
+        let last = inputs[inputs.len() - 1];
+        for [state, logits, out] in each_draw([inputs[0].layout, last.layout, outputs[0].layout]) {
+            let (state, out) = (inputs[0].with_layout(state), outputs[0].with_layout(out));
+            match self.distribution {
+                Distribution::Continuous(ref distribution) => random::continuous(script, state, distribution, out),
+                Distribution::Integers(low, high) => random::integers(script, state, low, high, out),
+                Distribution::Permutation => random::permutation(script, state, out),
+                Distribution::Categorical => random::categorical(script, state, last.with_layout(logits), out),
+            }?;
         }
+        Ok(())
     }
 }
 
@@ -106,17 +166,16 @@ impl Op for Dropout {
         "dropout"
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::packed("dropout", inputs[0].shape(), inputs[0].dtype)?.alone()
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        random::dropout(Stream::of(inputs[1]), self.p, inputs[0], outputs[0].reborrow())
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
     }
 
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::random::dropout(script, inputs[1], self.p, inputs[0], outputs[0])
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(*self))
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -129,6 +188,33 @@ impl Op for Dropout {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         cx.each(|_| apply(*self, &[&cx.grad()?, &cx.input(1)?]))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Dropout {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::packed("dropout", inputs[0].shape(), inputs[0].dtype)?.alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        each_draw([*inputs[1].layout(), *inputs[0].layout(), *outputs[0].layout()]).try_for_each(|[state, x, out]| {
+            let stream = Stream::of(inputs[1].with_layout(&state));
+            random::dropout(stream, self.p, inputs[0].with_layout(&x), outputs[0].with_layout(&out))
+        })
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        each_draw([inputs[1].layout, inputs[0].layout, outputs[0].layout]).try_for_each(|[state, x, out]| {
+            let (state, x) = (inputs[1].with_layout(state), inputs[0].with_layout(x));
+            gannet_gpu::ops::random::dropout(script, state, self.p, x, outputs[0].with_layout(out))
+        })
     }
 }
 
@@ -151,13 +237,13 @@ fn rounded_down(bound: f64, dtype: Dtype) -> f64 {
 }
 
 impl Draw {
-    fn new(name: &'static str, distribution: Distribution, shape: &[usize], dtype: Dtype) -> Result<Self> {
-        Spec::packed(name, shape, dtype)?;
+    fn new(name: &'static str, distribution: Distribution, shape: &[Length], dtype: Dtype) -> Result<Self> {
+        Spec::packed(name, &examples(shape), dtype)?;
         Ok(Self { name, distribution, shape: shape.into(), dtype })
     }
 
     /// A draw whose values lie within the limits even after a cast to `dtype`.
-    pub fn floats(name: &'static str, mut distribution: Continuous, shape: &[usize], dtype: Dtype) -> Result<Self> {
+    pub fn floats(name: &'static str, mut distribution: Continuous, shape: &[Length], dtype: Dtype) -> Result<Self> {
         ensure!(dtype.is_float(), Dtype, name, "{dtype} is not a float; use integers");
         let Continuous { scale, shift, limits: [low, high], .. } = distribution;
         let computed = if dtype == Dtype::F64 { dtype } else { Dtype::F32 };
@@ -170,7 +256,7 @@ impl Draw {
         Self::new(name, Distribution::Continuous(distribution), shape, computed)
     }
 
-    fn normal(name: &'static str, shape: &[usize], mean: f64, std: f64, dtype: Dtype) -> Result<Self> {
+    fn normal(name: &'static str, shape: &[Length], mean: f64, std: f64, dtype: Dtype) -> Result<Self> {
         let limits = [f64::NEG_INFINITY, f64::INFINITY];
         Self::floats(name, Continuous { standard: Standard::Normal, scale: std, shift: mean, limits }, shape, dtype)
     }
@@ -183,14 +269,14 @@ fn initial_state(seed: u64) -> Result<Tensor> {
 /// The first normal draw of a generator with this seed. It involves no state, so it is a constant in a trace.
 #[track_caller]
 pub fn seeded_normal(op: &'static str, shape: &[usize], seed: u64, dtype: Dtype) -> Result<Tensor> {
-    apply(Draw::normal(op, shape, 0.0, 1.0, dtype)?, &[&initial_state(seed)?])?.cast(dtype)
+    apply(Draw::normal(op, &fixed(shape), 0.0, 1.0, dtype)?, &[&initial_state(seed)?])?.cast(dtype)
 }
 
 impl Generator {
     /// A generator at the start of the sequence of `seed`. Different seeds give independent sequences.
     pub fn new(seed: u64) -> Self {
         // If even this cannot be allocated, every draw says why.
-        Self { state: Var::frozen(initial_state(seed).unwrap_or_else(|_| Tensor::placeholder())) }
+        Self { state: Var::of_generator(initial_state(seed).unwrap_or_else(|_| Tensor::placeholder())) }
     }
 
     /// The seed and the number of draws so far, as an `I64` tensor of shape `[2]`. Save and restore it to resume.
@@ -202,7 +288,7 @@ impl Generator {
     #[track_caller]
     fn advance(&self, op: &'static str, device: Device) -> Result<Tensor> {
         let state = modify_vars(op, &[&self.state], |state| {
-            let (shape, dtype) = (state[0].shape(), state[0].dtype());
+            let (shape, dtype) = (state[0].sizes(), state[0].dtype());
             if shape != [2] {
                 // What kept `new` from making a state, such as a wrong `GANNET_THREADS`, is the better explanation.
                 initial_state(0).map_err(|error| error.in_op(op))?;
@@ -225,6 +311,11 @@ impl Generator {
     /// Floats spread evenly from `low` up to, but without, `high`. If the two are equal, that value.
     #[track_caller]
     pub fn uniform(&self, shape: &[usize], low: f64, high: f64, dtype: Dtype) -> Result<Tensor> {
+        self.uniform_of(&fixed(shape), low, high, dtype)
+    }
+
+    #[track_caller]
+    fn uniform_of(&self, shape: &[Length], low: f64, high: f64, dtype: Dtype) -> Result<Tensor> {
         ensure!(low <= high, Domain, "uniform", "the range {low}..{high} is empty");
         let limits = [low, high.next_down()];
         let distribution = Continuous { standard: Standard::Uniform, scale: high - low, shift: low, limits };
@@ -234,7 +325,7 @@ impl Generator {
     /// Normally distributed floats with this `mean` and standard deviation.
     #[track_caller]
     pub fn normal(&self, shape: &[usize], mean: f64, std: f64, dtype: Dtype) -> Result<Tensor> {
-        self.draw(Draw::normal("normal", shape, mean, std, dtype)?, dtype)
+        self.draw(Draw::normal("normal", &fixed(shape), mean, std, dtype)?, dtype)
     }
 
     /// [`Self::normal`], given that each value lies in `low..=high`. The bounds are values, not multiples of `std`,
@@ -256,7 +347,7 @@ impl Generator {
         let score = |bound: f64| ((bound - mean) / std).clamp(-1e30, 1e30);
         let standard = Standard::Truncated(score(low), score(high));
         let distribution = Continuous { standard, scale: std, shift: mean, limits: [low, high] };
-        self.draw(Draw::floats(OP, distribution, shape, dtype)?, dtype)
+        self.draw(Draw::floats(OP, distribution, &fixed(shape), dtype)?, dtype)
     }
 
     /// Booleans, each true with its own probability. A probability outside `0..=1` acts as the nearer end.
@@ -275,16 +366,21 @@ impl Generator {
     #[track_caller]
     pub fn categorical(&self, logits: &Tensor) -> Result<Tensor> {
         logits.expect_float("categorical")?;
-        let Some((1.., rows)) = logits.shape().split_last() else {
-            return Err(error!(Shape, "categorical", "{:?} has no categories on its last axis", logits.shape()));
+        let Some((1.., rows)) = logits.sizes().split_last() else {
+            return Err(error!(Shape, "categorical", "{:?} has no categories on its last axis", logits.sizes()));
         };
-        let draw = Draw::new("categorical", Distribution::Categorical, rows, Dtype::I64)?;
+        let draw = Draw::new("categorical", Distribution::Categorical, &logits.lengths()[..rows.len()], Dtype::I64)?;
         apply(draw, &[&self.advance("categorical", logits.device())?, &logits.detach().widened()?])
     }
 
     /// `I64` values from `low` up to, but without, `high`, all exactly equally likely.
     #[track_caller]
     pub fn integers(&self, shape: &[usize], low: i64, high: i64) -> Result<Tensor> {
+        self.integers_of(&fixed(shape), low, high)
+    }
+
+    #[track_caller]
+    fn integers_of(&self, shape: &[Length], low: i64, high: i64) -> Result<Tensor> {
         ensure!(low < high, Domain, "integers", "the range {low}..{high} is empty");
         self.draw(Draw::new("integers", Distribution::Integers(low, high), shape, Dtype::I64)?, Dtype::I64)
     }
@@ -292,25 +388,27 @@ impl Generator {
     /// The `I64` numbers below `n` in random order.
     #[track_caller]
     pub fn permutation(&self, n: usize) -> Result<Tensor> {
-        self.draw(Draw::new("permutation", Distribution::Permutation, &[n], Dtype::I64)?, Dtype::I64)
+        self.draw(Draw::new("permutation", Distribution::Permutation, &[n.into()], Dtype::I64)?, Dtype::I64)
     }
 
     /// [`Self::uniform`] with the shape, dtype and device of `model`.
     #[track_caller]
     pub fn uniform_like(&self, model: &Tensor, low: f64, high: f64) -> Result<Tensor> {
-        with_default_device(model.device(), || self.uniform(model.shape(), low, high, model.dtype()))
+        with_default_device(model.device(), || self.uniform_of(&model.lengths(), low, high, model.dtype()))
     }
 
     /// [`Self::normal`] with the shape, dtype and device of `model`.
     #[track_caller]
     pub fn normal_like(&self, model: &Tensor, mean: f64, std: f64) -> Result<Tensor> {
-        with_default_device(model.device(), || self.normal(model.shape(), mean, std, model.dtype()))
+        with_default_device(model.device(), || {
+            self.draw(Draw::normal("normal", &model.lengths(), mean, std, model.dtype())?, model.dtype())
+        })
     }
 
     /// [`Self::integers`] with the shape and device of `model`.
     #[track_caller]
     pub fn integers_like(&self, model: &Tensor, low: i64, high: i64) -> Result<Tensor> {
-        with_default_device(model.device(), || self.integers(model.shape(), low, high))
+        with_default_device(model.device(), || self.integers_of(&model.lengths(), low, high))
     }
 }
 
@@ -320,7 +418,7 @@ impl Tensor {
     #[track_caller]
     pub fn dropout(&self, p: f64, generator: &Generator) -> Result<Self> {
         self.expect_float("dropout")?;
-        ensure!((0.0..=1.0).contains(&p), Domain, "dropout", "{:?}: {p} is not a probability", self.shape());
+        ensure!((0.0..=1.0).contains(&p), Domain, "dropout", "{:?}: {p} is not a probability", self.sizes());
         if p == 0.0 {
             return Ok(self.clone());
         }

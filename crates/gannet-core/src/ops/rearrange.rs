@@ -2,9 +2,12 @@
 
 use std::ops::RangeInclusive;
 
+use gannet_base::length::{examples, fixed, product};
+use gannet_base::{Length, Lengths};
 use gannet_kernels::{Dims, Layout, map};
 
 use super::assemble::assemble_tiles;
+use super::count::positions;
 use super::{View, Window, assemble};
 use crate::op::Spec;
 use crate::{Device, Dtype, Result, Tensor, axis, storage};
@@ -28,12 +31,16 @@ impl Tensor {
     /// A copy with the elements moved `shift` places along `axis`; those that leave one end enter at the other.
     #[track_caller]
     pub fn roll(&self, axis: isize, shift: isize) -> Result<Self> {
-        let len = self.shape()[axis::axis("roll", self.shape(), axis)?];
-        let moved = shift.checked_rem_euclid(len as isize).unwrap_or(0) as usize;
-        Ok(blame!(
-            "roll",
-            Self::cat(&[&self.narrow(axis, len - moved, moved)?, &self.narrow(axis, 0, len - moved)?], axis)
-        ))
+        let axis = axis::axis("roll", self.sizes(), axis)?;
+        let (len, shift) = (self.lengths()[axis], Length::number(shift));
+        let moved = if len.is_open() {
+            shift - shift / len.max(Length::ONE) * len
+        } else {
+            Length::number(shift.signed_example().checked_rem_euclid(len.signed_example()).unwrap_or(0))
+        };
+        let (last, first) =
+            (self.stepped(axis, len - moved, moved, 1)?, self.stepped(axis, Length::ZERO, len - moved, 1)?);
+        Ok(blame!("roll", Self::cat(&[&last, &first], axis as isize)))
     }
 
     /// The whole tensor repeated along each axis. `repeats` is matched with the axes from the right, and adds leading
@@ -42,7 +49,7 @@ impl Tensor {
     pub fn tile(&self, repeats: &[usize]) -> Result<Self> {
         let rank = self.rank().max(repeats.len());
         let padded = |list: &[usize]| [&vec![1; rank - list.len()], list].concat();
-        let (shape, repeats) = (padded(self.shape()), padded(repeats));
+        let (shape, repeats) = (padded(self.sizes()), padded(repeats));
         let whole: Dims = shape.iter().zip(&repeats).map(|(&len, &count)| len.saturating_mul(count)).collect();
         let whole = Spec::packed("tile", &whole, self.dtype())?;
         // A result that cannot fit is refused before the steps toward it fill the memory.
@@ -52,7 +59,7 @@ impl Tensor {
         // Inner axes go first, as their copies are the slowest; but an axis that ends up empty goes before all.
         let mut order: Dims = (0..rank).rev().collect();
         gannet_base::sort_by_number(&mut order, |&axis| (repeats[axis] > 0).into());
-        let mut tiled = self.reshaped(&shape)?;
+        let mut tiled = self.reshaped(&[&fixed(&shape[..rank - self.rank()])[..], &self.lengths()].concat())?;
         for axis in order {
             tiled = blame!("tile", tiled.repeated(axis, axis, repeats[axis]));
         }
@@ -62,7 +69,7 @@ impl Tensor {
     /// Each slice of `axis` repeated `repeats` times in a row.
     #[track_caller]
     pub fn repeat_interleave(&self, axis: isize, repeats: usize) -> Result<Self> {
-        let axis = axis::axis("repeat_interleave", self.shape(), axis)?;
+        let axis = axis::axis("repeat_interleave", self.sizes(), axis)?;
         Ok(blame!("repeat_interleave", self.repeated(axis, axis + 1, repeats)))
     }
 
@@ -72,15 +79,15 @@ impl Tensor {
         if count == 1 {
             return Ok(self.clone());
         }
-        let mut shape = Dims::from_slice(self.shape());
-        let [blocks, block] = [&shape[..inner], &shape[inner..]].map(|part| part.iter().product::<usize>());
-        shape[axis] = shape[axis].saturating_mul(count);
-        Spec::packed("repeat", &shape, self.dtype())?;
-        if block == 1 && (2..=MOST_INTERLEAVED).contains(&count) {
-            return Self::cat(&vec![&self.reshaped(&[blocks, 1])?; count], 1)?.reshaped(&shape);
+        let mut shape = self.lengths();
+        let (blocks, block) = (product(&shape[..inner]), product(&shape[inner..]));
+        shape[axis] = shape[axis] * count;
+        Spec::packed("repeat", &examples(&shape), self.dtype())?;
+        if block == Length::ONE && (2..=MOST_INTERLEAVED).contains(&count) {
+            return Self::cat(&vec![&self.reshaped(&[blocks, block])?; count], 1)?.reshaped(&shape);
         }
-        let count = if self.numel() == 0 { 1 } else { count };
-        self.reshaped(&[blocks, 1, block])?.broadcast_to(&[blocks, count, block])?.reshaped(&shape)
+        let count = if self.is_empty() { 1 } else { count };
+        self.reshaped(&[blocks, Length::ONE, block])?.stretched(&[blocks, count.into(), block])?.reshaped(&shape)
     }
 
     /// A copy with `[before, after]` more elements on each axis.
@@ -94,16 +101,16 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn pad(&self, widths: &[[usize; 2]], mode: PadMode) -> Result<Self> {
-        let shape = self.shape();
+        let shape = self.sizes();
         ensure!(
             widths.len() == shape.len(),
             Shape,
             "pad",
             "{widths:?} is not one [before, after] per axis of {shape:?}"
         );
-        let longer = |(&len, &[before, after]): (&usize, &[usize; 2])| len.saturating_add(before).saturating_add(after);
-        let whole: Dims = shape.iter().zip(widths).map(longer).collect();
-        Spec::packed("pad", &whole, self.dtype())?;
+        let lengths = self.lengths();
+        let whole: Lengths = lengths.iter().zip(widths).map(|(&len, &[before, after])| len + before + after).collect();
+        Spec::packed("pad", &examples(&whole), self.dtype())?;
         // Axis by axis, every tile so far becomes a middle, and the margins on its two sides are added.
         let mut tiles = vec![(Window::default(), self.clone())];
         for (axis, &[before, after]) in widths.iter().enumerate().filter(|(_, widths)| **widths != [0, 0]) {
@@ -115,12 +122,12 @@ impl Tensor {
             let range = |start, len| View::Slice { axis, start, len, step: 1 };
             for (window, tile) in tiles {
                 let within = |start, len| Window::of(window.views().iter().cloned().chain([range(start, len)]));
-                for (start, count, low) in [(0, before, true), (before + len, after, false)] {
+                for (start, count, low) in [(Length::ZERO, before, true), (lengths[axis] + before, after, false)] {
                     if count > 0 {
-                        longer.push((within(start, count), tile.margin(axis, count, low, mode)?));
+                        longer.push((within(start, count.into()), tile.margin(axis, count, low, mode)?));
                     }
                 }
-                longer.push((within(before, len), tile));
+                longer.push((within(before.into(), lengths[axis]), tile));
             }
             tiles = longer;
         }
@@ -130,12 +137,15 @@ impl Tensor {
     /// A view of the `count` positions that `mode` puts before `axis` if `low`, and else after it.
     #[track_caller]
     fn margin(&self, axis: usize, count: usize, low: bool, mode: PadMode) -> Result<Self> {
-        let mut shape = Dims::from_slice(self.shape());
+        let mut shape = self.lengths();
+        let count = Length::from(count);
         let len = std::mem::replace(&mut shape[axis], count);
         match mode {
             PadMode::Constant(value) => self.uniform_beside(&shape, value),
             PadMode::Reflect => self.stepped(axis, if low { count } else { len - 2 }, count, -1),
-            PadMode::Replicate => self.stepped(axis, if low { 0 } else { len - 1 }, 1, 1)?.broadcast_to(&shape),
+            PadMode::Replicate => {
+                self.stepped(axis, if low { Length::ZERO } else { len - 1 }, Length::ONE, 1)?.stretched(&shape)
+            }
         }
     }
 
@@ -153,13 +163,26 @@ impl Tensor {
 
     #[track_caller]
     fn triangle(&self, op: &'static str, kept: RangeInclusive<isize>) -> Result<Self> {
-        let Some(&matrix) = self.shape().last_chunk() else {
-            return Err(error!(Shape, op, "{:?} has fewer than two axes", self.shape()));
+        let Some(&matrix) = self.sizes().last_chunk() else {
+            return Err(error!(Shape, op, "{:?} has fewer than two axes", self.sizes()));
         };
-        if self.numel() == 0 {
+        if self.is_empty() {
             return Ok(self.clone());
         }
-        let kept = Self::band(op, matrix, kept, map::compute_type([self.dtype()]), self.device())?;
+        let (dtype, device) = (map::compute_type([self.dtype()]), self.device());
+        let kept = match self.lengths()[..] {
+            [.., rows, columns] if rows.is_open() || columns.is_open() => {
+                let diagonals = positions(op, columns, device)?.sub(&positions(op, rows, device)?.unsqueeze(1)?)?;
+                // Farther bounds are beyond any matrix, and would not survive as parameters.
+                let bounds = [*kept.start(), *kept.end()].map(|bound| (bound as f64).clamp(-1e15, 1e15));
+                formula!("triangle", |x; low, high| x.ge(low) * x.le(high)).apply(
+                    &[&diagonals],
+                    &bounds,
+                    Dtype::Bool,
+                )?
+            }
+            _ => Self::band(op, matrix, kept, dtype, device)?,
+        };
         Ok(blame!(op, formula!("triangle", |x, kept| kept.select(x, 0.0)).apply(&[self, &kept], &[], self.dtype())))
     }
 
@@ -176,7 +199,8 @@ impl Tensor {
         let len = rows + columns - 1;
         let place = |diagonal: isize| diagonal.saturating_add(rows as isize - 1).clamp(0, len as isize) as usize;
         let (start, end) = (place(*diagonals.start()), place(diagonals.end().saturating_add(1)));
-        let filled = Self::uniform_view(&[end - start], 1.0, dtype, device)?;
-        Ok(storage::view(&assemble(op, &[len], vec![Window::range(0, start, end - start)], &[&filled])?, layout))
+        let filled = Self::uniform_view(&[(end - start).into()], 1.0, dtype, device)?;
+        let window = Window::range(0, start.into(), (end - start).into());
+        Ok(storage::view(&assemble(op, &[len.into()], vec![window], &[&filled])?, layout))
     }
 }

@@ -1,14 +1,16 @@
 //! Reductions over axes.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::dtype::is_half;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::reduce::Fold;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
 /// A fold over some axes. Half floats give `F32`, and sums and products of bytes or booleans `I64`. Equal extremes share
@@ -34,18 +36,26 @@ impl Reduction {
     }
 
     /// The output's shape if the folded axes stay.
-    fn kept_shape(&self, shape: &[usize]) -> Dims {
-        (0..shape.len()).map(|axis| if self.folds(axis) { 1 } else { shape[axis] }).collect()
+    fn kept_shape(&self, shape: &[Length]) -> Lengths {
+        (0..shape.len()).map(|axis| if self.folds(axis) { Length::ONE } else { shape[axis] }).collect()
+    }
+
+    /// The output's shape.
+    pub(super) fn reduced_shape(&self, shape: &[Length]) -> Lengths {
+        if self.keepdims {
+            return self.kept_shape(shape);
+        }
+        (0..shape.len()).filter(|&axis| !self.folds(axis)).map(|axis| shape[axis]).collect()
     }
 
     /// How many elements of `shape` go into each result.
-    pub(super) fn count(&self, shape: &[usize]) -> usize {
-        (0..shape.len()).filter(|&axis| self.folds(axis)).map(|axis| shape[axis]).product()
+    pub(super) fn count(&self, shape: &[Length]) -> Length {
+        (0..shape.len()).filter(|&axis| self.folds(axis)).fold(Length::ONE, |count, axis| count * shape[axis])
     }
 
     /// Something shaped like the output, made to broadcast against an input of `shape`.
     #[track_caller]
-    fn aligned(&self, result: Tensor, shape: &[usize]) -> Result<Tensor> {
+    fn aligned(&self, result: Tensor, shape: &[Length]) -> Result<Tensor> {
         // Broadcasting restores leading axes by itself.
         let only_leading = self.axes & self.axes.wrapping_add(1) == 0;
         if self.keepdims || only_leading { Ok(result) } else { result.reshaped(&self.kept_shape(shape)) }
@@ -55,13 +65,13 @@ impl Reduction {
     fn products_of_others(&self, x: &Tensor) -> Result<Tensor> {
         let mut others: Option<Tensor> = None;
         let mut rest = x.clone();
-        for axis in (0..x.rank()).filter(|&axis| self.folds(axis) && x.numel() > 0) {
+        for axis in (0..x.rank()).filter(|&axis| self.folds(axis) && !x.is_empty()) {
             let from_end = |reverse| rest.scanned(Rule::Product, axis, reverse)?.delayed(axis, reverse, 1.0);
             let along = from_end(false)?.mul(&from_end(true)?)?;
             others = Some(if let Some(others) = others { others.mul(&along)? } else { along });
             rest = rest.folded(Fold::Product, 1 << axis, true)?;
         }
-        others.map_or_else(|| x.uniform_beside(x.shape(), 1.0), Ok)
+        others.map_or_else(|| x.uniform_like(1.0), Ok)
     }
 }
 
@@ -75,38 +85,16 @@ impl Op for Reduction {
         }
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { axes: self.axes << 1, ..*self }))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
-        // Gaps are skipped as the kernel reads; repeats and reversals are not.
-        (!input.is_contiguous() && input.axes().any(|(len, stride)| len > 1 && stride <= 0))
-            .then(|| input.packed_in_order())
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(self.reduced_shape(&inputs[0]))
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let Spec { dtype, layout: input, .. } = *inputs[0];
-        let shape = self.kept_shape(input.shape());
-        let mut layout = Layout::ordered(&shape, &input.memory_order()).expect("it is no larger than the input's");
-        if !self.keepdims {
-            layout = layout.permute(&(0..shape.len()).filter(|&axis| !self.folds(axis)).collect::<Dims>());
-        }
-        let dtype = match (dtype, self.fold) {
-            (Dtype::F16 | Dtype::BF16, _) => Dtype::F32,
-            (_, Fold::Sum | Fold::Product) => total_dtype(dtype),
-            (_, Fold::Max | Fold::Min) => dtype,
-        };
-        Spec::new(dtype, if layout.is_contiguous() { layout.packed() } else { layout }).alone()
-    }
-
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        kernels::reduce::reduce(self.fold, inputs[0], self.axes, outputs[0].reborrow())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::reduce::reduce(script, self.fold, inputs[0], self.axes, outputs[0])
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axes: self.axes << 1, ..*self }))
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -126,10 +114,11 @@ impl Op for Reduction {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, shape) = (self.aligned(cx.grad()?, cx.spec(0).shape())?, cx.spec(0).shape());
+        let shape = &cx.spec(0).lengths();
+        let grad = self.aligned(cx.grad()?, shape)?;
         let dtype = cx.spec(0).dtype;
         cx.each(|_| match self.fold {
-            Fold::Sum => grad.cast(dtype)?.broadcast_to(shape),
+            Fold::Sum => grad.cast(dtype)?.stretched(shape),
             Fold::Product => self.products_of_others(&cx.input(0)?.widened()?)?.mul(&grad)?.cast(dtype),
             Fold::Max | Fold::Min => {
                 let (x, extreme) = (cx.input(0)?.detach(), self.aligned(cx.output(0)?.detach(), shape)?);
@@ -143,6 +132,45 @@ impl Op for Reduction {
                 )
             }
         })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Reduction {
+    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
+        // Gaps are skipped as the kernel reads; repeats and reversals are not.
+        (!input.is_contiguous() && input.axes().any(|(len, stride)| len > 1 && stride <= 0))
+            .then(|| input.packed_in_order())
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let Spec { dtype, layout: input, .. } = *inputs[0];
+        let shape: Dims =
+            (0..input.rank()).map(|axis| if self.folds(axis) { 1 } else { input.shape()[axis] }).collect();
+        let mut layout = Layout::ordered(&shape, &input.memory_order()).expect("it is no larger than the input's");
+        if !self.keepdims {
+            layout = layout.permute(&(0..shape.len()).filter(|&axis| !self.folds(axis)).collect::<Dims>());
+        }
+        let dtype = match (dtype, self.fold) {
+            _ if is_half(dtype) => Dtype::F32,
+            (_, Fold::Sum | Fold::Product) => total_dtype(dtype),
+            (_, Fold::Max | Fold::Min) => dtype,
+        };
+        Spec::new(dtype, if layout.is_contiguous() { layout.packed() } else { layout }).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::reduce::reduce(self.fold, inputs[0], self.axes, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::reduce::reduce(script, self.fold, inputs[0], self.axes, outputs[0])
     }
 }
 
@@ -170,10 +198,39 @@ impl Op for Extreme {
         }
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { reduction: Reduction { axes: self.reduction.axes << 1, ..self.reduction }, ..*self }))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(self.reduction.reduced_shape(&inputs[0]))
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(
+            batch.on_repeated(Self {
+                reduction: Reduction { axes: self.reduction.axes << 1, ..self.reduction },
+                ..*self
+            }),
+        )
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let x = cx.input(0)?.detach();
+        let place = apply(Self { reduction: Reduction { keepdims: true, ..self.reduction }, position: true }, &[&x])?;
+        let zeros = x.uniform_like(0.0)?;
+        cx.each(|_| {
+            zeros.scatter(self.axis() as isize, &place, &cx.grad()?.cast(x.dtype())?.reshaped(&place.lengths())?)
+        })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Extreme {
     fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
         match self.position {
             true => (!input.is_dense()).then(|| input.packed_in_order()),
@@ -193,22 +250,18 @@ impl Op for Extreme {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
         match self.position {
-            true => gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0]),
+            true => {
+                gannet_gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0])
+            }
             false => self.reduction.run_on_gpu(script, inputs, outputs),
         }
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Selects
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let x = cx.input(0)?.detach();
-        let place = apply(Self { reduction: Reduction { keepdims: true, ..self.reduction }, position: true }, &[&x])?;
-        let zeros = x.uniform_beside(x.shape(), 0.0)?;
-        cx.each(|_| zeros.scatter(self.axis() as isize, &place, &cx.grad()?.cast(x.dtype())?.reshaped(place.shape())?))
     }
 }
 
@@ -225,7 +278,7 @@ impl Tensor {
     pub fn mean(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
         self.expect_float("mean")?;
         let sum = self.reduction("mean", Fold::Sum, axes, keepdims)?;
-        blame!("mean", apply(sum, &[self])).div_scalar(sum.count(self.shape()) as f64)?.cast(self.dtype())
+        blame!("mean", apply(sum, &[self])).div_count(sum.count(&self.lengths()))?.cast(self.dtype())
     }
 
     /// The product over `axes`, or over all if `None`. An empty product is 1. Its dtype is as for [`Self::sum`].
@@ -239,7 +292,7 @@ impl Tensor {
     pub fn any(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
         Ok(blame!(
             "any",
-            self.cast(Dtype::Bool)?.folded(Fold::Max, axis::axis_set("any", self.shape(), axes)?, keepdims)
+            self.cast(Dtype::Bool)?.folded(Fold::Max, axis::axis_set("any", self.sizes(), axes)?, keepdims)
         ))
     }
 
@@ -248,7 +301,7 @@ impl Tensor {
     pub fn all(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
         Ok(blame!(
             "all",
-            self.cast(Dtype::Bool)?.folded(Fold::Min, axis::axis_set("all", self.shape(), axes)?, keepdims)
+            self.cast(Dtype::Bool)?.folded(Fold::Min, axis::axis_set("all", self.sizes(), axes)?, keepdims)
         ))
     }
 
@@ -279,8 +332,8 @@ impl Tensor {
 
     #[track_caller]
     fn extreme(&self, op: &'static str, fold: Fold, axis: isize, keepdims: bool, position: bool) -> Result<Self> {
-        let (reduction, shape) = (self.reduction(op, fold, Some(&[axis]), keepdims)?, self.shape());
-        ensure!(reduction.count(shape) > 0, Shape, op, "axis {axis} of {shape:?} is empty");
+        let (reduction, shape) = (self.reduction(op, fold, Some(&[axis]), keepdims)?, self.sizes());
+        ensure!(reduction.count(&self.lengths()).example() > 0, Shape, op, "axis {axis} of {shape:?} is empty");
         apply(Extreme { reduction, position }, &[self])?.cast(if position { Dtype::I64 } else { self.dtype() })
     }
 
@@ -291,7 +344,7 @@ impl Tensor {
         axes: Option<&[isize]>,
         keepdims: bool,
     ) -> Result<Reduction> {
-        Ok(Reduction { fold, axes: axis::axis_set(op, self.shape(), axes)?, keepdims })
+        Ok(Reduction { fold, axes: axis::axis_set(op, self.sizes(), axes)?, keepdims })
     }
 
     /// A [`Reduction`] of any dtype, which the result keeps.
@@ -302,13 +355,21 @@ impl Tensor {
 
     /// Undoes a broadcast from `shape`, by summing.
     #[track_caller]
-    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Self> {
-        if shape == self.shape() {
-            return Ok(self.clone());
-        }
-        let added = self.rank() - shape.len();
-        let stretched = |&axis: &usize| axis < added || shape[axis - added] != self.shape()[axis];
-        let axes = (0..self.rank()).filter(stretched).fold(0, |axes, axis| axes | 1 << axis);
-        self.folded(Fold::Sum, axes, added == 0)?.reshaped(shape)
+    pub(crate) fn sum_to(&self, shape: &[Length]) -> Result<Self> {
+        let (own, added) = (self.lengths(), self.rank() - shape.len());
+        let is_stretched = |axis: usize| {
+            shape[axis - added].example() != own[axis].example()
+                || (shape[axis - added] == Length::ONE && own[axis] != Length::ONE)
+        };
+        let axes =
+            (0..self.rank()).filter(|&axis| axis < added || is_stretched(axis)).fold(0, |axes, axis| axes | 1 << axis);
+        if axes == 0 { self.reshaped(shape) } else { self.folded(Fold::Sum, axes, added == 0)?.reshaped(shape) }
+    }
+
+    /// [`Self::sum_to`] the shape of `model`.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn sum_as(&self, model: &Spec) -> Result<Self> {
+        if crate::storage::spec(self).has_shape_of(model) { Ok(self.clone()) } else { self.sum_to(&model.lengths()) }
     }
 }

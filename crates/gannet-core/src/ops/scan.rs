@@ -1,16 +1,18 @@
 //! Running sums and products.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::dtype::is_half;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::math::Function::Exp;
 use gannet_kernels::scan::Rule;
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::reduce::total_dtype;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
-use crate::{Dtype, Result, Tensor, axis};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
+use crate::{Result, Tensor, axis};
 
 /// The state after each element along an axis. [`Rule::Linear`] has its factors as a second input of the same shape,
 /// and gives the derivatives of all the rules without a division.
@@ -22,10 +24,6 @@ pub struct Scan {
     pub axis: usize,
     /// Whether it runs from the end.
     pub reverse: bool,
-}
-
-fn is_half(dtype: Dtype) -> bool {
-    matches!(dtype, Dtype::F16 | Dtype::BF16)
 }
 
 impl Scan {
@@ -46,28 +44,16 @@ impl Op for Scan {
         }
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { axis: self.axis + 1, ..*self }))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
-        match self.rule {
-            Rule::Linear => (!input.is_contiguous()).then(|| input.packed()),
-            _ => (!input.is_dense()).then(|| input.packed_in_order()),
-        }
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(total_dtype(inputs[0].dtype), inputs[0].layout.packed_in_order()).alone()
-    }
-
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        kernels::scan::scan(self.rule, inputs, self.axis, self.reverse, outputs[0].reborrow())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::scan::scan(script, self.rule, inputs, self.axis, self.reverse, outputs[0])
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -108,6 +94,34 @@ impl Op for Scan {
     }
 }
 
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Scan {
+    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
+        match self.rule {
+            Rule::Linear => (!input.is_contiguous()).then(|| input.packed()),
+            _ => (!input.is_dense()).then(|| input.packed_in_order()),
+        }
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(total_dtype(inputs[0].dtype), inputs[0].layout.packed_in_order()).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::scan::scan(self.rule, inputs, self.axis, self.reverse, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::scan::scan(script, self.rule, inputs, self.axis, self.reverse, outputs[0])
+    }
+}
+
 impl Tensor {
     /// The running sum along `axis`. Floats are added in `f64`, or on a GPU in a tree. The dtype is as for
     /// [`Self::sum`].
@@ -138,7 +152,7 @@ impl Tensor {
 
     #[track_caller]
     fn running(&self, op: &'static str, rule: Rule, axis: isize) -> Result<Self> {
-        self.scanned(rule, axis::axis(op, self.shape(), axis)?, false)
+        self.scanned(rule, axis::axis(op, self.sizes(), axis)?, false)
     }
 
     /// A [`Scan`] of one input.
@@ -150,9 +164,13 @@ impl Tensor {
     /// At each position of `axis`, the element that a scan meets just before it, or `first` if there is none.
     #[track_caller]
     pub(crate) fn delayed(&self, axis: usize, reverse: bool, first: f64) -> Result<Self> {
-        let mut shape = Dims::from_slice(self.shape());
-        let Some(others) = std::mem::replace(&mut shape[axis], 1).checked_sub(1) else { return Ok(self.clone()) };
-        let (first, rest) = (self.uniform_beside(&shape, first)?, self.stepped(axis, reverse.into(), others, 1)?);
+        let mut shape = self.lengths();
+        let len = std::mem::replace(&mut shape[axis], Length::ONE);
+        if len == Length::ZERO {
+            return Ok(self.clone());
+        }
+        let (first, rest) =
+            (self.uniform_beside(&shape, first)?, self.stepped(axis, Length::number(reverse.into()), len - 1, 1)?);
         Self::cat(&if reverse { [&rest, &first] } else { [&first, &rest] }, axis as isize)
     }
 }

@@ -1,11 +1,12 @@
 //! Sorting. The values are gathered by their order, which gives their derivatives.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::apply;
-use crate::op::{Op, Spec, Specs};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
 /// The first positions of an axis of an `F32`, `F64` or `I64` tensor, in the stable order of its values.
@@ -15,7 +16,7 @@ pub struct ArgSort {
     /// The axis.
     pub axis: usize,
     /// How many positions.
-    pub count: usize,
+    pub count: Length,
     /// Whether the largest comes first.
     pub descending: bool,
 }
@@ -25,10 +26,23 @@ impl Op for ArgSort {
         self.name
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(Self { axis: self.axis + 1, ..*self }))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        let mut shape = inputs[0].clone();
+        shape[self.axis] = self.count;
+        Some(shape)
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for ArgSort {
     fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
         // A broadcast tensor too large to exist is refused, not walked.
         input.is_broadcast().then(|| input.packed())
@@ -36,7 +50,7 @@ impl Op for ArgSort {
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let mut shape = Dims::from_slice(inputs[0].shape());
-        shape[self.axis] = self.count;
+        shape[self.axis] = self.count.example();
         Spec::packed(self.name, &shape, Dtype::I64)?.alone()
     }
 
@@ -45,8 +59,13 @@ impl Op for ArgSort {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::sort::argsort(script, inputs[0], self.axis, self.descending, outputs[0])
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::sort::argsort(script, inputs[0], self.axis, self.descending, outputs[0])
     }
 }
 
@@ -61,16 +80,16 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn sort(&self, axis: isize, descending: bool) -> Result<(Self, Self)> {
-        let axis = axis::axis("sort", self.shape(), axis)?;
-        self.ordered(ArgSort { name: "sort", axis, count: self.shape()[axis], descending })
+        let axis = axis::axis("sort", self.sizes(), axis)?;
+        self.ordered(ArgSort { name: "sort", axis, count: self.lengths()[axis], descending })
     }
 
     /// The first `k` of a descending [`Self::sort`], found without sorting the rest.
     #[track_caller]
     pub fn topk(&self, axis: isize, k: usize) -> Result<(Self, Self)> {
-        let (shape, axis) = (self.shape(), axis::axis("topk", self.shape(), axis)?);
+        let (shape, axis) = (self.sizes(), axis::axis("topk", self.sizes(), axis)?);
         ensure!(k <= shape[axis], Index, "topk", "axis {axis} of {shape:?} has fewer than {k} elements");
-        self.ordered(ArgSort { name: "topk", axis, count: k, descending: true })
+        self.ordered(ArgSort { name: "topk", axis, count: k.into(), descending: true })
     }
 
     #[track_caller]

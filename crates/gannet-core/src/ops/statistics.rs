@@ -1,16 +1,16 @@
 //! Variances, norms and `logsumexp`: sums of terms that are never stored.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::Lengths;
 use gannet_kernels::map::compute_type;
 use gannet_kernels::math::Function::{Exp, Log, Pow};
 use gannet_kernels::reduce::{Fold, Term};
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::Reduction;
 use super::elementwise::Formula;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grad, Grads, Masking};
+use crate::kernel::Kernel;
 use crate::op::{Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
@@ -46,21 +46,12 @@ impl Op for SumOfTerms {
         self.name
     }
 
-    fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
-        self.sum().relayout(index, input).filter(|_| index == 0)
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        self.sum().infer(inputs)
-    }
-
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        kernels::reduce::sum_terms(self.term, inputs[0], inputs[1], self.axes, outputs[0].reborrow())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::statistics::sum_terms(script, self.term, [inputs[0], inputs[1]], self.axes, outputs[0])
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(self.sum().reduced_shape(&inputs[0]))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -90,15 +81,40 @@ impl Op for SumOfTerms {
             Term::Abs => formula!("norm_backward", |x, centre, mask| mask.where_positive((x - centre).abs()))
                 .apply(&[&x.detach(), &centre.detach(), &arrived], &[], arrived.dtype())
                 .map(Some),
-            Term::Square | Term::Exp => cx.mask().map(|mask| mask.broadcast_to(x.shape())).transpose(),
+            Term::Square | Term::Exp => cx.mask().map(|mask| mask.stretched(&x.lengths())).transpose(),
         };
         cx.each(|input| {
             let spec = cx.spec(input);
-            let fitted = |whole: &Tensor| whole.sum_to(spec.shape())?.cast(spec.dtype);
+            let fitted = |whole: &Tensor| whole.sum_as(spec)?.cast(spec.dtype);
             let gradient = if input == 0 { fitted(&grad)? } else { fitted(&grad)?.neg()? };
             let mask = if cx.wants_mask(input) { mask()? } else { None };
             Ok(Grad::masked(gradient, mask.as_ref().map(fitted).transpose()?))
         })
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for SumOfTerms {
+    fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
+        self.sum().relayout(index, input).filter(|_| index == 0)
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        self.sum().infer(inputs)
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::reduce::sum_terms(self.term, inputs[0], inputs[1], self.axes, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::statistics::sum_terms(script, self.term, [inputs[0], inputs[1]], self.axes, outputs[0])
     }
 }
 
@@ -117,8 +133,7 @@ impl Reduction {
     /// A result that has kept its axes, as the user asked for it.
     #[track_caller]
     fn finished(&self, kept: &Tensor, dtype: Dtype) -> Result<Tensor> {
-        let stays = |&axis: &usize| self.keepdims || !self.folds(axis);
-        kept.cast(dtype)?.reshaped(&(0..kept.rank()).filter(stays).map(|axis| kept.shape()[axis]).collect::<Dims>())
+        kept.cast(dtype)?.reshaped(&self.reduced_shape(&kept.lengths()))
     }
 }
 
@@ -151,17 +166,20 @@ impl Tensor {
     ) -> Result<Self> {
         self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
-        let count = sum.count(self.shape()) as f64;
-        let mean = blame!(op, sum.kept(Fold::Sum, self)?.div_scalar(count));
+        let count = sum.count(&self.lengths());
+        let mean = blame!(op, sum.kept(Fold::Sum, self)?.div_count(count));
         let squares = apply(SumOfTerms { name: op, term: Term::Square, axes: sum.axes }, &[self, &mean])?;
-        sum.finished(&finish.apply(&[&squares], &[count], squares.dtype())?, self.dtype())
+        // An open count cannot be a formula's parameter.
+        let (squares, count) =
+            if count.is_open() { (squares.div_count(count)?, 1) } else { (squares, count.example()) };
+        sum.finished(&finish.apply(&[&squares], &[count as f64], squares.dtype())?, self.dtype())
     }
 
     /// The `p`-norm of the elements over `axes`, or over all if `None`. With `p` of 0 it counts those that are not 0;
     /// with ±∞ it is the largest or smallest magnitude. Its gradient at 0 is 0.
     #[track_caller]
     pub fn norm(&self, axes: Option<&[isize]>, keepdims: bool, p: f64) -> Result<Self> {
-        let (op, shape) = ("norm", self.shape());
+        let (op, shape) = ("norm", self.sizes());
         self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         ensure!(!p.is_nan(), Domain, op, "{shape:?}: p is NaN");
@@ -172,7 +190,7 @@ impl Tensor {
             0.0 => blame!(op, sum.kept(Fold::Sum, &formula!("norm", |x| x.ne(0.0)).apply(&[self], &[], self.dtype())?)),
             1.0 => apply(terms(Term::Abs), &[self, &zero])?,
             2.0 => root_mean().apply(&[&apply(terms(Term::Square), &[self, &zero])?], &[1.0], dtype)?,
-            _ if p > 0.0 && self.numel() == 0 => apply(terms(Term::Abs), &[self, &zero])?,
+            _ if p > 0.0 && self.is_empty() => apply(terms(Term::Abs), &[self, &zero])?,
             _ => blame!(op, self.abs()?.norm_of_magnitudes(sum, p)),
         };
         sum.finished(&norm, self.dtype())
@@ -190,9 +208,9 @@ impl Tensor {
             formula!("norm", |x| (x.gt(0.0) * x.lt(f64::INFINITY)).select(x, 1.0)).apply(&[&unit], &[], dtype)?;
         let powers = formula!("norm", |x, unit; p| (x / unit).call_with(Pow, &[p]));
         // The powers of half floats are twice their size, so they are taken a half at a time.
-        let longest = (0..self.rank()).filter(|&axis| sum.folds(axis)).max_by_key(|&axis| self.shape()[axis]);
-        let parts = match longest.filter(|_| dtype != self.dtype()) {
-            Some(axis) => self.split(axis as isize, &[self.shape()[axis] / 2, self.shape()[axis].div_ceil(2)])?,
+        let longest = (0..self.rank()).filter(|&axis| sum.folds(axis)).max_by_key(|&axis| self.sizes()[axis]);
+        let parts = match longest.filter(|&axis| dtype != self.dtype() && !self.lengths()[axis].is_open()) {
+            Some(axis) => self.split(axis as isize, &[self.sizes()[axis] / 2, self.sizes()[axis].div_ceil(2)])?,
             None => vec![self.clone()],
         };
         let mut total = sum.kept(Fold::Sum, &powers.apply(&[&parts[0], &unit], &[p], dtype)?)?;

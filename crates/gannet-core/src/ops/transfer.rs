@@ -1,10 +1,12 @@
 //! Moving values between devices.
 
-use gannet_kernels::Layout;
+use smallvec::smallvec;
 
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
-use crate::op::{Op, Slot, Spec, Specs};
+use crate::ir::Batch;
+use crate::kernel::Routine;
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Device, Result, Tensor};
 
 /// The same values on another device, in the same memory order.
@@ -16,20 +18,12 @@ impl Op for Transfer {
         "to"
     }
 
-    fn destination(&self) -> Option<Device> {
-        Some(self.0)
+    fn routine(&self) -> Option<&dyn Routine> {
+        Some(self)
     }
 
-    fn batched(&self) -> Option<Box<dyn Op>> {
-        Some(Box::new(*self))
-    }
-
-    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
-        (!input.is_dense()).then(|| input.packed_in_order())
-    }
-
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, inputs[0].layout.packed_in_order()).alone()
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(*self))
     }
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
@@ -42,6 +36,16 @@ impl Op for Transfer {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         cx.each(|_| cx.grad()?.to(cx.spec(0).device))
+    }
+}
+
+impl Routine for Transfer {
+    fn specs(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec { device: self.0, layout: inputs[0].layout.packed_in_order(), ..*inputs[0] }.alone()
+    }
+
+    fn call(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        Ok(smallvec![crate::storage::moved("to", inputs[0], self.0)?])
     }
 }
 

@@ -1,6 +1,7 @@
 //! Making tensors.
 
-use gannet_kernels::Layout;
+use gannet_base::length::fixed;
+use gannet_base::{Layout, Length};
 
 use crate::element::bytes_of;
 use crate::op::Spec;
@@ -29,7 +30,8 @@ impl Tensor {
     /// A tensor with `value`, converted to `dtype`, in every element.
     #[track_caller]
     pub fn full(shape: &[usize], value: f64, dtype: Dtype) -> Result<Self> {
-        Self::filled("full", shape, value, dtype, default_device())
+        Spec::packed("full", shape, dtype)?;
+        Self::filled("full", &fixed(shape), value, dtype, default_device())
     }
 
     /// A tensor of zeros.
@@ -53,7 +55,7 @@ impl Tensor {
 
     /// The `n` by `n` identity matrix. [`Self::diag_embed`] puts other values on a diagonal.
     pub fn eye(n: usize, dtype: Dtype) -> Result<Self> {
-        Self::uniform_view(&[n], 1.0, dtype, default_device())
+        Self::uniform_view(&[n.into()], 1.0, dtype, default_device())
             .and_then(|ones| ones.diag_embed())
             .map_err(|error| error.in_op("eye"))
     }
@@ -61,7 +63,7 @@ impl Tensor {
     /// [`Self::full`] with this tensor's shape, dtype and device.
     #[track_caller]
     pub fn full_like(&self, value: f64) -> Result<Self> {
-        Self::filled("full_like", self.shape(), value, self.dtype(), self.device())
+        Self::filled("full_like", &self.lengths(), value, self.dtype(), self.device())
     }
 
     /// [`Self::zeros`] with this tensor's shape, dtype and device.
@@ -76,30 +78,43 @@ impl Tensor {
 
     /// [`Self::empty`] with this tensor's shape, dtype and device.
     pub fn empty_like(&self) -> Result<Self> {
-        with_default_device(self.device(), || Self::empty(self.shape(), self.dtype()))
+        if crate::storage::spec(self).open.is_some() {
+            return self.zeros_like();
+        }
+        with_default_device(self.device(), || Self::empty(self.sizes(), self.dtype()))
             .map_err(|error| error.in_op("empty_like"))
     }
 
     /// [`Self::full`] with one element in memory, broadcast.
     #[track_caller]
-    pub(crate) fn uniform_view(shape: &[usize], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
+    pub(crate) fn uniform_view(shape: &[Length], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
         let element = match dtype {
-            Dtype::F32 => {
-                holding("full", &Spec { dtype, device, layout: Layout::SCALAR }, &(value as f32).to_ne_bytes())?
-            }
+            Dtype::F32 => holding("full", &Spec::new(dtype, Layout::SCALAR).on(device), &(value as f32).to_ne_bytes())?,
             _ => Self::converted("full", value, dtype, device)?,
         };
-        element.broadcast_to(shape)
+        element.stretched(shape)
+    }
+
+    /// [`Self::uniform_view`] with the shape, dtype and device of `spec`.
+    #[track_caller]
+    pub(crate) fn uniform_as(spec: &Spec, value: f64) -> Result<Self> {
+        Self::uniform_view(&spec.lengths(), value, spec.dtype, spec.device)
+    }
+
+    /// [`Self::uniform_view`] with this tensor's shape, dtype and device.
+    #[track_caller]
+    pub(crate) fn uniform_like(&self, value: f64) -> Result<Self> {
+        Self::uniform_as(&self.value.spec, value)
     }
 
     /// [`Self::uniform_view`] of this tensor's dtype, on its device.
     #[track_caller]
-    pub(crate) fn uniform_beside(&self, shape: &[usize], value: f64) -> Result<Self> {
+    pub(crate) fn uniform_beside(&self, shape: &[Length], value: f64) -> Result<Self> {
         Self::uniform_view(shape, value, self.dtype(), self.device())
     }
 
     #[track_caller]
-    pub(crate) fn filled(op: &'static str, shape: &[usize], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
+    pub(crate) fn filled(op: &'static str, shape: &[Length], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
         Self::uniform_view(shape, value, dtype, device).and_then(|view| view.copy()).map_err(|error| error.in_op(op))
     }
 

@@ -30,16 +30,16 @@ impl Tensor {
     /// A copy as an `ndarray` array. The dtype must be that of `E`. It needs the feature `ndarray`.
     pub fn to_ndarray<E: Element>(&self) -> Result<ArrayD<E>> {
         let elements = self.to_vec().map_err(|error| error.in_op("to_ndarray"))?;
-        ArrayD::from_shape_vec(self.shape(), elements).map_err(|cause| self.refused("to_ndarray", &cause))
+        ArrayD::from_shape_vec(self.sizes(), elements).map_err(|cause| self.refused("to_ndarray", &cause))
     }
 
     /// A contiguous tensor as an `ndarray` view, with no copy. It needs the feature `ndarray`.
     pub fn as_ndarray<E: Element>(&self) -> Result<ArrayViewD<'_, E>> {
-        ArrayViewD::from_shape(self.shape(), self.elements("as_ndarray")?)
+        ArrayViewD::from_shape(self.sizes(), self.elements("as_ndarray")?)
             .map_err(|cause| self.refused("as_ndarray", &cause))
     }
 
     fn refused(&self, op: &'static str, cause: &ndarray::ShapeError) -> Error {
-        error!(Shape, op, "ndarray cannot hold {:?}: {cause}", self.shape())
+        error!(Shape, op, "ndarray cannot hold {:?}: {cause}", self.sizes())
     }
 }

@@ -10,7 +10,7 @@ mod write;
 
 use std::sync::Arc;
 
-use gannet_kernels::Layout;
+use gannet_base::{Layout, Length, Lengths};
 
 use crate::autograd::Edge;
 use crate::storage::Value;
@@ -60,22 +60,64 @@ impl Tensor {
         &self.value.spec.layout
     }
 
-    /// The length of each axis.
+    /// The length of each axis. Code that is exported with open axes needs [`Self::dim`] instead.
     #[inline]
+    #[track_caller]
     pub fn shape(&self) -> &[usize] {
+        self.fixed_layout().shape()
+    }
+
+    /// The layout, for a caller that may let its numbers into a trace.
+    #[inline]
+    #[track_caller]
+    fn fixed_layout(&self) -> &Layout {
+        if self.value.spec.open.is_some() {
+            self.pin();
+        }
+        self.layout()
+    }
+
+    #[cold]
+    #[track_caller]
+    fn pin(&self) {
+        crate::ir::pin(&self.lengths());
+    }
+
+    /// The length of each axis, with open ones kept open. Whatever enters an op's attributes comes from here.
+    pub(crate) fn lengths(&self) -> Lengths {
+        self.value.spec.lengths()
+    }
+
+    /// [`Self::shape`] for checks and messages, which leaves open axes open.
+    #[inline]
+    pub(crate) fn sizes(&self) -> &[usize] {
         self.layout().shape()
+    }
+
+    /// [`Self::numel`] in the same way.
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.layout().numel()
+    }
+
+    /// Whether it has no elements, whatever the lengths of open axes.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.size() == 0 && (self.value.spec.open.is_none() || self.lengths().contains(&Length::ZERO))
     }
 
     /// The distance in elements between neighbours along each axis.
     #[inline]
+    #[track_caller]
     pub fn strides(&self) -> &[isize] {
-        self.layout().strides()
+        self.fixed_layout().strides()
     }
 
     /// The position of the first element in the storage, in elements.
     #[inline]
+    #[track_caller]
     pub fn storage_offset(&self) -> usize {
-        self.layout().offset()
+        self.fixed_layout().offset()
     }
 
     /// The number of axes.
@@ -86,8 +128,9 @@ impl Tensor {
 
     /// The number of elements.
     #[inline]
+    #[track_caller]
     pub fn numel(&self) -> usize {
-        self.layout().numel()
+        self.fixed_layout().numel()
     }
 
     /// The element type.
@@ -128,14 +171,14 @@ impl Tensor {
     /// Fails as `op` unless the elements are floats.
     #[inline]
     pub(crate) fn expect_float(&self, op: &'static str) -> Result<()> {
-        ensure!(self.dtype().is_float(), Dtype, op, "{:?} is {}, not a float; use cast", self.shape(), self.dtype());
+        ensure!(self.dtype().is_float(), Dtype, op, "{:?} is {}, not a float; use cast", self.sizes(), self.dtype());
         Ok(())
     }
 
     /// Fails as `op` unless the elements are numbers, not booleans.
     #[inline]
     pub(crate) fn expect_number(&self, op: &'static str) -> Result<()> {
-        ensure!(self.dtype() != Dtype::Bool, Dtype, op, "{:?} is bool, not a number; use cast", self.shape());
+        ensure!(self.dtype() != Dtype::Bool, Dtype, op, "{:?} is bool, not a number; use cast", self.sizes());
         Ok(())
     }
 
@@ -143,14 +186,14 @@ impl Tensor {
     #[inline]
     pub(crate) fn expect_bool(&self, op: &'static str) -> Result<()> {
         let dtype = self.dtype();
-        ensure!(dtype == Dtype::Bool, Dtype, op, "{:?} is {dtype}, not bool; compare it or use cast", self.shape());
+        ensure!(dtype == Dtype::Bool, Dtype, op, "{:?} is {dtype}, not bool; compare it or use cast", self.sizes());
         Ok(())
     }
 
     /// Fails as `op` if the elements are integers and one of `scalars` is not.
     #[inline]
     pub(crate) fn expect_scalars(&self, op: &'static str, scalars: &[f64]) -> Result<()> {
-        let (shape, dtype) = (self.shape(), self.dtype());
+        let (shape, dtype) = (self.sizes(), self.dtype());
         for scalar in scalars.iter().filter(|_| !dtype.is_float()) {
             ensure!(scalar.fract() == 0.0, Dtype, op, "{shape:?} is {dtype}, but {scalar} is not whole; use cast");
         }
@@ -161,7 +204,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn expect_same_dtype(&self, op: &'static str, other: &Self) -> Result<()> {
         let (a, b) = (self.dtype(), other.dtype());
-        ensure!(a == b, Dtype, op, "{:?} is {a} but {:?} is {b}; cast one of them", self.shape(), other.shape());
+        ensure!(a == b, Dtype, op, "{:?} is {a} but {:?} is {b}; cast one of them", self.sizes(), other.sizes());
         Ok(())
     }
 }

@@ -169,10 +169,10 @@ fn write_values(tensor: &Tensor, f: &mut fmt::Formatter<'_>, indent: usize) -> f
         moved => moved.unwrap_or_else(|_| tensor.detach()),
     };
     let Ok(array) = array("print", &on_host) else { return f.write_str("<traced>") };
-    if tensor.numel() == 0 {
+    if tensor.size() == 0 {
         return f.write_str("[]");
     }
-    let axes: Vec<_> = tensor.shape().iter().map(|&len| shown(len, tensor.numel() > MOST_SHOWN)).collect();
+    let axes: Vec<_> = tensor.sizes().iter().map(|&len| shown(len, tensor.size() > MOST_SHOWN)).collect();
     let words = words(array, &axes, f.precision());
     if axes.is_empty() {
         return f.write_str(&words[0]);
@@ -199,6 +199,6 @@ impl fmt::Debug for Tensor {
         f.write_str(OPENING)?;
         write_values(self, f, OPENING.len())?;
         let tracked = if self.requires_grad() { ", requires_grad" } else { "" };
-        write!(f, ", shape={:?}, dtype={}, device={}{tracked})", self.shape(), self.dtype(), self.device())
+        write!(f, ", shape={:?}, dtype={}, device={}{tracked})", self.sizes(), self.dtype(), self.device())
     }
 }

@@ -19,7 +19,7 @@ impl Tensor {
         let packed = self.detach().to_contiguous().map_err(|error| error.in_op("to_vec"))?.on_host("to_vec")?;
         let (elements, mut vec) = (packed.elements("to_vec")?, Vec::new());
         let reserved = vec.try_reserve_exact(elements.len()).is_ok();
-        ensure!(reserved, OutOfMemory, "to_vec", "a vector for {:?} could not be allocated", self.shape());
+        ensure!(reserved, OutOfMemory, "to_vec", "a vector for {:?} could not be allocated", self.sizes());
         vec.extend_from_slice(elements);
         Ok(vec)
     }
@@ -41,7 +41,7 @@ impl Tensor {
 
     /// The only element, converted to `E`.
     pub fn item<E: Element>(&self) -> Result<E> {
-        ensure!(self.numel() == 1, Shape, "item", "{:?} has {} elements, not one", self.shape(), self.numel());
+        ensure!(self.size() == 1, Shape, "item", "{:?} has {} elements, not one", self.sizes(), self.size());
         expect_values("item", self)?;
         note_read(self);
         Ok(self.on_host("item")?.cast(E::DTYPE)?.elements("item")?[0])
@@ -64,7 +64,7 @@ impl Tensor {
 
     /// Where the element at `index` lies, as a layout of rank 0.
     pub(super) fn element_layout(&self, op: &'static str, index: &[isize]) -> Result<Layout> {
-        let shape = self.shape();
+        let shape = self.sizes();
         ensure!(index.len() == shape.len(), Index, op, "{index:?} is not one index for each axis of {shape:?}");
         let step = |offset: usize, (&i, (len, stride)): (&isize, (usize, isize))| {
             offset.checked_add_signed((wrap(i, len)? as isize).checked_mul(stride)?)
@@ -77,13 +77,13 @@ impl Tensor {
 
     pub(super) fn elements<E: Element>(&self, op: &'static str) -> Result<&[E]> {
         self.readable::<E>(op)?;
-        let (array, shape) = (array(op, self)?, self.shape());
+        let (array, shape) = (array(op, self)?, self.sizes());
         ensure!(self.is_contiguous(), Shape, op, "this {shape:?} view is not contiguous; use to_contiguous or to_vec");
         self.typed(op, array.as_bytes())
     }
 
     fn readable<E: Element>(&self, op: &'static str) -> Result<()> {
-        let (shape, dtype) = (self.shape(), self.dtype());
+        let (shape, dtype) = (self.sizes(), self.dtype());
         ensure!(dtype == E::DTYPE, Dtype, op, "{shape:?} is {dtype}, not {}; use cast", E::DTYPE);
         note_read(self);
         expect_values(op, self)
@@ -92,6 +92,6 @@ impl Tensor {
     fn typed<'a, E: Element>(&self, op: &'static str, bytes: &'a [u8]) -> Result<&'a [E]> {
         bytemuck::checked::try_cast_slice(bytes)
             .map(E::of_bits)
-            .map_err(|cause| error!(Format, op, "{:?}: {cause}", self.shape()))
+            .map_err(|cause| error!(Format, op, "{:?}: {cause}", self.sizes()))
     }
 }

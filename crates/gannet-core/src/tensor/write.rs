@@ -76,6 +76,6 @@ impl Tensor {
     fn fill_on_device<E: Element>(&mut self, op: &'static str, part: Layout, value: E) -> Result<()> {
         expect_writable(op, self)?;
         let value = Self::converted(op, value, self.dtype(), self.device())?.broadcast_to(part.shape())?;
-        backend::run_into(&View::Copy, &[&value], &[view(self, part)]).map_err(|error| error.in_op(op))
+        backend::run_into(op, &View::Copy, &[&value], &[view(self, part)])
     }
 }

@@ -49,6 +49,7 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
 fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>> {
     let (buffers, mut heirs) = (&schedule.buffers, vec![None; schedule.buffers.len()]);
     for (position, step) in schedule.steps.iter().enumerate() {
+        let reads = step.reads();
         // An op's own output is as good as an input to its epilogue.
         let intermediate = matches!(step.work, Work::Epilogue { .. }).then_some(&step.outputs[0]);
         for (port, output) in step.outputs.iter().enumerate().skip(usize::from(intermediate.is_some())) {
@@ -65,7 +66,7 @@ fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>
                     && last_read[value.buffer] <= position
                     && heirs[value.buffer].is_none()
                     && (old.spec.dtype, old.bytes()) == (new.spec.dtype, new.bytes())
-                    && step.can_overwrite(port, value.buffer)
+                    && step.can_overwrite(&reads, port, value.buffer)
             });
             dead.inspect(|dead| heirs[dead.buffer] = Some(output.buffer));
         }

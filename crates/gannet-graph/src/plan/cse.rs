@@ -16,7 +16,7 @@ pub(super) fn run(schedule: &mut Schedule) {
     for mut step in std::mem::take(&mut schedule.steps) {
         step.inputs.iter_mut().for_each(|input| input.buffer = replacement[input.buffer]);
         let key: Vec<_> = step.inputs.iter().map(|input| (input.buffer, input.spec.layout.offset())).collect();
-        let alike = seen.entry(hasher.hash_one(key)).or_default();
+        let alike = seen.entry(hasher.hash_one((step.epoch, key))).or_default();
         match alike.iter().rev().take(CANDIDATES).map(|&earlier| &kept[earlier]).find(|earlier| repeats(&step, earlier))
         {
             Some(earlier) => {
@@ -35,9 +35,14 @@ pub(super) fn run(schedule: &mut Schedule) {
 fn repeats(step: &Step, earlier: &Step) -> bool {
     let specs = |values: &[Value]| values.iter().map(|value| value.spec).collect::<Vec<_>>();
     let same_work = match (&step.work, &earlier.work) {
-        (Work::Op(op), Work::Op(other)) => (**op).same_as(&**other as &dyn Any),
+        (Work::Op(op), Work::Op(other)) | (Work::Routine(op, _), Work::Routine(other, _)) => {
+            (**op).same_as(&**other as &dyn Any)
+        }
         (Work::Copy, Work::Copy) => true,
         _ => false,
     };
-    same_work && step.inputs == earlier.inputs && specs(&step.outputs) == specs(&earlier.outputs)
+    same_work
+        && step.epoch == earlier.epoch
+        && step.inputs == earlier.inputs
+        && specs(&step.outputs) == specs(&earlier.outputs)
 }

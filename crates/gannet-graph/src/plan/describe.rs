@@ -8,8 +8,7 @@ impl Step {
     pub(super) fn name(&self) -> String {
         let names = |group: &Group| group.names.join("+");
         match &self.work {
-            Work::Op(op) => op.name().into(),
-            Work::User(_) => "user_kernel".into(),
+            Work::Op(op) | Work::Routine(op, _) => op.name().into(),
             Work::Copy => "copy".into(),
             Work::Fused(group) => names(group),
             Work::Epilogue { op, group, .. } => format!("{}+{}", op.name(), names(group)),
@@ -34,7 +33,7 @@ impl Schedule {
         for (buffer, entry) in self.buffers.iter().enumerate().filter(|&(buffer, _)| readers[buffer].is_some()) {
             let operation = match entry.home {
                 Home::Argument(_) => "input",
-                Home::Read(_) | Home::Written(_) => "var",
+                Home::Written(_) => "state",
                 Home::Constant(_) => "constant",
                 _ => continue,
             };
@@ -43,6 +42,7 @@ impl Schedule {
                 operation: operation.into(),
                 reads: Vec::new(),
                 detail: kind(buffer),
+                inner: Vec::new(),
             });
         }
         for step in &self.steps {
@@ -55,6 +55,7 @@ impl Schedule {
                 operation: step.name(),
                 reads: names(&step.inputs),
                 detail,
+                inner: step.inner_plans().iter().flat_map(|plan| plan.lines()).collect(),
             });
         }
         lines.push(Line::returning(names(&self.results)));

@@ -1,28 +1,38 @@
 //! Epilogues: a fused group runs on each block of a product or convolution while that block is in cache.
 
 use gannet_core::Device;
+use gannet_core::ir::Effects;
 use gannet_kernels::map::Builder;
 
-use super::{Group, Schedule, Step, Work};
+use super::{Group, Schedule, Step, Work, kernel_of};
 
 pub(super) fn run(schedule: &mut Schedule) {
     let mut producers = schedule.producers();
     let mut first_read: Vec<_> = schedule.readers().iter().map(|readers| readers.map(|(first, _)| first)).collect();
     let mut steps: Vec<_> = std::mem::take(&mut schedule.steps).into_iter().map(Some).collect();
     for position in 0..steps.len() {
-        let Some(Step { work: Work::Fused(_), inputs, .. }) = &steps[position] else { continue };
+        let Some(Step { work: Work::Fused(_), inputs, epoch, .. }) = &steps[position] else { continue };
         let latest = inputs.iter().filter_map(|input| producers[input.buffer]).max();
         let candidate = |(index, input): (usize, &super::Value)| {
             let producer = producers[input.buffer]?;
-            let Some(Step { work: Work::Op(op), .. }) = &steps[producer] else { return None };
+            let Some(Step { work: Work::Op(op), .. }) = steps[producer].as_ref().filter(|head| head.epoch == *epoch)
+            else {
+                return None;
+            };
+            // A group that can fail must do so under its own name.
+            let is_sure = steps[position].as_ref().is_some_and(|tail| tail.effects() == Effects::None);
             let read_once = inputs.iter().filter(|other| other.buffer == input.buffer).count() == 1;
             // The group moves up to the op if its other inputs are ready, else the op moves down if nothing needs it sooner.
             let place = match Some(producer) == latest {
                 true => producer,
                 false => first_read[input.buffer].filter(|&first| first == position)?,
             };
-            (op.has_epilogue() && input.spec.device == Device::Cpu && read_once && schedule.is_whole_in_order(input))
-                .then_some((producer, index, place))
+            (kernel_of(op).has_epilogue()
+                && input.spec.device == Device::Cpu
+                && read_once
+                && is_sure
+                && schedule.is_whole_in_order(input))
+            .then_some((producer, index, place))
         };
         let Some((producer, index, place)) = inputs.iter().enumerate().filter_map(candidate).max() else { continue };
         let joined =
@@ -48,5 +58,6 @@ fn join(head: Step, mut tail: Step, index: usize) -> Option<Step> {
         work: Work::Epilogue { op, arity: head.inputs.len(), group: Group { program, ..group } },
         inputs: [head.inputs, tail.inputs].concat(),
         outputs: [head.outputs, tail.outputs].concat(),
+        epoch: head.epoch,
     })
 }

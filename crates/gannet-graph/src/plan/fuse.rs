@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gannet_core::Dtype;
-use gannet_core::ir::{self, Spec};
+use gannet_core::ir::{self, Effects, Spec};
 use gannet_core::ops::elementwise::Map;
 use gannet_kernels::Layout;
 use gannet_kernels::map::{Builder, Expr, Opcode, compute_type, in_order_of};
@@ -52,6 +52,8 @@ pub(super) fn run(schedule: &mut Schedule) {
     let mut escapes = vec![false; schedule.buffers.len()];
     schedule.results.iter().chain(&schedule.updates).for_each(|value| escapes[value.buffer] = true);
     for (position, step) in schedule.steps.iter().enumerate() {
+        // What is computed only because it can fail has to be stored, or the program would drop it.
+        escapes[step.outputs[0].buffer] |= step.effects() >= Effects::CanFail;
         for input in &step.inputs {
             escapes[input.buffer] |=
                 producers[input.buffer].is_some_and(|p| clusters.of_step[p] != clusters.of_step[position]);
@@ -116,7 +118,7 @@ impl Clusters {
         let cluster = &mut self.all[into];
         cluster.instructions += moved.instructions;
         cluster.members.extend(moved.members);
-        cluster.members.sort_unstable();
+        gannet_base::sort_by_number(&mut cluster.members, |&member| member as u64);
         into
     }
 }
@@ -126,6 +128,7 @@ fn can_pass(schedule: &Schedule, producer: &Step, consumer: &Step, input: &Value
     let (compute, dtype) = (compute_of(producer), input.spec.dtype);
     map_of(producer).is_some()
         && map_of(consumer).is_some()
+        && producer.epoch == consumer.epoch
         && compute == compute_of(consumer)
         && (dtype == compute
             || dtype == Dtype::Bool
@@ -147,7 +150,9 @@ fn join(schedule: &Schedule, members: &[&Step], escapes: &[bool]) -> Step {
             }
             let input = in_order(step, input);
             let number = inputs.iter().position(|known| *known == input).unwrap_or(inputs.len());
-            inputs.extend((number == inputs.len()).then_some(input));
+            if number == inputs.len() {
+                inputs.push(input);
+            }
             builder.input(number)
         };
         let (operands, program): (Vec<_>, _) = (step.inputs.iter().map(&mut operand).collect(), map.formula.program());
@@ -168,7 +173,7 @@ fn join(schedule: &Schedule, members: &[&Step], escapes: &[bool]) -> Step {
         names.push(ir::Op::name(map));
     }
     let group = Group { program: builder.finish(&stored), compute: compute_of(members[0]), len, names };
-    Step { work: Work::Fused(group), inputs, outputs }
+    Step { work: Work::Fused(group), inputs, outputs, epoch: members[0].epoch }
 }
 
 /// The number that a float constant repeats.

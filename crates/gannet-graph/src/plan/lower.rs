@@ -1,15 +1,17 @@
-//! From a traced graph to steps: views become layouts, and inputs that a kernel cannot read get a copy.
+//! From a function to steps: views become layouts, and inputs that a kernel cannot read get a copy.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use gannet_core::ir::{self, Spec};
-use gannet_core::{Device, Tensor};
+use gannet_core::autograd::Barrier;
+use gannet_core::ir::{self, Action, Func, Node, Op, Spec};
+use gannet_core::ops::View;
+use gannet_core::{Device, Result, Tensor};
 use gannet_kernels::Layout;
 
-use super::{Home, Schedule, Step, Value, Work};
-use crate::graph::Body;
-use crate::registry::UserKernel;
-use crate::tracer::Trace;
+use super::prepare::Preparer;
+use super::{Home, Role, Schedule, Step, Value, Work, kernel_of};
+use crate::control::{Loop, inner_plans};
 
 /// What makes two constants the same.
 #[derive(PartialEq, Eq, Hash)]
@@ -34,51 +36,110 @@ fn identity(tensor: &Tensor) -> Identity {
     sole_element(tensor).and_then(bytes).map_or_else(|| Identity::Memory(ir::memory_id(tensor)), Identity::Bytes)
 }
 
-pub(super) fn lower(trace: &Trace, arguments: usize) -> Schedule {
-    let mut schedule = Schedule::default();
-    let (mut read, mut written) = (0.., 0..);
-    let var_home = |slot: &crate::tracer::Slot| match slot.written {
-        true => written.next().map(Home::Written),
-        false => read.next().map(Home::Read),
-    };
-    let slots = trace.slots.iter().filter(|slot| slot.input.is_some());
-    let mut homes = (0..arguments).map(Home::Argument).chain(slots.filter_map(var_home));
-    let (mut values, mut constants) = (Vec::<Value>::with_capacity(trace.graph.num_nodes()), HashMap::new());
+struct Lowering<'f> {
+    func: &'f Func,
+    schedule: Schedule,
+    /// Where each value of the function is. An output that nothing uses may be nowhere.
+    values: Vec<Option<Value>>,
+    is_used: Vec<bool>,
+    preparer: Preparer,
+    epoch: usize,
+}
 
-    for node in trace.graph.nodes() {
-        let spec = trace.spec(node.id);
-        let value = match &node.body {
-            Body::Constant(tensor) => *constants
-                .entry((identity(tensor), spec))
-                .or_insert_with(|| schedule.add_buffer(Home::Constant(tensor.detach()), spec)),
-            Body::Op { op, .. } => {
-                let mut inputs: Vec<_> = node.inputs.iter().map(|id| values[id.index]).collect();
-                if inputs.len() == 1 && op.view(&inputs[0].spec.layout).is_some() {
-                    values.push(Value { spec, ..inputs[0] });
-                    continue;
-                }
-                for (index, input) in inputs.iter_mut().enumerate() {
-                    if let Some(layout) = op.relayout(index, &input.spec.layout) {
-                        *input = schedule.add_copy(*input, Spec { layout, ..input.spec });
-                    }
-                }
-                let work = op
-                    .downcast::<UserKernel>()
-                    .map_or_else(|| Work::Op(op.clone()), |kernel| Work::User(kernel.clone()));
-                let output = schedule.add_buffer(Home::Temporary, spec);
-                schedule.steps.push(Step { work, inputs, outputs: vec![output] });
-                output
-            }
-            Body::Port(_) => {
-                let output = schedule.add_buffer(Home::Temporary, spec);
-                schedule.steps.last_mut().expect("a port follows its op").outputs.push(output);
-                output
-            }
-            _ => schedule.add_buffer(homes.next().expect("a trace holds only inputs, constants and ops"), spec),
-        };
-        values.push(value);
+pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
+    let mut is_used = vec![false; func.specs.len()];
+    let operands = func.nodes.iter().flat_map(|node| &node.operands);
+    operands.chain(&func.results).for_each(|operand| is_used[operand.value] = true);
+    let (values, preparer) = (vec![None; func.specs.len()], Preparer::new(func, roles));
+    let mut lowering = Lowering { func, schedule: Schedule::default(), values, is_used, preparer, epoch: 0 };
+
+    let (mut read, mut written) = (0, 0);
+    for (&input, &role) in func.inputs.iter().zip(roles) {
+        let (count, home): (_, fn(usize) -> Home) =
+            if role == Role::Written { (&mut written, Home::Written) } else { (&mut read, Home::Argument) };
+        lowering.values[input] = Some(lowering.schedule.add_buffer(home(*count), func.specs[input]));
+        *count += 1;
     }
-    schedule.results = trace.results.iter().map(|result| values[result.0.index]).collect();
-    schedule.updates = trace.updates.iter().map(|update| values[update.1.index]).collect();
-    schedule
+    let mut constants = HashMap::new();
+    for node in &func.nodes {
+        match &node.action {
+            Action::Constant(tensor) => {
+                let spec = func.specs[node.results.start];
+                let add = || lowering.schedule.add_buffer(Home::Constant(tensor.detach()), spec);
+                lowering.values[node.results.start] =
+                    Some(*constants.entry((identity(tensor), spec)).or_insert_with(add));
+            }
+            Action::Op(op) => lowering.op(op, node)?,
+            _ => {
+                for value in node.results.clone() {
+                    lowering.values[value] = lowering.values[node.alias_of(value).unwrap_or(value)];
+                }
+            }
+        }
+    }
+    lowering.schedule.results = func.results.iter().map(|result| lowering.value(result.value)).collect();
+    lowering.schedule.updates = lowering.schedule.results.split_off(func.results.len() - written);
+    Ok(lowering.schedule)
+}
+
+impl Lowering<'_> {
+    fn value(&self, value: usize) -> Value {
+        self.values[value].expect("what is used has been given a place")
+    }
+
+    fn op(&mut self, op: &Arc<dyn Op>, node: &Node) -> Result<()> {
+        let mut inputs: Vec<_> = node.operands.iter().map(|operand| self.value(operand.value)).collect();
+        let (first, mut results) = (node.results.start, node.results.clone().collect::<Vec<_>>());
+        if let [input] = inputs[..] {
+            let spec = self.func.specs[first];
+            self.epoch += usize::from(op.downcast::<Barrier>().is_some());
+            if op.view(&input.spec.layout).is_some() {
+                self.values[first] = Some(Value { spec, ..input });
+            } else if op.downcast() == Some(&View::Contiguous) {
+                self.values[first] = self.preparer.copy(&mut self.schedule, input, spec.layout)?;
+            }
+            if self.values[first].is_some() {
+                return Ok(());
+            }
+        }
+        let work = if op.routine().is_some() {
+            let mut op = op.clone();
+            if let Some((pruned, kept)) =
+                op.downcast::<Loop>().and_then(|op| op.pruned(&self.is_used[node.results.clone()]))
+            {
+                op = Arc::new(pruned);
+                results = kept.into_iter().map(|port| first + port).collect();
+            }
+            let plans = inner_plans(&*op, &inputs.iter().map(|input| input.spec).collect::<Vec<_>>())?;
+            Work::Routine(op, plans)
+        } else {
+            self.lay_out(op, &mut inputs)?;
+            Work::Op(op.clone())
+        };
+        let mut outputs = Vec::with_capacity(results.len());
+        for value in results {
+            outputs.push(self.schedule.add_buffer(Home::Temporary, self.func.specs[value]));
+            self.values[value] = outputs.last().copied();
+        }
+        self.schedule.steps.push(Step { work, inputs, outputs, epoch: self.epoch });
+        Ok(())
+    }
+
+    /// Replaces each input by a copy where the kernel needs one, or gains from one that can be kept.
+    fn lay_out(&mut self, op: &Arc<dyn Op>, inputs: &mut [Value]) -> Result<()> {
+        let (kernel, given) = (kernel_of(op), inputs.to_vec());
+        let specs: Vec<_> = given.iter().map(|input| &input.spec).collect();
+        for (index, input) in inputs.iter_mut().enumerate() {
+            let needed = kernel.relayout(index, &input.spec.layout);
+            let Some(layout) = needed.or_else(|| kernel.prepare(index, &specs)) else { continue };
+            if let Some(prepared) = self.preparer.copy(&mut self.schedule, *input, layout)? {
+                *input = prepared;
+            } else if needed.is_some() {
+                let copy = self.schedule.add_buffer(Home::Temporary, Spec { layout, ..input.spec });
+                self.schedule.steps.push(Step::copy(*input, copy, self.epoch));
+                *input = copy;
+            }
+        }
+        Ok(())
+    }
 }

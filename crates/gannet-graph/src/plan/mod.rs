@@ -1,4 +1,4 @@
-//! Plans: a trace lowered to steps on buffers, optimised, and given its memory.
+//! Plans: a function lowered to steps on buffers, optimised, and given its memory.
 //!
 //! Constants are folded before this, as an op on constants alone runs instead of being recorded.
 
@@ -6,31 +6,43 @@ mod arena;
 mod cse;
 mod dce;
 mod describe;
-#[cfg(feature = "any-gpu")]
-mod devices;
 mod epilogue;
 mod fuse;
 mod lower;
 mod placement;
 mod pooling;
+mod prepare;
 mod reduction;
+#[allow(unsafe_code)]
+mod repeat;
 mod results;
 #[allow(unsafe_code)]
 mod run;
 #[cfg(feature = "any-gpu")]
+mod script;
 mod stages;
+mod updates;
 
 use std::sync::Arc;
 
-use gannet_core::ir::{Op, Spec};
+use gannet_core::ir::{Effects, Func, Kernel, Op, Spec};
 use gannet_core::{Dtype, Result, Tensor};
-use gannet_kernels::map::Program;
+use gannet_kernels::map::{Instruction, Opcode, Program};
 use gannet_kernels::reduce::Fold;
 
-pub(crate) use run::State;
+pub(crate) use prepare::Preparation;
+pub(crate) use repeat::Rounds;
 
-use crate::registry::UserKernel;
-use crate::tracer::Trace;
+/// What a plan may count on of an input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Nothing.
+    Argument,
+    /// It seldom changes between runs, as a weight that is only read, so a copy of it in another layout can be kept.
+    Steady,
+    /// A run replaces it, in place if it can. The function's last results are the new values of such inputs.
+    Written,
+}
 
 /// Some elements of a buffer. Views exist only as these.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,18 +54,19 @@ struct Value {
 /// Where a buffer's memory comes from.
 #[derive(Clone)]
 enum Home {
+    /// An input, by its place among those that are only read. The prepared copies come after those.
     Argument(usize),
-    /// A `Var`, by its place among those that are only read.
-    Read(usize),
-    /// A `Var`, by its place among those that are written.
+    /// An input, by its place among those that are written.
     Written(usize),
     Constant(Tensor),
     /// Not yet placed, never used, or the scratch memory of a GPU's script.
     Temporary,
     /// The arena, from this byte on.
     Arena(usize),
-    /// A tensor of its own, made for each run.
+    /// A tensor of its own, made when a run begins.
     Fresh,
+    /// A tensor that one stage makes and later ones take.
+    Passed,
     /// The memory of another buffer, which has a home of one of the other kinds.
     Same(usize),
 }
@@ -74,8 +87,10 @@ struct Group {
 }
 
 enum Work {
+    /// The op has a kernel.
     Op(Arc<dyn Op>),
-    User(UserKernel),
+    /// The op has a routine, which runs these plans.
+    Routine(Arc<dyn Op>, Vec<Arc<Schedule>>),
     /// Into the output's layout.
     Copy,
     Fused(Group),
@@ -98,6 +113,8 @@ struct Step {
     work: Work,
     inputs: Vec<Value>,
     outputs: Vec<Value>,
+    /// How many barriers came before it. Steps that differ in this are never merged.
+    epoch: usize,
 }
 
 /// Steps in the order in which they run.
@@ -107,47 +124,47 @@ pub(crate) struct Schedule {
     steps: Vec<Step>,
     /// What the function returns.
     results: Vec<Value>,
-    /// The new value of each written `Var`.
+    /// The new value of each written input.
     updates: Vec<Value>,
+    /// Steps that take back a write in place if a later step fails, each with the position of that write.
+    undo: Vec<(usize, Step)>,
+    preparations: Vec<Preparation>,
     arena_bytes: usize,
-    /// Empty if all is on the CPU.
-    #[cfg(feature = "any-gpu")]
+    /// Empty if all steps are kernels of the CPU.
     stages: Vec<stages::Stage>,
 }
 
 impl Schedule {
-    /// Plans `trace`, of whose inputs the first `arguments` are not `Var`s.
-    pub(crate) fn new(trace: &Trace, arguments: usize) -> Result<Self> {
-        let mut schedule = lower::lower(trace, arguments);
+    /// Plans `func`, which has no dead code and takes only arguments.
+    pub(crate) fn new(func: &Func, roles: &[Role]) -> Result<Self> {
+        let mut schedule = lower::lower(func, roles)?;
         let passes = [
             cse::run,
             dce::run,
-            #[cfg(feature = "any-gpu")]
-            devices::run,
+            stages::order,
             pooling::run,
             placement::run,
             fuse::run,
             epilogue::run,
             reduction::run,
             results::run,
+            updates::run,
         ];
         passes.iter().for_each(|pass| pass(&mut schedule));
-        #[cfg(feature = "any-gpu")]
-        stages::run(&mut schedule)?;
+        stages::divide(&mut schedule)?;
         arena::run(&mut schedule)?;
         Ok(schedule)
     }
 
+    /// The steps of a loop or a branch count once.
     pub(crate) fn num_steps(&self) -> usize {
-        self.steps.len()
+        let count = |step: &Step| step.inner_plans().iter().map(|plan| plan.num_steps()).sum::<usize>().max(1);
+        self.steps.iter().map(count).sum()
     }
 
     pub(crate) fn peak_memory(&self) -> usize {
         let fresh = self.buffers.iter().filter(|buffer| matches!(buffer.home, Home::Fresh));
-        let bytes = fresh.map(Buffer::bytes);
-        #[cfg(feature = "any-gpu")]
-        let bytes = bytes.chain(self.stages.iter().map(stages::Stage::scratch_bytes).max());
-        bytes.fold(self.arena_bytes, usize::saturating_add)
+        fresh.map(Buffer::bytes).fold(self.arena_bytes.saturating_add(self.peak_of_stages()), usize::saturating_add)
     }
 
     #[cfg(not(feature = "any-gpu"))]
@@ -163,7 +180,7 @@ impl Schedule {
     /// Appends a step that copies `value` into a new buffer of `spec`.
     fn add_copy(&mut self, value: Value, spec: Spec) -> Value {
         let copy = self.add_buffer(Home::Temporary, spec);
-        self.steps.push(Step { work: Work::Copy, inputs: vec![value], outputs: vec![copy] });
+        self.steps.push(Step::copy(value, copy, self.steps.last().map_or(0, |last| last.epoch)));
         copy
     }
 
@@ -181,8 +198,9 @@ impl Schedule {
         let mut readers = vec![None; self.buffers.len()];
         let steps =
             self.steps.iter().enumerate().flat_map(|(position, step)| step.inputs.iter().map(move |x| (position, x)));
-        for (position, value) in steps.chain(self.results.iter().chain(&self.updates).map(|value| (usize::MAX, value)))
-        {
+        let for_undoing = self.undo.iter().flat_map(|(_, step)| &step.inputs);
+        let lasting = self.results.iter().chain(&self.updates).chain(for_undoing);
+        for (position, value) in steps.chain(lasting.map(|value| (usize::MAX, value))) {
             readers[value.buffer].get_or_insert((position, position)).1 = position;
         }
         readers
@@ -198,5 +216,35 @@ impl Schedule {
 impl Buffer {
     fn bytes(&self) -> usize {
         self.spec.layout.extent() * self.spec.dtype.size_of()
+    }
+}
+
+/// The kernel of an op that lowering has found to have one.
+fn kernel_of(op: &Arc<dyn Op>) -> &dyn Kernel {
+    op.kernel().expect("the op of a step has a kernel")
+}
+
+impl Step {
+    fn copy(from: Value, to: Value, epoch: usize) -> Self {
+        Self { work: Work::Copy, inputs: vec![from], outputs: vec![to], epoch }
+    }
+
+    fn inner_plans(&self) -> &[Arc<Schedule>] {
+        if let Work::Routine(_, plans) = &self.work { plans } else { &[] }
+    }
+
+    fn effects(&self) -> Effects {
+        let of_group = |group: &Group| {
+            let divides = |instruction: &Instruction| matches!(instruction, Instruction::Apply(Opcode::Div, _));
+            let can_fail = !group.compute.is_float() && group.program.instructions().iter().any(divides);
+            if can_fail { Effects::CanFail } else { Effects::None }
+        };
+        match &self.work {
+            Work::Op(op) | Work::Routine(op, _) => op.effects(),
+            Work::Copy => Effects::None,
+            Work::Fused(group) => of_group(group),
+            Work::Epilogue { op, group, .. } => op.effects().max(of_group(group)),
+            Work::Reduce { group, .. } => Effects::Allocates.max(of_group(group)),
+        }
     }
 }

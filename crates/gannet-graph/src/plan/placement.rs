@@ -4,7 +4,7 @@ use gannet_core::ir::Spec;
 use gannet_core::ops::Assemble;
 use gannet_kernels::Layout;
 
-use super::{Schedule, Step, Value, Work};
+use super::{Schedule, Step, Value, Work, kernel_of};
 
 pub(super) fn run(schedule: &mut Schedule) {
     let (producers, readers) = (schedule.producers(), schedule.readers());
@@ -34,7 +34,7 @@ fn placed(producer: &Step, join: &Step, only_joined: impl Fn(&Value) -> bool) ->
         let part =
             join.inputs.iter().position(|part| merged(part) == merged(output)).filter(|_| only_joined(output))?;
         let window = assemble.windows[part].layout(&whole.spec.layout)?;
-        let layout = window.reshape(output.spec.shape()).filter(|layout| op.can_write(layout))?;
+        let layout = window.reshape(output.spec.shape()).filter(|layout| kernel_of(op).can_write(layout))?;
         Some(Value { spec: Spec { layout, ..whole.spec }, ..whole })
     };
     producer.outputs.iter().map(place).collect()

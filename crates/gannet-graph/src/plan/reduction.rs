@@ -10,7 +10,7 @@ pub(super) fn run(schedule: &mut Schedule) {
     let (producers, readers) = (schedule.producers(), schedule.readers());
     let mut steps: Vec<_> = std::mem::take(&mut schedule.steps).into_iter().map(Some).collect();
     for position in 0..steps.len() {
-        let Some(Step { work: Work::Op(op), inputs, outputs }) = &steps[position] else { continue };
+        let Some(Step { work: Work::Op(op), inputs, outputs, .. }) = &steps[position] else { continue };
         let Some(&Reduction { fold, axes, .. }) = op.downcast() else { continue };
         let (input, folded) = (inputs[0], outputs[0]);
         let whole = input.spec.layout.is_dense()
@@ -20,7 +20,7 @@ pub(super) fn run(schedule: &mut Schedule) {
             continue;
         };
         let fits = |step: &mut Step| matches!(&step.work, Work::Fused(group) if group.compute == input.spec.dtype);
-        let Some(Step { work: Work::Fused(group), inputs, mut outputs }) = steps[producer].take_if(fits) else {
+        let Some(Step { work: Work::Fused(group), inputs, mut outputs, epoch }) = steps[producer].take_if(fits) else {
             continue;
         };
 
@@ -37,7 +37,7 @@ pub(super) fn run(schedule: &mut Schedule) {
         outputs.push(folded);
         let group = Group { program: builder.finish(&stored), ..group };
         (steps[producer], steps[position]) =
-            (Some(Step { work: Work::Reduce { group, fold, shape }, inputs, outputs }), None);
+            (Some(Step { work: Work::Reduce { group, fold, shape }, inputs, outputs, epoch }), None);
     }
     schedule.steps = steps.into_iter().flatten().collect();
 }

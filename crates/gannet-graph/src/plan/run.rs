@@ -1,42 +1,68 @@
 //! Running a plan: the storage of its buffers, and its kernels.
 
-use std::sync::OnceLock;
-
-use gannet_core::ir::{self, Op, Runs, Spec};
-use gannet_core::{Device, Result, Tensor, profile};
+use gannet_core::ir::{self, Epilogue, Routine};
+use gannet_core::{Device, Result, Tensor, error, profile};
 use gannet_kernels::buffer::Buffer as Memory;
 use gannet_kernels::map::{self, Job};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
-use super::{Group, Home, Schedule, Step, Value, Work};
-use crate::registry::UserKernel;
-use crate::tracer::is_like;
+use super::stages::Task;
+use super::{Home, Schedule, Step, Value, Work, kernel_of};
+use crate::refs;
 
 const OP: &str = "compile";
 
-/// The values of a plan's `Var`s for one run.
-pub(crate) struct State<'a> {
-    pub(crate) read: &'a [Tensor],
-    pub(crate) written: &'a mut [Tensor],
+/// A plan with memory for each of its buffers. It borrows the inputs, which keeps their memory alive and as it is.
+pub(super) struct Frame<'a> {
+    schedule: &'a Schedule,
+    arguments: &'a [&'a Tensor],
+    written: &'a mut [Tensor],
+    _arena: Memory,
+    /// The address from which each buffer's positions count, if it is on the CPU.
+    pub(super) bases: Vec<*mut u8>,
+    /// The tensor of each buffer that has one. Without stages, only `fresh` is kept.
+    tensors: Vec<Option<Tensor>>,
+    /// The buffers that were made when the run began, in order.
+    fresh: SmallVec<[(usize, Tensor); 2]>,
 }
 
 impl Schedule {
-    /// Runs the steps and returns the results; `None`, with nothing changed, if an operand is not as it was traced.
-    pub(crate) fn run(&self, arguments: &[&Tensor], state: State) -> Result<Option<Vec<Tensor>>> {
-        let arena = Memory::new(self.arena_bytes).map_err(|error| ir::kernel_error(OP, &[], error))?;
-        let (mut bases, mut fresh) = (Vec::with_capacity(self.buffers.len()), SmallVec::<[(usize, Tensor); 2]>::new());
-        for (number, buffer) in self.buffers.iter().enumerate() {
+    /// Runs the steps and returns the results; `None`, with nothing changed, if an input is not as it was traced.
+    pub(crate) fn run(&self, arguments: &[&Tensor], written: &mut [Tensor]) -> Result<Option<Vec<Tensor>>> {
+        let Some(mut frame) = Frame::new(self, arguments, written)? else { return Ok(None) };
+        frame.run()?;
+        Ok(Some(frame.finish()))
+    }
+
+    /// [`Self::run`] on inputs that it has just been planned for.
+    pub(crate) fn run_exactly(&self, arguments: &[&Tensor], written: &mut [Tensor]) -> Result<Vec<Tensor>> {
+        self.run(arguments, written)?.ok_or_else(unfit)
+    }
+}
+
+pub(super) fn unfit() -> gannet_core::Error {
+    error!(Graph, OP, "a plan was given tensors in other layouts than it was made for")
+}
+
+impl<'a> Frame<'a> {
+    /// `None` if an input is not as it was traced.
+    pub(super) fn new(
+        schedule: &'a Schedule,
+        arguments: &'a [&'a Tensor],
+        written: &'a mut [Tensor],
+    ) -> Result<Option<Self>> {
+        let arena = Memory::new(schedule.arena_bytes).map_err(|error| ir::kernel_error(OP, &[], error))?;
+        let (mut bases, mut fresh) = (Vec::with_capacity(schedule.buffers.len()), SmallVec::new());
+        for (number, buffer) in schedule.buffers.iter().enumerate() {
             let (given, first) = match buffer.home {
                 Home::Argument(place) => (ir::spec(arguments[place]), read_address(arguments[place])?),
-                Home::Read(place) => (ir::spec(&state.read[place]), read_address(&state.read[place])?),
                 Home::Constant(ref tensor) => (&buffer.spec, read_address(tensor)?),
                 Home::Written(place) => {
-                    let first = match self.updates[place].buffer == number {
-                        true => write_address(&mut state.written[place])?,
-                        false => read_address(&state.written[place])?,
-                    };
-                    (ir::spec(&state.written[place]), first)
+                    let is_overwritten = schedule.updates[place].buffer == number;
+                    let first =
+                        if is_overwritten { write_address(&mut written[place]) } else { read_address(&written[place]) };
+                    (ir::spec(&written[place]), first?)
                 }
                 Home::Fresh => {
                     let mut tensor = ir::allocate(OP, &buffer.spec)?;
@@ -48,69 +74,130 @@ impl Schedule {
                     bases.push(arena.as_ptr().wrapping_add(start));
                     continue;
                 }
-                // A temporary that was never placed has no elements, or is never used.
-                Home::Temporary | Home::Same(_) => {
+                // A temporary that was never placed has no elements, or is never used. The others come later.
+                Home::Temporary | Home::Same(_) | Home::Passed => {
                     bases.push(arena.as_ptr());
                     continue;
                 }
             };
-            if !is_like(given, &buffer.spec) {
+            if !given.is_like(&buffer.spec) {
                 return Ok(None);
             }
             bases.push(first.wrapping_sub(buffer.spec.layout.offset() * buffer.spec.dtype.size_of()));
         }
-        for (number, buffer) in self.buffers.iter().enumerate() {
+        for (number, buffer) in schedule.buffers.iter().enumerate() {
             if let Home::Same(other) = buffer.home {
                 bases[number] = bases[other];
             }
         }
-
-        let on_cpu = |step: &Step, bases: &[*mut u8]| {
-            let label = || profile::describe(&step.name(), step.inputs.iter().map(|input| &input.spec));
-            // SAFETY: each base is that of memory like its buffer's spec, kept alive here; values lie inside their
-            // buffers; and planning lets an output share memory with an input only where the kernel allows it.
-            profile::timed(label, || unsafe { step.run(bases) })
-        };
-        match () {
-            #[cfg(feature = "any-gpu")]
-            () if !self.stages.is_empty() => {
-                let given = |buffer: &super::Buffer| match buffer.home {
-                    Home::Argument(place) => Some(arguments[place].detach()),
-                    Home::Read(place) => Some(state.read[place].clone()),
-                    Home::Written(place) => Some(state.written[place].clone()),
-                    Home::Constant(ref tensor) => Some(tensor.clone()),
-                    _ => None,
-                };
-                let mut tensors: Vec<_> = self.buffers.iter().map(given).collect();
-                fresh.iter().for_each(|(number, tensor)| tensors[*number] = Some(tensor.clone()));
-                self.run_stages(&mut tensors, |step, tensors| {
-                    // A download has replaced the tensor that was made for it.
-                    for input in
-                        step.inputs.iter().filter(|input| matches!(self.buffers[input.buffer].home, Home::Fresh))
-                    {
-                        bases[input.buffer] =
-                            tensors[input.buffer].as_ref().map_or(Ok(bases[input.buffer]), read_address)?;
-                    }
-                    on_cpu(step, &bases)
-                })?;
-                fresh
-                    .iter_mut()
-                    .for_each(|(number, tensor)| *tensor = tensors[*number].take().expect("it was put there"));
-            }
-            () => self.steps.iter().try_for_each(|step| on_cpu(step, &bases))?,
-        }
-
-        let tensor_of = |value: &Value| {
-            let whole = &fresh[fresh.binary_search_by_key(&value.buffer, |entry| entry.0).ok()?].1;
-            Some(if *ir::spec(whole) == value.spec { whole.clone() } else { ir::view(whole, value.spec.layout) })
-        };
-        for (slot, update) in state.written.iter_mut().zip(&self.updates) {
-            if let Some(replacement) = tensor_of(update) {
-                *slot = replacement;
-            }
-        }
-        Ok(Some(self.results.iter().filter_map(tensor_of).collect()))
+        Ok(Some(Self { schedule, arguments, written, _arena: arena, bases, tensors: Vec::new(), fresh }))
     }
+
+    /// Runs every step once. If one fails, what earlier ones have overwritten is put back.
+    pub(super) fn run(&mut self) -> Result<()> {
+        let (schedule, mut reached) = (self.schedule, 0);
+        let outcome = if schedule.stages.is_empty() {
+            schedule.steps.iter().try_for_each(|step| self.run_kernel(step).map(|()| reached += 1))
+        } else {
+            self.run_stages(&mut reached)
+        };
+        if outcome.is_err() {
+            for (_, undo) in schedule.undo.iter().rev().filter(|(position, _)| *position < reached) {
+                self.run_kernel(undo)?;
+            }
+        }
+        outcome
+    }
+
+    fn run_kernel(&self, step: &Step) -> Result<()> {
+        let label = || profile::describe(&step.name(), step.inputs.iter().map(|input| &input.spec));
+        // SAFETY: each base is that of memory like its buffer's spec, kept alive by this frame; values lie inside their
+        // buffers; and planning lets an output share memory with an input only where its `Kernel` allows that.
+        profile::timed(label, || unsafe { step.run(&self.bases) })
+    }
+
+    /// `reached` becomes the position of the step that is running.
+    fn run_stages(&mut self, reached: &mut usize) -> Result<()> {
+        let schedule = self.schedule;
+        let given = |buffer: &super::Buffer| match buffer.home {
+            Home::Argument(place) => Some(self.arguments[place].detach()),
+            Home::Written(place) => Some(self.written[place].clone()),
+            Home::Constant(ref tensor) => Some(tensor.clone()),
+            _ => None,
+        };
+        self.tensors = schedule.buffers.iter().map(given).collect();
+        self.fresh.iter().for_each(|(number, tensor)| self.tensors[*number] = Some(tensor.clone()));
+        for stage in &schedule.stages {
+            *reached = match stage.task {
+                Task::Step(position) => position,
+                #[cfg(feature = "any-gpu")]
+                _ => *reached,
+            };
+            for &buffer in &stage.begins {
+                let mut tensor = ir::allocate(OP, &schedule.buffers[buffer].spec)?;
+                self.bases[buffer] = write_address(&mut tensor)?;
+                self.tensors[buffer] = Some(tensor);
+            }
+            match stage.task {
+                Task::Step(position) => match &schedule.steps[position] {
+                    step @ Step { work: Work::Routine(op, _), .. } => {
+                        self.run_routine(op.routine().expect("the op of such a step has a routine"), step)?;
+                    }
+                    step => self.run_kernel(step)?,
+                },
+                #[cfg(feature = "any-gpu")]
+                Task::Script(ref script) => script.run(schedule, &self.tensors)?,
+            }
+            stage.ends.iter().for_each(|&buffer| self.tensors[buffer] = None);
+        }
+        Ok(())
+    }
+
+    fn run_routine(&mut self, routine: &dyn Routine, step: &Step) -> Result<()> {
+        let inputs: Vec<_> = step.inputs.iter().filter_map(|input| self.tensor_of(input)).collect();
+        let outputs = ir::untraced(&|| routine.call(&refs(&inputs)))?;
+        assert!(outputs.len() == step.outputs.len(), "a routine gives the outputs that it has announced");
+        for (mut tensor, Value { buffer, spec }) in outputs.into_iter().zip(&step.outputs) {
+            let given = ir::spec(&tensor);
+            assert!((given.dtype, given.device, given.shape()) == (spec.dtype, spec.device, spec.shape()));
+            if !given.is_like(spec) {
+                tensor = ir::relaid(OP, &tensor, spec.layout)?;
+            }
+            self.bases[*buffer] = read_address(&tensor)?;
+            self.tensors[*buffer] = Some(tensor);
+        }
+        Ok(())
+    }
+
+    /// `value` as a tensor, if its buffer is one.
+    fn tensor_of(&self, value: &Value) -> Option<Tensor> {
+        let whole = match self.fresh.binary_search_by_key(&value.buffer, |entry| entry.0) {
+            Ok(place) => &self.fresh[place].1,
+            Err(_) => self.tensors.get(value.buffer)?.as_ref()?,
+        };
+        let traced = &self.schedule.buffers[value.buffer].spec;
+        if *traced == value.spec {
+            return Some(whole.clone());
+        }
+        Some(ir::view(whole, moved_along(&value.spec.layout, traced.layout.offset(), whole)))
+    }
+
+    /// Replaces the inputs that were not overwritten, and returns the results.
+    fn finish(self) -> Vec<Tensor> {
+        let schedule = self.schedule;
+        for (place, update) in schedule.updates.iter().enumerate() {
+            if !matches!(schedule.buffers[update.buffer].home, Home::Written(_)) {
+                self.written[place] = self.tensor_of(update).expect("a replacement has a tensor");
+            }
+        }
+        schedule.results.iter().map(|result| self.tensor_of(result).expect("a result has a tensor")).collect()
+    }
+}
+
+/// `part` of a tensor that began at `offset` when it was traced, in the memory of `whole`, which may begin elsewhere.
+pub(super) fn moved_along(part: &Layout, offset: usize, whole: &Tensor) -> Layout {
+    let moved = (part.offset() + ir::spec(whole).layout.offset()).checked_sub(offset).filter(|_| part.numel() > 0);
+    moved.and_then(|offset| Layout::strided(part.shape(), part.strides(), offset)).unwrap_or(*part)
 }
 
 /// Null for a tensor on a GPU, which no step of the CPU's touches.
@@ -129,13 +216,6 @@ fn write_address(tensor: &mut Tensor) -> Result<*mut u8> {
     if tensor.device() == Device::Cpu { Ok(ir::array_mut(OP, tensor)?.address()) } else { read_address(tensor) }
 }
 
-fn copy_of(array: ArrayRef) -> Result<Tensor> {
-    let spec = Spec::new(array.dtype(), array.layout().packed_in_order());
-    let mut copy = ir::allocate(OP, &spec)?;
-    kernels::copy::copy(array, ir::array_mut(OP, &mut copy)?).map_err(|error| ir::kernel_error(OP, &[&spec], error))?;
-    Ok(copy)
-}
-
 impl Step {
     /// # Safety
     /// Each of the step's values is valid at its buffer's entry of `bases`, and aliased only as planned.
@@ -149,18 +229,22 @@ impl Step {
                 .extend(self.outputs.iter().map(|y| ArrayMut::from_raw(bases[y.buffer], y.spec.dtype, &y.spec.layout)));
         }
         let (name, result) = match &self.work {
-            Work::Op(op) => (op.name(), op.run(&inputs, &mut outputs)),
-            Work::User(kernel) => (OP, run_user_kernel(kernel, &inputs, outputs[0].reborrow())?),
+            Work::Op(op) => (op.name(), kernel_of(op).run(&inputs, &mut outputs)),
+            Work::Routine(..) => unreachable!("a routine takes tensors"),
             Work::Copy => ("copy", kernels::copy::copy(inputs[0], outputs[0].reborrow())),
             Work::Fused(group) => {
                 (group.names[0], map::run_as(group.compute, &group.program, &[], &inputs, &mut outputs))
             }
             Work::Epilogue { op, arity, group } => {
-                (op.name(), run_with_epilogue(&**op, &inputs, *arity, group, &mut outputs))
+                let ((own, others), output) = (inputs.split_at(*arity), outputs.remove(0));
+                let epilogue =
+                    Epilogue { program: &group.program, compute: group.compute, inputs: others, outputs: &mut outputs };
+                (op.name(), kernel_of(op).run_with_epilogue(own, output, epilogue))
             }
             Work::Reduce { group, fold, shape } => {
                 let folded = outputs.pop().expect("the last output is the reduction's");
-                let job = Job::new(group.compute, &group.program, &[], &flat(group), &inputs, &mut outputs);
+                let flat = Layout::contiguous(&[group.len]).expect("it is the length of a layout");
+                let job = Job::new(group.compute, &group.program, &[], &flat, &inputs, &mut outputs);
                 (group.names[0], job.and_then(|job| map::reduce(&job, *fold, *shape, folded)))
             }
         };
@@ -168,38 +252,4 @@ impl Step {
             ir::kernel_error(name, &self.inputs.iter().map(|input| &input.spec).collect::<Vec<_>>(), error)
         })
     }
-}
-
-fn flat(group: &Group) -> Layout {
-    Layout::contiguous(&[group.len]).expect("it is the length of a layout")
-}
-
-/// A user's kernel may keep the tensors that it is given, so they cannot lie in the arena.
-fn run_user_kernel(kernel: &UserKernel, inputs: &[ArrayRef], output: ArrayMut) -> Result<kernels::Result> {
-    let inputs = inputs.iter().map(|&input| copy_of(input)).collect::<Result<Vec<_>>>()?;
-    let result = kernel.compute(&crate::refs(&inputs))?;
-    Ok(kernels::copy::copy(ir::array(OP, &result)?, output))
-}
-
-fn run_with_epilogue(
-    op: &dyn Op,
-    inputs: &[ArrayRef],
-    arity: usize,
-    group: &Group,
-    outputs: &mut [ArrayMut],
-) -> kernels::Result {
-    let (frame, (first, rest)) = (flat(group), outputs.split_at_mut(1));
-    // SAFETY: the op's output is dense from position 0, and the job reads a part only after the op has finished it.
-    let intermediate = unsafe { ArrayRef::from_raw(first[0].address(), first[0].dtype(), &frame) };
-    let operands: SmallVec<[ArrayRef; 8]> = inputs[arity..].iter().copied().chain([intermediate]).collect();
-    let (job, failure) = (Job::new(group.compute, &group.program, &[], &frame, &operands, rest)?, OnceLock::new());
-    op.run_then(&inputs[..arity], first, &|Runs { start, len, count, stride }| {
-        let (len, count) = if len == stride { (len * count, 1) } else { (len, count) };
-        let ranges = (0..count).map(|run| start + run * stride).map(|start| start..start + len);
-        // SAFETY: the op reports each element once.
-        if let Err(error) = unsafe { job.run(ranges) } {
-            let _ = failure.set(error);
-        }
-    })?;
-    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -1,6 +1,5 @@
 //! Multi-head attention, and the transformer block around it.
 
-use gannet_core::ir::stored_value;
 use gannet_core::ops::fused::{AttentionOptions, RopeOptions};
 use gannet_core::{Generator, Result, Tensor, Var, ensure, error};
 
@@ -63,7 +62,7 @@ impl MultiHeadAttention {
 
     /// An empty cache for [`Self::forward_cached`].
     pub fn cache(&self, batch: usize, capacity: usize) -> Result<KvCache> {
-        KvCache::new([batch, self.key_heads, capacity, self.head_width()?], stored_value(&self.qkv.weight).dtype())
+        KvCache::new([batch, self.key_heads, capacity, self.head_width()?], self.qkv.weight.get().dtype())
     }
 
     /// Self-attention.
@@ -93,7 +92,7 @@ impl MultiHeadAttention {
         let part = |input: &Tensor, first: usize, heads: usize| {
             let columns = |whole: &Tensor| whole.narrow(-1, first * width, heads * width);
             let bias = bias.as_ref().map(columns).transpose()?;
-            split_heads(&super::linear::dense(input, columns(&weight)?, bias)?, heads)
+            split_heads(&input.linear(&columns(&weight)?, bias.as_ref())?, heads)
         };
         let (q, kv) = (part(x, 0, self.heads)?, part(context, self.heads, 2 * self.key_heads)?);
         let (k, v) = (kv.narrow(1, 0, self.key_heads)?, kv.narrow(1, self.key_heads, self.key_heads)?);
@@ -101,7 +100,7 @@ impl MultiHeadAttention {
     }
 
     fn head_width(&self) -> Result<usize> {
-        let (weight, all) = (stored_value(&self.qkv.weight), all_heads(self.heads, self.key_heads)?);
+        let (weight, all) = (self.qkv.weight.get(), all_heads(self.heads, self.key_heads)?);
         match *weight.shape() {
             [_, outputs] if outputs > 0 && outputs.is_multiple_of(all) => Ok(outputs / all),
             ref shape => Err(error!(Shape, OP, "a projection of {shape:?} does not make {all} equal heads")),
@@ -129,10 +128,8 @@ impl MultiHeadAttention {
 
     #[track_caller]
     fn join(&self, mixed: &Tensor) -> Result<Tensor> {
-        let shape = mixed.shape();
-        self.out.forward(
-            &mixed.swap_axes(1, 2)?.reshape(&[shape[0], shape[2], shape[1] * shape[3]].map(|len| len as isize))?,
-        )
+        let shape = mixed.dims();
+        self.out.forward(&mixed.swap_axes(1, 2)?.reshape_dims(&[shape[0], shape[2], shape[1] * shape[3]])?)
     }
 }
 
@@ -145,10 +142,10 @@ fn all_heads(heads: usize, key_heads: usize) -> Result<usize> {
 /// `[batch, length, heads * width]` as `[batch, heads, length, width]`.
 #[track_caller]
 fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
-    let &[batch, length, width] = x.shape() else {
+    let &[batch, length, width] = &x.dims()[..] else {
         return Err(error!(Shape, OP, "the input has {} axes, not [batch, length, width]", x.rank()));
     };
-    x.reshape(&[batch, length, heads, width / heads].map(|len| len as isize))?.swap_axes(1, 2)
+    x.reshape_dims(&[batch, length, heads.into(), width / heads])?.swap_axes(1, 2)
 }
 
 /// Attention and then a two-layer network, each after a layer norm and added to its input, as in GPT-2.
@@ -175,7 +172,7 @@ pub struct TransformerBlock {
 impl TransformerBlock {
     /// A block around `attention`, whose width it takes.
     pub fn new(attention: MultiHeadAttention, generator: &Generator) -> Result<Self> {
-        let width = stored_value(&attention.qkv.weight).shape().first().copied().unwrap_or(0);
+        let width = attention.qkv.weight.get().shape().first().copied().unwrap_or(0);
         let hidden = width.saturating_mul(4);
         let (up, down) = (Linear::new(width, hidden, generator)?, Linear::new(hidden, width, generator)?);
         Self::from_parts(attention, up, down)
@@ -183,7 +180,7 @@ impl TransformerBlock {
 
     /// A block around layers that you made or loaded, with new norms.
     pub fn from_parts(attention: MultiHeadAttention, up: Linear, down: Linear) -> Result<Self> {
-        let norm = || LayerNorm::new(stored_value(&up.weight).shape().first().copied().unwrap_or(0));
+        let norm = || LayerNorm::new(up.weight.get().shape().first().copied().unwrap_or(0));
         Ok(Self { norm1: norm()?, attention, norm2: norm()?, up, activation: Tensor::gelu_erf, down, dropout: None })
     }
 

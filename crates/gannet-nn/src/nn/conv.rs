@@ -1,9 +1,8 @@
 //! Convolution and pooling layers.
 
 use gannet_core::ops::{ConvOptions, PoolOptions};
-use gannet_core::{Generator, Result, Tensor, Var, ensure};
+use gannet_core::{Dim, Generator, Result, Tensor, Var, ensure};
 
-use super::precision::product;
 use super::{Init, Module};
 
 /// A weight of `[first, second / groups, ..kernel]` and a bias for `outputs`, as PyTorch draws them.
@@ -65,7 +64,7 @@ macro_rules! convolutions {
             #[track_caller]
             pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
                 let bias = self.bias.as_ref().map(Var::get);
-                product!(x, self.weight.get(), bias, |x, weight, bias| x.$method(weight, bias, self.options))
+                x.$method(&self.weight.get(), bias.as_ref(), self.options)
             }
         }
 
@@ -112,9 +111,9 @@ impl Flatten {
     /// Maps `[batch, ..]` to `[batch, features]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let shape = x.shape();
+        let shape = x.dims();
         ensure!(!shape.is_empty(), Shape, "Flatten", "a tensor of rank 0 has no batch axis");
-        x.reshape(&[shape[0] as isize, shape[1..].iter().product::<usize>() as isize])
+        x.reshape_dims(&[shape[0], shape[1..].iter().fold(Dim::from(1), |features, &len| features * len)])
     }
 }
 

@@ -2,7 +2,6 @@
 
 use gannet_core::{Generator, Result, Tensor, Var};
 
-use super::precision::product;
 use super::{Init, Module};
 
 /// `x @ weight + bias` over the last axis.
@@ -35,15 +34,8 @@ impl Linear {
     /// Maps `[.., in]` to `[.., out]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        dense(x, self.weight.get(), self.bias.as_ref().map(Var::get))
+        x.linear(&self.weight.get(), self.bias.as_ref().map(Var::get).as_ref())
     }
-}
-
-/// [`Tensor::linear`] in the precision of the scope.
-#[inline]
-#[track_caller]
-pub(super) fn dense(x: &Tensor, weight: Tensor, bias: Option<Tensor>) -> Result<Tensor> {
-    product!(x, weight, bias, |x, weight, bias| x.linear(weight, bias))
 }
 
 /// A table with one vector for each token.
@@ -74,7 +66,7 @@ impl Embedding {
     /// Maps `[.., width]` to `[.., tokens]` through the same table: an output layer tied to the input.
     #[track_caller]
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
-        dense(x, self.weight.get().t()?, None)
+        x.linear(&self.weight.get().t()?, None)
     }
 }
 

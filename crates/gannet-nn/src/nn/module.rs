@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::{Display, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use gannet_core::ir::{guard, is_tracing, stored_value, var_id};
+use gannet_core::ir::{Flag, is_tracing, var_id};
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, Var, ensure};
 
 /// Anything that holds named [`Var`]s: a layer, a model, an optimiser or a whole training run.
@@ -35,63 +34,81 @@ pub trait Module {
 
     /// The parameters, frozen ones included.
     fn parameters(&self) -> Vec<Var> {
-        self.named_parameters().into_iter().map(|(_, var)| var).collect()
+        without_names(self.named_parameters())
     }
 
     /// The parameters with their names, frozen ones included.
     fn named_parameters(&self) -> Vec<(String, Var)> {
-        Visitor::of(self)
-            .distinct()
-            .filter(|entry| entry.role == Role::Parameter)
-            .map(|entry| (entry.name, entry.var))
-            .collect()
+        Visitor::of(self).named(false)
     }
 
     /// All that a checkpoint holds: the parameters and the buffers, such as running statistics.
     fn named_state(&self) -> Vec<(String, Var)> {
-        Visitor::of(self).distinct().map(|entry| (entry.name, entry.var)).collect()
+        Visitor::of(self).named(true)
     }
 
     /// The number of elements in all parameters.
     fn parameter_count(&self) -> usize {
-        self.parameters().iter().fold(0, |count, var| count.saturating_add(stored_value(var).numel()))
+        element_count(self.parameters())
     }
 
     /// Switches dropout and batch norm to training, which is how they start.
     fn train(&self) {
-        Visitor::of(self).modes.iter().for_each(|mode| mode.0.store(true, Ordering::Relaxed));
+        Visitor::of(self).set_modes(true);
     }
 
     /// Switches dropout off, and batch norm to its running statistics.
     fn eval(&self) {
-        Visitor::of(self).modes.iter().for_each(|mode| mode.0.store(false, Ordering::Relaxed));
+        Visitor::of(self).set_modes(false);
     }
 
     /// Stops training the parameters. Backward passes skip all work that only they would need.
     fn freeze(&self) {
-        self.parameters().iter().for_each(|var| var.set_trainable(false));
+        set_trainable(self.parameters(), false);
     }
 
     /// Undoes [`Self::freeze`].
     fn unfreeze(&self) {
-        self.parameters().iter().for_each(|var| var.set_trainable(true));
+        set_trainable(self.parameters(), true);
     }
 
     /// Converts the float parameters and buffers to a float `dtype`. Make the optimiser afterwards.
     fn to_dtype(&self, dtype: Dtype) -> Result<()> {
-        ensure!(dtype.is_float(), Dtype, "to_dtype", "parameters are floats, and {dtype} is not");
-        convert("to_dtype", Visitor::of(self), &|x| if x.dtype().is_float() { x.cast(dtype) } else { Ok(x) })
+        cast(Visitor::of(self), dtype)
     }
 
     /// Moves the parameters and buffers to `device`. Make the optimiser afterwards.
     fn to_device(&self, device: Device) -> Result<()> {
-        convert("to_device", Visitor::of(self), &|x| x.to(device))
+        transfer(Visitor::of(self), device)
     }
 
     /// A table of the names, shapes, dtypes and sizes of the state, with totals.
     fn summary(&self) -> String {
         summary(Visitor::of(self))
     }
+}
+
+// The methods of `Module` are compiled again for every type that has it, so their work is done out here.
+
+fn without_names(named: Vec<(String, Var)>) -> Vec<Var> {
+    named.into_iter().map(|(_, var)| var).collect()
+}
+
+fn element_count(vars: Vec<Var>) -> usize {
+    vars.iter().fold(0, |count, var| count.saturating_add(var.get().numel()))
+}
+
+fn set_trainable(vars: Vec<Var>, trainable: bool) {
+    vars.iter().for_each(|var| var.set_trainable(trainable));
+}
+
+fn cast(visitor: Visitor, dtype: Dtype) -> Result<()> {
+    ensure!(dtype.is_float(), Dtype, "to_dtype", "parameters are floats, and {dtype} is not");
+    convert("to_dtype", visitor, &|x| if x.dtype().is_float() { x.cast(dtype) } else { Ok(x) })
+}
+
+fn transfer(visitor: Visitor, device: Device) -> Result<()> {
+    convert("to_device", visitor, &|x| x.to(device))
 }
 
 /// Replaces all the values or none.
@@ -108,7 +125,7 @@ fn summary(visitor: Visitor) -> String {
     let (mut total, mut trainable, mut bytes) = (0u128, 0u128, 0u128);
     for Entry { name, var, role } in &visitor.entries {
         let buffer = *role != Role::Parameter;
-        let value = stored_value(var);
+        let value = var.get();
         let (count, first_name) = (value.numel() as u128, *first_names.entry(var_id(var)).or_insert(name));
         let note = match (buffer, value.requires_grad()) {
             _ if first_name != name => format!("tied to {first_name}"),
@@ -148,7 +165,7 @@ pub fn defaults(module: &dyn Module) -> Result<Vec<(String, Tensor)>> {
     let mut defaults = Vec::new();
     for Entry { name, var, role } in Visitor::of(module).distinct() {
         if let Role::Buffer { default: Some(value) } = role {
-            defaults.push((name, stored_value(&var).full_like(value)?));
+            defaults.push((name, var.get().full_like(value)?));
         }
     }
     Ok(defaults)
@@ -212,6 +229,11 @@ impl Visitor {
     }
 
     fn of(module: &(impl Module + ?Sized)) -> Self {
+        Self::after(&|visitor| module.visit(visitor))
+    }
+
+    #[inline(never)]
+    fn after(visit: &dyn Fn(&mut Self)) -> Self {
         let mut visitor = Self {
             path: String::new(),
             role: Role::Parameter,
@@ -219,8 +241,17 @@ impl Visitor {
             unsaved: Vec::new(),
             modes: Vec::new(),
         };
-        module.visit(&mut visitor);
+        visit(&mut visitor);
         visitor
+    }
+
+    fn named(self, with_buffers: bool) -> Vec<(String, Var)> {
+        let listed = self.distinct().filter(|entry| with_buffers || entry.role == Role::Parameter);
+        listed.map(|entry| (entry.name, entry.var)).collect()
+    }
+
+    fn set_modes(self, training: bool) {
+        self.modes.iter().for_each(|mode| mode.0.set(training));
     }
 
     fn distinct(self) -> impl Iterator<Item = Entry> {
@@ -231,20 +262,18 @@ impl Visitor {
 
 /// The switch that [`Module::train`] and [`Module::eval`] set. Hold one in a layer that acts differently in the two.
 #[derive(Debug, Clone)]
-pub struct Mode(Arc<AtomicBool>);
+pub struct Mode(Flag);
 
 impl Default for Mode {
     fn default() -> Self {
-        Self(Arc::new(true.into()))
+        Self(Flag::new(true))
     }
 }
 
 impl Mode {
     /// Whether the layer is training. A compiled function that asks is traced once for each answer.
     pub fn is_training(&self) -> bool {
-        let (training, flag) = (self.0.load(Ordering::Relaxed), self.0.clone());
-        guard(move || flag.load(Ordering::Relaxed) == training);
-        training
+        self.0.get()
     }
 }
 

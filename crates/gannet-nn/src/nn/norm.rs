@@ -1,7 +1,7 @@
 //! Normalisation layers.
 
 use gannet_core::ir::kernels::update::working_dtype;
-use gannet_core::ir::modify_vars;
+use gannet_core::ir::{modify_vars, spec};
 use gannet_core::ops::fused::batch_norm;
 use gannet_core::{Dtype, Result, Tensor, Var, ensure};
 
@@ -133,7 +133,7 @@ impl BatchNorm {
     /// Keeps the shape `[batch, channels, ..]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (op, shape, dtype, weight) = ("BatchNorm", x.shape(), x.dtype(), self.weight.get());
+        let (op, shape, dtype, weight) = ("BatchNorm", spec(x).shape(), x.dtype(), self.weight.get());
         let channels = weight.numel();
         ensure!(shape.get(1) == Some(&channels), Shape, op, "{shape:?} is not [batch, {channels}, ..]");
         ensure!(

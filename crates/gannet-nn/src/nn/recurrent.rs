@@ -1,8 +1,9 @@
 //! Recurrent layers, with PyTorch's gates in PyTorch's order. For depth put several in a `Vec`; for the other
 //! direction, `flip` the input and the output.
 
-use gannet_core::ir::stored_value;
+use gannet_core::ir::spec;
 use gannet_core::{Generator, Result, Tensor, ensure, error, with_default_device};
+use gannet_graph::scan;
 
 use super::{Init, Linear, Module};
 
@@ -15,37 +16,41 @@ fn projections(inputs: usize, hidden: usize, gates: usize, generator: &Generator
     Ok([linear(inputs)?, linear(hidden)?])
 }
 
-/// One step: from the two projections and the state before, the state after, whose first tensor is the output.
-type Cell<const N: usize> = fn(Tensor, Tensor, &[Tensor; N], usize) -> Result<[Tensor; N]>;
+/// One step: from the two projections, the state before and its width, the state after. Its first tensor is the output.
+type Cell = fn(&Tensor, &Tensor, &[&Tensor], usize) -> Result<Vec<Tensor>>;
 
+/// Every hidden state and the last state, from a first one whose missing parts are zeros.
 #[track_caller]
-fn unroll<const N: usize>(
+fn recur(
     op: &'static str,
     [input, hidden]: [&Linear; 2],
     x: &Tensor,
-    state: Option<[Tensor; N]>,
-    cell: Cell<N>,
-) -> Result<(Tensor, [Tensor; N])> {
-    let &[batch, length, _] = x.shape() else {
-        return Err(error!(Shape, op, "{:?} is not [batch, length, inputs]", x.shape()));
+    first: &[Option<&Tensor>],
+    cell: Cell,
+) -> Result<(Tensor, Vec<Tensor>)> {
+    let &[batch, length, _] = &x.dims()[..] else {
+        return Err(error!(Shape, op, "{:?} is not [batch, length, inputs]", x.dims()));
     };
-    let width = stored_value(&hidden.weight).shape().first().copied().unwrap_or(0);
+    let width = hidden.weight.get().shape().first().copied().unwrap_or(0);
     // The input's share of the gates is one product for all steps.
     let driven = input.forward(x)?;
-    let zeros = with_default_device(driven.device(), || Tensor::zeros(&[batch, width], driven.dtype()))?;
-    let mut state = state.unwrap_or_else(|| std::array::from_fn(|_| zeros.clone()));
-    for part in &state {
-        ensure!(part.shape() == [batch, width], Shape, op, "the state is {:?}, not [{batch}, {width}]", part.shape());
+    let zeros =
+        with_default_device(driven.device(), || Tensor::full_dims(&[batch, width.into()], 0.0, driven.dtype()))?;
+    let first: Vec<_> = first.iter().map(|part| part.unwrap_or(&zeros)).collect();
+    for part in &first {
+        let fits = spec(part).shape() == spec(&zeros).shape();
+        ensure!(fits, Shape, op, "the state is {:?}, not [{batch}, {width}]", part.dims());
     }
-    if driven.numel() == 0 {
-        return Ok((driven.narrow(2, 0, width)?, state));
+    if driven.dims().iter().any(|len| len.known() == Some(0)) {
+        return Ok((driven.narrow(2, 0, width)?, first.into_iter().cloned().collect()));
     }
-    let mut outputs = Vec::new();
-    for step in 0..length {
-        state = cell(driven.select(1, step as isize)?, hidden.forward(&state[0])?, &state, width)?;
-        outputs.push(state[0].clone());
-    }
-    Ok((Tensor::stack(&outputs.iter().collect::<Vec<_>>(), 1)?, state))
+    let step = |state: &[&Tensor], driven: &[&Tensor]| {
+        let next = cell(driven[0], &hidden.forward(state[0])?, state, width)?;
+        let output = next[0].clone();
+        Ok((next, vec![output]))
+    };
+    let (last, outputs) = scan(step, &first, &[&driven.swap_axes(0, 1)?], length)?;
+    Ok((outputs[0].swap_axes(0, 1)?.to_contiguous()?, last))
 }
 
 /// A long short-term memory layer. Its gates are input, forget, cell and output.
@@ -73,12 +78,15 @@ impl Lstm {
     /// [`Self::forward`] from a hidden and a cell state of `[batch, hidden]`. It also returns the last of those.
     #[track_caller]
     pub fn forward_from(&self, x: &Tensor, state: Option<[Tensor; 2]>) -> Result<(Tensor, [Tensor; 2])> {
-        unroll("Lstm", [&self.input, &self.hidden], x, state, |driven, recurrent, [_, cell], width| {
-            let gates = driven.add(&recurrent)?;
+        let cell: Cell = |driven, recurrent, state, width| {
+            let gates = driven.add(recurrent)?;
             let gate = |index: usize| gates.narrow(1, index * width, width);
-            let cell = gate(1)?.sigmoid()?.mul(cell)?.add(&gate(0)?.sigmoid()?.mul(&gate(2)?.tanh()?)?)?;
-            Ok([gate(3)?.sigmoid()?.mul(&cell.tanh()?)?, cell])
-        })
+            let cell = gate(1)?.sigmoid()?.mul(state[1])?.add(&gate(0)?.sigmoid()?.mul(&gate(2)?.tanh()?)?)?;
+            Ok(vec![gate(3)?.sigmoid()?.mul(&cell.tanh()?)?, cell])
+        };
+        let first = state.as_ref().map_or([None; 2], |state| state.each_ref().map(Some));
+        let (outputs, last) = recur("Lstm", [&self.input, &self.hidden], x, &first, cell)?;
+        Ok((outputs, [last[0].clone(), last[1].clone()]))
     }
 }
 
@@ -107,14 +115,14 @@ impl Gru {
     /// [`Self::forward`] from a hidden state of `[batch, hidden]`. It also returns the last one.
     #[track_caller]
     pub fn forward_from(&self, x: &Tensor, state: Option<Tensor>) -> Result<(Tensor, Tensor)> {
-        let cell: Cell<1> = |driven, recurrent, [old], width| {
+        let cell: Cell = |driven, recurrent, old, width| {
             let gates = driven.narrow(1, 0, 2 * width)?.add(&recurrent.narrow(1, 0, 2 * width)?)?.sigmoid()?;
             let recalled = gates.narrow(1, 0, width)?.mul(&recurrent.narrow(1, 2 * width, width)?)?;
             let new = driven.narrow(1, 2 * width, width)?.add(&recalled)?.tanh()?;
-            Ok([new.add(&gates.narrow(1, width, width)?.mul(&old.sub(&new)?)?)?])
+            Ok(vec![new.add(&gates.narrow(1, width, width)?.mul(&old[0].sub(&new)?)?)?])
         };
-        let (outputs, [last]) = unroll("Gru", [&self.input, &self.hidden], x, state.map(|state| [state]), cell)?;
-        Ok((outputs, last))
+        let (outputs, last) = recur("Gru", [&self.input, &self.hidden], x, &[state.as_ref()], cell)?;
+        Ok((outputs, last[0].clone()))
     }
 }
 

@@ -2,16 +2,16 @@
 
 use std::collections::VecDeque;
 
+use gannet_core::ir::is_tracing;
 use gannet_core::ir::kernels::update::has_master;
-use gannet_core::ir::{is_tracing, stored_value};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error};
 
 use super::backward::parameter_gradients;
 use super::line_search::{Trial, search};
-use super::ops::scalar_dtype;
 use super::optimizer::lazy_zeros;
 use super::schedule::check_size;
 use crate::nn::{Module, Visitor};
+use gannet_core::ops::update::scalar_dtype;
 
 const OP: &str = "Lbfgs";
 const LONGEST_HISTORY: usize = 10_000;
@@ -73,8 +73,8 @@ impl LbfgsOptions {
             "the history must be from 1 to {LONGEST_HISTORY}"
         );
         let mut parameters = module.named_parameters();
-        parameters.retain(|(_, var)| stored_value(var).requires_grad());
-        let values = || parameters.iter().map(|(_, var)| stored_value(var));
+        parameters.retain(|(_, var)| var.get().requires_grad());
+        let values = || parameters.iter().map(|(_, var)| var.get());
         let (len, dtype) =
             (values().fold(0, |len, x| x.numel().saturating_add(len)), scalar_dtype(values().map(|x| x.dtype())));
         ensure!(len > 0, Domain, OP, "the module has no trainable parameters");

@@ -21,14 +21,13 @@
 mod backward;
 mod lbfgs;
 mod line_search;
-mod ops;
 mod optimizer;
 mod options;
 mod schedule;
 pub(crate) mod stages;
 
+pub use gannet_core::ops::update::global_norm;
 pub use lbfgs::{Lbfgs, LbfgsOptions};
-pub use ops::global_norm;
 pub use optimizer::Optimizer;
 pub use options::{Adam, AdamW, Group, Options, Sgd};
 pub use schedule::Schedule;

@@ -3,16 +3,16 @@
 use std::fmt;
 
 use gannet_core::ir::kernels::update::{has_master, state_len, working_dtype};
-use gannet_core::ir::{apply_in_place, inspect_var, modify_vars, stored_value};
+use gannet_core::ir::{apply_in_place, inspect_var, modify_vars};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error, with_default_device};
 use smallvec::SmallVec;
 
 use super::backward::parameter_gradients;
-use super::ops::{COUNTERS, Member, Update, scalar_dtype};
 use super::options::Settings;
 use super::schedule::check_size;
 use super::stages::Stages;
 use crate::nn::{Module, Visitor};
+use gannet_core::ops::update::{COUNTERS, Member, Update, scalar_dtype};
 
 /// The methods of [`Sgd`](super::Sgd), [`Adam`](super::Adam) and [`AdamW`](super::AdamW), which all dereference to
 /// this type and convert into it.
@@ -51,17 +51,17 @@ impl Optimizer {
     pub(super) fn new(settings: Settings, mut named: Vec<(String, Var)>) -> Result<Self> {
         let op = settings.op;
         settings.check()?;
-        named.retain(|(_, var)| stored_value(var).dtype().is_float());
+        named.retain(|(_, var)| var.get().dtype().is_float());
         ensure!(!named.is_empty(), Domain, op, "the module has no float parameters");
         for group in &settings.groups {
             let Some(path) = &group.name else { continue };
-            let found = named.iter().any(|(name, var)| (group.selects)(name, &stored_value(var)));
+            let found = named.iter().any(|(name, var)| (group.selects)(name, &var.get()));
             ensure!(found, Domain, op, "no parameter is at {path:?}; the names are like {:?}", named[0].0);
         }
-        let dtype = scalar_dtype(named.iter().map(|(_, var)| stored_value(var).dtype()));
-        let device = stored_value(&named[0].1).device();
+        let dtype = scalar_dtype(named.iter().map(|(_, var)| var.get().dtype()));
+        let device = named[0].1.get().device();
         let parameter = |(index, (name, var)): (usize, (String, Var))| {
-            let value = stored_value(&var);
+            let value = var.get();
             let mut member = Member { counter: index + 1, rate_scale: 1.0, decay: settings.decay };
             for group in settings.groups.iter().filter(|group| (group.selects)(&name, &value)) {
                 member.rate_scale = group.rate_scale.unwrap_or(member.rate_scale);
@@ -249,7 +249,7 @@ impl Optimizer {
     /// Sets the learning rate. A schedule is scaled as a whole, so that this is its peak.
     pub fn set_rate(&self, rate: f64) -> Result<()> {
         check_size(self.settings.op, "rate", rate)?;
-        self.peak_rate.set(&stored_value(&self.peak_rate).full_like(rate)?)
+        self.peak_rate.set(&self.peak_rate.get().full_like(rate)?)
     }
 }
 

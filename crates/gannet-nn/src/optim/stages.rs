@@ -1,13 +1,12 @@
 //! An optimiser's step, taken apart for data-parallel training.
 
 use gannet_core::autograd::{Receiver, gradients_as_ready, no_grad};
-use gannet_core::ir::stored_value;
 use gannet_core::{Result, Tensor, Var};
 
 use super::backward::checked_pass;
-use super::ops::Member;
 use super::optimizer::{Optimizer, Parameter};
 use super::options::Settings;
+use gannet_core::ops::update::Member;
 
 /// The parts of a step, for a wrapper that puts work of its own between them.
 pub struct Stages<'a>(pub &'a Optimizer);
@@ -22,7 +21,7 @@ impl Stages<'_> {
     pub fn describe(&self) -> String {
         let Settings { op, rule, ref schedule, clip, accumulating, allow_unused, .. } = self.0.settings;
         let parameter = |Parameter { name, var, member: Member { rate_scale, decay, .. }, .. }: &Parameter| {
-            let value = stored_value(var);
+            let value = var.get();
             let (shape, dtype, frozen) = (value.shape(), value.dtype(), !value.requires_grad());
             format!("{name} {shape:?} {dtype}, frozen {frozen}, rate scale {rate_scale}, decay {decay}\n")
         };

@@ -5,6 +5,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LN_10, PI};
 
 use gannet_core::ir;
+use gannet_core::ir::base::length;
 use gannet_core::ir::kernels::map::{Builder, Expr};
 use gannet_core::ir::kernels::math::Function::{self, Atan, Cos, Erf, Exp, Log, Pow, Sin, Softplus, Tanh};
 use gannet_core::ir::kernels::random::{Continuous, Standard};
@@ -100,7 +101,7 @@ fn random_floats(call: &Call) -> Result<Tensor> {
     };
     let dtype = call.kind("dtype")?.ok_or_else(|| missing("dtype"))?.dtype();
     let distribution = Continuous { standard, scale: scale?, shift: shift?, limits };
-    let draw = Draw::floats("RandomFloats", distribution, &drawn_shape(call)?, dtype)?;
+    let draw = Draw::floats("RandomFloats", distribution, &length::fixed(&drawn_shape(call)?), dtype)?;
     ir::apply(draw, &[&generator(call, 0)?.state().get()])?.cast(dtype)
 }
 
@@ -193,7 +194,6 @@ pub(super) fn definition(op: &str) -> Option<Result<FunctionProto>> {
         input: body.input.into_iter().map(|input| input.name).collect(),
         output: body.output.into_iter().map(|output| output.name).collect(),
         node: body.node,
-        opset_import: vec![message::standard_opset()],
         ..Default::default()
     }))
 }

@@ -1,30 +1,49 @@
 //! A model being written: ONNX nodes and constants, each after what it reads.
-//!
-//! Whatever may depend on the length of an axis is a constant input, never an attribute, so that it can be replaced.
 
+use std::borrow::Cow;
 use std::cell::{Cell, Ref, RefCell};
 
 use gannet_core::{Dtype, Result, Tensor};
 
+use crate::Dimension;
 use crate::proto::{AttributeProto, attribute_type, data_type};
 
 /// An item of a draft, by its position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Value {
     pub(super) id: usize,
+    /// Between the nodes of an imported model it is not known, and means nothing.
     pub(super) dtype: Dtype,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Default)]
 pub(super) struct Node {
-    /// The operator, with `gannet.` before one of that domain.
-    pub(super) op: &'static str,
+    /// The operator, after its domain and a dot unless that is the standard one.
+    pub(super) op: Cow<'static, str>,
     pub(super) inputs: Vec<Value>,
     pub(super) attributes: Vec<AttributeProto>,
+    pub(super) subgraphs: Vec<Subgraph>,
 }
 
+/// What a graph says of an input or an output.
+#[derive(Clone, Default)]
+pub(super) struct Declaration {
+    /// ONNX's code for the element type, or 0.
+    pub(super) code: i32,
+    pub(super) shape: Option<Vec<Dimension>>,
+}
+
+/// An attribute that is a graph. Its nodes are the items of its scope.
 #[derive(Clone)]
+pub(super) struct Subgraph {
+    pub(super) name: String,
+    pub(super) scope: usize,
+    pub(super) inputs: Vec<(Value, Declaration)>,
+    pub(super) outputs: Vec<(Value, Declaration)>,
+}
+
 pub(super) enum Body {
+    /// An input of the model or of a subgraph.
     Input,
     /// An optional input of a node that is left out.
     Absent,
@@ -41,25 +60,27 @@ pub(super) enum Body {
         trainable: bool,
     },
     Node(Node),
-    /// The second output of the node before it.
-    Second,
+    /// A further output of the last node before it.
+    Further,
 }
 
-#[derive(Clone)]
 pub(super) struct Item {
     pub(super) body: Body,
     pub(super) dtype: Dtype,
-    /// Known where the item stands for a tensor of the function.
-    pub(super) shape: Option<Vec<usize>>,
-    /// The op that it is a part of.
-    pub(super) origin: &'static str,
+    /// The graph that it is in, where 0 is the main one. Constants are all written there.
+    pub(super) scope: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Draft {
     items: RefCell<Vec<Item>>,
     pub(super) outputs: Vec<Value>,
-    pub(super) origin: Cell<&'static str>,
+    /// That of new items.
+    pub(super) scope: Cell<usize>,
+    /// How many subgraphs have been begun.
+    pub(super) subgraphs: Cell<usize>,
+    /// The opset that its imported nodes need.
+    pub(super) least_opset: Cell<i64>,
     /// In the body of a function, which serves every dtype, the input whose type `F64` stands for.
     pub(super) generic: Option<Value>,
 }
@@ -91,47 +112,32 @@ impl Draft {
 
     pub(super) fn push(&self, body: Body, dtype: Dtype) -> Value {
         let mut items = self.items.borrow_mut();
-        items.push(Item { body, dtype, shape: None, origin: self.origin.get() });
+        items.push(Item { body, dtype, scope: self.scope.get() });
         Value { id: items.len() - 1, dtype }
     }
 
-    /// Appends an item of another draft. `moved` holds the value here of each earlier item there.
-    pub(super) fn copy(&self, item: &Item, moved: &[Value]) -> Value {
-        let (mut item, mut items) = (item.clone(), self.items.borrow_mut());
-        if let Body::Node(node) = &mut item.body {
-            node.inputs.iter_mut().for_each(|input| *input = moved[input.id]);
-        }
-        let value = Value { id: items.len(), dtype: item.dtype };
-        items.push(item);
-        value
-    }
-
-    pub(super) fn set_shape(&self, value: Value, shape: &[usize]) {
-        self.items.borrow_mut()[value.id].shape = Some(shape.into());
-    }
-
-    pub(super) fn set_body(&mut self, id: usize, body: Body) {
-        self.items.get_mut()[id].body = body;
-    }
-
-    /// A draft of `outputs` and only what they need.
-    pub(super) fn pruned(&self, outputs: &[Value]) -> Self {
-        let (items, mut pruned) = (self.items(), Self::default());
-        let mut live: Vec<_> = items.iter().map(|item| matches!(item.body, Body::Input)).collect();
-        outputs.iter().for_each(|output| live[output.id] = true);
+    /// Whether the outputs need each item.
+    pub(super) fn liveness(&self) -> Vec<bool> {
+        let items = self.items();
+        let mut live = vec![false; items.len()];
+        self.outputs.iter().for_each(|output| live[output.id] = true);
         for (id, item) in items.iter().enumerate().rev() {
             match &item.body {
-                Body::Node(node) if live[id] => node.inputs.iter().for_each(|input| live[input.id] = true),
-                Body::Second if live[id] => live[id - 1] = true,
+                Body::Node(node) if live[id] => {
+                    let inner = node.subgraphs.iter().flat_map(|subgraph| &subgraph.outputs).map(|output| &output.0);
+                    node.inputs.iter().chain(inner).for_each(|used| live[used.id] = true);
+                }
+                Body::Further if live[id] => live[id - 1] = true,
                 _ => {}
             }
         }
-        let mut moved = Vec::with_capacity(items.len());
-        for (item, live) in items.iter().zip(live) {
-            moved.push(if live { pruned.copy(item, &moved) } else { Value { id: usize::MAX, dtype: item.dtype } });
-        }
-        pruned.outputs = outputs.iter().map(|output| moved[output.id]).collect();
-        pruned
+        live
+    }
+
+    /// Adds a node, and returns its outputs, which are of `dtypes`.
+    pub(super) fn several(&self, node: Node, dtypes: &[Dtype]) -> Vec<Value> {
+        let mut body = Body::Node(node);
+        dtypes.iter().map(|&dtype| self.push(std::mem::replace(&mut body, Body::Further), dtype)).collect()
     }
 
     /// The node that gives `value`, if it is one of `op`.
@@ -149,7 +155,15 @@ impl Draft {
         attributes: &[AttributeProto],
         dtype: Dtype,
     ) -> Value {
-        self.push(Body::Node(Node { op, inputs: inputs.into(), attributes: attributes.into() }), dtype)
+        self.push(
+            Body::Node(Node {
+                op: op.into(),
+                inputs: inputs.into(),
+                attributes: attributes.into(),
+                subgraphs: Vec::new(),
+            }),
+            dtype,
+        )
     }
 
     /// A node with the dtype of its first input.
@@ -163,7 +177,7 @@ impl Draft {
 
     /// The second output of the node that has just been added.
     pub(super) fn second(&self, dtype: Dtype) -> Value {
-        self.push(Body::Second, dtype)
+        self.push(Body::Further, dtype)
     }
 
     /// A node that gives booleans.
@@ -198,8 +212,11 @@ impl Draft {
         let narrow = |part: Tensor, axis: usize| part.narrow(axis as isize, 0, 1);
         let distinct = (0..tensor.rank()).filter(repeats).try_fold(tensor.detach(), narrow)?;
         let stored = self.push(Body::Constant(distinct.clone()), tensor.dtype());
-        self.set_shape(stored, distinct.shape());
-        Ok(if distinct.shape() == tensor.shape() { stored } else { self.expand(stored, tensor.shape()) })
+        Ok(if distinct.shape() == tensor.shape() {
+            stored
+        } else {
+            self.node("Expand", &[stored, self.sizes(tensor.shape())])
+        })
     }
 
     pub(super) fn cast(&self, x: Value, dtype: Dtype) -> Value {
@@ -210,17 +227,8 @@ impl Draft {
         }
     }
 
-    pub(super) fn reshape(&self, x: Value, shape: &[usize]) -> Value {
-        let x = self.producer(x, "Reshape").map_or(x, |earlier| earlier.inputs[0]);
-        self.node_with("Reshape", &[x, self.sizes(shape)], &[int("allowzero", 1)])
-    }
-
-    pub(super) fn expand(&self, x: Value, shape: &[usize]) -> Value {
-        self.node("Expand", &[x, self.sizes(shape)])
-    }
-
     pub(super) fn transpose(&self, x: Value, order: &[usize]) -> Value {
-        let (x, order) = match self.producer(x, "Transpose") {
+        let (x, order) = match self.producer(x, "Transpose").filter(|earlier| earlier.attributes.len() == 1) {
             Some(earlier) => {
                 (earlier.inputs[0], order.iter().map(|&a| earlier.attributes[0].ints[a] as usize).collect())
             }

@@ -6,48 +6,68 @@ use gannet_core::ir::{self, Spec};
 use gannet_core::{Result, Tensor};
 
 use super::domain;
-use super::draft::{Body, Draft, Value};
+use super::draft::{Body, Declaration, Draft, Item, Subgraph, Value};
 use crate::proto::*;
 use crate::{Dimension, INTERNAL, host};
 
-/// The oldest opset that has `Gelu`, and the version of the format that goes with it.
-const OPSET: i64 = 20;
-const IR_VERSION: i64 = 9;
+/// The oldest opset that has `Gelu`. The operators that gannet writes mean the same in all later ones.
+pub(super) const OPSET: i64 = 20;
 
-/// The name and shape of an input or output.
-type Port = (String, Vec<Dimension>);
+/// The name of an input or output, and what is said of it.
+type Port = (String, Declaration);
 
 pub(super) fn opset(domain: &str, version: i64) -> OperatorSetIdProto {
     OperatorSetIdProto { domain: domain.into(), version }
 }
 
-pub(super) fn standard_opset() -> OperatorSetIdProto {
-    opset("", OPSET)
+/// The oldest version of the format that has `opset`.
+fn ir_version(opset: i64) -> i64 {
+    match opset {
+        ..=20 => 9,
+        21 | 22 => 10,
+        23 => 11,
+        24 => 12,
+        _ => 13,
+    }
 }
 
 pub(super) fn model(draft: &Draft, inputs: &[Port], outputs: &[Port]) -> Result<ModelProto> {
     let names = |ports: &[Port]| ports.iter().map(|port| port.0.clone()).collect::<Vec<_>>();
     let mut graph = graph(draft, &names(inputs), &names(outputs), "value", true)?;
-    let input_dtypes = draft.items().iter().take(inputs.len()).map(|item| item.dtype).collect::<Vec<_>>();
-    let dtypes = input_dtypes.into_iter().chain(draft.outputs.iter().map(|output| output.dtype));
-    for ((info, (_, shape)), dtype) in
-        graph.input.iter_mut().chain(&mut graph.output).zip(inputs.iter().chain(outputs)).zip(dtypes)
-    {
-        let shape = Some(TensorShapeProto { dim: shape.iter().map(dimension).collect() });
-        info.kind = Some(TypeProto { tensor_type: Some(TensorTypeProto { elem_type: data_type::of(dtype), shape }) });
-    }
-    let own: BTreeSet<_> =
-        graph.node.iter().filter(|node| node.domain == domain::NAME).map(|node| &*node.op_type).collect();
-    let own_opset = (!own.is_empty()).then(|| opset(domain::NAME, domain::VERSION));
+    let infos = |ports: &[Port]| ports.iter().map(|(name, declaration)| info(name, declaration)).collect();
+    (graph.input, graph.output) = (infos(inputs), infos(outputs));
+    let mut foreign = BTreeSet::new();
+    collect_foreign(&graph, &mut foreign);
+    let domains: BTreeSet<_> = foreign.iter().map(|&(domain, _)| domain).collect();
+    let version = OPSET.max(draft.least_opset.get());
+    let own = foreign.iter().filter(|entry| entry.0 == domain::NAME);
+    let mut functions = own.filter_map(|entry| domain::definition(entry.1)).collect::<Result<Vec<_>>>()?;
+    functions.iter_mut().for_each(|function| function.opset_import = vec![opset("", version)]);
+    // Each other domain that gannet knows has one version.
+    let others = domains.into_iter().map(|name| opset(name, domain::VERSION));
     Ok(ModelProto {
-        ir_version: IR_VERSION,
+        ir_version: ir_version(version),
         producer_name: "gannet".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
-        opset_import: [standard_opset()].into_iter().chain(own_opset).collect(),
-        functions: own.into_iter().filter_map(domain::definition).collect::<Result<_>>()?,
+        opset_import: [opset("", version)].into_iter().chain(others).collect(),
+        functions,
         graph: Some(graph),
         ..Default::default()
     })
+}
+
+/// Adds the domain and the name of each operator that is not a standard one.
+fn collect_foreign<'a>(graph: &'a GraphProto, found: &mut BTreeSet<(&'a str, &'a str)>) {
+    for node in &graph.node {
+        found.extend((!node.domain.is_empty()).then_some((&*node.domain, &*node.op_type)));
+        node.attribute.iter().flat_map(|attribute| &attribute.g).for_each(|inner| collect_foreign(inner, found));
+    }
+}
+
+fn info(name: &str, Declaration { code, shape }: &Declaration) -> ValueInfoProto {
+    let shape = shape.as_ref().map(|shape| TensorShapeProto { dim: shape.iter().map(dimension).collect() });
+    let kind = TypeProto { tensor_type: Some(TensorTypeProto { elem_type: *code, shape }) };
+    ValueInfoProto { name: name.into(), kind: (*code != 0).then_some(kind) }
 }
 
 fn dimension(dimension: &Dimension) -> DimensionProto {
@@ -75,25 +95,29 @@ pub(super) fn graph(
     prefix: &str,
     initializers: bool,
 ) -> Result<GraphProto> {
-    let info = |name: &String| ValueInfoProto { name: name.clone(), kind: None };
-    let (input, output) = (inputs.iter().map(info).collect(), outputs.iter().map(info).collect());
+    let undeclared = |name: &String| info(name, &Declaration::default());
+    let (input, output) = (inputs.iter().map(undeclared).collect(), outputs.iter().map(undeclared).collect());
     let mut graph = GraphProto { name: "graph".into(), input, output, ..Default::default() };
-    let (items, mut known) = (draft.items(), HashMap::new());
+    let (items, live, mut known) = (draft.items(), draft.liveness(), HashMap::new());
     let mut names = name_values(draft, inputs, outputs, prefix);
+    let mut scopes = vec![Vec::<NodeProto>::new(); 1 + draft.subgraphs.get()];
+    let needed = || items.iter().enumerate().filter(|&(id, _)| live[id]);
     // A loader takes initializers for parameters, so where the function has some, only they are.
-    let has_parameters = items.iter().any(|item| matches!(item.body, Body::Weight { trainable: true, .. }));
-    for (id, item) in items.iter().enumerate() {
+    let has_parameters = needed().any(|(_, item)| matches!(item.body, Body::Weight { trainable: true, .. }));
+    for (id, item) in needed() {
         let (tensor, identity) = match &item.body {
-            Body::Input | Body::Absent => continue,
-            Body::Second => {
-                graph.node.last_mut().expect("it follows its node").output.push(names[id].clone());
-                continue;
-            }
+            Body::Input | Body::Absent | Body::Further => continue,
             Body::Node(node) => {
-                let input = node.inputs.iter().map(|input| names[input.id].clone()).collect();
-                graph
-                    .node
-                    .push(NodeProto { attribute: node.attributes.clone(), ..node_of(node.op, input, &names[id]) });
+                let mut written =
+                    node_of(&node.op, node.inputs.iter().map(|input| names[input.id].clone()).collect(), &names[id]);
+                let further = (id + 1..items.len()).take_while(|&next| matches!(items[next].body, Body::Further));
+                written.output.extend(further.map(|next| names[next].clone()));
+                written.attribute.clone_from(&node.attributes);
+                for subgraph in &node.subgraphs {
+                    let nodes = std::mem::take(&mut scopes[subgraph.scope]);
+                    written.attribute.push(subgraph_of(subgraph, nodes, &names, &names[id]));
+                }
+                scopes[item.scope].push(written);
                 continue;
             }
             Body::Ints(values) => (host::list(values)?, Some(Identity::Ints(values.clone()))),
@@ -118,11 +142,11 @@ pub(super) fn graph(
         if initializers && (is_parameter || !could_pass_for_one) {
             graph.initializer.push(proto);
         } else {
-            let (name, kind, t) = ("value".into(), attribute_type::TENSOR, Some(Box::new(proto)));
-            let attribute = vec![AttributeProto { name, kind, t, ..Default::default() }];
-            graph.node.push(NodeProto { attribute, ..node_of("Constant", Vec::new(), &names[id]) });
+            let attribute = vec![tensor_attribute("value", proto)];
+            scopes[0].push(NodeProto { attribute, ..node_of("Constant", Vec::new(), &names[id]) });
         }
     }
+    graph.node = scopes.swap_remove(0);
     for (Value { id, .. }, name) in draft.outputs.iter().zip(outputs).filter(|(value, name)| names[value.id] != **name)
     {
         graph.node.push(node_of("Identity", vec![names[*id].clone()], name));
@@ -130,15 +154,37 @@ pub(super) fn graph(
     Ok(graph)
 }
 
+/// The attribute for `subgraph` of the node that gives `owner`. Its outputs are copies, as they must be its own.
+fn subgraph_of(subgraph: &Subgraph, mut nodes: Vec<NodeProto>, names: &[String], owner: &str) -> AttributeProto {
+    let input = subgraph.inputs.iter().map(|(value, declaration)| info(&names[value.id], declaration)).collect();
+    let mut output = Vec::new();
+    for (place, (value, declaration)) in subgraph.outputs.iter().enumerate() {
+        let name = format!("{owner}/{}/{place}", subgraph.name);
+        nodes.push(node_of("Identity", vec![names[value.id].clone()], &name));
+        output.push(info(&name, declaration));
+    }
+    let graph = GraphProto { name: subgraph.name.clone(), input, output, node: nodes, ..Default::default() };
+    AttributeProto {
+        name: subgraph.name.clone(),
+        kind: attribute_type::GRAPH,
+        g: Some(graph.into()),
+        ..Default::default()
+    }
+}
+
+pub(super) fn tensor_attribute(name: &str, tensor: TensorProto) -> AttributeProto {
+    AttributeProto { name: name.into(), kind: attribute_type::TENSOR, t: Some(tensor.into()), ..Default::default() }
+}
+
 /// A name for each item, none of them twice.
 fn name_values(draft: &Draft, inputs: &[String], outputs: &[String], prefix: &str) -> Vec<String> {
     let mut taken: HashSet<_> = inputs.iter().chain(outputs).cloned().collect();
     let output_of: HashMap<_, _> = draft.outputs.iter().map(|output| output.id).zip(outputs).collect();
-    let name = |(id, item): (usize, &super::draft::Item)| {
+    let name = |(id, item): (usize, &Item)| {
         let mut name = match (&item.body, output_of.get(&id)) {
-            (Body::Input, _) => return inputs[id].clone(),
+            (Body::Input, _) if id < inputs.len() => return inputs[id].clone(),
             (Body::Absent, _) => return String::new(),
-            (Body::Node(_) | Body::Second, Some(&output)) => return output.clone(),
+            (Body::Node(_) | Body::Further, Some(&output)) => return output.clone(),
             (Body::Weight { name: Some(name), .. }, _) if !name.is_empty() => name.clone(),
             _ => format!("{prefix}_{id}"),
         };
@@ -151,7 +197,7 @@ fn name_values(draft: &Draft, inputs: &[String], outputs: &[String], prefix: &st
 }
 
 fn node_of(op: &str, input: Vec<String>, output: &str) -> NodeProto {
-    let (domain, op_type) = op.split_once('.').unwrap_or(("", op));
+    let (domain, op_type) = op.rsplit_once('.').unwrap_or(("", op));
     NodeProto {
         input,
         output: vec![output.into()],
@@ -162,7 +208,7 @@ fn node_of(op: &str, input: Vec<String>, output: &str) -> NodeProto {
 }
 
 /// It borrows the elements of a packed tensor.
-fn tensor_of(tensor: &Tensor, name: &str) -> Result<TensorProto> {
+pub(super) fn tensor_of(tensor: &Tensor, name: &str) -> Result<TensorProto> {
     struct Packed(Tensor);
     impl AsRef<[u8]> for Packed {
         fn as_ref(&self) -> &[u8] {

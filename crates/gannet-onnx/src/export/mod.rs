@@ -1,33 +1,40 @@
 //! Writing a graph or a function as an ONNX model.
 //!
-//! The function is traced into a [`Draft`] of ONNX nodes. If dimensions are named it is traced at several lengths, and
-//! the drafts are merged into one that holds for any.
+//! The function is traced with its named dimensions as open lengths, and each node of the trace is written into a draft.
 
-mod dimensions;
+mod control;
 pub(crate) mod domain;
 mod draft;
 mod file;
+pub(crate) mod imported;
+mod lengths;
 mod message;
 mod ops;
 mod recorder;
+mod upgrade;
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
+use std::rc::Rc;
 
-use gannet_core::autograd::refs;
-use gannet_core::{Device, Dtype, Error, Result, Tensor, default_device, ir};
+use gannet_core::ir::base::{Length, length};
+use gannet_core::ir::{self, Action, Argument, Context, Obstacles, Options, Spec};
+use gannet_core::{Device, Dtype, Error, Result, Tensor, default_device};
 use gannet_graph::{Executor, Graph};
 use gannet_nn::nn::Module;
 
-use crate::proto::ModelProto;
+use crate::proto::{ModelProto, data_type};
 use crate::{Dimension, INTERNAL, Model, Port, Trainable};
-use dimensions::Traced;
+use draft::{Declaration, Draft};
+use recorder::Recorder;
 
 /// A little under the 2 GiB that a protobuf message can hold.
 const LARGEST_FILE: usize = 2_000_000_000;
 
-type Function<'a> = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'a;
+/// An open axis is traced at this length or more, as one of length 1 would pass for an axis that is broadcast.
+const LEAST_EXAMPLE: usize = 2;
 
 #[derive(Debug, Clone)]
 struct Input {
@@ -42,7 +49,7 @@ struct Input {
 /// the values that they have when it is saved, and it may not update any: call `eval` on a module first.
 #[must_use = "call `save` to write the file"]
 pub struct Export<'a> {
-    function: Box<Function<'a>>,
+    function: Box<ir::Function<'a>>,
     inputs: Vec<Input>,
     input_names: Option<Vec<String>>,
     output_names: Option<Vec<String>>,
@@ -58,7 +65,7 @@ impl<'a> Export<'a> {
     pub fn function(function: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>> + 'a, examples: &[&Tensor]) -> Self {
         let input = |x: &&Tensor| Input { shape: x.shape().into(), dtype: x.dtype(), device: x.device() };
         Self {
-            function: Box::new(move |inputs| function(&refs(inputs))),
+            function: Box::new(function),
             inputs: examples.iter().map(input).collect(),
             input_names: None,
             output_names: None,
@@ -103,6 +110,7 @@ impl<'a> Export<'a> {
     }
 
     /// Lets an axis of the input at this position take any length, which is the same for all axes of that name.
+    /// The function must ask for it with [`Tensor::dim`], and not with [`Tensor::shape`].
     pub fn name_dimension(mut self, input: usize, axis: usize, name: &str) -> Self {
         self.dimensions.push((input, axis, name.into()));
         self
@@ -149,10 +157,62 @@ impl<'a> Export<'a> {
         self
     }
 
+    /// The inputs, with their named axes open.
+    fn arguments(&self) -> Result<Vec<Argument>> {
+        let mut shapes: Vec<_> = self.inputs.iter().map(|input| length::fixed(&input.shape)).collect();
+        let (mut named, mut examples) = (HashSet::new(), HashMap::new());
+        for (input, axis, name) in self.dimensions.iter().rev().filter(|entry| named.insert((entry.0, entry.1))) {
+            let absent = || fault!(Shape, "input {input} has no axis {axis} to name {name:?}");
+            let len = *self.inputs.get(*input).and_then(|input| input.shape.get(*axis)).ok_or_else(absent)?;
+            require!(!name.is_empty(), Graph, "the name of axis {axis} of input {input} is empty");
+            let other = *examples.entry(name).or_insert(len);
+            require!(other == len, Shape, "{name:?} names axes of the lengths {len} and {other}");
+            shapes[*input][*axis] = Length::named(name, len.max(LEAST_EXAMPLE));
+        }
+        let argument = |(input, shape): (&Input, &length::Lengths)| {
+            Ok(Argument { spec: Spec::packed_open(INTERNAL, shape, input.dtype)?.on(input.device), tracked: false })
+        };
+        self.inputs.iter().zip(&shapes).map(argument).collect()
+    }
+
+    /// The draft, and what is known of its outputs.
+    fn draft(&self, arguments: &[Argument]) -> Result<(Draft, Vec<Spec>)> {
+        require!(!ir::is_tracing(), Graph, "nothing can be exported from inside a traced function");
+        let (obstacles, drafted) = (Rc::new(Obstacles::default()), Cell::new(None));
+        let write = |inputs: &[&Tensor]| {
+            let outputs = (self.function)(inputs)?;
+            let draft = expect_none(&obstacles)
+                .and_then(|()| Recorder::draft(inputs, &outputs, &obstacles, &self.weight_names));
+            drafted.set(Some(draft.map(|draft| (draft, outputs.iter().map(|output| *ir::spec(output)).collect()))));
+            Ok(Vec::new())
+        };
+        let options = Options { obstacles: Some(obstacles.clone()), ..Options::default() };
+        let context = Context { recording: true, checks_nan: false, ..Context::current() };
+        let (trace, outcome) = context.scope(|| ir::trace(arguments, options, &write));
+        outcome?;
+        for node in &trace.func.nodes {
+            if let Action::Write(var) = &node.action {
+                let fix =
+                    "call eval on a module with dropout or batch norm, and make other state an input and an output";
+                return Err(fault!(Unsupported, "the function updates {var:?}, but a model has no state; {fix}"));
+            }
+        }
+        drafted.take().expect("the function has returned")
+    }
+
+    /// What the file says of an input or output like `spec`.
+    fn declared(&self, spec: &Spec) -> Declaration {
+        let dimension = |&len: &Length| match lengths::name_of(len) {
+            Some(name) if self.dimensions.iter().any(|entry| entry.2 == name) => Dimension::Named(name),
+            _ if len.is_open() => Dimension::Free,
+            _ => Dimension::Fixed(len.example()),
+        };
+        Declaration { code: data_type::of(spec.dtype), shape: Some(spec.lengths().iter().map(dimension).collect()) }
+    }
+
     fn model(&self) -> Result<ModelProto> {
-        let trace = |inputs: &[Input]| recorder::trace(&*self.function, inputs, &self.weight_names);
-        let Traced { draft, inputs, outputs } =
-            dimensions::trace_for_any_length(&self.inputs, &self.dimensions, &trace)?;
+        let arguments = self.arguments()?;
+        let (draft, outputs) = self.draft(&arguments)?;
         require!(!outputs.is_empty(), Graph, "there are no outputs");
         let input_names = names("input", &self.input_names, self.inputs.len())?;
         let output_names = names("output", &self.output_names, outputs.len())?;
@@ -160,9 +220,25 @@ impl<'a> Export<'a> {
         for name in input_names.iter().chain(&output_names) {
             require!(!name.is_empty() && taken.insert(name), Graph, "the name {name:?} is empty or is given twice");
         }
-        let ports = |names: Vec<String>, shapes: Vec<_>| names.into_iter().zip(shapes).collect::<Vec<_>>();
-        message::model(&draft, &ports(input_names, inputs), &ports(output_names, outputs))
+        let inputs: Vec<_> =
+            input_names.into_iter().zip(arguments.iter().map(|input| self.declared(&input.spec))).collect();
+        let outputs: Vec<_> =
+            output_names.into_iter().zip(outputs.iter().map(|output| self.declared(output))).collect();
+        message::model(&draft, &inputs, &outputs)
     }
+}
+
+/// Fails if the function has done what a file cannot follow.
+fn expect_none(obstacles: &Obstacles) -> Result<()> {
+    if let Some(name) = obstacles.custom_op.get() {
+        return Err(fault!(
+            Unsupported,
+            "{name} is a custom op, which a file cannot hold; call its tensor ops directly"
+        ));
+    }
+    let Some((lengths, line)) = obstacles.pinned.get() else { return Ok(()) };
+    let fix = "use `dim` and the ops that take a `Dim`, or close the dimension with fix_dimension";
+    Err(fault!(Graph, "{lengths} cannot stay open, because the code at {line} turns it into plain numbers; {fix}"))
 }
 
 fn names(role: &str, given: &Option<Vec<String>>, count: usize) -> Result<Vec<String>> {
@@ -184,18 +260,18 @@ impl fmt::Debug for Export<'_> {
 }
 
 impl Model {
-    /// An export of the model with its names and open dimensions, traced on inputs like `examples`.
+    /// An export of the model with its names and open dimensions, for inputs like `examples`.
     pub fn export(&self, examples: &[&Tensor]) -> Export<'_> {
-        let function = |inputs: &[&Tensor]| self.call(inputs);
+        let function = |inputs: &[&Tensor]| self.call_for_export(inputs);
         Export::function(function, examples).like(self.inputs(), self.outputs())
     }
 }
 
 impl Trainable {
-    /// An export of the model with its present weights, its names and its open dimensions, traced on inputs like
+    /// An export of the model with its present weights, its names and its open dimensions, for inputs like
     /// `examples`.
     pub fn export(&self, examples: &[&Tensor]) -> Export<'_> {
-        let function = |inputs: &[&Tensor]| self.call(inputs);
+        let function = |inputs: &[&Tensor]| self.call_for_export(inputs);
         Export::function(function, examples).like(self.inputs(), self.outputs()).weight_names(self)
     }
 }

@@ -1,96 +1,41 @@
-//! The tracer that writes each op of a function into a draft.
+//! Writing a traced function into a draft.
+//!
+//! It is written while its trace is still open, from the outputs back. So a rule for an op may apply other ops, whose
+//! nodes are then written in turn.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use gannet_core::autograd::{no_grad, with_recording};
-use gannet_core::ir::{self, Op, Outputs, Spec, Symbol, Tracer};
-use gannet_core::{Device, Dtype, Error, Result, Tensor, Var, with_default_device};
+use gannet_core::autograd::{no_grad, refs};
+use gannet_core::ir::base::Length;
+use gannet_core::ir::{self, Action, Context, Func, Node, Obstacles, Spec, Symbol, ValueId};
+use gannet_core::{Device, Dtype, Result, Tensor, Var};
 
-use super::draft::{Body, Draft, Value};
-use super::{Function, Input, ops};
+use super::draft::{Body, Declaration, Draft, Subgraph, Value};
+use super::imported::Imported;
+use super::lengths::Known;
+use super::ops;
+use crate::proto::data_type;
+use crate::{Dimension, INTERNAL};
 
-pub(super) struct Recorder {
-    draft: Draft,
-    id: u64,
-    first_own_var: u64,
-    weight_names: HashMap<u64, String>,
-    /// What each `Var` that has been used holds at this point, by its id.
-    vars: RefCell<HashMap<u64, Tensor>>,
-    /// Of a read, which cannot return one.
-    failure: RefCell<Option<Error>>,
+pub(super) struct Recorder<'a> {
+    pub(super) draft: Draft,
+    obstacles: &'a Obstacles,
+    weight_names: &'a HashMap<u64, String>,
+    /// The item for each value of the trace that has been written.
+    written: RefCell<HashMap<ValueId, Value>>,
+    /// The number of the trace.
+    trace: u64,
+    /// The values before this one have been searched for imported models.
+    searched: Cell<ValueId>,
+    pub(super) lengths: RefCell<Known>,
 }
 
-/// The draft of `function` on `inputs`, with nothing that its outputs do not need.
-pub(super) fn trace(function: &Function, inputs: &[Input], weight_names: &HashMap<u64, String>) -> Result<Draft> {
-    // The traces of `compile` count up from 0.
-    static NEXT: AtomicU64 = AtomicU64::new(u64::MAX);
-    require!(!ir::is_tracing(), Graph, "nothing can be exported from inside a traced function");
-    let recorder = Rc::new(Recorder {
-        draft: Draft::default(),
-        id: NEXT.fetch_sub(1, Ordering::Relaxed),
-        first_own_var: ir::next_var_id(),
-        weight_names: weight_names.clone(),
-        vars: RefCell::default(),
-        failure: RefCell::default(),
-    });
-    let symbol = |Input { shape, dtype, device }: &Input| {
-        let spec = Spec::packed(crate::INTERNAL, shape, *dtype)?.on(*device);
-        Ok(recorder.symbol(recorder.push(Body::Input, *dtype), &spec))
-    };
-    let symbols = inputs.iter().map(symbol).collect::<Result<Vec<_>>>()?;
-    let results = ir::with_tracer(recorder.clone(), || with_recording(true, || function(&symbols)));
-    let results = recorder.failure.take().map_or(results, Err)?;
-    let output = |result: &Tensor| recorder.value(result).inspect(|&value| recorder.set_shape(value, result.shape()));
-    let outputs = results.iter().map(output).collect::<Result<Vec<_>>>()?;
-    Ok(recorder.pruned(&outputs))
-}
-
-impl std::ops::Deref for Recorder {
+impl std::ops::Deref for Recorder<'_> {
     type Target = Draft;
 
     fn deref(&self) -> &Draft {
         &self.draft
-    }
-}
-
-impl Recorder {
-    fn symbol(&self, value: Value, spec: &Spec) -> Tensor {
-        self.set_shape(value, spec.shape());
-        ir::symbolic(Symbol { trace: self.id, value: value.id }, spec)
-    }
-
-    /// `value` as a tensor, so that an op can be written partly in other ops.
-    pub(super) fn tensor(&self, value: Value, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.symbol(value, &Spec::packed(crate::INTERNAL, shape, value.dtype)?))
-    }
-
-    /// The item that `tensor` stands for, or a new one that holds it.
-    pub(super) fn value(&self, tensor: &Tensor) -> Result<Value> {
-        let Some(Symbol { trace, value: id }) = ir::symbol(tensor) else {
-            return self.constant(&tensor.detach().to(Device::Cpu)?);
-        };
-        require!(trace == self.id, Graph, "a tensor from another trace was used; pass it as an input");
-        Ok(Value { id, dtype: self.items()[id].dtype })
-    }
-
-    pub(super) fn values<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>) -> Result<Vec<Value>> {
-        tensors.into_iter().map(|tensor| self.value(tensor)).collect()
-    }
-
-    /// The value as `dtype`.
-    pub(super) fn value_as(&self, tensor: &Tensor, dtype: Dtype) -> Result<Value> {
-        Ok(self.cast(self.value(tensor)?, dtype))
-    }
-
-    fn weight(&self, var: &Var, stored: &Tensor) -> Result<Tensor> {
-        let (name, trainable) = (self.weight_names.get(&ir::var_id(var)).cloned(), stored.requires_grad());
-        let body = Body::Weight { tensor: stored.detach().to(Device::Cpu)?, name, trainable };
-        let spec = Spec { layout: ir::spec(stored).layout.packed(), ..*ir::spec(stored) };
-        Ok(self.symbol(self.push(body, stored.dtype()), &spec))
     }
 }
 
@@ -102,52 +47,141 @@ fn on_host(tensor: &Tensor) -> Result<Tensor> {
     }
 }
 
-fn as_held_by(var: &Var, value: Tensor) -> Tensor {
-    if ir::is_trainable(var) { value.with_requires_grad() } else { value }
+/// What a subgraph says of a value like `spec`.
+pub(super) fn declared(spec: &Spec) -> Declaration {
+    let dimension = |len: &Length| if len.is_open() { Dimension::Free } else { Dimension::Fixed(len.example()) };
+    Declaration { code: data_type::of(spec.dtype), shape: Some(spec.lengths().iter().map(dimension).collect()) }
 }
 
-impl Tracer for Recorder {
-    fn record(&self, op: &Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
-        let specs = ir::output_specs(&**op, inputs)?;
-        let inputs = inputs.iter().map(|input| on_host(input)).collect::<Result<Vec<_>>>()?;
-        let outer = self.origin.get();
-        self.origin.set(if outer.is_empty() { op.name() } else { outer });
-        let values = no_grad(|| with_default_device(Device::Cpu, || ops::write(self, &**op, &inputs, &specs[0])));
-        self.origin.set(outer);
-        Ok(values?.into_iter().zip(&specs).map(|(value, spec)| self.symbol(value, spec)).collect())
+impl<'a> Recorder<'a> {
+    /// The draft of the function that is being traced, with these `inputs` and `outputs`.
+    pub(super) fn draft(
+        inputs: &[&Tensor],
+        outputs: &[Tensor],
+        obstacles: &'a Obstacles,
+        weight_names: &'a HashMap<u64, String>,
+    ) -> Result<Draft> {
+        let _plain = Context { device: Some(Device::Cpu), ..Context::DEFAULT }.enter();
+        let placeholder = ir::with_new_input(&Spec::packed(INTERNAL, &[], Dtype::Bool)?);
+        let trace = placeholder.as_ref().and_then(ir::symbol).map_or(0, |symbol| symbol.trace);
+        let (draft, written, searched, lengths) = Default::default();
+        let mut recorder = Self { draft, obstacles, weight_names, written, trace, searched, lengths };
+        for input in inputs {
+            let value = recorder.push(Body::Input, input.dtype());
+            recorder.bind(input, value);
+            recorder.name_axes(ir::spec(input), value);
+        }
+        recorder.draft.outputs = no_grad(|| recorder.results(outputs))?;
+        Ok(recorder.draft)
     }
 
-    fn read(&self, var: &Var) -> Tensor {
-        let known = self.vars.borrow().get(&ir::var_id(var)).cloned();
-        known.unwrap_or_else(|| {
-            let mut value = ir::stored_value(var);
-            if ir::var_id(var) < self.first_own_var {
-                match self.weight(var, &value) {
-                    Ok(symbol) => value = as_held_by(var, symbol),
-                    Err(error) => *self.failure.borrow_mut() = Some(error),
-                }
+    fn bind(&self, symbol: &Tensor, value: Value) {
+        self.written.borrow_mut().extend(ir::symbol(symbol).map(|symbol| (symbol.value, value)));
+    }
+
+    /// `value` as a tensor, so that an op can be written partly in other ops.
+    pub(super) fn tensor(&self, value: Value, shape: &[Length]) -> Result<Tensor> {
+        let tensor = ir::with_new_input(&Spec::packed_open(INTERNAL, shape, value.dtype)?);
+        tensor.inspect(|tensor| self.bind(tensor, value)).ok_or_else(|| fault!(Graph, "its trace has ended"))
+    }
+
+    /// The item that `tensor` stands for, which is written now if it has not been.
+    pub(super) fn value(&self, tensor: &Tensor) -> Result<Value> {
+        let Some(Symbol { trace, value }) = ir::symbol(tensor) else {
+            return self.constant(&tensor.detach().to(Device::Cpu)?);
+        };
+        require!(trace == self.trace, Graph, "a tensor from another trace was used; pass it as an input");
+        self.written_value(value)
+    }
+
+    pub(super) fn values<'t>(&self, tensors: impl IntoIterator<Item = &'t Tensor>) -> Result<Vec<Value>> {
+        tensors.into_iter().map(|tensor| self.value(tensor)).collect()
+    }
+
+    /// The value as `dtype`.
+    pub(super) fn value_as(&self, tensor: &Tensor, dtype: Dtype) -> Result<Value> {
+        Ok(self.cast(self.value(tensor)?, dtype))
+    }
+
+    /// [`Self::values`] for the results of a function.
+    fn results(&self, tensors: &[Tensor]) -> Result<Vec<Value>> {
+        // Any later node may need a length that only an imported model's output has.
+        while let Some((node, ..)) = ir::node_of(self.searched.get()) {
+            self.searched.set(node.results.end);
+            if matches!(&node.action, Action::Op(op) if op.downcast::<Imported>().is_some()) {
+                self.written_value(node.results.start)?;
             }
-            self.vars.borrow_mut().insert(ir::var_id(var), value.clone());
-            value
-        })
+        }
+        self.values(tensors)
     }
 
-    fn write(&self, var: &Var, value: Tensor) -> Result<()> {
-        require!(
-            ir::var_id(var) >= self.first_own_var,
-            Unsupported,
-            "the function updates {var:?}, but a model has no state; call eval on a module with dropout or batch norm, \
-             and make other state an input and an output"
-        );
-        self.vars.borrow_mut().insert(ir::var_id(var), as_held_by(var, value));
-        Ok(())
+    /// Writes `wanted` after all that it is computed from. A chain can be too long for recursion.
+    fn written_value(&self, wanted: ValueId) -> Result<Value> {
+        let is_missing = |value: &ValueId| !self.written.borrow().contains_key(value);
+        let mut pending = vec![wanted];
+        while let Some(value) = pending.pop() {
+            let Some((node, operands, specs)) = ir::node_of(value).filter(|_| is_missing(&value)) else { continue };
+            let used = &operands[if node.alias_of(value).is_some() { operands.len() - specs.len() } else { 0 }..];
+            let symbols = used.iter().rev().filter_map(ir::symbol);
+            let missing: Vec<_> = symbols.map(|symbol| symbol.value).filter(is_missing).collect();
+            if missing.is_empty() {
+                let values = self.write(&node, used, &specs)?;
+                self.written.borrow_mut().extend(node.results.zip(values));
+            } else {
+                pending.push(value);
+                pending.extend(missing);
+            }
+        }
+        self.written.borrow().get(&wanted).copied().ok_or_else(|| fault!(Graph, "an op gave too few outputs"))
     }
 
-    fn guard(&self, _: Box<dyn Fn() -> bool + Send + Sync>) {}
+    fn write(&self, node: &Node, operands: &[Tensor], specs: &[Spec]) -> Result<Vec<Value>> {
+        match &node.action {
+            Action::Op(op) => {
+                let inputs = operands.iter().map(on_host).collect::<Result<Vec<_>>>()?;
+                let values = ops::write(self, &**op, &inputs, specs)?;
+                if let Some((lengths, _)) = self.obstacles.pinned.get() {
+                    let (op, line) = (op.name(), node.line);
+                    let fix = "close that dimension with fix_dimension";
+                    return Err(fault!(
+                        Unsupported,
+                        "{op} at {line} has no form in ONNX while {lengths} is open; {fix}"
+                    ));
+                }
+                Ok(values)
+            }
+            Action::Read(var) => Ok(vec![self.weight(var)?]),
+            Action::Constant(tensor) | Action::Captured(tensor) => self.values([tensor]),
+            Action::Derivative(_) | Action::Reread(_) => self.values(operands),
+            Action::Argument | Action::Write(_) | Action::Switch(..) => Ok(Vec::new()),
+        }
+    }
 
-    fn give_up(&self) {}
+    fn weight(&self, var: &Var) -> Result<Value> {
+        let (name, tensor) = (self.weight_names.get(&ir::var_id(var)).cloned(), ir::stored_untracked(var));
+        let trainable = var.is_trainable() && tensor.dtype().is_float();
+        Ok(self.push(Body::Weight { tensor: tensor.to(Device::Cpu)?, name, trainable }, tensor.dtype()))
+    }
 
-    fn custom_op(&self, name: &'static str) -> Result<()> {
-        Err(fault!(Unsupported, "{name} is a custom op, which a file cannot hold; call its tensor ops directly"))
+    /// The attribute `name`, with the inputs and outputs that `write` gives and the nodes that it adds.
+    pub(super) fn subgraph(
+        &self,
+        name: &str,
+        write: &dyn Fn() -> Result<[Vec<(Value, Declaration)>; 2]>,
+    ) -> Result<Subgraph> {
+        self.subgraphs.update(|count| count + 1);
+        let (scope, lengths) = (self.subgraphs.get(), self.lengths.borrow().clone());
+        let outer = self.scope.replace(scope);
+        let [inputs, outputs] = write()?;
+        self.scope.set(outer);
+        self.lengths.replace(lengths);
+        Ok(Subgraph { name: name.into(), scope, inputs, outputs })
+    }
+
+    /// The results of `func` on `inputs`, each with its declaration.
+    pub(super) fn call(&self, func: &Func, inputs: &[Tensor]) -> Result<Vec<(Value, Declaration)>> {
+        let results = func.call(&refs(inputs))?;
+        let declarations = results.iter().map(|result| declared(ir::spec(result)));
+        Ok(self.results(&results)?.into_iter().zip(declarations).collect())
     }
 }

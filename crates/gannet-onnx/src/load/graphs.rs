@@ -136,8 +136,9 @@ impl<'a> Loader<'a> {
         self.nodes(&proto.node, scope, &mut nodes)?;
         let output = |name: &str| scope.find(name)?.ok_or_else(|| fault!(Format, "output {name:?} has no value"));
         let outputs = proto.output.iter().map(|info| output(&info.name)).collect::<Result<_>>()?;
-        let empty_outputs = proto.output.iter().map(|info| Port::of(info).empty_stack()).collect();
-        Ok(Graph { inputs, nodes: order::sorted(nodes)?, outputs, empty_outputs })
+        let input_ports = open_inputs(proto).map(Port::of).collect();
+        let output_ports = proto.output.iter().map(Port::of).collect();
+        Ok(Graph { inputs, nodes: order::sorted(nodes)?, outputs, input_ports, output_ports })
     }
 
     fn nodes(&mut self, protos: &'a [NodeProto], scope: &mut Scope<'a, '_>, nodes: &mut Vec<Node>) -> Result<()> {

@@ -56,8 +56,7 @@ fn bit_cast(call: &Call) -> Result<Vec<Value>> {
         "the bits of {} cannot be read",
         from.name()
     );
-    call.expect_host(&x.detach())?;
-    let packed = x.detach().to_contiguous()?;
+    let packed = call.observed(&x.detach())?.to_contiguous()?;
     let elements = ir::array(crate::INTERNAL, &packed)?.as_bytes().chunks_exact(x.dtype().size_of());
     let bytes: Vec<u8> = elements.flat_map(|element| &element[..from.bits() as usize / 8]).copied().collect();
     Ok(vec![Value::Tensor(to.decode(x.shape(), &bytes)?, to)])

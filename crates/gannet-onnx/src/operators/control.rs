@@ -1,18 +1,77 @@
-//! Branches and loops. Conditions are read on the host, so under `compile` those that are known are unrolled.
+//! Branches and loops. In a trace each is one op that holds its subgraphs. Where that cannot be, as when a subgraph
+//! makes sequences or its shapes change, the condition is read and the steps are traced one by one.
 
-use gannet_core::{Device, Result, Tensor};
+use std::cell::RefCell;
+
+use gannet_core::autograd::refs;
+use gannet_core::{Device, Dtype, Result, Tensor, ir};
+use gannet_graph::{traced_cond, traced_scan, traced_while_loop};
 
 use super::Operator::Values;
 use super::shape::padded_with;
-use super::{Table, axis_of, length, stack};
+use super::{Table, axis_of, length, moved, nearest, stack};
 use crate::call::Call;
 use crate::host;
+use crate::kind::Kind;
 use crate::program::{Graph, Value};
 
 pub(super) const OPERATORS: Table = &[("If", Values(branch)), ("Loop", Values(repeat)), ("Scan", Values(scan))];
 
+/// The element types of values that pass through a traced op, which knows only their tensors.
+#[derive(Default)]
+struct Kinds(RefCell<Option<Vec<Kind>>>);
+
+impl Kinds {
+    /// The tensors of `values`, which must have the same types each time.
+    fn strip(&self, values: &[Value]) -> Result<Vec<Tensor>> {
+        let (tensors, kinds): (Vec<_>, Vec<_>) = values.iter().map(Value::typed).collect::<Result<_>>()?;
+        require!(*self.0.borrow_mut().get_or_insert(kinds.clone()) == kinds, Dtype, "the types of its values change");
+        Ok(tensors.into_iter().cloned().collect())
+    }
+
+    fn restore(&self, tensors: &[&Tensor]) -> Vec<Value> {
+        let kinds = self.0.borrow();
+        tensors.iter().zip(kinds.iter().flatten()).map(|(&tensor, &kind)| Value::Tensor(tensor.clone(), kind)).collect()
+    }
+}
+
+fn is_traced(call: &Call, index: usize) -> bool {
+    call.value(index).and_then(Value::tensor).is_ok_and(|tensor| ir::symbol(tensor).is_some())
+}
+
+/// The one element of `value`, with no axes.
+fn scalar(value: &Value, dtype: Dtype) -> Result<Tensor> {
+    value.tensor()?.reshape(&[])?.cast(dtype)
+}
+
 fn branch(call: &Call) -> Result<Vec<Value>> {
-    call.interpreter.graph(call.subgraph(if call.read_one(0)? { "then_branch" } else { "else_branch" })?, Vec::new())
+    let side = |name: &str| call.interpreter.graph(call.subgraph(name)?, Vec::new());
+    let as_one_op = || {
+        let kinds = Kinds::default();
+        let (yes, no) =
+            (|_: &[&Tensor]| kinds.strip(&side("then_branch")?), |_: &[&Tensor]| kinds.strip(&side("else_branch")?));
+        call.interpreter.budget.spend(0)?;
+        let results = traced_cond(&scalar(call.value(0)?, Dtype::Bool)?, [&yes, &no], &[])?;
+        Ok(kinds.restore(&refs(&results)))
+    };
+    let traced: Option<Result<_>> = is_traced(call, 0).then(as_one_op);
+    traced.filter(Result::is_ok).unwrap_or_else(|| side(if call.read_one(0)? { "then_branch" } else { "else_branch" }))
+}
+
+/// From the carried values and a row of each scanned input, the next carried values and then the step's outputs.
+type Step<'a> = dyn Fn(Vec<Value>, Vec<Value>) -> Result<Vec<Value>> + 'a;
+
+/// The last carried values and then the outputs of all steps, stacked, as one op of a trace.
+fn scan_as_one_op(step: &Step, carried: &[Value], scanned: &[Value], steps: usize) -> Result<Vec<Value>> {
+    require!(ir::is_tracing() && steps > 1, Graph, "a plain loop serves");
+    let [of_carry, of_rows, of_outputs] = [(); 3].map(|()| Kinds::default());
+    let on_tensors = |carry: &[&Tensor], rows: &[&Tensor]| {
+        let results = step(of_carry.restore(carry), of_rows.restore(rows))?;
+        Ok((of_carry.strip(&results[..carry.len()])?, of_outputs.strip(&results[carry.len()..])?))
+    };
+    let (carry, rows) = (of_carry.strip(carried)?, of_rows.strip(scanned)?);
+    let (last, outputs) = traced_scan(&on_tensors, &refs(&carry), &refs(&rows), steps.into())?;
+    Ok([of_carry.restore(&refs(&last)), of_outputs.restore(&refs(&outputs))].concat())
 }
 
 /// The tensors of `values` on one device: that of any which is not on the host.
@@ -22,10 +81,10 @@ pub(super) fn gathered(values: &[Value]) -> Result<Vec<Tensor>> {
     tensors.iter().map(|tensor| tensor.to(device.unwrap_or(Device::Cpu))).collect()
 }
 
-/// The values of all iterations along a new `axis`. Of none, an empty tensor like the one that the body declares.
-fn stacked(body: &Graph, output: usize, values: &[Value], axis: i64) -> Result<Value> {
-    let Some(first) = values.first() else { return body.empty_outputs[output].clone().ok_or_else(undeclared) };
-    Ok(first.lend_kind(stack(&gathered(values)?, axis_of(axis, first.tensor()?.rank() + 1)?)?))
+/// The values of all iterations along a new first axis. Of none, an empty tensor like the one that the body declares.
+fn stacked(body: &Graph, output: usize, values: &[Value]) -> Result<Value> {
+    let Some(first) = values.first() else { return body.output_ports[output].empty_stack().ok_or_else(undeclared) };
+    Ok(first.lend_kind(stack(&gathered(values)?, 0)?))
 }
 
 fn undeclared() -> gannet_core::Error {
@@ -36,11 +95,22 @@ fn repeat(call: &Call) -> Result<Vec<Value>> {
     let (body, mut carried) = (call.subgraph("body")?, call.values.get(2..).unwrap_or_default().to_vec());
     let count = carried.len();
     require!(body.outputs.len() > count && body.inputs.len() > 1, Format, "its body has too few inputs or outputs");
+    let ends_by_count = !call.has(1) || body.outputs[0] == body.inputs[1];
+    let is_steered = !ends_by_count || is_traced(call, 0) || is_traced(call, 1);
+    if is_steered
+        && ir::is_tracing()
+        && body.outputs.len() == 1 + count
+        && let Ok(last) = while_as_one_op(call, body, &carried)
+    {
+        return Ok(last);
+    }
     let (limit, mut goes_on) = (call.read_one_or(0, i64::MAX)?.max(0), call.read_one_or(1, true)?);
     // A loop that only its count can end is refused at once if that is too high.
-    let is_counted = !call.has(1) || body.outputs[0] == body.inputs[1];
-    if is_counted && goes_on {
-        call.interpreter.iterate(limit as u64)?;
+    if ends_by_count && goes_on {
+        call.interpreter.budget.spend(limit as u64)?;
+        if let Ok(outputs) = count_as_one_op(call, body, &carried, nearest(limit) as usize) {
+            return Ok(outputs);
+        }
     }
     let (mut histories, condition) =
         (vec![Vec::new(); body.outputs.len() - 1 - count], Value::from(host::scalar(true)?));
@@ -48,19 +118,52 @@ fn repeat(call: &Call) -> Result<Vec<Value>> {
         if !goes_on {
             break;
         }
-        call.interpreter.iterate((!is_counted).into())?;
+        call.interpreter.budget.spend((!ends_by_count).into())?;
+        call.interpreter.budget.unroll(1)?;
         let arguments = [host::scalar(iteration)?.into(), condition.clone()].into_iter().chain(carried);
         let mut outputs = call.interpreter.graph(body, arguments.collect())?;
         histories.iter_mut().zip(outputs.drain(1 + count..)).for_each(|(history, value)| history.push(value));
         carried = outputs.split_off(1);
-        if !is_counted {
+        if !ends_by_count {
             let condition = outputs[0].tensor()?;
             require!(condition.numel() == 1, Shape, "its condition is {:?}, not one element", condition.shape());
             goes_on = host::read(condition)?[0];
         }
     }
-    let scanned = histories.iter().enumerate().map(|(index, history)| stacked(body, 1 + count + index, history, 0));
+    let scanned = histories.iter().enumerate().map(|(index, history)| stacked(body, 1 + count + index, history));
     carried.into_iter().map(Ok).chain(scanned).collect()
+}
+
+/// A `Loop` of so many steps.
+fn count_as_one_op(call: &Call, body: &Graph, carried: &[Value], steps: usize) -> Result<Vec<Value>> {
+    let step = |mut arguments: Vec<Value>, _: Vec<Value>| {
+        let next = arguments[0].tensor()?.add_scalar(1.0)?;
+        arguments.insert(1, host::scalar(true)?.into());
+        let mut results = call.interpreter.graph(body, arguments)?;
+        results[0] = next.into();
+        Ok(results)
+    };
+    Ok(scan_as_one_op(&step, &[&[host::scalar(0i64)?.into()], carried].concat(), &[], steps)?.split_off(1))
+}
+
+/// A `Loop` that stacks no outputs. Its state is the number of the step, the condition and the carried values.
+fn while_as_one_op(call: &Call, body: &Graph, carried: &[Value]) -> Result<Vec<Value>> {
+    let on_host = |value: &Value, dtype: Dtype| scalar(value, dtype)?.to(Device::Cpu);
+    let limit = if call.has(0) { on_host(call.value(0)?, Dtype::I64)? } else { host::scalar(i64::MAX)? };
+    let condition = if call.has(1) { on_host(call.value(1)?, Dtype::Bool)? } else { host::scalar(true)? };
+    let kinds = Kinds::default();
+    let test = |state: &[&Tensor]| state[0].lt(&limit)?.and(state[1]);
+    let step = |state: &[&Tensor]| {
+        call.interpreter.budget.spend(1)?;
+        let mut results = call.interpreter.graph(body, kinds.restore(state))?;
+        results[0] = if call.has(1) { on_host(&results[0], Dtype::Bool)? } else { state[1].clone() }.into();
+        results.insert(0, state[0].add_scalar(1.0)?.into());
+        kinds.strip(&results)
+    };
+    call.interpreter.budget.spend(0)?;
+    let first = kinds.strip(&[&[host::scalar(0i64)?.into(), condition.into()], carried].concat())?;
+    let last = traced_while_loop(&test(&refs(&first))?, &test, &step, &refs(&first))?;
+    Ok(kinds.restore(&refs(&last)).split_off(2))
 }
 
 fn scan(call: &Call) -> Result<Vec<Value>> {
@@ -87,7 +190,7 @@ fn scan(call: &Call) -> Result<Vec<Value>> {
             result.push(value.lend_kind(padded_with(value.tensor()?, 0, [0, missing_steps], 0.0)?));
         }
     }
-    results.iter().enumerate().map(|(index, result)| stacked(call.subgraph("body")?, index, result, 0)).collect()
+    results.iter().enumerate().map(|(index, result)| stacked(call.subgraph("body")?, index, result)).collect()
 }
 
 fn scan_one(call: &Call, inputs: &[Value], directions: &str) -> Result<Vec<Value>> {
@@ -98,26 +201,31 @@ fn scan_one(call: &Call, inputs: &[Value], directions: &str) -> Result<Vec<Value
         |name, index: usize| call.ints(name).map(|list| list.and_then(|list| list.get(index).copied()).unwrap_or(0));
     let in_order = |(index, value): (usize, &Value)| {
         let x = value.tensor()?;
-        let x = super::moved(x, axis_of(setting("scan_input_axes", index)?, x.rank())?, 0)?;
+        let x = moved(x, axis_of(setting("scan_input_axes", index)?, x.rank())?, 0)?;
         if setting(directions, index)? == 0 { Ok(x) } else { x.flip(&[0]) }
     };
     let sequences = inputs[count..].iter().enumerate().map(in_order).collect::<Result<Vec<_>>>()?;
     let steps = sequences[0].shape()[0];
     require!(sequences.iter().all(|x| x.shape()[0] == steps), Shape, "its scanned inputs differ in length");
-    call.interpreter.iterate(steps as u64)?;
-    let (mut states, mut histories) = (inputs[..count].to_vec(), vec![Vec::new(); body.outputs.len() - count]);
-    for step in 0..steps {
-        for (sequence, input) in sequences.iter().zip(&inputs[count..]) {
-            states.push(input.lend_kind(sequence.select(0, step as isize)?));
+    call.interpreter.budget.spend(steps as u64)?;
+    let sequences: Vec<_> = inputs[count..].iter().zip(sequences).map(|(input, x)| input.lend_kind(x)).collect();
+    let step = |states: Vec<Value>, rows: Vec<Value>| call.interpreter.graph(body, [states, rows].concat());
+    let one_by_one = |_| {
+        call.interpreter.budget.unroll(steps as u64)?;
+        let (mut states, mut histories) = (inputs[..count].to_vec(), vec![Vec::new(); body.outputs.len() - count]);
+        for number in 0..steps {
+            let row = |sequence: &Value| Ok(sequence.lend_kind(sequence.tensor()?.select(0, number as isize)?));
+            states = step(states, sequences.iter().map(row).collect::<Result<_>>()?)?;
+            histories.iter_mut().zip(states.drain(count..)).for_each(|(history, value)| history.push(value));
         }
-        states = call.interpreter.graph(body, states)?;
-        histories.iter_mut().zip(states.drain(count..)).for_each(|(history, value)| history.push(value));
+        let outputs = histories.iter().enumerate().map(|(index, history)| stacked(body, count + index, history));
+        states.into_iter().map(Ok).chain(outputs).collect()
+    };
+    let mut results: Vec<_> = scan_as_one_op(&step, &inputs[..count], &sequences, steps).or_else(one_by_one)?;
+    for (index, output) in results[count..].iter_mut().enumerate() {
+        let x = output.tensor()?;
+        let x = if setting("scan_output_directions", index)? == 0 { x.clone() } else { x.flip(&[0])? };
+        *output = output.lend_kind(moved(&x, 0, axis_of(setting("scan_output_axes", index)?, x.rank())?)?);
     }
-    for (index, mut history) in histories.into_iter().enumerate() {
-        if setting("scan_output_directions", index)? != 0 {
-            history.reverse();
-        }
-        states.push(stacked(body, count + index, &history, setting("scan_output_axes", index)?)?);
-    }
-    Ok(states)
+    Ok(results)
 }

@@ -74,7 +74,12 @@ fn convolve(
                 groups,
             };
             // Unlike `conv2d`, the op can pad the far edges differently.
-            let op = Convolution { name: "conv2d", role: ConvRole::Forward, geometry, size: pair(|s| s.count) };
+            let op = Convolution {
+                name: "conv2d",
+                role: ConvRole::Forward,
+                geometry,
+                size: pair(|s| s.count).map(Into::into),
+            };
             ir::apply(op, &[x, weight].into_iter().chain(bias).collect::<Vec<_>>())
         }
         _ => {

@@ -58,7 +58,7 @@ fn grouped_product(call: &Call) -> Result<Tensor> {
         weights.shape(),
         choices.shape()
     );
-    ir::needs_values(crate::INTERNAL, &choices)?;
+    let choices = ir::observe(crate::INTERNAL, &choices)?;
     let (sorted, order) = choices.flatten()?.sort(0, false)?;
     let sources = order.floor_div(&number(picks.max(1) as f64, &order)?)?;
     let (mut parts, mut start) = (vec![repeated(0.0, &[0, columns], &x)?], 0);

@@ -21,8 +21,6 @@ mod shape;
 mod signal;
 mod window;
 
-pub(crate) mod fused;
-
 pub(crate) use norm::batch_norm_as_affine;
 pub(crate) use quantize::centred;
 
@@ -83,8 +81,6 @@ pub(crate) enum Operator {
     Computes(fn(&Call) -> Result<Tensor>),
     /// Outputs of any types, also sequences.
     Values(fn(&Call) -> Result<Vec<Value>>),
-    /// The output of several nodes, or `None` if those have to run one by one.
-    Fused(fn(&Call) -> Result<Option<Tensor>>),
 }
 
 pub(crate) const IDENTITY: Operator = Operator::Values(|call| Ok(call.values.to_vec()));
@@ -109,14 +105,6 @@ impl Operator {
                 other => other,
             },
             Self::Values(run) => return run(call),
-            Self::Fused(run) => {
-                let is_native = |value: &Value| matches!(value, Value::Tensor(_, Kind::Native(_)) | Value::Nothing);
-                // Operands that the fused op refuses get their error, or their result, from the node that meets them.
-                match call.values.iter().all(is_native).then(|| run(call)) {
-                    Some(Ok(Some(output))) => output.into(),
-                    _ => return call.interpreter.graph(call.subgraph(fused::PARTS)?, Vec::new()),
-                }
-            }
         };
         Ok(vec![output])
     }

@@ -61,7 +61,9 @@ fn as_images(
 
 fn max_pool(call: &Call) -> Result<Vec<Value>> {
     let (mut x, slides) = windows(call)?;
-    let choose = |x: &Tensor, slides, size| ir::apply(MaxPool { role: PoolRole::Choose, slides, size }, &[x]);
+    let choose = |x: &Tensor, slides, size: [usize; 2]| {
+        ir::apply(MaxPool { role: PoolRole::Choose, slides, size: size.map(Into::into) }, &[x])
+    };
     if !call.wants(1)
         && let Some(pooled) = as_images(&x, &slides, choose)
     {
@@ -108,9 +110,9 @@ pub(super) fn window_sums(x: &Tensor, axis: usize, slide: &Slide) -> Result<Tens
 
 fn average_pool(call: &Call) -> Result<Tensor> {
     let ((x, slides), counts_padding) = (windows(call)?, call.flag("count_include_pad", false)?);
-    let average = |x: &Tensor, slides: [_; 2], size| {
+    let average = |x: &Tensor, slides: [_; 2], size: [usize; 2]| {
         let samplings = slides.map(|slide| Sampling::Mean { slide, counts_padding });
-        ir::apply(Resample { name: "avg_pool2d", samplings, transposed: false, size }, &[x])
+        ir::apply(Resample { name: "avg_pool2d", samplings, transposed: false, size: size.map(Into::into) }, &[x])
     };
     if (!counts_padding || slides.iter().all(|slide| slide.before == slide.after))
         && let Some(pooled) = as_images(&x, &slides, average)

@@ -1,13 +1,15 @@
 //! Recurrent layers. The inputs of all steps are projected in one product.
 
+use gannet_core::autograd::refs;
 use gannet_core::{Result, Tensor};
+use gannet_graph::scan;
 
 use super::Operator::Several;
 use super::elementwise::activate;
 use super::index::reversed_within;
-use super::{Table, along, cat, dims, plus, product, repeated, stack, widened};
+use super::{Table, along, dims, plus, product, repeated, stack, widened};
 use crate::call::Call;
-use crate::host::number;
+use crate::host::{like, positions};
 
 pub(super) const OPERATORS: Table = &[
     ("RNN", Several(|call| recur(call, &Cell { gates: 1, states: 1, activations: &["Tanh"], step: simple_step }))),
@@ -28,7 +30,7 @@ struct Cell {
     states: usize,
     activations: &'static [&'static str],
     /// The new states, from one step's projected input and the old states.
-    step: fn(&Direction, &Tensor, &[Tensor]) -> Result<Vec<Tensor>>,
+    step: fn(&Direction, &Tensor, &[&Tensor]) -> Result<Vec<Tensor>>,
 }
 
 /// An activation's name, alpha and beta.
@@ -66,12 +68,12 @@ impl Direction<'_> {
     }
 }
 
-fn simple_step(direction: &Direction, input: &Tensor, states: &[Tensor]) -> Result<Vec<Tensor>> {
-    Ok(vec![direction.activate(0, &input.add(&direction.feedback(&states[0], 0, 1)?)?)?])
+fn simple_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result<Vec<Tensor>> {
+    Ok(vec![direction.activate(0, &input.add(&direction.feedback(states[0], 0, 1)?)?)?])
 }
 
-fn gru_step(direction: &Direction, input: &Tensor, states: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (state, resets_after) = (&states[0], direction.call.flag("linear_before_reset", false)?);
+fn gru_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let (state, resets_after) = (states[0], direction.call.flag("linear_before_reset", false)?);
     let feedback = direction.feedback(state, 0, if resets_after { 3 } else { 2 })?;
     let gate =
         |gate| direction.activate(0, &direction.gates(input, gate, 1)?.add(&direction.gates(&feedback, gate, 1)?)?);
@@ -84,8 +86,8 @@ fn gru_step(direction: &Direction, input: &Tensor, states: &[Tensor]) -> Result<
     Ok(vec![candidate.add(&state.sub(&candidate)?.mul(&update)?)?])
 }
 
-fn lstm_step(direction: &Direction, input: &Tensor, states: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (sums, cell) = (input.add(&direction.feedback(&states[0], 0, 4)?)?, &states[1]);
+fn lstm_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let (sums, cell) = (input.add(&direction.feedback(states[0], 0, 4)?)?, states[1]);
     let gate = |gate, cell: &Tensor| {
         let peek = direction.peepholes.as_ref().map(|peepholes| direction.gates(peepholes, gate, 1)?.mul(cell));
         direction.activate(0, &plus(direction.gates(&sums, gate, 1)?, peek.transpose()?.as_ref())?)
@@ -128,7 +130,7 @@ fn recur(call: &Call, cell: &Cell) -> Result<Vec<Tensor>> {
         && dims::<3>(&call.tensor(1)?)?[1] == rows;
     require!(fits, Shape, "its weights are not those of {} directions of {} gates", backwards.len(), cell.gates);
     let (activations, mut results) = (activations(call, cell, directions)?, vec![Vec::new(); 1 + cell.states]);
-    call.interpreter.iterate(product(&[steps, directions]) as u64)?;
+    call.interpreter.budget.spend(product(&[steps, directions]) as u64)?;
     for (number, &is_backward) in backwards.iter().enumerate() {
         let own = |x: Tensor| widened(&x.select(0, number as isize)?);
         let part = |index| call.optional(index)?.map(own).transpose();
@@ -152,8 +154,8 @@ fn recur(call: &Call, cell: &Cell) -> Result<Vec<Tensor>> {
             None => x.flip(&[0]),
         };
         let inputs = in_order(x.linear(&own(call.tensor(1)?)?.t()?, bias(0)?.as_ref())?)?;
-        let (history, states) =
-            unroll(cell, &direction, &inputs, (0..cell.states).map(initial).collect::<Result<_>>()?)?;
+        let first = (0..cell.states).map(initial).collect::<Result<Vec<_>>>()?;
+        let (history, states) = run_steps(cell, &direction, &inputs, &first)?;
         results.iter_mut().zip([in_order(history)?].into_iter().chain(states)).for_each(|(all, own)| all.push(own));
     }
     let output = |(index, parts): (usize, &Vec<Tensor>)| {
@@ -167,24 +169,21 @@ fn recur(call: &Call, cell: &Cell) -> Result<Vec<Tensor>> {
 }
 
 /// The first state after each step, and all the last states. Past its length a sequence gives zeros and keeps its states.
-fn unroll(
-    cell: &Cell,
-    direction: &Direction,
-    inputs: &Tensor,
-    mut states: Vec<Tensor>,
-) -> Result<(Tensor, Vec<Tensor>)> {
-    let lengths = direction.call.optional(4)?.map(|lengths| along(&lengths, 0, 2)).transpose()?;
-    let mut history = vec![states[0].unsqueeze(0)?.narrow(0, 0, 0)?];
-    for step in 0..inputs.shape()[0] {
-        let mut next = (cell.step)(direction, &inputs.select(0, step as isize)?, &states)?;
+fn run_steps(cell: &Cell, direction: &Direction, inputs: &Tensor, first: &[Tensor]) -> Result<(Tensor, Vec<Tensor>)> {
+    let (steps, mut scanned) = (inputs.shape()[0], vec![inputs.clone()]);
+    if let Some(lengths) = direction.call.optional(4)? {
+        let numbers = like(&positions(steps, &lengths)?, &lengths)?;
+        scanned.push(along(&lengths, 1, 3)?.le(&along(&numbers, 0, 3)?)?);
+    }
+    let step = |states: &[&Tensor], rows: &[&Tensor]| {
+        let mut next = (cell.step)(direction, rows[0], states)?;
         let mut output = next[0].clone();
-        if let Some(lengths) = &lengths {
-            let is_over = lengths.le(&number(step as f64, lengths)?)?;
-            output = output.mask_fill(&is_over, 0.0)?;
+        if let Some(is_over) = rows.get(1) {
+            output = output.mask_fill(is_over, 0.0)?;
             next = states.iter().zip(&next).map(|(old, new)| is_over.where_cond(old, new)).collect::<Result<_>>()?;
         }
-        history.push(output.unsqueeze(0)?);
-        states = next;
-    }
-    Ok((cat(&history, 0)?, states))
+        Ok((next, vec![output]))
+    };
+    let (last, mut history) = scan(step, &refs(first), &refs(&scanned), steps)?;
+    Ok((history.swap_remove(0), last))
 }

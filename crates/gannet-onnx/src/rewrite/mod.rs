@@ -1,9 +1,7 @@
 //! What is done to a model once, when it is loaded. No rewrite changes what a model means or whether it fails.
 
 mod fold;
-mod fuse;
 mod liveness;
-mod pattern;
 mod weights;
 
 use std::sync::Arc;
@@ -11,12 +9,13 @@ use std::sync::Arc;
 use crate::load::Loaded;
 use crate::program::Program;
 
+pub(crate) use weights::uncentred;
+
 pub(crate) fn run(loaded: Loaded) -> Program {
     let Loaded { mut graph, mut constants, inputs, outputs, .. } = loaded;
     fold::run(&mut graph, &mut constants);
     liveness::prune(&mut graph, &mut constants);
     weights::run(&mut graph, &mut constants);
-    fuse::run(&mut graph, &constants);
     liveness::prune(&mut graph, &mut constants);
     liveness::mark_last_uses(&mut graph);
     Program { graph: Arc::new(graph), constants, inputs, outputs }

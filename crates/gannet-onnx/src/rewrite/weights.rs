@@ -6,8 +6,32 @@ use gannet_core::ir::kernels::Layout;
 use gannet_core::ir::kernels::conv::WEIGHT_ORDER;
 use gannet_core::{Dtype, Result, Tensor};
 
+use crate::host;
 use crate::operators::{along, batch_norm_as_affine, centred};
-use crate::program::{Graph, Node, Slot, Value};
+use crate::program::{Attribute, Graph, Node, Slot, Value};
+
+/// The attribute for the zero point that has been taken from a quantised weight.
+const TAKEN: &str = "zero point";
+
+/// The places of the weight and of its zero point among the inputs of a quantised product.
+fn quantized_weight(node: &Node) -> Option<(usize, usize)> {
+    match &*node.op {
+        "MatMulInteger" => Some((1, 3)),
+        "QLinearMatMul" => Some((3, 5)),
+        _ => None,
+    }
+}
+
+/// The inputs of `node` that have been changed in type, each with its place and as the file had it.
+pub(crate) fn uncentred(node: &Node, constants: &[Option<Value>]) -> Result<Vec<(usize, Value)>> {
+    let (Some((index, zero_index)), Some(Attribute::Tensor(zero))) = (quantized_weight(node), node.attribute(TAKEN))
+    else {
+        return Ok(Vec::new());
+    };
+    let wide = node.input(index).and_then(|slot| constants[slot].as_ref()).unwrap_or(&Value::Nothing).tensor()?;
+    let weight = host::like(&wide.add(&host::like(zero.tensor()?, wide)?)?, zero.tensor()?)?;
+    Ok(vec![(index, zero.lend_kind(weight)), (zero_index, zero.clone())])
+}
 
 struct Weights<'a> {
     constants: &'a mut Vec<Option<Value>>,
@@ -75,16 +99,14 @@ impl Weights<'_> {
 
     /// Stores the weight of a quantised product as its operator computes with it: in floats, less its zero point.
     fn centre_quantized(&mut self, node: &mut Node) -> Option<()> {
-        let (index, zero_index) = match &*node.op {
-            "MatMulInteger" => (1, 3),
-            "QLinearMatMul" => (3, 5),
-            _ => return None,
-        };
+        let (index, zero_index) = quantized_weight(node)?;
         let (slot, weight) = (node.input(index).filter(|&slot| self.uses[slot] == 1)?, self.constant(node, index)?);
         let zero = if node.input(zero_index).is_some() { Some(self.constant(node, zero_index)?) } else { None };
         let fits = |zero: &Tensor| zero.broadcast_to(weight.shape()).is_ok();
-        self.constants[slot] =
-            Some(centred(&weight, zero.as_ref().is_none_or(fits).then_some(zero)?, Dtype::F32).ok()?.into());
+        let wide = centred(&weight, zero.as_ref().is_none_or(fits).then_some(zero.clone())?, Dtype::F32).ok()?;
+        let zero = zero.or_else(|| host::number(0.0, &weight).ok())?;
+        let taken = self.constants[slot].replace(wide.into())?.lend_kind(zero);
+        node.attributes.push((TAKEN.into(), Attribute::Tensor(taken)));
         node.inputs.get_mut(zero_index).map(Option::take);
         Some(())
     }

@@ -47,7 +47,7 @@ fn assert_unharmed(name: &str) -> Result<()> {
 
 fn modes() -> [bool; 4] {
     use gannet_core::{ir, profile};
-    [ir::is_tracing(), ir::is_journaling(), ir::checks_nan(), profile::is_active()]
+    [ir::is_tracing(), ir::is_intercepted(), ir::checks_nan(), profile::is_active()]
 }
 
 /// The identity, which touches a fuse in one of its passes.

@@ -2,11 +2,14 @@
 
 mod equation;
 
+use gannet_base::dtype::is_half;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::reduce::Fold;
 use gannet_kernels::{Dims, MAX_RANK};
 
+use crate::context::product_dtype;
 use crate::op::Spec;
-use crate::{Dtype, ErrorKind, Result, Tensor};
+use crate::{ErrorKind, Result, Tensor};
 use equation::{Equation, Set, members, set_of};
 
 /// With up to this many terms left every order is tried; before that, the cheapest product goes next.
@@ -26,8 +29,8 @@ impl Term {
     /// Takes the diagonals of repeated labels, and drops the axes of length 1, which is how they broadcast.
     #[track_caller]
     fn new(operand: &Tensor, labels: &[usize]) -> Result<Self> {
-        let axes = labels.iter().copied().zip(operand.shape().iter().copied()).filter(|&(_, len)| len != 1);
-        let (mut labels, shape): (Dims, Dims) = axes.unzip();
+        let axes = labels.iter().copied().zip(operand.lengths()).filter(|&(_, len)| len != Length::ONE);
+        let (mut labels, shape): (Dims, Lengths) = axes.unzip();
         let mut tensor = operand.reshaped(&shape)?;
         while let Some(pair) = pairs(labels.len()).find(|&[a, b]| labels[a] == labels[b]) {
             let order: Dims = (0..labels.len()).filter(|axis| !pair.contains(axis)).chain(pair).collect();
@@ -39,6 +42,10 @@ impl Term {
 
     fn set(&self) -> Set {
         set_of(&self.labels)
+    }
+
+    fn length(&self, label: usize) -> Option<Length> {
+        self.labels.iter().position(|&own| own == label).map(|axis| self.tensor.lengths()[axis])
     }
 
     /// Its labels that are in `set`, in its own order.
@@ -57,11 +64,11 @@ impl Term {
     /// The tensor with one axis for each group of labels. A label that it lacks counts as an axis of length 1.
     #[track_caller]
     fn grouped<'a>(&self, groups: impl Iterator<Item = &'a [usize]>) -> Result<Tensor> {
-        let (mut order, mut shape) = (Dims::new(), Dims::new());
+        let (mut order, mut shape, lengths) = (Dims::new(), Lengths::new(), self.tensor.lengths());
         for group in groups {
             let before = order.len();
             order.extend(group.iter().filter_map(|label| self.labels.iter().position(|own| own == label)));
-            shape.push(order[before..].iter().map(|&axis| self.tensor.shape()[axis]).product());
+            shape.push(order[before..].iter().fold(Length::ONE, |product, &axis| product * lengths[axis]));
         }
         self.tensor.permuted(&order)?.reshaped(&shape)
     }
@@ -73,7 +80,8 @@ impl Term {
         let (batch, inner) = (self.among(shared & kept), self.among(shared & !kept));
         let (rows, columns) = (self.among(!shared), other.among(!shared));
         // Many short dot products are quicker as one pass over elements, unless that would round each to a half.
-        let dots = rows.is_empty() && columns.is_empty() && !batch.is_empty() && !is_half(&self.tensor);
+        let is_exact = !is_half(self.tensor.dtype()) && product_dtype(self.tensor.dtype()).is_none();
+        let dots = rows.is_empty() && columns.is_empty() && !batch.is_empty() && is_exact;
         if inner.is_empty() || dots {
             let labels: Dims = self.labels.iter().chain(&columns).copied().collect();
             let tensor = self.grouped(labels.chunks(1))?.mul(&other.grouped(labels.chunks(1))?)?;
@@ -84,14 +92,10 @@ impl Term {
         let left = self.grouped(batches().chain([&rows[..], &inner]))?;
         let right = other.grouped(batches().chain([&inner[..], &columns]))?;
         let labels: Dims = batch.iter().chain(&rows).chain(&columns).copied().collect();
-        let shape = equation.shape(&labels);
-        Spec::packed("einsum", &shape, left.dtype())?;
+        Spec::packed("einsum", &equation.shape(&labels), left.dtype())?;
+        let shape: Lengths = labels.iter().filter_map(|&label| self.length(label).or(other.length(label))).collect();
         Ok(Self { tensor: left.matmul(&right)?.reshaped(&shape)?, labels })
     }
-}
-
-fn is_half(tensor: &Tensor) -> bool {
-    matches!(tensor.dtype(), Dtype::F16 | Dtype::BF16)
 }
 
 fn pairs(count: usize) -> impl Iterator<Item = [usize; 2]> {
@@ -195,7 +199,7 @@ impl Tensor {
             let more = if quote.len() < equation.len() { " (cut short)" } else { "" };
             crate::Error::new(kind, "einsum", format!("{quote:?}{more}: {cause}"))
         };
-        let shapes: Vec<_> = operands.iter().map(|operand| operand.shape()).collect();
+        let shapes: Vec<_> = operands.iter().map(|operand| operand.sizes()).collect();
         let parsed = Equation::parse(equation, &shapes).map_err(|cause| fault(ErrorKind::Shape, &cause))?;
         operands.iter().try_for_each(|operand| operands[0].expect_same_dtype("einsum", operand))?;
         operands[0].expect_number("einsum")?;

@@ -114,7 +114,7 @@ impl Tensor {
     /// Limits each value to `min..=max`; an infinite bound is none. NaN stays NaN. The gradient at a bound is 0.
     #[track_caller]
     pub fn clamp(&self, min: f64, max: f64) -> Result<Self> {
-        ensure!(!min.is_nan() && !max.is_nan(), Domain, "clamp", "{:?}: a bound of {min}..={max} is NaN", self.shape());
+        ensure!(!min.is_nan() && !max.is_nan(), Domain, "clamp", "{:?}: a bound of {min}..={max} is NaN", self.sizes());
         let bound = |bound: f64| if self.dtype().is_float() { bound } else { bound.clamp(f64::MIN, f64::MAX) };
         formula!("clamp", |x; min, max| {
             let raised = x.le(min).select(min, x);

@@ -4,12 +4,13 @@
 macro_rules! formula {
     ($name:expr, |$($input:ident),+ $(; $($parameter:ident),+)?| $body:expr) => {{
         static FORMULA: std::sync::LazyLock<$crate::ops::elementwise::Formula> = std::sync::LazyLock::new(|| {
-            let builder = gannet_kernels::map::Builder::default();
-            let [$($input),+] = std::array::from_fn(|number| builder.input(number));
-            $(let [$($parameter),+] = std::array::from_fn(|number| builder.parameter(number));)?
-            #[allow(clippy::eq_op, reason = "`x - x` tells finite values from the others")]
-            let result = $body;
-            $crate::ops::elementwise::Formula::new($name, builder.finish(&[result]))
+            $crate::ops::elementwise::Formula::build($name, [$(stringify!($input)),+].len(), |inputs, parameters| {
+                let &[$($input,)+ ..] = inputs;
+                let &[$($($parameter,)+)? ..] = parameters;
+                #[allow(clippy::eq_op, reason = "`x - x` tells finite values from the others")]
+                let result = $body;
+                result
+            })
         });
         &*FORMULA
     }};
@@ -39,20 +40,29 @@ mod slope;
 
 use std::sync::OnceLock;
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
-use gannet_kernels::map::Program;
+use gannet_base::Lengths;
+use gannet_base::dtype::is_half;
+use gannet_base::length::broadcast;
+use gannet_kernels::map::{Builder, Expr, Instruction, Opcode, Program};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::SmallVec;
 
-use crate::apply::{apply, apply_like};
-use crate::autograd::{Backward, Grad, Grads, Masking, no_grad};
-use crate::op::{Op, Slot, Spec, Specs};
+use crate::apply::{apply, apply_like, apply_multi};
+use crate::autograd::{Backward, Grad, Grads, Masking, no_grad, refs};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 use derivative::{Derivative, Derived, Source};
 
 /// The most parameters that a formula has.
 const PARAMETERS: usize = 3;
+
+/// The most inputs that a formula is written with.
+const INPUTS: usize = 6;
+
+/// Gives a formula's result from its inputs and parameters.
+type Definition = for<'b> fn(&[Expr<'b>; INPUTS], &[Expr<'b>; PARAMETERS]) -> Expr<'b>;
 
 /// A named program with one output, and its derivatives once they have been needed.
 pub struct Formula {
@@ -79,6 +89,15 @@ pub(crate) enum Typing {
 impl Formula {
     pub(crate) fn new(name: &'static str, program: Program) -> Self {
         Self { name, program, backward_name: OnceLock::new(), derivatives: OnceLock::new() }
+    }
+
+    /// What [`formula!`] calls, so that each formula is little code.
+    #[inline(never)]
+    pub(crate) fn build(name: &'static str, arity: usize, definition: Definition) -> Self {
+        let builder = Builder::default();
+        let inputs = std::array::from_fn(|number| builder.input(number.min(arity - 1)));
+        let parameters = std::array::from_fn(|number| builder.parameter(number));
+        Self::new(name, builder.finish(&[definition(&inputs, &parameters)]))
     }
 
     /// The name in errors.
@@ -108,13 +127,12 @@ impl Formula {
     }
 
     /// Applies the formula to inputs of any dtypes, and stores the result as `dtype`.
-    #[inline]
     #[track_caller]
     pub(crate) fn apply(&'static self, inputs: &[&Tensor], parameters: &[f64], dtype: Dtype) -> Result<Tensor> {
         let (first, op) = (inputs[0], self.op(parameters, dtype));
         let packed = first.is_contiguous() && first.storage_offset() == 0;
         let alike =
-            packed && first.dtype() == dtype && inputs[1..].iter().all(|input| input.shape().iter().eq(first.shape()));
+            packed && first.dtype() == dtype && inputs[1..].iter().all(|input| input.sizes().iter().eq(first.sizes()));
         if alike { apply_like(op, inputs) } else { apply(op, inputs) }
     }
 
@@ -181,25 +199,24 @@ impl Op for Map {
         self.formula.name
     }
 
-    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
-        None
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(self.dtype, result_layout(self.name(), inputs)?).alone()
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs.iter().fold(Lengths::new(), |shape, input| broadcast(&shape, input)))
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        kernels::map::run(&self.formula.program, &self.parameters, inputs, outputs)
+    fn effects(&self) -> Effects {
+        let divides = |instruction: &Instruction| matches!(instruction, Instruction::Apply(Opcode::Div, _));
+        let divides_integers = !self.dtype.is_float() && self.formula.program.instructions().iter().any(divides);
+        if divides_integers { Effects::CanFail } else { Effects::None }
     }
 
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::map::run(script, &self.formula.program, &self.parameters, inputs, outputs)
-    }
-
-    fn can_overwrite(&self, _: usize, _: usize) -> bool {
-        true
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        let rank = (0..batch.inputs.len()).map(|input| batch.example_shape(input).len()).max().unwrap_or(0);
+        let inputs = (0..batch.inputs.len()).map(|input| batch.aligned(input, rank)).collect::<Result<Vec<_>>>();
+        Some(inputs.and_then(|inputs| apply_multi(*self, &refs(&inputs))))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -219,14 +236,44 @@ impl Op for Map {
     }
 }
 
+// SAFETY: each element is read before its place is written.
+unsafe impl Kernel for Map {
+    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
+        None
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(self.dtype, result_layout(self.name(), inputs)?).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::map::run(&self.formula.program, &self.parameters, inputs, outputs)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::map::run(script, &self.formula.program, &self.parameters, inputs, outputs)
+    }
+
+    fn can_overwrite(&self, _: usize, _: usize) -> bool {
+        true
+    }
+}
+
 impl Map {
     /// The gradient of one input.
     fn pull(&self, cx: &Backward, input: usize) -> Result<Option<Grad>> {
         let Some(derivative) = self.formula.derivative(input)? else { return Ok(None) };
         let grad = cx.grad()?;
-        let Spec { dtype, ref layout, .. } = *cx.spec(input);
+        let spec @ &Spec { dtype, .. } = cx.spec(input);
         // What has yet to be summed is rounded to a half float only afterwards.
-        let stored = if layout.shape() == grad.shape() { dtype } else { kernels::map::compute_type([dtype]) };
+        let stored =
+            if spec.has_shape_of(crate::storage::spec(&grad)) { dtype } else { kernels::map::compute_type([dtype]) };
         let fetch = |source: &Source| match *source {
             Source::Saved(Slot::Input(index)) => cx.input(index),
             Source::Saved(Slot::Output(port)) => cx.output(port),
@@ -239,7 +286,7 @@ impl Map {
                 [only] if formula.program.instructions().len() == 1 && only.dtype() == dtype => only.clone(),
                 _ => formula.apply(&operands.iter().collect::<SmallVec<[_; 4]>>(), &self.parameters, stored)?,
             };
-            full.sum_to(layout.shape())?.cast(dtype)
+            full.sum_as(spec)?.cast(dtype)
         };
         let is_masked = cx.mask().is_some();
         let needs_mask = is_masked && !derivative.is_finite_with(&self.parameters);
@@ -271,6 +318,6 @@ impl Tensor {
     /// Half floats as `f32`, and anything else as it is: for kernels that have no half form.
     #[track_caller]
     pub(crate) fn widened(&self) -> Result<Self> {
-        self.cast(if matches!(self.dtype(), Dtype::F16 | Dtype::BF16) { Dtype::F32 } else { self.dtype() })
+        self.cast(if is_half(self.dtype()) { Dtype::F32 } else { self.dtype() })
     }
 }

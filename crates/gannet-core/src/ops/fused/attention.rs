@@ -1,5 +1,6 @@
 //! Scaled dot-product attention.
 
+use gannet_base::Lengths;
 #[cfg(feature = "any-gpu")]
 use gannet_gpu::{self as gpu, ops::attention::Problem};
 use gannet_kernels::attention::{self, Params};
@@ -10,7 +11,10 @@ use smallvec::{SmallVec, smallvec};
 use super::{Fused, Gradient, filled_like, positions};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
+use crate::ir::fixed_length;
+use crate::kernel::Kernel;
 use crate::op::{Op, Slot, Spec, Specs};
+use crate::ops::{Count, rounded_factor};
 use crate::{Dtype, Result, Tensor};
 
 /// The options of [`Tensor::attention`]. The default is not causal, and scales by `1 / sqrt(width)`.
@@ -45,15 +49,16 @@ fn heads_side_by_side(shape: &[usize]) -> Layout {
     Layout::ordered(shape, &[0, 2, 1, 3]).expect("the shape has been checked")
 }
 
-fn four(shape: &[usize]) -> [usize; 4] {
+fn four<L: Copy>(shape: &[L]) -> [L; 4] {
     shape.try_into().expect("the ranks have been checked")
 }
 
 impl Attention {
     fn definition(&self, q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Result<Vec<Tensor>> {
-        let ([batch, heads, queries, width], [_, key_heads, keys, value_width]) = (four(q.shape()), four(v.shape()));
+        let ([batch, heads, queries, width], [_, key_heads, keys, value_width]) =
+            (four(&q.lengths()), four(&v.lengths()));
         // The heads that share keys become the queries of one head.
-        let stacked = |width| [batch, key_heads, heads.checked_div(key_heads).unwrap_or(0) * queries, width];
+        let stacked = |width| [batch, key_heads, heads / key_heads * queries, width];
         let scores = q.reshaped(&stacked(width))?.matmul(&k.t()?)?.mul_scalar(self.0.scale)?;
         let mut scores = scores.reshaped(&[batch, heads, queries, keys])?;
         scores = match mask {
@@ -61,10 +66,9 @@ impl Attention {
             Some(mask) => scores.add(mask)?,
             None => scores,
         };
-        if self.0.causal && scores.numel() > 0 {
-            let own = positions("attention", queries, scores.device())?
-                .add_scalar(keys as f64 - queries as f64)?
-                .unsqueeze(1)?;
+        if self.0.causal && !scores.is_empty() {
+            let before = Count::Scalar(keys - queries).tensor("attention", Dtype::I64, scores.device())?;
+            let own = positions("attention", queries, scores.device())?.add(&before)?.unsqueeze(1)?;
             scores = scores.mask_fill(&positions("attention", keys, scores.device())?.gt(&own)?, f64::NEG_INFINITY)?;
         }
         let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
@@ -81,6 +85,37 @@ impl Op for Attention {
         "attention"
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, output: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        let mut shape = Lengths::from_slice(&inputs[0][..3]);
+        if output == 0 {
+            shape.push(inputs[2][3]);
+        }
+        Some(shape)
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        Some(self.definition(inputs[0], inputs[1], inputs[2], inputs.get(3).copied()))
+    }
+
+    fn saves(&self, _: Slot, _: &[bool]) -> bool {
+        true
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        // A mask's gradient is that of the scores, which the kernel never stores.
+        match cx.wanted().get(3) {
+            Some(true) => cx.through_decomposition(),
+            _ => Gradient { of: *self, wanted: 0b111 }.apply(cx),
+        }
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Attention {
     fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
         // Only the log-sum-exp, on its way to the backward kernel, has three axes and has to be contiguous.
         (input.rank() == 3 && !input.is_contiguous()).then(|| input.packed())
@@ -102,25 +137,10 @@ impl Op for Attention {
     fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         gpu::ops::attention::forward(script, &Problem::new(inputs, self.0), outputs[0], outputs[1])
     }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        Some(self.definition(inputs[0], inputs[1], inputs[2], inputs.get(3).copied()))
-    }
-
-    fn saves(&self, _: Slot, _: &[bool]) -> bool {
-        true
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        // A mask's gradient is that of the scores, which the kernel never stores.
-        match cx.wanted().get(3) {
-            Some(true) => cx.through_decomposition(),
-            _ => Gradient { of: *self, wanted: 0b111 }.apply(cx),
-        }
-    }
 }
 
-impl Fused for Attention {
+// SAFETY: the backward kernel writes each row of a gradient by its strides, and nothing between.
+unsafe impl Fused for Attention {
     const BACKWARD: &'static str = "attention_backward";
     const OUTPUTS_READ: usize = 2;
 
@@ -176,7 +196,7 @@ impl Tensor {
         mask: Option<&Self>,
         options: AttentionOptions,
     ) -> Result<Self> {
-        let (op, q, k, v) = ("attention", self.shape(), keys.shape(), values.shape());
+        let (op, q, k, v) = ("attention", self.sizes(), keys.sizes(), values.sizes());
         self.expect_float(op)?;
         self.expect_same_dtype(op, keys)?;
         self.expect_same_dtype(op, values)?;
@@ -186,12 +206,16 @@ impl Tensor {
         require(k[..3] == v[..3], "keys and values must agree in batch, heads and length")?;
         require(q[0] == k[0] && q[3] == k[3], "queries and keys must agree in batch and width")?;
         require(q[1].is_multiple_of(k[1]), "the query heads must be a multiple of the key heads")?;
-        let scale = options.scale.unwrap_or(1.0 / (q[3].max(1) as f64).sqrt());
+        let scale = match options.scale {
+            Some(scale) => scale,
+            None => 1.0 / (fixed_length(self.lengths()[3]).max(1) as f64).sqrt(),
+        };
         ensure!(scale.is_finite(), Domain, op, "queries {q:?}: the scale is {scale}");
 
-        let mut inputs: SmallVec<[Self; 4]> = smallvec![self.widened()?, keys.widened()?, values.widened()?];
+        let mut inputs: SmallVec<[Self; 4]> =
+            smallvec![rounded_factor(self)?, rounded_factor(keys)?, rounded_factor(values)?];
         if let Some(mask) = mask {
-            let (given, dtype) = (mask.shape(), mask.dtype());
+            let (given, dtype) = (mask.sizes(), mask.dtype());
             let fix = "make it Bool, true where a query attends, as with mask.cast(Dtype::Bool); a float mask is added \
                        to the scores";
             ensure!(dtype == Dtype::Bool || dtype.is_float(), Dtype, op, "the mask {given:?} is {dtype}; {fix}");
@@ -201,11 +225,13 @@ impl Tensor {
             let scores = [q[0], q[1], q[2], k[2]];
             let fits = mask.layout().broadcast_to(&scores).is_some();
             ensure!(fits, Shape, op, "a mask of {given:?} does not broadcast to the scores, {scores:?}");
-            inputs.push(mask.widened()?.broadcast_to(&scores)?);
+            let mut scores = self.lengths();
+            scores[3] = keys.lengths()[2];
+            inputs.push(mask.widened()?.stretched(&scores)?);
         }
         let (op, inputs) =
             (Attention(Params { causal: options.causal, scale }), inputs.iter().collect::<SmallVec<[_; 4]>>());
-        let out = match inputs[..3].iter().any(|input| input.numel() == 0) {
+        let out = match inputs[..3].iter().any(|input| input.is_empty()) {
             true => {
                 let outputs = op.definition(inputs[0], inputs[1], inputs[2], inputs.get(3).copied());
                 outputs.map_err(|error| error.in_op("attention"))?.swap_remove(0)

@@ -1,6 +1,6 @@
 //! Normalisation by the statistics of a batch.
 
-use crate::apply::apply_composite;
+use crate::apply::apply_multi;
 use crate::autograd::{Backward, Grads};
 use crate::op::{Op, Slot};
 use crate::{Result, Tensor};
@@ -16,7 +16,7 @@ struct BatchNorm {
 /// or `F64` and is not empty; the others have its dtype and rank, and a length of 1 on all axes but that one.
 #[track_caller]
 pub fn batch_norm(x: &Tensor, gain: &Tensor, bias: &Tensor, eps: f64) -> Result<[Tensor; 3]> {
-    let outputs = apply_composite(BatchNorm { eps }, &[x, gain, bias])?;
+    let outputs = apply_multi(BatchNorm { eps }, &[x, gain, bias])?;
     Ok([0, 1, 2].map(|port| outputs[port].clone()))
 }
 
@@ -53,7 +53,7 @@ impl Op for BatchNorm {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, x, mean, scale) = (cx.grad()?, cx.input(0)?, cx.output(1)?, self.scale(&cx.output(2)?)?);
-        let (axes, dtype, count) = (others(&x), x.dtype(), (x.numel() / mean.numel()) as f64);
+        let (axes, dtype, count) = (others(&x), x.dtype(), (x.numel() / mean.size()) as f64);
         let centred =
             formula!("batch_norm_backward", |x, mean, g| g * (x - mean)).apply(&[&x, &mean, &grad], &[], dtype)?;
         let (for_gain, for_bias) = (centred.sum(Some(&axes), true)?.mul(&scale)?, grad.sum(Some(&axes), true)?);

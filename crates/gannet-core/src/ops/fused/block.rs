@@ -5,7 +5,7 @@ use gannet_kernels::map::Expr;
 use gannet_kernels::math::Function::Sigmoid;
 
 use super::{GatedScanBackward, Gradient, Norm};
-use crate::apply::{apply_composite, apply_multi};
+use crate::apply::apply_multi;
 use crate::autograd::{Backward, Grads, is_recording};
 use crate::op::{Op, Slot};
 use crate::{Result, Tensor};
@@ -45,7 +45,7 @@ fn widened<'a>(inputs: impl IntoIterator<Item = &'a Tensor>) -> Result<[Tensor; 
 impl FusedBlock {
     fn forward(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let [x, wa, wb, wo, wf1, wf2, g1, g2, g3, g4] = widened(inputs.iter().copied())?;
-        let (n, width) = (x.rms_norm_with(Some(&g1), self.eps)?, g1.numel());
+        let (n, width) = (x.rms_norm_with(Some(&g1), self.eps)?, g1.size());
         let gates = n.linear(&wa.narrow(0, 0, width)?, Some(&wa.select(0, -1)?))?.sigmoid()?;
         let h = gates.gated_scan(&n.matmul(&wb)?)?;
         let u = x.add(&activated(&h, &g2)?.matmul(&wo)?)?;
@@ -65,7 +65,7 @@ impl FusedBlock {
     fn first_order(&self, cx: &Backward) -> Result<Grads> {
         let [x, wa, wb, wo, wf1, wf2, g1, g2, g3, g4] = widened(&cx.inputs()?)?;
         let (gates, h, u, hidden) = (cx.output(1)?, cx.output(2)?, cx.output(3)?, cx.output(4)?);
-        let (dy, dtype, width, wanted) = (cx.grad()?.widened()?.to_contiguous()?, x.dtype(), g1.numel(), cx.wanted());
+        let (dy, dtype, width, wanted) = (cx.grad()?.widened()?.to_contiguous()?, x.dtype(), g1.size(), cx.wanted());
         let through_silu =
             |grad: &Tensor, x: &Tensor| formula!(NAME, |grad, x| grad * silu_slope(x)).apply(&[grad, x], &[], dtype);
 
@@ -93,9 +93,9 @@ impl FusedBlock {
                 4 => weight_gradient(&u.rms_norm_with(Some(&g3), self.eps)?, &d_hidden),
                 5 => folded().mul(&g4),
                 6 => Ok(dg1.clone()),
-                7 => d_scaled.mul(&h)?.sum_to(&[width]),
+                7 => d_scaled.mul(&h)?.sum_to(&[width.into()]),
                 8 => Ok(dg3.clone()),
-                _ => folded().mul(&wf2)?.sum_to(&[width]),
+                _ => folded().mul(&wf2)?.sum_to(&[width.into()]),
             };
             grad?.cast(cx.spec(input).dtype)
         })
@@ -146,7 +146,7 @@ impl Tensor {
         g4: &Self,
         eps: f32,
     ) -> Result<Self> {
-        let (d, h) = (self.sequence_width(NAME)?, wf1.shape().last().copied().unwrap_or(0));
+        let (d, h) = (self.sequence_width(NAME)?, wf1.sizes().last().copied().unwrap_or(0));
         let weights = [
             ("wa", wa, [d + 1, d]),
             ("wb", wb, [d, d]),
@@ -161,6 +161,11 @@ impl Tensor {
             self.expect_operand(NAME, role, gain, &[d])?;
         }
         let inputs = [self, wa, wb, wo, wf1, wf2, g1, g2, g3, g4];
-        Ok(apply_composite(FusedBlock { eps: eps.into() }, &inputs)?.swap_remove(0))
+        let block = FusedBlock { eps: eps.into() };
+        if crate::context::product_dtype(self.dtype()).is_some() {
+            // Its own derivative is that of exact products.
+            return Ok(block.forward(&inputs).map_err(|error| error.in_op(NAME))?.swap_remove(0));
+        }
+        Ok(apply_multi(block, &inputs)?.swap_remove(0))
     }
 }

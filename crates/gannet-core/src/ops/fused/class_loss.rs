@@ -1,7 +1,6 @@
 //! Losses of scores along the last axis against one right class per row.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::Lengths;
 use gannet_kernels::fused::class_loss::{self, Batch, Params, Total};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
@@ -9,7 +8,8 @@ use smallvec::smallvec;
 use super::{Fused, Gradient, Reduce, apply_float, decomposed, filled_like, positions, saved_operands};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grad, Grads, Masking, refs};
-use crate::op::{Op, Spec, Specs};
+use crate::kernel::Kernel;
+use crate::op::{Effects, Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
 /// The options of [`Tensor::cross_entropy_with`]. The default ignores no target and does not smooth.
@@ -57,14 +57,14 @@ impl ClassLoss {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn on_gpu(&self, inputs: &[gpu::Array]) -> gpu::ops::class_loss::ClassLoss {
+    fn on_gpu(&self, inputs: &[gannet_gpu::Array]) -> gannet_gpu::ops::class_loss::ClassLoss {
         let (scores, targets, weights) = (inputs[0], inputs[1], inputs.get(2).copied());
-        gpu::ops::class_loss::ClassLoss { params: self.params, scores, targets, weights }
+        gannet_gpu::ops::class_loss::ClassLoss { params: self.params, scores, targets, weights }
     }
 
     #[track_caller]
     fn checked(self, scores: &Tensor, target: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
-        let (op, shape, given, dtype) = (self.name, scores.shape(), target.shape(), target.dtype());
+        let (op, shape, given, dtype) = (self.name, scores.sizes(), target.sizes(), target.dtype());
         scores.row_width(op)?;
         let rows = &shape[..shape.len() - 1];
         ensure!(given == rows, Shape, op, "the classes of {shape:?} lie last, so targets are {rows:?}, not {given:?}");
@@ -80,7 +80,7 @@ impl ClassLoss {
     fn weights(&self, dtype: Dtype, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
         let device = targets.device();
         let weights =
-            given.map_or_else(|| Tensor::uniform_view(targets.shape(), 1.0, dtype, device), |w| Ok(w.detach()))?;
+            given.map_or_else(|| Tensor::uniform_view(&targets.lengths(), 1.0, dtype, device), |w| Ok(w.detach()))?;
         let Some(ignored) = self.params.ignored else { return Ok(weights) };
         weights.mask_fill(&targets.eq(&Tensor::converted(self.name, ignored, Dtype::I64, device)?)?, 0.0)
     }
@@ -97,14 +97,14 @@ impl ClassLoss {
         let counted = formula!("class_loss_backward", |weight, mask| mask.where_positive(weight.abs()));
         let rows = counted.apply(&[&weights, &cx.mask_or_ones(0)?], &[], scores.dtype())?.unsqueeze(-1)?;
         if reads_whole_rows {
-            return rows.broadcast_to(scores.shape()).map(Some);
+            return rows.stretched(&scores.lengths()).map(Some);
         }
         rows.mask_fill(&self.other_classes(scores, targets)?, 0.0).map(Some)
     }
 
     /// Whether each of the scores is not that of its row's target.
     fn other_classes(&self, scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        positions(self.name, scores.row_width(self.name)?, scores.device())?.ne(&targets.unsqueeze(-1)?)
+        positions(self.name, scores.lengths()[scores.rank() - 1], scores.device())?.ne(&targets.unsqueeze(-1)?)
     }
 
     fn definition(&self, scores: &Tensor, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
@@ -136,18 +136,16 @@ impl Op for ClassLoss {
         self.name
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let shape = if self.params.total == Total::None { inputs[1].shape() } else { &[] };
-        Spec::packed(self.name, shape, inputs[0].dtype)?.alone()
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        class_loss::forward(self.params, batch(inputs), outputs[0].reborrow())
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(if self.params.total == Total::None { inputs[1].clone() } else { Lengths::new() })
     }
 
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        self.on_gpu(inputs).forward(script, outputs[0])
+    fn effects(&self) -> Effects {
+        Effects::CanFail
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -166,7 +164,30 @@ impl Op for ClassLoss {
     }
 }
 
-impl Fused for ClassLoss {
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for ClassLoss {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let shape = if self.params.total == Total::None { inputs[1].shape() } else { &[] };
+        Spec::packed(self.name, shape, inputs[0].dtype)?.alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        class_loss::forward(self.params, batch(inputs), outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        self.on_gpu(inputs).forward(script, outputs[0])
+    }
+}
+
+// SAFETY: a row of scores is read before, or as, its gradient is written.
+unsafe impl Fused for ClassLoss {
     const BACKWARD: &'static str = "class_loss_backward";
 
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], _: u8, out: &mut [ArrayMut]) -> kernels::Result {
@@ -176,12 +197,12 @@ impl Fused for ClassLoss {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        script: &mut gpu::Script,
-        grad: gpu::Array,
-        saved: &[gpu::Array],
+        script: &mut gannet_gpu::Script,
+        grad: gannet_gpu::Array,
+        saved: &[gannet_gpu::Array],
         _: u8,
-        out: &[gpu::Array],
-    ) -> gpu::Result {
+        out: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
         self.on_gpu(saved).backward(script, grad, out[0])
     }
 
@@ -210,7 +231,7 @@ impl Tensor {
     pub fn cross_entropy_with(&self, target: &Self, reduce: Reduce, options: CrossEntropyOptions) -> Result<Self> {
         let (mut op, smoothing) = (ClassLoss::cross_entropy("cross_entropy_with", reduce), options.label_smoothing);
         let valid = (0.0..=1.0).contains(&smoothing);
-        ensure!(valid, Domain, op.name, "{:?}: label_smoothing is {smoothing}, not from 0 to 1", self.shape());
+        ensure!(valid, Domain, op.name, "{:?}: label_smoothing is {smoothing}, not from 0 to 1", self.sizes());
         op.params = Params { ignored: options.ignore_index, smoothing, ..op.params };
         op.checked(self, target, None)
     }

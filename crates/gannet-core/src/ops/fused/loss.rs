@@ -1,7 +1,6 @@
 //! Losses that compare a prediction with a target element by element.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::Lengths;
 use gannet_kernels::fused::squared_error;
 use gannet_kernels::math::Function::Softplus;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -9,6 +8,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use super::{Fused, Gradient, apply_float, decomposed, is_set, wanted_bits};
 use crate::autograd::{Backward, Grads};
 use crate::axis::transpose_hint;
+use crate::kernel::Kernel;
 use crate::op::{Op, Spec, Specs};
 use crate::ops::elementwise::Formula;
 use crate::{Result, Tensor};
@@ -55,17 +55,12 @@ impl Op for SquaredError {
         "mse_loss"
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, Layout::SCALAR).alone()
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        squared_error::forward(inputs[0], inputs[1], self.divisor(inputs[0].layout()), outputs[0].reborrow())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::statistics::squared_error(script, [inputs[0], inputs[1]], self.divisor(&inputs[0].layout), outputs[0])
+    fn shape(&self, _: usize, _: &[Lengths]) -> Option<Lengths> {
+        Some(Lengths::new())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -77,7 +72,34 @@ impl Op for SquaredError {
     }
 }
 
-impl Fused for SquaredError {
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for SquaredError {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, Layout::SCALAR).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        squared_error::forward(inputs[0], inputs[1], self.divisor(inputs[0].layout()), outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::statistics::squared_error(
+            script,
+            [inputs[0], inputs[1]],
+            self.divisor(&inputs[0].layout),
+            outputs[0],
+        )
+    }
+}
+
+// SAFETY: each element is read before its place is written.
+unsafe impl Fused for SquaredError {
     const BACKWARD: &'static str = "mse_loss_backward";
 
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], wanted: u8, out: &mut [ArrayMut]) -> kernels::Result {
@@ -96,15 +118,15 @@ impl Fused for SquaredError {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        script: &mut gpu::Script,
-        grad: gpu::Array,
-        saved: &[gpu::Array],
+        script: &mut gannet_gpu::Script,
+        grad: gannet_gpu::Array,
+        saved: &[gannet_gpu::Array],
         wanted: u8,
-        out: &[gpu::Array],
-    ) -> gpu::Result {
+        out: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
         let factor = 2.0 / self.divisor(&saved[0].layout);
         (0..2).filter(|&input| is_set(wanted, input)).zip(out).try_for_each(|(own, &out)| {
-            gpu::ops::statistics::squared_error_backward(script, [grad, saved[own], saved[1 - own]], factor, out)
+            gannet_gpu::ops::statistics::squared_error_backward(script, [grad, saved[own], saved[1 - own]], factor, out)
         })
     }
 
@@ -125,7 +147,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn mse_loss(&self, target: &Self, reduce: Reduce) -> Result<Self> {
-        if reduce == Reduce::None || self.shape() != target.shape() {
+        if reduce == Reduce::None || !crate::storage::spec(self).has_shape_of(crate::storage::spec(target)) {
             return self.loss("mse_loss", formula!("mse_loss", |x, y| (x - y) * (x - y)), target, &[], reduce);
         }
         self.expect_target("mse_loss", target)?;
@@ -141,7 +163,7 @@ impl Tensor {
     /// Half the squared difference from `target` up to a distance of `delta`, and growing in a straight line beyond.
     #[track_caller]
     pub fn huber_loss(&self, target: &Self, delta: f64, reduce: Reduce) -> Result<Self> {
-        ensure!(delta > 0.0, Domain, "huber_loss", "{:?}: delta is {delta}, not above zero", self.shape());
+        ensure!(delta > 0.0, Domain, "huber_loss", "{:?}: delta is {delta}, not above zero", self.sizes());
         let formula = formula!("huber_loss", |x, y; delta| {
             (x - y).abs().lt(delta).select((x - y) * (x - y) * 0.5, ((x - y).abs() - delta * 0.5) * delta)
         });
@@ -175,7 +197,7 @@ impl Tensor {
     #[inline]
     fn expect_target(&self, op: &'static str, target: &Self) -> Result<()> {
         self.expect_float(op)?;
-        let (own, given) = (self.shape(), target.shape());
+        let (own, given) = (self.sizes(), target.sizes());
         let fits = own == given || target.layout().broadcast_to(own).is_some();
         ensure!(
             fits,

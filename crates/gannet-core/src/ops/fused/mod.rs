@@ -3,6 +3,7 @@
 mod attention;
 mod batch_norm;
 mod block;
+mod cached;
 mod class_loss;
 mod loss;
 mod norm;
@@ -12,14 +13,14 @@ mod softmax;
 
 use std::sync::Arc;
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::Lengths;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
 pub use attention::{Attention, AttentionOptions};
 pub use batch_norm::batch_norm;
 pub use block::FusedBlock;
+pub use cached::{PrefixAttention, Reserve};
 pub use class_loss::{ClassLoss, CrossEntropyOptions};
 pub use loss::{Reduce, SquaredError};
 pub use norm::Norm;
@@ -27,14 +28,19 @@ pub use rope::{RopeOptions, Rotate};
 pub use scan::{GatedScan, GatedScanBackward};
 pub use softmax::{Softmax, SoftmaxBackward};
 
-use crate::apply::{apply, apply_composite, apply_multi, apply_shared};
+use super::count::positions;
+use crate::apply::{apply, apply_multi, apply_shared};
 use crate::autograd::{Backward, Grad, Grads, Masking, pull_back};
-use crate::op::{Op, Spec, Specs};
+use crate::kernel::Kernel;
+use crate::op::{Effects, Op, Spec, Specs};
 use crate::storage::{allocate, array_mut};
-use crate::{Device, Dtype, Result, Tensor};
+use crate::{Dtype, Result, Tensor};
 
 /// An op with a backward kernel, which [`Gradient`] runs.
-pub trait Fused: Op + Clone + PartialEq {
+///
+/// # Safety
+/// That of [`Kernel`], for the backward kernel.
+pub unsafe trait Fused: Op + Kernel + Clone + PartialEq {
     /// The backward op's name.
     const BACKWARD: &'static str;
     /// How many of its own outputs the backward kernel reads.
@@ -44,17 +50,17 @@ pub trait Fused: Op + Clone + PartialEq {
     /// outputs that are read.
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], wanted: u8, out: &mut [ArrayMut]) -> kernels::Result;
 
-    /// [`Self::run_backward`] on a GPU, as [`Op::run_on_gpu`].
+    /// [`Self::run_backward`] on a GPU, as [`Kernel::run_on_gpu`].
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        _script: &mut gpu::Script,
-        _grad: gpu::Array,
-        _saved: &[gpu::Array],
+        _script: &mut gannet_gpu::Script,
+        _grad: gannet_gpu::Array,
+        _saved: &[gannet_gpu::Array],
         _wanted: u8,
-        _out: &[gpu::Array],
-    ) -> gpu::Result {
-        Err(gpu::Error::NoKernel)
+        _out: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        Err(gannet_gpu::Error::NoKernel)
     }
 
     /// The layout of an input's gradient.
@@ -62,12 +68,12 @@ pub trait Fused: Op + Clone + PartialEq {
         input.packed()
     }
 
-    /// [`Op::can_write`] for the backward kernel.
+    /// [`Kernel::can_write`] for the backward kernel.
     fn backward_can_write(_layout: &Layout) -> bool {
         false
     }
 
-    /// [`Op::can_overwrite`] for the backward kernel, whose input 0 is the gradient that arrived.
+    /// [`Kernel::can_overwrite`] for the backward kernel, whose input 0 is the gradient that arrived.
     fn backward_can_overwrite(_wanted: u8, _output: usize, _input: usize) -> bool {
         false
     }
@@ -118,6 +124,28 @@ impl<F: Fused> Op for Gradient<F> {
         F::BACKWARD
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, output: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        (0..inputs.len() - 1)
+            .filter(|&input| is_set(self.wanted, input))
+            .nth(output)
+            .map(|input| inputs[1 + input].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        self.of.effects()
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        Some(pulled_back(&self.of, inputs[0], &inputs[1..inputs.len() - F::OUTPUTS_READ], self.wanted))
+    }
+}
+
+// SAFETY: it passes on the promises of `Fused`.
+unsafe impl<F: Fused> Kernel for Gradient<F> {
     fn can_write(&self, layout: &Layout) -> bool {
         F::backward_can_write(layout)
     }
@@ -136,16 +164,17 @@ impl<F: Fused> Op for Gradient<F> {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
         self.of.run_backward_on_gpu(script, inputs[0], &inputs[1..], self.wanted, outputs)
     }
 
     fn can_overwrite(&self, output: usize, input: usize) -> bool {
         F::backward_can_overwrite(self.wanted, output, input)
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        Some(pulled_back(&self.of, inputs[0], &inputs[1..inputs.len() - F::OUTPUTS_READ], self.wanted))
     }
 }
 
@@ -153,7 +182,7 @@ impl<F: Fused> Op for Gradient<F> {
 fn pulled_back(op: &dyn Op, grad: &Tensor, inputs: &[&Tensor], wanted: u8) -> Result<Vec<Tensor>> {
     let wanted: Vec<_> = (0..inputs.len()).map(|input| is_set(wanted, input)).collect();
     let decompose = |inputs: &[&Tensor]| op.decompose(inputs).expect("a fused op has a decomposition");
-    let grads = pull_back(inputs, &wanted, &[Some(grad.clone())], decompose)?;
+    let grads = pull_back(inputs, &wanted, &[Some(grad.clone())], &decompose)?;
     let dense = |(grad, input): (Option<Tensor>, &&Tensor)| grad.map_or_else(|| filled_like(input, 0.0), Ok);
     grads.into_iter().zip(inputs).zip(wanted).filter(|(_, wanted)| *wanted).map(|(pair, _)| dense(pair)).collect()
 }
@@ -194,7 +223,7 @@ impl Op for InF32 {
 fn apply_float(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
     match inputs[0].dtype() {
         Dtype::F32 | Dtype::F64 => apply(op, inputs),
-        _ => Ok(apply_composite(InF32(Arc::new(op)), inputs)?.swap_remove(0)),
+        _ => apply(InF32(Arc::new(op)), inputs),
     }
 }
 
@@ -204,7 +233,7 @@ fn decomposed(output: impl FnOnce() -> Result<Tensor>) -> Option<Result<Vec<Tens
 }
 
 fn filled_like(model: &Tensor, value: f64) -> Result<Tensor> {
-    model.uniform_beside(model.shape(), value)
+    model.uniform_like(value)
 }
 
 /// The `F64` vector of `value(0)`, `value(1)` and so on.
@@ -214,29 +243,24 @@ fn tabulate(op: &'static str, len: usize, value: impl Fn(usize) -> f64) -> Resul
     Ok(table)
 }
 
-/// The `I64` vector 0, 1, 2 and so on.
-pub(super) fn positions(op: &'static str, len: usize, device: Device) -> Result<Tensor> {
-    tabulate(op, len, |index| index as f64)?.cast(Dtype::I64)?.to(device)
-}
-
 impl Tensor {
     /// The length of the last axis of a float tensor, or `op`'s error.
     #[inline]
     fn row_width(&self, op: &'static str) -> Result<usize> {
         self.expect_float(op)?;
-        self.shape().last().copied().ok_or_else(|| error!(Shape, op, "it works along the last axis, but [] has none"))
+        self.sizes().last().copied().ok_or_else(|| error!(Shape, op, "it works along the last axis, but [] has none"))
     }
 
     /// The width of a float `[batch, time, width]` tensor, or `op`'s error.
     fn sequence_width(&self, op: &'static str) -> Result<usize> {
-        ensure!(self.rank() == 3, Shape, op, "{:?} is not [batch, time, width]", self.shape());
+        ensure!(self.rank() == 3, Shape, op, "{:?} is not [batch, time, width]", self.sizes());
         self.row_width(op)
     }
 
     /// Fails as `op` unless `other`, which plays `role`, has this tensor's dtype and the given shape.
     #[inline]
     fn expect_operand(&self, op: &'static str, role: &str, other: &Self, shape: &[usize]) -> Result<()> {
-        let (own, given) = (self.shape(), other.shape());
+        let (own, given) = (self.sizes(), other.sizes());
         ensure!(given == shape, Shape, op, "for an input of {own:?}, {role} must be {shape:?}, not {given:?}");
         self.expect_same_dtype(op, other)
     }

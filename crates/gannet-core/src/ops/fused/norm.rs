@@ -1,14 +1,16 @@
 //! Normalisations.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::length::product;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::fused::norm::{self, Gradients, Params};
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
 
 use super::{Fused, Gradient, apply_float, decomposed, is_set, wanted_bits};
 use crate::autograd::{Backward, Grads};
-use crate::op::{Op, Spec, Specs};
+use crate::ir::{Batch, fixed_length};
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Spec, Specs};
 use crate::{Result, Tensor};
 
 /// Layer or RMS normalisation along the last axis. The gain and the bias, if any, follow the input.
@@ -40,24 +42,16 @@ impl Op for Norm {
         if self.params.centred { "layer_norm" } else { "rms_norm" }
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        let (gain, bias) = self.affine(inputs);
-        norm::forward(self.params, inputs[0], gain, bias, outputs[0].reborrow());
-        Ok(())
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
     }
 
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        let (gain, bias) = self.affine(inputs);
-        gpu::ops::norm::Norm { params: self.params, x: inputs[0], gain }.forward(script, bias, outputs[0])
-    }
-
-    fn can_overwrite(&self, _: usize, input: usize) -> bool {
-        input == 0
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        (!batch.mapped[1..].contains(&true)).then(|| batch.on_inputs(*self))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -73,7 +67,36 @@ impl Op for Norm {
     }
 }
 
-impl Fused for Norm {
+// SAFETY: a row of the input is read before, or as, it is written.
+unsafe impl Kernel for Norm {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        let (gain, bias) = self.affine(inputs);
+        norm::forward(self.params, inputs[0], gain, bias, outputs[0].reborrow());
+        Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        let (gain, bias) = self.affine(inputs);
+        gannet_gpu::ops::norm::Norm { params: self.params, x: inputs[0], gain }.forward(script, bias, outputs[0])
+    }
+
+    fn can_overwrite(&self, _: usize, input: usize) -> bool {
+        input == 0
+    }
+}
+
+// SAFETY: a row of the gradient and of the input is read before, or as, it is written.
+unsafe impl Fused for Norm {
     const BACKWARD: &'static str = "norm_backward";
 
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], wanted: u8, out: &mut [ArrayMut]) -> kernels::Result {
@@ -84,15 +107,15 @@ impl Fused for Norm {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        script: &mut gpu::Script,
-        grad: gpu::Array,
-        saved: &[gpu::Array],
+        script: &mut gannet_gpu::Script,
+        grad: gannet_gpu::Array,
+        saved: &[gannet_gpu::Array],
         wanted: u8,
-        out: &[gpu::Array],
-    ) -> gpu::Result {
+        out: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
         let [x, gain, bias] = self.gradients(wanted, out.iter().copied());
-        let norm = gpu::ops::norm::Norm { params: self.params, x: saved[0], gain: self.affine(saved).0 };
-        norm.backward(script, grad, gpu::ops::norm::Gradients { x, gain, bias })
+        let norm = gannet_gpu::ops::norm::Norm { params: self.params, x: saved[0], gain: self.affine(saved).0 };
+        norm.backward(script, grad, gannet_gpu::ops::norm::Gradients { x, gain, bias })
     }
 
     fn backward_can_overwrite(wanted: u8, output: usize, input: usize) -> bool {
@@ -101,7 +124,7 @@ impl Fused for Norm {
 }
 
 fn check_eps(op: &'static str, x: &Tensor, eps: f64) -> Result<()> {
-    ensure!(eps >= 0.0, Domain, op, "{:?}: eps is {eps}, not zero or more", x.shape());
+    ensure!(eps >= 0.0, Domain, op, "{:?}: eps is {eps}, not zero or more", x.sizes());
     Ok(())
 }
 
@@ -146,17 +169,19 @@ impl Tensor {
     /// [`Self::group_norm`] times `gain` plus `bias`, which have one element per channel.
     #[track_caller]
     pub fn group_norm_with(&self, groups: usize, gain: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<Self> {
-        let (op, shape) = ("group_norm", self.shape());
+        let (op, shape) = ("group_norm", self.sizes());
         self.expect_float(op)?;
-        let &[batch, channels, ref rest @ ..] = shape else {
+        let lengths = self.lengths();
+        let &[batch, channels, ref rest @ ..] = &lengths[..] else {
             return Err(error!(Shape, op, "{shape:?} is not [batch, channels, ..]"));
         };
+        let channels = fixed_length(channels);
         let divides = groups > 0 && channels % groups == 0;
         ensure!(divides, Shape, op, "the {channels} channels of {shape:?} do not make {groups} equal groups");
         self.expect_affine(op, gain, bias, channels)?;
-        let grouped = self.widened()?.reshaped(&[batch, groups, channels / groups * rest.iter().product::<usize>()])?;
-        let normal = grouped.normalised(op, Params { centred: true, eps }, None, None)?.reshaped(shape)?;
-        let per_channel: Dims = [channels].into_iter().chain(rest.iter().map(|_| 1)).collect();
+        let grouped = self.widened()?.reshaped(&[batch, groups.into(), product(rest) * (channels / groups)])?;
+        let normal = grouped.normalised(op, Params { centred: true, eps }, None, None)?.reshaped(&lengths)?;
+        let per_channel: Lengths = [channels.into()].into_iter().chain(rest.iter().map(|_| Length::ONE)).collect();
         let [gain, bias] = [gain, bias].map(|x| x.map(|x| x.widened()?.reshaped(&per_channel)).transpose());
         normal.scaled_and_shifted(gain?.as_ref(), bias?.as_ref())?.cast(self.dtype())
     }

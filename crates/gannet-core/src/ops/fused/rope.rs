@@ -3,8 +3,7 @@
 use std::f64::consts::TAU;
 use std::sync::{Mutex, PoisonError};
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::{Length, Lengths};
 use gannet_kernels::fused::rotary;
 use gannet_kernels::math::Function::{Cos, Sin};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -13,7 +12,10 @@ use smallvec::{SmallVec, smallvec};
 use super::{decomposed, tabulate};
 use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grads};
+use crate::ir::{Batch, fixed_length};
+use crate::kernel::Kernel;
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
+use crate::ops::Count;
 use crate::storage::{allocate, array_mut, moved};
 use crate::{Device, Dtype, Result, Tensor};
 
@@ -65,6 +67,40 @@ impl Op for Rotate {
         "rope"
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        (!batch.mapped[1..].contains(&true)).then(|| batch.on_inputs(*self))
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let (x, cos, sin) = (inputs[0], inputs[1], inputs[2]);
+        decomposed(|| {
+            let rows = x.as_rows()?;
+            let (count, pairs) = (rows.lengths()[0], rows.lengths()[1] / 2);
+            let (shape, axis) =
+                if self.interleaved { ([count, pairs, 2.into()], 2) } else { ([count, 2.into(), pairs], 1) };
+            x.mul(cos)?.add(&rows.reshaped(&shape)?.flip(&[axis])?.reshaped(&x.lengths())?.mul(sin)?)
+        })
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        matches!(slot, Slot::Input(1 | 2))
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        Ok(smallvec![Some(apply(*self, &[&cx.grad()?, &cx.input(1)?, &cx.input(2)?.neg()?])?.into())])
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Rotate {
     fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
         let ready = input.is_contiguous() || (index == 0 && input.strides().last() == Some(&1));
         (!ready).then(|| input.packed())
@@ -80,26 +116,13 @@ impl Op for Rotate {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::rotary::rotate(script, self.interleaved, [inputs[0], inputs[1], inputs[2]], outputs[0])
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (x, cos, sin) = (inputs[0], inputs[1], inputs[2]);
-        decomposed(|| {
-            let rows = x.as_rows()?;
-            let (count, pairs) = (rows.shape()[0], rows.shape()[1] / 2);
-            let (shape, axis) = if self.interleaved { ([count, pairs, 2], 2) } else { ([count, 2, pairs], 1) };
-            x.mul(cos)?.add(&rows.reshaped(&shape)?.flip(&[axis])?.reshaped(x.shape())?.mul(sin)?)
-        })
-    }
-
-    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
-        matches!(slot, Slot::Input(1 | 2))
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        Ok(smallvec![Some(apply(*self, &[&cx.grad()?, &cx.input(1)?, &cx.input(2)?.neg()?])?.into())])
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::rotary::rotate(script, self.interleaved, [inputs[0], inputs[1], inputs[2]], outputs[0])
     }
 }
 
@@ -124,14 +147,17 @@ impl Rates {
     fn tables(
         &self,
         op: &'static str,
-        length: usize,
+        length: Length,
         offset: usize,
         shift: Option<&Tensor>,
         dtype: Dtype,
     ) -> Result<Outputs> {
-        let mut positions = tabulate(op, length, |row| row as f64 + offset as f64)?.unsqueeze(1)?;
+        let mut positions = Count::Range(length).tensor(op, Dtype::F64, Device::Cpu)?.unsqueeze(1)?;
+        if offset > 0 {
+            positions = positions.add_scalar(offset as f64)?;
+        }
         if let Some(shift) = shift {
-            positions = blame!(op, positions.add(&shift.reshaped(&[])?.cast(Dtype::F64)?));
+            positions = blame!(op, positions.add(&shift.reshaped(&[])?.to(Device::Cpu)?.cast(Dtype::F64)?));
         }
         let rates = tabulate(op, self.width, |column| self.of(column))?;
         let cos = formula!("rope", |position, rate| (position * rate).call(Cos));
@@ -172,13 +198,25 @@ impl Op for Tables {
         self.name
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Tables {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         Ok(smallvec![Spec::packed(self.name, &[self.length, inputs[0].layout.numel()], self.dtype)?; 2])
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::rotary::tables(script, inputs[0], self.offset, inputs.get(1).copied(), outputs)
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::rotary::tables(script, inputs[0], self.offset, inputs.get(1).copied(), outputs)
     }
 }
 
@@ -201,30 +239,38 @@ impl Tensor {
     /// compiled function serves every token.
     #[track_caller]
     pub fn rope_at(&self, offset: &Self, options: RopeOptions) -> Result<Self> {
-        let (shape, dtype) = (offset.shape(), offset.dtype());
-        ensure!(offset.numel() == 1, Shape, "rope_at", "the offset is {shape:?}, not one element");
+        let (shape, dtype) = (offset.sizes(), offset.dtype());
+        ensure!(offset.size() == 1, Shape, "rope_at", "the offset is {shape:?}, not one element");
         ensure!(matches!(dtype, Dtype::I64 | Dtype::I32), Dtype, "rope_at", "the offset is {dtype}, not i64 or i32");
         self.rotated("rope_at", Some(offset), options)
     }
 
     #[track_caller]
     fn rotated(&self, op: &'static str, shift: Option<&Self>, options: RopeOptions) -> Result<Self> {
-        let (RopeOptions { base, offset, interleaved }, shape) = (options, self.shape());
+        let (RopeOptions { base, offset, interleaved }, shape) = (options, self.sizes());
         self.expect_float(op)?;
-        let &[.., length, width] = shape else { return Err(error!(Shape, op, "{shape:?} is not [.., length, width]")) };
+        shift.map_or(Ok(self.device()), |shift| crate::apply::common_device(op, &[self, shift]))?;
+        let &[.., length, width] = &self.lengths()[..] else {
+            return Err(error!(Shape, op, "{shape:?} is not [.., length, width]"));
+        };
+        let width = fixed_length(width);
         ensure!(width % 2 == 0, Shape, op, "the rows of {shape:?} have an odd width, so they do not make pairs");
         ensure!(base > 0.0 && base.is_finite(), Domain, op, "{shape:?}: the base is {base}, not a positive number");
-        if self.numel() == 0 {
+        if self.is_empty() {
             return Ok(self.clone());
         }
         let x = self.widened()?;
         let (rates, dtype) = (Rates { base, width, interleaved }, x.dtype());
-        let tables = match x.device().is_cpu() {
-            true => rates.tables(op, length, offset, shift, dtype)?,
+        let tables = match x.device().is_cpu() || length.is_open() {
+            true => rates
+                .tables(op, length, offset, shift, dtype)?
+                .iter()
+                .map(|table| table.to(x.device()))
+                .collect::<Result<_>>()?,
             false => {
                 let rates = rates.in_turns(op, x.device())?;
                 let inputs: SmallVec<[_; 2]> = [&rates].into_iter().chain(shift).collect();
-                apply_multi(Tables { name: op, length, offset, dtype }, &inputs)?
+                apply_multi(Tables { name: op, length: length.example(), offset, dtype }, &inputs)?
             }
         };
         apply(Rotate { interleaved }, &[&x, &tables[0], &tables[1]])?.cast(self.dtype())

@@ -1,7 +1,6 @@
 //! The gated recurrence.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::Lengths;
 use gannet_kernels::fused::recurrence;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
@@ -9,6 +8,7 @@ use smallvec::smallvec;
 use super::{apply_float, decomposed};
 use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grad, Grads};
+use crate::kernel::Kernel;
 use crate::op::{Op, Slot, Spec, Specs};
 use crate::{Result, Tensor};
 
@@ -25,8 +25,7 @@ pub struct GatedScanBackward {
 
 /// `x` one step later in time, starting with zeros.
 fn delayed(x: &Tensor) -> Result<Tensor> {
-    let &[batch, time @ (1..), width] = x.shape() else { return Ok(x.clone()) };
-    Tensor::cat(&[&x.uniform_beside(&[batch, 1, width], 0.0)?, &x.narrow(1, 0, time - 1)?], 1)
+    x.delayed(1, false, 0.0)
 }
 
 impl Op for GatedScan {
@@ -34,28 +33,18 @@ impl Op for GatedScan {
         "gated_scan"
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        recurrence::forward(inputs[0], inputs[1], outputs[0].reborrow());
-        Ok(())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::scan::recurrence(script, inputs[0], inputs[1], outputs[0])
-    }
-
-    fn can_overwrite(&self, _: usize, _: usize) -> bool {
-        true
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         let (a, b) = (inputs[0], inputs[1]);
         decomposed(|| {
-            if a.numel() == 0 {
+            if a.is_empty() {
                 return a.add(b);
             }
             let mut states = vec![a.uniform_beside(&[], 0.0)?];
@@ -78,11 +67,55 @@ impl Op for GatedScan {
     }
 }
 
+// SAFETY: each element is read before its place is written.
+unsafe impl Kernel for GatedScan {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        recurrence::forward(inputs[0], inputs[1], outputs[0].reborrow());
+        Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::scan::recurrence(script, inputs[0], inputs[1], outputs[0])
+    }
+
+    fn can_overwrite(&self, _: usize, _: usize) -> bool {
+        true
+    }
+}
+
 impl Op for GatedScanBackward {
     fn name(&self) -> &'static str {
         "gated_scan_backward"
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    // Written with a scan and not as a loop, so that every higher derivative is a few ops, whatever the length.
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let (grad, a, h) = (inputs[0], inputs[1], inputs[2]);
+        let for_b = || apply(GatedScan, &[&delayed(&a.flip(&[1])?)?, &grad.flip(&[1])?])?.flip(&[1]);
+        Some(for_b().and_then(|db| Ok(if self.gates { vec![db.clone(), db.mul(&delayed(h)?)?] } else { vec![db] })))
+    }
+}
+
+// SAFETY: each element of the gradient and the gates is read before its place is written.
+unsafe impl Kernel for GatedScanBackward {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         Ok(smallvec![GatedScan.infer(inputs)?[0]; 1 + usize::from(self.gates)])
     }
@@ -94,8 +127,13 @@ impl Op for GatedScanBackward {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::scan::recurrence_backward(
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::scan::recurrence_backward(
             script,
             [inputs[0], inputs[1], inputs[2]],
             outputs[0],
@@ -105,13 +143,6 @@ impl Op for GatedScanBackward {
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
         input <= 1
-    }
-
-    // Written with a scan and not as a loop, so that every higher derivative is a few ops, whatever the length.
-    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (grad, a, h) = (inputs[0], inputs[1], inputs[2]);
-        let for_b = || apply(GatedScan, &[&delayed(&a.flip(&[1])?)?, &grad.flip(&[1])?])?.flip(&[1]);
-        Some(for_b().and_then(|db| Ok(if self.gates { vec![db.clone(), db.mul(&delayed(h)?)?] } else { vec![db] })))
     }
 }
 
@@ -128,7 +159,7 @@ impl Tensor {
     #[track_caller]
     pub fn gated_scan(&self, b: &Self) -> Result<Self> {
         self.sequence_width("gated_scan")?;
-        self.expect_operand("gated_scan", "b", b, self.shape())?;
+        self.expect_operand("gated_scan", "b", b, self.sizes())?;
         apply_float(GatedScan, &[self, b])
     }
 }

@@ -1,7 +1,6 @@
 //! Softmax and what is built on it alone.
 
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
+use gannet_base::Lengths;
 use gannet_kernels::fused::softmax;
 use gannet_kernels::math::Function::Exp;
 use gannet_kernels::reduce::Fold;
@@ -10,7 +9,9 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use super::decomposed;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
-use crate::op::{Op, Slot, Spec, Specs};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Result, Tensor, axis};
 
 /// The softmax along an axis of an `F32` or `F64` tensor.
@@ -49,33 +50,16 @@ impl Op for Softmax {
         if self.logarithm { "log_softmax" } else { "softmax" }
     }
 
-    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
-        let last = input.rank() - 1;
-        let ready = match self.axis == last {
-            true => input.is_contiguous(),
-            false => input
-                .permute(&(0..=last).filter(|&a| a != self.axis).chain([self.axis]).collect::<Dims>())
-                .is_contiguous(),
-        };
-        (!ready).then(|| self.layout(input.shape()))
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
     }
 
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::new(inputs[0].dtype, self.layout(inputs[0].shape())).alone()
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
     }
 
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        softmax::forward(self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0].reborrow());
-        Ok(())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::softmax::forward(script, self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0])
-    }
-
-    fn can_overwrite(&self, _: usize, _: usize) -> bool {
-        true
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_inputs(Self { axis: self.axis + 1, ..*self }))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
@@ -101,11 +85,75 @@ impl Op for Softmax {
     }
 }
 
+// SAFETY: a row is read before, or as, it is written.
+unsafe impl Kernel for Softmax {
+    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
+        let last = input.rank() - 1;
+        let ready = match self.axis == last {
+            true => input.is_contiguous(),
+            false => input
+                .permute(&(0..=last).filter(|&a| a != self.axis).chain([self.axis]).collect::<Dims>())
+                .is_contiguous(),
+        };
+        (!ready).then(|| self.layout(input.shape()))
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, self.layout(inputs[0].shape())).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        softmax::forward(self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0].reborrow());
+        Ok(())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::softmax::forward(script, self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0])
+    }
+
+    fn can_overwrite(&self, _: usize, _: usize) -> bool {
+        true
+    }
+}
+
 impl Op for SoftmaxBackward {
     fn name(&self) -> &'static str {
         if self.0.logarithm { "log_softmax_backward" } else { "softmax_backward" }
     }
 
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self(Softmax { axis: self.0.axis + 1, ..self.0 })))
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let (g, y, dtype) = (inputs[0], inputs[1], inputs[0].dtype());
+        decomposed(|| {
+            if self.0.logarithm {
+                let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
+                return formula.apply(&[g, y, &self.0.sum(g)?], &[], dtype);
+            }
+            let weighted = y.mul(g)?;
+            weighted.sub(&y.mul(&self.0.sum(&weighted)?)?)
+        })
+    }
+}
+
+// SAFETY: a row is read before, or as, it is written.
+unsafe impl Kernel for SoftmaxBackward {
     fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
         self.0.relayout(index, input)
     }
@@ -121,25 +169,18 @@ impl Op for SoftmaxBackward {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
         let width = inputs[0].shape()[self.0.axis];
-        gpu::ops::softmax::backward(script, self.0.logarithm, [inputs[0], inputs[1]], width, outputs[0])
+        gannet_gpu::ops::softmax::backward(script, self.0.logarithm, [inputs[0], inputs[1]], width, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {
         true
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (g, y, dtype) = (inputs[0], inputs[1], inputs[0].dtype());
-        decomposed(|| {
-            if self.0.logarithm {
-                let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
-                return formula.apply(&[g, y, &self.0.sum(g)?], &[], dtype);
-            }
-            let weighted = y.mul(g)?;
-            weighted.sub(&y.mul(&self.0.sum(&weighted)?)?)
-        })
     }
 }
 
@@ -173,6 +214,6 @@ impl Tensor {
     #[track_caller]
     fn wide_softmax(&self, op: &'static str, axis: isize, logarithm: bool) -> Result<Self> {
         self.expect_float(op)?;
-        apply(Softmax { axis: axis::axis(op, self.shape(), axis)?, logarithm }, &[&self.widened()?])
+        apply(Softmax { axis: axis::axis(op, self.sizes(), axis)?, logarithm }, &[&self.widened()?])
     }
 }

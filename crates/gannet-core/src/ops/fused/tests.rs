@@ -150,7 +150,10 @@ fn rotations_match_their_definition() {
         [[1, 1, 2], [2, 3, 6], [3, 5, 34], [7, 61, 70]].into_iter().flat_map(|s| [(false, s), (true, s)])
     {
         let (half, axis) = (random(&[size[1], size[2] / 2], 2), if interleaved { 2 } else { 1 });
-        let angles = Tensor::stack(&[&half.neg().unwrap(), &half], axis).unwrap().reshaped(&size[1..]).unwrap();
+        let angles = Tensor::stack(&[&half.neg().unwrap(), &half], axis)
+            .unwrap()
+            .reshaped(&gannet_base::length::fixed(&size[1..]))
+            .unwrap();
         let x = random(&[size[1], size[0], size[2]], 1).swap_axes(0, 1).unwrap();
         check(Rotate { interleaved }, &[x, angles.cos().unwrap(), angles.sin().unwrap()], 1);
     }
@@ -182,7 +185,7 @@ fn the_block_backward_matches_that_of_its_parts() -> Result<()> {
     let inputs: Vec<_> = (1..).zip(shapes).map(|(seed, shape)| random(shape, seed)).collect();
     let op = FusedBlock { eps: 0.01 };
     for (tracked, order) in [(10, 1), (1, 1), (10, 2)] {
-        let fused = results(&inputs, tracked, (Dtype::F64, order), |x| Ok(apply_composite(op, x)?.remove(0)))?;
+        let fused = results(&inputs, tracked, (Dtype::F64, order), |x| Ok(apply_multi(op, x)?.remove(0)))?;
         let parts = results(&inputs, tracked, (Dtype::F64, order), |x| Ok(op.decompose(x).unwrap()?.remove(0)))?;
         fused.iter().zip(&parts).for_each(|(got, expected)| assert_close(got, expected, 1e-10, "fused_block"));
     }

@@ -120,7 +120,7 @@ mod sealed {
             x.expect_float("ldexp")?;
             let dtype = self.dtype();
             let whole = !dtype.is_float() && dtype != Dtype::Bool;
-            ensure!(whole, Dtype, "ldexp", "the exponents {:?} are {dtype}, not integers", self.shape());
+            ensure!(whole, Dtype, "ldexp", "the exponents {:?} are {dtype}, not integers", self.sizes());
             formula!("ldexp", |x, n| x.call_with(Ldexp, &[n])).apply(&[x, &self.cast(Dtype::F32)?], &[], x.dtype())
         }
     }

@@ -15,7 +15,7 @@ pub(super) fn map(to: &Recorder, map: &Map, x: &[Tensor], out: &Spec) -> Result<
     let result = to.cast(program(to, formula, &map.parameters, &to.values(x)?, compute)?, out.dtype);
     // An input that is not read still gives the result its shape.
     let reads_all = (0..x.len()).all(|input| formula.instructions().contains(&Instruction::Input(input)));
-    Ok(if reads_all { result } else { to.expand(result, out.shape()) })
+    if reads_all { Ok(result) } else { to.expand(result, &out.lengths()) }
 }
 
 /// The output of `program`. Its values stay in the dtypes that they have, such as bool for a comparison, until an

@@ -1,15 +1,19 @@
 //! Norms and attention, in forms that gannet and other runtimes fuse again.
 
+use gannet_core::ir::base::Length;
+use gannet_core::ir::{self, fixed_length};
+use gannet_core::ops::View;
 use gannet_core::ops::fused::{Attention, Norm};
 use gannet_core::{Dtype, Result, Tensor};
 
+use super::lengths;
 use crate::export::draft::{Value, float, int};
 use crate::export::recorder::Recorder;
 
 pub(super) fn layer_norm(to: &Recorder, norm: &Norm, x: &[Tensor]) -> Result<Value> {
     let mut inputs = to.values(x)?;
     if !norm.gain {
-        inputs.insert(1, to.expand(to.number(1.0, x[0].dtype()), &x[0].shape()[x[0].rank() - 1..]));
+        inputs.insert(1, to.expand(to.number(1.0, x[0].dtype()), &lengths(&x[0])[x[0].rank() - 1..])?);
     }
     Ok(to.node_with("LayerNormalization", &inputs, &[float("epsilon", norm.params.eps as f32)]))
 }
@@ -24,14 +28,14 @@ pub(super) fn rms_norm(to: &Recorder, norm: &Norm, inputs: &[Tensor]) -> Result<
 
 /// The result, and each query's log-sum-exp.
 pub(super) fn attention(to: &Recorder, Attention(params): &Attention, x: &[Tensor]) -> Result<Vec<Value>> {
-    let (dtype, sharers) = (x[0].dtype(), x[0].shape()[1] / x[1].shape()[1]);
+    let (dtype, sharers) = (x[0].dtype(), fixed_length(lengths(&x[0])[1] / lengths(&x[1])[1]));
     let (keys, values) = (x[1].repeat_interleave(1, sharers)?.t()?, x[2].repeat_interleave(1, sharers)?);
     let products = to.node("MatMul", &[to.value(&x[0])?, to.value(&keys)?]);
     let mut scores = to.node("Mul", &[products, to.number(params.scale, dtype)]);
     let (zero, hidden, last) = (to.number(0.0, dtype), to.number(f64::NEG_INFINITY, dtype), to.ints(&[-1]));
 
-    let given = x.get(3).map(|mask| to.value(mask).map(|mask| before_broadcast(to, mask))).transpose()?;
-    let mask = match (given, params.causal.then(|| causal(to, x[0].shape()[2], x[1].shape()[2]))) {
+    let given = x.get(3).map(|mask| to.value(&before_broadcast(mask))).transpose()?;
+    let mask = match (given, params.causal.then(|| causal(to, lengths(&x[0])[2], lengths(&x[1])[2])).transpose()?) {
         (Some(given), Some(causal)) if given.dtype == Dtype::Bool => Some(to.node("And", &[given, causal])),
         (Some(given), Some(causal)) => Some(to.choose(causal, given, hidden)),
         (given, causal) => given.or(causal),
@@ -54,13 +58,13 @@ pub(super) fn attention(to: &Recorder, Attention(params): &Attention, x: &[Tenso
 }
 
 /// A mask as it was before it was repeated to the size of the scores, if it had an axis for the keys.
-fn before_broadcast(to: &Recorder, mask: Value) -> Value {
-    let has_axes = |source: &Value| to.items()[source.id].shape.as_ref().is_some_and(|shape| !shape.is_empty());
-    to.producer(mask, "Expand").map(|node| node.inputs[0]).filter(has_axes).unwrap_or(mask)
+fn before_broadcast(mask: &Tensor) -> Tensor {
+    let repeated = ir::producer(mask).filter(|made| matches!(made.op.downcast(), Some(View::Broadcast(_))));
+    repeated.map(|made| made.inputs[0].clone()).filter(|source| source.rank() > 0).unwrap_or_else(|| mask.clone())
 }
 
 /// Whether each query may see each key, the last query being at the last key.
-fn causal(to: &Recorder, queries: usize, keys: usize) -> Value {
-    let [first, own, end] = [0.0, keys as f64 - queries as f64, keys as f64].map(|place| to.number(place, Dtype::I64));
-    to.test("LessOrEqual", &[to.range(first, end), to.node("Unsqueeze", &[to.range(own, end), to.ints(&[1])])])
+fn causal(to: &Recorder, queries: Length, keys: Length) -> Result<Value> {
+    let (first, own, end) = (to.count(Length::ZERO)?, to.count(keys - queries)?, to.count(keys)?);
+    Ok(to.test("LessOrEqual", &[to.range(first, end), to.node("Unsqueeze", &[to.range(own, end), to.ints(&[1])])]))
 }

@@ -1,28 +1,53 @@
 //! Each op as ONNX nodes. One that has no rule here is written as its decomposition.
 
+mod convolution;
 mod elementwise;
 mod fused;
 mod image;
 mod shape;
 
+use gannet_core::autograd::Barrier;
+use gannet_core::ir::base::{Length, Lengths};
 use gannet_core::ir::kernels::map::compute_type;
 use gannet_core::ir::kernels::random::{Continuous, Standard};
 use gannet_core::ir::kernels::reduce::Fold;
 use gannet_core::ir::kernels::scan::Rule;
-use gannet_core::ir::{Op, Spec};
+use gannet_core::ir::{self, Op, Spec};
 use gannet_core::ops::elementwise::Map;
 use gannet_core::ops::fused::{Attention, GatedScan, Norm, Softmax};
+use gannet_core::ops::update::GlobalNorm;
 use gannet_core::ops::*;
 use gannet_core::{Dtype, Result, Tensor};
+use gannet_graph::{Branch, Loop};
 
 pub(super) use elementwise::program;
 
+use super::control;
 use super::draft::{Value, int, text};
+use super::imported::Imported;
 use super::recorder::Recorder;
 use crate::proto::data_type;
 
-/// The outputs of `op` on `x`, the first of which is like `out`.
-pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], out: &Spec) -> Result<Vec<Value>> {
+fn lengths(x: &Tensor) -> Lengths {
+    ir::spec(x).lengths()
+}
+
+/// The lengths of a batch of images.
+fn four(x: &Tensor) -> [Length; 4] {
+    std::array::from_fn(|axis| lengths(x)[axis])
+}
+
+fn reshaped(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
+    ir::apply(View::Reshape(shape.into()), &[x])
+}
+
+fn stretched(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
+    ir::apply(View::Broadcast(shape.into()), &[x])
+}
+
+/// The outputs of `op` on `x`, which are like `outputs`.
+pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], outputs: &[Spec]) -> Result<Vec<Value>> {
+    let out = &outputs[0];
     macro_rules! rules {
         ($($pattern:pat = $type:ty $(, if $condition:expr)? => $outputs:expr;)*) => {$(
             if let Some($pattern) = op.downcast::<$type>() $(&& $condition)? {
@@ -47,7 +72,7 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], out: &Spec) -> Res
         scatter = Scatter => [shape::scatter(to, scatter.axis, scatter.add, [&x[0], &x[1], &x[2]])?];
         copy = IndexCopy => [shape::scatter_slices(to, copy.axis, false, [&x[0], &x[1], &x[2]])?];
         add = IndexAdd => [shape::scatter_slices(to, add.axis, true, [&x[0], &x[1], &x[2]])?];
-        convolution = Convolution => image::convolution(to, convolution, x)?;
+        convolution = Convolution => convolution::convolution(to, convolution, x)?;
         pool = MaxPool => image::max_pool(to, pool, x)?;
         resample = Resample => [image::resample(to, resample, &x[0])?];
         softmax = Softmax => [to.node_with(if softmax.logarithm { "LogSoftmax" } else { "Softmax" }, &to.values(x)?, &along(softmax.axis))];
@@ -55,18 +80,30 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], out: &Spec) -> Res
         norm = Norm, if norm.params.centred && out.dtype == Dtype::F32 => [fused::layer_norm(to, norm, x)?];
         norm = Norm, if !norm.params.centred => [fused::rms_norm(to, norm, x)?];
         attention = Attention => fused::attention(to, attention, x)?;
-        dropout = Dropout => [to.node("gannet.Dropout", &[to.value(&x[0])?, to.value(&x[1])?, to.number(dropout.p, Dtype::F64)])];
-        draw = Draw => [random(to, draw, x)?];
-    }
-    if op.destination().is_some() {
-        return to.values(x);
-    }
-    if op.name() == "global_norm" {
-        let add_squares = |total: Tensor, x: &Tensor| total.add(&x.cast(out.dtype)?.square()?.sum(None, false)?);
-        return to.values([&x.iter().try_fold(Tensor::zeros(&[], out.dtype)?, add_squares)?.sqrt()?]);
+        dropout = Dropout, if x[1].rank() == 1 => [to.node("gannet.Dropout", &[to.value(&x[0])?, to.value(&x[1])?, to.number(dropout.p, Dtype::F64)])];
+        draw = Draw, if x[0].rank() == 1 => [random(to, draw, x)?];
+        count = Count => [counted(to, *count)?];
+        _ = GlobalNorm => [global_norm(to, x, out.dtype)?];
+        _ = Transfer => to.values(x)?;
+        _ = Barrier => to.values(x)?;
+        looping = Loop => control::looping(to, looping, x, outputs)?;
+        branch = Branch => control::branch(to, branch, x, outputs)?;
+        model = Imported => model.write(to, x)?;
     }
     let missing = || fault!(Unsupported, "{} has no form in ONNX", op.name());
     to.values(&op.decompose(&x.iter().collect::<Vec<_>>()).ok_or_else(missing)??)
+}
+
+fn counted(to: &Recorder, count: Count) -> Result<Value> {
+    match count {
+        Count::Scalar(length) => to.count(length),
+        Count::Range(length) => Ok(to.range(to.count(Length::ZERO)?, to.count(length)?)),
+    }
+}
+
+fn global_norm(to: &Recorder, x: &[Tensor], dtype: Dtype) -> Result<Value> {
+    let add_squares = |total: Tensor, x: &Tensor| total.add(&x.cast(dtype)?.square()?.sum(None, false)?);
+    to.value(&x.iter().try_fold(Tensor::zeros(&[], dtype)?, add_squares)?.sqrt()?)
 }
 
 fn product(to: &Recorder, x: &[Tensor], dtype: Dtype) -> Result<Value> {
@@ -99,7 +136,7 @@ fn position(to: &Recorder, &Reduction { fold, axes, keepdims }: &Reduction, x: &
 
 fn order(to: &Recorder, sort: &ArgSort, x: &Tensor) -> Result<Value> {
     let attributes = [int("axis", sort.axis as i64), int("largest", sort.descending.into())];
-    to.node_with("TopK", &[to.value(x)?, to.sizes(&[sort.count])], &attributes);
+    to.node_with("TopK", &[to.value(x)?, to.length(sort.count)?], &attributes);
     Ok(to.second(Dtype::I64))
 }
 
@@ -117,12 +154,12 @@ fn running(to: &Recorder, &Scan { rule, axis, reverse }: &Scan, x: &[Tensor]) ->
     // These run forward along the first axis.
     let (axis, flipped) = (axis as isize, if reverse { &[0][..] } else { &[] });
     let turned = x.iter().map(|x| x.swap_axes(0, axis)?.flip(flipped)).collect::<Result<Vec<_>>>()?;
-    let states = to.tensor(to.node(op, &to.values(&turned)?), turned[0].shape())?;
+    let states = to.tensor(to.node(op, &to.values(&turned)?), &lengths(&turned[0]))?;
     to.value(&states.flip(flipped)?.swap_axes(0, axis)?)
 }
 
 fn random(to: &Recorder, draw: &Draw, x: &[Tensor]) -> Result<Value> {
-    let (state, shape) = (to.value(&x[0])?, to.sizes(&draw.shape));
+    let (state, shape) = (to.value(&x[0])?, to.shape(&draw.shape)?);
     Ok(match draw.distribution {
         Distribution::Categorical => to.node("gannet.RandomCategorical", &[state, to.value(&x[1])?]),
         Distribution::Permutation => to.node("gannet.RandomPermutation", &[state, shape]),

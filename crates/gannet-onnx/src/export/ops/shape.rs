@@ -1,47 +1,56 @@
 //! Views, joins and scatters.
 
-use gannet_core::ir::kernels::Layout;
+use gannet_core::ir;
+use gannet_core::ir::base::{Layout, Length, Lengths};
 use gannet_core::ir::kernels::map::compute_type;
-use gannet_core::ir::{self, Op};
 use gannet_core::ops::{Assemble, View};
 use gannet_core::{Result, Tensor};
 
+use super::{lengths, reshaped, stretched};
 use crate::export::draft::{Value, int, text};
 use crate::export::recorder::Recorder;
 use crate::host;
 
 pub(super) fn view(to: &Recorder, view: &View, x: &Tensor) -> Result<Value> {
-    let value = to.value(x)?;
-    Ok(match *view {
-        View::Contiguous | View::Copy => value,
+    let (value, whole) = (to.value(x)?, lengths(x));
+    match *view {
+        View::Contiguous | View::Copy => Ok(value),
         View::Reshape(ref shape) => to.reshape(value, shape),
-        View::Permute(ref order) => to.transpose(value, order),
+        View::Permute(ref order) => Ok(to.transpose(value, order)),
         View::Broadcast(ref shape) => to.expand(value, shape),
         View::Diagonal => {
-            // The slice is clipped if there are fewer rows than columns, so it is right whichever is longer.
-            let (flat, [_, columns]) = flattened_matrices(x.shape());
-            let end = columns.saturating_mul(columns).min(i64::MAX as usize);
-            let settings = [0, end, flat.len() - 1, columns + 1].map(|setting| to.sizes(&[setting]));
-            to.node("Slice", &[&[to.reshape(value, &flat)][..], &settings].concat())
+            let (flat, [rows, columns]) = flattened_matrices(&whole);
+            let range = [Length::ZERO, rows.min(columns) * (columns + 1), columns + 1];
+            slice(to, to.reshape(value, &flat)?, flat.len() - 1, range)
         }
         View::Slice { axis, start, len, step } => {
-            let start = if len == 0 { 0 } else { start as i64 };
-            // A strided slice that reaches the end of its axis says so, which holds for any length.
-            let end = match start.saturating_add((len as i64).saturating_mul(step as i64)) {
-                ..0 => i64::MIN,
-                end if step > 1 && end >= x.shape()[axis] as i64 => i64::MAX,
-                end => end,
-            };
-            let [start, end, axis, step] = [start, end, axis as i64, step as i64].map(|setting| to.ints(&[setting]));
-            to.node("Slice", &[value, start, end, axis, step])
+            let (start, step) = (if len == Length::ZERO { len } else { start }, Length::number(step));
+            // An end before the first element can only be counted from the last.
+            let end = start + len * step - if step.signed_example() < 0 { whole[axis] } else { Length::ZERO };
+            let part = slice(to, value, axis, [start, end, step])?;
+            // ONNX clips a slice that gannet would refuse. Asking for its shape makes that an error there too.
+            let may_be_clipped = (whole[axis].is_open() || start.is_open() || len.is_open()) && len != whole[axis];
+            if may_be_clipped { to.reshape(part, &view.applied_to(&whole)) } else { Ok(part) }
         }
-    })
+    }
+}
+
+fn slice(to: &Recorder, x: Value, axis: usize, [start, end, step]: [Length; 3]) -> Result<Value> {
+    Ok(to.node("Slice", &[x, to.length(start)?, to.length(end)?, to.sizes(&[axis]), to.length(step)?]))
 }
 
 /// `shape` with its last two axes as one, and the lengths of those.
-fn flattened_matrices(shape: &[usize]) -> (Vec<usize>, [usize; 2]) {
+fn flattened_matrices(shape: &[Length]) -> (Vec<Length>, [Length; 2]) {
     let (others, matrix) = shape.split_at(shape.len() - 2);
     ([others, &[matrix[0] * matrix[1]]].concat(), [matrix[0], matrix[1]])
+}
+
+/// `x` with zeros before and after it on each axis.
+pub(super) fn padded(to: &Recorder, x: &Tensor, margins: &[[Length; 2]]) -> Result<Tensor> {
+    let pads: Vec<_> = [0, 1].iter().flat_map(|&side| margins.iter().map(move |margin| margin[side])).collect();
+    let shape: Lengths =
+        lengths(x).into_iter().zip(margins).map(|(len, &[before, after])| len + before + after).collect();
+    to.tensor(to.node("Pad", &[to.value(x)?, to.shape(&pads)?]), &shape)
 }
 
 pub(super) fn scatter(to: &Recorder, axis: usize, adds: bool, [x, index, source]: [&Tensor; 3]) -> Result<Value> {
@@ -58,8 +67,9 @@ pub(super) fn scatter_slices(
     adds: bool,
     [x, index, source]: [&Tensor; 3],
 ) -> Result<Value> {
-    let along = (0..x.rank()).map(|other| if other == axis { index.numel() } else { 1 }).collect();
-    let index = ir::apply(View::Reshape(along), &[index])?.broadcast_to(source.shape())?;
+    let mut along = vec![Length::ONE; x.rank()];
+    along[axis] = lengths(source)[axis];
+    let index = stretched(&reshaped(index, &along)?, &lengths(source))?;
     scatter(to, axis, adds, [x, &index, source])
 }
 
@@ -68,27 +78,26 @@ type Part<'a> = (&'a [View], &'a Tensor);
 
 pub(super) fn assemble(to: &Recorder, whole: &Assemble, x: &[Tensor]) -> Result<Value> {
     let parts: Vec<Part> = whole.windows.iter().map(|window| window.views()).zip(x).collect();
-    to.value(&joined(to, &ir::Spec::packed(whole.name(), &whole.shape, x[0].dtype())?.layout, &parts)?)
+    to.value(&joined(to, &whole.shape, &parts)?)
 }
 
 /// Neighbours that begin with the same view are joined first. The depth is that of a window, a dozen at most.
-fn joined(to: &Recorder, whole: &Layout, parts: &[Part]) -> Result<Tensor> {
+fn joined(to: &Recorder, whole: &[Length], parts: &[Part]) -> Result<Tensor> {
     let mut pieces = Vec::new();
     for group in parts.chunk_by(|a, b| !a.0.is_empty() && a.0.first() == b.0.first()) {
         pieces.push(match group[0] {
             ([], part) => (None, part.clone()),
             ([view, ..], _) => {
-                let inner = view.view(whole).ok_or_else(|| fault!(Shape, "{view:?} is no window of {whole:?}"))?;
                 let rest: Vec<Part> = group.iter().map(|&(views, part)| (&views[1..], part)).collect();
-                (Some(view), joined(to, &inner.packed(), &rest)?)
+                (Some(view), joined(to, &view.applied_to(whole), &rest)?)
             }
         });
     }
-    if let Some((axis, tiles)) = in_a_row(whole.shape(), &pieces) {
-        return to.tensor(to.node_with("Concat", &to.values(tiles)?, &[int("axis", axis as i64)]), whole.shape());
+    if let Some((axis, tiles)) = in_a_row(whole, &pieces) {
+        return to.tensor(to.node_with("Concat", &to.values(tiles)?, &[int("axis", axis as i64)]), whole);
     }
     let mut terms = pieces.into_iter().map(|(view, piece)| match view {
-        Some(view) => placed(to, whole.shape(), view, &piece),
+        Some(view) => placed(to, whole, view, &piece),
         None => Ok(piece),
     });
     let first = terms.next().ok_or_else(|| fault!(Shape, "there is nothing to join"))??;
@@ -96,38 +105,50 @@ fn joined(to: &Recorder, whole: &Layout, parts: &[Part]) -> Result<Tensor> {
 }
 
 /// If `pieces` divide one axis of `shape` among them, that axis and their order along it.
-fn in_a_row<'p>(shape: &[usize], pieces: &'p [(Option<&View>, Tensor)]) -> Option<(usize, Vec<&'p Tensor>)> {
+fn in_a_row<'p>(shape: &[Length], pieces: &'p [(Option<&View>, Tensor)]) -> Option<(usize, Vec<&'p Tensor>)> {
     let &View::Slice { axis: divided, .. } = pieces.first()?.0? else { return None };
     let range = |(view, piece): &'p (Option<&View>, Tensor)| match *(*view)? {
         View::Slice { axis, start, len, step: 1 } if axis == divided => Some((start, len, piece)),
         _ => None,
     };
     let mut ranges = pieces.iter().map(range).collect::<Option<Vec<_>>>()?;
-    ranges.sort_by_key(|&(start, len, _)| (start, len));
-    let end = ranges.iter().try_fold(0, |end, &(start, len, _)| (start == end || len == 0).then_some(end + len))?;
+    ranges.sort_by_key(|&(start, len, _)| (start.example(), len.example()));
+    let end = ranges
+        .iter()
+        .try_fold(Length::ZERO, |end, &(start, len, _)| (start == end || len == Length::ZERO).then_some(end + len))?;
     (end == shape[divided]).then(|| (divided, ranges.into_iter().map(|range| range.2).collect()))
 }
 
 /// Zeros of `shape`, with `piece` where `view` looks.
-fn placed(to: &Recorder, shape: &[usize], view: &View, piece: &Tensor) -> Result<Tensor> {
+fn placed(to: &Recorder, shape: &[Length], view: &View, piece: &Tensor) -> Result<Tensor> {
     match *view {
         View::Permute(ref order) => ir::apply(View::Permute(Layout::inverse_order(order)), &[piece]),
         View::Diagonal => {
             let (flat, [rows, columns]) = flattened_matrices(shape);
-            let diagonal =
-                View::Slice { axis: flat.len() - 1, start: 0, len: rows.min(columns), step: columns as isize + 1 };
-            ir::apply(View::Reshape(shape.into()), &[&placed(to, &flat, &diagonal, piece)?])
+            let range = [Length::ZERO, rows.min(columns), columns + 1];
+            reshaped(&spaced(to, &flat, flat.len() - 1, range, piece)?, shape)
         }
         View::Slice { axis, start, len, step: 1 } => {
-            let (before, mut pads) = (start.min(shape[axis] - len), vec![0; 2 * shape.len()]);
-            (pads[axis], pads[shape.len() + axis]) = (before, shape[axis] - len - before);
-            to.tensor(to.node("Pad", &[to.value(piece)?, to.sizes(&pads)]), shape)
+            let (before, mut margins) =
+                (if len == Length::ZERO { len } else { start }, vec![[Length::ZERO; 2]; shape.len()]);
+            margins[axis] = [before, shape[axis] - len - before];
+            padded(to, piece, &margins)
         }
-        View::Slice { axis, start, len, step } => {
-            let index = host::table(&[len], |place| start as i64 + place as i64 * step as i64)?;
-            let zeros = host::scalar(0i64)?.cast(piece.dtype())?.broadcast_to(shape)?;
-            to.tensor(scatter_slices(to, axis, false, [&zeros, &index, piece])?, shape)
-        }
-        _ => ir::apply(View::Reshape(shape.into()), &[piece]),
+        View::Slice { axis, start, len, step } => spaced(to, shape, axis, [start, len, Length::number(step)], piece),
+        _ => reshaped(piece, shape),
     }
+}
+
+/// Zeros of `shape`, with the slices of `piece` at evenly spaced positions of `axis`.
+fn spaced(
+    to: &Recorder,
+    shape: &[Length],
+    axis: usize,
+    [start, len, step]: [Length; 3],
+    piece: &Tensor,
+) -> Result<Tensor> {
+    let index =
+        to.tensor(to.node("Range", &[to.count(start)?, to.count(start + len * step)?, to.count(step)?]), &[len])?;
+    let zeros = stretched(&host::scalar(0i64)?.cast(piece.dtype())?, shape)?;
+    to.tensor(scatter_slices(to, axis, false, [&zeros, &index, piece])?, shape)
 }

@@ -1,0 +1,245 @@
+//! A function traced and planned for one signature: calling it with the meaning that eager code has.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::sync::OnceLock;
+
+use gannet_core::autograd::{Origin, origin};
+use gannet_core::ir::{self, Action, Argument, Flag, Func, Function, Options, Spec, Trace, ValueId};
+use gannet_core::{Result, Tensor, Var, ensure};
+
+use super::segment::{Progress, Segment, Source, Split, Splitter};
+use super::tracking::Tracking;
+use crate::{Graph, refs, rewrite};
+
+pub(super) enum Outcome {
+    Ran(Vec<Tensor>),
+    /// Nothing has happened, since another thread got in between; the call has to start again.
+    Stale,
+    /// Nothing has happened; the function has to run eagerly.
+    Declined,
+}
+
+pub(super) struct Staged {
+    pub(super) func: Func,
+    guards: Vec<(Flag, bool)>,
+    /// The `Var`s that it uses, each with the spec that it was traced with.
+    vars: Vec<(Var, Spec)>,
+    /// If it takes gradients, the places in the gradient graph that it has from outside.
+    differentiates: Option<Vec<Tensor>>,
+    pub(super) splits: Vec<Split>,
+    /// The rest of it, or why it has no plan.
+    ending: Result<Ending, &'static str>,
+    pub(super) graph: OnceLock<Graph>,
+}
+
+/// What follows the last split.
+struct Ending {
+    /// Each `Var` that is written, with its old value and its new one.
+    writes: Vec<(Var, ValueId, ValueId)>,
+    switches: Vec<(Flag, bool)>,
+    /// The values that the last segment gives.
+    outputs: Vec<ValueId>,
+    /// Each result: one of those by its place, or a tensor that the call already has.
+    results: Vec<Result<usize, Source>>,
+    plain: OnceLock<Segment>,
+    /// The same, but giving also what backward passes read.
+    saving: OnceLock<Segment>,
+    tracking: Option<Tracking>,
+}
+
+fn planned(place: &OnceLock<Segment>, plan: impl FnOnce() -> Result<Segment>) -> Result<&Segment> {
+    if let Some(segment) = place.get() {
+        return Ok(segment);
+    }
+    let segment = plan()?;
+    Ok(place.get_or_init(|| segment))
+}
+
+impl Staged {
+    /// Traces `function`, and takes `progress` as far as its last split.
+    pub(super) fn new(inputs: &[&Tensor], function: &Function, progress: &mut Progress) -> Result<Self> {
+        let arguments: Vec<_> = inputs.iter().map(|input| Argument::like(input)).collect();
+        let mut trace_with = |rewriter: Option<ir::Rewriter>| {
+            let splitter = Rc::new(Splitter {
+                arguments: inputs.iter().map(|input| input.detach()).collect(),
+                progress: std::mem::take(progress).into(),
+                reached: 0.into(),
+                refusal: None.into(),
+            });
+            let options = Options { observer: Some(splitter.clone()), rewriter, obstacles: None };
+            let (trace, outcome) = ir::trace(&arguments, options, function);
+            splitter.forget_the_rest();
+            *progress = splitter.progress.take();
+            let refusal = splitter.refusal.get();
+            if refusal.is_some() { Ok((trace, refusal)) } else { outcome.map(|()| (trace, None)) }
+        };
+        let (mut trace, mut refusal) = trace_with(Some(rewrite::rewrite))?;
+        // State that a function creates on first use and keeps is ordinary state the second time.
+        if refusal.is_none() && keeps_own_vars(&trace)? {
+            (trace, refusal) = trace_with(Some(rewrite::rewrite))?;
+        }
+        if refusal.is_none() && trace.needs_bypassed {
+            (trace, refusal) = trace_with(None)?;
+        }
+        let ending = if let Some(reason) = refusal {
+            Err(reason)
+        } else if keeps_own_vars(&trace)? {
+            Err("it makes and keeps a new Var on every call")
+        } else if trace.has_helpers {
+            Err("it has another thread use a Var")
+        } else {
+            Ending::new(&trace.func, progress)
+        };
+        let Trace { func, guards, differentiates, older, .. } = trace;
+        let var = |&input: &ValueId| match &func.producer(input).action {
+            Action::Read(var) => Some((var.clone(), func.specs[input])),
+            _ => None,
+        };
+        let vars = func.inputs.iter().filter_map(var).collect();
+        let splits = if ending.is_ok() { progress.splits.clone() } else { Vec::new() };
+        Ok(Self {
+            func,
+            guards,
+            vars,
+            differentiates: differentiates.then_some(older),
+            splits,
+            ending,
+            graph: OnceLock::new(),
+        })
+    }
+
+    /// Whether the state that the trace depended on is unchanged.
+    pub(super) fn still_holds(&self) -> bool {
+        self.guards.iter().all(|(flag, value)| flag.stored() == *value)
+            && self.vars.iter().all(|(var, spec)| ir::inspect_var(var, |value| ir::spec(value).is_like(spec)))
+    }
+
+    pub(super) fn reason_to_run_eagerly(&self, inputs: &[&Tensor]) -> Option<&'static str> {
+        match &self.ending {
+            Err(reason) => Some(reason),
+            Ok(_) if self.is_entangled(inputs) => {
+                Some("it takes gradients, and a tracked argument may depend on other tracked tensors; detach it")
+            }
+            Ok(_) => None,
+        }
+    }
+
+    /// The trace took each tracked tensor from outside for a leaf of its own. Whether that matters, and is untrue.
+    fn is_entangled(&self, inputs: &[&Tensor]) -> bool {
+        let Some(older) = &self.differentiates else { return false };
+        if older.is_empty() && !inputs.iter().any(|input| input.requires_grad()) {
+            return false;
+        }
+        let state: Vec<_> = self.vars.iter().map(|(var, _)| ir::stored_value(var)).collect();
+        let mut leaves = HashSet::new();
+        inputs.iter().copied().chain(older).chain(&state).any(|tensor| match origin(tensor) {
+            Origin::Untracked => false,
+            Origin::Leaf(leaf) => !leaves.insert(leaf),
+            Origin::Op => true,
+        })
+    }
+
+    /// The last segment, as the next call will run it.
+    pub(super) fn last_segment(&self) -> Result<Option<&Segment>> {
+        let Ok(ending) = &self.ending else { return Ok(None) };
+        self.segment(ending, ending.tracking.as_ref().filter(|tracking| tracking.has_been_differentiated())).map(Some)
+    }
+
+    fn segment<'a>(&self, ending: &'a Ending, saving: Option<&Tracking>) -> Result<&'a Segment> {
+        planned(if saving.is_some() { &ending.saving } else { &ending.plain }, || {
+            let saved = saving.iter().flat_map(|tracking| tracking.saved_values());
+            Segment::new(
+                &self.func,
+                &self.splits,
+                ending.outputs.iter().copied().chain(saved).collect(),
+                &ending.writes,
+            )
+        })
+    }
+
+    /// Whether it could be replayed op by op, as a whole, with no harm to state.
+    pub(super) fn is_pure(&self) -> bool {
+        self.splits.is_empty() && self.ending.as_ref().is_ok_and(|end| end.writes.is_empty() && end.switches.is_empty())
+    }
+
+    /// Its results from its ops applied one by one. It is [pure](Self::is_pure).
+    pub(super) fn replay(&self, arguments: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let sources = self.func.inputs.iter().filter_map(|&input| Source::of_input(&self.func, input));
+        let inputs: Vec<_> = sources.map(|source| fetch(&source, arguments, &HashMap::new())).collect();
+        self.func.returning(&self.func.results).call(&refs(&inputs))
+    }
+
+    /// Runs what follows the last split.
+    pub(super) fn finish(&self, arguments: &[&Tensor], progress: &Progress) -> Result<Outcome> {
+        let (Ok(ending), None) = (&self.ending, self.reason_to_run_eagerly(arguments)) else {
+            return Ok(Outcome::Declined);
+        };
+        let tracking = ending.tracking.as_ref().filter(|tracking| tracking.can_be_asked());
+        let saving = tracking.filter(|tracking| tracking.has_been_differentiated());
+        let segment = self.segment(ending, saving)?;
+        let before = tracking.map(|tracking| tracking.inputs_before(arguments));
+        if segment.uses_state() {
+            ir::note_untraced_access(&[]);
+        }
+        let Some(mut outputs) = segment.run(arguments, progress)? else { return Ok(Outcome::Stale) };
+        let saved = saving.map(|_| outputs.split_off(ending.outputs.len()));
+        let result = |result: &Result<usize, Source>| match result {
+            Ok(output) => outputs[*output].clone(),
+            Err(source) => fetch(source, arguments, &progress.known).detach(),
+        };
+        let mut results: Vec<_> = ending.results.iter().map(result).collect();
+        if let Some((tracking, before)) = tracking.zip(before) {
+            tracking.attach(before, saved, &mut results)?;
+        }
+        ending.switches.iter().for_each(|(flag, value)| flag.set(*value));
+        Ok(Outcome::Ran(results))
+    }
+}
+
+/// The tensor that `source` names, tracked if it can be.
+pub(super) fn fetch(source: &Source, arguments: &[&Tensor], known: &HashMap<ValueId, Tensor>) -> Tensor {
+    match source {
+        &Source::Argument(place) => arguments[place].clone(),
+        Source::Var(var) => ir::stored_leaf(var),
+        Source::Tensor(tensor) => tensor.clone(),
+        Source::Earlier(value) => known[value].clone(),
+    }
+}
+
+impl Ending {
+    fn new(func: &Func, progress: &Progress) -> Result<Self, &'static str> {
+        let (mut reads, mut writes, mut switches) = (HashMap::new(), Vec::new(), Vec::new());
+        for node in &func.nodes {
+            match &node.action {
+                Action::Read(var) => drop(reads.insert(ir::var_id(var), node.results.start)),
+                Action::Write(var) => writes.push((var.clone(), reads[&ir::var_id(var)], node.operands[0].value)),
+                Action::Switch(flag, value) => switches.push((flag.clone(), *value)),
+                _ => {}
+            }
+        }
+        let (mut outputs, mut results) = (Vec::new(), Vec::new());
+        for result in &func.results {
+            // A `Var` may have changed by the time that the results are gathered.
+            let given = Source::of_input(func, result.value).filter(|source| !matches!(source, Source::Var(_)));
+            let earlier = progress.known.contains_key(&result.value).then_some(Source::Earlier(result.value));
+            results.push(given.or(earlier).map_or(Ok(outputs.len()), Err));
+            if results.last().is_some_and(Result::is_ok) {
+                outputs.push(result.value);
+            }
+        }
+        let tracking = Tracking::new(func, &writes)?;
+        Ok(Self { writes, switches, outputs, results, plain: OnceLock::new(), saving: OnceLock::new(), tracking })
+    }
+}
+
+/// Whether a `Var` that the function made outlives the call.
+fn keeps_own_vars(trace: &Trace) -> Result<bool> {
+    let mut is_any_kept = false;
+    for var in trace.own_vars.iter().filter(|var| !ir::is_sole_handle(var)) {
+        let (is_traced, fix) = (ir::symbol(&ir::stored_untracked(var)).is_some(), "make it outside, and set it inside");
+        ensure!(!is_traced, Graph, "compile", "the function keeps a new Var made from a traced tensor; {fix}");
+        is_any_kept = true;
+    }
+    Ok(is_any_kept)
+}

@@ -1,0 +1,169 @@
+//! The backward pass of a loop: another loop, in the other direction, over the history of the first.
+//!
+//! It carries the gradient of the carry, and the running totals of the invariants' gradients. The former always has a
+//! mask, since whether anything has arrived there can change from step to step.
+
+use std::sync::Arc;
+
+use gannet_base::Length;
+use gannet_base::dtype::properties;
+use gannet_core::Result;
+use gannet_core::autograd::{Backward, Grad, Grads};
+use gannet_core::ir::{self, Argument, Func, Spec};
+
+use super::looping::{Body, History, Loop};
+use crate::refs;
+use crate::subroutine::{packed, uniform};
+use crate::transform::grad::{self, Arrival, Found, Pullback, Request, Source, pull_back};
+
+/// What the reversed loop is given for one input.
+#[derive(Clone, Copy, PartialEq)]
+enum Feed {
+    /// An input, an output (as `Saved`) or a cotangent of the forward loop.
+    From(Source),
+    /// The zeros that a total for this input starts from.
+    Zeros(usize),
+}
+
+pub(super) struct Reversal {
+    body: Arc<Body>,
+    feeds: Vec<Feed>,
+    /// Where each input's gradient is among the reversed loop's outputs.
+    found: Vec<Option<Found>>,
+}
+
+pub(super) fn backward(forward: &Loop, length: Length, cx: &Backward) -> Result<Grads> {
+    let Some(reversal) = reversal(&forward.body, Request::of(cx, 0))? else {
+        // A user's derivative reads values or `Var`s, or there is none, which this way is told.
+        return cx.through_function(&|inputs| forward.unrolled(inputs, ir::fixed_length(length)));
+    };
+    let feed = |feed: &Feed| match *feed {
+        Feed::From(source) => grad::cotangent(cx, source),
+        Feed::Zeros(input) => uniform(&total_for(cx.spec(input)), 0.0),
+    };
+    let inputs = reversal.feeds.iter().map(feed).collect::<Result<Vec<_>>>()?;
+    let reversed = Loop { body: reversal.body.clone(), length: Some(length), reverse: !forward.reverse };
+    let outputs = reversed.apply(&refs(&inputs))?;
+    let grad = |(input, found): (usize, &Option<Found>)| {
+        let Some(Found { gradient, mask }) = found.filter(|_| cx.wanted()[input]) else { return Ok(None) };
+        let dtype = cx.spec(input).dtype;
+        let mask = mask.filter(|_| cx.wants_mask(input)).map(|mask| outputs[mask].detach().cast(dtype)).transpose()?;
+        Ok(Some(Grad::masked(outputs[gradient].cast(dtype)?, mask)))
+    };
+    reversal.found.iter().enumerate().map(grad).collect()
+}
+
+/// What `cx` asks of a loop whose body with history is `body`, without the inputs that no gradient reaches.
+pub(super) fn reached(body: &Body, cx: &Backward) -> Result<Request> {
+    let mut request = Request::of(cx, 0);
+    let mut of_steps = request.clone();
+    of_steps.arrivals.resize(body.step.func.results.len(), Arrival::Nothing);
+    let reversal = match reversal(body, of_steps.clone())? {
+        Some(reversal) => reversal,
+        // Made again for its error.
+        None => Arc::new(reverse(body, of_steps)?),
+    };
+    request.wanted.iter_mut().zip(&reversal.found).for_each(|(wanted, found)| *wanted &= found.is_some());
+    Ok(request)
+}
+
+/// `None` if the backward pass of a step cannot be traced by itself.
+fn reversal(body: &Body, request: Request) -> Result<Option<Arc<Reversal>>> {
+    body.reversals
+        .get(|known| *known == request, || Ok((request.clone(), reverse(body, request.clone()).ok().map(Arc::new))))
+}
+
+/// A half-precision total would stop growing after a few hundred steps.
+fn total_for(spec: &Spec) -> Spec {
+    Spec { dtype: properties(spec.dtype).compute, ..packed(spec) }
+}
+
+/// The backward pass of one step, and the request for it in which all that can arrive at the carry has.
+fn of_one_step(body: &Body, history: &History, mut request: Request) -> Result<(Pullback, Request)> {
+    let (func, carry) = (&body.step.func, body.carry());
+    body.settle(&mut request.wanted, &|marks| func.tracked_results(marks));
+    for (port, input) in carry.clone().enumerate() {
+        request.wants_masks[input] = request.wanted[input];
+        if request.arrivals[port] != Arrival::Nothing {
+            request.arrivals[port] = if request.wanted[input] { Arrival::Masked } else { Arrival::Nothing };
+        }
+    }
+    // What will be differentiated again must be computed from the carry, through which gradients flow.
+    let saved: Vec<_> = history.saved.iter().filter(|_| !request.is_recorded).map(|saved| saved.0).collect();
+    loop {
+        let pullback = pull_back(func, &request, &saved)?;
+        let mut is_settled = true;
+        for (arrival, found) in request.arrivals.iter_mut().zip(&pullback.found[carry.clone()]) {
+            if found.is_some() && *arrival == Arrival::Nothing {
+                *arrival = Arrival::Masked;
+                is_settled = false;
+            }
+        }
+        if is_settled {
+            return Ok((pullback, request));
+        }
+    }
+}
+
+fn reverse(body: &Body, request: Request) -> Result<Reversal> {
+    let (func, carry) = (&body.step.func, body.carry());
+    let history = body.history.as_ref().expect("a loop that is reversed has kept its history");
+    let (pullback, request) = of_one_step(body, history, request)?;
+    let input_specs = func.input_specs();
+    let has_mask = |input: usize| pullback.found[input].is_some_and(|found| found.mask.is_some());
+
+    // The reversed loop's carry, and then its stacked outputs.
+    let (mut found, mut carried) = (vec![None; input_specs.len()], Vec::new());
+    for input in (0..carry.start).filter(|&input| pullback.found[input].is_some()) {
+        found[input] = Some(Found { gradient: carried.len(), mask: has_mask(input).then_some(carried.len() + 1) });
+        carried.resize(carried.len() + 1 + usize::from(has_mask(input)), Feed::Zeros(input));
+    }
+    for (port, input) in carry.clone().enumerate().filter(|&(port, _)| request.arrivals[port] == Arrival::Masked) {
+        found[input] = Some(Found { gradient: carried.len(), mask: Some(carried.len() + 1) });
+        carried.extend([Feed::From(Source::Gradient(port)), Feed::From(Source::Mask(port))]);
+    }
+    let mut outputs = carried.len();
+    for input in (carry.end..input_specs.len()).filter(|&input| pullback.found[input].is_some()) {
+        found[input] = Some(Found { gradient: outputs, mask: has_mask(input).then_some(outputs + 1) });
+        outputs += 1 + usize::from(has_mask(input));
+    }
+
+    let feed_of = |source: &Source| match *source {
+        Source::Input(input) if carry.contains(&input) => Source::Saved(history.carries[input - carry.start]),
+        Source::Saved(place) => Source::Saved(history.saved[place].1),
+        other => other,
+    };
+    let needed: Vec<_> = pullback.sources.iter().map(feed_of).map(Feed::From).collect();
+    let is_invariant = |feed: &&Feed| matches!(feed, Feed::From(Source::Input(input)) if *input < carry.start);
+    let mut feeds: Vec<_> = needed.iter().filter(is_invariant).copied().collect();
+    let invariants = feeds.len();
+    feeds.extend(&carried);
+    feeds.extend(needed.iter().filter(|feed| !is_invariant(feed) && !carried.contains(feed)));
+
+    let argument = |feed: &Feed| {
+        let spec = match *feed {
+            Feed::Zeros(input) => total_for(&input_specs[input]),
+            Feed::From(Source::Input(input)) => input_specs[input].rebased(),
+            Feed::From(Source::Saved(port) | Source::Gradient(port) | Source::Mask(port)) => {
+                packed(&func.specs[func.results[port].value])
+            }
+        };
+        Argument { spec, tracked: request.is_recorded }
+    };
+    let step = Func::closed(&feeds.iter().map(argument).collect::<Vec<_>>(), &|arguments| {
+        let given =
+            |feed: &Feed| arguments[feeds.iter().position(|own| own == feed).expect("all that is needed is fed")];
+        let pulled = pullback.body.func.call(&needed.iter().map(given).collect::<Vec<_>>())?;
+        let mut results = Vec::new();
+        for (input, grad) in grad::gradients(&pullback.found, &pulled).into_iter().enumerate() {
+            let Some(Found { mask, .. }) = found[input] else { continue };
+            for part in grad::spelled_out(grad, &input_specs[input])?.into_iter().take(1 + usize::from(mask.is_some()))
+            {
+                let total = arguments.get(invariants + results.len()).filter(|_| input < carry.start);
+                results.push(total.map_or(Ok(part.clone()), |total| total.add(&part.cast(total.dtype())?))?);
+            }
+        }
+        Ok(results)
+    })?;
+    Ok(Reversal { body: Body::new(step, invariants, carried.len(), None), feeds, found })
+}

@@ -1,0 +1,127 @@
+//! Running a plan as the body of a loop.
+
+use gannet_core::ir::{self, Spec};
+use gannet_core::{Device, Result, Tensor};
+
+use super::run::{Frame, unfit};
+use super::{Home, Schedule};
+use crate::refs;
+
+const OP: &str = "scan";
+
+/// All that a loop takes but its carry, which is the plan's written inputs.
+pub(crate) struct Rounds<'a> {
+    /// The plan's first arguments.
+    pub(crate) invariants: &'a [&'a Tensor],
+    /// Of each, one row is a further argument.
+    pub(crate) rows: &'a [&'a Tensor],
+    /// The plan's results, which are contiguous, go into the rows of tensors like these.
+    pub(crate) stacked: &'a [Spec],
+    /// With `None`, the loop goes on while the first of the carry is true.
+    pub(crate) length: Option<usize>,
+    pub(crate) reverse: bool,
+}
+
+impl Rounds<'_> {
+    /// The row that a step reads and writes.
+    fn index(&self, step: usize) -> usize {
+        self.length.filter(|_| self.reverse).map_or(step, |length| length - 1 - step)
+    }
+
+    fn row_of_each(&self, index: usize) -> Vec<Tensor> {
+        self.rows.iter().map(|x| ir::view(x, ir::spec(x).layout.select(0, index))).collect()
+    }
+}
+
+impl Schedule {
+    /// Replaces `carry` by the last one, and returns the stacked results and the number of steps.
+    pub(crate) fn repeat(&self, rounds: &Rounds, carry: &mut [Tensor]) -> Result<(Vec<Tensor>, usize)> {
+        if rounds.length == Some(0) {
+            return Ok((rounds.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<_>>()?, 0));
+        }
+        let mut prepared = Vec::with_capacity(self.preparations.len());
+        for preparation in &self.preparations {
+            let whole = rounds.invariants[preparation.argument];
+            prepared.push(ir::relaid(OP, &ir::view(whole, preparation.part_of(whole)), preparation.layout)?);
+        }
+        let is_on_cpu = self.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu);
+        let is_in_place =
+            self.updates.iter().all(|update| matches!(self.buffers[update.buffer].home, Home::Written(_)));
+        if is_on_cpu && is_in_place && self.stages.is_empty() {
+            self.repeat_in_one_frame(rounds, &prepared, carry)
+        } else {
+            self.repeat_by_calls(rounds, &prepared, carry)
+        }
+    }
+
+    fn repeat_by_calls(
+        &self,
+        rounds: &Rounds,
+        prepared: &[Tensor],
+        carry: &mut [Tensor],
+    ) -> Result<(Vec<Tensor>, usize)> {
+        let (mut columns, mut steps) = (vec![Vec::new(); rounds.stacked.len()], 0);
+        while rounds.length.map_or_else(|| carry[0].item(), |length| Ok(steps < length))? {
+            let rows = rounds.row_of_each(rounds.index(steps));
+            let results = self.run_exactly(&[rounds.invariants, &refs(&rows), &refs(prepared)].concat(), carry)?;
+            columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
+            steps += 1;
+        }
+        if rounds.reverse {
+            columns.iter_mut().for_each(|column| column.reverse());
+        }
+        Ok((columns.into_iter().map(|column| Tensor::stack(&refs(&column), 0)).collect::<Result<_>>()?, steps))
+    }
+
+    /// Memory is found once, and between steps only the addresses of the rows change.
+    fn repeat_in_one_frame(
+        &self,
+        rounds: &Rounds,
+        prepared: &[Tensor],
+        carry: &mut [Tensor],
+    ) -> Result<(Vec<Tensor>, usize)> {
+        let mut stacked = rounds.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<Vec<_>>>()?;
+        let mut columns = Vec::with_capacity(stacked.len());
+        for column in &mut stacked {
+            columns.push(ir::array_mut(OP, column)?.into_bytes());
+        }
+        let first_rows = rounds.row_of_each(0);
+        let arguments = [rounds.invariants, &refs(&first_rows), &refs(prepared)].concat();
+        let mut frame = Frame::new(self, &arguments, carry)?.ok_or_else(unfit)?;
+
+        // Each buffer that is a row, with its first address and the bytes from one to the next.
+        let mut moving = Vec::new();
+        for (number, buffer) in self.buffers.iter().enumerate() {
+            let Home::Argument(place) = buffer.home else { continue };
+            if let Some(whole) = place.checked_sub(rounds.invariants.len()).and_then(|row| rounds.rows.get(row)) {
+                moving.push((
+                    number,
+                    frame.bases[number],
+                    ir::spec(whole).layout.strides()[0] * whole.dtype().size_of() as isize,
+                ));
+            }
+        }
+        let mut steps = 0;
+        // SAFETY: a loop without a length carries one boolean first, which the frame holds in place.
+        while rounds
+            .length
+            .map_or_else(|| unsafe { *frame.bases[self.updates[0].buffer] != 0 }, |length| steps < length)
+        {
+            let index = rounds.index(steps);
+            for &(buffer, first, stride) in &moving {
+                frame.bases[buffer] = first.wrapping_offset(index as isize * stride);
+            }
+            frame.run()?;
+            for (column, result) in columns.iter_mut().zip(&self.results) {
+                let (layout, size) = (&result.spec.layout, result.spec.dtype.size_of());
+                assert!(layout.is_contiguous(), "a step's outputs are contiguous");
+                let first = frame.bases[result.buffer].wrapping_add(layout.offset() * size);
+                // SAFETY: a contiguous result is this many bytes in a row, in a buffer that the frame holds.
+                let row = unsafe { std::slice::from_raw_parts(first, layout.numel() * size) };
+                column[index * row.len()..][..row.len()].copy_from_slice(row);
+            }
+            steps += 1;
+        }
+        Ok((stacked, steps))
+    }
+}

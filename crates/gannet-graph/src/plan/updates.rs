@@ -1,0 +1,170 @@
+//! New values go into their `Var`s, and a run that fails leaves those as they were.
+//!
+//! So a step writes in place only if no later one can fail, or if what it replaces is first set aside to be put back.
+//! Any other new value is copied in at the end.
+
+use std::cell::OnceCell;
+
+use gannet_base::sort_by_number;
+use gannet_core::Device;
+use gannet_core::ir::{Effects, Spec};
+
+use super::results::own_tensor;
+use super::{Home, Schedule, Step, Value, Work, kernel_of};
+
+/// The buffer and the place of each of a step's inputs, sorted by buffer.
+pub(super) struct Reads(Vec<(usize, usize)>);
+
+pub(super) fn run(schedule: &mut Schedule) {
+    if schedule.updates.is_empty() {
+        return;
+    }
+    let slots = slots_to_overwrite(schedule);
+    if schedule.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu) {
+        postpone_writes(schedule);
+    }
+    let (producers, readers) = (schedule.producers(), schedule.readers());
+    let mut ports = vec![0; schedule.buffers.len()];
+    schedule.steps.iter().flat_map(|step| step.outputs.iter().enumerate()).for_each(|(port, y)| ports[y.buffer] = port);
+    let reads: Vec<_> = schedule.steps.iter().map(|_| OnceCell::new()).collect();
+    let last_fallible = schedule.steps.iter().rposition(can_fail).unwrap_or(0);
+    let mut undone = Vec::new();
+    for (place, slot) in slots.into_iter().enumerate() {
+        let Some(slot) = slot else { continue };
+        let (old, new) = (Value { buffer: slot, spec: schedule.buffers[slot].spec }, schedule.updates[place]);
+        let writer = producers[new.buffer].filter(|&position| {
+            let (step, buffer) = (&schedule.steps[position], &schedule.buffers[new.buffer]);
+            let is_free = match readers[slot] {
+                Some((_, last)) if last >= position => {
+                    last == position
+                        && step.can_overwrite(reads[position].get_or_init(|| step.reads()), ports[new.buffer], slot)
+                }
+                _ => true,
+            };
+            let same_layout = new.spec == old.spec && buffer.bytes() == schedule.buffers[slot].bytes();
+            // A kernel refuses its operands before it writes, but a group finds a zero divisor as it goes.
+            let is_last = position > last_fallible || (position == last_fallible && is_all_or_nothing(step, slot));
+            matches!(buffer.home, Home::Temporary) && same_layout && is_free && (is_last || can_undo(step, old))
+        });
+        if let Some(position) = writer {
+            schedule.buffers[new.buffer].home = Home::Same(slot);
+            if position < last_fallible && old.spec.device == Device::Cpu {
+                undone.push(position);
+            }
+        } else if new != old {
+            schedule.steps.push(Step::copy(new, old, usize::MAX));
+        }
+        schedule.updates[place] = old;
+    }
+    set_aside(schedule, undone);
+}
+
+/// For each written input its buffer, unless the new value cannot go there and replaces the tensor instead.
+fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
+    // A routine may keep its inputs, or give them back as its outputs.
+    let mut is_lent = vec![false; schedule.buffers.len()];
+    let routines = schedule.steps.iter().filter(|step| matches!(step.work, Work::Routine(..)));
+    routines.flat_map(|step| &step.inputs).for_each(|input| is_lent[input.buffer] = true);
+    let mut slots = vec![None; schedule.updates.len()];
+    for (slot, is_lent) in is_lent.into_iter().enumerate() {
+        let Home::Written(place) = schedule.buffers[slot].home else { continue };
+        let (old, new) = (schedule.buffers[slot].spec, schedule.updates[place]);
+        let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
+        if !is_alike || !old.layout.is_dense() || is_lent {
+            schedule.updates[place] = own_tensor(schedule, new);
+            continue;
+        }
+        slots[place] = Some(slot);
+        if matches!(schedule.buffers[new.buffer].home, Home::Written(_)) && new != (Value { buffer: slot, spec: old }) {
+            schedule.updates[place] = schedule.add_copy(new, old);
+        }
+    }
+    slots
+}
+
+/// A GPU's kernels report their faults only later, so there only the host's steps stop a run.
+fn can_fail(step: &Step) -> bool {
+    matches!(step.work, Work::Routine(..)) || (step.device() == Device::Cpu && step.effects() > Effects::None)
+}
+
+/// Whether `step` has not touched `slot` if it fails.
+fn is_all_or_nothing(step: &Step, slot: usize) -> bool {
+    !can_fail(step) || step.inputs.first().is_some_and(|&first| first.buffer == slot && can_undo(step, first))
+}
+
+fn can_undo(step: &Step, old: Value) -> bool {
+    matches!(&step.work, Work::Op(op) if step.inputs[0] == old && kernel_of(op).overwritten().is_some())
+}
+
+/// Moves to the end each step that makes a new value and leads to nothing that can fail, with all that it leads to.
+fn postpone_writes(schedule: &mut Schedule) {
+    let (mut is_update, mut is_needed) = (vec![false; schedule.buffers.len()], vec![false; schedule.buffers.len()]);
+    schedule.updates.iter().for_each(|update| is_update[update.buffer] = true);
+    let mut must_stay = vec![false; schedule.steps.len()];
+    for (step, must_stay) in schedule.steps.iter().zip(&mut must_stay).rev() {
+        *must_stay = can_fail(step) || step.outputs.iter().any(|output| is_needed[output.buffer]);
+        step.inputs.iter().for_each(|input| is_needed[input.buffer] |= *must_stay);
+    }
+    let (mut is_late, mut late) = (vec![false; schedule.buffers.len()], Vec::new());
+    for (step, must_stay) in std::mem::take(&mut schedule.steps).into_iter().zip(must_stay) {
+        let writes = step.outputs.iter().any(|output| is_update[output.buffer]);
+        if !must_stay && (writes || step.inputs.iter().any(|input| is_late[input.buffer])) {
+            step.outputs.iter().for_each(|output| is_late[output.buffer] = true);
+            late.push(step);
+        } else {
+            schedule.steps.push(step);
+        }
+    }
+    schedule.steps.extend(late);
+}
+
+/// Puts before each of the steps at `positions` one that saves what it will overwrite.
+fn set_aside(schedule: &mut Schedule, mut positions: Vec<usize>) {
+    sort_by_number(&mut positions, |&position| position as u64);
+    let mut positions = positions.into_iter().peekable();
+    for (position, step) in std::mem::take(&mut schedule.steps).into_iter().enumerate() {
+        if let (Some(_), Work::Op(op)) = (positions.next_if_eq(&position), &step.work) {
+            let (source, others) = step.inputs.split_last().expect("it has inputs");
+            let saved =
+                schedule.add_buffer(Home::Temporary, Spec { layout: source.spec.layout.packed(), ..source.spec });
+            let reader = kernel_of(op).overwritten().expect("it can be undone");
+            schedule.steps.push(Step { work: Work::Op(reader), inputs: others.to_vec(), outputs: vec![saved], ..step });
+            let undo = Step {
+                work: Work::Op(op.clone()),
+                inputs: [others, &[saved]].concat(),
+                outputs: vec![others[0]],
+                ..step
+            };
+            schedule.undo.push((schedule.steps.len(), undo));
+        }
+        schedule.steps.push(step);
+    }
+}
+
+impl Step {
+    pub(super) fn reads(&self) -> Reads {
+        let mut reads: Vec<_> = self.inputs.iter().enumerate().map(|(index, input)| (input.buffer, index)).collect();
+        sort_by_number(&mut reads, |read| read.0 as u64);
+        Reads(reads)
+    }
+
+    /// Whether the output at `port` may lie in `buffer`, given this step's `reads`.
+    pub(super) fn can_overwrite(&self, Reads(reads): &Reads, port: usize, buffer: usize) -> bool {
+        let output = &self.outputs[port].spec;
+        let in_order = |input: &Spec| {
+            let (a, b) = (&input.layout, &output.layout);
+            input.dtype == output.dtype && a.is_contiguous() && (a.offset(), a.numel()) == (0, b.numel())
+        };
+        let from_buffer = &reads[reads.partition_point(|read| read.0 < buffer)..];
+        from_buffer.iter().take_while(|read| read.0 == buffer).all(|&(_, index)| {
+            let input = &self.inputs[index].spec;
+            match &self.work {
+                Work::Op(op) => input == output && kernel_of(op).can_overwrite(port, index),
+                Work::Fused(_) => in_order(input),
+                Work::Epilogue { arity, .. } => port > 0 && index >= *arity && in_order(input),
+                Work::Reduce { .. } => port + 1 < self.outputs.len() && in_order(input),
+                Work::Copy | Work::Routine(..) => false,
+            }
+        })
+    }
+}

@@ -1,0 +1,6 @@
+//! Functions made from functions.
+
+pub(crate) mod grad;
+mod vmap;
+
+pub use vmap::vmap;

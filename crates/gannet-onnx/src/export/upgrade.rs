@@ -1,0 +1,126 @@
+//! Nodes of older opsets, in the form that they have from the opset of an export on.
+
+use gannet_core::{Dtype, Result};
+
+use super::draft::{Draft, Node, Value, int, text};
+use crate::kind::Kind;
+use crate::program::{self, Attribute, Graph};
+
+const REDUCTIONS: [&str; 9] = [
+    "ReduceL1",
+    "ReduceL2",
+    "ReduceLogSum",
+    "ReduceLogSumExp",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "ReduceProd",
+    "ReduceSumSquare",
+];
+
+/// The attributes that mean nothing to inference, and that later opsets lack.
+const OBSOLETE: [&str; 4] = ["consumed_inputs", "is_test", "spatial", "broadcast"];
+
+/// Fails unless every node of `graph` has a form in the opset of an export.
+pub(super) fn check(graph: &Graph) -> Result<()> {
+    let mut unfit = None;
+    graph.each_node(&mut |node| {
+        let is_narrow = |(_, attribute): (&str, &Attribute)| {
+            matches!(attribute, Attribute::Tensor(value) if !matches!(value, program::Value::Tensor(_, Kind::Native(_))))
+        };
+        let has_no_form = match &*node.op {
+            "Scan" => node.opset < 9,
+            "GroupNormalization" => node.opset < 21,
+            "BatchNormalization" => node.opset < 14 && (node.outputs.len() > 1 || !node.flag("spatial", true).unwrap_or(false)),
+            "Cast" | "Tile" | "Upsample" | "Dropout" | "PRelu" | "GRU" | "LSTM" | "RNN" => node.opset < 7,
+            "Concat" | "Pad" | "Split" | "Reshape" | "Selu" => node.opset < 6,
+            "Optional" => node.input(0).is_none(),
+            _ => false,
+        };
+        if has_no_form || node.standard_attributes().any(is_narrow) {
+            unfit.get_or_insert_with(|| fault!(Unsupported, "{node} of opset {} has no form in later ones", node.opset));
+        }
+    });
+    unfit.map_or(Ok(()), Err)
+}
+
+/// The attributes of `op` that have become its inputs after the first, and the opset since which they are.
+fn became_inputs(op: &str) -> (&'static [&'static str], i64) {
+    match op {
+        "Slice" => (&["starts", "ends", "axes"], 10),
+        "TopK" => (&["k"], 10),
+        "Pad" => (&["pads", "value"], 11),
+        "Clip" => (&["min", "max"], 11),
+        "Dropout" => (&["ratio"], 12),
+        "Squeeze" | "Unsqueeze" | "ReduceSum" => (&["axes"], 13),
+        "Split" => (&["split"], 13),
+        "Upsample" => (&["scales"], 9),
+        _ if REDUCTIONS.contains(&op) => (&["axes"], 18),
+        _ => (&[], 0),
+    }
+}
+
+/// The attribute `name` of `old`, as an input of a node whose first one is `x`.
+fn as_input(to: &Draft, old: &program::Node, name: &str, x: Value) -> Result<Value> {
+    Ok(match old.attribute(name) {
+        Some(Attribute::Ints(values)) if !values.is_empty() => to.ints(values),
+        Some(&Attribute::Int(value)) => to.ints(&[value]),
+        Some(Attribute::Floats(values)) => to.constant(&crate::host::list(values)?)?,
+        Some(&Attribute::Float(value)) => to.node("CastLike", &[to.number(value.into(), Dtype::F32), x]),
+        _ => to.absent(),
+    })
+}
+
+/// Adds `node`, which is `old` as its own opset has it, and returns its outputs.
+pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<Vec<Value>> {
+    let dtypes = vec![Dtype::F32; old.outputs.len()];
+    if old.op.contains('.') {
+        return Ok(to.several(node, &dtypes));
+    }
+    to.least_opset.update(|least| least.max(old.opset));
+    node.attributes.retain(|attribute| !OBSOLETE.contains(&&*attribute.name));
+    let Some(&x) = node.inputs.first() else { return Ok(to.several(node, &dtypes)) };
+    let (names, since) = became_inputs(&old.op);
+    if old.opset < since && node.inputs.len() == 1 {
+        node.attributes.retain(|attribute| !names.contains(&&*attribute.name));
+        let given = names.iter().rposition(|name| old.attribute(name).is_some()).map_or(0, |last| last + 1);
+        for name in &names[..given] {
+            node.inputs.push(as_input(to, old, name, x)?);
+        }
+    }
+    let mut set = |attribute: crate::proto::AttributeProto| {
+        node.attributes.retain(|other| other.name != attribute.name);
+        node.attributes.push(attribute);
+    };
+    match (&*old.op, old.opset) {
+        ("Softmax" | "LogSoftmax" | "Hardmax", ..13) if old.int("axis", 1)? != -1 => {
+            // These took all the axes from theirs on as one.
+            let rows = match usize::try_from(old.int("axis", 1)?) {
+                Ok(axis) => to.node("Reshape", &[x, to.ints(&[vec![0; axis.min(8)], vec![-1]].concat())]),
+                Err(_) => to.node_with("Flatten", &[x], &node.attributes),
+            };
+            let along_last = to.several(Node { inputs: vec![rows], attributes: Vec::new(), ..node }, &dtypes)[0];
+            return Ok(vec![to.node_with("Reshape", &[along_last, to.node("Shape", &[x])], &[int("allowzero", 1)])]);
+        }
+        ("Split", ..18) if old.input(1).is_none() && old.ints("split")?.is_none_or(<[i64]>::is_empty) => {
+            set(int("num_outputs", dtypes.len() as i64));
+            node.inputs.truncate(1);
+        }
+        ("Scatter", _) => node.op = "ScatterElements".into(),
+        ("Upsample", _) | ("Resize", ..11) => {
+            set(text("coordinate_transformation_mode", "asymmetric"));
+            set(text("nearest_mode", "floor"));
+            node.op = "Resize".into();
+            node.inputs.insert(1, to.absent());
+        }
+        ("RoiAlign", ..16) => set(text("coordinate_transformation_mode", "output_half_pixel")),
+        ("GridSample", ..20) => set(text("mode", old.text("mode", "linear")?.trim_start_matches("bi"))),
+        ("DFT", ..20) => {
+            node.attributes.retain(|attribute| attribute.name != "axis");
+            node.inputs.resize(2, to.absent());
+            node.inputs.push(to.number(old.int("axis", 1)? as f64, Dtype::I64));
+        }
+        _ => {}
+    }
+    Ok(to.several(node, &dtypes))
+}
