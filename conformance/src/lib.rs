@@ -11,6 +11,7 @@ mod case;
 pub mod compare;
 pub mod evaluate;
 pub mod exports;
+pub mod networks;
 pub mod ops;
 pub mod record;
 mod reference;

@@ -161,6 +161,7 @@ pub(super) fn records() -> Vec<Record> {
             .large("[3,35,31,33] size=[7,9]")
             .same_as(|c| resizing(c, "area")),
         Record::new("interpolate", |c| c.x(0)?.interpolate(c.get("size")?, c.choice("mode", MODES)?, c.get("align_corners")?))
+            .covers(&["interpolate_dims"])
             .small("[1,2,3,4] size=[5,3] mode=bilinear align_corners=false | [2,2,3] size=[4,5] align_corners=true")
             .small("[1,2,2,3] size=[5,4] mode=nearest")
             .large("[3,35,19,23] size=[41,29] | [3,35,19,23] size=[38,47] mode=nearest")

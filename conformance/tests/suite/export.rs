@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use conformance::array::{Array, FLOATS, WHOLES};
 use conformance::compare::{self, Tolerance, precision};
 use conformance::evaluate::{at, refs};
-use conformance::exports::{Subject, networks};
+use conformance::exports::Subject;
+use conformance::networks;
 use gannet::onnx::{LoadOptions, Model};
 use gannet::{Dtype, ErrorKind, Result, Tensor};
 
@@ -74,28 +75,16 @@ fn a_named_dimension_is_right_at_other_lengths_or_is_refused() {
             let subjects = Subject::of_op_at_any_length(point.record, &point.sample, differentiates)?;
             for subject in subjects.iter().filter(|subject| subject.inputs.len() > 2 && !point.record.data_dependent) {
                 tried.fetch_add(1, Ordering::Relaxed);
-                let Ok(bytes) = subject.export().to_bytes() else {
-                    refused.fetch_add(1, Ordering::Relaxed);
-                    continue;
+                let bytes = match subject.export().to_bytes() {
+                    Ok(bytes) => bytes,
+                    Err(error) => {
+                        eprintln!("{}: {error}", subject.name);
+                        refused.fetch_add(1, Ordering::Relaxed);
+                        continue;
+                    }
                 };
                 let model = Model::from_bytes(&bytes, LoadOptions::default())?;
-                let declared = subject.inputs[0].iter().map(Tensor::numel).sum();
-                // No trace near the declared length shows that an axis can vanish, or that the other one can end a diagonal.
-                let (input, axis, _) = subject.dimensions[0];
-                let is_special = |inputs: &[Tensor]| match point.record.name {
-                    "squeeze" => inputs[input].shape()[axis] == 1,
-                    "diagonal" => {
-                        differentiates || inputs[input].shape()[axis] < subject.inputs[0][input].shape()[axis]
-                    }
-                    _ => false,
-                };
-                for inputs in subject.inputs.iter().filter(|inputs| !is_special(inputs)) {
-                    // A table of constants ends somewhere beyond the declared length.
-                    let is_longer = inputs.iter().map(Tensor::numel).sum::<usize>() > declared;
-                    if !(is_longer && model.call(&refs(inputs)).is_err_and(|error| error.kind() == ErrorKind::Index)) {
-                        check(subject, &model, inputs, precision(Dtype::F32))?;
-                    }
-                }
+                subject.inputs.iter().try_for_each(|inputs| check(subject, &model, inputs, precision(Dtype::F32)))?;
             }
         }
         Ok(())
@@ -106,7 +95,7 @@ fn a_named_dimension_is_right_at_other_lengths_or_is_refused() {
 
 #[test]
 fn whole_models_run_at_other_sizes() -> Check {
-    networks()?.iter().try_for_each(|subject| {
+    networks::all()?.iter().try_for_each(|subject| {
         let model = at(&subject.name, reloaded(subject))?;
         subject.inputs.iter().try_for_each(|inputs| check(subject, &model, inputs, 1e-5))
     })

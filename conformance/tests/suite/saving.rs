@@ -49,12 +49,12 @@ fn a_graph_is_saved_with_its_named_dimensions_and_gradients() -> Check {
 }
 
 #[test]
-fn dimensions_that_must_be_equal_get_one_name_and_one_can_be_fixed() -> Result<()> {
+fn a_dimension_that_cannot_stay_open_can_be_fixed() -> Result<()> {
     let x = randn_f32(&[4, 4], 0)?;
     let unrolled = |x: &[&Tensor]| {
         let rows = x[0].add(x[1])?.add(x[2])?;
         Ok(vec![
-            (1..rows.shape()[1] as isize)
+            (1..rows.dim(1)?.known().map_or_else(|| rows.shape()[1], |len| len) as isize)
                 .try_fold(rows.select(1, 0)?, |state, at| state.tanh()? + rows.select(1, at)?)?,
         ])
     };
@@ -65,7 +65,7 @@ fn dimensions_that_must_be_equal_get_one_name_and_one_can_be_fixed() -> Result<(
     assert!(export.to_bytes().is_err());
     assert_eq!(
         ports(&reloaded(&export.fix_dimension("time"))?)[2..],
-        ["input_2: float [n0, 4]", "output_0: float [n0]"]
+        ["input_2: float [n2, 4]", "output_0: float [?]"]
     );
     Ok(())
 }
@@ -161,9 +161,10 @@ fn what_a_file_cannot_hold_is_refused_with_its_cause() -> Result<()> {
         (of(Tensor::exp).output_names(&["input_0"]), "given twice"),
         (of(Tensor::exp).name_dimension(0, 2, "n"), "no axis 2"),
         (open(Tensor::exp).name_dimension(0, 1, "n"), "the lengths 6 and 3"),
-        (open(|x| x.reshape(&[18])), "\"n\" cannot stay open"),
-        (open(|x| if x.shape()[0] > 6 { x.exp() } else { x.sin() }), "runs other ops for n = 6"),
-        (open(|x| x.mul_scalar((x.shape()[0] as f64).ln())), "a constant of mul_scalar"),
+        (open(|x| x.reshape(&[18])), "3 * n cannot stay open"),
+        (open(|x| if x.shape()[0] > 6 { x.exp() } else { x.sin() }), "[n, 3] cannot stay open, because the code at conformance"),
+        (open(|x| x.mul_scalar((x.shape()[0] as f64).ln())), "use `dim`"),
+        (open(|x| x.unsqueeze(0)?.adaptive_avg_pool2d([4, 2])), "adaptive_avg_pool2d at conformance"),
     ] {
         let error = export.to_bytes().map(drop).expect_err(cause).to_string();
         assert!(error.contains(cause), "{error}");

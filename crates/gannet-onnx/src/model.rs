@@ -227,12 +227,12 @@ impl Model {
     /// A plan knows no nodes. So if it meets a bad value, the model runs again node by node, to fail at the same one.
     fn with_node(&self, error: Error, inputs: &[&Tensor]) -> Error {
         let op = "Model::run";
-        if error.op() == op || !matches!(error.kind(), ErrorKind::Index | ErrorKind::Domain) {
+        if ir::is_tracing() || !matches!(error.kind(), ErrorKind::Index | ErrorKind::Domain) {
             return error;
         }
         // The second run must leave no trace, such as a draw from the generator.
         let again = || no_grad(|| self.function.evaluate(op, self.device, inputs)).and(Err(error.clone()));
-        if ir::is_tracing() { error.clone() } else { ir::all_or_nothing(&again).err().unwrap_or(error.clone()) }
+        ir::all_or_nothing(&again).err().unwrap_or(error.clone())
     }
 
     /// The plan that [`Self::call`] would run for inputs like these. If the model would run node by node instead, the

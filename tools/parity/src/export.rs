@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use conformance::evaluate::refs;
-use conformance::exports::{Subject, networks};
+use conformance::exports::Subject;
+use conformance::networks;
 use gannet::io::{Archive, save_safetensors};
 use gannet::{Dtype, Result};
 
@@ -24,7 +25,7 @@ fn write(subject: &Subject, stem: &Path) -> Result<()> {
 
 fn main() -> Result<()> {
     let folder = std::env::args().nth(1).expect("usage: parity-export FOLDER");
-    let mut subjects = networks()?;
+    let mut subjects = networks::all()?;
     for record in conformance::ops::all().iter().filter(|record| !record.data_dependent) {
         for sample in &record.small {
             for (dtype, differentiates) in [(Dtype::F32, false), (Dtype::F32, true), (Dtype::I64, false)] {

@@ -170,7 +170,7 @@ pub fn scalar_dtype(mut parameters: impl Iterator<Item = Dtype>) -> Dtype {
 #[track_caller]
 pub fn global_norm(tensors: &[&Tensor]) -> Result<Tensor> {
     for x in tensors {
-        ensure!(x.dtype().is_float(), Dtype, "global_norm", "{:?} is {}, not a float; use cast", x.shape(), x.dtype());
+        ensure!(x.dtype().is_float(), Dtype, "global_norm", "{:?} is {}, not a float; use cast", x.sizes(), x.dtype());
     }
     no_grad(|| apply(GlobalNorm, tensors))
 }

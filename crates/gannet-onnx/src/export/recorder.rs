@@ -139,8 +139,10 @@ impl<'a> Recorder<'a> {
         match &node.action {
             Action::Op(op) => {
                 let inputs = operands.iter().map(on_host).collect::<Result<Vec<_>>>()?;
+                let was_pinned = self.obstacles.pinned.get().is_some();
                 let values = ops::write(self, &**op, &inputs, specs)?;
-                if let Some((lengths, _)) = self.obstacles.pinned.get() {
+                // The op whose rule fixed a length is to blame, and not those that the rule went on to apply.
+                if let Some((lengths, _)) = self.obstacles.pinned.get().filter(|_| !was_pinned) {
                     let (op, line) = (op.name(), node.line);
                     let fix = "close that dimension with fix_dimension";
                     return Err(fault!(

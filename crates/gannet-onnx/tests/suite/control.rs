@@ -4,7 +4,7 @@ use gannet_core::Tensor;
 use gannet_onnx::proto::{FunctionProto, GraphProto, ModelProto};
 
 use crate::build::{graph, model, nodes, with_subgraph};
-use crate::{assert_close, assert_refused, load, tensor, try_load};
+use crate::{assert_close, load, tensor, try_load};
 
 pub fn branching(condition: &str) -> GraphProto {
     let outer = graph("x:1:n", &format!("twice = Add x x; {condition}; y = If c"), "y");
@@ -32,7 +32,7 @@ pub fn with_function(mut model: ModelProto, name: &str, body: &str) -> ModelProt
 }
 
 #[test]
-fn a_branch_on_a_shape_is_planned_and_one_on_values_is_not() {
+fn a_branch_on_a_shape_is_folded_and_one_on_values_is_planned() {
     let (by_shape, by_value) =
         (load(branching("n = Size x; c = Less n 2")), load(branching("s = ReduceSum x; c = Less s 2.0")));
     let (short, long) = (tensor(&[1], &[1.]), tensor(&[2], &[1., 2.]));
@@ -41,7 +41,7 @@ fn a_branch_on_a_shape_is_planned_and_one_on_values_is_not() {
         assert_close(&model.call(&[&long]).unwrap()[0], &[2., 4.], "else");
     }
     assert_eq!(by_shape.plan(&[&short]).unwrap().num_steps(), 1);
-    assert_refused(by_value.plan(&[&short]), "depends on values");
+    assert!(by_value.plan(&[&short]).unwrap().to_string().contains("cond"));
 }
 
 #[test]

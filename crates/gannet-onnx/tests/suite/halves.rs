@@ -98,15 +98,3 @@ fn the_norms_of_onnx_runtime_give_their_further_outputs() {
         assert_close(&run(&nodes, &x), expected, &nodes);
     }
 }
-
-#[test]
-fn a_constant_one_step_from_gelus_is_not_taken_for_it() {
-    let x = normal(&[8], 0).cast(Dtype::F16).unwrap();
-    for (one, is_gelu) in [("1.0", true), ("1.001", false)] {
-        let nodes = format!(
-            "r = Cast 1.4142135 : to=10; o = Cast {one} : to=10; h = Cast 0.5 : to=10
-             a = Div x r; b = Erf a; c = Add b o; d = Mul x c; y = Mul d h"
-        );
-        assert_eq!(load(graph("x:10", &nodes, "y")).plan(&[&x]).unwrap().to_string().contains("gelu"), is_gelu);
-    }
-}

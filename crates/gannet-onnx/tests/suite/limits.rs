@@ -39,14 +39,16 @@ fn settings_are_bounded() {
 }
 
 #[test]
-fn a_loop_that_is_too_long_to_unroll_runs_but_is_no_graph() {
-    let looping = |count: u32| {
+fn a_loop_of_any_length_is_a_graph_unless_its_shapes_change() {
+    let looping = |count: u32, nodes: &str| {
         let outer = graph("x:1:2,3", &format!("y = Loop {count} _ x"), "y");
-        load(with_subgraph(outer, "body", graph("i c v", "", "c v")))
+        load(with_subgraph(outer, "body", graph("i c v", nodes, "c w")))
     };
-    looping(4096).to_graph(&[]).unwrap();
-    assert_refused(looping(4097).to_graph(&[]), "more than 4096 iterations");
-    assert_close(&looping(4097).call(&[&input()]).unwrap()[0], &crate::values(&input()), "unplanned");
+    looping(1_000_000, "w = Neg v").to_graph(&[]).unwrap();
+    let turning = "w = Transpose v";
+    looping(4096, turning).to_graph(&[]).unwrap();
+    assert_refused(looping(4098, turning).to_graph(&[]), "must be traced step by step");
+    assert_close(&looping(4098, turning).call(&[&input()]).unwrap()[0], &crate::values(&input()), "unplanned");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use gannet::{Dtype, ErrorKind, Generator, Result, Tensor, Var, compile, grad, no_grad, profile, vmap};
+use gannet::{Dtype, ErrorKind, Generator, Result, Tensor, Var, compile, grad, no_grad, profile};
 use gannet_kernels::buffer::usage;
 use gannet_kernels::settings::with_threads;
 
@@ -127,19 +127,16 @@ fn what_cannot_be_traced_is_an_error_that_names_the_fix() -> Result<()> {
     assert_eq!(leaked.exp().unwrap_err().kind(), ErrorKind::Graph);
     assert_eq!(compile(|v| Ok(vec![v[0].add(leaked)?])).call(&[&x]).unwrap_err().kind(), ErrorKind::Graph);
     assert_eq!(compile(|v| Ok(vec![v[0].exp()?])).call(&[leaked]).unwrap_err().kind(), ErrorKind::Graph);
-    let generator = Generator::new(0);
-    let error = vmap(|v| Ok(vec![v[0].dropout(0.5, &generator)?]), &[&x], &[Some(0)]).unwrap_err();
-    assert!(error.message().contains("outside"), "{error}");
     Ok(())
 }
 
 #[test]
-fn shapes_that_depend_on_values_run_unplanned() -> Result<()> {
+fn a_shape_that_depends_on_values_splits_the_plan() -> Result<()> {
     let positive = compile(|v| Ok(vec![v[0].masked_select(&v[0].gt(&Tensor::scalar(0f32)?)?)?]));
     for (data, expected) in [([1f32, -2., 3.], vec![1., 3.]), ([-1., -2., 5.], vec![5.])] {
         assert_eq!(values(&positive.call(&[&Tensor::from_slice(&[3], &data)?])?[0]), expected);
     }
-    assert!(positive.plan(&[&random(&[3], 0)]).unwrap_err().message().contains("depends on values"));
+    assert!(positive.plan(&[&random(&[3], 0)])?.num_steps() > 1);
     Ok(())
 }
 

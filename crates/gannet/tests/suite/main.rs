@@ -3,6 +3,7 @@
 mod advice;
 mod checkpoints;
 mod compiled;
+mod control;
 mod edges;
 mod engine;
 #[cfg(unix)]
@@ -24,8 +25,10 @@ mod random_programs;
 mod ranked;
 mod recompute;
 mod resuming;
+mod rewrites;
 mod safe_steps;
 mod special;
+mod stateful_programs;
 mod structural_zeros;
 mod surface;
 mod tracking;

@@ -5,13 +5,13 @@ use gannet::{Dtype, Result, Tensor, Var, grad};
 pub struct Dice(pub u64);
 
 impl Dice {
-    fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (self.0 >> 33) as usize % bound
     }
 
     /// Recent values are the likeliest, which makes chains; old ones make shared subexpressions.
-    fn pick(&mut self, values: &[Tensor]) -> Tensor {
+    pub fn pick(&mut self, values: &[Tensor]) -> Tensor {
         let reach = if self.below(3) == 0 { values.len() } else { values.len().min(3) };
         values[values.len() - 1 - self.below(reach)].clone()
     }

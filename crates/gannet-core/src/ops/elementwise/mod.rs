@@ -130,7 +130,7 @@ impl Formula {
     #[track_caller]
     pub(crate) fn apply(&'static self, inputs: &[&Tensor], parameters: &[f64], dtype: Dtype) -> Result<Tensor> {
         let (first, op) = (inputs[0], self.op(parameters, dtype));
-        let packed = first.is_contiguous() && first.storage_offset() == 0;
+        let packed = first.is_contiguous() && first.layout().offset() == 0;
         let alike =
             packed && first.dtype() == dtype && inputs[1..].iter().all(|input| input.sizes().iter().eq(first.sizes()));
         if alike { apply_like(op, inputs) } else { apply(op, inputs) }

@@ -1,5 +1,7 @@
 //! Normalisation by the statistics of a batch.
 
+use gannet_base::length::product;
+
 use crate::apply::apply_multi;
 use crate::autograd::{Backward, Grads};
 use crate::op::{Op, Slot};
@@ -53,7 +55,8 @@ impl Op for BatchNorm {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, x, mean, scale) = (cx.grad()?, cx.input(0)?, cx.output(1)?, self.scale(&cx.output(2)?)?);
-        let (axes, dtype, count) = (others(&x), x.dtype(), (x.numel() / mean.size()) as f64);
+        let (axes, dtype) = (others(&x), x.dtype());
+        let count = product(&x.lengths()) / x.lengths()[1];
         let centred =
             formula!("batch_norm_backward", |x, mean, g| g * (x - mean)).apply(&[&x, &mean, &grad], &[], dtype)?;
         let (for_gain, for_bias) = (centred.sum(Some(&axes), true)?.mul(&scale)?, grad.sum(Some(&axes), true)?);
@@ -63,8 +66,8 @@ impl Op for BatchNorm {
             }
             // What reaches the mean and the variance, from the result and from their own readers, is spread over `x`.
             let factor = scale.mul(&cx.input(1)?)?;
-            let shift = cx.grad_of(1)?.sub(&for_bias.mul(&factor)?)?.div_scalar(count)?;
-            let slope = cx.grad_of(2)?.mul_scalar(2.0)?.sub(&for_gain.mul(&scale)?.mul(&factor)?)?.div_scalar(count)?;
+            let shift = cx.grad_of(1)?.sub(&for_bias.mul(&factor)?)?.div_count(count)?;
+            let slope = cx.grad_of(2)?.mul_scalar(2.0)?.sub(&for_gain.mul(&scale)?.mul(&factor)?)?.div_count(count)?;
             formula!("batch_norm_backward", |x, mean, slope, shift, g, factor| {
                 (x - mean) * slope + shift + g * factor
             })
