@@ -97,4 +97,3 @@ fn drawn(record: &Record, sample: &Sample, dtype: Dtype) -> Result<Vec<Tensor>> 
     let args = sample.draw(dtype, record.domain, &mut Random::of(record.name));
     args.iter().flatten().map(|arg| arg.tensor(Layout::Packed)).collect()
 }
-

@@ -27,7 +27,12 @@ pub fn all() -> Result<Vec<Subject>> {
     for (name, function) in models {
         let tokens = |(set, length): (usize, usize)| Ok(vec![g.integers(&[1 + set % 3, length], 0, WORDS as i64)?]);
         let inputs = LENGTHS.into_iter().enumerate().map(tokens).collect::<Result<_>>()?;
-        subjects.push(Subject { name: name.into(), function, dimensions: vec![(0, 0, "batch"), (0, 1, "length")], inputs });
+        subjects.push(Subject {
+            name: name.into(),
+            function,
+            dimensions: vec![(0, 0, "batch"), (0, 1, "length")],
+            inputs,
+        });
     }
     Ok(subjects)
 }

@@ -16,7 +16,8 @@ fn copying(record: Record) -> Record {
 
 pub(super) fn records() -> Vec<Record> {
     let records = [
-        op!(reshape(&shape)).covers(&["reshape_dims"])
+        op!(reshape(&shape))
+            .covers(&["reshape_dims"])
             .small("[2,3,4] shape=[4,-1] | [6,4] shape=[2,3,2,2] | [1] shape=[]")
             .large("[3,131,257] shape=[257,-1]")
             .same_as(|c| same_elements(c, c.x(0)?.reshape(&c.list("shape")?)?)),
@@ -29,11 +30,15 @@ pub(super) fn records() -> Vec<Record> {
         op!(swap_axes(a, b)).small("[2,3,4] a=0 b=-1").large("[3,131,257]").same_as(|c| c.x(0)?.permute(&[2, 1, 0])),
         op!(transpose).small("[2,3,4]").large("[3,131,257]").same_as(|c| c.x(0)?.permute(&[0, 2, 1])),
         op!(t).covers(&["transpose"]).small("[2,3,4]").large("[3,131,257]").same_as(|c| c.x(0)?.transpose()),
-        op!(broadcast_to(&shape)).covers(&["broadcast_dims"]).small("[3,1] shape=[2,3,4] | []").large("[131,1] shape=[3,131,257]"),
+        op!(broadcast_to(&shape))
+            .covers(&["broadcast_dims"])
+            .small("[3,1] shape=[2,3,4] | []")
+            .large("[131,1] shape=[3,131,257]"),
         op!(slice(&ranges))
             .small("[5,6] ranges=[[1,null,2],[-2,0,-3]] | [4,3] ranges=[[-9,9,null]]")
             .large("[531,657] ranges=[[1,null,2],[null,null,-1]]"),
-        op!(narrow(axis, start, len)).covers(&["narrow_dims"])
+        op!(narrow(axis, start, len))
+            .covers(&["narrow_dims"])
             .small("[3,5,2] axis=1 start=1 len=3")
             .large("[131,5,257]")
             .lanes(|x| x[1..4].to_vec()),

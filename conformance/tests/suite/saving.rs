@@ -162,7 +162,10 @@ fn what_a_file_cannot_hold_is_refused_with_its_cause() -> Result<()> {
         (of(Tensor::exp).name_dimension(0, 2, "n"), "no axis 2"),
         (open(Tensor::exp).name_dimension(0, 1, "n"), "the lengths 6 and 3"),
         (open(|x| x.reshape(&[18])), "3 * n cannot stay open"),
-        (open(|x| if x.shape()[0] > 6 { x.exp() } else { x.sin() }), "[n, 3] cannot stay open, because the code at conformance"),
+        (
+            open(|x| if x.shape()[0] > 6 { x.exp() } else { x.sin() }),
+            "[n, 3] cannot stay open, because the code at conformance",
+        ),
         (open(|x| x.mul_scalar((x.shape()[0] as f64).ln())), "use `dim`"),
         (open(|x| x.unsqueeze(0)?.adaptive_avg_pool2d([4, 2])), "adaptive_avg_pool2d at conformance"),
     ] {

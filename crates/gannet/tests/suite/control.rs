@@ -32,12 +32,15 @@ fn assert_means(function: Function, plain: Function, shapes: &[&[usize]]) -> Res
     }
     let examples = (0..3).map(|seed| drawn(shapes, seed)).collect::<Result<Vec<_>>>()?;
     let stack = |sets: &[Vec<Tensor>]| -> Result<Vec<_>> {
-        (0..sets[0].len()).map(|place| Tensor::stack(&sets.iter().map(|set| &set[place]).collect::<Vec<_>>(), 0)).collect()
+        (0..sets[0].len())
+            .map(|place| Tensor::stack(&sets.iter().map(|set| &set[place]).collect::<Vec<_>>(), 0))
+            .collect()
     };
     let (batch, axes, inside) = (stack(&examples)?, vec![Some(0); shapes.len()], compile(function));
     for order in 0..4 {
         let derived = |inputs: &[&Tensor]| to_order(order, function, inputs);
-        let expected = examples.iter().map(|inputs| to_order(order, plain, &refs(inputs))).collect::<Result<Vec<_>>>()?;
+        let expected =
+            examples.iter().map(|inputs| to_order(order, plain, &refs(inputs))).collect::<Result<Vec<_>>>()?;
         let compiled = compile(derived);
         for (inputs, expected) in examples.iter().zip(&expected) {
             assert_close(&derived(&refs(inputs))?, expected, order as u64)?;
@@ -115,7 +118,10 @@ fn they_nest() -> Result<()> {
     let nested = |x: &[&Tensor]| {
         let step = |carry: &[&Tensor], rows: &[&Tensor]| {
             let shrink = |sum: &[&Tensor]| while_loop(is_large, halve, sum);
-            Ok((cond(&is_above(rows[0], 0.0)?, shrink, |sum| Ok(vec![sum[0].cos()?]), &[&carry[0].add(rows[0])?])?, vec![]))
+            Ok((
+                cond(&is_above(rows[0], 0.0)?, shrink, |sum| Ok(vec![sum[0].cos()?]), &[&carry[0].add(rows[0])?])?,
+                vec![],
+            ))
         };
         Ok(scan(step, &[x[1]], &[x[0]], 3)?.0)
     };
@@ -179,12 +185,17 @@ fn bodies_draw_random_numbers_and_update_vars_as_eager_code_does() -> Result<()>
             let (last, all) = scan(step, x, &[], 9)?;
             let slope = grad(&all[0].sin()?.sum(None, false)?, &[&norm.weight.get()])?;
             let is_unlucky = |_: &[&Tensor]| generator.uniform(&[], 0.0, 1.0, Dtype::F32)?.lt(&Tensor::scalar(0.8f32)?);
-            Ok([while_loop(is_unlucky, |state| Ok(vec![state[0].add_scalar(1.0)?]), &refs(&last))?, all, slope].concat())
+            Ok([while_loop(is_unlucky, |state| Ok(vec![state[0].add_scalar(1.0)?]), &refs(&last))?, all, slope]
+                .concat())
         };
         let (compiled, x) = (compile(function), Tensor::ones(&[4, 2], Dtype::F32)?);
         let mut results = Vec::new();
         for _ in 0..3 {
-            results.extend(if is_compiled { compiled.plan(&[&x]).and(compiled.call(&[&x]))? } else { function(&[&x])? });
+            results.extend(if is_compiled {
+                compiled.plan(&[&x]).and(compiled.call(&[&x]))?
+            } else {
+                function(&[&x])?
+            });
         }
         results.extend((&norm, &visits, &generator).named_state().iter().map(|(_, var)| var.get()));
         Result::<_>::Ok(results)
@@ -237,7 +248,8 @@ fn a_recurrent_layer_trains_alike_compiled_checkpointed_and_in_mixed_precision()
         let slopes = |x: &[&Tensor], is_checkpointed: bool| {
             let own = lstm.clone();
             let forward = move |x: &[&Tensor]| Ok(vec![own.forward(x[0])?]);
-            let y = nn::mixed_precision(precision, || if is_checkpointed { checkpoint(forward, x) } else { forward(x) })?;
+            let y =
+                nn::mixed_precision(precision, || if is_checkpointed { checkpoint(forward, x) } else { forward(x) })?;
             grad(&y[0].square()?.sum(None, false)?, &refs(&lstm.parameters().iter().map(Var::get).collect::<Vec<_>>()))
         };
         let expected = slopes(&[&x], false)?;
@@ -257,7 +269,10 @@ fn misuse_is_named() -> Result<()> {
     let (x, yes) = (Tensor::ones(&[3], Dtype::F32)?, Tensor::scalar(true)?);
     let same = |x: &[&Tensor]| Ok(vec![x[0].clone()]);
     let cases: [(Function, &str); 5] = [
-        (&|x| Ok(scan(|c, _| Ok((vec![c[0].unsqueeze(0)?], vec![])), x, &[], 2)?.0), "carry 0 changes from [3] to [1, 3]"),
+        (
+            &|x| Ok(scan(|c, _| Ok((vec![c[0].unsqueeze(0)?], vec![])), x, &[], 2)?.0),
+            "carry 0 changes from [3] to [1, 3]",
+        ),
         (&|x| Ok(scan(|c, _| Ok((same(c)?, vec![])), x, x, 4)?.0), "not 4 rows"),
         (&|x| while_loop(|s| s[0].gt(s[0]), same, x), "not one element"),
         (&|x| while_loop(|_| Ok(yes.clone()), |s| Ok(vec![s[0].cast(Dtype::F64)?]), x), "use cast"),

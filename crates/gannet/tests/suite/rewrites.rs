@@ -38,12 +38,20 @@ fn checked_plan(function: Function) -> Result<String> {
 #[test]
 fn spelled_out_forms_become_one_kernel_each_way() -> Result<()> {
     let forms: [(&str, Function); 8] = [
-        ("layer_norm", |x| centred(x[0])?.div(&x[0].variance(Some(&[-1]), true)?.add_scalar(1e-5)?.sqrt()?)?.mul(x[1])?.add(x[1])),
-        ("layer_norm", |x| centred(x[0])?.mul(&centred(x[0])?.square()?.mean(Some(&[-1]), true)?.add_scalar(1e-5)?.rsqrt()?)),
-        ("rms_norm", |x| x[1].mul(&x[0].mul(&x[0].pow_scalar(2.0)?.mean(Some(&[-1]), true)?.add_scalar(1e-6)?.pow_scalar(-0.5)?)?)),
+        ("layer_norm", |x| {
+            centred(x[0])?.div(&x[0].variance(Some(&[-1]), true)?.add_scalar(1e-5)?.sqrt()?)?.mul(x[1])?.add(x[1])
+        }),
+        ("layer_norm", |x| {
+            centred(x[0])?.mul(&centred(x[0])?.square()?.mean(Some(&[-1]), true)?.add_scalar(1e-5)?.rsqrt()?)
+        }),
+        ("rms_norm", |x| {
+            x[1].mul(&x[0].mul(&x[0].pow_scalar(2.0)?.mean(Some(&[-1]), true)?.add_scalar(1e-6)?.pow_scalar(-0.5)?)?)
+        }),
         ("gelu_erf", |x| x[0].mul_scalar(0.5)?.mul(&gate(x[0])?)),
         ("gelu", |x| {
-            let inner = x[0].add(&x[0].pow_scalar(3.0)?.mul_scalar(0.044715)?)?.mul_scalar(std::f64::consts::FRAC_2_PI.sqrt())?;
+            let inner = x[0]
+                .add(&x[0].pow_scalar(3.0)?.mul_scalar(0.044715)?)?
+                .mul_scalar(std::f64::consts::FRAC_2_PI.sqrt())?;
             x[0].mul(&inner.tanh()?.add_scalar(1.0)?)?.mul_scalar(0.5)
         }),
         ("attention", |x| scores(x[0])?.softmax(-1)?.matmul(x[0])),
@@ -55,7 +63,10 @@ fn spelled_out_forms_become_one_kernel_each_way() -> Result<()> {
     ];
     for (index, (kernel, function)) in forms.into_iter().enumerate() {
         let plan = checked_plan(function)?;
-        assert!(plan.contains(kernel) && !["sqrt", " erf(", "tanh"].iter().any(|part| plan.contains(part)), "{index}: {plan}");
+        assert!(
+            plan.contains(kernel) && !["sqrt", " erf(", "tanh"].iter().any(|part| plan.contains(part)),
+            "{index}: {plan}"
+        );
     }
     Ok(())
 }

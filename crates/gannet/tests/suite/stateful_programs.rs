@@ -50,7 +50,11 @@ impl State {
                     a.mul(&weight.get())?
                 }
                 6 if !pure => {
-                    if coin { self.train() } else { self.eval() };
+                    if coin {
+                        self.train()
+                    } else {
+                        self.eval()
+                    };
                     self.dropout.forward(&a)?
                 }
                 0..12 => random_op(&mut dice, &values)?,
@@ -71,11 +75,15 @@ impl State {
                 }
                 18 => {
                     let count = Tensor::scalar(0.0)?;
-                    let test = |state: &[&Tensor]| state[1].lt(&a.sum(None, false)?.sin()?.mul_scalar(2.0)?.add_scalar(0.501)?);
-                    let body = |state: &[&Tensor]| Ok(vec![inner(&[&b, state[0]])?.remove(0), state[1].add_scalar(1.0)?]);
+                    let test = |state: &[&Tensor]| {
+                        state[1].lt(&a.sum(None, false)?.sin()?.mul_scalar(2.0)?.add_scalar(0.501)?)
+                    };
+                    let body =
+                        |state: &[&Tensor]| Ok(vec![inner(&[&b, state[0]])?.remove(0), state[1].add_scalar(1.0)?]);
                     while_loop(test, body, &[&a, &count])?.remove(0)
                 }
-                19 => cond(&is_positive(&a)?, inner, |x| self.block(!inner_seed, x, depth - 1, pure), &[&a, &b])?.remove(0),
+                19 => cond(&is_positive(&a)?, inner, |x| self.block(!inner_seed, x, depth - 1, pure), &[&a, &b])?
+                    .remove(0),
                 _ => {
                     let kept = a.masked_select(&a.gt(&Tensor::scalar(1e-3)?)?)?;
                     b.add(&kept.sum(None, false)?.div_scalar(1.0 + kept.numel() as f64)?)?.sin()?
@@ -152,10 +160,15 @@ fn gradients_outside_a_compiled_call_match_eager_ones() -> Result<()> {
         for call in 0..3 {
             let x = Generator::new(call).uniform(&[SIDE, SIDE], -1.0, 1.0, Dtype::F64)?.with_requires_grad();
             let slopes = |state: &State, y: Result<Vec<Tensor>>| {
-                let leaves: Vec<_> = state.weights.iter().map(Var::get).filter(Tensor::requires_grad).chain([x.clone()]).collect();
+                let leaves: Vec<_> =
+                    state.weights.iter().map(Var::get).filter(Tensor::requires_grad).chain([x.clone()]).collect();
                 grad(&y?[0].mul(&x)?.sum(None, false)?, &leaves.iter().collect::<Vec<_>>())
             };
-            assert_alike(&slopes(&planned, compiled.call(&[&x]))?, &slopes(&eager, eager.block(seed, &[&x], 2, false))?, seed)?;
+            assert_alike(
+                &slopes(&planned, compiled.call(&[&x]))?,
+                &slopes(&eager, eager.block(seed, &[&x], 2, false))?,
+                seed,
+            )?;
             assert_alike(&planned.snapshot()?, &eager.snapshot()?, seed)?;
         }
     }
@@ -172,12 +185,18 @@ fn threads_share_a_program_and_lose_no_update() -> Result<()> {
         let work = |thread: u64| -> Result<()> {
             let draws = Generator::new(thread);
             for rows in 1..=20 {
-                let inputs = [draws.uniform(&[SIDE, SIDE], -1.0, 1.0, Dtype::F64)?, draws.integers(&[rows], 0, SIDE as i64)?];
+                let inputs =
+                    [draws.uniform(&[SIDE, SIDE], -1.0, 1.0, Dtype::F64)?, draws.integers(&[rows], 0, SIDE as i64)?];
                 assert_alike(&compiled.call(&inputs.each_ref())?, &[forward(&inputs.each_ref())?], seed)?;
             }
             Ok(())
         };
-        std::thread::scope(|scope| [0, 1, 2].map(|thread| scope.spawn(move || work(thread))).into_iter().try_for_each(|thread| thread.join().unwrap()))?;
+        std::thread::scope(|scope| {
+            [0, 1, 2]
+                .map(|thread| scope.spawn(move || work(thread)))
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap())
+        })?;
         assert_eq!(calls.get().item::<i64>()?, 60);
     }
     Ok(())

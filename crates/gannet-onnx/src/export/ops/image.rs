@@ -22,7 +22,11 @@ fn padding_after(slide: Slide, len: Length, count: Length) -> usize {
     if is_even(slide, len, count) {
         return slide.padding;
     }
-    ((fixed_length(count) - 1) * slide.stride + slide.size).saturating_sub(fixed_length(len) + slide.padding)
+    if !count.is_open() && !len.is_open() {
+        return ((count.example() - 1) * slide.stride + slide.size).saturating_sub(len.example() + slide.padding);
+    }
+    // In ceil mode a last window may hang over the end, if it begins in the image.
+    (slide.padding + slide.stride - 1).min(slide.size - 1)
 }
 
 /// In a draft, positions count the pixels of an image, where gannet's own count the cells of a window.
