@@ -11,6 +11,7 @@ mod support;
 mod cuda;
 mod elementwise;
 mod indexing;
+mod loops;
 mod plans;
 mod products;
 #[path = "../../../crates/gannet/tests/suite/programs.rs"]

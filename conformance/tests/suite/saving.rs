@@ -54,7 +54,7 @@ fn a_dimension_that_cannot_stay_open_can_be_fixed() -> Result<()> {
     let unrolled = |x: &[&Tensor]| {
         let rows = x[0].add(x[1])?.add(x[2])?;
         Ok(vec![
-            (1..rows.dim(1)?.known().map_or_else(|| rows.shape()[1], |len| len) as isize)
+            (1..rows.dim(1)?.known().unwrap_or_else(|| rows.shape()[1]) as isize)
                 .try_fold(rows.select(1, 0)?, |state, at| state.tanh()? + rows.select(1, at)?)?,
         ])
     };

@@ -50,10 +50,15 @@ unsafe impl Send for Value {}
 // SAFETY: as above.
 unsafe impl Sync for Value {}
 
+#[inline]
+fn current_stamp() -> AtomicU64 {
+    THREAD.with(|thread| thread.stamp.get()).into()
+}
+
 impl Value {
     #[inline]
-    fn new(spec: Spec, base: *mut u8, owner: Owner) -> Self {
-        Self { spec, base, owner, stamp: THREAD.with(|thread| thread.stamp.get()).into() }
+    fn new(spec: &Spec, base: *mut u8, owner: Owner) -> Self {
+        Self { spec: *spec, base, owner, stamp: current_stamp() }
     }
 
     /// The value that owns the memory.
@@ -95,10 +100,13 @@ pub fn allocate(op: &'static str, spec: &Spec) -> Result<Tensor> {
     let buffer = Buffer::new(spec.layout.numel() * spec.dtype.size_of()).map_err(|e| kernel_error(op, &[spec], e))?;
     // `Arc::new` would build the value on the stack and copy it, which `tiny_add` feels.
     let place = Arc::<Value>::new_uninit();
-    // SAFETY: nothing else has the new allocation, and the write initialises it.
+    // SAFETY: nothing else has the new allocation, and the writes initialise each of its fields.
     let value = unsafe {
         let first = Arc::as_ptr(&place).cast::<Value>().cast_mut();
-        first.write(Value::new(*spec, buffer.as_ptr(), Owner::Buffer(buffer)));
+        (&raw mut (*first).spec).copy_from_nonoverlapping(spec, 1);
+        (&raw mut (*first).base).write(buffer.as_ptr());
+        (&raw mut (*first).owner).write(Owner::Buffer(buffer));
+        (&raw mut (*first).stamp).write(current_stamp());
         place.assume_init()
     };
     Ok(Tensor { value, edge: None })
@@ -106,7 +114,7 @@ pub fn allocate(op: &'static str, spec: &Spec) -> Result<Tensor> {
 
 fn resident(op: &'static str, spec: &Spec, bytes: Option<&[u8]>) -> Result<Tensor> {
     let owner = Owner::Device(Box::new(backend::allocate(op, spec, bytes)?));
-    Ok(Tensor::untracked(Value::new(*spec, std::ptr::null_mut(), owner)))
+    Ok(Tensor::untracked(Value::new(spec, std::ptr::null_mut(), owner)))
 }
 
 /// A new tensor whose memory holds `bytes`. The layout is dense and starts at 0.
@@ -185,12 +193,12 @@ pub fn borrowing(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, start: usize, spec: 
     let fits = spec.layout.extent().checked_mul(size)? <= bytes.len() && bytes.as_ptr().addr().is_multiple_of(size);
     let base = bytes.as_ptr().cast_mut();
     (fits && spec.dtype != crate::Dtype::Bool && spec.device.is_cpu())
-        .then(|| Tensor::untracked(Value::new(*spec, base, Owner::Foreign(owner))))
+        .then(|| Tensor::untracked(Value::new(spec, base, Owner::Foreign(owner))))
 }
 
 /// A tensor that stands for a value of a trace.
 pub fn symbolic(symbol: Symbol, spec: &Spec) -> Tensor {
-    Tensor::untracked(Value::new(*spec, std::ptr::null_mut(), Owner::Symbol(symbol)))
+    Tensor::untracked(Value::new(spec, std::ptr::null_mut(), Owner::Symbol(symbol)))
 }
 
 /// The traced value that `tensor` stands for, if it has no elements of its own.
@@ -207,7 +215,7 @@ pub fn view(tensor: &Tensor, layout: Layout) -> Tensor {
     let value = &tensor.value;
     assert!(symbol(tensor).is_none() && layout.extent() <= value.spec.layout.extent(), "the view leaves its memory");
     let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
-    Tensor::untracked(Value::new(Spec { layout, ..value.spec }, value.base, owner))
+    Tensor::untracked(Value::new(&Spec { layout, ..value.spec }, value.base, owner))
 }
 
 /// The elements of `tensor`, or `op`'s error if it is being traced or is on a GPU.

@@ -256,8 +256,12 @@ impl Op for IndexAdd {
     }
 }
 
-// SAFETY: it promises nothing but to write its own outputs alone.
+// SAFETY: the first input is only copied to the output, which is skipped if they are one.
 unsafe impl Kernel for IndexAdd {
+    fn can_overwrite(&self, _: usize, input: usize) -> bool {
+        input == 0
+    }
+
     fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
         (index == 2 && !input.is_contiguous()).then(|| input.packed())
     }
@@ -400,8 +404,12 @@ impl Op for Scatter {
     }
 }
 
-// SAFETY: it promises nothing but to write its own outputs alone.
+// SAFETY: the first input is only copied to the output, which is skipped if they are one.
 unsafe impl Kernel for Scatter {
+    fn can_overwrite(&self, _: usize, input: usize) -> bool {
+        input == 0
+    }
+
     fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
         None
     }

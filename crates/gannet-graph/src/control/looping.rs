@@ -143,7 +143,7 @@ impl Loop {
             let (spec, role) = if index < carry.start {
                 (*input, Role::Steady)
             } else if index < carry.end {
-                (packed(input), Role::Written)
+                (packed(input), Role::Carried)
             } else if input.layout.numel() == 0 {
                 (row_of(input)?, Role::Argument)
             } else {

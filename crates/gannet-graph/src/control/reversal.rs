@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use gannet_base::Length;
 use gannet_base::dtype::properties;
-use gannet_core::Result;
 use gannet_core::autograd::{Backward, Grad, Grads};
-use gannet_core::ir::{self, Argument, Func, Spec};
+use gannet_core::ir::{self, Argument, Func, Producer, Spec};
+use gannet_core::ops::{IndexAdd, Scatter};
+use gannet_core::{Result, Tensor};
 
 use super::looping::{Body, History, Loop};
 use crate::refs;
@@ -76,6 +77,22 @@ fn reversal(body: &Body, request: Request) -> Result<Option<Arc<Reversal>>> {
 /// A half-precision total would stop growing after a few hundred steps.
 fn total_for(spec: &Spec) -> Spec {
     Spec { dtype: properties(spec.dtype).compute, ..packed(spec) }
+}
+
+/// `total + gradient`. The gradient of a lookup is added only where it is not zero, so a step costs what it looked up.
+fn added(total: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+    let is_zeros = |x: &Tensor| {
+        let first = || (0..x.rank()).try_fold(x.clone(), |x, _| x.select(0, 0))?.item::<f64>();
+        ir::symbol(x).is_none() && x.strides().iter().all(|&stride| stride == 0) && first() == Ok(0.0)
+    };
+    if let Some(Producer { op, inputs }) = ir::producer(gradient)
+        && (op.downcast::<IndexAdd>().is_some() || op.downcast::<Scatter>().is_some_and(|scatter| scatter.add))
+        && gradient.dtype() == total.dtype()
+        && is_zeros(&inputs[0])
+    {
+        return Ok(ir::apply_shared(op, &[total, &inputs[1], &inputs[2]])?.swap_remove(0));
+    }
+    total.add(&gradient.cast(total.dtype())?)
 }
 
 /// The backward pass of one step, and the request for it in which all that can arrive at the carry has.
@@ -150,7 +167,7 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
         };
         Argument { spec, tracked: request.is_recorded }
     };
-    let step = Func::closed(&feeds.iter().map(argument).collect::<Vec<_>>(), &|arguments| {
+    let step = Func::closed_whole(&feeds.iter().map(argument).collect::<Vec<_>>(), &|arguments| {
         let given =
             |feed: &Feed| arguments[feeds.iter().position(|own| own == feed).expect("all that is needed is fed")];
         let pulled = pullback.body.func.call(&needed.iter().map(given).collect::<Vec<_>>())?;
@@ -160,10 +177,12 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
             for part in grad::spelled_out(grad, &input_specs[input])?.into_iter().take(1 + usize::from(mask.is_some()))
             {
                 let total = arguments.get(invariants + results.len()).filter(|_| input < carry.start);
-                results.push(total.map_or(Ok(part.clone()), |total| total.add(&part.cast(total.dtype())?))?);
+                results.push(total.map_or(Ok(part.clone()), |total| added(total, &part))?);
             }
         }
         Ok(results)
     })?;
+    // The forward loop has checked every index.
+    let step = step.extract(&step.inputs, &[], &step.results, 0..0).func;
     Ok(Reversal { body: Body::new(step, invariants, carried.len(), None), feeds, found })
 }

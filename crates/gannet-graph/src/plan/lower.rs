@@ -56,7 +56,7 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
     let (mut read, mut written) = (0, 0);
     for (&input, &role) in func.inputs.iter().zip(roles) {
         let (count, home): (_, fn(usize) -> Home) =
-            if role == Role::Written { (&mut written, Home::Written) } else { (&mut read, Home::Argument) };
+            if role.is_replaced() { (&mut written, Home::Written) } else { (&mut read, Home::Argument) };
         lowering.values[input] = Some(lowering.schedule.add_buffer(home(*count), func.specs[input]));
         *count += 1;
     }

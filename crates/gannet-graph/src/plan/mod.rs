@@ -42,6 +42,14 @@ pub(crate) enum Role {
     Steady,
     /// A run replaces it, in place if it can. The function's last results are the new values of such inputs.
     Written,
+    /// The same, but a run that fails may leave it half written, as the carry of a loop.
+    Carried,
+}
+
+impl Role {
+    fn is_replaced(self) -> bool {
+        matches!(self, Self::Written | Self::Carried)
+    }
 }
 
 /// Some elements of a buffer. Views exist only as these.
@@ -148,9 +156,9 @@ impl Schedule {
             epilogue::run,
             reduction::run,
             results::run,
-            updates::run,
         ];
         passes.iter().for_each(|pass| pass(&mut schedule));
+        updates::run(&mut schedule, roles.contains(&Role::Written));
         stages::divide(&mut schedule)?;
         arena::run(&mut schedule)?;
         Ok(schedule)

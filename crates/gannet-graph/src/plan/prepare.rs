@@ -40,7 +40,7 @@ impl Preparer {
         let constants = func.nodes.iter().filter(|node| matches!(node.action, Action::Constant(_)));
         let weights = steady.chain(constants.map(|node| node.results.start)).map(|value| &func.specs[value]);
         let held = weights.filter(|spec| !spec.layout.is_broadcast()).map(bytes).fold(0, usize::saturating_add);
-        let is_steady = roles.iter().filter(|&&role| role != Role::Written).map(|&role| role == Role::Steady).collect();
+        let is_steady = roles.iter().filter(|&&role| !role.is_replaced()).map(|&role| role == Role::Steady).collect();
         Self { is_steady, bytes_left: ALWAYS_ALLOWED.max(held / SHARE), made: Vec::new() }
     }
 

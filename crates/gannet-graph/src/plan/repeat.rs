@@ -102,11 +102,11 @@ impl Schedule {
             }
         }
         let mut steps = 0;
-        // SAFETY: a loop without a length carries one boolean first, which the frame holds in place.
-        while rounds
-            .length
-            .map_or_else(|| unsafe { *frame.bases[self.updates[0].buffer] != 0 }, |length| steps < length)
-        {
+        let goes_on = |frame: &Frame| {
+            // SAFETY: a loop without a length carries one boolean first, which the frame holds in place.
+            unsafe { *frame.bases[self.updates[0].buffer] != 0 }
+        };
+        while rounds.length.map_or_else(|| goes_on(&frame), |length| steps < length) {
             let index = rounds.index(steps);
             for &(buffer, first, stride) in &moving {
                 frame.bases[buffer] = first.wrapping_offset(index as isize * stride);

@@ -15,7 +15,8 @@ use super::{Home, Schedule, Step, Value, Work, kernel_of};
 /// The buffer and the place of each of a step's inputs, sorted by buffer.
 pub(super) struct Reads(Vec<(usize, usize)>);
 
-pub(super) fn run(schedule: &mut Schedule) {
+/// Unless `takes_back`, it does not matter what a run that fails leaves.
+pub(super) fn run(schedule: &mut Schedule, takes_back: bool) {
     if schedule.updates.is_empty() {
         return;
     }
@@ -27,7 +28,7 @@ pub(super) fn run(schedule: &mut Schedule) {
     let mut ports = vec![0; schedule.buffers.len()];
     schedule.steps.iter().flat_map(|step| step.outputs.iter().enumerate()).for_each(|(port, y)| ports[y.buffer] = port);
     let reads: Vec<_> = schedule.steps.iter().map(|_| OnceCell::new()).collect();
-    let last_fallible = schedule.steps.iter().rposition(can_fail).unwrap_or(0);
+    let last_fallible = schedule.steps.iter().rposition(can_fail).filter(|_| takes_back);
     let mut undone = Vec::new();
     for (place, slot) in slots.into_iter().enumerate() {
         let Some(slot) = slot else { continue };
@@ -43,12 +44,13 @@ pub(super) fn run(schedule: &mut Schedule) {
             };
             let same_layout = new.spec == old.spec && buffer.bytes() == schedule.buffers[slot].bytes();
             // A kernel refuses its operands before it writes, but a group finds a zero divisor as it goes.
-            let is_last = position > last_fallible || (position == last_fallible && is_all_or_nothing(step, slot));
+            let is_last =
+                last_fallible.is_none_or(|last| position > last || (position == last && is_all_or_nothing(step, slot)));
             matches!(buffer.home, Home::Temporary) && same_layout && is_free && (is_last || can_undo(step, old))
         });
         if let Some(position) = writer {
             schedule.buffers[new.buffer].home = Home::Same(slot);
-            if position < last_fallible && old.spec.device == Device::Cpu {
+            if last_fallible.is_some_and(|last| position < last) && old.spec.device == Device::Cpu {
                 undone.push(position);
             }
         } else if new != old {

@@ -89,6 +89,29 @@ fn a_scan_is_a_for_loop() -> Result<()> {
 }
 
 #[test]
+fn the_gradient_of_a_lookup_in_a_body_needs_no_table_for_each_step() -> Result<()> {
+    let tokens = Tensor::from_vec([3, 2], vec![1i64, 1, 0, 4, 4, 1])?;
+    let step = |table: &Tensor, state: &Tensor, tokens: &Tensor| state.add(&table.embedding(tokens)?)?.sin();
+    let scanned = |x: &[&Tensor]| {
+        Ok(scan(|carry, rows| Ok((vec![step(x[0], carry[0], rows[0])?], vec![])), &[x[1]], &[&tokens], 3)?.0)
+    };
+    let plain = |x: &[&Tensor]| {
+        Ok(vec![(0..3).try_fold(x[1].clone(), |state, time| step(x[0], &state, &tokens.select(0, time)?))?])
+    };
+    for width in [1, 32] {
+        assert_means(&scanned, &plain, &[&[5, width], &[2, width]])?;
+        let inputs = drawn(&[&[1000, width], &[2, width]], 0)?;
+        let plan = compile(|x| slopes(&scanned, x)).plan(&refs(&inputs))?.to_string();
+        let mut whole_tables = plan.lines().filter(|line| line.starts_with("    ") && line.contains("f64[1000,"));
+        assert!(
+            whole_tables.all(|line| [" in b", "input()", "state()"].iter().any(|form| line.contains(form))),
+            "{plan}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_while_loop_is_one() -> Result<()> {
     let grow = |x: &Tensor, rate: &Tensor| x.add(&x.mul(rate)?.sin()?.square()?)?.add_scalar(0.3);
     let looped = |x: &[&Tensor]| while_loop(|s| is_above(s[0], 0.5)?.not(), |s| Ok(vec![grow(s[0], x[1])?]), &[x[0]]);

@@ -16,7 +16,7 @@ fn mixed_precision_rounds_the_factors_of_every_product_and_keeps_the_dtype() -> 
     let products: [fn(&Tensor) -> Result<Tensor>; 7] = [
         |x| x.matmul(x),
         |x| x.reshape(&[1, 1])?.linear(&x.reshape(&[1, 1])?, None),
-        |x| Tensor::einsum("abij,abjk->abik", &[x, x]),
+        |x| Tensor::einsum("i,i", &[&x.flatten()?.tile(&[2])?; 2])?.div_scalar(2.0),
         |x| x.conv2d(x, None, Default::default()),
         |x| x.squeeze(0)?.conv_transpose1d(&x.squeeze(0)?, None, Default::default()),
         |x| x.attention(x, x, None, Default::default()),
@@ -47,10 +47,14 @@ fn a_checkpoint_recomputes_in_the_precision_that_it_ran_in() -> Result<()> {
 #[test]
 fn a_checkpoint_saves_its_memory_in_a_plan() -> Result<()> {
     let (x, weight) = (randn_f32(&[512, 16], 0)?, randn_f32(&[16, 16], 1)?.with_requires_grad());
-    let block = |x: &[&Tensor]| Ok(vec![(0..8).try_fold(x[0].clone(), |y, _| y.matmul(x[1])?.mul_scalar(0.25)?.sin())?]);
+    let block =
+        |x: &[&Tensor]| Ok(vec![(0..8).try_fold(x[0].clone(), |y, _| y.matmul(x[1])?.mul_scalar(0.25)?.sin())?]);
     let run = |is_checkpointed: bool| {
         let compiled = compile(|x| {
-            let apply = |y: Tensor, _| if is_checkpointed { checkpoint(block, &[&y, x[1]]) } else { block(&[&y, x[1]]) }.map(|mut y| y.remove(0));
+            let apply = |y: Tensor, _| {
+                if is_checkpointed { checkpoint(block, &[&y, x[1]]) } else { block(&[&y, x[1]]) }
+                    .map(|mut y| y.remove(0))
+            };
             grad(&(0..8).try_fold(x[0].clone(), apply)?.mean(None, false)?, &[x[1]])
         });
         Result::<_>::Ok((compiled.plan(&[&x, &weight])?.peak_memory(), compiled.call(&[&x, &weight])?))
@@ -99,9 +103,18 @@ fn a_failed_call_takes_back_an_update_of_any_size() -> Result<()> {
     let step = compile(|x| {
         let tokens = x[0].reshape(&[1, 1, 2, 300])?;
         optimizer.step(layer.forward(x[0])?.square()?.mean(None, false)?)?;
-        Ok(vec![cache.attend(&tokens, &tokens, &tokens, Default::default())?, layer.weight.get().detach().index_select(0, x[1])?])
+        Ok(vec![
+            cache.attend(&tokens, &tokens, &tokens, Default::default())?,
+            layer.weight.get().detach().index_select(0, x[1])?,
+        ])
     });
-    let state = || (&layer, &*optimizer, &cache).named_state().iter().map(|(_, var)| var.get().detach().copy()).collect::<Result<Vec<_>>>();
+    let state = || {
+        (&layer, &*optimizer, &cache)
+            .named_state()
+            .iter()
+            .map(|(_, var)| var.get().detach().copy())
+            .collect::<Result<Vec<_>>>()
+    };
     step.call(&[&x, &Tensor::from_vec([1], vec![0i64])?])?;
     let before = state()?;
     assert_eq!(step.call(&[&x, &Tensor::from_vec([1], vec![300i64])?]).unwrap_err().kind(), ErrorKind::Index);
@@ -131,7 +144,8 @@ fn a_backward_pass_from_outside_runs_without_the_function() -> Result<()> {
 fn a_transposed_weight_is_prepared_anew_when_it_changes() -> Result<()> {
     let (weight, x) = (Var::frozen(randn_f32(&[40, 30], 0)?), randn_f32(&[8, 30], 1)?);
     let forward = |x: &[&Tensor]| Ok(vec![x[0].matmul(&weight.get().t()?)?]);
-    let (compiled, double) = (compile(forward), compile(|_| weight.set(&weight.get().mul_scalar(2.0)?).map(|()| vec![])));
+    let (compiled, double) =
+        (compile(forward), compile(|_| weight.set(&weight.get().mul_scalar(2.0)?).map(|()| vec![])));
     for round in 0..4 {
         assert_close(&compiled.call(&[&x])?, &forward(&[&x])?, round)?;
         if round % 2 == 0 { double.call(&[]).map(drop)? } else { weight.set(&weight.get().sin()?)? }

@@ -78,7 +78,7 @@ fn forms_that_only_look_alike_keep_their_meaning() -> Result<()> {
         ("rms_norm", |x| x[0].mul(&x[0].detach().square()?.mean(Some(&[-1]), true)?.add_scalar(1e-6)?.rsqrt()?)),
         ("rms_norm", |x| x[0].mul(&x[0].square()?.sum(Some(&[-1]), true)?.div_scalar(3.0)?.add_scalar(1e-6)?.rsqrt()?)),
         ("gelu", |x| x[0].mul_scalar(0.5)?.mul(&gate(x[0])?.detach())),
-        ("gelu", |x| x[0].mul_scalar(0.5)?.mul(&x[0].div_scalar(1.414214)?.erf()?.add_scalar(1.0)?)),
+        ("gelu", |x| x[0].mul_scalar(0.5)?.mul(&x[0].div_scalar(2.000001f64.sqrt())?.erf()?.add_scalar(1.0)?)),
         ("attention", |x| scores(x[0])?.softmax(-2)?.matmul(x[0])),
     ];
     for (index, (kernel, function)) in forms.into_iter().enumerate() {

@@ -176,7 +176,7 @@ impl Tensor {
             return Err(error!(Shape, op, "{shape:?} is not [batch, channels, ..]"));
         };
         let channels = fixed_length(channels);
-        let divides = groups > 0 && channels % groups == 0;
+        let divides = groups > 0 && channels.is_multiple_of(groups);
         ensure!(divides, Shape, op, "the {channels} channels of {shape:?} do not make {groups} equal groups");
         self.expect_affine(op, gain, bias, channels)?;
         let grouped = self.widened()?.reshaped(&[batch, groups.into(), product(rest) * (channels / groups)])?;

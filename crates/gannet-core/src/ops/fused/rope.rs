@@ -254,7 +254,12 @@ impl Tensor {
             return Err(error!(Shape, op, "{shape:?} is not [.., length, width]"));
         };
         let width = fixed_length(width);
-        ensure!(width % 2 == 0, Shape, op, "the rows of {shape:?} have an odd width, so they do not make pairs");
+        ensure!(
+            width.is_multiple_of(2),
+            Shape,
+            op,
+            "the rows of {shape:?} have an odd width, so they do not make pairs"
+        );
         ensure!(base > 0.0 && base.is_finite(), Domain, op, "{shape:?}: the base is {base}, not a positive number");
         if self.is_empty() {
             return Ok(self.clone());
