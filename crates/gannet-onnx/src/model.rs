@@ -134,6 +134,16 @@ impl Function {
         self.program.outputs.iter().zip(&values).map(output).collect()
     }
 
+    /// A plan knows no nodes. So if it meets a bad value, the model runs again node by node, to fail at the same one.
+    pub(crate) fn with_node(&self, op: &'static str, device: Device, inputs: &[&Tensor], error: Error) -> Error {
+        if ir::is_tracing() || !matches!(error.kind(), ErrorKind::Index | ErrorKind::Domain) {
+            return error;
+        }
+        // The second run always fails, so that it leaves nothing behind, such as a draw from the generator.
+        let again = || no_grad(|| self.evaluate(op, device, inputs)).and(Err(error.clone()));
+        ir::all_or_nothing(&again).err().unwrap_or_else(|| error.clone())
+    }
+
     /// `call` on inputs by name, with its outputs by name.
     pub(crate) fn by_name(
         &self,
@@ -215,24 +225,13 @@ impl Model {
     /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
     pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         self.function.check("Model::run", self.device, inputs)?;
-        self.compiled.call(inputs).map_err(|error| self.with_node(error, inputs))
+        self.compiled.call(inputs).map_err(|error| self.function.with_node("Model::run", self.device, inputs, error))
     }
 
     /// [`Self::call`] as one node of an export.
     pub(crate) fn call_for_export(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         self.function.check("Model::export", self.device, inputs)?;
         imported::record(&self.function, "Model::export", self.device, inputs)
-    }
-
-    /// A plan knows no nodes. So if it meets a bad value, the model runs again node by node, to fail at the same one.
-    fn with_node(&self, error: Error, inputs: &[&Tensor]) -> Error {
-        let op = "Model::run";
-        if ir::is_tracing() || !matches!(error.kind(), ErrorKind::Index | ErrorKind::Domain) {
-            return error;
-        }
-        // The second run must leave no trace, such as a draw from the generator.
-        let again = || no_grad(|| self.function.evaluate(op, self.device, inputs)).and(Err(error.clone()));
-        ir::all_or_nothing(&again).err().unwrap_or(error.clone())
     }
 
     /// The plan that [`Self::call`] would run for inputs like these. If the model would run node by node instead, the

@@ -102,8 +102,9 @@ impl Trainable {
 
     /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
     pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        self.function.check("Trainable::run", device_of(&self.function, inputs), inputs)?;
-        self.compiled.call(inputs)
+        let (op, device) = ("Trainable::run", device_of(&self.function, inputs));
+        self.function.check(op, device, inputs)?;
+        self.compiled.call(inputs).map_err(|error| self.function.with_node(op, device, inputs, error))
     }
 
     /// [`Self::call`] as one node of an export.

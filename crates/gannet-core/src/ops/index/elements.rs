@@ -1,0 +1,216 @@
+//! The ops that move single elements.
+
+use gannet_base::{Length, Lengths};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
+
+use crate::apply::apply;
+use crate::autograd::{Backward, Grads, Masking};
+use crate::ir::Batch;
+use crate::kernel::Kernel;
+use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
+use crate::ops::count::positions;
+use crate::{Dtype, Result, Tensor};
+
+/// The elements of the first input at the positions along `axis` that the second, an `I64` tensor, holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Gather {
+    pub(super) name: &'static str,
+    /// The axis that is indexed.
+    pub axis: usize,
+}
+
+impl Op for Gather {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[1].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        Masking::Selects
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let (grad, index) = (cx.grad()?, cx.input(1)?);
+        let zeros = grad.uniform_beside(&cx.spec(0).lengths(), 0.0)?;
+        cx.each(|_| zeros.scatter_added("scatter_add", self.axis, &index, &grad))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Gather {
+    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
+        None
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, inputs[1].layout.packed()).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::index::gather(inputs[0], self.axis, inputs[1], outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::gather(script, inputs[0], self.axis, inputs[1], outputs[0])
+    }
+}
+
+/// The reverse of [`Gather`]: the first input with each element of the third at its position in the second.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Scatter {
+    pub(super) name: &'static str,
+    /// The axis that is indexed.
+    pub axis: usize,
+    /// Whether elements are added. Then the inputs are `I64`, or floats of 32 or 64 bits, the first no narrower.
+    pub add: bool,
+}
+
+impl Op for Scatter {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        Some(inputs[0].clone())
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
+        Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot == Slot::Input(1)
+    }
+
+    fn masking(&self) -> Masking {
+        if self.add { Masking::Passes } else { Masking::Selects }
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
+        cx.each(|input| match (input, self.add) {
+            (0, true) => Ok(grad.clone()),
+            (0, false) => apply(*self, &[&grad, &index, &grad.uniform_beside(&index.lengths(), 0.0)?]),
+            (_, true) => grad.cast(cx.spec(2).dtype)?.gathered("gather", axis, &index),
+            _ => grad.gathered("gather", axis, &index)?.mask_fill(&overwritten(&grad.lengths(), axis, &index)?, 0.0),
+        })
+    }
+}
+
+// SAFETY: the first input is only copied to the output, which is skipped if they are one.
+unsafe impl Kernel for Scatter {
+    fn can_overwrite(&self, _: usize, input: usize) -> bool {
+        input == 0
+    }
+
+    fn relayout(&self, _: usize, _: &Layout) -> Option<Layout> {
+        None
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::new(inputs[0].dtype, inputs[0].layout.packed()).alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        kernels::index::scatter(self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    }
+}
+
+/// The indices of the true elements of a mask, once it is known how many there are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct TrueIndices {
+    pub(super) name: &'static str,
+    pub(super) count: usize,
+}
+
+impl Op for TrueIndices {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn effects(&self) -> Effects {
+        Effects::CanFail
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for TrueIndices {
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        Spec::packed(self.name, &[self.count, inputs[0].layout.rank()], Dtype::I64)?.alone()
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        let counts = kernels::index::count_true(inputs[0])?;
+        if counts[counts.len() - 1] != self.count {
+            return Err(kernels::Error::Domain("the number of true elements is not the one that was traced"));
+        }
+        kernels::index::nonzero(inputs[0], &counts, outputs[0].reborrow())
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        outputs: &[gannet_gpu::Array],
+    ) -> gannet_gpu::Result {
+        gannet_gpu::ops::index::nonzero(script, inputs[0], outputs[0])
+    }
+}
+
+/// Whether each element that `index` scatters into `shape` gives way to a later one.
+pub(super) fn overwritten(shape: &[Length], axis: usize, index: &Tensor) -> Result<Tensor> {
+    if index.is_empty() {
+        return index.cast(Dtype::Bool);
+    }
+    let turns = positions("scatter", index.lengths()[axis], index.device())?.along(axis, shape.len())?;
+    let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64, index.device())?;
+    nobody.scatter(axis as isize, index, &turns.stretched(&index.lengths())?)?.gather(axis as isize, index)?.ne(&turns)
+}

@@ -1,0 +1,237 @@
+//! Reading and writing at positions that a tensor holds.
+//!
+//! Indices are `I64` or `I32`. One out of range is an `Index` error; negative ones count from the end, except where
+//! they stand for classes or tokens.
+
+mod elements;
+mod slices;
+
+use gannet_base::length::{broadcast, product};
+use gannet_base::{Length, Lengths};
+use gannet_kernels::{self as kernels, Dims, Layout};
+
+use super::count::positions;
+use crate::apply::{apply, kernel_error};
+use crate::kernel::Kernel;
+use crate::op::{Op, Spec};
+use crate::{Dtype, Result, Tensor, axis, ir, storage};
+use elements::TrueIndices;
+pub use elements::{Gather, Scatter};
+use slices::check_slices;
+pub use slices::{IndexAdd, IndexCopy, IndexSelect};
+
+/// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
+const MOST_SINGLE_TERMS: usize = 4096;
+/// Narrower slices are added faster element by element than by sorting their positions.
+const NARROWEST_SLICE: usize = 8;
+
+/// A kernel is not asked for an empty result, so it could not report indices into an empty axis.
+fn check_reachable(op: &'static str, shape: &[usize], axis: usize, index: &Layout) -> Result<()> {
+    ensure!(shape[axis] > 0 || index.numel() == 0, Index, op, "axis {axis} of {shape:?} is empty, so no index fits it");
+    Ok(())
+}
+
+impl Tensor {
+    /// The rows of this `[count, width]` table that `index` names, as `[..index.shape(), width]`. An index outside
+    /// `0..count` is an error.
+    ///
+    /// ```
+    /// use gannet::Tensor;
+    /// let table = Tensor::from_vec([3, 2], vec![0f32, 1., 10., 11., 20., 21.])?;
+    /// let rows = table.embedding(&Tensor::from_vec([2], vec![2i64, 0])?)?;
+    /// assert_eq!(rows.to_vec::<f32>()?, [20., 21., 0., 1.]);
+    /// # Ok::<(), gannet::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn embedding(&self, index: &Self) -> Result<Self> {
+        self.rows_at("embedding", index)
+    }
+
+    /// Another name for [`Self::embedding`].
+    #[track_caller]
+    pub fn embedding_fused(&self, index: &Self) -> Result<Self> {
+        self.rows_at("embedding_fused", index)
+    }
+
+    #[track_caller]
+    fn rows_at(&self, op: &'static str, index: &Self) -> Result<Self> {
+        ensure!(self.rank() == 2, Shape, op, "the table {:?} must have two axes", self.sizes());
+        check_reachable(op, self.sizes(), 0, index.layout())?;
+        apply(IndexSelect { name: op, axis: 0, wraps: false }, &[self, &index.as_index(op)?])
+    }
+
+    /// An `f32` tensor with a new last axis of length `depth`, which is 1 at each of these indices and else 0. An
+    /// index outside `0..depth` is an error.
+    #[track_caller]
+    pub fn one_hot(&self, depth: usize) -> Result<Self> {
+        let (op, index) = ("one_hot", self.as_index("one_hot")?);
+        Spec::packed(op, &[self.sizes(), &[depth]].concat(), Dtype::F32)?;
+        if self.is_empty() {
+            return Self::filled(op, &[&self.lengths()[..], &[depth.into()]].concat(), 0.0, Dtype::F32, self.device());
+        }
+        ensure!(depth > 0, Index, op, "{:?}: no index fits a depth of 0", self.sizes());
+        if !self.device().is_cpu() {
+            // The table below, though only a view, may have more elements than a GPU counts.
+            let classes = blame!(op, positions(op, depth.into(), self.device()));
+            return Ok(blame!(op, classes.unsqueeze(1)?.rows_at(op, &index)?.eq(&classes)?.cast(Dtype::F32)));
+        }
+        Self::band(op, [depth, depth], 0..=0, Dtype::F32, self.device())?.rows_at(op, &index)
+    }
+
+    /// The slices of `axis` that the 1-D `index` names, in that order.
+    #[track_caller]
+    pub fn index_select(&self, axis: isize, index: &Self) -> Result<Self> {
+        let op = "index_select";
+        let axis = axis::axis(op, self.sizes(), axis)?;
+        ensure!(index.rank() == 1, Shape, op, "the index {:?} must have one axis", index.sizes());
+        check_reachable(op, self.sizes(), axis, index.layout())?;
+        apply(IndexSelect { name: op, axis, wraps: true }, &[self, &index.as_index(op)?])
+    }
+
+    /// A copy with each slice of `source` along `axis` added at its position in the 1-D `index`. Duplicates add up.
+    #[track_caller]
+    pub fn index_add(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
+        let op = "index_add";
+        let (axis, index) = (axis::axis(op, self.sizes(), axis)?, index.as_index(op)?);
+        self.expect_number(op)?;
+        check_slices(op, axis, [self, &index, source].map(storage::spec))?;
+        if self.sizes()[axis + 1..].iter().product::<usize>() >= NARROWEST_SLICE {
+            return apply(IndexAdd { axis }, &[self, &index, source]);
+        }
+        self.scatter_added(op, axis, &index.along(axis, self.rank())?.stretched(&source.lengths())?, source)
+    }
+
+    /// A copy with each slice of `source` along `axis` at its position in the 1-D `index`. Of duplicates the last
+    /// stays, and only it gets a gradient.
+    #[track_caller]
+    pub fn index_copy(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
+        let op = "index_copy";
+        apply(IndexCopy { axis: axis::axis(op, self.sizes(), axis)? }, &[self, &index.as_index(op)?, source])
+    }
+
+    /// One element for each of `index`, which replaces its position along `axis`: `x[i, index[i, j]]` for axis 1.
+    /// `index` has as many axes as this tensor, and the others are no longer.
+    #[track_caller]
+    pub fn gather(&self, axis: isize, index: &Self) -> Result<Self> {
+        self.gathered("gather", self.indexed_axis("gather", axis, index)?, &index.as_index("gather")?)
+    }
+
+    /// One element of `axis` for each position of the other axes, whose shape `index` has: `x[i, index[i]]` for
+    /// axis 1 of a matrix.
+    #[track_caller]
+    pub fn take(&self, axis: isize, index: &Self) -> Result<Self> {
+        let (op, shape) = ("take", self.sizes());
+        let (axis, mut others) = (axis::axis(op, shape, axis)?, Dims::from_slice(shape));
+        others.remove(axis);
+        let given = index.sizes();
+        ensure!(*given == *others, Shape, op, "axis {axis} of {shape:?} needs an index of {others:?}, not {given:?}");
+        check_reachable(op, shape, axis, index.layout())?;
+        self.gathered(op, axis, &index.as_index(op)?.unsqueeze(axis as isize)?)?.squeeze(axis as isize)
+    }
+
+    /// The reverse of [`Self::gather`]: a copy with each element of `source` where `index`, of the same shape, points.
+    /// Of duplicates the last stays, and only it gets a gradient.
+    #[track_caller]
+    pub fn scatter(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
+        let (axis, index) = self.scatter_arguments("scatter", axis, index, source)?;
+        apply(Scatter { name: "scatter", axis, add: false }, &[self, &index, source])
+    }
+
+    /// [`Self::scatter`], but adding. Duplicates add up.
+    #[track_caller]
+    pub fn scatter_add(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
+        self.expect_number("scatter_add")?;
+        let (axis, index) = self.scatter_arguments("scatter_add", axis, index, source)?;
+        self.scatter_added("scatter_add", axis, &index, source)
+    }
+
+    /// The indices of the elements that are not zero, in row-major order, as the rows of an `I64` matrix. Its shape
+    /// depends on values, so it splits the plan of a compiled function.
+    #[track_caller]
+    pub fn nonzero(&self) -> Result<Self> {
+        self.true_indices("nonzero")
+    }
+
+    /// The elements where the boolean `mask` is true, in row-major order along one axis. The two broadcast. Its shape
+    /// depends on values, so it splits the plan of a compiled function.
+    #[track_caller]
+    pub fn masked_select(&self, mask: &Self) -> Result<Self> {
+        let op = "masked_select";
+        mask.expect_bool(op)?;
+        axis::broadcast(op, self.sizes(), mask.sizes())?;
+        let shape = broadcast(&self.lengths(), &mask.lengths());
+        let positions = blame!(op, mask.stretched(&shape)?.flatten()?.true_indices(op)?.flatten());
+        Ok(blame!(op, self.stretched(&shape)?.flatten()?.index_select(0, &positions)))
+    }
+
+    fn true_indices(&self, op: &'static str) -> Result<Self> {
+        let mask = blame!(op, self.detach().cast(Dtype::Bool)?.to_contiguous());
+        if !mask.device().is_cpu() || storage::symbol(&mask).is_some() {
+            let count = ir::observe(op, &blame!(op, mask.sum(None, false)))?.item::<i64>()?;
+            return apply(TrueIndices { name: op, count: count as usize }, &[&mask]);
+        }
+        let (array, failed) = (storage::array(op, &mask)?, |error| kernel_error(op, &[storage::spec(self)], error));
+        let counts = kernels::index::count_true(array).map_err(failed)?;
+        let mut indices =
+            storage::allocate(op, &Spec::packed(op, &[counts[counts.len() - 1], self.rank()], Dtype::I64)?)?;
+        kernels::index::nonzero(array, &counts, storage::array_mut(op, &mut indices)?).map_err(failed)?;
+        Ok(indices)
+    }
+
+    /// [`Self::gather`] of checked arguments.
+    #[track_caller]
+    pub(crate) fn gathered(&self, op: &'static str, axis: usize, index: &Self) -> Result<Self> {
+        apply(Gather { name: op, axis }, &[self, index])
+    }
+
+    /// [`Self::scatter_add`] of checked arguments.
+    #[track_caller]
+    fn scatter_added(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
+        let terms = kernels::map::compute_type([self.dtype()]);
+        // A GPU adds in a tree, which does not drift.
+        let drifts = terms == Dtype::F32 && index.sizes()[axis] > MOST_SINGLE_TERMS && self.device().is_cpu();
+        let total = if drifts { Dtype::F64 } else { terms };
+        let (total, terms) = (blame!(op, self.cast(total)), blame!(op, source.cast(terms)));
+        apply(Scatter { name: op, axis, add: true }, &[&total, index, &terms])?.cast(self.dtype())
+    }
+
+    #[track_caller]
+    fn scatter_arguments(&self, op: &'static str, axis: isize, index: &Self, source: &Self) -> Result<(usize, Self)> {
+        self.expect_same_dtype(op, source)?;
+        let (axis, a, b) = (self.indexed_axis(op, axis, index)?, index.sizes(), source.sizes());
+        ensure!(a == b, Shape, op, "the index {a:?} and the source {b:?} differ");
+        Ok((axis, index.as_index(op)?))
+    }
+
+    /// The axis of a gather or scatter by `index`.
+    fn indexed_axis(&self, op: &'static str, axis: isize, index: &Self) -> Result<usize> {
+        let (shape, given) = (self.sizes(), index.sizes());
+        let axis = axis::axis(op, shape, axis)?;
+        ensure!(given.len() == shape.len(), Shape, op, "the index {given:?} must have as many axes as {shape:?}");
+        let fits = (0..shape.len()).all(|other| other == axis || given[other] <= shape[other]);
+        ensure!(fits, Shape, op, "the index {given:?} is longer than {shape:?} outside axis {axis}");
+        check_reachable(op, shape, axis, index.layout())?;
+        Ok(axis)
+    }
+
+    /// These indices as `I64`, or `op`'s error if they are not integers of 32 or 64 bits.
+    #[track_caller]
+    pub(crate) fn as_index(&self, op: &'static str) -> Result<Self> {
+        let (shape, dtype) = (self.sizes(), self.dtype());
+        ensure!(
+            matches!(dtype, Dtype::I64 | Dtype::I32),
+            Dtype,
+            op,
+            "the index {shape:?} is {dtype}, not i64 or i32; use cast"
+        );
+        Ok(blame!(op, self.cast(Dtype::I64)))
+    }
+
+    /// This 1-D tensor lying along one of `rank` axes.
+    #[track_caller]
+    pub(crate) fn along(&self, axis: usize, rank: usize) -> Result<Self> {
+        let mut shape = Lengths::from_elem(Length::ONE, rank);
+        shape[axis] = product(&self.lengths());
+        self.reshaped(&shape)
+    }
+}
