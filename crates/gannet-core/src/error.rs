@@ -106,7 +106,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// What [`error!`] calls, so that each of its many uses is little code.
+/// What `error!` calls, so that each of its many uses is little code.
 #[cold]
 #[inline(never)]
 pub fn formatted(kind: ErrorKind, op: impl Into<Cow<'static, str>>, message: fmt::Arguments) -> Error {
@@ -121,7 +121,7 @@ macro_rules! error {
     };
 }
 
-/// Returns an [`error!`] unless the condition holds.
+/// Returns an `error!` unless the condition holds.
 #[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {

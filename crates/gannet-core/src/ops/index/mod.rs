@@ -12,8 +12,7 @@ use gannet_kernels::{self as kernels, Dims, Layout};
 
 use super::count::positions;
 use crate::apply::{apply, kernel_error};
-use crate::kernel::Kernel;
-use crate::op::{Op, Spec};
+use crate::op::Spec;
 use crate::{Dtype, Result, Tensor, axis, ir, storage};
 use elements::TrueIndices;
 pub use elements::{Gather, Scatter};
