@@ -292,7 +292,10 @@ impl Layout {
     /// Drops axes of length 1 and joins neighbours that are evenly spaced in all of `layouts`, which share a shape.
     /// At least one axis remains.
     pub fn merge_axes<const N: usize>(layouts: [&Self; N]) -> [Self; N] {
-        let mut merged = layouts.map(|layout| *layout);
+        let mut merged = [Self::SCALAR; N];
+        for (copy, layout) in merged.iter_mut().zip(layouts) {
+            *copy = *layout;
+        }
         Self::merge_axes_in_place(&mut merged);
         merged
     }

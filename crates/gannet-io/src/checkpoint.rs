@@ -49,7 +49,7 @@ impl Checkpoint {
     /// Writes the parameters and buffers of `module` with your `notes`, replacing any file at `path` in one step.
     pub fn save(path: impl AsRef<Path>, module: &impl Module, notes: &[(&str, &str)]) -> Result<()> {
         let (place, mut archive) = (Place { op: "Checkpoint::save", path: path.as_ref() }, Archive::of(module)?);
-        archive.metadata = notes.iter().map(|&(name, note)| (name.into(), note.into())).collect();
+        archive.metadata.extend(notes.iter().map(|&(name, note)| (name.into(), note.into())));
         for (key, note) in Arrangement::of(module).notes().into_iter().chain([(FORMAT_KEY, FORMAT.to_string())]) {
             let taken = archive.metadata.insert(key.into(), note);
             require!(place, taken.is_none(), "a note cannot be named {key}");
@@ -90,8 +90,8 @@ impl Checkpoint {
             "" => Some("value".to_owned()),
             rest => rest.strip_prefix('.').map(String::from),
         };
-        let tensors: BTreeMap<_, _> =
-            self.archive.tensors.iter().filter_map(|(name, x)| Some((within(name)?, x.clone()))).collect();
+        let mut tensors = BTreeMap::new();
+        tensors.extend(self.archive.tensors.iter().filter_map(|(name, x)| Some((within(name)?, x.clone()))));
         let saved_name = |name: &str| match path {
             "" => name.to_owned(),
             _ if self.archive.tensors.contains_key(path) => path.to_owned(),

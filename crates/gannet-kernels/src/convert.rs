@@ -12,7 +12,7 @@ use crate::Dtype::{self, BF16, Bool, F16, F32, F64, I32, I64, U8};
 ///
 /// # Safety
 /// Both pointers are aligned and good for `len` elements of their types, and they do not overlap.
-#[inline]
+#[inline(never)]
 pub(crate) unsafe fn run(source: *const u8, from: Dtype, destination: *mut u8, to: Dtype, len: usize) {
     // SAFETY: the caller's promise.
     unsafe {

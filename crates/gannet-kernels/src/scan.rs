@@ -240,15 +240,19 @@ impl<T: Element> Job<'_, T> {
                 // SAFETY: the lanes lie inside the input, and are no more than the tile is wide.
                 unsafe {
                     match lanes {
-                        Lanes::Adjacent(lanes, start) => (0..count).for_each(|row| {
-                            let (from, to) = (input.offset(at(start, row)), tile.add(row * width));
-                            convert::run(from.cast(), T::DTYPE, to.cast(), <T::State>::DTYPE, lanes);
-                        }),
-                        Lanes::Apart(lanes) => lanes.iter().enumerate().for_each(|(lane, &(start, len))| {
-                            for row in 0..count.min(len.saturating_sub(done)) {
-                                *tile.add(row * GROUP + lane) = (*input.offset(at(start, row))).widen();
+                        Lanes::Adjacent(lanes, start) => {
+                            for row in 0..count {
+                                let (from, to) = (input.offset(at(start, row)), tile.add(row * width));
+                                convert::run(from.cast(), T::DTYPE, to.cast(), <T::State>::DTYPE, lanes);
                             }
-                        }),
+                        }
+                        Lanes::Apart(lanes) => {
+                            for (lane, &(start, len)) in lanes.iter().enumerate() {
+                                for row in 0..count.min(len.saturating_sub(done)) {
+                                    *tile.add(row * GROUP + lane) = (*input.offset(at(start, row))).widen();
+                                }
+                            }
+                        }
                     }
                 }
             }
@@ -258,15 +262,19 @@ impl<T: Element> Job<'_, T> {
             // SAFETY: as above, and the caller's promise.
             unsafe {
                 match lanes {
-                    Lanes::Adjacent(lanes, start) => (0..count).for_each(|row| {
-                        let (from, to) = (tile.add(row * width), out.offset(at(start, row)));
-                        convert::run(from.cast(), <T::State>::DTYPE, to.cast(), T::OUTPUT, lanes);
-                    }),
-                    Lanes::Apart(lanes) => lanes.iter().enumerate().for_each(|(lane, &(start, len))| {
-                        for row in 0..count.min(len.saturating_sub(done)) {
-                            *out.offset(at(start, row)) = T::narrow(*tile.add(row * GROUP + lane));
+                    Lanes::Adjacent(lanes, start) => {
+                        for row in 0..count {
+                            let (from, to) = (tile.add(row * width), out.offset(at(start, row)));
+                            convert::run(from.cast(), <T::State>::DTYPE, to.cast(), T::OUTPUT, lanes);
                         }
-                    }),
+                    }
+                    Lanes::Apart(lanes) => {
+                        for (lane, &(start, len)) in lanes.iter().enumerate() {
+                            for row in 0..count.min(len.saturating_sub(done)) {
+                                *out.offset(at(start, row)) = T::narrow(*tile.add(row * GROUP + lane));
+                            }
+                        }
+                    }
                 }
             }
         }
@@ -274,6 +282,7 @@ impl<T: Element> Job<'_, T> {
     }
 
     /// [`Self::run`] for lanes that lie apart, under a rule so cheap that tiles would not pay.
+    #[inline(never)]
     unsafe fn run_plainly(
         &self,
         lanes: &[(usize, usize)],
@@ -286,11 +295,12 @@ impl<T: Element> Job<'_, T> {
                 lanes.len() == INTERLEAVED && lanes[0].1 >= SHORT && lanes.iter().all(|lane| lane.1 == lanes[0].1);
             // SAFETY: the caller's promise.
             unsafe {
-                match alike {
-                    true => self.interleave::<INTERLEAVED>(lanes, states, out, combine),
-                    false => {
-                        (0..lanes.len()).for_each(|i| self.interleave::<1>(&lanes[i..], &mut states[i..], out, combine))
-                    }
+                if alike {
+                    self.interleave::<INTERLEAVED>(lanes, states, out, combine);
+                    continue;
+                }
+                for i in 0..lanes.len() {
+                    self.interleave::<1>(&lanes[i..], &mut states[i..], out, combine);
                 }
             }
         }
@@ -306,17 +316,19 @@ impl<T: Element> Job<'_, T> {
         combine: impl Fn(T::State, T::State) -> T::State,
     ) {
         let (input, step, out) = (self.inputs[0].as_ptr(), self.shape.step(), out.map(Shared::get));
-        let starts: [isize; N] = std::array::from_fn(|lane| lanes[lane].0 as isize);
-        let mut running: [T::State; N] = std::array::from_fn(|lane| states[lane]);
-        for along in (0..lanes[0].1 as isize).map(|done| done * step) {
-            for (state, start) in running.iter_mut().zip(starts) {
+        let (mut starts, mut running) = ([0; N], [states[0]; N]);
+        for lane in 0..N {
+            (starts[lane], running[lane]) = (lanes[lane].0 as isize, states[lane]);
+        }
+        for done in 0..lanes[0].1 as isize {
+            for lane in 0..N {
                 // SAFETY: the lanes lie inside the input.
-                *state = combine(*state, unsafe { *input.offset(start + along) }.widen());
+                running[lane] = combine(running[lane], unsafe { *input.offset(starts[lane] + done * step) }.widen());
             }
             let Some(out) = out else { continue };
-            for (&state, start) in running.iter().zip(starts) {
+            for lane in 0..N {
                 // SAFETY: the caller's promise.
-                unsafe { *out.offset(start + along) = T::narrow(state) };
+                unsafe { *out.offset(starts[lane] + done * step) = T::narrow(running[lane]) };
             }
         }
         states[..N].copy_from_slice(&running);
@@ -335,13 +347,14 @@ impl<T: Element> Job<'_, T> {
         let strips = inner.div_ceil(width);
         pool::try_for_ranges(outer * strips, len * width * self.cost(), |items| {
             let mut states = Scratch::new(width)?;
-            items.into_iter().try_for_each(|item| {
+            for item in items {
                 let column = item % strips * width;
                 let first = self.shape.position(item / strips * inner + column, 0);
                 states.fill(State::first(self.rule));
                 // SAFETY: each item has its own lanes.
-                unsafe { self.run(Lanes::Adjacent(width.min(inner - column), first), &mut states, Some(out)) }
-            })
+                unsafe { self.run(Lanes::Adjacent(width.min(inner - column), first), &mut states, Some(out)) }?;
+            }
+            Ok(())
         })
     }
 
@@ -376,7 +389,7 @@ impl<T: Element> Job<'_, T> {
         let (lanes, len) = (self.shape.outer * self.shape.inner, self.shape.len);
         let (count, states) = (lanes * len.div_ceil(piece), states.map(|states| Shared::new(states.as_mut_ptr())));
         pool::try_for_ranges(count.div_ceil(GROUP), GROUP * piece * self.cost(), |groups| {
-            groups.into_iter().try_for_each(|group| {
+            for group in groups {
                 let (mut members, mut fresh) = ([(0, 0); GROUP], [State::first(self.rule); GROUP]);
                 let members = &mut members[..GROUP.min(count - group * GROUP)];
                 for (number, member) in (group * GROUP..).zip(members.iter_mut()) {
@@ -393,8 +406,8 @@ impl<T: Element> Job<'_, T> {
                         _ => self.run(Lanes::Apart(members), states, out)?,
                     }
                 }
-                Ok(())
-            })
+            }
+            Ok(())
         })
     }
 }

@@ -106,13 +106,13 @@ thread_local! {
 }
 
 /// The instruction set that kernels called from this thread use. The processor always has it.
-#[inline]
+#[inline(never)]
 pub fn isa() -> Isa {
     LOCAL_ISA.get().unwrap_or_else(|| environment().isa)
 }
 
 /// How many threads, the caller included, a kernel called from this thread may use.
-#[inline]
+#[inline(never)]
 pub fn threads() -> usize {
     LOCAL_THREADS.get().unwrap_or_else(|| match THREADS.load(Ordering::Relaxed) {
         0 => environment().threads,

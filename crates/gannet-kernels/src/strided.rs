@@ -48,35 +48,60 @@ pub(crate) fn for_pieces<const N: usize>(
     len: usize,
     mut piece: impl FnMut([isize; N], usize, usize),
 ) {
-    let (shape, last) = (layouts[0].shape(), layouts[0].rank() - 1);
-    let length = |back: usize| last.checked_sub(back).map_or(1, |axis| shape[axis]);
-    let (width, rows, planes) = (length(0), length(1), length(2));
-    let along = |mut distances: [isize; N], back: usize| {
-        for (distance, layout) in distances.iter_mut().zip(layouts) {
-            *distance += layout.strides()[last.saturating_sub(back)];
-        }
-        distances
-    };
-    let (row_strides, plane_strides, mut done) = (along([0; N], 1), along([0; N], 2), 0);
+    let mut done = 0;
     while done < len {
-        // Positions are worked out afresh only at the ends of the range and where the last three axes all wrap.
-        let (line, column, left) = ((start + done) / width, (start + done) % width, len - done);
-        let (plane_count, row_count, piece_len) = match (line % rows, column) {
-            (0, 0) if left >= rows * width => ((planes - line / rows % planes).min(left / (rows * width)), rows, width),
-            (row, 0) if left >= width => (1, (rows - row).min(left / width), width),
-            _ => (1, 1, (width - column).min(left)),
-        };
-        let mut corner = [0; N];
-        (0..N).for_each(|i| corner[i] = layouts[i].distance(start + done));
-        for _ in 0..plane_count {
+        let Stretch { mut corner, planes, rows, width, plane_strides, row_strides } =
+            Stretch::at(layouts, start + done, len - done);
+        for _ in 0..planes {
             let mut distances = corner;
-            for _ in 0..row_count {
-                piece(distances, done, piece_len);
-                (0..N).for_each(|i| distances[i] += row_strides[i]);
-                done += piece_len;
+            for _ in 0..rows {
+                piece(distances, done, width);
+                distances = moved(distances, row_strides);
+                done += width;
             }
-            (0..N).for_each(|i| corner[i] += plane_strides[i]);
+            corner = moved(corner, plane_strides);
         }
+    }
+}
+
+#[inline(always)]
+fn moved<const N: usize>(mut distances: [isize; N], strides: [isize; N]) -> [isize; N] {
+    for i in 0..N {
+        distances[i] += strides[i];
+    }
+    distances
+}
+
+/// Elements that strides alone lead through: part of a row, whole rows of a plane, or whole planes.
+struct Stretch<const N: usize> {
+    corner: [isize; N],
+    planes: usize,
+    rows: usize,
+    width: usize,
+    plane_strides: [isize; N],
+    row_strides: [isize; N],
+}
+
+impl<const N: usize> Stretch<N> {
+    /// The longest one that begins at element `start` and has at most `most` elements.
+    #[inline(never)]
+    fn at(layouts: [&Layout; N], start: usize, most: usize) -> Self {
+        let (shape, last) = (layouts[0].shape(), layouts[0].rank() - 1);
+        let length = |back: usize| last.checked_sub(back).map_or(1, |axis| shape[axis]);
+        let (width, rows, planes) = (length(0), length(1), length(2));
+        let (line, column) = (start / width, start % width);
+        let (planes, rows, width) = match (line % rows, column) {
+            (0, 0) if most >= rows * width => ((planes - line / rows % planes).min(most / (rows * width)), rows, width),
+            (row, 0) if most >= width => (1, (rows - row).min(most / width), width),
+            _ => (1, 1, (width - column).min(most)),
+        };
+        let mut stretch = Self { corner: [0; N], planes, rows, width, plane_strides: [0; N], row_strides: [0; N] };
+        for (i, layout) in layouts.into_iter().enumerate() {
+            stretch.corner[i] = layout.distance(start);
+            stretch.row_strides[i] = layout.strides()[last.saturating_sub(1)];
+            stretch.plane_strides[i] = layout.strides()[last.saturating_sub(2)];
+        }
+        stretch
     }
 }
 
@@ -100,7 +125,9 @@ pub(crate) unsafe fn write_brief<E: Copy>(destination: *mut E, len: usize, eleme
         let mut store = std::mem::MaybeUninit::<u128>::uninit();
         // SAFETY: the lanes fill `store`, which ends within the caller's elements.
         unsafe {
-            (0..lanes).for_each(|lane| store.as_mut_ptr().cast::<E>().add(lane).write(element(first + lane)));
+            for lane in 0..lanes {
+                store.as_mut_ptr().cast::<E>().add(lane).write(element(first + lane));
+            }
             destination.add(first).copy_from_nonoverlapping(store.as_ptr().cast(), lanes);
         }
     }

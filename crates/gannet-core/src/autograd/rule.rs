@@ -143,7 +143,12 @@ impl Backward<'_> {
 
     /// The result of `rule` for each input that needs a gradient.
     pub fn each<G: Into<Grad>>(&self, mut rule: impl FnMut(usize) -> Result<G>) -> Result<Grads> {
-        let grad = |(index, &wanted): (usize, &bool)| wanted.then(|| rule(index).map(Into::into)).transpose();
+        self.each_erased(&mut |index| Ok(rule(index)?.into()))
+    }
+
+    #[inline(never)]
+    fn each_erased(&self, rule: &mut dyn FnMut(usize) -> Result<Grad>) -> Result<Grads> {
+        let grad = |(index, &wanted): (usize, &bool)| wanted.then(|| rule(index)).transpose();
         self.wanted.iter().enumerate().map(grad).collect()
     }
 

@@ -58,7 +58,7 @@ pub(crate) fn read_file(input: &Input) -> Result<Archive> {
     let mut archive = Archive::default();
     if let Some(Value::Object(notes)) = header.remove(METADATA) {
         let text = |note: Value| note.as_str().map_or_else(|| note.to_string(), String::from);
-        archive.metadata = notes.into_iter().map(|(name, note)| (name, text(note))).collect();
+        archive.metadata.extend(notes.into_iter().map(|(name, note)| (name, text(note))));
     }
     let mut entries = Vec::with_capacity(header.len());
     for (name, entry) in &header {

@@ -28,17 +28,27 @@ fn weight_map(index: &Input) -> Result<WeightMap> {
     let is_inside = |shard: &&str| {
         Path::new(shard).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
     };
-    let entry = |(name, shard): (String, Value)| match shard.as_str().filter(is_inside) {
-        Some(shard) => Ok((name, shard.to_owned())),
-        None => Err(place.malformed(format_args!("{name:?} is in {shard}, which is not a file beside the index"))),
-    };
-    map.into_iter().map(entry).collect()
+    let mut shards = WeightMap::new();
+    for (name, shard) in map {
+        let Some(file) = shard.as_str().filter(is_inside) else {
+            return Err(place.malformed(format_args!("{name:?} is in {shard}, which is not a file beside the index")));
+        };
+        shards.insert(name, file.to_owned());
+    }
+    Ok(shards)
+}
+
+/// The files that `map` names, each once.
+fn files_in(map: &WeightMap) -> BTreeSet<String> {
+    let mut files = BTreeSet::new();
+    files.extend(map.values().cloned());
+    files
 }
 
 pub(crate) fn read_shards(index: &Input, read_file: fn(&Input) -> Result<Archive>) -> Result<Archive> {
     let (place, map) = (index.place, weight_map(index)?);
     let mut whole = Archive::default();
-    for shard in map.values().collect::<BTreeSet<_>>() {
+    for shard in &files_in(&map) {
         let path = place.path.with_file_name(shard);
         let part = Input::read_with(Place { path: &path, ..place }, index.access, read_file);
         // A save replaces the index before any shard, so this shard is of the same set as those before it.
@@ -112,7 +122,7 @@ fn set_aside(place: Place, files: &[String]) -> Result<Vec<PathBuf>> {
     // Without a sound index there is no old set to keep.
     let Ok(mut map) = Input::read(place, weight_map) else { return Ok(Vec::new()) };
     let beside = |file: &str| place.path.with_file_name(file);
-    let in_use: BTreeSet<_> = map.values().cloned().collect();
+    let in_use = files_in(&map);
     let mut made = Vec::new();
     let mut attempt = || {
         for file in files.iter().filter(|file| in_use.contains(*file) && beside(file).is_file()) {
@@ -124,8 +134,7 @@ fn set_aside(place: Place, files: &[String]) -> Result<Vec<PathBuf>> {
         stage_index(place, &json!({ "metadata": {}, "weight_map": map }))?.commit()
     };
     attempt().inspect_err(|_| remove(&made))?;
-    let seconds: BTreeSet<_> = map.values().filter(|file| file.ends_with(SET_ASIDE)).collect();
-    Ok(seconds.into_iter().map(|file| beside(file)).collect())
+    Ok(files_in(&map).iter().filter(|file| file.ends_with(SET_ASIDE)).map(|file| beside(file)).collect())
 }
 
 fn duplicate(file: &Path, second: &Path) -> std::io::Result<()> {

@@ -46,6 +46,7 @@ impl<T: Pod> Scratch<T> {
     }
 }
 
+#[inline(never)]
 fn take(bytes: usize) -> Result<Buffer> {
     if bytes > LARGEST_KEPT || UNPOOLED {
         return Buffer::new(bytes);
@@ -56,11 +57,16 @@ fn take(bytes: usize) -> Result<Buffer> {
     }
 }
 
+#[inline(never)]
+fn give_back(slot: &mut Option<Buffer>) {
+    if let Some(buffer) = slot.take().filter(|buffer| buffer.len <= LARGEST_KEPT && !UNPOOLED) {
+        let _ = KEPT.try_with(|kept| kept.borrow_mut().push(buffer));
+    }
+}
+
 impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take().filter(|buffer| buffer.len <= LARGEST_KEPT && !UNPOOLED) {
-            let _ = KEPT.try_with(|kept| kept.borrow_mut().push(buffer));
-        }
+        give_back(&mut self.buffer);
     }
 }
 

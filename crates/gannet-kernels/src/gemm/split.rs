@@ -166,10 +166,11 @@ impl<'a> Call<'a> {
         let blocks = batch * grid.len();
         let tasks = if threads == 1 { 1 } else { blocks.min(threads * (worthwhile / threads / 8).clamp(1, 4)) };
         pool::try_run(tasks, |task| {
-            share(blocks, tasks, task).try_for_each(|block| {
+            for block in share(blocks, tasks, task) {
                 let (rows, columns) = grid.block(block % grid.len());
-                self.block(block / grid.len(), rows, columns, method, bias)
-            })
+                self.block(block / grid.len(), rows, columns, method, bias)?;
+            }
+            Ok(())
         })
     }
 

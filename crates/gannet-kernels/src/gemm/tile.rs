@@ -293,8 +293,11 @@ unsafe fn tile<V: Vector, A: Arithmetic<V>, const ROWS: usize, const VECTORS: us
         sums: [[V::constant(0.0); VECTORS]; ROWS],
         a: strip.a.wrapping_offset(first as isize * strip.a_row_stride),
         b: strip.b,
-        row_offsets: std::array::from_fn(|row| row as isize * strip.a_row_stride * size),
+        row_offsets: [0; ROWS],
     };
+    for row in 0..ROWS {
+        tile.row_offsets[row] = row as isize * strip.a_row_stride * size;
+    }
     let mut left = strip.depth;
     // SAFETY: the caller's promise; `left` counts the terms.
     unsafe {

@@ -70,13 +70,22 @@ impl<E: bytemuck::Pod> Mover<E> {
             match (len, self.inner[0].rank()) {
                 (1, _) => slices.for_each(|(from, to)| *to = *from),
                 (_, 1) => slices.for_each(|(from, to)| copy_run(from, steps[0], to, steps[1], len)),
-                _ => slices.for_each(|(from, to)| {
-                    for_pieces(self.inner.each_ref(), 0, len, |[source, destination], _, len| {
-                        copy_run(from.offset(source), steps[0], to.offset(destination), steps[1], len);
-                    });
-                }),
+                _ => slices.for_each(|(from, to)| self.copy_in_pieces(from, to, steps)),
             }
         }
+    }
+
+    /// Copies one slice whose elements are not evenly spaced.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`], and these are the first elements of its two places.
+    #[inline(never)]
+    unsafe fn copy_in_pieces(&self, from: *const E, to: *mut E, steps: [isize; 2]) {
+        let [source, destination] = &self.inner;
+        // SAFETY: the caller's promise.
+        for_pieces([source, destination], 0, source.numel(), |[source, destination], _, len| unsafe {
+            copy_run(from.offset(source), steps[0], to.offset(destination), steps[1], len);
+        });
     }
 }
 

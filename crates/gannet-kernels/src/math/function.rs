@@ -1,15 +1,19 @@
 //! The loop that runs a function over a block.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::Function;
 use crate::Dtype;
-use crate::simd::{Float, Twice, Vector, prefetch_vector};
+use crate::simd::{Float, Real, Twice, Vector, prefetch_vector};
 
 /// How many bytes ahead memory is asked for, which `exp_1m` and `chain_1m` otherwise wait for.
 pub(crate) const PREFETCH_DISTANCE: usize = 1024;
 
-/// Runs `f` over `len` elements, a multiple of `V::LANES`.
+/// Computes as many whole vectors as `len` elements hold, and returns the lanes in one.
+type Kernel<T> = unsafe fn(args: &[*const T; 3], out: *mut T, len: usize) -> usize;
+
+/// The body of a [`Kernel`].
 ///
 /// # Safety
 /// As for [`evaluate`], with `N` arguments.
@@ -19,66 +23,69 @@ unsafe fn whole_vectors<V: Vector, const N: usize>(
     out: *mut V::Elem,
     len: usize,
     f: impl Fn([V; N]) -> V,
-) {
-    V::outlined(
-        #[inline(always)]
-        move || {
-            let mut at = 0;
-            while at < len {
-                let mut lanes = [V::constant(0.0); N];
-                // SAFETY: only elements below `len` are touched, and they are read before they are written.
-                unsafe {
-                    for arg in 0..N {
-                        lanes[arg] = V::load(args[arg].add(at));
-                    }
-                    for arg in args {
-                        prefetch_vector::<V>(arg.wrapping_add(at).wrapping_byte_add(PREFETCH_DISTANCE));
-                    }
-                    f(lanes).store(out.add(at));
+) -> usize {
+    let (mut at, whole) = (0, len - len % V::LANES);
+    while at < whole {
+        // SAFETY: only elements below `len` are touched, and they are read before they are written.
+        unsafe {
+            let mut lanes = [V::load(args[0].add(at)); N];
+            if const { N > 1 } {
+                for arg in 1..N {
+                    lanes[arg] = V::load(args[arg].add(at));
                 }
-                at += V::LANES;
             }
-        },
-    );
+            prefetch_arguments::<V>(args, at);
+            f(lanes).store(out.add(at));
+        }
+        at += V::LANES;
+    }
+    V::LANES
 }
 
-/// Runs `f` over whole vectors and then a padded copy of the tail, with one copy of its code.
+#[inline(always)]
+fn prefetch_arguments<V: Vector>([a, b, c]: [*const V::Elem; 3], at: usize) {
+    let ahead = at + PREFETCH_DISTANCE / size_of::<V::Elem>();
+    prefetch_vector::<V>(a.wrapping_add(ahead));
+    prefetch_vector::<V>(b.wrapping_add(ahead));
+    prefetch_vector::<V>(c.wrapping_add(ahead));
+}
+
+/// Runs a kernel of `arity` arguments over whole vectors, and then over a padded copy of the rest.
 ///
 /// # Safety
-/// As for [`evaluate`], with `N` arguments.
-#[inline(always)]
-unsafe fn each_vector<V: Vector, const N: usize>(
-    args: &[*const V::Elem; 3],
-    out: *mut V::Elem,
-    len: usize,
-    f: impl Fn([V; N]) -> V + Copy,
-) {
-    let (whole, left) = (len - len % V::LANES, len % V::LANES);
-    // SAFETY: `whole + left` is `len`, and each vector of `padded` is `LANES` elements in a row.
+/// As for [`evaluate`].
+#[inline(never)]
+unsafe fn run<T: Float>(kernel: Kernel<T>, arity: usize, args: &[*const T; 3], out: *mut T, len: usize) {
+    // SAFETY: the caller's promise.
     unsafe {
-        if whole > 0 {
-            whole_vectors(*args, out, whole, f);
-        }
+        let lanes = kernel(args, out, len);
+        // Lanes are a power of two, which spares a division.
+        let left = len & (lanes - 1);
         if left > 0 {
-            let mut padded = [V::constant(0.0); N];
-            for arg in 0..N {
-                // Spare lanes repeat an element, so that they never ask for a slower path than the others.
-                let source = args[arg].add(whole);
-                padded[arg] = V::select(V::first_lanes(left), V::load_partial(source, left), V::splat(*source));
-            }
-            let first = padded.as_mut_ptr();
-            whole_vectors(
-                std::array::from_fn(|arg| first.wrapping_add(arg).cast_const().cast()),
-                first.cast(),
-                V::LANES,
-                f,
-            );
-            padded[0].store_partial(out.add(whole), left);
+            run_padded(kernel, lanes, &args[..arity], out, len - left..len);
         }
     }
 }
 
-type Kernel<T> = unsafe fn(&[*const T; 3], *mut T, usize);
+simd! {
+    avx512: Always,
+    /// Runs a kernel of `lanes`, which are at most two vectors, on the fewer elements in `rest`.
+    unsafe fn run_padded<T, V>(kernel: Kernel<T>, lanes: usize, args: &[*const T], out: *mut T, rest: Range<usize>) {
+        let mut padded = MaybeUninit::<[Twice<V>; 3]>::uninit();
+        let padded = padded.as_mut_ptr().cast::<Twice<V>>();
+        // SAFETY: `rest` lies in the caller's arrays, and the kernel reads only the vectors that are written here.
+        unsafe {
+            for (number, arg) in args.iter().enumerate() {
+                let source = arg.add(rest.start);
+                // Spare lanes repeat an element, so that they never ask for a slower path than the others.
+                let (present, spare) = (Twice::load_partial(source, rest.len()), Twice::splat(*source));
+                padded.add(number).write(Twice::select(Twice::<V>::first_lanes(rest.len()), present, spare));
+            }
+            kernel(&[padded.cast(), padded.add(1).cast(), padded.add(2).cast()], padded.cast(), lanes);
+            padded.read().store_partial(out.add(rest.start), rest.len());
+        }
+    }
+}
 
 /// Runs an `f64` kernel of `arity` arguments on elements of either type.
 ///
@@ -89,7 +96,7 @@ unsafe fn in_double<T: Float>(kernel: Kernel<f64>, arity: usize, args: &[*const 
     const BLOCK: usize = 128;
     if T::DTYPE == Dtype::F64 {
         // SAFETY: the caller's promise, and `T` is `f64`.
-        return unsafe { kernel(&args.map(|arg| arg.cast()), out.cast(), len) };
+        return unsafe { run(kernel, arity, &args.map(|arg| arg.cast()), out.cast(), len) };
     }
     let mut space = MaybeUninit::<[[f64; BLOCK]; 3]>::uninit();
     let space = space.as_mut_ptr().cast::<f64>();
@@ -100,7 +107,7 @@ unsafe fn in_double<T: Float>(kernel: Kernel<f64>, arity: usize, args: &[*const 
             for (block, arg) in args[..arity].iter().enumerate() {
                 (0..count).for_each(|at| space.add(block * BLOCK + at).write((*arg.add(start + at)).to_f64()));
             }
-            kernel(&[0, 1, 2].map(|block| space.add(block * BLOCK).cast_const()), space, count);
+            run(kernel, arity, &[space, space.add(BLOCK), space.add(2 * BLOCK)], space, count);
             (0..count).for_each(|at| out.add(start + at).write(T::from_f64(*space.add(at))));
         }
     }
@@ -108,10 +115,8 @@ unsafe fn in_double<T: Float>(kernel: Kernel<f64>, arity: usize, args: &[*const 
 
 /// The busiest functions run on two vectors at a time, and rare ones do without AVX-512, for the sake of compile time.
 macro_rules! kernels {
-    (@run $kernel:ident $function:ident $($args:expr),*) => { $kernel($($args),*) };
-    (@run in $wide:ident $kernel:ident $function:ident $($args:expr),*) => {
-        in_double($kernel::<$wide>, $function.arity(), $($args),*)
-    };
+    (@run in $wide:ident $kernel:ident $($args:expr),*) => { in_double($kernel::<$wide>, $($args),*) };
+    (@run $kernel:ident $($args:expr),*) => { run($kernel, $($args),*) };
     (@usage busy $($rest:tt)*) => { kernels!(@define Always [Twice] $($rest)*); };
     (@usage common $($rest:tt)*) => { kernels!(@define Always [] $($rest)*); };
     (@usage rare $($rest:tt)*) => { kernels!(@define Never [] $($rest)*); };
@@ -122,11 +127,10 @@ macro_rules! kernels {
     (@define $avx512:ident [$($wrapper:ident)?] $module:ident $name:ident $($arg:ident)+) => {
         simd! {
             avx512: $avx512,
-            #[inline(never)]
-            unsafe fn $name<T, V>(args: &[*const T; 3], out: *mut T, len: usize) {
+            unsafe fn $name<T, V>(args: &[*const T; 3], out: *mut T, len: usize) -> usize {
                 // SAFETY: the promise of `evaluate`'s caller.
                 unsafe {
-                    each_vector::<kernels!(@lanes V $($wrapper)?), _>(args, out, len, #[inline(always)] |[$($arg),+]| {
+                    whole_vectors::<kernels!(@lanes V $($wrapper)?), _>(*args, out, len, #[inline(always)] |[$($arg),+]| {
                         gannet_base::math::$module::$name($($arg),+)
                     })
                 }
@@ -150,7 +154,7 @@ macro_rules! kernels {
                     return;
                 }
                 match function {
-                    $(Function::$variant => kernels!(@run $(in $wide)? $name function &args, out, len),)*
+                    $(Function::$variant => kernels!(@run $(in $wide)? $name [$(stringify!($arg)),+].len(), &args, out, len),)*
                 }
             }
         }
@@ -192,6 +196,29 @@ mod tests {
             y
         });
         assert!(alone.iter().eq(beside_huge.iter().step_by(2)));
+    }
+
+    fn check_lengths<T: Copy + PartialEq + From<f32> + std::fmt::Debug>(map: Map<T>, function: Function) {
+        let x: Vec<T> = (1..=64).map(|step| (step as f32 / 65.0).into()).collect();
+        let first = |len: usize| {
+            let mut y = vec![T::from(-7.0); len + 1];
+            map(function, &vec![&x[..len]; function.arity()], &mut y[..len]);
+            assert_eq!(y.pop(), Some(T::from(-7.0)), "{function:?} wrote past {len} elements");
+            y
+        };
+        let whole = first(x.len());
+        for len in 0..x.len() {
+            assert_eq!(first(len), whole[..len], "{function:?}");
+        }
+    }
+
+    #[test]
+    fn the_last_elements_get_what_whole_vectors_get() {
+        for isa in Isa::available() {
+            for function in [Function::Exp, Function::Sin, Function::Tan, Function::Pow, Function::Betainc] {
+                with_isa(isa, || (check_lengths(map_f32, function), check_lengths(map_f64, function)));
+            }
+        }
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl Stream {
     }
 
     /// The words of a group.
-    #[inline]
+    #[inline(never)]
     pub(super) fn words(self, group: usize) -> [u32; GROUP] {
         let mut words = [0; GROUP];
         encipher::<f32>(self, (u64::from(self.attempt) << 48) + (group * BLOCKS) as u64, &mut words);

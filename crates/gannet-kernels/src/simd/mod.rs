@@ -225,6 +225,8 @@ impl Avx512 {
 /// vector of `T`. Closures written in the body share its instructions; other functions that it calls with vectors
 /// must be `#[inline(always)]`, and so must closures written inside those.
 ///
+/// No copy is inlined, or a kernel that calls another would compile it again.
+///
 /// Each copy costs compile time, so only `f32` has one for AVX-512 unless `avx512: Always,` comes first. A kernel
 /// needs that if its callers count on [`lanes`](crate::gemm::lanes).
 macro_rules! simd {
@@ -238,9 +240,11 @@ macro_rules! simd {
         #[allow(clippy::extra_unused_type_parameters)]
         $($head)* $($unsafe)? fn $name<$t: $crate::simd::Float>($($arg: $type),*) $(-> $result)? {
             #[cfg(target_arch = "x86_64")]
+            #[inline(never)]
             #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
             unsafe fn avx512<$t: $crate::simd::Float, $v: $crate::simd::Vector<Elem = $t>>($($arg: $type),*) $(-> $result)? $body
             #[cfg(target_arch = "x86_64")]
+            #[inline(never)]
             #[target_feature(enable = "avx2,fma,f16c")]
             unsafe fn avx2<$t: $crate::simd::Float, $v: $crate::simd::Vector<Elem = $t>>($($arg: $type),*) $(-> $result)? $body
             #[inline(never)]

@@ -22,6 +22,7 @@ macro_rules! elementwise {
     ($($(#[$doc:meta])* $typing:ident fn $name:ident($x:ident $(, $input:ident)* $(; $($parameter:ident),+)?) = $body:expr;)*) => {
         impl $crate::Tensor {$(
             $(#[$doc])*
+            #[inline(never)]
             #[track_caller]
             pub fn $name(&self $(, $input: &Self)* $($(, $parameter: f64)+)?) -> $crate::Result<Self> {
                 formula!(stringify!($name), |$x $(, $input)* $(; $($parameter),+)?| $body)
@@ -127,6 +128,7 @@ impl Formula {
     }
 
     /// Applies the formula to inputs of any dtypes, and stores the result as `dtype`.
+    #[inline(never)]
     #[track_caller]
     pub(crate) fn apply(&'static self, inputs: &[&Tensor], parameters: &[f64], dtype: Dtype) -> Result<Tensor> {
         let (first, op) = (inputs[0], self.op(parameters, dtype));
@@ -300,7 +302,7 @@ impl Map {
 impl Tensor {
     /// The values as `dtype`. Floats become integers by truncation, saturating, with NaN as 0; integers narrow by
     /// wrapping; anything but 0 is true. Gradients flow between float dtypes.
-    #[inline]
+    #[inline(never)]
     #[track_caller]
     pub fn cast(&self, dtype: Dtype) -> Result<Self> {
         if dtype == self.dtype() { Ok(self.clone()) } else { formula!("cast", |x| x).apply(&[self], &[], dtype) }

@@ -61,16 +61,17 @@ pub(in crate::conv) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue:
         let plan = Plan { problem, group, depth, block, filters: Some(Shared::new(filters.as_mut_ptr())) };
         // `depth` is all the inputs or a multiple of 16, so each run of 16 lies in one piece.
         let runs = inputs.div_ceil(16);
-        pool::try_for_ranges(panels * runs, 16 * 8 * PLANES * width / 4, |mut part| {
-            part.try_for_each(|index| {
+        pool::try_for_ranges(panels * runs, 16 * 8 * PLANES * width / 4, |part| {
+            for index in part {
                 let (column, input) = (index / runs * width, index % runs * 16);
                 let piece = plan.piece(input, column).expect("the filters are shared");
                 let planes = Planes { first: piece.at(0, input % depth), ..piece };
                 // SAFETY: the caller's promise, and each run has its own rows of the piece.
                 unsafe {
                     plan.change_filters(input..inputs.min(input + 16), column..outputs.min(column + width), planes)
-                }
-            })
+                }?;
+            }
+            Ok(())
         })?;
         let tasks = pool::task_count(tiles, cost * panels)
             .min((tiles / block).max(1).next_multiple_of(threads()))
