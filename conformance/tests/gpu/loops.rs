@@ -53,6 +53,29 @@ fn loops_and_branches_follow_the_cpu() -> Result<()> {
     Ok(())
 }
 
+/// What one plan hands to the next may be a copy, which begins earlier in its memory than the traced view did.
+#[test]
+fn plans_hand_on_views_that_begin_inside_their_memory() -> Result<()> {
+    let device = device!(Ok(()));
+    let function = |x: &[&Tensor]| {
+        let parts = [x[0].narrow(0, 3, 4)?, x[0].narrow(0, 2, 4)?.flip(&[0])?];
+        gannet_core::ir::observe("test", &parts[0])?;
+        Ok(vec![parts[0].flip(&[0])?.mul(&parts[1])?.sin()?])
+    };
+    let with_slope = |function: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, device: Device| {
+        let x = random(&[9], Dtype::F32, 0).to(device)?.with_requires_grad();
+        let y = function(&[&x])?.remove(0);
+        Result::<_>::Ok([y.detach(), grad(&y.sum(None, false)?, &[&x])?.remove(0)])
+    };
+    let (expected, compiled) = (with_slope(&function, Device::Cpu)?, compile(function));
+    for _ in 0..2 {
+        for (found, expected) in with_slope(&|x| compiled.call(x), device)?.iter().zip(&expected) {
+            assert_same("a view", device, found, expected, false);
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn a_plan_and_a_checkpoint_keep_to_the_default_device_of_their_call() -> Result<()> {
     let device = device!(Ok(()));

@@ -95,12 +95,11 @@ impl Call<'_> {
         Ok(self.read_optional(index)?.or(self.ints(name)?.map(<[i64]>::to_vec)))
     }
 
-    /// The values of `tensor`, for an operator that has no form in tensor ops.
+    /// The values of `tensor` in main memory, for an operator that has no form in tensor ops. It moves its results
+    /// back to [`Self::device`].
     pub(crate) fn observed(&self, tensor: &Tensor) -> Result<Tensor> {
-        let device = self.device();
-        require!(device == Device::Cpu, Device, "this operator runs only on the CPU, and its inputs are on {device}");
         require!(!gannet_core::autograd::will_record(&[tensor]), Gradient, "this operator has no gradient");
-        gannet_core::ir::observe(crate::INTERNAL, tensor)
+        gannet_core::ir::observe(crate::INTERNAL, tensor)?.to(Device::Cpu)
     }
 
     /// The elements of an input to such an operator.

@@ -146,7 +146,7 @@ impl<'a> Frame<'a> {
                     step => self.run_kernel(step)?,
                 },
                 #[cfg(feature = "any-gpu")]
-                Task::Script(ref script) => script.run(schedule, &self.tensors)?,
+                Task::Script(ref script) => script.run(&self.tensors)?,
             }
             stage.ends.iter().for_each(|&buffer| self.tensors[buffer] = None);
         }

@@ -6,12 +6,14 @@ use gannet_core::ir::gpu::ops::{copy, map, reduce};
 use gannet_core::ir::gpu::{self, Array, Script};
 use gannet_core::ir::{self, Spec};
 use gannet_core::{Device, Result, Tensor};
+use gannet_kernels::Layout;
 
-use super::{Group, Home, Schedule, Step, Value, Work, kernel_of};
+use super::{Buffer, Group, Home, Schedule, Step, Value, Work, kernel_of};
 
 const OP: &str = "compile";
 
-/// A script, and the buffer behind each slot that it is given.
+/// A script, and the buffer behind each slot that it is given. A slot begins at the lowest element of its buffer,
+/// since a tensor may lie elsewhere in its memory than the one that was traced.
 pub(super) struct Scripted {
     script: Script,
     given: Vec<usize>,
@@ -23,7 +25,8 @@ pub(super) fn write(schedule: &Schedule, steps: &[Step], from_routine: &[bool]) 
     for step in steps {
         let mut array = |value: &Value| {
             let number = if let Home::Same(other) = schedule.buffers[value.buffer].home { other } else { value.buffer };
-            let (home, Spec { dtype, layout, .. }) = (&schedule.buffers[number].home, schedule.buffers[number].spec);
+            let Buffer { home, spec } = &schedule.buffers[number];
+            let (dtype, layout) = (spec.dtype, without_first(&spec.layout, lowest(spec)));
             script.gpu().check_array(dtype, &value.spec.layout)?;
             let slot = match (slots.get(&number), home) {
                 (Some(&slot), _) => slot,
@@ -34,7 +37,7 @@ pub(super) fn write(schedule: &Schedule, steps: &[Step], from_routine: &[bool]) 
             if slots.insert(number, slot).is_none() && !matches!(home, Home::Temporary) {
                 given.push(number);
             }
-            Ok(slot.with_layout(value.spec.layout))
+            Ok(slot.with_layout(without_first(&value.spec.layout, lowest(spec))))
         };
         let arrays = step.inputs.iter().chain(&step.outputs).map(&mut array).collect::<gpu::Result<Vec<_>>>();
         let name = match &step.work {
@@ -49,6 +52,16 @@ pub(super) fn write(schedule: &Schedule, steps: &[Step], from_routine: &[bool]) 
     }
     script.replayed = true;
     Ok(Scripted { script, given })
+}
+
+/// The lowest position that `spec` addresses.
+fn lowest(spec: &Spec) -> usize {
+    spec.layout.offset() - spec.rebased().layout.offset()
+}
+
+/// `layout` in memory that lacks the first `positions`, none of which it addresses.
+fn without_first(layout: &Layout, positions: usize) -> Layout {
+    Layout::strided(layout.shape(), layout.strides(), layout.offset().saturating_sub(positions)).unwrap_or(*layout)
 }
 
 fn append(
@@ -76,13 +89,11 @@ impl Scripted {
     }
 
     /// Starts the script on the tensor of each buffer.
-    pub(super) fn run(&self, schedule: &Schedule, tensors: &[Option<Tensor>]) -> Result<()> {
+    pub(super) fn run(&self, tensors: &[Option<Tensor>]) -> Result<()> {
         let mut regions = Vec::with_capacity(self.given.len());
         for &buffer in &self.given {
             let tensor = tensors[buffer].as_ref().expect("what a stage shares is a tensor");
-            // A given tensor may start elsewhere in its memory than the one that was traced.
-            let shift = tensor.storage_offset() - schedule.buffers[buffer].spec.layout.offset();
-            regions.push(ir::device_memory(OP, tensor)?.at(shift * tensor.dtype().size_of()));
+            regions.push(ir::device_memory(OP, tensor)?.at(lowest(ir::spec(tensor)) * tensor.dtype().size_of()));
         }
         let label = || ("script".to_owned(), format!("{} kernels", self.script.commands().len()));
         ir::run_script(&self.script, &regions, label).map_err(|error| ir::gpu_error(OP, &[], error))

@@ -26,7 +26,7 @@ fn bitwise(call: &Call, combine: impl Fn(i64, i64) -> i64) -> Result<Tensor> {
     require!(!a.dtype().is_float() && a.dtype() == b.dtype(), Dtype, "the inputs are {} and {}", a.dtype(), b.dtype());
     let shape = broadcast_shapes(a.shape(), b.shape())?;
     let (left, right) = (call.on_host(&a.broadcast_to(&shape)?)?, call.on_host(&b.broadcast_to(&shape)?)?);
-    host::table(&shape, |place| combine(left[place], right[place]))?.cast(a.dtype())
+    host::table(&shape, |place| combine(left[place], right[place]))?.cast(a.dtype())?.to(a.device())
 }
 
 /// In two's complement `!x` is `-x - 1`, which needs no host.
@@ -59,7 +59,7 @@ fn bit_cast(call: &Call) -> Result<Vec<Value>> {
     let packed = call.observed(&x.detach())?.to_contiguous()?;
     let elements = ir::array(crate::INTERNAL, &packed)?.as_bytes().chunks_exact(x.dtype().size_of());
     let bytes: Vec<u8> = elements.flat_map(|element| &element[..from.bits() as usize / 8]).copied().collect();
-    Ok(vec![Value::Tensor(to.decode(x.shape(), &bytes)?, to)])
+    Ok(vec![Value::Tensor(to.decode(x.shape(), &bytes)?.to(x.device())?, to)])
 }
 
 /// Codes below `radix`, of which each `group` make one number of `width` bits.
@@ -100,7 +100,7 @@ fn map_rows(
     let mapped = host::table(&[&rows.shape()[..last], &[new]].concat(), |place| {
         element(&elements[place / new * old..][..old], place % new)
     })?;
-    moved(&mapped, last, axis)
+    moved(&mapped.to(x.device())?, last, axis)
 }
 
 fn pack(call: &Call) -> Result<Vec<Value>> {
@@ -192,5 +192,5 @@ fn dequantize_blocks(call: &Call) -> Result<Tensor> {
     let fits = product(&shape).is_multiple_of(elements) && product(&[product(&shape) / elements, size]) == bytes.len();
     require!(fits, Shape, "{} bytes of {name} do not hold {shape:?}", bytes.len());
     let values = host::table(&shape, |place| element(&bytes[place / elements * size..], place % elements))?;
-    values.cast(call.kind("output_dtype")?.map_or(Dtype::F32, Kind::dtype))
+    values.cast(call.kind("output_dtype")?.map_or(Dtype::F32, Kind::dtype))?.to(call.device())
 }

@@ -157,5 +157,5 @@ fn non_max_suppression(call: &Call) -> Result<Tensor> {
         }
         selected.extend(kept.into_iter().flat_map(|each| [row / classes, row % classes, each]));
     }
-    host::table(&[selected.len() / 3, 3], |place| selected[place] as i64)
+    host::table(&[selected.len() / 3, 3], |place| selected[place] as i64)?.to(call.device())
 }

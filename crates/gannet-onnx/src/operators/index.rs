@@ -116,7 +116,7 @@ fn multiply_at<E: Element>(call: &Call, [x, places, factors]: [&Tensor; 3], mult
     for (place, factor) in call.on_host::<i64>(places)?.into_iter().zip(call.on_host(factors)?) {
         elements[place as usize] = multiply(elements[place as usize], factor);
     }
-    host::table(x.shape(), |place| elements[place])?.cast(x.dtype())
+    host::like(&host::table(x.shape(), |place| elements[place])?, x)
 }
 
 fn scatter_elements(call: &Call) -> Result<Tensor> {
@@ -224,8 +224,8 @@ fn unique(call: &Call) -> Result<Vec<Value>> {
     for (number, group) in groups.iter().enumerate() {
         group.iter().for_each(|&place| inverse[place as usize] = number as i64);
     }
-    let firsts = host::table(&[groups.len()], |number| groups[number][0])?;
-    let counts = host::table(&[groups.len()], |number| groups[number].len() as i64)?;
+    let firsts = host::table(&[groups.len()], |number| groups[number][0])?.to(x.device())?;
+    let counts = host::table(&[groups.len()], |number| groups[number].len() as i64)?.to(x.device())?;
     let values = call.values[0].lend_kind(take_slices(&x, axis, &firsts)?);
-    Ok(vec![values, firsts.into(), host::list(&inverse)?.into(), counts.into()])
+    Ok(vec![values, firsts.into(), host::list(&inverse)?.to(x.device())?.into(), counts.into()])
 }
