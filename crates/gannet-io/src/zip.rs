@@ -1,6 +1,7 @@
 //! The members of a zip archive, checked before any is expanded.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -19,6 +20,7 @@ const DEFLATE_RATIO: u64 = 1032;
 
 pub(crate) struct Zip<'a> {
     pub input: &'a Input<'a>,
+    pub comment: Vec<u8>,
     members: BTreeMap<String, Member>,
 }
 
@@ -70,7 +72,9 @@ impl<'a> Zip<'a> {
             "it would expand to {total} bytes, past the limit of {limit}; store it uncompressed"
         );
         place.expect_disjoint(members.iter().map(|(name, member)| (name.as_str(), member.stored.clone())).collect())?;
-        Ok(Self { input, members })
+        let mut comment = Vec::new();
+        archive.comment().read_to_end(&mut comment).map_err(|cause| place.io(cause))?;
+        Ok(Self { input, comment, members })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

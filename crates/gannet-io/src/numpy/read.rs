@@ -42,6 +42,11 @@ fn read_first(input: &Input) -> Result<(Tensor, bool)> {
 
 pub(crate) fn read_zip(zip: &Zip) -> Result<Archive> {
     let mut archive = Archive::default();
+    if let Some(notes) = zip.comment.strip_prefix(super::METADATA_MARK.as_bytes()) {
+        let damaged =
+            |cause| zip.input.place.malformed(format_args!("the metadata in its comment is damaged: {cause}"));
+        archive.metadata = serde_json::from_slice(notes).map_err(damaged)?;
+    }
     for member in zip.names() {
         let Some(name) = member.strip_suffix(".npy") else {
             archive.metadata.insert(member.into(), "(not loaded: not an array)".into());

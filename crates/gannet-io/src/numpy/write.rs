@@ -9,7 +9,7 @@ use gannet_core::ir::array;
 use gannet_core::{Device, Dtype, ErrorKind, Result, Tensor};
 use rawzip::{CompressionMethod, ZipArchiveWriter};
 
-use super::MAGIC;
+use super::{MAGIC, METADATA_MARK};
 use crate::Archive;
 use crate::file::Place;
 
@@ -21,7 +21,8 @@ pub fn save_npy(path: impl AsRef<Path>, tensor: &Tensor) -> Result<()> {
     place.replace(&mut |file| write_array(place, "the tensor", tensor, file))
 }
 
-/// Writes the tensors as a `.npz` file, like `numpy.savez`. The format has no place for the metadata.
+/// Writes the tensors as a `.npz` file, like `numpy.savez`. The metadata goes into the zip archive's comment, where
+/// [`load`](crate::load) finds it.
 pub fn save_npz(path: impl AsRef<Path>, archive: &Archive) -> Result<()> {
     write_zip(Place { op: "save_npz", path: path.as_ref() }, archive, CompressionMethod::STORE)
 }
@@ -38,8 +39,10 @@ fn write_zip(place: Place, archive: &Archive, method: CompressionMethod) -> Resu
         let plain = name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']));
         require!(place, plain, "{name:?} cannot be the name of a file in a zip archive");
     }
+    let comment = comment_of(place, archive)?;
     place.replace(&mut |file| {
         let mut zip = ZipArchiveWriter::new(file);
+        zip.set_comment(comment.as_str());
         for (name, tensor) in &archive.tensors {
             let (member, name) = (format!("{name}.npy"), format!("{name:?}"));
             let (mut entry, config) =
@@ -60,6 +63,17 @@ fn write_zip(place: Place, archive: &Archive, method: CompressionMethod) -> Resu
         }
         zip.finish().map(drop).map_err(failed)
     })
+}
+
+fn comment_of(place: Place, archive: &Archive) -> Result<String> {
+    if archive.metadata.is_empty() {
+        return Ok(String::new());
+    }
+    let comment = format!("{METADATA_MARK}{}", serde_json::json!(archive.metadata));
+    let (len, most) = (comment.len(), usize::from(u16::MAX));
+    let fix = "save as safetensors, or clear the archive's `metadata`";
+    require!(place, len <= most, "the metadata takes {len} bytes, and a .npz file holds {most}; {fix}");
+    Ok(comment)
 }
 
 fn write_array(place: Place, name: &str, tensor: &Tensor, file: &mut dyn Write) -> Result<()> {

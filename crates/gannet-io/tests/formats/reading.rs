@@ -111,3 +111,22 @@ fn a_folder_of_pytorch_shards() -> Result<()> {
     assert!(load(&folder)?.tensors.keys().eq(["0.bias", "parameter"]));
     Ok(())
 }
+
+#[test]
+fn every_format_of_archives_keeps_the_metadata() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    let mut archive = Archive::from_iter([("x", Tensor::ones(&[2], F32)?)]);
+    archive.metadata.insert("epoch".into(), "3".into());
+    // The second line is the mark that ends a zip archive.
+    archive.metadata.insert("é \"note\"".into(), "one\nPK\x05\x06".into());
+    for save in [save_safetensors, save_npz, save_npz_compressed] {
+        save(path.clone(), &archive)?;
+        assert_eq!(load(&path)?.metadata, archive.metadata);
+    }
+    let saved = archive.metadata.clone();
+    archive.metadata.insert("log".into(), "x".repeat(1 << 16));
+    assert_refused(save_npz(&path, &archive), "a .npz file holds 65535");
+    assert_eq!(load(&path)?.metadata, saved);
+    Ok(())
+}
