@@ -71,12 +71,20 @@ impl Spec {
 
     /// The same strides at the lowest offset, so that views of different parts of a tensor share a plan.
     pub fn rebased(&self) -> Self {
+        let layout = if self.layout.is_contiguous() { self.layout.packed() } else { self.layout_from(self.lowest()) };
+        Self { layout, ..*self }
+    }
+
+    /// The lowest position that the layout addresses; 0 if there are no elements.
+    pub fn lowest(&self) -> usize {
+        let reach_down = |(len, stride): (usize, isize)| len.saturating_sub(1) * stride.min(0).unsigned_abs();
+        self.layout.offset().saturating_sub(self.layout.axes().map(reach_down).sum())
+    }
+
+    /// The layout with positions counted from `start`, below which it addresses nothing.
+    pub fn layout_from(&self, start: usize) -> Layout {
         let layout = &self.layout;
-        if layout.is_contiguous() {
-            return Self { layout: layout.packed(), ..*self };
-        }
-        let below = layout.axes().map(|(len, stride)| (len - 1) * stride.min(0).unsigned_abs()).sum();
-        Self { layout: Layout::strided(layout.shape(), layout.strides(), below).unwrap_or(*layout), ..*self }
+        Layout::strided(layout.shape(), layout.strides(), layout.offset().saturating_sub(start)).unwrap_or(*layout)
     }
 
     /// Whether the two are the same once [rebased](Self::rebased).

@@ -95,8 +95,8 @@ impl Call<'_> {
         Ok(self.read_optional(index)?.or(self.ints(name)?.map(<[i64]>::to_vec)))
     }
 
-    /// The values of `tensor` in main memory, for an operator that has no form in tensor ops. It moves its results
-    /// back to [`Self::device`].
+    /// The values of `tensor` in main memory, for an operator that has no form in tensor ops. The operator must
+    /// move its results back to [`Self::device`].
     pub(crate) fn observed(&self, tensor: &Tensor) -> Result<Tensor> {
         require!(!gannet_core::autograd::will_record(&[tensor]), Gradient, "this operator has no gradient");
         gannet_core::ir::observe(crate::INTERNAL, tensor)?.to(Device::Cpu)

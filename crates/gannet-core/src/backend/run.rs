@@ -52,10 +52,8 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
     let (mut spans, mut places) = (Vec::<Span>::new(), std::collections::HashMap::new());
     let mut operands = SmallVec::<[(usize, &Spec); 8]>::new();
     for tensor in inputs.iter().copied().chain(outputs) {
-        let (memory, layout) = (storage::device_memory(op, tensor)?, &spec(tensor).layout);
-        let below: usize =
-            layout.axes().map(|(len, stride)| len.saturating_sub(1) * stride.min(0).unsigned_abs()).sum();
-        let (low, high) = (layout.offset().saturating_sub(below), layout.extent());
+        let memory = storage::device_memory(op, tensor)?;
+        let (low, high) = (spec(tensor).lowest(), spec(tensor).layout.extent());
         let place = *places.entry(std::ptr::from_ref(memory)).or_insert(spans.len());
         spans.extend((place == spans.len()).then_some(Span { memory, positions: low..high, array: None }));
         let known = &mut spans[place].positions;
@@ -67,7 +65,7 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
     let mut regions = SmallVec::<[Region; 8]>::new();
     let mut write = || {
         let mut arrays = SmallVec::<[Array; 8]>::new();
-        for &(place, &Spec { dtype, ref layout, .. }) in &operands {
+        for &(place, operand @ &Spec { dtype, .. }) in &operands {
             let Span { memory, ref positions, ref mut array } = spans[place];
             let whole = Layout::contiguous(&[positions.len()]).expect("it is within a layout");
             let slot = match *array {
@@ -76,8 +74,7 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
                 None => script.given(dtype, whole)?,
             };
             regions.extend(array.replace(slot).is_none().then(|| memory.at(positions.start * dtype.size_of())));
-            let moved = Layout::strided(layout.shape(), layout.strides(), layout.offset() - positions.start);
-            arrays.push(slot.with_layout(moved.unwrap_or(*layout)));
+            arrays.push(slot.with_layout(operand.layout_from(positions.start)));
             script.gpu().check_array(dtype, &arrays[arrays.len() - 1].layout)?;
         }
         script.blame(op, &arrays[..inputs.len()]);

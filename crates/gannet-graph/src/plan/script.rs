@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
+use gannet_core::ir;
 use gannet_core::ir::gpu::ops::{copy, map, reduce};
 use gannet_core::ir::gpu::{self, Array, Script};
-use gannet_core::ir::{self, Spec};
 use gannet_core::{Device, Result, Tensor};
-use gannet_kernels::Layout;
 
 use super::{Buffer, Group, Home, Schedule, Step, Value, Work, kernel_of};
 
@@ -26,7 +25,8 @@ pub(super) fn write(schedule: &Schedule, steps: &[Step], from_routine: &[bool]) 
         let mut array = |value: &Value| {
             let number = if let Home::Same(other) = schedule.buffers[value.buffer].home { other } else { value.buffer };
             let Buffer { home, spec } = &schedule.buffers[number];
-            let (dtype, layout) = (spec.dtype, without_first(&spec.layout, lowest(spec)));
+            let start = spec.lowest();
+            let (dtype, layout) = (spec.dtype, spec.layout_from(start));
             script.gpu().check_array(dtype, &value.spec.layout)?;
             let slot = match (slots.get(&number), home) {
                 (Some(&slot), _) => slot,
@@ -37,7 +37,7 @@ pub(super) fn write(schedule: &Schedule, steps: &[Step], from_routine: &[bool]) 
             if slots.insert(number, slot).is_none() && !matches!(home, Home::Temporary) {
                 given.push(number);
             }
-            Ok(slot.with_layout(without_first(&value.spec.layout, lowest(spec))))
+            Ok(slot.with_layout(value.spec.layout_from(start)))
         };
         let arrays = step.inputs.iter().chain(&step.outputs).map(&mut array).collect::<gpu::Result<Vec<_>>>();
         let name = match &step.work {
@@ -52,16 +52,6 @@ pub(super) fn write(schedule: &Schedule, steps: &[Step], from_routine: &[bool]) 
     }
     script.replayed = true;
     Ok(Scripted { script, given })
-}
-
-/// The lowest position that `spec` addresses.
-fn lowest(spec: &Spec) -> usize {
-    spec.layout.offset() - spec.rebased().layout.offset()
-}
-
-/// `layout` in memory that lacks the first `positions`, none of which it addresses.
-fn without_first(layout: &Layout, positions: usize) -> Layout {
-    Layout::strided(layout.shape(), layout.strides(), layout.offset().saturating_sub(positions)).unwrap_or(*layout)
 }
 
 fn append(
@@ -93,7 +83,7 @@ impl Scripted {
         let mut regions = Vec::with_capacity(self.given.len());
         for &buffer in &self.given {
             let tensor = tensors[buffer].as_ref().expect("what a stage shares is a tensor");
-            regions.push(ir::device_memory(OP, tensor)?.at(lowest(ir::spec(tensor)) * tensor.dtype().size_of()));
+            regions.push(ir::device_memory(OP, tensor)?.at(ir::spec(tensor).lowest() * tensor.dtype().size_of()));
         }
         let label = || ("script".to_owned(), format!("{} kernels", self.script.commands().len()));
         ir::run_script(&self.script, &regions, label).map_err(|error| ir::gpu_error(OP, &[], error))

@@ -26,7 +26,7 @@ fn bitwise(call: &Call, combine: impl Fn(i64, i64) -> i64) -> Result<Tensor> {
     require!(!a.dtype().is_float() && a.dtype() == b.dtype(), Dtype, "the inputs are {} and {}", a.dtype(), b.dtype());
     let shape = broadcast_shapes(a.shape(), b.shape())?;
     let (left, right) = (call.on_host(&a.broadcast_to(&shape)?)?, call.on_host(&b.broadcast_to(&shape)?)?);
-    host::table(&shape, |place| combine(left[place], right[place]))?.cast(a.dtype())?.to(a.device())
+    host::like(&host::table(&shape, |place| combine(left[place], right[place]))?, &a)
 }
 
 /// In two's complement `!x` is `-x - 1`, which needs no host.
