@@ -16,6 +16,9 @@ pub const WORKLOADS: &[Entry] = &[
     ("gemm_1024", || product(&[1024, 1024], &[1024, 1024])),
     ("gemm_skinny", || product(&[768, 128], &[128, 512])),
     ("gemm_tn", || kernel(|x| x[0].t()?.matmul(x[1]), &[&[768, 128], &[768, 512]], UNIT)),
+    ("gemm_8_rows", || kernel(|x| x[0].matmul(&x[1].t()?), &[&[8, 4096], &[4096, 4096]], UNIT)),
+    ("gemm_bf16", || square_product(Dtype::BF16)),
+    ("gemm_f64", || square_product(Dtype::F64)),
     ("gemv", || product(&[1, 768], &[768, 3072])),
     ("bmm", || product(&[48, 64, 32], &[48, 32, 64])),
     ("tiny_add", tiny_add),
@@ -44,6 +47,11 @@ fn kernel(function: fn(&[&Tensor]) -> Result<Tensor>, shapes: &[&[usize]], range
 
 fn product(left: &[usize], right: &[usize]) -> Result<Workload> {
     kernel(|x| x[0].matmul(x[1]), &[left, right], UNIT)
+}
+
+fn square_product(dtype: Dtype) -> Result<Workload> {
+    let factors = uniform(&[&[1024, 1024], &[1024, 1024]], UNIT)?.iter().map(|x| x.cast(dtype)).collect::<Result<_>>()?;
+    Ok(Workload::Function(Box::new(|x| Ok(vec![x[0].matmul(x[1])?])), factors))
 }
 
 fn eager<R>(mut step: impl FnMut() -> Result<R> + 'static) -> Result<Workload> {

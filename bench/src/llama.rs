@@ -1,4 +1,4 @@
-//! A training step of four Llama layers: the model of `peers/torch_peer.py`.
+//! A training step of four Llama layers: the model of `peers/models_peer.py`.
 
 use gannet::nn::{Embedding, Init, Linear, Module, MultiHeadAttention, RmsNorm, mixed_precision};
 use gannet::{Dtype, Generator, Reduce, Result, RopeOptions, Tensor};

@@ -1,36 +1,46 @@
-//! Times gannet on the workloads of `peers/targets.tsv`, through its public API only.
+//! Times gannet on the workloads of `peers/targets.tsv` and `peers/survey.txt`, through its public API only.
 
 mod decode;
+mod images;
 mod kernels;
 mod llama;
+mod loops;
 mod neighbours;
 mod onnx;
 mod scaling;
+mod survey;
 mod timing;
 mod training;
 
 use std::process::ExitCode;
 
 use gannet::{Result, Tensor, compile, default_device, profile, set_default_device};
+use timing::Timer;
 
-const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [WORKLOAD...]
+const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [--compiled] [WORKLOAD...]
+       gannet-bench [--device D] [--quick] --turns
        gannet-bench --scaling | --neighbours | --serving
-Prints a JSON line per result; with no names, for every workload.
+Prints the seconds that a call of each workload takes; with no names, of all. A row of the survey is a workload too.
   --device D    compute on D, such as gpu or cuda:0, in a build with that feature
-  --quick       time for a tenth as long
+  --quick       time for a fifth as long
   --profile     also print each workload's time per op, on standard error
+  --compiled    leave out the eager form of what can be compiled
+  --turns       for each workload named on a line of standard input, time one batch and print a line of JSON
   --scaling     print how time and memory grow with the size of graphs, batches and sequences
   --neighbours  print the speed of the main kernels at round sizes and at those beside them
   --serving     print the memory of an ONNX model over 10,000 calls of varying length";
 
+const FLAGS: [&str; 7] = ["--quick", "--profile", "--compiled", "--turns", "--scaling", "--neighbours", "--serving"];
+
 type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+type Step = Box<dyn FnMut() -> Result<()>>;
 
 /// What is timed.
 enum Workload {
     /// A function and its operands, timed both eagerly and under `compile`.
     Function(Function, Vec<Tensor>),
-    /// A step that is timed as it is, and reported under this peer name.
-    Step(&'static str, Box<dyn FnMut() -> Result<()>>),
+    /// A step that is timed as it is, and reported under this name.
+    Step(&'static str, Step),
 }
 
 /// A workload's name, and how to set it up.
@@ -38,37 +48,94 @@ type Entry = (&'static str, fn() -> Result<Workload>);
 
 #[derive(Clone, Copy)]
 struct Options {
-    quick: bool,
+    scale: f64,
     profile: bool,
+    eager: bool,
 }
 
-fn report(name: &str, peer: &str, options: Options, mut step: impl FnMut() -> Result<()>) -> Result<()> {
-    let wait = || default_device().synchronize();
-    let seconds = timing::seconds_per_queued_call(&mut step, wait, if options.quick { 0.1 } else { 1.0 })?;
-    println!(r#"{{"workload": "{name}", "peer": "{peer}", "seconds": {seconds:e}}}"#);
-    if options.profile {
-        let calls = (0.2 / seconds).clamp(1.0, 100.0) as usize;
-        let (result, table) = profile(|| (0..calls).try_for_each(|_| step()));
-        eprintln!("{name}, {peer}, {calls} calls\n{table:#}\n");
-        result?;
+/// A workload in one mode, warmed up.
+struct Contestant {
+    name: &'static str,
+    step: Step,
+    timer: Timer,
+}
+
+fn wait() -> Result<()> {
+    default_device().synchronize()
+}
+
+fn seconds_per_call(mut step: impl FnMut() -> Result<()>, scale: f64) -> Result<f64> {
+    Timer::new(&mut step, &wait, scale)?.median(&mut step, &wait)
+}
+
+fn entries() -> Vec<Entry> {
+    let models = [training::WORKLOADS, llama::WORKLOADS, images::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS];
+    [kernels::WORKLOADS, &models.concat(), loops::WORKLOADS].concat()
+}
+
+fn build(name: &str) -> Result<Option<Workload>> {
+    match entries().iter().find(|entry| entry.0 == name) {
+        Some((_, build)) => build().map(Some),
+        None => survey::workload(name),
+    }
+}
+
+/// None if there is no such workload.
+fn contestants(workload: &str, options: Options) -> Result<Vec<Contestant>> {
+    let mut steps = Vec::<(_, Step)>::new();
+    match build(workload)? {
+        None => {}
+        Some(Workload::Step(name, step)) => steps.push((name, step)),
+        Some(Workload::Function(function, inputs)) => {
+            let compiled = compile(function);
+            compiled.plan(&refs(&inputs))?;
+            // Each mode has a model of its own, as speed can depend on how far that has been trained.
+            if options.eager
+                && let Some(Workload::Function(function, inputs)) = build(workload)?
+            {
+                steps.push(("gannet-eager", Box::new(move || function(&refs(&inputs)).map(drop))));
+            }
+            steps.push(("gannet", Box::new(move || compiled.call(&refs(&inputs)).map(drop))));
+        }
+    }
+    let warmed_up = |(name, mut step): (_, Step)| {
+        Ok(Contestant { name, timer: Timer::new(&mut step, &wait, options.scale)?, step })
+    };
+    steps.into_iter().map(warmed_up).collect()
+}
+
+fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
+    tensors.iter().collect()
+}
+
+fn take_turns(options: Options) -> Result<()> {
+    let (mut built, mut entered) = (String::new(), Vec::new());
+    for workload in std::io::stdin().lines().map_while(|line| line.ok()) {
+        if workload != built {
+            entered.clear();
+            entered = contestants(workload.trim(), options)?;
+            built = workload;
+        }
+        let turn = |Contestant { name, step, timer }: &mut Contestant| Ok((*name, timer.turn(step, &wait)?));
+        println!("{}", timing::json(&entered.iter_mut().map(turn).collect::<Result<Vec<_>>>()?));
     }
     Ok(())
 }
 
-fn run(&(name, build): &Entry, options: Options) -> Result<()> {
-    match build()? {
-        Workload::Step(peer, step) => report(name, peer, options, step),
-        Workload::Function(function, inputs) => {
-            let arguments: Vec<_> = inputs.iter().collect();
-            report(name, "gannet-eager", options, || function(&arguments).map(drop))?;
-            // A model starts afresh, as its speed can depend on how far it has been trained.
-            drop((function, inputs));
-            let Workload::Function(function, inputs) = build()? else { return Ok(()) };
-            let (compiled, inputs) = (compile(function), inputs.iter().collect::<Vec<_>>());
-            compiled.plan(&inputs)?;
-            report(name, "gannet", options, || compiled.call(&inputs).map(drop))
+fn report(workload: &str, options: Options) -> Result<()> {
+    let mut times = Vec::new();
+    for Contestant { name, mut step, timer } in contestants(workload, options)? {
+        let seconds = timer.median(&mut step, &wait)?;
+        times.push((name, seconds));
+        if options.profile {
+            let calls = (0.2 / seconds).clamp(1.0, 100.0) as usize;
+            let (result, table) = profile(|| (0..calls).try_for_each(|_| step()));
+            eprintln!("{workload}, {name}, {calls} calls\n{table}\n\n{table:#}\n");
+            result?;
         }
     }
+    println!("{workload}: {}", timing::json(&times));
+    Ok(())
 }
 
 fn main() -> ExitCode {
@@ -82,25 +149,24 @@ fn main() -> ExitCode {
     }
     let (flags, names): (Vec<_>, Vec<_>) = arguments.into_iter().partition(|argument| argument.starts_with('-'));
     let has = |flag: &str| flags.iter().any(|given| given == flag);
-    if !flags
-        .iter()
-        .all(|flag| ["--quick", "--profile", "--scaling", "--neighbours", "--serving"].contains(&flag.as_str()))
-    {
+    if !flags.iter().all(|flag| FLAGS.contains(&flag.as_str())) {
         eprintln!("{USAGE}");
         return ExitCode::from(if has("--help") || has("-h") { 0 } else { 2 });
     }
-    let options = Options { quick: has("--quick"), profile: has("--profile") };
-    let workloads =
-        [kernels::WORKLOADS, training::WORKLOADS, llama::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS].concat();
-    for name in names.iter().filter(|&name| workloads.iter().all(|entry| entry.0 != name)) {
-        eprintln!("gannet-bench: skipping {name}, which it does not have");
-    }
-    let mut chosen = workloads.iter().filter(|entry| names.is_empty() || names.iter().any(|name| name == entry.0));
-    let outcome = match (has("--scaling"), has("--neighbours")) {
-        (true, _) => scaling::report(),
-        (_, true) => neighbours::report(),
-        _ if has("--serving") => onnx::report_memory(),
-        _ => chosen.try_for_each(|entry| run(entry, options)),
+    let scale = if has("--quick") { 0.2 } else { 1.0 };
+    let options = Options { scale, profile: has("--profile"), eager: !has("--compiled") };
+    let outcome = if has("--turns") {
+        take_turns(options)
+    } else if has("--scaling") {
+        scaling::report()
+    } else if has("--neighbours") {
+        neighbours::report()
+    } else if has("--serving") {
+        onnx::report_memory()
+    } else if names.is_empty() {
+        entries().iter().try_for_each(|entry| report(entry.0, options))
+    } else {
+        names.iter().try_for_each(|name| report(name, options))
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

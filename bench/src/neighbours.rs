@@ -2,7 +2,7 @@
 
 use gannet::{AttentionOptions, ConvOptions, Result, Tensor, randn_f32};
 
-use crate::timing::seconds_per_call;
+use crate::seconds_per_call;
 
 const SIZES: [usize; 8] = [63, 64, 65, 100, 128, 1000, 1024, 1025];
 

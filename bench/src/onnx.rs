@@ -6,9 +6,15 @@ use gannet::onnx::Model;
 use gannet::{Dtype, Error, ErrorKind, Generator, Result, Tensor};
 use gannet_cli::hub;
 
-use crate::{Entry, Workload};
+use crate::{Entry, Workload, refs};
 
-pub const WORKLOADS: &[Entry] = &[("onnx_minilm", minilm), ("onnx_resnet18", resnet18)];
+pub const WORKLOADS: &[Entry] = &[
+    ("onnx_minilm", minilm),
+    ("onnx_minilm_lengths", minilm_lengths),
+    ("onnx_resnet18", resnet18),
+    ("onnx_piper", piper),
+    ("onnx_kokoro", kokoro),
+];
 
 const HINT: &str = "`python bench/peers/onnxruntime_peer.py --files` fetches the models";
 
@@ -27,11 +33,34 @@ fn sentences(batch: usize, length: usize) -> Result<Vec<Tensor>> {
 }
 
 fn running(model: Model, inputs: Vec<Tensor>) -> Workload {
-    Workload::Step("gannet", Box::new(move || model.call(&inputs.iter().collect::<Vec<_>>()).map(drop)))
+    Workload::Step("gannet", Box::new(move || model.call(&refs(&inputs)).map(drop)))
 }
 
 fn minilm() -> Result<Workload> {
     Ok(running(load_minilm()?, sentences(8, 128)?))
+}
+
+fn minilm_lengths() -> Result<Workload> {
+    let model = load_minilm()?;
+    let requests = (0..64).map(|n| sentences(1, 8 + n * 37 % 64)).collect::<Result<Vec<_>>>()?;
+    let step = move || requests.iter().try_for_each(|inputs| model.call(&refs(inputs)).map(drop));
+    Ok(Workload::Step("gannet", Box::new(step)))
+}
+
+fn phonemes(first: i64, count: usize) -> Result<Tensor> {
+    Tensor::from_vec([1, count], (0..count as i64).map(|n| first + n * 7 % 25).collect())
+}
+
+fn piper() -> Result<Workload> {
+    let model = load(hub::cached_file("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))?;
+    let (length, scales) = (Tensor::from_vec([1], vec![100i64])?, Tensor::from_vec([3], vec![0f32, 1.0, 0.0])?);
+    Ok(running(model, vec![phonemes(14, 100)?, length, scales]))
+}
+
+fn kokoro() -> Result<Workload> {
+    let model = load(hub::cached_file("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))?;
+    let (style, speed) = (Tensor::zeros(&[1, 256], Dtype::F32)?, Tensor::ones(&[1], Dtype::F32)?);
+    Ok(running(model, vec![phonemes(43, 16)?, style, speed]))
 }
 
 fn resnet18() -> Result<Workload> {
@@ -44,7 +73,7 @@ pub fn report_memory() -> Result<()> {
     let (model, lengths) = (load_minilm()?, Generator::new(1).integers(&[10_000], 1, 65)?.to_vec_i64()?);
     println!("| calls | resident memory |\n|---|---|");
     for (call, length) in (1..).zip(lengths) {
-        model.call(&sentences(1, length as usize)?.iter().collect::<Vec<_>>())?;
+        model.call(&refs(&sentences(1, length as usize)?))?;
         if call == 100 || call % 1000 == 0 {
             let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
             let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));

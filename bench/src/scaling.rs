@@ -5,7 +5,7 @@ use std::time::Instant;
 use gannet::graph::{Executor, Graph};
 use gannet::{AttentionOptions, Dtype, Result, Tensor, compile, grad, randn_f32};
 
-use crate::{Workload, timing, training};
+use crate::{Workload, seconds_per_call, training};
 
 /// Seconds, and the bytes of the plan.
 type Cost = (f64, usize);
@@ -65,7 +65,7 @@ fn plan_graph(nodes: usize) -> Result<Cost> {
 fn step(workload: Workload) -> Result<Cost> {
     let Workload::Function(function, inputs) = workload else { unreachable!("it is a function") };
     let (compiled, inputs) = (compile(function), inputs.iter().collect::<Vec<_>>());
-    Ok((timing::seconds_per_call(|| compiled.call(&inputs).map(drop), 0.5)?, compiled.plan(&inputs)?.peak_memory()))
+    Ok((seconds_per_call(|| compiled.call(&inputs).map(drop), 0.5)?, compiled.plan(&inputs)?.peak_memory()))
 }
 
 fn attention(length: usize) -> Result<Workload> {

@@ -3,36 +3,64 @@
 use std::time::Instant;
 
 const WARM_UP_SECONDS: f64 = 0.3;
+const WAKE_SECONDS: f64 = 0.02;
 const BATCH_SECONDS: f64 = 0.1;
-const BATCHES: usize = 7;
+const TURNS: usize = 7;
 
-/// The median over batches of the mean time of one call, after warm-up. `scale` stretches all the durations.
-pub fn seconds_per_call<E>(step: impl FnMut() -> Result<(), E>, scale: f64) -> Result<f64, E> {
-    seconds_per_queued_call(step, || Ok(()), scale)
+/// Times a step that has been warmed up.
+pub struct Timer {
+    estimate: f64,
+    /// Stretches all the durations.
+    scale: f64,
 }
 
-/// [`seconds_per_call`] for calls that only start their work. Each batch's time includes a `wait` for it to end.
-pub fn seconds_per_queued_call<E>(
-    mut step: impl FnMut() -> Result<(), E>,
-    wait: impl Fn() -> Result<(), E>,
-    scale: f64,
-) -> Result<f64, E> {
-    (0..3).try_for_each(|_| step())?;
+/// The mean time of `calls` calls. Calls may only start their work, so it includes a `wait` for that to end.
+fn mean<E>(calls: f64, step: &mut dyn FnMut() -> Result<(), E>, wait: &dyn Fn() -> Result<(), E>) -> Result<f64, E> {
+    let start = Instant::now();
+    (0..calls as usize).try_for_each(|_| step())?;
     wait()?;
-    let (mut calls, start) = (0.0, Instant::now());
-    while start.elapsed().as_secs_f64() < WARM_UP_SECONDS * scale {
-        step()?;
-        calls += 1.0;
+    Ok(start.elapsed().as_secs_f64() / calls)
+}
+
+impl Timer {
+    /// Gets compilation out of the way, and estimates the seconds that a call takes.
+    pub fn new<E>(
+        step: &mut dyn FnMut() -> Result<(), E>,
+        wait: &dyn Fn() -> Result<(), E>,
+        scale: f64,
+    ) -> Result<Self, E> {
+        mean(2.0, step, wait)?;
+        let mut calls = 1.0;
+        loop {
+            let estimate = mean(calls, step, wait)?;
+            if estimate * calls >= scale * WARM_UP_SECONDS / 2.0 {
+                return Ok(Self { estimate, scale });
+            }
+            calls *= 2.0;
+        }
     }
-    wait()?;
-    let per_batch = (calls * BATCH_SECONDS * scale / start.elapsed().as_secs_f64()).round().max(1.0);
-    let mut means = [0.0; BATCHES];
-    for mean in &mut means {
-        let start = Instant::now();
-        (0..per_batch as usize).try_for_each(|_| step())?;
-        wait()?;
-        *mean = start.elapsed().as_secs_f64() / per_batch;
+
+    /// The seconds that a call takes in one batch, once the threads have been woken.
+    pub fn turn<E>(&self, step: &mut dyn FnMut() -> Result<(), E>, wait: &dyn Fn() -> Result<(), E>) -> Result<f64, E> {
+        let calls_in = |seconds: f64| (self.scale * seconds / self.estimate).round();
+        mean(calls_in(WAKE_SECONDS), step, wait)?;
+        mean(calls_in(BATCH_SECONDS).max(1.0), step, wait)
     }
-    means.sort_by(f64::total_cmp);
-    Ok(means[BATCHES / 2])
+
+    /// The median of several turns.
+    pub fn median<E>(
+        &self,
+        step: &mut dyn FnMut() -> Result<(), E>,
+        wait: &dyn Fn() -> Result<(), E>,
+    ) -> Result<f64, E> {
+        let mut turns = (0..TURNS).map(|_| self.turn(step, wait)).collect::<Result<Vec<_>, E>>()?;
+        turns.sort_by(f64::total_cmp);
+        Ok(turns[TURNS / 2])
+    }
+}
+
+/// Each contestant's seconds as one line of JSON.
+pub fn json<N: std::fmt::Display>(times: &[(N, f64)]) -> String {
+    let entries: Vec<_> = times.iter().map(|(name, seconds)| format!(r#""{name}": {seconds:e}"#)).collect();
+    format!("{{{}}}", entries.join(", "))
 }

@@ -1,6 +1,6 @@
 //! The workloads that are a whole training step: the models of `peers/torch_peer.py`.
 
-use gannet::nn::{Embedding, LayerNorm, Linear, Module, MultiHeadAttention, TransformerBlock};
+use gannet::nn::{Embedding, LayerNorm, Linear, Lstm, Module, MultiHeadAttention, TransformerBlock};
 use gannet::{AdamW, ConvOptions, Dtype, Generator, PoolOptions, Reduce, Result, Tensor, Var, grad_tracked};
 
 use crate::{Entry, Workload};
@@ -12,6 +12,7 @@ pub const WORKLOADS: &[Entry] = &[
     ("train_cnn", cnn),
     ("train_scan", || scan(512)),
     ("train_pinn", pinn),
+    ("train_lstm", lstm),
 ];
 
 /// An AdamW step with PyTorch's defaults, which skip a parameter that the loss does not reach.
@@ -32,7 +33,7 @@ fn through(layers: &[Linear], x: &Tensor, activation: fn(&Tensor) -> Result<Tens
     layers[1..].iter().try_fold(layers[0].forward(x)?, |x, layer| layer.forward(&activation(&x)?))
 }
 
-fn labelled(shape: &[usize], classes: usize, generator: &Generator) -> Result<Vec<Tensor>> {
+pub fn labelled(shape: &[usize], classes: usize, generator: &Generator) -> Result<Vec<Tensor>> {
     Ok(vec![generator.normal(shape, 0.0, 1.0, Dtype::F32)?, generator.integers(&shape[..1], 0, classes as i64)?])
 }
 
@@ -111,5 +112,14 @@ fn pinn() -> Result<Workload> {
         let x = inputs[0].with_requires_grad();
         let slope = grad_tracked(&through(layers, &x, Tensor::tanh)?.sum(None, false)?, &[&x])?;
         grad_tracked(&slope[0].sum(None, false)?, &[&x])?[0].mse_loss(inputs[1], Reduce::Mean)
+    })
+}
+
+fn lstm() -> Result<Workload> {
+    let generator = Generator::new(0);
+    let layers = vec![Lstm::new(128, 256, &generator)?, Lstm::new(256, 256, &generator)?];
+    let normal = |width| generator.normal(&[32, 64, width], 0.0, 1.0, Dtype::F32);
+    training(layers, vec![normal(128)?, normal(256)?], |layers, x| {
+        layers[1].forward(&layers[0].forward(x[0])?)?.mse_loss(x[1], Reduce::Mean)
     })
 }

@@ -22,6 +22,7 @@ from pathlib import Path
 PACK = Path(__file__).resolve().parent
 PART_SECONDS = 480
 HEADLINE_WORKLOADS = ["train_gpt", "train_llama_bf16"]
+LARGER_WORKLOADS = ["gemm_bf16", "train_llama", "train_lstm"]
 # Each process has a context of its own on the card.
 MOST_PROCESSES = 8
 REPORTED_LINES = 30
@@ -63,14 +64,13 @@ def share_out_cases(scratch: Path, every: int) -> list[Path]:
 
 def other_workloads() -> list[str]:
     names = [line.split("\t")[0] for line in (PACK / "peers/targets.tsv").read_text().splitlines()[1:]]
-    needs_a_model = ("onnx_", "decode_")
-    return [name for name in names if name not in HEADLINE_WORKLOADS and not name.startswith(needs_a_model)]
+    return [name for name in names[: names.index("decode_distilgpt2")] if name not in HEADLINE_WORKLOADS] + LARGER_WORKLOADS
 
 
 def parts_for(device: str, programs: Path, cases: list[Path], out: Path) -> list[Part]:
-    def timing(name: str, rounds: int, workloads: list[str]) -> Part:
+    def timing(name: str, turns: int, workloads: list[str]) -> Part:
         saved = out / f"{file_name(device, name)}.json"
-        options: Command = ["--device", device, "--rounds", str(rounds), "--save", saved]
+        options: Command = ["--device", device, "--turns", str(turns), "--save", saved]
         return Part(name, [[sys.executable, PACK / "peers/compare.py", *options, *workloads]], matching(r"^\||targets met"), True)
 
     runner: Command = [programs / "conformance", "--device", device]
@@ -79,11 +79,11 @@ def parts_for(device: str, programs: Path, cases: list[Path], out: Path) -> list
     return [
         Part("eager cases", [[*runner, file] for file in cases], total_of_cases),
         Part("tests", [[programs / "tests"]], test_results),
-        timing("headline speed", 2, HEADLINE_WORKLOADS),
+        timing("headline speed", 5, HEADLINE_WORKLOADS),
         Part("compiled cases", [[*runner, "--compiled", file] for file in cases], total_of_cases),
         Part("command", [training], lambda lines: lines[-2:]),
         Part("lone tests", [[programs / "tests", "--ignored", "--test-threads=1"]], test_results),
-        timing("other speed", 1, other_workloads()),
+        timing("other speed", 2, other_workloads()),
     ]
 
 

@@ -3,6 +3,7 @@
 #[path = "../../../src/timing.rs"]
 mod timing;
 
+use std::cell::RefCell;
 use std::hint::black_box;
 use std::num::NonZero;
 use std::process::ExitCode;
@@ -28,26 +29,33 @@ pub fn step<R>(mut call: impl FnMut() -> Result<R> + 'static) -> Result<Step> {
     Ok(Box::new(move || call().map(|result| drop(black_box(result)))))
 }
 
-/// Times the workloads that the command line names.
-pub struct Bench {
-    names: Vec<String>,
-    quick: bool,
+/// Times one workload in each library that has it.
+pub struct Bench<'a> {
+    workload: &'a str,
+    /// Whether to time one batch, and not the median of several.
+    is_turn: bool,
+    scale: f64,
+    times: &'a RefCell<Vec<(String, f64)>>,
     /// How many threads the next workload runs on. All cores at first.
     pub threads: usize,
 }
 
-impl Bench {
-    /// Times one workload, if it was asked for, and prints its JSON line.
+impl Bench<'_> {
+    /// Sets `workload` up, warms it up and times it, if it is the one that was asked for.
     pub fn time(&self, workload: &str, peer: &str, build: impl FnOnce() -> Result<Step> + Send) -> Result<()> {
-        if !self.names.is_empty() && self.names.iter().all(|name| name != workload) {
+        if workload != self.workload {
             return Ok(());
         }
+        let Self { is_turn, scale, .. } = *self;
+        let timed = move || {
+            let (mut step, wait) = (build()?, || Ok(()));
+            let timer = timing::Timer::new(&mut step, &wait, scale)?;
+            if is_turn { timer.turn(&mut step, &wait) } else { timer.median(&mut step, &wait) }
+        };
         // Every rival uses rayon, which hands work over faster from inside its pool than from outside.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads).stack_size(64 << 20).build()?;
-        let seconds = pool
-            .install(|| timing::seconds_per_call(build()?, if self.quick { 0.1 } else { 1.0 }))
-            .map_err(|error| format!("{workload} in {peer}: {error}"))?;
-        println!(r#"{{"workload": "{workload}", "peer": "{peer}", "seconds": {seconds:e}}}"#);
+        let seconds = pool.install(timed).map_err(|error| format!("{workload} in {peer}: {error}"))?;
+        self.times.borrow_mut().push((peer.to_owned(), seconds));
         Ok(())
     }
 }
@@ -64,10 +72,11 @@ fn keep_freed_memory() {
 }
 
 /// The whole of a rival's `main`. Call it before starting any thread.
-pub fn main(run: impl FnOnce(Bench) -> Result<()>) -> ExitCode {
+pub fn main(run: impl Fn(Bench) -> Result<()>) -> ExitCode {
     let (flags, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with('-'));
-    if flags.iter().any(|flag| flag != "--quick") {
-        eprintln!("arguments: [--quick] [WORKLOAD...]\nPrints a JSON line for each workload that this rival has.");
+    let has = |flag: &str| flags.iter().any(|given| given == flag);
+    if flags.iter().any(|flag| flag != "--quick" && flag != "--turns") || names.is_empty() != has("--turns") {
+        eprintln!("arguments, as for gannet-bench: [--quick] WORKLOAD... | --turns");
         return ExitCode::from(2);
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
@@ -75,7 +84,19 @@ pub fn main(run: impl FnOnce(Bench) -> Result<()>) -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { std::env::set_var("RAYON_NUM_THREADS", threads.to_string()) };
     keep_freed_memory();
-    match run(Bench { names, quick: !flags.is_empty(), threads }) {
+    let (is_turn, scale) = (has("--turns"), if has("--quick") { 0.2 } else { 1.0 });
+    let answer = |workload: String| -> Result<()> {
+        let times = RefCell::default();
+        run(Bench { workload: workload.trim(), is_turn, scale, times: &times, threads })?;
+        println!("{}", timing::json(&times.into_inner()));
+        Ok(())
+    };
+    let outcome = if is_turn {
+        std::io::stdin().lines().try_for_each(|line| answer(line?))
+    } else {
+        names.into_iter().try_for_each(answer)
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error}");
