@@ -6,7 +6,11 @@ use gannet::{Dtype, Generator, Reduce, Result, RopeOptions, Tensor};
 use crate::training::training;
 use crate::{Entry, Workload};
 
-pub const WORKLOADS: &[Entry] = &[("train_llama", || llama(None)), ("train_llama_bf16", || llama(Some(Dtype::BF16)))];
+pub const WORKLOADS: &[Entry] = &[
+    ("train_llama", || llama(2, None)),
+    ("train_llama_bf16", || llama(2, Some(Dtype::BF16))),
+    ("train_llama_batch_8", || llama(8, None)),
+];
 
 const VOCABULARY: usize = 8192;
 const WIDTH: usize = 512;
@@ -14,7 +18,6 @@ const HIDDEN: usize = 1408;
 const HEADS: usize = 8;
 const KEY_HEADS: usize = 2;
 const LAYERS: usize = 4;
-const BATCH: usize = 2;
 const LENGTH: usize = 512;
 
 #[derive(Module)]
@@ -68,14 +71,14 @@ impl Llama {
     }
 }
 
-fn llama(products: Option<Dtype>) -> Result<Workload> {
+fn llama(batch: usize, products: Option<Dtype>) -> Result<Workload> {
     let generator = &Generator::new(0);
     let model = Llama {
         tokens: Embedding::from_parts(Init::Normal(0.02).var(&[VOCABULARY, WIDTH], generator)?),
         blocks: (0..LAYERS).map(|_| Block::new(generator)).collect::<Result<_>>()?,
         norm: RmsNorm::new(WIDTH)?,
     };
-    let tokens = || generator.integers(&[BATCH, LENGTH], 0, VOCABULARY as i64);
+    let tokens = || generator.integers(&[batch, LENGTH], 0, VOCABULARY as i64);
     training(model, vec![tokens()?, tokens()?], move |model, x| match products {
         Some(dtype) => mixed_precision(dtype, || model.loss(x[0], x[1])),
         None => model.loss(x[0], x[1]),

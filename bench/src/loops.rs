@@ -1,10 +1,10 @@
-//! Long loops of small steps in `f64`: those of `peers/science_peer.py`.
+//! Long loops of small steps: those of `peers/science_peer.py`, and one that times a plan's overhead.
 
 use gannet::{Dtype, Generator, Result, Tensor, grad, scan, vmap};
 
 use crate::{Entry, Workload};
 
-pub const WORKLOADS: &[Entry] = &[("leapfrog", leapfrog), ("heat_gradient", heat_gradient)];
+pub const WORKLOADS: &[Entry] = &[("leapfrog", leapfrog), ("heat_gradient", heat_gradient), ("tiny_kernels", tiny_kernels)];
 
 /// The gradient of a logistic regression's energy for its weights.
 fn force(weights: &Tensor, x: &Tensor, y: &Tensor) -> Result<Tensor> {
@@ -41,4 +41,13 @@ fn heat_gradient() -> Result<Workload> {
         grad(&last[0].square()?.sum(None, false)?, &[&start, &rate])
     };
     Ok(Workload::Function(Box::new(gradient), inputs))
+}
+
+/// A million planned kernels on 16 elements, so its seconds are the microseconds of one.
+fn tiny_kernels() -> Result<Workload> {
+    let advance = |x: &[&Tensor], _: &[&Tensor]| {
+        Ok((vec![x[0].mul_scalar(0.5)?.add(x[1])?.abs()?.add_scalar(-0.25)?, x[1].clone()], Vec::new()))
+    };
+    let inputs = vec![Tensor::ones(&[16], Dtype::F32)?; 2];
+    Ok(Workload::Function(Box::new(move |x| Ok(scan(advance, x, &[], 1_000_000)?.0)), inputs))
 }

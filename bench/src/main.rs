@@ -5,6 +5,7 @@ mod images;
 mod kernels;
 mod llama;
 mod loops;
+mod model;
 mod neighbours;
 mod onnx;
 mod scaling;
@@ -19,6 +20,7 @@ use timing::Timer;
 
 const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [--compiled] [WORKLOAD...]
        gannet-bench [--device D] [--quick] --turns
+       gannet-bench --model WORKLOAD...
        gannet-bench --scaling | --neighbours | --serving
 Prints the seconds that a call of each workload takes; with no names, of all. A row of the survey is a workload too.
   --device D    compute on D, such as gpu or cuda:0, in a build with that feature
@@ -26,11 +28,12 @@ Prints the seconds that a call of each workload takes; with no names, of all. A 
   --profile     also print each workload's time per op, on standard error
   --compiled    leave out the eager form of what can be compiled
   --turns       for each workload named on a line of standard input, time one batch and print a line of JSON
+  --model       model each workload on 16 and 64 threads
   --scaling     print how time and memory grow with the size of graphs, batches and sequences
   --neighbours  print the speed of the main kernels at round sizes and at those beside them
   --serving     print the memory of an ONNX model over 10,000 calls of varying length";
 
-const FLAGS: [&str; 7] = ["--quick", "--profile", "--compiled", "--turns", "--scaling", "--neighbours", "--serving"];
+const FLAGS: [&str; 8] = ["--quick", "--profile", "--compiled", "--turns", "--model", "--scaling", "--neighbours", "--serving"];
 
 type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 type Step = Box<dyn FnMut() -> Result<()>>;
@@ -157,6 +160,8 @@ fn main() -> ExitCode {
     let options = Options { scale, profile: has("--profile"), eager: !has("--compiled") };
     let outcome = if has("--turns") {
         take_turns(options)
+    } else if has("--model") {
+        names.iter().try_for_each(|name| model::report(name, options))
     } else if has("--scaling") {
         scaling::report()
     } else if has("--neighbours") {

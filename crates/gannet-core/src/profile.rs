@@ -9,8 +9,16 @@ use std::time::{Duration, Instant};
 use crate::context::THREAD;
 use crate::op::Spec;
 
-/// A kernel's name, and its operands in words.
-pub type Label = (String, String);
+/// What is noted of a kernel.
+#[derive(Debug, Clone)]
+pub struct Label {
+    /// Its name.
+    pub name: String,
+    /// Its operands in words.
+    pub operands: String,
+    /// The bytes of its inputs and outputs.
+    pub bytes: usize,
+}
 
 #[derive(Debug, Clone)]
 struct Event {
@@ -79,16 +87,18 @@ fn note(start: Duration, end: Duration, label: Label) {
     EVENTS.with_borrow_mut(|events| events.push(Event { label, start, duration: end - start }));
 }
 
-/// The label of a kernel on `operands`.
-pub fn describe<'a>(name: &str, operands: impl Iterator<Item = &'a Spec>) -> Label {
-    let operands: Vec<_> = operands.take(4).map(|spec| format!("{}{:?}", spec.dtype, spec.shape())).collect();
-    (name.to_owned(), operands.join(" "))
+/// The label of a kernel on `inputs`.
+pub fn describe(name: &str, inputs: &[&Spec], outputs: &[&Spec]) -> Label {
+    let operands: Vec<_> = inputs.iter().take(4).map(|spec| format!("{}{:?}", spec.dtype, spec.shape())).collect();
+    let stored = |spec: &&Spec| spec.layout.numel().min(spec.layout.extent()).saturating_mul(spec.dtype.size_of());
+    let bytes = inputs.iter().chain(outputs).map(stored).fold(0, usize::saturating_add);
+    Label { name: name.to_owned(), operands: operands.join(" "), bytes }
 }
 
 impl Profile {
     /// Each op's name, number of runs and total time, slowest first.
     pub fn totals(&self) -> Vec<(String, usize, Duration)> {
-        self.totals_by(|label| label.0.clone())
+        self.totals_by(|label| label.name.clone())
     }
 
     fn totals_by(&self, key: fn(&Label) -> String) -> Vec<(String, usize, Duration)> {
@@ -108,9 +118,9 @@ impl Profile {
     /// The timeline as Chrome trace JSON, which Perfetto opens.
     pub fn to_trace_json(&self) -> String {
         let micros = |time: Duration| time.as_secs_f64() * 1e6;
-        let event = |Event { label: (name, operands), start, duration }: &Event| {
+        let event = |Event { label: Label { name, operands, bytes }, start, duration }: &Event| {
             format!(
-                r#"{{"name":{},"ph":"X","pid":1,"tid":1,"ts":{:.3},"dur":{:.3},"args":{{"operands":{}}}}}"#,
+                r#"{{"name":{},"ph":"X","pid":1,"tid":1,"ts":{:.3},"dur":{:.3},"args":{{"operands":{},"bytes":{bytes}}}}}"#,
                 json_string(name),
                 micros(*start - self.start),
                 micros(*duration),
@@ -135,7 +145,7 @@ fn json_string(text: &str) -> String {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let totals =
-            if f.alternate() { self.totals_by(|(name, operands)| format!("{name} {operands}")) } else { self.totals() };
+            if f.alternate() { self.totals_by(|label| format!("{} {}", label.name, label.operands)) } else { self.totals() };
         let (millis, whole) = (|time: Duration| time.as_secs_f64() * 1e3, self.duration.max(Duration::from_nanos(1)));
         let share = |time: Duration| 100.0 * time.div_duration_f64(whole);
         writeln!(f, "{:>10} {:>6} {:>7} {:>10}  op", "total ms", "share", "runs", "each µs")?;

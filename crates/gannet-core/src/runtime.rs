@@ -9,7 +9,8 @@ use crate::Result;
 
 /// Sets how many threads CPU ops use, the caller's included: 1 to 256. Results do not depend on it.
 ///
-/// It starts as `GANNET_THREADS`, or else as the number of cores that the process may use.
+/// It starts as `GANNET_THREADS`, or else as the number of cores that the process may use. Beyond four threads, a
+/// core's second thread and efficiency cores do not count.
 pub fn set_threads(threads: usize) -> Result<()> {
     ensure!((1..=MAX_THREADS).contains(&threads), Domain, "set_threads", "{threads} is not from 1 to {MAX_THREADS}");
     settings::set_threads(threads);

@@ -131,7 +131,9 @@ pub(crate) fn holding(op: &'static str, spec: &Spec, bytes: &[u8]) -> Result<Ten
 pub fn relaid(op: &'static str, tensor: &Tensor, layout: Layout) -> Result<Tensor> {
     let mut copy = allocate(op, &Spec { layout, ..*spec(tensor) })?;
     if tensor.device().is_cpu() {
-        kernels::copy::copy(array(op, tensor)?, array_mut(op, &mut copy)?)
+        let (source, target) = (array(op, tensor)?, array_mut(op, &mut copy)?);
+        let label = || profile::describe("copy", &[spec(tensor)], &[spec(tensor)]);
+        profile::timed(label, || kernels::copy::copy(source, target))
             .map_err(|error| kernel_error(op, &[spec(tensor)], error))?;
     } else {
         backend::run_into("copy", &crate::ops::View::Copy, &[tensor], std::slice::from_ref(&copy))?;
@@ -332,6 +334,9 @@ unsafe fn fill(
         targets.push(unsafe { ArrayMut::from_raw(*base, spec.dtype, &spec.layout) });
     }
     let failed = |error: kernels::Error| kernel_error(name, &inputs.iter().map(|x| spec(x)).collect::<Vec<_>>(), error);
-    let describe = || profile::describe(name, inputs.iter().map(|input| spec(input)));
+    let describe = || {
+        let inputs: Vec<_> = inputs.iter().map(|input| spec(input)).collect();
+        profile::describe(name, &inputs, &outputs.iter().map(spec).collect::<Vec<_>>())
+    };
     profile::timed(describe, || kernel.run(&sources, &mut targets)).map_err(failed)
 }

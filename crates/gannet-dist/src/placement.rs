@@ -28,7 +28,7 @@ impl Placement {
 
     /// Divides the cores among the ranks that share them, unless the user has chosen a number of threads.
     pub(crate) fn take_share_of_cores(&self) -> Result<()> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = gannet_core::ir::kernels::settings::default_threads();
         let chosen = std::env::var_os("GANNET_THREADS").is_some_and(|count| !count.is_empty()) || threads() != cores;
         if chosen { Ok(()) } else { set_threads((cores / self.sharers).max(1)) }
     }

@@ -10,6 +10,8 @@ mod control;
 mod memo;
 mod plan;
 mod print;
+#[allow(unsafe_code)]
+mod recurrence;
 mod rewrite;
 mod subroutine;
 mod transform;
@@ -17,6 +19,7 @@ mod transform;
 pub use builder::{Executor, Graph, GraphError, Kernel, KernelRegistry, Node, NodeId, OpKind};
 pub use compile::{Compiled, Plan, compile};
 pub use control::{Branch, Loop, cond, scan, traced_cond, traced_scan, traced_while_loop, while_loop};
+pub use recurrence::{Cell, recur};
 pub use transform::vmap;
 
 use gannet_core::autograd::refs;

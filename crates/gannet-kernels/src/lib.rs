@@ -12,6 +12,7 @@ mod strided;
 
 mod array;
 mod convert;
+mod cores;
 mod error;
 
 pub mod attention;
@@ -28,6 +29,7 @@ pub mod math;
 pub mod pool;
 pub mod ramp;
 pub mod random;
+pub mod recurrent;
 pub mod reduce;
 pub mod scan;
 pub mod settings;

@@ -342,7 +342,7 @@ impl<T: Element> Job<'_, T> {
     fn run_adjacent(&self, out: Shared<T::Output>) -> Result {
         let Shape { outer, len, inner, .. } = self.shape;
         // Strips are as wide as keeps all the threads at work. Lanes do not meet, so that changes no result.
-        let wanted = pool::task_count(outer * inner, len * self.cost()).min(crate::settings::threads());
+        let wanted = pool::task_count(outer * inner, len * self.cost()).min(pool::threads());
         let width = inner.div_ceil(wanted.div_ceil(outer).max(inner.div_ceil(WIDEST))).next_multiple_of(GROUP);
         let strips = inner.div_ceil(width);
         pool::try_for_ranges(outer * strips, len * width * self.cost(), |items| {

@@ -68,8 +68,7 @@ fn environment() -> &'static Environment {
 fn read_environment() -> Environment {
     let variable = |name| Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|v| !v.is_empty());
     let available = Isa::available();
-    // This count already respects affinity masks and container quotas.
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+    let cores = crate::cores::worth_using().min(MAX_THREADS);
     let mut environment = Environment { isa: available[0], threads: cores, problem: None };
     if let Some(name) = variable("GANNET_ISA") {
         match available.iter().find(|isa| isa.name().eq_ignore_ascii_case(&name)) {
@@ -118,6 +117,11 @@ pub fn threads() -> usize {
         0 => environment().threads,
         threads => threads,
     })
+}
+
+/// The thread count that `GANNET_THREADS` or else the machine gives.
+pub fn default_threads() -> usize {
+    environment().threads
 }
 
 /// Sets the thread count for the whole process, within `1..=MAX_THREADS`.

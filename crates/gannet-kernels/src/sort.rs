@@ -134,7 +134,7 @@ fn smallest<'a, K: Key>(
 
 /// Halves the entries at their median, and the halves in turn, until there is a part for each thread.
 fn sort_in_parallel<E: Ord + Send>(entries: &mut [E]) {
-    let wanted = pool::task_count(entries.len() / 1024, 256).min(crate::settings::threads());
+    let wanted = pool::task_count(entries.len() / 1024, 256).min(pool::threads());
     let (len, all, most) = (entries.len(), Shared::new(entries.as_mut_ptr()), wanted.next_power_of_two());
     let width = len.div_ceil(most);
     for parts in (0..=most.ilog2()).map(|level| 1 << level) {

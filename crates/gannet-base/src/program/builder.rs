@@ -48,6 +48,11 @@ impl Builder {
     /// `opcode` on as many `arguments` as its arity.
     pub fn apply<'b>(&'b self, opcode: Opcode, arguments: &[Expr<'b>]) -> Expr<'b> {
         assert!(arguments.len() == opcode.arity(), "{opcode:?} got {} arguments", arguments.len());
+        let first = self.instructions.borrow()[arguments[0].value];
+        let rounds = matches!(opcode, Opcode::RoundToF16 | Opcode::RoundToBF16);
+        if rounds && matches!(first, Instruction::Apply(earlier, _) if earlier == opcode) {
+            return arguments[0];
+        }
         self.push(Instruction::Apply(opcode, [0, 1, 2].map(|i| arguments.get(i).unwrap_or(&arguments[0]).value)))
     }
 

@@ -94,7 +94,6 @@ impl Opcode {
 
     /// Whether it can be a link of a chain.
     pub fn links(self) -> bool {
-        use Opcode::*;
-        matches!(self, Neg | Relu | Add | Sub | Mul | Div | Chain | WherePositive)
+        !matches!(self, Self::Math(_) | Self::RoundToF16)
     }
 }

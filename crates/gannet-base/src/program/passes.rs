@@ -9,18 +9,18 @@ use super::{Instruction, Opcode};
 pub struct Link {
     /// What is applied.
     pub opcode: Opcode,
-    /// The other argument, which an opcode of one argument ignores.
-    pub other: usize,
-    /// Whether the carried value is the second argument.
-    pub swapped: bool,
+    /// Which of its arguments the carried value is.
+    pub side: u8,
+    /// The other arguments, in order. Those past its arity repeat one that is read anyway.
+    pub others: [usize; 2],
 }
 
 /// One loop over a block. Values are numbered as the program's instructions.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Work {
-    /// An opcode on values.
+    /// An opcode that is no link, on values.
     Single(Opcode, [usize; 3]),
-    /// A value, and at least two links that it passes through.
+    /// A value, and the links that it passes through.
     Chain(usize, Vec<Link>),
 }
 
@@ -41,24 +41,20 @@ impl Work {
             Self::Single(_, arguments) => (&arguments[..], &[][..]),
             Self::Chain(first, links) => (std::slice::from_ref(first), &links[..]),
         };
-        arguments.iter().copied().chain(links.iter().map(|link| link.other))
+        arguments.iter().copied().chain(links.iter().flat_map(|link| link.others))
     }
 
-    /// This work, which computes one of `arguments`, followed by `opcode`.
-    fn then(self, opcode: Opcode, [left, right, _]: [usize; 3], swapped: bool) -> Self {
-        let (first, mut links) = match self {
-            Self::Single(opcode, [first, other, _]) => (first, vec![Link { opcode, other, swapped: false }]),
-            Self::Chain(first, links) => (first, links),
-        };
-        let other = if opcode.arity() == 1 {
-            first
-        } else if swapped {
-            left
-        } else {
-            right
-        };
-        links.push(Link { opcode, other, swapped });
-        Self::Chain(first, links)
+    /// Whether it is a chain. Neighbouring chains run together, a few vectors at a time.
+    pub fn is_chain(&self) -> bool {
+        matches!(self, Self::Chain(..))
+    }
+}
+
+impl Link {
+    /// `first` is where its chain begins.
+    fn new(opcode: Opcode, arguments: [usize; 3], side: usize, first: usize) -> Self {
+        let mut others = (0..opcode.arity()).filter(|&other| other != side).map(|other| arguments[other]);
+        Self { opcode, side: side as u8, others: [(); 2].map(|()| others.next().unwrap_or(first)) }
     }
 }
 
@@ -78,20 +74,22 @@ impl Passes {
         let links = |value: usize| matches!(instructions[value], Instruction::Apply(opcode, _) if opcode.links());
         let mut works = vec![None; instructions.len()];
         for (value, opcode, arguments) in applied() {
-            let can_carry = |&side: &usize| opcode.links() && links(arguments[side]) && reads[arguments[side]] == 1;
-            let chained = (0..opcode.arity()).find(can_carry).and_then(|side| {
-                works[arguments[side]].take().map(|before: Work| before.then(opcode, arguments, side == 1))
-            });
-            works[value] = chained.or(Some(Work::Single(opcode, arguments)));
+            if !opcode.links() {
+                works[value] = Some(Work::Single(opcode, arguments));
+                continue;
+            }
+            let can_carry = |&side: &usize| links(arguments[side]) && reads[arguments[side]] == 1;
+            let carried = (0..opcode.arity()).find(can_carry).map(|side| (side, works[arguments[side]].take()));
+            let (side, first, mut links) = match carried {
+                Some((side, Some(Work::Chain(first, links)))) => (side, first, links),
+                _ => (0, arguments[0], Vec::new()),
+            };
+            links.push(Link::new(opcode, arguments, side, first));
+            works[value] = Some(Work::Chain(first, links));
         }
         let list: Vec<_> = works.into_iter().enumerate().filter_map(|(value, work)| Some((work?, value))).collect();
         let (registers, register_count) = assign_registers(instructions, &list, outputs);
         Self { list, registers, register_count }
-    }
-
-    /// Whether one pass is so slow that memory can be fetched meanwhile for the others.
-    pub fn can_overlap(&self) -> bool {
-        self.list.len() > 1 && self.list.iter().any(|(work, _)| matches!(work, Work::Single(Opcode::Math(_), _)))
     }
 }
 

@@ -80,11 +80,12 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
         script.blame(op, &arrays[..inputs.len()]);
         kernel.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
     };
-    let specs = || inputs.iter().map(|input| spec(input));
-    match write().and_then(|()| run_script(&script, &regions, || profile::describe(op, specs()))) {
+    let specs = || inputs.iter().map(|input| spec(input)).collect::<Vec<_>>();
+    let label = || profile::describe(op, &specs(), &outputs.iter().map(spec).collect::<Vec<_>>());
+    match write().and_then(|()| run_script(&script, &regions, label)) {
         Ok(()) => Ok(true),
         Err(gpu::Error::NoKernel) => Ok(false),
-        Err(error) => Err(gpu_error(op, &specs().collect::<Vec<_>>(), error)),
+        Err(error) => Err(gpu_error(op, &specs(), error)),
     }
 }
 

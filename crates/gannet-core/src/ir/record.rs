@@ -54,9 +54,9 @@ pub(crate) fn record(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
     let mut outputs = tracer.define(Action::Op(op.clone()), &tracer.operands(inputs, line)?, &specs, line);
     // The indices of a backward pass have been checked by the forward one.
     let least_required = if shared.backward_passes.get() > 0 { Effects::Observed } else { Effects::CanFail };
-    if let Some(node) = tracer.recording.borrow_mut().func.nodes.last_mut() {
-        node.is_required = op.effects() >= least_required;
-    }
+    let own = tracer.recording.borrow().func.nodes.len() - 1;
+    let require = |is_required| tracer.recording.borrow_mut().func.nodes[own].is_required = is_required;
+    require(op.effects() >= least_required);
     let computes = op.kernel().is_some() && op.view(&spec(inputs[0]).layout).is_none();
     let checks_nan = nan_check::checks_nan();
     if checks_nan && computes {
@@ -75,6 +75,8 @@ pub(crate) fn record(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
         if let Some(Rewrite { result, bypassed }) = rewriter(output)? {
             shared.bypassed.borrow_mut().extend(bypassed.iter().flat_map(|tensor| &tensor.edge).map(Edge::id));
             *output = result;
+            // What took its place fails where it would have.
+            require(false);
         }
     }
     Ok(outputs)

@@ -2,6 +2,7 @@
 
 use gannet_base::length::{any_open, examples};
 use gannet_base::{Length, Lengths};
+use gannet_kernels::image::{CHANNELS_LAST, is_channels_last};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::View;
@@ -151,7 +152,15 @@ unsafe impl Kernel for Assemble {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.name, &examples(&self.shape), inputs[0].dtype)?.alone()
+        let whole = Spec::packed(self.name, &examples(&self.shape), inputs[0].dtype)?;
+        // Images that are joined or padded stay as the convolutions around them have them.
+        let is_slice = |view: &View| matches!(view, View::Slice { .. });
+        let is_image = |part: &Layout| part.rank() == 4 && is_channels_last(part) && !part.is_contiguous();
+        let largest = inputs.iter().map(|part| &part.layout).max_by_key(|part| part.numel());
+        if self.tiled && largest.is_some_and(is_image) && self.windows.iter().flat_map(Window::views).all(is_slice) {
+            return Spec::new(whole.dtype, Layout::ordered(whole.shape(), &CHANNELS_LAST).unwrap_or(whole.layout)).alone();
+        }
+        whole.alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -1,4 +1,4 @@
-//! Copies that repeat, shift, pad or blank out elements. All are built from views.
+//! Copies that repeat, pad or blank out elements. All are built from views.
 
 use std::ops::RangeInclusive;
 
@@ -28,21 +28,6 @@ pub enum PadMode {
 }
 
 impl Tensor {
-    /// A copy with the elements moved `shift` places along `axis`; those that leave one end enter at the other.
-    #[track_caller]
-    pub fn roll(&self, axis: isize, shift: isize) -> Result<Self> {
-        let axis = axis::axis("roll", self.sizes(), axis)?;
-        let (len, shift) = (self.lengths()[axis], Length::number(shift));
-        let moved = if len.is_open() {
-            shift - shift / len.max(Length::ONE) * len
-        } else {
-            Length::number(shift.signed_example().checked_rem_euclid(len.signed_example()).unwrap_or(0))
-        };
-        let (last, first) =
-            (self.stepped(axis, len - moved, moved, 1)?, self.stepped(axis, Length::ZERO, len - moved, 1)?);
-        Ok(blame!("roll", Self::cat(&[&last, &first], axis as isize)))
-    }
-
     /// The whole tensor repeated along each axis. `repeats` is matched with the axes from the right, and adds leading
     /// ones if it is longer.
     #[track_caller]

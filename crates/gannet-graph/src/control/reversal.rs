@@ -1,7 +1,7 @@
 //! The backward pass of a loop: another loop, in the other direction, over the history of the first.
 //!
-//! It carries the gradient of the carry, and the running totals of the invariants' gradients. The former always has a
-//! mask, since whether anything has arrived there can change from step to step.
+//! It carries the gradient of the carry, and the running totals of the invariants' gradients. The former has a
+//! mask unless every element counts at every step.
 
 use std::sync::Arc;
 
@@ -101,8 +101,8 @@ fn of_one_step(body: &Body, history: &History, mut request: Request) -> Result<(
     body.settle(&mut request.wanted, &|marks| func.tracked_results(marks));
     for (port, input) in carry.clone().enumerate() {
         request.wants_masks[input] = request.wanted[input];
-        if request.arrivals[port] != Arrival::Nothing {
-            request.arrivals[port] = if request.wanted[input] { Arrival::Masked } else { Arrival::Nothing };
+        if !request.wanted[input] {
+            request.arrivals[port] = Arrival::Nothing;
         }
     }
     // What will be differentiated again must be computed from the carry, through which gradients flow.
@@ -111,7 +111,12 @@ fn of_one_step(body: &Body, history: &History, mut request: Request) -> Result<(
         let pullback = pull_back(func, &request, &saved)?;
         let mut is_settled = true;
         for (arrival, found) in request.arrivals.iter_mut().zip(&pullback.found[carry.clone()]) {
-            if found.is_some() && *arrival == Arrival::Nothing {
+            let stays = match *arrival {
+                Arrival::Nothing => found.is_none(),
+                Arrival::Whole => found.is_some_and(|found| found.mask.is_none()),
+                Arrival::Masked => true,
+            };
+            if !stays {
                 *arrival = Arrival::Masked;
                 is_settled = false;
             }
@@ -135,9 +140,13 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
         found[input] = Some(Found { gradient: carried.len(), mask: has_mask(input).then_some(carried.len() + 1) });
         carried.resize(carried.len() + 1 + usize::from(has_mask(input)), Feed::Zeros(input));
     }
-    for (port, input) in carry.clone().enumerate().filter(|&(port, _)| request.arrivals[port] == Arrival::Masked) {
-        found[input] = Some(Found { gradient: carried.len(), mask: Some(carried.len() + 1) });
-        carried.extend([Feed::From(Source::Gradient(port)), Feed::From(Source::Mask(port))]);
+    for (port, input) in carry.clone().enumerate().filter(|&(port, _)| request.arrivals[port] != Arrival::Nothing) {
+        let is_masked = request.arrivals[port] == Arrival::Masked;
+        found[input] = Some(Found { gradient: carried.len(), mask: is_masked.then_some(carried.len() + 1) });
+        carried.push(Feed::From(Source::Gradient(port)));
+        if is_masked {
+            carried.push(Feed::From(Source::Mask(port)));
+        }
     }
     let mut outputs = carried.len();
     for input in (carry.end..input_specs.len()).filter(|&input| pullback.found[input].is_some()) {

@@ -32,12 +32,12 @@ struct Clusters {
     reads: Vec<usize>,
 }
 
-fn map_of(step: &Step) -> Option<&Map> {
+pub(super) fn map_of(step: &Step) -> Option<&Map> {
     let Work::Op(op) = &step.work else { return None };
     op.downcast()
 }
 
-fn compute_of(step: &Step) -> Dtype {
+pub(super) fn compute_of(step: &Step) -> Dtype {
     compute_type(step.inputs.iter().map(|input| input.spec.dtype))
 }
 
@@ -172,7 +172,7 @@ fn join(schedule: &Schedule, members: &[&Step], escapes: &[bool]) -> Step {
         }
         names.push(ir::Op::name(map));
     }
-    let group = Group { program: builder.finish(&stored), compute: compute_of(members[0]), len, names };
+    let group = Group { program: builder.finish(&stored), compute: compute_of(members[0]), len, names, rotations: Vec::new() };
     Step { work: Work::Fused(group), inputs, outputs, epoch: members[0].epoch }
 }
 

@@ -9,13 +9,16 @@ mod describe;
 mod epilogue;
 mod fuse;
 mod lower;
+mod narrow;
 mod placement;
 mod pooling;
 mod prepare;
+mod recompute;
 mod reduction;
 #[allow(unsafe_code)]
 mod repeat;
 mod results;
+mod rotation;
 #[allow(unsafe_code)]
 mod run;
 #[cfg(feature = "any-gpu")]
@@ -27,6 +30,7 @@ use std::sync::Arc;
 
 use gannet_core::ir::{Effects, Func, Kernel, Op, Spec};
 use gannet_core::{Dtype, Result, Tensor};
+use gannet_kernels::copy::Rotation;
 use gannet_kernels::map::{Instruction, Opcode, Program};
 use gannet_kernels::reduce::Fold;
 
@@ -92,6 +96,8 @@ struct Group {
     compute: Dtype,
     len: usize,
     names: Vec<&'static str>,
+    /// The inputs that are read as if they had been rotated.
+    rotations: Vec<(usize, Rotation)>,
 }
 
 enum Work {
@@ -147,14 +153,18 @@ impl Schedule {
     pub(crate) fn new(func: &Func, roles: &[Role]) -> Result<Self> {
         let mut schedule = lower::lower(func, roles)?;
         let passes = [
+            narrow::run,
             cse::run,
             dce::run,
             stages::order,
             pooling::run,
             placement::run,
+            recompute::run,
+            dce::run,
             fuse::run,
             epilogue::run,
             reduction::run,
+            rotation::run,
             results::run,
         ];
         passes.iter().for_each(|pass| pass(&mut schedule));

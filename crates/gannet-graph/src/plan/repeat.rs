@@ -101,6 +101,23 @@ impl Schedule {
                 ));
             }
         }
+        // A result that is the whole of its buffer is written straight into its row.
+        let mut copied = Vec::new();
+        for (column, result) in columns.into_iter().zip(&self.results) {
+            let (layout, size) = (&result.spec.layout, result.spec.dtype.size_of());
+            assert!(layout.is_contiguous(), "a step's outputs are contiguous");
+            let (buffer, bytes) = (&self.buffers[result.buffer], layout.numel() * size);
+            let is_alone = self.results.iter().filter(|other| other.buffer == result.buffer).count() == 1;
+            if is_alone && matches!(buffer.home, Home::Fresh) && buffer.bytes() == bytes {
+                let shares = |number: &usize| {
+                    *number == result.buffer || matches!(self.buffers[*number].home, Home::Same(own) if own == result.buffer)
+                };
+                let first = column.as_mut_ptr();
+                moving.extend((0..self.buffers.len()).filter(shares).map(|number| (number, first, bytes as isize)));
+            } else {
+                copied.push((column, result));
+            }
+        }
         let mut steps = 0;
         let goes_on = |frame: &Frame| {
             // SAFETY: a loop without a length carries one boolean first, which the frame holds in place.
@@ -112,9 +129,8 @@ impl Schedule {
                 frame.bases[buffer] = first.wrapping_offset(index as isize * stride);
             }
             frame.run()?;
-            for (column, result) in columns.iter_mut().zip(&self.results) {
+            for (column, result) in &mut copied {
                 let (layout, size) = (&result.spec.layout, result.spec.dtype.size_of());
-                assert!(layout.is_contiguous(), "a step's outputs are contiguous");
                 let first = frame.bases[result.buffer].wrapping_add(layout.offset() * size);
                 // SAFETY: a contiguous result is this many bytes in a row, in a buffer that the frame holds.
                 let row = unsafe { std::slice::from_raw_parts(first, layout.numel() * size) };

@@ -8,7 +8,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
 use super::stages::Task;
-use super::{Home, Schedule, Step, Value, Work, kernel_of};
+use super::{Group, Home, Schedule, Step, Value, Work, kernel_of};
 use crate::refs;
 
 const OP: &str = "compile";
@@ -110,7 +110,7 @@ impl<'a> Frame<'a> {
     }
 
     fn run_kernel(&self, step: &Step) -> Result<()> {
-        let label = || profile::describe(&step.name(), step.inputs.iter().map(|input| &input.spec));
+        let label = || profile::describe(&step.name(), &specs_of(&step.inputs), &specs_of(&step.outputs));
         // SAFETY: each base is that of memory like its buffer's spec, kept alive by this frame; values lie inside their
         // buffers; and planning lets an output share memory with an input only where its `Kernel` allows that.
         profile::timed(label, || unsafe { step.run(&self.bases) })
@@ -221,17 +221,21 @@ impl Step {
     /// Each of the step's values is valid at its buffer's entry of `bases`, and aliased only as planned.
     unsafe fn run(&self, bases: &[*mut u8]) -> Result<()> {
         let (mut inputs, mut outputs) = (SmallVec::<[ArrayRef; 8]>::new(), SmallVec::<[ArrayMut; 4]>::new());
-        // SAFETY: the caller's promise.
-        unsafe {
-            inputs
-                .extend(self.inputs.iter().map(|x| ArrayRef::from_raw(bases[x.buffer], x.spec.dtype, &x.spec.layout)));
-            outputs
-                .extend(self.outputs.iter().map(|y| ArrayMut::from_raw(bases[y.buffer], y.spec.dtype, &y.spec.layout)));
+        for x in &self.inputs {
+            // SAFETY: the caller's promise.
+            inputs.push(unsafe { ArrayRef::from_raw(bases[x.buffer], x.spec.dtype, &x.spec.layout) });
+        }
+        for y in &self.outputs {
+            // SAFETY: the caller's promise.
+            outputs.push(unsafe { ArrayMut::from_raw(bases[y.buffer], y.spec.dtype, &y.spec.layout) });
         }
         let (name, result) = match &self.work {
             Work::Op(op) => (op.name(), kernel_of(op).run(&inputs, &mut outputs)),
             Work::Routine(..) => unreachable!("a routine takes tensors"),
             Work::Copy => ("copy", kernels::copy::copy(inputs[0], outputs[0].reborrow())),
+            Work::Fused(Group { program, compute, names, rotations, .. }) if !rotations.is_empty() => {
+                (names[0], map::run_rotated(*compute, program, &[], &inputs, rotations, &mut outputs))
+            }
             Work::Fused(group) => {
                 (group.names[0], map::run_as(group.compute, &group.program, &[], &inputs, &mut outputs))
             }
@@ -248,8 +252,10 @@ impl Step {
                 (group.names[0], job.and_then(|job| map::reduce(&job, *fold, *shape, folded)))
             }
         };
-        result.map_err(|error| {
-            ir::kernel_error(name, &self.inputs.iter().map(|input| &input.spec).collect::<Vec<_>>(), error)
-        })
+        result.map_err(|error| ir::kernel_error(name, &specs_of(&self.inputs), error))
     }
+}
+
+fn specs_of(values: &[Value]) -> Vec<&ir::Spec> {
+    values.iter().map(|value| &value.spec).collect()
 }

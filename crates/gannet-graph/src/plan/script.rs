@@ -85,7 +85,10 @@ impl Scripted {
             let tensor = tensors[buffer].as_ref().expect("what a stage shares is a tensor");
             regions.push(ir::device_memory(OP, tensor)?.at(ir::spec(tensor).lowest() * tensor.dtype().size_of()));
         }
-        let label = || ("script".to_owned(), format!("{} kernels", self.script.commands().len()));
+        let label = || {
+            let operands = format!("{} kernels", self.script.commands().len());
+            gannet_core::profile::Label { name: "script".into(), operands, bytes: 0 }
+        };
         ir::run_script(&self.script, &regions, label).map_err(|error| ir::gpu_error(OP, &[], error))
     }
 }

@@ -162,7 +162,7 @@ impl Step {
             let input = &self.inputs[index].spec;
             match &self.work {
                 Work::Op(op) => input == output && kernel_of(op).can_overwrite(port, index),
-                Work::Fused(_) => in_order(input),
+                Work::Fused(group) => in_order(input) && group.rotations.iter().all(|rotated| rotated.0 != index),
                 Work::Epilogue { arity, .. } => port > 0 && index >= *arity && in_order(input),
                 Work::Reduce { .. } => port + 1 < self.outputs.len() && in_order(input),
                 Work::Copy | Work::Routine(..) => false,

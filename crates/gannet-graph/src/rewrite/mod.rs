@@ -1,4 +1,4 @@
-//! Recognising attention, norms, GELU and linear layers where code spells them out.
+//! Recognising attention, norms, GELU, linear layers and their losses where code spells them out.
 //!
 //! Each op is shown as it is traced, and may be replaced by a fused op on the values that its pattern began with. The
 //! steps between stay in the trace for whatever else uses them, and a backward pass goes through the fused op.
@@ -6,6 +6,7 @@
 mod attention;
 mod expr;
 mod gelu;
+mod loss;
 mod norm;
 
 use gannet_base::program::Opcode;
@@ -27,7 +28,7 @@ pub(crate) fn rewrite(output: &Tensor) -> Result<Option<Rewrite>> {
     let found = match output.dtype() {
         // Half floats are rounded after each step, which these fused ops would not do.
         Dtype::F32 | Dtype::F64 => {
-            [gelu::fuse, norm::fuse, norm::fuse_gain, norm::fuse_bias, fuse_bias, attention::fuse]
+            [gelu::fuse, norm::fuse, norm::fuse_gain, norm::fuse_bias, fuse_bias, attention::fuse, loss::fuse]
                 .iter()
                 .find_map(|fuse| fuse(&expr))
         }

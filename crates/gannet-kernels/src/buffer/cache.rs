@@ -1,49 +1,20 @@
-//! Freed blocks, kept for reuse: small ones per thread without a lock, large ones for the whole process.
+//! Freed blocks, kept for reuse: small ones per thread without a lock, [`large`] ones for the whole process.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::UNPOOLED;
 use super::block::Block;
+use super::{UNPOOLED, large};
 
 /// Small blocks come in powers of two from 64 bytes to this size.
 const LARGEST_SMALL: usize = 16 << 10;
 const SMALL_CLASSES: usize = small_class(LARGEST_SMALL) + 1;
 const SMALL_BLOCKS_KEPT: usize = 64;
 
-/// Large blocks in use and cached together stay within a quarter over the most ever in use, plus this much.
-const HEADROOM: usize = 16 << 20;
-const MOST_CACHED_BYTES: usize = if usize::BITS > 32 { 4 << 30 } else { 256 << 20 };
-/// This bounds the search for a block of the right size.
-const MOST_CACHED_BLOCKS: usize = 4096;
-
 thread_local! {
     static SMALL: RefCell<[Vec<Block>; SMALL_CLASSES]> = const { RefCell::new([const { Vec::new() }; SMALL_CLASSES]) };
     static REQUESTS: Cell<u64> = const { Cell::new(0) };
     static TAKEN: Cell<u64> = const { Cell::new(0) };
     static RETURNED: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Large {
-    /// Oldest first.
-    free: VecDeque<Block>,
-    cached: usize,
-    in_use: usize,
-    peak: usize,
-}
-
-fn large() -> MutexGuard<'static, Large> {
-    static LARGE: Mutex<Large> = Mutex::new(Large { free: VecDeque::new(), cached: 0, in_use: 0, peak: 0 });
-    LARGE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Large {
-    fn trim_to(&mut self, bytes: usize) {
-        while self.cached > bytes || self.free.len() > MOST_CACHED_BLOCKS {
-            self.cached -= self.free.pop_front().map_or(self.cached, |block| block.capacity());
-        }
-    }
 }
 
 const fn small_class(len: usize) -> usize {
@@ -61,7 +32,7 @@ pub(super) fn take(len: usize) -> Option<Block> {
     let block = match len {
         _ if UNPOOLED => Block::new(len),
         0..=LARGEST_SMALL => take_small(len),
-        _ => take_large(len),
+        _ => large::take(len),
     }?;
     TAKEN.with(|taken| count(taken, block.capacity()));
     Some(block)
@@ -73,30 +44,6 @@ fn take_small(len: usize) -> Option<Block> {
     SMALL.try_with(|small| small.borrow_mut()[class].pop()).ok().flatten().or_else(|| Block::new(64 << class))
 }
 
-fn take_large(len: usize) -> Option<Block> {
-    // Eight sizes per doubling let nearby sizes share blocks.
-    let capacity = len.checked_next_multiple_of(1 << (len.ilog2() - 3))?;
-    let mut large = large();
-    let in_use = large.in_use.checked_add(capacity)?;
-    let peak = large.peak.max(in_use);
-    // The newest block is the likeliest to be in a processor cache.
-    let block = match large.free.iter().rposition(|block| block.capacity() == capacity) {
-        Some(position) => {
-            large.cached -= capacity;
-            large.free.remove(position)?
-        }
-        None => {
-            large.trim_to(peak - in_use + peak / 4 + HEADROOM);
-            Block::new(capacity).or_else(|| {
-                large.trim_to(0);
-                Block::new(capacity)
-            })?
-        }
-    };
-    (large.in_use, large.peak) = (in_use, peak);
-    Some(block)
-}
-
 #[inline]
 pub(super) fn give_back(block: Block) {
     RETURNED.with(|returned| count(returned, block.capacity()));
@@ -104,7 +51,7 @@ pub(super) fn give_back(block: Block) {
         return;
     }
     if block.capacity() > LARGEST_SMALL {
-        return give_back_large(block);
+        return large::give_back(block);
     }
     // While the thread is ending, the block is freed with the closure.
     let _ = SMALL.try_with(|small| {
@@ -113,21 +60,6 @@ pub(super) fn give_back(block: Block) {
             kept.push(block);
         }
     });
-}
-
-fn give_back_large(block: Block) {
-    let mut large = large();
-    large.in_use -= block.capacity();
-    large.cached += block.capacity();
-    large.free.push_back(block);
-    large.trim_to(MOST_CACHED_BYTES);
-}
-
-/// Returns the cached large blocks to the system.
-pub fn release_cached() {
-    let mut large = large();
-    large.trim_to(0);
-    large.peak = large.in_use;
 }
 
 /// A reading of the pool's counters.
@@ -149,7 +81,7 @@ pub struct Usage {
 
 /// Reads the pool's counters.
 pub fn usage() -> Usage {
-    let large = large();
+    let [in_use, peak, cached] = large::counters();
     let (requests, taken, returned) = (REQUESTS.get(), TAKEN.get(), RETURNED.get());
-    Usage { in_use: large.in_use, peak: large.peak, cached: large.cached, requests, taken, returned }
+    Usage { in_use, peak, cached, requests, taken, returned }
 }

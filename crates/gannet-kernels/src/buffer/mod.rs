@@ -5,11 +5,13 @@
 
 mod block;
 mod cache;
+mod large;
 mod scratch;
 
 use std::mem::ManuallyDrop;
 
-pub use cache::{Usage, release_cached, usage};
+pub use cache::{Usage, usage};
+pub use large::release_cached;
 pub use scratch::Scratch;
 
 use crate::{Error, Result};

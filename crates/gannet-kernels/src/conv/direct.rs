@@ -8,7 +8,6 @@ use super::patches::{gather, patch_stride};
 use super::problem::Problem;
 use crate::buffer::Scratch;
 use crate::gemm::{Ahead, Block, Matrix, Strip, lanes, pack, panel_width, steps};
-use crate::settings::threads;
 use crate::simd::Float;
 use crate::{Result, pool};
 
@@ -41,7 +40,7 @@ pub(super) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue: Epilogue
     let panels = problem.outputs.div_ceil(width);
     let wanted = pool::task_count(pixels * groups * panels, 8 * problem.terms()).div_ceil(groups);
     // Cutting the pixels repeats the packing of weights, and cutting the columns repeats the gathering.
-    let (needed, free) = (wanted.min(threads().div_ceil(groups)), wanted.min(pixels / PIXELS_PER_PACKING));
+    let (needed, free) = (wanted.min(pool::threads().div_ceil(groups)), wanted.min(pixels / PIXELS_PER_PACKING));
     let (row_parts, column_parts) = if free >= needed {
         (free - free % needed, 1)
     } else {

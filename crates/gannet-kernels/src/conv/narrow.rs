@@ -8,7 +8,6 @@ use super::problem::{Axis, Problem};
 use crate::buffer::Scratch;
 use crate::gemm::{Block, Matrix, Strip, lanes, pack, panel_width, steps};
 use crate::image::{load_some, store_some};
-use crate::settings::threads;
 use crate::simd::Float;
 use crate::{Result, pool};
 
@@ -83,7 +82,7 @@ pub(super) unsafe fn transpose<T: Float>(problem: &Problem<T>, epilogue: Epilogu
     let (column_step, rows) = (Reach::new(&across, 0).step(stride, inputs), problem.batch * down.input);
     // Each task computes some rows of products again.
     let tasks = pool::task_count(rows, across.output * terms * outputs / 8 + 16 * across.input);
-    let tasks = tasks.min((rows / (16 * ring * down.stride)).max(1).next_multiple_of(threads()));
+    let tasks = tasks.min((rows / (16 * ring * down.stride)).max(1).next_multiple_of(pool::threads()));
 
     pool::try_run(tasks, |task| {
         let rows = pool::share(rows, tasks, task);

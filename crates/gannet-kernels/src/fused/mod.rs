@@ -18,6 +18,7 @@ macro_rules! by_float {
 mod rows;
 
 pub mod class_loss;
+pub mod moments;
 pub mod norm;
 pub mod recurrence;
 pub mod rotary;

@@ -36,7 +36,7 @@ fn for_strips(shape: &[usize], element_cost: usize, task: &(dyn Fn(Range<usize>,
     }
     // Whole rows stream best, so they are cut only as far as the threads need.
     let tasks = pool::task_count(batch * width.div_ceil(STRIP_UNIT), time * STRIP_UNIT * element_cost);
-    let parts = tasks.min(crate::settings::threads()).div_ceil(batch);
+    let parts = tasks.min(pool::threads()).div_ceil(batch);
     let strip = width.div_ceil(parts).next_multiple_of(STRIP_UNIT).min(STRIP);
     let strips = width.div_ceil(strip);
     pool::for_ranges(batch * strips, time * (strip.min(width) * element_cost + 32), |items| {

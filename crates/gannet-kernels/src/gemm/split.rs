@@ -8,7 +8,6 @@ use super::tile::{TILE_ROWS, panel_width};
 use super::{Block, Matrix, Options, Product, pack, small};
 use crate::buffer::Scratch;
 use crate::pool::{self, Shared, share};
-use crate::settings::threads;
 use crate::simd::{Float, MAX_LANES};
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert};
 
@@ -151,7 +150,7 @@ impl<'a> Call<'a> {
         if worthwhile < 2 {
             return (0..batch).try_for_each(|item| self.block(item, 0..m, 0..n, method, bias));
         }
-        let (threads, pieces) = (threads().min(worthwhile), self.depth_pieces(method, worthwhile));
+        let (threads, pieces) = (pool::threads().min(worthwhile), self.depth_pieces(method, worthwhile));
         if pieces > 1 {
             let grid = self.grid::<T>(threads.div_ceil(pieces), method);
             return (0..batch).try_for_each(|item| self.in_pieces(item, pieces, grid, method, bias));

@@ -1,5 +1,7 @@
 //! One index per element.
 
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
 use super::{position, start_from};
 use crate::pool::{self, Shared};
 use crate::strided::for_pieces;
@@ -15,7 +17,8 @@ fn under(layout: &Layout, axis: usize, index: &Layout) -> Layout {
     part.broadcast_to(index.shape()).expect("only the indexed axis is stretched")
 }
 
-/// Calls `visit(place, element)` for elements `start..start + count` in row-major order. `layouts` are those of the
+/// Calls `visit(place, element, len)` for elements `start..start + count` in row-major order; for `len` of them at once if
+/// they share an index and are neighbours in both arrays. `layouts` are those of the
 /// indexed array from [`under`], of `index` and of one more array; `place` and `element` are distances in the first
 /// and last of these.
 ///
@@ -27,17 +30,22 @@ unsafe fn walk(
     index: *const i64,
     (len, stride): (usize, isize),
     (start, count): (usize, usize),
-    visit: impl Fn(isize, isize),
+    visit: impl Fn(isize, isize, usize),
 ) -> Result {
     let (steps, mut result) = (layouts.each_ref().map(|layout| layout.strides()[layout.rank() - 1]), Ok(()));
     for_pieces(layouts.each_ref(), start, count, |[indexed, at, other], _, count| {
-        for i in 0..count as isize {
-            // SAFETY: the piece lies inside the index.
-            match position(unsafe { *index.offset(at + i * steps[1]) }, len) {
-                Ok(place) => visit(indexed + i * steps[0] + place as isize * stride, other + i * steps[2]),
-                Err(error) => return result = result.and(Err(error)),
+        // SAFETY: the piece lies inside the index.
+        let place = |i: isize| position(unsafe { *index.offset(at + i * steps[1]) }, len).map(|place| place as isize * stride);
+        let visit_all = || {
+            if steps == [1, 0, 1] {
+                return place(0).map(|place| visit(indexed + place, other, count));
             }
-        }
+            for i in 0..count as isize {
+                visit(indexed + i * steps[0] + place(i)?, other + i * steps[2], 1);
+            }
+            Ok(())
+        };
+        result = result.and_then(|()| visit_all());
     });
     result
 }
@@ -53,7 +61,7 @@ pub fn gather(source: ArrayRef, axis: usize, index: ArrayRef, mut out: ArrayMut)
         // SAFETY: `walk` gives checked places, and the tasks' ranges of `out` are disjoint.
         pool::try_for_ranges(layouts[0].numel(), COST, |range| unsafe {
             let (from, to) = (from.get(), to.get());
-            let read = |place, element| *to.offset(element) = *from.offset(place);
+            let read = |place, element, len| to.offset(element).copy_from_nonoverlapping(from.offset(place), len);
             walk(&layouts, index.first(), along, (range.start, range.len()), read)
         })
     })
@@ -97,7 +105,7 @@ impl Scatter<'_> {
         };
         let wanted = pool::task_count(index.layout().numel(), COST);
         let divided = (0..shape.len()).rev().max_by_key(|&other| parts(other).min(wanted)).unwrap_or(axis);
-        let tasks = parts(divided).min(if divided > axis { wanted.min(crate::settings::threads()) } else { wanted });
+        let tasks = parts(divided).min(if divided > axis { wanted.min(pool::threads()) } else { wanted });
         let (from, to) = (Shared::new(self.source.first::<S>()), Shared::new(self.out.first::<T>()));
         pool::try_run(tasks, |task| {
             let share = pool::share(shape[divided], tasks, task);
@@ -107,7 +115,10 @@ impl Scatter<'_> {
             unsafe {
                 let (to, index) = (to.get().offset(skipped[0]), index.first::<i64>().offset(skipped[1]));
                 let from = from.get().offset(skipped[2]);
-                let write = |place, element| *to.offset(place) = update(*to.offset(place), *from.offset(element));
+                let write = |place, element, len| {
+                    let (totals, terms) = (from_raw_parts_mut(to.offset(place), len), from_raw_parts(from.offset(element), len));
+                    totals.iter_mut().zip(terms).for_each(|(total, &term)| *total = update(*total, term));
+                };
                 walk(&Layout::merge_axes(part.each_ref()), index, along, (0, part[0].numel()), write)
             }
         })

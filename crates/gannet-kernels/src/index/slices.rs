@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{position, start_from};
 use crate::buffer::Scratch;
 use crate::pool::{self, Shared};
-use crate::strided::{copy_run, for_pieces};
+use crate::strided::{SMALLEST_PIECE, copy_between, copy_bytes};
 use crate::{ArrayMut, ArrayRef, Dims, Dtype, Error, Layout, Result, convert, map};
 
 /// Columns added up together: their totals stay in the first-level cache.
@@ -13,17 +13,41 @@ const STRIP: usize = 1024;
 /// More terms than this in one place are added in `f64`, so that the total does not drift.
 const MOST_SINGLE_TERMS: usize = 1024;
 
+/// Slices from this size on are worth a call to the system's copy.
+const LONG_SLICE_BYTES: usize = 128;
+
 /// The checked positions that the `I64` array `index` holds, in row-major order.
 fn positions(index: ArrayRef, len: usize, wraps: bool) -> Result<Scratch<usize>> {
-    let (layout, first) = (index.layout(), index.first::<i64>());
+    let (layout, first) = (index.layout(), Shared::new(index.first::<i64>()));
     let mut positions = Scratch::new(layout.numel())?;
-    for (flat, slot) in positions.iter_mut().enumerate() {
-        // SAFETY: the element lies inside the array.
-        let index =
-            unsafe { *first.offset(if layout.is_contiguous() { flat as isize } else { layout.distance(flat) }) };
-        *slot = if index < 0 && !wraps { Err(Error::Index { index, len }) } else { position(index, len) }?;
-    }
+    let out = Shared::new(positions.as_mut_ptr());
+    pool::try_for_ranges(layout.numel(), 2, |range| {
+        // SAFETY: the range lies inside both arrays, and is this task's.
+        let (indices, own) = unsafe {
+            let (first, own) = (first.get(), out.slice(range.start, range.len()));
+            (range.clone().map(move |flat| *first.offset(layout.distance(flat))), own)
+        };
+        if layout.is_contiguous() && all_inside::<f32>(&index.as_slice()[range], len, own) {
+            return Ok(());
+        }
+        for (slot, index) in own.iter_mut().zip(indices) {
+            *slot = if index < 0 && !wraps { Err(Error::Index { index, len }) } else { position(index, len) }?;
+        }
+        Ok(())
+    })?;
     Ok(positions)
+}
+
+simd! {
+    /// Copies `indices` to `positions`, and says whether all are from 0 to below `len`.
+    fn all_inside<T, V>(indices: &[i64], len: usize, positions: &mut [usize]) -> bool {
+        let mut largest = 0;
+        for (position, &index) in positions.iter_mut().zip(indices) {
+            *position = index as usize;
+            largest = largest.max(index as u64);
+        }
+        largest < len as u64
+    }
 }
 
 /// Moves slices between two arrays whose shapes agree but for one axis.
@@ -67,25 +91,17 @@ impl<E: bytemuck::Pod> Mover<E> {
             let from = self.from.get().offset(self.outer[0].distance(outer));
             let (to, strides) = (self.to.get().offset(self.outer[1].distance(outer)), self.strides);
             let slices = pairs.map(|(i, j)| (from.offset(i as isize * strides[0]), to.offset(j as isize * strides[1])));
-            match (len, self.inner[0].rank()) {
-                (1, _) => slices.for_each(|(from, to)| *to = *from),
-                (_, 1) => slices.for_each(|(from, to)| copy_run(from, steps[0], to, steps[1], len)),
-                _ => slices.for_each(|(from, to)| self.copy_in_pieces(from, to, steps)),
+            let (size, inner) = (size_of::<E>(), self.inner.each_ref());
+            if len == 1 {
+                slices.for_each(|(from, to)| *to = *from);
+            } else if inner[0].rank() == 1 && steps == [1, 1] && (SMALLEST_PIECE..LONG_SLICE_BYTES).contains(&(len * size)) {
+                by_piece!(len * size, PIECE => slices.for_each(|(from, to)| copy_bytes::<PIECE>(from.cast(), to.cast(), len * size)));
+            } else if inner[0].rank() == 1 && steps == [1, 1] {
+                slices.for_each(|(from, to)| to.copy_from_nonoverlapping(from, len));
+            } else {
+                slices.for_each(|(from, to)| copy_between(from.cast(), to.cast(), size, inner, 0, len));
             }
         }
-    }
-
-    /// Copies one slice whose elements are not evenly spaced.
-    ///
-    /// # Safety
-    /// As for [`Self::copy`], and these are the first elements of its two places.
-    #[inline(never)]
-    unsafe fn copy_in_pieces(&self, from: *const E, to: *mut E, steps: [isize; 2]) {
-        let [source, destination] = &self.inner;
-        // SAFETY: the caller's promise.
-        for_pieces([source, destination], 0, source.numel(), |[source, destination], _, len| unsafe {
-            copy_run(from.offset(source), steps[0], to.offset(destination), steps[1], len);
-        });
     }
 }
 
@@ -205,20 +221,22 @@ impl Terms<'_> {
     #[inline(always)]
     fn add_as<T: bytemuck::Pod>(self, wide: Dtype, total: &mut [u8], scratch: &mut [u64], add: impl Fn(T, T) -> T) {
         let (size, bytes) = (self.dtype.size_of(), total.len());
+        if self.dtype == wide {
+            let total = bytemuck::cast_slice_mut::<u8, T>(total);
+            for &slice in self.slices {
+                let row = bytemuck::cast_slice(&self.first[slice * self.inner * size..][..bytes]);
+                total.iter_mut().zip(row).for_each(|(sum, &x)| *sum = add(*sum, x));
+            }
+            return;
+        }
         let (sums, term) = bytemuck::cast_slice_mut::<u64, T>(scratch)[..2 * bytes / size].split_at_mut(bytes / size);
         // SAFETY: in each conversion both runs are aligned, apart and as long as `sums`.
         unsafe {
             convert::run(total.as_ptr(), self.dtype, sums.as_mut_ptr().cast(), wide, sums.len());
             for &slice in self.slices {
                 let row = &self.first[slice * self.inner * size..][..bytes];
-                if self.dtype != wide {
-                    convert::run(row.as_ptr(), self.dtype, term.as_mut_ptr().cast(), wide, sums.len());
-                }
-                for (sum, &x) in
-                    sums.iter_mut().zip(if self.dtype == wide { bytemuck::cast_slice(row) } else { &*term })
-                {
-                    *sum = add(*sum, x);
-                }
+                convert::run(row.as_ptr(), self.dtype, term.as_mut_ptr().cast(), wide, sums.len());
+                sums.iter_mut().zip(&*term).for_each(|(sum, &x)| *sum = add(*sum, x));
             }
             convert::run(sums.as_ptr().cast(), wide, total.as_mut_ptr(), self.dtype, sums.len());
         }

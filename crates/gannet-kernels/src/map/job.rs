@@ -6,23 +6,27 @@ use smallvec::SmallVec;
 
 use gannet_base::program::Work;
 
+use super::integers::narrowest;
 use super::opcodes::Compute;
-use super::places::{Chain, Place};
+use super::places::{Chains, Place, Upcoming};
 use super::{Instruction, Opcode, Program};
 use crate::buffer::Scratch;
+use crate::copy::Rotation;
 use crate::gemm::steps;
 use crate::math::PREFETCH_DISTANCE;
 use crate::pool::{self, Shared};
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert, copy, strided};
 
 /// The registers together fill about half of a first-level cache.
-const REGISTER_BYTES: usize = 16 << 10;
+const REGISTER_BYTES: usize = 20 << 10;
 const SHORTEST_BLOCK: usize = 128;
-const LONGEST_BLOCK: usize = 1024;
-/// The block of a program that fetches the next one while a function computes: both must stay in cache (`chain_1m`).
+const LONGEST_BLOCK_BYTES: usize = 4 << 10;
+/// The block of a program that fetches the next one while it computes: both must stay in cache (`chain_1m`).
 const OVERLAPPED_BYTES: usize = 2 << 10;
+/// Arrays smaller than this are likely to be in a core's own caches.
+const FETCHED_FROM: usize = 256 << 10;
 /// Tasks start at multiples of this, so that no two write to one cache line.
-const ALIGNMENT: usize = 64;
+pub(super) const ALIGNMENT: usize = 64;
 /// From this size on, an input that lies across the outputs is transposed first instead of gathered.
 const TRANSPOSE_FROM: usize = 4096;
 /// An input that repeats after at most this many elements, as a bias does, is laid out once instead of for each block.
@@ -38,6 +42,7 @@ enum Access {
     Periodic(usize),
     /// Through this entry of `Job::layouts`.
     Strided(usize),
+    Rotated(Rotation),
 }
 
 #[derive(Clone, Copy)]
@@ -64,85 +69,50 @@ pub struct Job<'a> {
     copies: Vec<Scratch<u8>>,
 }
 
-/// Runs `program` on every element, on the pool, computing in `compute`. See [`Job::new`] for the arguments.
-pub fn run_as(
-    compute: Dtype,
-    program: &Program,
-    parameters: &[f64],
-    inputs: &[ArrayRef],
-    outputs: &mut [ArrayMut],
-) -> Result {
-    if let [out] = outputs
-        && let Some(result) = run_single(program, inputs, out)
-    {
-        return result;
-    }
-    run_job(compute, program, parameters, inputs, outputs)
-}
-
-/// Kept apart, so that the commonest case does not set up its large stack frame.
 #[inline(never)]
-fn run_job(
-    compute: Dtype,
-    program: &Program,
-    parameters: &[f64],
-    inputs: &[ArrayRef],
-    outputs: &mut [ArrayMut],
-) -> Result {
-    let job = Job::new(compute, program, parameters, outputs[0].layout(), inputs, outputs)?;
-    // SAFETY: the ranges are disjoint.
-    split(job.len, program, |range| unsafe { job.run([range].into_iter()) })
-}
-
-#[inline(never)]
-fn split(len: usize, program: &Program, task: impl Fn(Range<usize>) -> Result + Sync) -> Result {
+pub(super) fn split(len: usize, program: &Program, task: impl Fn(Range<usize>) -> Result + Sync) -> Result {
     pool::try_for_ranges(len.div_ceil(ALIGNMENT), ALIGNMENT * program.cost(), |lines| {
         task(lines.start * ALIGNMENT..len.min(lines.end * ALIGNMENT))
     })
 }
 
-/// The commonest case, which needs no set-up: one operation on contiguous floats of one size and type.
-#[inline(always)]
-fn run_single(program: &Program, inputs: &[ArrayRef], out: &mut ArrayMut) -> Option<Result> {
-    let ((opcode, [a, b, c]), dtype, len) = (program.single?, out.dtype(), out.layout().numel());
-    let is_unlike =
-        |array: &ArrayRef| array.dtype() != dtype || array.layout().numel() != len || !array.layout().is_contiguous();
-    if !out.layout().is_contiguous() || inputs.iter().any(is_unlike) {
-        return None;
-    }
-    let arguments =
-        [Shared::new(inputs[a].address()), Shared::new(inputs[b].address()), Shared::new(inputs[c].address())];
-    let out = Shared::new(out.address());
-    // SAFETY: every array has `len` elements of this type in a row.
-    unsafe {
-        match dtype {
-            Dtype::F32 => Some(apply_to_all::<f32>(program, opcode, arguments, out, len)),
-            Dtype::F64 => Some(apply_to_all::<f64>(program, opcode, arguments, out, len)),
-            _ => None,
-        }
-    }
-}
-
+/// Computes all values for one block, and meanwhile fetches the next.
+///
 /// # Safety
-/// As for [`Compute::apply`].
+/// Each value's place is good for `len` elements from `start` on, and so is `spare`. The leaves hold their values, and
+/// an array that is both read and written is read in place only for a sole output, which the last pass computes.
 #[inline(always)]
-unsafe fn apply_to_all<T: Compute>(
+pub(super) unsafe fn run_passes<T: Compute>(
     program: &Program,
-    opcode: Opcode,
-    [a, b, c]: [Shared<u8>; 3],
-    out: Shared<u8>,
+    places: &[Place<T>],
+    start: usize,
     len: usize,
+    mut upcoming: &[Upcoming],
+    spare: *mut T,
 ) -> Result {
-    let at = |array: Shared<u8>, start: usize| array.get().cast::<T>().wrapping_add(start);
-    // SAFETY: the caller's promise, and the ranges are disjoint.
-    unsafe {
-        if len <= ALIGNMENT {
-            return T::apply(opcode, [at(a, 0), at(b, 0), at(c, 0)], at(out, 0), len);
+    let mut runs = program.passes.list.chunk_by(|a, b| a.0.is_chain() && b.0.is_chain()).peekable();
+    while let Some(list) = runs.next() {
+        let &(Work::Single(opcode, arguments), value) = &list[0] else {
+            // Mathematical functions leave the memory idle for longest, so some is left for them.
+            let kept = if runs.peek().is_some() { upcoming.len().min(2) } else { 0 };
+            let (later, own) = upcoming.split_at(kept);
+            upcoming = later;
+            // SAFETY: the caller's promise.
+            unsafe { T::chains(&Chains { list, places, start, upcoming: own }, len, spare)? };
+            continue;
+        };
+        let mut arguments = arguments.map(|argument| places[argument].at(start).cast_const());
+        if let Opcode::Math(function) = opcode {
+            for unused in &mut arguments[function.arity()..] {
+                if let Some(&(next, _)) = upcoming.split_off_first() {
+                    *unused = next.wrapping_sub(PREFETCH_DISTANCE).cast();
+                }
+            }
         }
-        split(len, program, move |Range { start, end }| {
-            T::apply(opcode, [at(a, start), at(b, start), at(c, start)], at(out, start), end - start)
-        })
+        // SAFETY: the caller's promise.
+        unsafe { T::apply(opcode, arguments, places[value].at(start), len)? };
     }
+    Ok(())
 }
 
 /// `layout`, broadcast to `frame` and permuted so that its row-major order is the memory order of `frame`.
@@ -166,6 +136,10 @@ impl<'a> Job<'a> {
         outputs: &'a mut [ArrayMut<'_>],
     ) -> Result<Self> {
         assert!(outputs.len() <= program.outputs().len(), "too many outputs");
+        let dtypes: SmallVec<[_; 8]> = inputs.iter().map(ArrayRef::dtype).chain(outputs.iter().map(ArrayMut::dtype)).collect();
+        let (of_inputs, of_outputs) = dtypes.split_at(inputs.len());
+        let compute = narrowest(compute, program, parameters, of_inputs, of_outputs);
+        let longest_block = LONGEST_BLOCK_BYTES / compute.size_of();
         let mut job = Self {
             program,
             parameters,
@@ -199,9 +173,9 @@ impl<'a> Job<'a> {
                 && layout.strides()[0] == 0
                 && let period = job.len / layout.shape()[0]
                 && period <= LONGEST_PERIOD
-                && job.len >= 4 * (period + LONGEST_BLOCK)
+                && job.len >= 4 * (period + longest_block)
             {
-                let (len, size) = (period + LONGEST_BLOCK, input.dtype().size_of());
+                let (len, size) = (period + longest_block, input.dtype().size_of());
                 let mut bytes = Scratch::<u8>::new(len * size)?;
                 // SAFETY: the input has more than `len` elements in this layout, and `bytes` has room for them.
                 unsafe { strided::gather(input.address(), input.dtype(), layout, 0, len, bytes.as_mut_ptr()) };
@@ -215,6 +189,18 @@ impl<'a> Job<'a> {
             job.inputs.push(operand);
         }
         Ok(job)
+    }
+
+    /// Has a contiguous input read as if it had been rotated.
+    pub(super) fn rotate(&mut self, input: usize, rotation: Rotation) {
+        assert!(self.inputs[input].access == Access::Flat && rotation.fits(self.len), "the input cannot be rotated so");
+        self.inputs[input].access = Access::Rotated(rotation);
+    }
+
+    /// Computes every element, on the pool.
+    pub(super) fn run_all(&self) -> Result {
+        // SAFETY: the ranges are disjoint.
+        split(self.len, self.program, |range| unsafe { self.run([range].into_iter()) })
     }
 
     fn bind(&mut self, array: ArrayRef, frame: &Layout) -> Operand {
@@ -259,6 +245,8 @@ impl<'a> Job<'a> {
             match self.compute {
                 Dtype::F32 => self.run_as::<f32>(ranges, last),
                 Dtype::F64 => self.run_as::<f64>(ranges, last),
+                Dtype::I32 => self.run_as::<i32>(ranges, last),
+                Dtype::U8 => self.run_as::<u8>(ranges, last),
                 _ => self.run_as::<i64>(ranges, last),
             }
         }
@@ -278,14 +266,16 @@ impl<'a> Job<'a> {
         let outputs = || self.outputs.iter().chain(&last).zip(program.outputs());
         let (passes, operands) = (&program.passes, || self.inputs.iter().chain(&self.outputs));
         let is_stream = |operand: &&Operand| operand.access == Access::Flat && operand.direct;
-        let streams: SmallVec<[*const T; 8]> =
-            operands().filter(is_stream).map(|operand| operand.first.get().cast_const().cast()).collect();
-        let gathers = operands().any(|operand| matches!(operand.access, Access::Strided(_)));
-        let longest = if passes.can_overlap() && !gathers { OVERLAPPED_BYTES / size_of::<T>() } else { LONGEST_BLOCK };
+        let is_large = self.len * size_of::<T>() >= FETCHED_FROM;
+        let streams: SmallVec<[Upcoming; 8]> = operands()
+            .filter(|operand| is_large && operand.access == Access::Flat)
+            .map(|operand| (operand.first.get().cast_const(), operand.dtype.size_of()))
+            .collect();
+        let longest = if streams.is_empty() { LONGEST_BLOCK_BYTES } else { OVERLAPPED_BYTES } / size_of::<T>();
         let fitting = REGISTER_BYTES / size_of::<T>() / passes.register_count;
         let block = (1 << fitting.clamp(SHORTEST_BLOCK, longest).ilog2()).min(first.len().next_multiple_of(16));
-        // Two more registers stage elements of up to eight bytes between their array's layout and type and ours.
-        let mut scratch = Scratch::<T>::new((passes.register_count + 2) * block)?;
+        // More registers stage elements of up to eight bytes between their array's layout and type and ours.
+        let mut scratch = Scratch::<T>::new((passes.register_count + 8 / size_of::<T>()) * block)?;
         let base = scratch.as_mut_ptr();
         let register = |value: usize| base.wrapping_add(passes.registers[value] * block);
         let staging = base.wrapping_add(passes.register_count * block);
@@ -325,15 +315,17 @@ impl<'a> Job<'a> {
         }
 
         let (places, streams, loads, stores) = (&mut places[..], &streams[..], &loads[..], &stores[..]);
+        let mut upcoming: SmallVec<[Upcoming; 8]> = SmallVec::from_slice(streams);
+        let upcoming = &mut upcoming[..];
         let mut ranges = std::iter::once(first).chain(ranges).peekable();
         while let Some(range) = ranges.next() {
             assert!(range.end <= self.len, "the range is outside the job");
             let following = ranges.peek().map_or(range.end, |range| range.start);
             for Range { start, end } in steps(range.start, range.end, block) {
-                // Mathematical functions leave the memory idle, so they are given the next block to fetch.
                 let next = if end < range.end { end } else { following };
-                let mut upcoming =
-                    streams.iter().map(|first| first.wrapping_add(next).wrapping_byte_sub(PREFETCH_DISTANCE));
+                for (place, &(first, size)) in upcoming.iter_mut().zip(streams) {
+                    place.0 = first.wrapping_add(next * size);
+                }
                 let len = end - start;
                 // SAFETY: the block lies inside every array and fits every register. An array that is both read and
                 // written is read in place only for a sole output, which the last pass computes.
@@ -341,22 +333,7 @@ impl<'a> Job<'a> {
                     for &(value, &input) in loads {
                         places[value] = Place::block(self.load(input, start, len, register(value), staging.cast()));
                     }
-                    for &(ref work, value) in &passes.list {
-                        match *work {
-                            Work::Single(opcode, arguments) => {
-                                let mut arguments = arguments.map(|a| places[a].at(start).cast_const());
-                                if let Opcode::Math(function) = opcode {
-                                    let spares = arguments[function.arity()..].iter_mut();
-                                    spares.zip(&mut upcoming).for_each(|(spare, next)| *spare = next);
-                                }
-                                T::apply(opcode, arguments, places[value].at(start), len)?;
-                            }
-                            Work::Chain(first, ref links) => {
-                                let chain = Chain { first, links, places, start };
-                                T::chain(&chain, places[value].at(start), len, staging)?;
-                            }
-                        }
-                    }
+                    run_passes(program, places, start, len, upcoming, staging)?;
                     for &(value, &output) in stores {
                         self.store(output, start, len, places[value].at(start), staging.cast());
                     }
@@ -383,6 +360,17 @@ impl<'a> Job<'a> {
                 Access::Scalar => return register,
                 Access::Flat => first.add(start * size),
                 Access::Periodic(period) => first.add(start % period * size),
+                Access::Rotated(rotation) => match rotation.run_at(start, len) {
+                    Some(position) => first.add(position * size),
+                    None => {
+                        let packed = if input.dtype == T::TYPE { register.cast() } else { staging };
+                        rotation.gather(first, size, start..start + len, packed);
+                        if input.dtype == T::TYPE {
+                            return register;
+                        }
+                        staging
+                    }
+                },
                 Access::Strided(layout) => match strided::run_at(&self.layouts[layout], start, len) {
                     Some(distance) => first.offset(distance * size as isize),
                     None if input.dtype == T::TYPE => {

@@ -3,22 +3,52 @@
 //! One [`Program`] is a single op, its derivative, or a whole fused group. It computes in one type (`f32`, `f64` or
 //! `i64`), converting as it loads and stores; truth values are 0 and 1 in that type.
 
+mod integers;
 mod job;
 mod opcodes;
 mod places;
 mod reduction;
+mod shortcuts;
 
 pub use gannet_base::dtype::compute_type;
 pub use gannet_base::program::{Builder, Expr, Instruction, Opcode, Program};
-pub use job::{Job, in_order_of, run_as};
+pub use job::{Job, in_order_of};
 pub use reduction::{WIDEST_REDUCED_ROW, reduce};
 
-use crate::{ArrayMut, ArrayRef, Result};
+use crate::copy::Rotation;
+use crate::{ArrayMut, ArrayRef, Dtype, Result};
 
 /// Runs `program` on every element, on the pool. See [`Job::new`] for the arguments.
 #[inline]
 pub fn run(program: &Program, parameters: &[f64], inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> Result {
     run_as(compute_type(inputs.iter().map(ArrayRef::dtype)), program, parameters, inputs, outputs)
+}
+
+/// [`run`], computing in `compute`.
+pub fn run_as(
+    compute: Dtype,
+    program: &Program,
+    parameters: &[f64],
+    inputs: &[ArrayRef],
+    outputs: &mut [ArrayMut],
+) -> Result {
+    shortcuts::run(compute, program, parameters, inputs, outputs)
+        .unwrap_or_else(|| run_rotated(compute, program, parameters, inputs, &[], outputs))
+}
+
+/// [`run_as`] with some inputs, which are contiguous and lie under no output, read as if they had been rotated.
+#[inline(never)]
+pub fn run_rotated(
+    compute: Dtype,
+    program: &Program,
+    parameters: &[f64],
+    inputs: &[ArrayRef],
+    rotations: &[(usize, Rotation)],
+    outputs: &mut [ArrayMut],
+) -> Result {
+    let mut job = Job::new(compute, program, parameters, outputs[0].layout(), inputs, outputs)?;
+    rotations.iter().for_each(|&(input, rotation)| job.rotate(input, rotation));
+    job.run_all()
 }
 
 /// Adds `source`, broadcast if need be, to `total`.

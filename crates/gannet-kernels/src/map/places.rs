@@ -1,6 +1,6 @@
 //! Where the values of a running program lie.
 
-use gannet_base::program::Link;
+use gannet_base::program::{Link, Work};
 
 /// Where a value's current block lies.
 #[derive(Clone, Copy)]
@@ -30,17 +30,30 @@ impl<T> Place<T> {
     }
 }
 
-/// A chain of links on the block that begins with element `start`.
-pub(super) struct Chain<'a, T> {
-    pub first: usize,
-    pub links: &'a [Link],
+/// Memory that the next block will use: where that begins, and the bytes in an element.
+pub(super) type Upcoming = (*const u8, usize);
+
+/// Neighbouring chains on the block that begins with element `start`.
+pub(super) struct Chains<'a, T> {
+    /// Each with the value that it computes.
+    pub list: &'a [(Work, usize)],
     pub places: &'a [Place<T>],
     pub start: usize,
+    pub upcoming: &'a [Upcoming],
 }
 
-impl<T> Chain<'_, T> {
+impl<T> Chains<'_, T> {
     #[inline(always)]
-    pub(super) fn block_of(&self, value: usize) -> *const T {
+    pub(super) fn block_of(&self, value: usize) -> *mut T {
         self.places[value].at(self.start)
+    }
+
+    /// Each one's first value, links and result.
+    #[inline(always)]
+    pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &[Link], usize)> {
+        self.list.iter().filter_map(|(work, value)| match work {
+            Work::Chain(first, links) => Some((*first, &links[..], *value)),
+            Work::Single(..) => None,
+        })
     }
 }

@@ -3,13 +3,17 @@
 //! How work is split may depend on the thread count only where that cannot change a result. Whatever is summed
 //! across tasks is cut by its shape alone and combined in a fixed order.
 
+mod queues;
+mod record;
+mod sync;
 mod workers;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use crate::settings::threads;
-use crate::{Error, Result};
+pub use record::{Recorded, record};
+
+use crate::{Error, Result, settings};
 
 /// Work, in units of about one streamed element (a tenth of a nanosecond), below which a hand-off does not pay.
 const MIN_PARALLEL_COST: usize = 24 << 10;
@@ -17,10 +21,27 @@ const MIN_PARALLEL_COST: usize = 24 << 10;
 /// Ranges per thread: enough for a thread that is ahead to relieve one that was interrupted.
 const RANGES_PER_THREAD: usize = 4;
 
+/// How many threads to cut work for: this caller's share, while others have jobs running.
+#[inline(never)]
+pub fn threads() -> usize {
+    match settings::threads() {
+        1 => 1,
+        // With one, the work would never reach the pool, and the others would not learn of this caller.
+        all => (all / (workers::callers() + 1)).max(2),
+    }
+}
+
+/// How many tasks repay their hand-off, for work that is `grains` times the least that repays one to a second thread.
+/// The more threads it has to reach, the longer a hand-off takes.
+#[inline]
+pub fn repaid(grains: usize, threads: usize) -> usize {
+    grains / (threads.min(grains).max(4).ilog2() as usize / 2)
+}
+
 /// Calls `task` once for each index below `tasks`, on the pool's threads and the caller's.
 ///
 /// Each thread starts on its own contiguous share, so kernels that split alike find their data in the same cache.
-/// A call from inside a task, or while another thread is using the pool, runs inline.
+/// A call from inside a task runs inline.
 #[inline]
 pub fn run(tasks: usize, task: impl Fn(usize) + Sync) {
     run_erased(tasks, &task);
@@ -32,7 +53,11 @@ fn run_erased(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     match tasks {
         0 => {}
         1 => task(0),
-        _ => workers::run(tasks, task),
+        _ => match threads() {
+            1 => (0..tasks).for_each(task),
+            _ if record::is_active() => record::run(tasks, task),
+            threads => workers::run(tasks, threads, task),
+        },
     }
 }
 
@@ -67,7 +92,7 @@ pub fn task_count(items: usize, cost: usize) -> usize {
     if threads == 1 {
         return items.min(1);
     }
-    let tasks = worthwhile.min(items).min(threads * RANGES_PER_THREAD);
+    let tasks = repaid(worthwhile, threads).min(items).min(threads * RANGES_PER_THREAD);
     if tasks > threads { tasks - tasks % threads } else { tasks }
 }
 
@@ -153,5 +178,7 @@ pub(crate) fn for_rows<T: Send>(
     })
 }
 
+#[cfg(all(test, gannet_loom))]
+mod loom_tests;
 #[cfg(test)]
 mod tests;

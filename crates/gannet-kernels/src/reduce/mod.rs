@@ -24,7 +24,9 @@ const COLUMNS: usize = 2048;
 /// Rows of at most this width are laid side by side, this many at a time, so that they fill whole vectors.
 const NARROW: usize = 16;
 /// Short rows that have to be packed first are taken together, up to this many elements.
-const STAGED_ROWS: usize = 512;
+const STAGED_ROWS: usize = 2048;
+/// From this length on, a row of half floats is summed where it lies.
+const LONG_HALVES: usize = 512;
 
 /// How elements are combined. The extremes propagate NaN, and integers wrap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -246,7 +248,7 @@ fn fold_pieces<T: Foldable>(
 ) -> Result {
     let (Pieces { len, inner, piece, .. }, results) = (pieces, Shared::new(out.as_mut_ptr()));
     pool::try_for_ranges(pieces.blocks(out.len()), pieces.block_cost() * step.cost(), |blocks| {
-        if let (Step::Fold(Fold::Sum), 1, STAGED_ROWS.., Some(halves)) = (step, inner, len, input.packed_halves()) {
+        if let (Step::Fold(Fold::Sum), 1, LONG_HALVES.., Some(halves)) = (step, inner, len, input.packed_halves()) {
             for block in blocks.map(|number| pieces.block(number)) {
                 // SAFETY: each block has its own part of `out`.
                 let out = bytemuck::cast_slice_mut(unsafe { results.slice(block.result, 1) });

@@ -2,8 +2,8 @@
 //! direction, `flip` the input and the output.
 
 use gannet_core::ir::spec;
-use gannet_core::{Generator, Result, Tensor, ensure, error, with_default_device};
-use gannet_graph::scan;
+use gannet_core::{Generator, Result, Tensor, Var, ensure, error, with_default_device};
+use gannet_graph::Cell;
 
 use super::{Init, Linear, Module};
 
@@ -16,9 +16,6 @@ fn projections(inputs: usize, hidden: usize, gates: usize, generator: &Generator
     Ok([linear(inputs)?, linear(hidden)?])
 }
 
-/// One step: from the two projections, the state before and its width, the state after. Its first tensor is the output.
-type Cell = fn(&Tensor, &Tensor, &[&Tensor], usize) -> Result<Vec<Tensor>>;
-
 /// Every hidden state and the last state, from a first one whose missing parts are zeros.
 #[track_caller]
 fn recur(
@@ -28,7 +25,7 @@ fn recur(
     first: &[Option<&Tensor>],
     cell: Cell,
 ) -> Result<(Tensor, Vec<Tensor>)> {
-    let &[batch, length, _] = &x.dims()[..] else {
+    let &[batch, _, _] = &x.dims()[..] else {
         return Err(error!(Shape, op, "{:?} is not [batch, length, inputs]", x.dims()));
     };
     let width = hidden.weight.get().shape().first().copied().unwrap_or(0);
@@ -44,13 +41,7 @@ fn recur(
     if driven.dims().iter().any(|len| len.known() == Some(0)) {
         return Ok((driven.narrow(2, 0, width)?, first.into_iter().cloned().collect()));
     }
-    let step = |state: &[&Tensor], driven: &[&Tensor]| {
-        let next = cell(driven[0], &hidden.forward(state[0])?, state, width)?;
-        let output = next[0].clone();
-        Ok((next, vec![output]))
-    };
-    let (last, outputs) = scan(step, &first, &[&driven.swap_axes(0, 1)?], length)?;
-    Ok((outputs[0].swap_axes(0, 1)?.to_contiguous()?, last))
+    gannet_graph::recur(cell, &driven, &hidden.weight.get(), hidden.bias.as_ref().map(Var::get).as_ref(), &first)
 }
 
 /// A long short-term memory layer. Its gates are input, forget, cell and output.
@@ -78,14 +69,8 @@ impl Lstm {
     /// [`Self::forward`] from a hidden and a cell state of `[batch, hidden]`. It also returns the last of those.
     #[track_caller]
     pub fn forward_from(&self, x: &Tensor, state: Option<[Tensor; 2]>) -> Result<(Tensor, [Tensor; 2])> {
-        let cell: Cell = |driven, recurrent, state, width| {
-            let gates = driven.add(recurrent)?;
-            let gate = |index: usize| gates.narrow(1, index * width, width);
-            let cell = gate(1)?.sigmoid()?.mul(state[1])?.add(&gate(0)?.sigmoid()?.mul(&gate(2)?.tanh()?)?)?;
-            Ok(vec![gate(3)?.sigmoid()?.mul(&cell.tanh()?)?, cell])
-        };
         let first = state.as_ref().map_or([None; 2], |state| state.each_ref().map(Some));
-        let (outputs, last) = recur("Lstm", [&self.input, &self.hidden], x, &first, cell)?;
+        let (outputs, last) = recur("Lstm", [&self.input, &self.hidden], x, &first, Cell::Lstm)?;
         Ok((outputs, [last[0].clone(), last[1].clone()]))
     }
 }
@@ -115,13 +100,7 @@ impl Gru {
     /// [`Self::forward`] from a hidden state of `[batch, hidden]`. It also returns the last one.
     #[track_caller]
     pub fn forward_from(&self, x: &Tensor, state: Option<Tensor>) -> Result<(Tensor, Tensor)> {
-        let cell: Cell = |driven, recurrent, old, width| {
-            let gates = driven.narrow(1, 0, 2 * width)?.add(&recurrent.narrow(1, 0, 2 * width)?)?.sigmoid()?;
-            let recalled = gates.narrow(1, 0, width)?.mul(&recurrent.narrow(1, 2 * width, width)?)?;
-            let new = driven.narrow(1, 2 * width, width)?.add(&recalled)?.tanh()?;
-            Ok(vec![new.add(&gates.narrow(1, width, width)?.mul(&old[0].sub(&new)?)?)?])
-        };
-        let (outputs, last) = recur("Gru", [&self.input, &self.hidden], x, &[state.as_ref()], cell)?;
+        let (outputs, last) = recur("Gru", [&self.input, &self.hidden], x, &[state.as_ref()], Cell::Gru)?;
         Ok((outputs, last[0].clone()))
     }
 }

@@ -47,7 +47,7 @@ fn batch<'a>(inputs: &[ArrayRef<'a>]) -> Batch<'a> {
 }
 
 impl ClassLoss {
-    fn cross_entropy(name: &'static str, reduce: Reduce) -> Self {
+    pub(super) fn cross_entropy(name: &'static str, reduce: Reduce) -> Self {
         let total = match reduce {
             Reduce::Mean => Total::Mean,
             Reduce::Sum => Total::Sum,
@@ -63,21 +63,35 @@ impl ClassLoss {
     }
 
     #[track_caller]
-    fn checked(self, scores: &Tensor, target: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
-        let (op, shape, given, dtype) = (self.name, scores.sizes(), target.sizes(), target.dtype());
-        scores.row_width(op)?;
+    pub(super) fn checked(self, scores: &Tensor, target: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+        scores.row_width(self.name)?;
+        let target = self.checked_targets(scores.sizes(), target)?;
+        let Some(weights) = weights else { return apply_float(self, &[scores, &target]) };
+        scores.expect_operand(self.name, "the mask", weights, target.sizes())?;
+        apply_float(self, &[scores, &target, &weights.detach()])
+    }
+
+    /// The targets as `I64`, for scores of `shape`.
+    #[track_caller]
+    pub(super) fn checked_targets(&self, shape: &[usize], target: &Tensor) -> Result<Tensor> {
+        let (op, given, dtype) = (self.name, target.sizes(), target.dtype());
         let rows = &shape[..shape.len() - 1];
         ensure!(given == rows, Shape, op, "the classes of {shape:?} lie last, so targets are {rows:?}, not {given:?}");
         let whole = matches!(dtype, Dtype::I64 | Dtype::I32);
         ensure!(whole, Dtype, op, "the targets {given:?} are {dtype}, not class numbers in i64 or i32; use cast");
-        let target = target.cast(Dtype::I64)?;
-        let Some(weights) = weights else { return apply_float(self, &[scores, &target]) };
-        scores.expect_operand(op, "the mask", weights, rows)?;
-        apply_float(self, &[scores, &target, &weights.detach()])
+        target.cast(Dtype::I64)
+    }
+
+    /// The same with `options`, for an input of `shape`.
+    pub(super) fn with_options(self, shape: &[usize], options: CrossEntropyOptions) -> Result<Self> {
+        let smoothing = options.label_smoothing;
+        let valid = (0.0..=1.0).contains(&smoothing);
+        ensure!(valid, Domain, self.name, "{shape:?}: label_smoothing is {smoothing}, not from 0 to 1");
+        Ok(Self { params: Params { ignored: options.ignore_index, smoothing, ..self.params }, ..self })
     }
 
     /// The weight of each row, which is 0 if the row is ignored.
-    fn weights(&self, dtype: Dtype, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
+    pub(super) fn weights(&self, dtype: Dtype, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
         let device = targets.device();
         let weights =
             given.map_or_else(|| Tensor::uniform_view(&targets.lengths(), 1.0, dtype, device), |w| Ok(w.detach()))?;
@@ -229,11 +243,7 @@ impl Tensor {
     /// [`Self::cross_entropy`] with a target to ignore, or smoothed labels.
     #[track_caller]
     pub fn cross_entropy_with(&self, target: &Self, reduce: Reduce, options: CrossEntropyOptions) -> Result<Self> {
-        let (mut op, smoothing) = (ClassLoss::cross_entropy("cross_entropy_with", reduce), options.label_smoothing);
-        let valid = (0.0..=1.0).contains(&smoothing);
-        ensure!(valid, Domain, op.name, "{:?}: label_smoothing is {smoothing}, not from 0 to 1", self.sizes());
-        op.params = Params { ignored: options.ignore_index, smoothing, ..op.params };
-        op.checked(self, target, None)
+        ClassLoss::cross_entropy("cross_entropy_with", reduce).with_options(self.sizes(), options)?.checked(self, target, None)
     }
 
     /// `-self[target]`: [`Self::cross_entropy`] for scores that are log-probabilities already.

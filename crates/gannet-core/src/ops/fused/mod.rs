@@ -1,12 +1,14 @@
 //! The fused ops of neural networks, and what they share: the backward op, and half floats.
 
 mod attention;
-mod batch_norm;
 mod block;
 mod cached;
+mod channel_norm;
 mod class_loss;
 mod loss;
+mod moments;
 mod norm;
+mod projected_loss;
 mod rope;
 mod scan;
 mod softmax;
@@ -18,12 +20,13 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
 pub use attention::{Attention, AttentionOptions};
-pub use batch_norm::batch_norm;
 pub use block::FusedBlock;
 pub use cached::{PrefixAttention, Reserve};
+pub use channel_norm::batch_norm;
 pub use class_loss::{ClassLoss, CrossEntropyOptions};
 pub use loss::{Reduce, SquaredError};
 pub use norm::Norm;
+pub use projected_loss::loss_in_chunks;
 pub use rope::{RopeOptions, Rotate};
 pub use scan::{GatedScan, GatedScanBackward};
 pub use softmax::{Softmax, SoftmaxBackward};

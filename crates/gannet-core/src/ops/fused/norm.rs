@@ -1,14 +1,13 @@
 //! Normalisations.
 
-use gannet_base::length::product;
-use gannet_base::{Length, Lengths};
+use gannet_base::Lengths;
 use gannet_kernels::fused::norm::{self, Gradients, Params};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
 
 use super::{Fused, Gradient, apply_float, decomposed, is_set, wanted_bits};
 use crate::autograd::{Backward, Grads};
-use crate::ir::{Batch, fixed_length};
+use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Op, Outputs, Spec, Specs};
 use crate::{Result, Tensor};
@@ -123,7 +122,7 @@ unsafe impl Fused for Norm {
     }
 }
 
-fn check_eps(op: &'static str, x: &Tensor, eps: f64) -> Result<()> {
+pub(super) fn check_eps(op: &'static str, x: &Tensor, eps: f64) -> Result<()> {
     ensure!(eps >= 0.0, Domain, op, "{:?}: eps is {eps}, not zero or more", x.sizes());
     Ok(())
 }
@@ -159,33 +158,6 @@ impl Tensor {
         self.normalised("rms_norm", Params { centred: false, eps }, gain, None)
     }
 
-    /// Cuts the channels of `[batch, channels, ..]` into `groups`, and gives each group of each item a mean of 0 and
-    /// a variance of 1.
-    #[track_caller]
-    pub fn group_norm(&self, groups: usize, eps: f64) -> Result<Self> {
-        self.group_norm_with(groups, None, None, eps)
-    }
-
-    /// [`Self::group_norm`] times `gain` plus `bias`, which have one element per channel.
-    #[track_caller]
-    pub fn group_norm_with(&self, groups: usize, gain: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<Self> {
-        let (op, shape) = ("group_norm", self.sizes());
-        self.expect_float(op)?;
-        let lengths = self.lengths();
-        let &[batch, channels, ref rest @ ..] = &lengths[..] else {
-            return Err(error!(Shape, op, "{shape:?} is not [batch, channels, ..]"));
-        };
-        let channels = fixed_length(channels);
-        let divides = groups > 0 && channels.is_multiple_of(groups);
-        ensure!(divides, Shape, op, "the {channels} channels of {shape:?} do not make {groups} equal groups");
-        self.expect_affine(op, gain, bias, channels)?;
-        let grouped = self.widened()?.reshaped(&[batch, groups.into(), product(rest) * (channels / groups)])?;
-        let normal = grouped.normalised(op, Params { centred: true, eps }, None, None)?.reshaped(&lengths)?;
-        let per_channel: Lengths = [channels.into()].into_iter().chain(rest.iter().map(|_| Length::ONE)).collect();
-        let [gain, bias] = [gain, bias].map(|x| x.map(|x| x.widened()?.reshaped(&per_channel)).transpose());
-        normal.scaled_and_shifted(gain?.as_ref(), bias?.as_ref())?.cast(self.dtype())
-    }
-
     /// `(self - mean) / (stddev + 1e-8)` over all the elements.
     #[track_caller]
     pub fn whiten(&self) -> Result<Self> {
@@ -205,7 +177,7 @@ impl Tensor {
         apply_float(Norm { params, gain: gain.is_some(), bias: bias.is_some() }, &inputs)
     }
 
-    fn expect_affine(&self, op: &'static str, gain: Option<&Self>, bias: Option<&Self>, len: usize) -> Result<()> {
+    pub(super) fn expect_affine(&self, op: &'static str, gain: Option<&Self>, bias: Option<&Self>, len: usize) -> Result<()> {
         gain.map_or(Ok(()), |gain| self.expect_operand(op, "the gain", gain, &[len]))?;
         bias.map_or(Ok(()), |bias| self.expect_operand(op, "the bias", bias, &[len]))
     }

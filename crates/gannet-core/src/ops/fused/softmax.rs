@@ -23,6 +23,13 @@ pub struct Softmax {
     pub logarithm: bool,
 }
 
+/// A [`Softmax`] along an axis whose elements lie far apart, in passes that follow the memory instead of turning it round.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Across(Softmax);
+
+/// From this many elements between neighbours on the axis, those passes fill vectors.
+const ACROSS_FROM: isize = 32;
+
 /// The gradient of a [`Softmax`], from its result's gradient and its result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct SoftmaxBackward(pub Softmax);
@@ -38,6 +45,17 @@ impl Softmax {
             }
         };
         layout.expect("it is the input's shape")
+    }
+
+    /// The gradient of the result, as far as it is passed on.
+    fn arrived(&self, cx: &Backward) -> Result<Tensor> {
+        let grad = cx.grad()?;
+        if self.logarithm {
+            return Ok(grad);
+        }
+        // A masked logit passes nothing on, even of an infinite gradient. One that merely underflowed does.
+        let unmasked = formula!("softmax_backward", |g, x| x.eq(f64::NEG_INFINITY).select(0.0, g));
+        unmasked.apply(&[&grad, &cx.input(0)?.detach()], &[], grad.dtype())
     }
 
     fn sum(&self, x: &Tensor) -> Result<Tensor> {
@@ -75,13 +93,34 @@ impl Op for Softmax {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let mut grad = cx.grad()?;
-        if !self.logarithm {
-            // A masked logit passes nothing on, even of an infinite gradient. One that merely underflowed does.
-            let unmasked = formula!("softmax_backward", |g, x| x.eq(f64::NEG_INFINITY).select(0.0, g));
-            grad = unmasked.apply(&[&grad, &cx.input(0)?.detach()], &[], grad.dtype())?;
-        }
-        cx.each(|_| apply(SoftmaxBackward(*self), &[&grad, &cx.output(0)?]))
+        cx.each(|_| apply(SoftmaxBackward(*self), &[&self.arrived(cx)?, &cx.output(0)?]))
+    }
+}
+
+impl Op for Across {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let (x, dtype) = (inputs[0], inputs[0].dtype());
+        decomposed(|| {
+            let largest = x.detach().folded(Fold::Max, 1 << self.0.axis, true)?;
+            let terms = formula!("softmax", |x, largest| (x - largest).call(Exp)).apply(&[x, &largest], &[], dtype)?;
+            let total = self.0.sum(&terms)?;
+            if !self.0.logarithm {
+                return terms.mul(&total.reciprocal()?);
+            }
+            formula!("log_softmax", |x, largest, log| x - largest - log).apply(&[x, &largest, &total.log()?], &[], dtype)
+        })
+    }
+
+    fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
+        self.0.saves(slot, tracked)
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        cx.each(|_| SoftmaxBackward(self.0).definition(&self.0.arrived(cx)?, &cx.output(0)?))
     }
 }
 
@@ -122,6 +161,16 @@ unsafe impl Kernel for Softmax {
     }
 }
 
+impl SoftmaxBackward {
+    fn definition(&self, g: &Tensor, y: &Tensor) -> Result<Tensor> {
+        if self.0.logarithm {
+            let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
+            return formula.apply(&[g, y, &self.0.sum(g)?], &[], g.dtype());
+        }
+        formula!("softmax_backward", |g, y, mean| (g - mean) * y).apply(&[g, y, &self.0.sum(&y.mul(g)?)?], &[], g.dtype())
+    }
+}
+
 impl Op for SoftmaxBackward {
     fn name(&self) -> &'static str {
         if self.0.logarithm { "log_softmax_backward" } else { "softmax_backward" }
@@ -140,15 +189,7 @@ impl Op for SoftmaxBackward {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (g, y, dtype) = (inputs[0], inputs[1], inputs[0].dtype());
-        decomposed(|| {
-            if self.0.logarithm {
-                let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
-                return formula.apply(&[g, y, &self.0.sum(g)?], &[], dtype);
-            }
-            let weighted = y.mul(g)?;
-            weighted.sub(&y.mul(&self.0.sum(&weighted)?)?)
-        })
+        decomposed(|| self.definition(inputs[0], inputs[1]))
     }
 }
 
@@ -214,6 +255,8 @@ impl Tensor {
     #[track_caller]
     fn wide_softmax(&self, op: &'static str, axis: isize, logarithm: bool) -> Result<Self> {
         self.expect_float(op)?;
-        apply(Softmax { axis: axis::axis(op, self.sizes(), axis)?, logarithm }, &[&self.widened()?])
+        let (op, x) = (Softmax { axis: axis::axis(op, self.sizes(), axis)?, logarithm }, self.widened()?);
+        let is_across = x.layout().is_dense() && x.layout().strides()[op.axis] >= ACROSS_FROM && x.sizes()[op.axis] > 1;
+        if is_across && x.device().is_cpu() && !x.is_empty() { apply(Across(op), &[&x]) } else { apply(op, &[&x]) }
     }
 }

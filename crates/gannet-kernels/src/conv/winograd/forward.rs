@@ -13,7 +13,6 @@ use crate::conv::repair::Outside;
 use crate::gemm::{Ahead, Block, Matrix, lanes, pack, panel_width, steps};
 use crate::image::lines;
 use crate::pool::{self, Shared};
-use crate::settings::threads;
 use crate::simd::Float;
 
 /// Up to this many tiles form one block, whose filters are changed as they are needed and never leave the cache.
@@ -43,7 +42,7 @@ pub(in crate::conv) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue:
     let (Problem { inputs, outputs, groups, .. }, tiles, width) = (*problem, tile_count(problem), panel_width::<T>());
     let (panels, cost) = (outputs.div_ceil(width), 8 * PLANES * inputs);
     if tiles <= FEW_TILES {
-        let wanted = pool::task_count(groups * tiles * panels, cost).min(threads()).div_ceil(groups);
+        let wanted = pool::task_count(groups * tiles * panels, cost).min(pool::threads()).div_ceil(groups);
         let column_parts = (1..=wanted.min(panels)).rfind(|parts| panels % parts == 0).unwrap_or(1);
         let parts = column_parts * wanted.div_ceil(column_parts).min(tiles.div_ceil(6));
         return pool::try_run(groups * parts, |task| {
@@ -74,7 +73,7 @@ pub(in crate::conv) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue:
             Ok(())
         })?;
         let tasks = pool::task_count(tiles, cost * panels)
-            .min((tiles / block).max(1).next_multiple_of(threads()))
+            .min((tiles / block).max(1).next_multiple_of(pool::threads()))
             .min(tiles.div_ceil(6));
         // SAFETY: the caller's promise, and the tasks' tiles are disjoint.
         pool::try_run(tasks, |task| unsafe { plan.run(share_units(tiles, 6, tasks, task), 0..outputs, epilogue) })?;

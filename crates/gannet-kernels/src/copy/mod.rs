@@ -1,11 +1,15 @@
 //! Copying an array into another layout.
 
+mod rotation;
+
 use std::ops::Range;
+
+pub use rotation::{Rotation, rotate};
 
 use crate::gemm::steps;
 use crate::pool::{self, Shared};
 use crate::simd::{self, LINE};
-use crate::strided::{copy_run, crossing_axis, for_pieces, is_brief, write_brief};
+use crate::strided::{Plane, copy_between, copy_plane, crossing_axis, for_pieces};
 use crate::{ArrayMut, ArrayRef, Dims, Dtype, Layout, Result};
 
 /// The side of the square of elements that a transposing task moves at a time.
@@ -90,8 +94,6 @@ struct Transfer {
 enum Method {
     /// An item is an element, and runs along the last axis are copied at once.
     Runs,
-    /// An item is an element of the source, which is written this many times in a row.
-    Spread(usize),
     /// An item is a few elements, at these distances in the source and the destination.
     Few(Vec<[isize; 2]>),
     /// An item is a tile of a plane whose rows are neighbours in the source, and its columns in the destination.
@@ -109,16 +111,14 @@ impl Transfer {
         let (shape, width, from_step, to_step) =
             (to.shape(), to.shape()[last], from.strides()[last], to.strides()[last]);
         let part = |axes: Dims| [from.permute(&axes), to.permute(&axes)];
-        let has_short_rows = last > 0 && width < SHORT_ROW && to.numel() >= 8 * FEW;
+        let moves_whole_rows = matches!((from_step, to_step), (0 | 1, 1)) && width * size >= 8;
+        let has_short_rows = last > 0 && width < SHORT_ROW && !moves_whole_rows && to.numel() >= 8 * FEW;
         let (method, items, cost) = if let Some(across) = crossing_axis(&from).filter(|_| to_step == 1) {
             layouts = part((0..last).filter(|&axis| axis != across).collect());
             let (rows, row_step) = (shape[across], to.strides()[across]);
             let tiles = layouts[1].numel() * rows.div_ceil(TILE) * width.div_ceil(TILE);
             let method = Method::Transpose { rows, columns: width, column_step: from_step, row_step };
             (method, tiles, 3 * rows.min(TILE) * width.min(TILE))
-        } else if last > 0 && (from_step, to_step) == (0, 1) && is_brief(width * size) {
-            layouts = part((0..last).collect());
-            (Method::Spread(width), layouts[1].numel(), 2 * width)
         } else if has_short_rows {
             let is_few = |&axis: &usize| shape[axis..].iter().product::<usize>() <= FEW;
             let first = (1..last).find(is_few).unwrap_or(last);
@@ -143,25 +143,18 @@ impl Transfer {
     unsafe fn run_as<E: Copy>(&self, items: Range<usize>) {
         let (from, to, layouts) = (self.from.get().cast::<E>(), self.to.get().cast::<E>(), self.layouts.each_ref());
         let [from_step, to_step] = layouts.map(|layout| layout.strides().last().copied().unwrap_or(0));
-        let (start, len) = (items.start, items.len());
+        let (start, len, size) = (items.start, items.len(), size_of::<E>());
         // SAFETY: the caller's promise; each layout is a rearrangement of its array's, and no two items overlap.
         unsafe {
             match self.method {
-                Method::Runs => for_pieces(layouts, start, len, |[source, destination], _, len| {
-                    copy_run(from.offset(source), from_step, to.offset(destination), to_step, len);
-                }),
-                Method::Spread(count) => for_pieces(layouts, start, len, |[source, destination], _, len| {
-                    for at in 0..len as isize {
-                        let value = *from.offset(source + at * from_step);
-                        write_brief(to.offset(destination + at * to_step), count, |_| value);
-                    }
-                }),
+                Method::Runs => copy_between(from.cast(), to.cast(), size, layouts, start, len),
                 Method::Few(ref distances) => for_pieces(layouts, start, len, |[source, destination], _, len| {
                     for run in steps(0, len, FEW) {
                         let from = from.offset(source + run.start as isize * from_step);
                         let to = to.offset(destination + run.start as isize * to_step);
                         for &[source, destination] in distances {
-                            copy_run(from.offset(source), from_step, to.offset(destination), to_step, run.len());
+                            let from = Plane::new(from.cast(), size, source, [0, from_step]);
+                            copy_plane(from, Plane::new(to.cast(), size, destination, [0, to_step]), size, [1, run.len()]);
                         }
                     }
                 }),
@@ -195,14 +188,57 @@ unsafe fn transpose<E: Copy>(
         let (done_rows, done_columns) = match size_of::<E>() {
             4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, rows, columns),
             8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, rows, columns),
-            _ => (0, 0),
+            _ => transpose_words(source, column_step, destination, row_step, rows, columns),
         };
-        for row in if done_columns == columns { done_rows } else { 0 }..rows {
-            let column = if row < done_rows { done_columns } else { 0 };
-            let from = source.offset(column as isize * column_step).add(row);
-            copy_run(from, column_step, destination.offset(row as isize * row_step).add(column), 1, columns - column);
+        let size = size_of::<E>();
+        let rest = |row: usize, column: usize, shape| {
+            let from = Plane::new(source.cast(), size, column as isize * column_step + row as isize, [1, column_step]);
+            let to = Plane::new(destination.cast(), size, row as isize * row_step + column as isize, [row_step, 1]);
+            copy_plane(from, to, size, shape);
+        };
+        rest(0, done_columns, [if done_columns < columns { done_rows } else { 0 }, columns - done_columns]);
+        rest(done_rows, 0, [rows - done_rows, columns]);
+    }
+}
+
+/// The part of [`transpose`] that squares as wide as a `u64` cover, whose rows and columns it returns.
+unsafe fn transpose_words<E: Copy>(
+    source: *const E,
+    column_step: isize,
+    destination: *mut E,
+    row_step: isize,
+    rows: usize,
+    columns: usize,
+) -> (usize, usize) {
+    let side = 8 / size_of::<E>();
+    let (rows, columns) = (rows - rows % side, columns - columns % side);
+    // The tile is read and written in whole lines, as power-of-two strides would evict a line between its uses.
+    let mut tile = [[0u64; TILE / 4]; TILE];
+    for column in (0..columns).step_by(side) {
+        for row in (0..rows).step_by(side) {
+            let mut words = [0u64; 8];
+            for (i, word) in words.iter_mut().enumerate().take(side) {
+                // SAFETY: the square lies inside the caller's tile.
+                let bits = unsafe { source.offset((column + i) as isize * column_step).add(row).cast::<u64>().read_unaligned() };
+                *word = u64::from_le(bits);
+            }
+            // Swap the two corners of the square, then those of its quarters, and so on.
+            for (bits, low) in [(32, 0x0000_0000_ffff_ffff), (16, 0x0000_ffff_0000_ffff), (8, 0x00ff_00ff_00ff_00ff)] {
+                let apart = bits / (8 * size_of::<E>());
+                for i in (0..side).filter(|i| apart > 0 && i & apart == 0) {
+                    let differing = (words[i] >> bits ^ words[i + apart]) & low;
+                    words[i] ^= differing << bits;
+                    words[i + apart] ^= differing;
+                }
+            }
+            (0..side).for_each(|i| tile[row + i][column / side] = words[i].to_le());
         }
     }
+    let size = size_of::<E>();
+    let from = Plane::new(tile.as_ptr().cast(), size, 0, [(2 * TILE / size) as isize, 1]);
+    // SAFETY: these rows and columns lie inside the caller's tile.
+    unsafe { copy_plane(from, Plane::new(destination.cast(), size, 0, [row_step, 1]), size, [rows, columns]) };
+    (rows, columns)
 }
 
 simd! {

@@ -1,0 +1,158 @@
+//! Batch norm and group norm: a gain and a bias for each channel, after statistics that channels or items share.
+
+use gannet_base::length::product;
+use gannet_base::{Length, Lengths};
+
+use super::moments::{mean_and_variance, merged, weighted_sums};
+use super::norm::check_eps;
+use crate::apply::apply_multi;
+use crate::autograd::{Backward, Grads};
+use crate::ir::fixed_length;
+use crate::op::{Op, Slot};
+use crate::{Result, Tensor};
+
+/// From `x`, a gain and a bias to the normalised `x`, and the mean and the variance that each channel was given. Its
+/// derivative takes fewer passes over memory than the derivatives of its parts would.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct ChannelNorm {
+    eps: f64,
+    /// Each item has statistics for this many groups of channels. With `None`, each channel has them for the batch.
+    groups: Option<usize>,
+}
+
+/// Normalises `x` over all axes but axis 1, and returns the result, the mean and the population variance. `x` is `F32`
+/// or `F64` and is not empty; the others have its dtype and rank, and a length of 1 on all axes but that one.
+#[track_caller]
+pub fn batch_norm(x: &Tensor, gain: &Tensor, bias: &Tensor, eps: f64) -> Result<[Tensor; 3]> {
+    let outputs = apply_multi(ChannelNorm { eps, groups: None }, &[x, gain, bias])?;
+    Ok([0, 1, 2].map(|port| outputs[port].clone()))
+}
+
+impl ChannelNorm {
+    /// The axes that are summed for each channel, one bit each.
+    fn axes(&self, x: &Tensor) -> u8 {
+        let all = u8::MAX >> (u8::BITS as usize - x.rank());
+        all & if self.groups.is_some() { !0b11 } else { !0b10 }
+    }
+
+    /// For each channel, what `pool` makes of the `values` of its group, which it gets along axis 2.
+    fn by_group<const N: usize>(
+        &self,
+        values: [Tensor; N],
+        pool: &dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>,
+    ) -> Result<[Tensor; N]> {
+        let shape = values[0].lengths();
+        let Some(groups) = self.groups.filter(|&groups| shape[1] != groups.into()) else { return Ok(values) };
+        let grouped = [shape[0], groups.into(), shape[1] / groups];
+        let pooled = pool(&values.iter().map(|values| values.reshaped(&grouped)).collect::<Result<Vec<_>>>()?)?;
+        let mut spread = values;
+        for (values, pooled) in spread.iter_mut().zip(pooled) {
+            *values = pooled.stretched(&grouped)?.reshaped(&shape)?;
+        }
+        Ok(spread)
+    }
+
+    fn scale(&self, variance: &Tensor) -> Result<Tensor> {
+        formula!("rsqrt", |variance; eps| 1.0 / (variance + eps).sqrt()).apply(&[variance], &[self.eps], variance.dtype())
+    }
+
+    fn forward(&self, x: &Tensor, gain: &Tensor, bias: &Tensor) -> Result<Vec<Tensor>> {
+        let of_channels = mean_and_variance(self.name(), x, self.axes(x))?;
+        let [mean, variance] = self.by_group(of_channels, &|parts| Ok(merged([&parts[0], &parts[1]], &[2])?.into()))?;
+        let formula = formula!("normalise", |x, mean, factor, bias| (x - mean) * factor + bias);
+        Ok(vec![formula.apply(&[x, &mean, &self.scale(&variance)?.mul(gain)?, bias], &[], x.dtype())?, mean, variance])
+    }
+}
+
+impl Op for ChannelNorm {
+    fn name(&self) -> &'static str {
+        if self.groups.is_some() { "group_norm" } else { "batch_norm" }
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        Some(self.forward(inputs[0], inputs[1], inputs[2]))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        matches!(slot, Slot::Input(0 | 1) | Slot::Output(1 | 2))
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let (grad, x, mean, scale) = (cx.grad()?, cx.input(0)?, cx.output(1)?, self.scale(&cx.output(2)?)?);
+        let name = if self.groups.is_some() { "group_norm_backward" } else { "batch_norm_backward" };
+        let [for_bias, centred] = weighted_sums(name, [&x, &grad, &mean], self.axes(&x))?;
+        let for_gain = centred.mul(&scale)?;
+        cx.each(|input| {
+            if input > 0 {
+                return if input == 1 { &for_gain } else { &for_bias }.sum_as(cx.spec(input));
+            }
+            // What reaches the mean and the variance, from the result and from their own readers, is spread over `x`.
+            let (lengths, factor) = (x.lengths(), scale.mul(&cx.input(1)?)?);
+            let count = product(&lengths[2..]) * if self.groups.is_some() { Length::ONE } else { lengths[0] };
+            let shift = cx.grad_of(1)?.sub(&for_bias.mul(&factor)?)?.div_count(count)?;
+            let slope = cx.grad_of(2)?.mul_scalar(2.0)?.sub(&for_gain.mul(&scale)?.mul(&factor)?)?.div_count(count)?;
+            let means = |parts: &[Tensor]| parts.iter().map(|part| part.mean(Some(&[2]), true)).collect();
+            let [shift, slope] = self.by_group([shift, slope], &means)?;
+            formula!("normalise_backward", |x, mean, slope, shift, g, factor| (x - mean) * slope + shift + g * factor)
+                .apply(&[&x, &mean, &slope, &shift, &grad, &factor], &[], x.dtype())
+        })
+    }
+}
+
+impl Tensor {
+    /// Cuts the channels of `[batch, channels, ..]` into `groups`, and gives each group of each item a mean of 0 and
+    /// a variance of 1.
+    #[track_caller]
+    pub fn group_norm(&self, groups: usize, eps: f64) -> Result<Self> {
+        self.group_norm_with(groups, None, None, eps)
+    }
+
+    /// [`Self::group_norm`] times `gain` plus `bias`, which have one element per channel, in the same pass.
+    #[track_caller]
+    pub fn group_norm_with(&self, groups: usize, gain: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<Self> {
+        let (op, shape) = ("group_norm", self.sizes());
+        self.expect_float(op)?;
+        ensure!(shape.len() >= 2, Shape, op, "{shape:?} is not [batch, channels, ..]");
+        let channels = fixed_length(self.lengths()[1]);
+        let divides = groups > 0 && channels.is_multiple_of(groups);
+        ensure!(divides, Shape, op, "the {channels} channels of {shape:?} do not make {groups} equal groups");
+        self.expect_affine(op, gain, bias, channels)?;
+        check_eps(op, self, eps)?;
+        let x = self.widened()?;
+        let along: Lengths = (0..shape.len()).map(|axis| if axis == 1 { channels.into() } else { Length::ONE }).collect();
+        let per_channel = |given: Option<&Self>, neutral| match given {
+            Some(given) => given.widened()?.reshaped(&along),
+            None => x.uniform_beside(&along, neutral),
+        };
+        let (gain, bias) = (per_channel(gain, 1.0)?, per_channel(bias, -0.0)?);
+        if self.is_empty() {
+            return x.mul(&gain)?.add(&bias)?.cast(self.dtype());
+        }
+        apply_multi(ChannelNorm { eps, groups: Some(groups) }, &[&x, &gain, &bias])?[0].cast(self.dtype())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::autograd::{gradcheck, hessian};
+    use crate::{Dtype, Generator};
+
+    #[test]
+    fn its_derivatives_are_those_of_its_parts() -> Result<()> {
+        let generator = Generator::new(0);
+        for (shape, channels) in [(&[5, 4][..], &[1, 4][..]), (&[2, 4, 2, 2], &[1, 4, 1, 1])] {
+            for groups in [None, Some(1), Some(2), Some(4)] {
+                let op = ChannelNorm { eps: 1e-2, groups };
+                let normal = |shape: &[usize]| generator.normal(shape, 0.5, 1.0, Dtype::F64);
+                let (x, gain, bias) = (normal(shape)?, normal(channels)?, normal(channels)?);
+                gradcheck(|x| Ok(apply_multi(op, x)?.into_vec()), &[&x, &gain, &bias])?;
+                let loss = |outputs: &[Tensor]| outputs[0].sin()?.mul(&outputs[1].add(&outputs[2])?)?.sum(None, false);
+                let fused = hessian(|x| loss(&apply_multi(op, &[x, &gain, &bias])?), &x)?;
+                let parts = hessian(|x| loss(&op.forward(x, &gain, &bias)?), &x)?;
+                assert!(fused.sub(&parts)?.to_vec::<f64>()?.iter().all(|error| error.abs() < 1e-9), "{shape:?}");
+            }
+        }
+        Ok(())
+    }
+}

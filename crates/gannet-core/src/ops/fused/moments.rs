@@ -1,0 +1,126 @@
+//! Pairs of sums over the same axes, each pair in one pass.
+
+use gannet_base::Lengths;
+use gannet_kernels::buffer::Scratch;
+use gannet_kernels::fused::moments;
+use gannet_kernels::reduce::Fold;
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
+use smallvec::smallvec;
+
+use crate::apply::apply_multi;
+use crate::kernel::Kernel;
+use crate::op::{Op, Spec, Specs};
+use crate::ops::Reduction;
+use crate::{Result, Tensor};
+
+/// From `x` alone, its mean and population variance. From `x`, weights of its shape and centres of the outputs', the
+/// sums of the weights and of `weights * (x - centres)`. The axes stay.
+#[derive(Debug, Clone, PartialEq)]
+struct Moments {
+    name: &'static str,
+    /// The order in memory in which the kernel takes `x`. The summed axes are neighbours in it.
+    order: Dims,
+    axes: u8,
+}
+
+fn listed(axes: u8) -> Vec<isize> {
+    (0..u8::BITS as isize).filter(|axis| axes >> axis & 1 == 1).collect()
+}
+
+impl Moments {
+    /// The op for the longest run of `axes` in the memory of `x`, and the axes that are left.
+    fn over_part_of(name: &'static str, x: &Tensor, axes: u8) -> (Self, Vec<isize>) {
+        let (order, is_summed) = (x.layout().memory_order(), |axis: usize| axes >> axis & 1 == 1);
+        let runs = order.chunk_by(|&a, &b| is_summed(a) == is_summed(b)).filter(|run| is_summed(run[0]));
+        let longest = runs.max_by_key(|run| run.iter().map(|&axis| x.sizes()[axis]).product::<usize>());
+        let own = longest.unwrap_or_default().iter().fold(0, |bits, axis| bits | 1 << axis);
+        (Self { name, order, axes: own }, listed(axes & !own))
+    }
+
+    fn sum(&self) -> Reduction {
+        Reduction { fold: Fold::Sum, axes: self.axes, keepdims: true }
+    }
+
+    fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let (x, axes) = (inputs[0], Some(&listed(self.axes)[..]));
+        let &[_, weights, centres] = inputs else { return Ok(vec![x.mean(axes, true)?, x.variance(axes, true)?]) };
+        let terms = formula!("weighted_sums", |x, centre, weight| weight * (x - centre));
+        Ok(vec![weights.sum(axes, true)?, terms.apply(&[x, centres, weights], &[], x.dtype())?.sum(axes, true)?])
+    }
+}
+
+/// The mean and the population variance over `axes`, one bit each, which stay. `x` is `F32` or `F64` and not empty.
+pub(super) fn mean_and_variance(name: &'static str, x: &Tensor, axes: u8) -> Result<[Tensor; 2]> {
+    if axes == 0 {
+        return Ok([x.clone(), x.uniform_like(0.0)?]);
+    }
+    let (op, rest) = Moments::over_part_of(name, x, axes);
+    let parts = apply_multi(op, &[x])?;
+    if rest.is_empty() { Ok([parts[0].clone(), parts[1].clone()]) } else { merged([&parts[0], &parts[1]], &rest) }
+}
+
+/// The mean and the variance of a whole, from those of its equal parts along `axes`.
+pub(super) fn merged([means, variances]: [&Tensor; 2], axes: &[isize]) -> Result<[Tensor; 2]> {
+    Ok([means.mean(Some(axes), true)?, variances.mean(Some(axes), true)?.add(&means.variance(Some(axes), true)?)?])
+}
+
+/// The sums over `axes` of `weights`, and of `weights * (x - centres)`. The centres have the shape of the results.
+pub(super) fn weighted_sums(name: &'static str, [x, weights, centres]: [&Tensor; 3], axes: u8) -> Result<[Tensor; 2]> {
+    if axes == 0 {
+        return Ok([weights.clone(), weights.mul(&x.sub(centres)?)?]);
+    }
+    let (op, rest) = Moments::over_part_of(name, x, axes);
+    let parts = apply_multi(op, &[x, weights, centres])?;
+    let whole = |part: &Tensor| if rest.is_empty() { Ok(part.clone()) } else { part.sum(Some(&rest), true) };
+    Ok([whole(&parts[0])?, whole(&parts[1])?])
+}
+
+impl Op for Moments {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn kernel(&self) -> Option<&dyn Kernel> {
+        Some(self)
+    }
+
+    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
+        self.sum().shape(0, inputs)
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        Some(self.definition(inputs))
+    }
+}
+
+// SAFETY: it promises nothing but to write its own outputs alone.
+unsafe impl Kernel for Moments {
+    fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
+        let is_ready = index == 2 || input.permute(&self.order).is_contiguous();
+        if is_ready { None } else { Layout::ordered(input.shape(), &self.order) }
+    }
+
+    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let kept = |(axis, &len): (usize, &usize)| if self.axes >> axis & 1 == 1 { 1 } else { len };
+        let shape: Dims = inputs[0].shape().iter().enumerate().map(kept).collect();
+        let layout = Layout::ordered(&shape, &self.order).expect("it is no larger than the input");
+        Ok(smallvec![Spec::new(inputs[0].dtype, layout); 2])
+    }
+
+    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
+        let (x, [first, second]) = (inputs[0], outputs) else { unreachable!("there are two outputs") };
+        let (mut shape, mut part) = ([1; 3], 0);
+        for &axis in &self.order {
+            part = if self.axes >> axis & 1 == 1 { 1 } else { 2 * part.min(1) };
+            shape[part] *= x.shape()[axis];
+        }
+        let &[_, weights, centres] = inputs else {
+            return moments::mean_and_variance(x, shape, [first.reborrow(), second.reborrow()]);
+        };
+        let layout = first.layout().packed_in_order();
+        let mut room = Scratch::<u8>::new(layout.numel() * x.dtype().size_of())?;
+        kernels::copy::copy(centres, ArrayMut::new(&mut room, x.dtype(), &layout))?;
+        let centres = ArrayRef::new(&room, x.dtype(), &layout);
+        moments::weighted_sums(x, [weights, centres], shape, [first.reborrow(), second.reborrow()])
+    }
+}

@@ -1,0 +1,187 @@
+//! A linear layer and a cross-entropy, a chunk of rows at a time, so that the logits are never all in memory.
+
+use gannet_base::length::any_open;
+use gannet_kernels::fused::class_loss::{Params, Total};
+
+use super::{ClassLoss, CrossEntropyOptions, Gradient, Reduce};
+use crate::apply::{apply, apply_multi};
+use crate::autograd::{Backward, Grads, checkpoint, is_recording, refs, will_record};
+use crate::op::{Op, Slot};
+use crate::ops::precision::Rounded;
+use crate::{Dtype, Result, Tensor};
+
+/// The logits in a chunk: 64 MiB in `f32`.
+const CHUNK: usize = 16 << 20;
+/// With fewer rows in a chunk, reading the weight again would show in the time.
+const FEWEST_ROWS: usize = 256;
+
+/// From rows, a weight, targets and perhaps a bias, to a loss of rank 0. The gradients of that for the `wanted` inputs
+/// are further outputs, found while each chunk's logits are at hand, so that no product is computed twice.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct ProjectedLoss {
+    loss: ClassLoss,
+    chunk: usize,
+    wanted: [bool; 4],
+}
+
+/// The first row and the length of each chunk.
+fn chunks(rows: usize, chunk: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..rows).step_by(chunk).map(move |start| (start, chunk.min(rows - start)))
+}
+
+/// Half floats give a loss in `f32`.
+fn whole(loss: ClassLoss, inputs: &[&Tensor]) -> Result<Tensor> {
+    apply(loss, &[&inputs[0].linear(inputs[1], inputs.get(3).copied())?.widened()?, inputs[2]])
+}
+
+/// What a sum of losses is divided by.
+fn divisor(loss: ClassLoss, dtype: Dtype, targets: &Tensor) -> Result<Tensor> {
+    match loss.params.total {
+        Total::Mean => loss.weights(dtype, targets, None)?.sum(None, false),
+        _ => Tensor::uniform_view(&[], 1.0, dtype, targets.device()),
+    }
+}
+
+impl ProjectedLoss {
+    fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let (x, weight, targets, bias) = (inputs[0], inputs[1], inputs[2], inputs.get(3).copied());
+        let summed = ClassLoss { params: Params { total: Total::Sum, ..self.loss.params }, ..self.loss };
+        let divisor = divisor(self.loss, gannet_kernels::map::compute_type([x.dtype()]), targets)?;
+        let (mut for_rows, mut totals) = (Vec::new(), [None, None, None]);
+        let mut add = |place: usize, part: Tensor| -> Result<()> {
+            let part = part.widened()?;
+            totals[place] = Some(totals[place].take().map_or(Ok(part.clone()), |total: Tensor| total.add(&part))?);
+            Ok(())
+        };
+        for (start, len) in chunks(x.sizes()[0], self.chunk) {
+            let (rows, targets) = (x.narrow(0, start, len)?, targets.narrow(0, start, len)?);
+            let logits = rows.linear(weight, bias)?.widened()?;
+            add(0, apply(summed, &[&logits, &targets])?)?;
+            if !self.wanted.contains(&true) {
+                continue;
+            }
+            let slopes = apply(Gradient { of: summed, wanted: 1 }, &[&divisor.reciprocal()?, &logits, &targets])?;
+            drop(logits);
+            let factors = slopes.cast(x.dtype())?;
+            if self.wanted[0] {
+                for_rows.push(factors.matmul(&weight.t()?)?);
+            }
+            if self.wanted[1] {
+                // A transposed weight, as a tied one is, gets a transposed gradient.
+                let is_transposed = weight.layout().strides()[0] == 1;
+                add(1, if is_transposed { factors.t()?.matmul(&rows)?.t()? } else { rows.t()?.matmul(&factors)? })?;
+            }
+            if self.wanted[3] {
+                add(2, slopes.sum(Some(&[0]), false)?)?;
+            }
+        }
+        let mut totals = totals.into_iter().flatten();
+        let mut outputs = vec![totals.next().expect("there is a chunk").div(&divisor)?];
+        if self.wanted[0] {
+            outputs.push(Tensor::cat(&refs(&for_rows), 0)?);
+        }
+        outputs.extend(totals);
+        Ok(outputs)
+    }
+}
+
+impl Op for ProjectedLoss {
+    fn name(&self) -> &'static str {
+        self.loss.name
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        Some(self.definition(inputs))
+    }
+
+    fn saves(&self, slot: Slot, _: &[bool]) -> bool {
+        slot != Slot::Output(0)
+    }
+
+    fn backward(&self, cx: &Backward) -> Result<Grads> {
+        let is_unforeseen = cx.wanted().iter().zip(self.wanted).any(|(&asked, known)| asked && !known);
+        if is_recording() || is_unforeseen {
+            return cx.through_function(&|inputs| Ok(vec![whole(self.loss, inputs)?]));
+        }
+        cx.each(|input| {
+            let known = cx.output(1 + self.wanted[..input].iter().filter(|&&wanted| wanted).count())?;
+            formula!("mul", |known, grad| known * grad).apply(&[&known, &cx.grad()?], &[], cx.spec(input).dtype)
+        })
+    }
+}
+
+/// The same as [`ProjectedLoss`], or a loss for each row, with each chunk's logits computed again by a backward pass.
+fn recomputed(loss: ClassLoss, chunk: usize, inputs: &[&Tensor]) -> Result<Tensor> {
+    let of_rows = ClassLoss { params: Params { total: Total::None, ..loss.params }, ..loss };
+    let mut parts = Vec::new();
+    for (start, len) in chunks(inputs[0].sizes()[0], chunk) {
+        let (rows, targets) = (inputs[0].narrow(0, start, len)?, inputs[2].narrow(0, start, len)?);
+        let own = [&[&rows, inputs[1], &targets], &inputs[3..]].concat();
+        parts.extend(checkpoint(move |own| Ok(vec![whole(of_rows, own)?]), &own)?);
+    }
+    let losses = Tensor::cat(&refs(&parts), 0)?;
+    if loss.params.total == Total::None {
+        return Ok(losses);
+    }
+    losses.sum(None, false)?.div(&divisor(loss, losses.dtype(), inputs[2])?)
+}
+
+/// `loss` of the logits `x @ weight + bias`, in `f32` for half floats; `None` if they are few enough to store. The
+/// operands share a float dtype and fit each other, and the targets are `I64` with one for each row.
+#[track_caller]
+pub fn loss_in_chunks(loss: ClassLoss, [x, weight, targets]: [&Tensor; 3], bias: Option<&Tensor>) -> Result<Option<Tensor>> {
+    let (rows, classes) = (targets.size(), weight.sizes()[1]);
+    let count = rows.div_ceil((CHUNK / classes.max(1)).max(FEWEST_ROWS));
+    if count < 2 || !loss.params.logits || any_open(&x.lengths()) || any_open(&weight.lengths()) {
+        return Ok(None);
+    }
+    let (x, flat, chunk) = (x.as_rows()?, targets.flatten()?, rows.div_ceil(count));
+    let inputs: Vec<_> = [&x, weight, &flat].into_iter().chain(bias).collect();
+    // Slopes in `f16` would underflow before a loss scale reached them.
+    if loss.params.total == Total::None || x.dtype() == Dtype::F16 {
+        let losses = recomputed(loss, chunk, &inputs)?;
+        return if losses.rank() == 0 { Ok(losses) } else { losses.reshaped(&targets.lengths()) }.map(Some);
+    }
+    let wanted = std::array::from_fn(|input| inputs.get(input).is_some_and(|input| will_record(&[input])));
+    Ok(Some(apply_multi(ProjectedLoss { loss, chunk, wanted }, &inputs)?.swap_remove(0)))
+}
+
+impl Tensor {
+    /// [`Self::cross_entropy_with`] of the logits `self.linear(weight, bias)`, which are computed a chunk of rows at a
+    /// time where they would take over 64 MiB. A compiled function does the same for the two ops by itself.
+    ///
+    /// ```
+    /// use gannet::{Dtype, Reduce, Tensor};
+    ///
+    /// let (hidden, table) = (Tensor::ones(&[2, 8], Dtype::F64)?, Tensor::zeros(&[100, 8], Dtype::F64)?);
+    /// let next = Tensor::from_vec([2], vec![7i64, 42])?;
+    /// let loss = hidden.linear_cross_entropy(&table.t()?, None, &next, Reduce::Mean, Default::default())?;
+    /// assert!((loss.item::<f64>()? - 100f64.ln()).abs() < 1e-12);
+    /// # Ok::<(), gannet::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn linear_cross_entropy(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        target: &Self,
+        reduce: Reduce,
+        options: CrossEntropyOptions,
+    ) -> Result<Self> {
+        let op = "linear_cross_entropy";
+        let loss = ClassLoss::cross_entropy(op, reduce).with_options(self.sizes(), options)?;
+        let (width, shape) = (self.row_width(op)?, weight.sizes());
+        let fits = shape.len() == 2 && shape[0] == width;
+        ensure!(fits, Shape, op, "for an input of {:?}, the weight must be [{width}, classes], not {shape:?}", self.sizes());
+        let target = loss.checked_targets(&[&self.sizes()[..self.rank() - 1], &shape[1..]].concat(), target)?;
+        let rounded = Rounded::of(self, weight, bias)?;
+        let (x, weight, bias) = rounded.as_ref().map_or((self, weight, bias), |own| (&own.x, &own.weight, own.bias.as_ref()));
+        x.expect_same_dtype(op, weight)?;
+        bias.map_or(Ok(()), |bias| x.expect_operand(op, "the bias", bias, &shape[1..]))?;
+        let total = match blame!(op, loss_in_chunks(loss, [x, weight, &target], bias)) {
+            Some(total) => total,
+            None => blame!(op, whole(loss, &[x, weight, &target].into_iter().chain(bias).collect::<Vec<_>>())),
+        };
+        total.cast(self.dtype())
+    }
+}
