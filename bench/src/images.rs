@@ -59,16 +59,22 @@ fn relu6(x: &Tensor) -> Result<Tensor> {
 
 fn mobilenet() -> Result<Workload> {
     // Expansion, channels, blocks and the first block's stride.
-    let stages = [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 3, 2], [6, 64, 4, 2], [6, 96, 3, 1], [6, 160, 3, 2], [6, 320, 1, 1]];
+    let stages =
+        [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 3, 2], [6, 64, 4, 2], [6, 96, 3, 1], [6, 160, 3, 2], [6, 320, 1, 1]];
     let mut body = normed([3, 32], 3, 2, 1)?.then_fn(relu6);
     let mut inputs = 32;
     for [expansion, outputs, blocks, first_stride] in stages {
         for block in 0..blocks {
             let (wide, stride) = (inputs * expansion, if block == 0 { first_stride } else { 1 });
-            let widening = if expansion == 1 { Sequential::new() } else { normed([inputs, wide], 1, 1, 1)?.then_fn(relu6) };
+            let widening =
+                if expansion == 1 { Sequential::new() } else { normed([inputs, wide], 1, 1, 1)?.then_fn(relu6) };
             let filtered = widening.then(normed([wide; 2], 3, stride, wide)?).then_fn(relu6);
             let branch = filtered.then(normed([wide, outputs], 1, 1, 1)?);
-            body = if block == 0 { body.then(branch) } else { body.then(Residual { branch, shortcut: Sequential::new() }) };
+            body = if block == 0 {
+                body.then(branch)
+            } else {
+                body.then(Residual { branch, shortcut: Sequential::new() })
+            };
             inputs = outputs;
         }
     }

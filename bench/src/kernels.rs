@@ -50,7 +50,8 @@ fn product(left: &[usize], right: &[usize]) -> Result<Workload> {
 }
 
 fn square_product(dtype: Dtype) -> Result<Workload> {
-    let factors = uniform(&[&[1024, 1024], &[1024, 1024]], UNIT)?.iter().map(|x| x.cast(dtype)).collect::<Result<_>>()?;
+    let factors =
+        uniform(&[&[1024, 1024], &[1024, 1024]], UNIT)?.iter().map(|x| x.cast(dtype)).collect::<Result<_>>()?;
     Ok(Workload::Function(Box::new(|x| Ok(vec![x[0].matmul(x[1])?])), factors))
 }
 

@@ -4,7 +4,8 @@ use gannet::{Dtype, Generator, Result, Tensor, grad, scan, vmap};
 
 use crate::{Entry, Workload};
 
-pub const WORKLOADS: &[Entry] = &[("leapfrog", leapfrog), ("heat_gradient", heat_gradient), ("tiny_kernels", tiny_kernels)];
+pub const WORKLOADS: &[Entry] =
+    &[("leapfrog", leapfrog), ("heat_gradient", heat_gradient), ("tiny_kernels", tiny_kernels)];
 
 /// The gradient of a logistic regression's energy for its weights.
 fn force(weights: &Tensor, x: &Tensor, y: &Tensor) -> Result<Tensor> {

@@ -33,7 +33,8 @@ Prints the seconds that a call of each workload takes; with no names, of all. A 
   --neighbours  print the speed of the main kernels at round sizes and at those beside them
   --serving     print the memory of an ONNX model over 10,000 calls of varying length";
 
-const FLAGS: [&str; 8] = ["--quick", "--profile", "--compiled", "--turns", "--model", "--scaling", "--neighbours", "--serving"];
+const FLAGS: [&str; 8] =
+    ["--quick", "--profile", "--compiled", "--turns", "--model", "--scaling", "--neighbours", "--serving"];
 
 type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 type Step = Box<dyn FnMut() -> Result<()>>;

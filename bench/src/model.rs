@@ -52,11 +52,14 @@ fn modelled(step: &mut Step, threads: usize) -> Result<Vec<Op>> {
         let number = |value: &serde_json::Value| value.as_f64().unwrap_or(0.0);
         let (begin, measured) = (number(&event["ts"]) / 1e6, number(&event["dur"]) / 1e6);
         let (mut seconds, mut is_serial) = (measured, true);
-        while let Some(Recorded { tasks, .. }) = jobs.next_if(|job| (job.start - start).as_secs_f64() < begin + measured - 1e-6) {
+        while let Some(Recorded { tasks, .. }) =
+            jobs.next_if(|job| (job.start - start).as_secs_f64() < begin + measured - 1e-6)
+        {
             seconds += job_seconds(tasks, threads) - tasks.iter().sum::<Duration>().as_secs_f64();
             is_serial = false;
         }
-        let from_memory = if threads == 1 { 0.0 } else { number(&event["args"]["bytes"]) / (BANDWIDTH * threads as f64) };
+        let from_memory =
+            if threads == 1 { 0.0 } else { number(&event["args"]["bytes"]) / (BANDWIDTH * threads as f64) };
         let label = [&event["name"], &event["args"]["operands"]].map(|text| text.as_str().unwrap_or("")).join(" ");
         ops.push(Op { label, seconds: seconds.max(from_memory), is_serial });
         between -= measured;

@@ -144,8 +144,11 @@ fn json_string(text: &str) -> String {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let totals =
-            if f.alternate() { self.totals_by(|label| format!("{} {}", label.name, label.operands)) } else { self.totals() };
+        let totals = if f.alternate() {
+            self.totals_by(|label| format!("{} {}", label.name, label.operands))
+        } else {
+            self.totals()
+        };
         let (millis, whole) = (|time: Duration| time.as_secs_f64() * 1e3, self.duration.max(Duration::from_nanos(1)));
         let share = |time: Duration| 100.0 * time.div_duration_f64(whole);
         writeln!(f, "{:>10} {:>6} {:>7} {:>10}  op", "total ms", "share", "runs", "each µs")?;

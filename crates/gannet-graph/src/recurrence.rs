@@ -39,7 +39,8 @@ fn step(cell: Cell, driven: &Tensor, recurrent: &Tensor, old: &[&Tensor], units:
     let gate = |gates: &Tensor, index: usize| gates.narrow(1, index * units, units);
     if cell == Cell::Lstm {
         let gates = driven.add(recurrent)?;
-        let [input, forget, output] = [gate(&gates, 0)?.sigmoid()?, gate(&gates, 1)?.sigmoid()?, gate(&gates, 3)?.sigmoid()?];
+        let [input, forget, output] =
+            [gate(&gates, 0)?.sigmoid()?, gate(&gates, 1)?.sigmoid()?, gate(&gates, 3)?.sigmoid()?];
         let new = gate(&gates, 2)?.tanh()?;
         let memory = forget.mul(old[1])?.add(&input.mul(&new)?)?;
         return Ok([vec![output.mul(&memory.tanh()?)?, memory.clone()], vec![input, forget, new, output, memory]]);
@@ -52,7 +53,13 @@ fn step(cell: Cell, driven: &Tensor, recurrent: &Tensor, old: &[&Tensor], units:
 
 impl Recurrence {
     #[track_caller]
-    fn definition(&self, driven: &Tensor, weight: &Tensor, bias: Option<&Tensor>, first: &[&Tensor]) -> Result<Vec<Tensor>> {
+    fn definition(
+        &self,
+        driven: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        first: &[&Tensor],
+    ) -> Result<Vec<Tensor>> {
         let units = ir::spec(first[0]).shape()[1];
         let advance = |state: &[&Tensor], driven: &[&Tensor]| {
             let [next, saved] = step(self.cell, driven[0], &state[0].linear(weight, bias)?, state, units)?;
@@ -72,14 +79,21 @@ impl Recurrence {
 /// Every hidden state, `[batch, length, units]`, and the last state of a recurrent layer. `driven` is the input's share
 /// of the gates, and is not empty; the weight and the bias give the hidden state's. Each of `first` is `[batch, units]`.
 #[track_caller]
-pub fn recur(cell: Cell, driven: &Tensor, weight: &Tensor, bias: Option<&Tensor>, first: &[&Tensor]) -> Result<(Tensor, Vec<Tensor>)> {
+pub fn recur(
+    cell: Cell,
+    driven: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    first: &[&Tensor],
+) -> Result<(Tensor, Vec<Tensor>)> {
     let inputs: Vec<_> = [driven, weight].into_iter().chain(bias).chain(first.iter().copied()).collect();
     let (&[_, length, wide], &[_, units]) = (ir::spec(driven).shape(), ir::spec(first[0]).shape()) else {
         unreachable!("the layer has checked the ranks")
     };
     let dtype = driven.dtype();
     let is_plain = |x: &&Tensor| (x.dtype(), x.device()) == (dtype, Device::Cpu) && ir::spec(x).open.is_none();
-    let has_kernel = inputs.iter().all(is_plain) && matches!(dtype, Dtype::F32 | Dtype::F64) && ir::product_dtype(dtype).is_none();
+    let has_kernel =
+        inputs.iter().all(is_plain) && matches!(dtype, Dtype::F32 | Dtype::F64) && ir::product_dtype(dtype).is_none();
     let fits = wide == cell.gates() * units
         && ir::spec(weight).shape() == [units, wide]
         && bias.is_none_or(|bias| ir::spec(bias).shape() == [wide]);
@@ -125,7 +139,8 @@ impl Op for Recurrence {
         }
         let op = RecurrenceBackward { cell: self.cell, for_parameters: cx.wanted()[1] || cx.wanted()[2] };
         let mut found = ir::apply_multi(op, &refs(&operands))?.into_iter();
-        let grad = |(input, &wanted): (usize, &bool)| op.gives(input).then(|| found.next()).flatten().filter(|_| wanted);
+        let grad =
+            |(input, &wanted): (usize, &bool)| op.gives(input).then(|| found.next()).flatten().filter(|_| wanted);
         Ok(cx.wanted().iter().enumerate().map(grad).map(|grad| grad.map(Grad::Dense)).collect())
     }
 }
@@ -153,7 +168,12 @@ unsafe impl Kernel for Recurrence {
         let mut outputs = outputs.iter_mut().map(ArrayMut::reborrow);
         let hidden = outputs.next().expect("the hidden states come first");
         let memory = if self.cell == Cell::Lstm { outputs.next() } else { None };
-        recurrent::forward(layer(self.cell, inputs), inputs[0], inputs[2], Outputs { hidden, memory, saved: outputs.next() })
+        recurrent::forward(
+            layer(self.cell, inputs),
+            inputs[0],
+            inputs[2],
+            Outputs { hidden, memory, saved: outputs.next() },
+        )
     }
 }
 
@@ -205,7 +225,9 @@ unsafe impl Kernel for RecurrenceBackward {
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        let &[hidden, saved, arrived, ref at_memory @ ..] = &inputs[self.arity()..] else { unreachable!("they are all given") };
+        let &[hidden, saved, arrived, ref at_memory @ ..] = &inputs[self.arity()..] else {
+            unreachable!("they are all given")
+        };
         let mut outputs = outputs.iter_mut().map(ArrayMut::reborrow);
         let mut next = || outputs.next().expect("each gradient has an output");
         let (driven, parameters) = (next(), self.for_parameters.then(|| [next(), next()]));

@@ -20,7 +20,9 @@ pub(crate) unsafe fn run(source: *const u8, from: Dtype, destination: *mut u8, t
         match (from, to) {
             (Bool, U8) => std::ptr::copy_nonoverlapping(source, destination, len),
             _ if from == to => std::ptr::copy_nonoverlapping(source, destination, len * from.size_of()),
-            (F16 | BF16, other) | (other, F16 | BF16) if other != F32 => through_f32(source, from, destination, to, len),
+            (F16 | BF16, other) | (other, F16 | BF16) if other != F32 => {
+                through_f32(source, from, destination, to, len)
+            }
             _ => directly::<f32>(source, from, destination, to, len),
         }
     }
@@ -52,7 +54,13 @@ macro_rules! saturating {
         let is_inside = $x >= <$to>::MIN as _ && $x < $limit;
         // SAFETY: the value is in the type's range.
         let inside = unsafe { (if is_inside { $x } else { 0.0 }).to_int_unchecked::<$to>() };
-        let outside = if $x >= $limit { <$to>::MAX } else if $x < 0.0 { <$to>::MIN } else { 0 };
+        let outside = if $x >= $limit {
+            <$to>::MAX
+        } else if $x < 0.0 {
+            <$to>::MIN
+        } else {
+            0
+        };
         if is_inside { inside } else { outside }
     }};
 }
@@ -62,7 +70,12 @@ macro_rules! saturating {
 /// # Safety
 /// As for [`run`], from `f16` to `f32` if it `widens`, and else back.
 #[inline(always)]
-unsafe fn f16_by_instruction<V: Vector>(_source: *const u8, _destination: *mut u8, _widens: bool, _len: usize) -> usize {
+unsafe fn f16_by_instruction<V: Vector>(
+    _source: *const u8,
+    _destination: *mut u8,
+    _widens: bool,
+    _len: usize,
+) -> usize {
     #[cfg(target_arch = "x86_64")]
     if const { size_of::<V>() >= 32 } {
         use std::arch::x86_64::*;
@@ -72,10 +85,22 @@ unsafe fn f16_by_instruction<V: Vector>(_source: *const u8, _destination: *mut u
             // SAFETY: the caller's promise, and a vector exists only where its instructions do.
             unsafe {
                 match (size_of::<V>(), _widens) {
-                    (64, true) => _mm512_storeu_ps(to.add(4 * at).cast(), _mm512_cvtph_ps(_mm256_loadu_si256(from.add(2 * at).cast()))),
-                    (64, false) => _mm256_storeu_si256(to.add(2 * at).cast(), _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from.add(4 * at).cast()))),
-                    (_, true) => _mm256_storeu_ps(to.add(4 * at).cast(), _mm256_cvtph_ps(_mm_loadu_si128(from.add(2 * at).cast()))),
-                    (_, false) => _mm_storeu_si128(to.add(2 * at).cast(), _mm256_cvtps_ph::<NEAREST>(_mm256_loadu_ps(from.add(4 * at).cast()))),
+                    (64, true) => _mm512_storeu_ps(
+                        to.add(4 * at).cast(),
+                        _mm512_cvtph_ps(_mm256_loadu_si256(from.add(2 * at).cast())),
+                    ),
+                    (64, false) => _mm256_storeu_si256(
+                        to.add(2 * at).cast(),
+                        _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from.add(4 * at).cast())),
+                    ),
+                    (_, true) => _mm256_storeu_ps(
+                        to.add(4 * at).cast(),
+                        _mm256_cvtph_ps(_mm_loadu_si128(from.add(2 * at).cast())),
+                    ),
+                    (_, false) => _mm_storeu_si128(
+                        to.add(2 * at).cast(),
+                        _mm256_cvtps_ph::<NEAREST>(_mm256_loadu_ps(from.add(4 * at).cast())),
+                    ),
                 }
             }
         }

@@ -62,7 +62,8 @@ mod tests {
     /// Threads 0 to 11 are six cores, and 12 to 19 are a core each.
     fn counted(allowed: &str, atoms: Option<&str>, slow_capacity: Option<&str>) -> Option<usize> {
         fast_cores_in(&|path| {
-            let Some((cpu, file)) = path.strip_prefix("/sys/devices/system/cpu/cpu").and_then(|rest| rest.split_once('/'))
+            let Some((cpu, file)) =
+                path.strip_prefix("/sys/devices/system/cpu/cpu").and_then(|rest| rest.split_once('/'))
             else {
                 let status = format!("Name:\tx\nCpus_allowed_list:\t{allowed}\n");
                 return if path.ends_with("status") { Some(status) } else { atoms.map(String::from) };

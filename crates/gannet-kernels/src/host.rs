@@ -25,3 +25,16 @@ pub fn memory() -> Option<u64> {
     #[cfg(not(any(target_os = "linux", target_os = "macos")))]
     None
 }
+
+/// The size of a core's second-level cache, or a usual one where the processor does not tell.
+pub(crate) fn second_cache_bytes() -> usize {
+    static BYTES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if !cfg!(miri) && std::arch::x86_64::__cpuid(0x8000_0000).eax >= 0x8000_0006 {
+            let kibibytes = std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16;
+            return kibibytes.clamp(256, 1024) << 10;
+        }
+        512 << 10
+    });
+    *BYTES
+}

@@ -72,12 +72,18 @@ pub(crate) fn for_pieces<const N: usize>(
     len: usize,
     mut piece: impl FnMut([isize; N], usize, usize),
 ) {
-    for_planes(layouts, start, len, #[inline(always)] |mut distances, done, [rows, width], row_strides| {
-        for row in 0..rows {
-            piece(distances, done + row * width, width);
-            distances = moved(distances, row_strides);
-        }
-    });
+    for_planes(
+        layouts,
+        start,
+        len,
+        #[inline(always)]
+        |mut distances, done, [rows, width], row_strides| {
+            for row in 0..rows {
+                piece(distances, done + row * width, width);
+                distances = moved(distances, row_strides);
+            }
+        },
+    );
 }
 
 #[inline(always)]
@@ -162,7 +168,11 @@ fn cover<const PIECE: usize>(bytes: usize, piece: impl Fn(usize)) {
 #[inline(always)]
 pub(crate) unsafe fn copy_bytes<const PIECE: usize>(from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: the caller's promise.
-    cover::<PIECE>(bytes, #[inline(always)] |at| unsafe { to.add(at).copy_from_nonoverlapping(from.add(at), PIECE) });
+    cover::<PIECE>(
+        bytes,
+        #[inline(always)]
+        |at| unsafe { to.add(at).copy_from_nonoverlapping(from.add(at), PIECE) },
+    );
 }
 
 /// Runs `$body` with `$piece` as the most bytes that can be moved at once in rows of `$bytes`, which are at least 4.
@@ -272,7 +282,14 @@ unsafe fn copy_spaced<E: Copy>(from: Plane, to: Plane, rows: usize, width: usize
 /// # Safety
 /// The arrays hold those elements, of `size` bytes, and do not overlap.
 #[inline(never)]
-pub(crate) unsafe fn copy_between(from: *const u8, to: *mut u8, size: usize, layouts: [&Layout; 2], start: usize, len: usize) {
+pub(crate) unsafe fn copy_between(
+    from: *const u8,
+    to: *mut u8,
+    size: usize,
+    layouts: [&Layout; 2],
+    start: usize,
+    len: usize,
+) {
     let steps = layouts.map(|layout| layout.strides()[layout.rank() - 1]);
     for_planes(layouts, start, len, |distances, _, shape, row_strides| {
         let plane = |base, side: usize| Plane::new(base, size, distances[side], [row_strides[side], steps[side]]);
@@ -304,7 +321,9 @@ fn beside_run(
 pub(crate) unsafe fn gather(first: *const u8, dtype: Dtype, layout: &Layout, start: usize, len: usize, run: *mut u8) {
     let size = dtype.size_of();
     // SAFETY: the caller's promise; the planes tile the range.
-    beside_run((first, size, layout), start, len, run, |own, packed, shape| unsafe { copy_plane(own, packed, size, shape) });
+    beside_run((first, size, layout), start, len, run, |own, packed, shape| unsafe {
+        copy_plane(own, packed, size, shape)
+    });
 }
 
 /// The reverse of [`gather`].
@@ -314,5 +333,7 @@ pub(crate) unsafe fn gather(first: *const u8, dtype: Dtype, layout: &Layout, sta
 pub(crate) unsafe fn scatter(first: *mut u8, dtype: Dtype, layout: &Layout, start: usize, len: usize, run: *const u8) {
     let size = dtype.size_of();
     // SAFETY: the caller's promise; the planes tile the range.
-    beside_run((first, size, layout), start, len, run, |own, packed, shape| unsafe { copy_plane(packed, own, size, shape) });
+    beside_run((first, size, layout), start, len, run, |own, packed, shape| unsafe {
+        copy_plane(packed, own, size, shape)
+    });
 }

@@ -158,7 +158,8 @@ unsafe impl Kernel for Assemble {
         let is_image = |part: &Layout| part.rank() == 4 && is_channels_last(part) && !part.is_contiguous();
         let largest = inputs.iter().map(|part| &part.layout).max_by_key(|part| part.numel());
         if self.tiled && largest.is_some_and(is_image) && self.windows.iter().flat_map(Window::views).all(is_slice) {
-            return Spec::new(whole.dtype, Layout::ordered(whole.shape(), &CHANNELS_LAST).unwrap_or(whole.layout)).alone();
+            return Spec::new(whole.dtype, Layout::ordered(whole.shape(), &CHANNELS_LAST).unwrap_or(whole.layout))
+                .alone();
         }
         whole.alone()
     }

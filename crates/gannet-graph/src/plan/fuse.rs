@@ -172,7 +172,8 @@ fn join(schedule: &Schedule, members: &[&Step], escapes: &[bool]) -> Step {
         }
         names.push(ir::Op::name(map));
     }
-    let group = Group { program: builder.finish(&stored), compute: compute_of(members[0]), len, names, rotations: Vec::new() };
+    let group =
+        Group { program: builder.finish(&stored), compute: compute_of(members[0]), len, names, rotations: Vec::new() };
     Step { work: Work::Fused(group), inputs, outputs, epoch: members[0].epoch }
 }
 

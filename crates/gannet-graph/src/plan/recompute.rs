@@ -67,7 +67,8 @@ fn choose(schedule: &Schedule) -> Vec<bool> {
         let (Some(map), output) = (map_of(step), step.outputs[0].buffer) else { continue };
         let Some((_, last)) = readers[output].filter(|&(_, last)| last != usize::MAX) else { continue };
         let bytes = schedule.buffers[output].bytes();
-        let large: Vec<_> = step.inputs.iter().map(|x| x.buffer).filter(|&x| 16 * schedule.buffers[x].bytes() > bytes).collect();
+        let large: Vec<_> =
+            step.inputs.iter().map(|x| x.buffer).filter(|&x| 16 * schedule.buffers[x].bytes() > bytes).collect();
         let is_kept = |input: usize| !chosen[input] && readers[input].is_some_and(|(_, until)| until >= last);
         chosen[output] = bytes >= LARGE_BYTES
             && (1..=MOST_COPIES).contains(&uses[output].1)

@@ -110,7 +110,8 @@ impl Schedule {
             let is_alone = self.results.iter().filter(|other| other.buffer == result.buffer).count() == 1;
             if is_alone && matches!(buffer.home, Home::Fresh) && buffer.bytes() == bytes {
                 let shares = |number: &usize| {
-                    *number == result.buffer || matches!(self.buffers[*number].home, Home::Same(own) if own == result.buffer)
+                    *number == result.buffer
+                        || matches!(self.buffers[*number].home, Home::Same(own) if own == result.buffer)
                 };
                 let first = column.as_mut_ptr();
                 moving.extend((0..self.buffers.len()).filter(shares).map(|number| (number, first, bytes as isize)));

@@ -14,7 +14,9 @@ use crate::pool::{self, Shared};
 use crate::simd::Float;
 
 /// With fewer heads of keys than this in all, each one's queries are shared out too.
-const AMPLE_TASKS: usize = 8;
+const AMPLE_TASKS: usize = 64;
+/// The fewest units in a piece, beside which its own sums cost little.
+const FEWEST_UNITS: usize = 8;
 /// A log-sum-exp beyond this has lost too many bits of the sum to normalise weights by itself.
 const COARSE: f64 = 128.0;
 
@@ -49,7 +51,7 @@ pub(super) unsafe fn run<T: Float>(problem: &Problem, gradients: &Gradients) -> 
     // each piece after the first sums its `dk` and `dv` apart.
     let per_head = problem.queries.div_ceil(QUERIES);
     let units = problem.group() * per_head;
-    let pieces = (AMPLE_TASKS / shared_heads).min(units / 4).max(1);
+    let pieces = (AMPLE_TASKS / shared_heads).min(units / FEWEST_UNITS).max((2 / shared_heads).min(units / 2)).max(1);
     let partial_len = keys.saturating_mul(width + value_width);
     let mut partials = Scratch::<T>::new(partial_len.saturating_mul(shared_heads * (pieces - 1)))?;
     let partials = Shared::new(partials.as_mut_ptr());
@@ -80,16 +82,26 @@ pub(super) unsafe fn run<T: Float>(problem: &Problem, gradients: &Gradients) -> 
                 let ([dk, dv], mut written) = (targets(shared, piece), false);
                 // SAFETY: the caller's promise; no other task has these targets or these queries.
                 unsafe {
-                    for unit in (piece..units).step_by(pieces) {
+                    // Dealt to and fro, the pieces get equal work under causality.
+                    let dealt = |round: usize| {
+                        round * pieces + if round.is_multiple_of(2) { piece } else { pieces - 1 - piece }
+                    };
+                    for unit in (0..).map(dealt).take_while(|&unit| unit < units) {
                         // The last queries come first: they see every key, so they can overwrite the targets.
-                        let first = QUERIES * (per_head - 1 - unit % per_head);
+                        let first = QUERIES * (per_head - 1 - unit / problem.group());
                         let queries = first..problem.queries.min(first + QUERIES);
                         if !written {
                             clear_rows::<T>(dk, problem.keys_seen_before(queries.end)..keys, width);
                             clear_rows::<T>(dv, problem.keys_seen_before(queries.end)..keys, value_width);
                         }
-                        let unit =
-                            Unit { item, head: first_head + unit / per_head, queries, dk, dv, accumulate: written };
+                        let unit = Unit {
+                            item,
+                            head: first_head + unit % problem.group(),
+                            queries,
+                            dk,
+                            dv,
+                            accumulate: written,
+                        };
                         unit.run::<T>(problem, gradients, areas);
                         written = true;
                     }

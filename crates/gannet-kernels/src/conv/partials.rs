@@ -10,6 +10,9 @@ use crate::simd::Float;
 
 /// The number of tasks beyond which the pixels are not cut further.
 const ENOUGH_TASKS: usize = 32;
+/// The same where the slices' sums take no more room than this together, and so cost little to add.
+const AMPLE_TASKS: usize = 256;
+const SMALL_SUMS_BYTES: usize = 2 << 20;
 
 /// Cuts `items` into slices of at least `shortest`, and calls `task(slice, block, weights, bias)` for each slice and
 /// each of `blocks`. The tasks of a slice must between them write every element at the two addresses once; the sums
@@ -23,7 +26,9 @@ pub(super) fn sum<T: Float>(
     task: impl Fn(Range<usize>, usize, *mut T, Option<*mut T>) -> Result + Sync,
 ) -> Result {
     // A power of two divides evenly among the usual numbers of threads.
-    let slices = 1 << (items / shortest).clamp(1, ENOUGH_TASKS.div_ceil(blocks).next_power_of_two()).ilog2();
+    let affordable = (SMALL_SUMS_BYTES / size_of_val(weights).max(1)).min(AMPLE_TASKS.div_ceil(blocks));
+    let most = ENOUGH_TASKS.div_ceil(blocks).next_power_of_two().max(affordable);
+    let slices = 1 << (items / shortest).clamp(1, most).ilog2();
     let (weights_len, bias_len) = (weights.len(), bias.as_ref().map_or(0, |bias| bias.len()));
     let stride = (weights_len + bias_len).next_multiple_of(16);
     let mut scratch = Scratch::<T>::new(if slices == 1 { 0 } else { slices * stride })?;

@@ -154,7 +154,12 @@ impl Transfer {
                         let to = to.offset(destination + run.start as isize * to_step);
                         for &[source, destination] in distances {
                             let from = Plane::new(from.cast(), size, source, [0, from_step]);
-                            copy_plane(from, Plane::new(to.cast(), size, destination, [0, to_step]), size, [1, run.len()]);
+                            copy_plane(
+                                from,
+                                Plane::new(to.cast(), size, destination, [0, to_step]),
+                                size,
+                                [1, run.len()],
+                            );
                         }
                     }
                 }),
@@ -219,7 +224,9 @@ unsafe fn transpose_words<E: Copy>(
             let mut words = [0u64; 8];
             for (i, word) in words.iter_mut().enumerate().take(side) {
                 // SAFETY: the square lies inside the caller's tile.
-                let bits = unsafe { source.offset((column + i) as isize * column_step).add(row).cast::<u64>().read_unaligned() };
+                let bits = unsafe {
+                    source.offset((column + i) as isize * column_step).add(row).cast::<u64>().read_unaligned()
+                };
                 *word = u64::from_le(bits);
             }
             // Swap the two corners of the square, then those of its quarters, and so on.

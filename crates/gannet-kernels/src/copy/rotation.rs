@@ -22,7 +22,8 @@ impl Rotation {
 
     fn position(self, element: usize) -> (usize, usize) {
         let place = element % self.period;
-        let taken = if place + self.first < self.period { place + self.first } else { place + self.first - self.period };
+        let taken =
+            if place + self.first < self.period { place + self.first } else { place + self.first - self.period };
         (element - place + taken, self.period - place.max(taken))
     }
 

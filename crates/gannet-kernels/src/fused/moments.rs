@@ -37,11 +37,18 @@ struct Piece<T> {
     sums: [*mut T; 2],
 }
 
-fn run<T: Float>(x: ArrayRef, given: Option<[ArrayRef; 2]>, [outer, len, inner]: [usize; 3], out: [ArrayMut; 2]) -> Result {
+fn run<T: Float>(
+    x: ArrayRef,
+    given: Option<[ArrayRef; 2]>,
+    [outer, len, inner]: [usize; 3],
+    out: [ArrayMut; 2],
+) -> Result {
     let (x, out) = (x.as_slice::<T>(), out.map(|out| out.into_slice::<T>()));
     let given = given.map(|arrays| arrays.map(|array| array.as_slice::<T>()));
     let fits = |[weights, centres]: [&[T]; 2]| weights.len() == x.len() && centres.len() == outer * inner;
-    assert!(x.len() == outer * len * inner && out.iter().all(|out| out.len() == outer * inner) && given.is_none_or(fits));
+    assert!(
+        x.len() == outer * len * inner && out.iter().all(|out| out.len() == outer * inner) && given.is_none_or(fits)
+    );
     let height = if inner == 1 { PIECE } else { (PIECE / inner).clamp(FEWEST_ROWS, 8 * FEWEST_ROWS) };
     let (pieces, strips) = (len.div_ceil(height), inner.div_ceil(COLUMNS));
     let results = outer * pieces * inner;
@@ -51,7 +58,9 @@ fn run<T: Float>(x: ArrayRef, given: Option<[ArrayRef; 2]>, [outer, len, inner]:
         for task in tasks {
             let (line, column) = (task / strips, task % strips * COLUMNS);
             let (slab, row) = (line / pieces, line % pieces * height);
-            let (start, result) = ((slab * len + row) * inner + column, |part| shared.get().wrapping_add(part * results + line * inner + column));
+            let (start, result) = ((slab * len + row) * inner + column, |part| {
+                shared.get().wrapping_add(part * results + line * inner + column)
+            });
             let piece = Piece {
                 x: x[start..].as_ptr(),
                 weights: given.map(|[weights, _]| weights[start..].as_ptr()),
@@ -77,7 +86,8 @@ fn run<T: Float>(x: ArrayRef, given: Option<[ArrayRef; 2]>, [outer, len, inner]:
                 let shift = if given.is_some() { 0.0 } else { part(0, piece) - part(0, 0) };
                 let rows = height.min(len - piece * height) as f64;
                 totals[0] += part(1, piece) + rows * shift;
-                totals[1] += part(2, piece) + if given.is_some() { 0.0 } else { shift * (2.0 * part(1, piece) + rows * shift) };
+                totals[1] +=
+                    part(2, piece) + if given.is_some() { 0.0 } else { shift * (2.0 * part(1, piece) + rows * shift) };
             }
             if given.is_none() {
                 let [offset, square] = totals.map(|total| total / len as f64);

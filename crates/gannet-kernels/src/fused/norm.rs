@@ -11,6 +11,9 @@ use crate::reduce::{Fold, reduce};
 use crate::simd::{Float, Vector};
 use crate::{ArrayMut, ArrayRef, Layout, Result, pool};
 
+/// The chunks of rows whose sums are kept apart, unless they would be long.
+const MOST_CHUNKS: usize = 256;
+
 /// Which normalisation.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Params {
@@ -148,7 +151,7 @@ fn backward_as<T: Float>(params: Params, dy: ArrayRef, x: ArrayRef, gain: Option
         return Ok(());
     }
     // The rows are summed in chunks that depend on the shape alone, and then the chunks' sums are.
-    let chunk_rows = count.div_ceil(16).next_multiple_of(GROUP).clamp(GROUP, 256);
+    let chunk_rows = count.div_ceil(MOST_CHUNKS).next_multiple_of(GROUP).clamp(2 * GROUP, 256);
     let chunks = count.div_ceil(chunk_rows);
     let mut partial = Scratch::<T>::new(2 * chunks * width)?;
     let (for_gain, for_bias) = partial.split_at_mut(chunks * width);

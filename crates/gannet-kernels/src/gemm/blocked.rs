@@ -1,11 +1,13 @@
-//! The general method. A slab of `b` is packed into panels that stay in the L2 cache while bands of `a` pass by; each
+//! The method for small and middling products of `f32` or `f64`, which packs as little as it can.
+//!
+//! A slab of `b` is packed into panels that stay in the L2 cache while bands of `a` pass by; each
 //! panel stays in the L1 cache while it meets the rows of a band; and tiles fetch what the next pass will read.
 
 use std::ops::Range;
 
 use super::product::{Finished, Product};
 use super::tile::{Strip, lanes, panel_width};
-use super::{Ahead, Matrix, pack, pairs, thin};
+use super::{Ahead, Matrix, pack, thin};
 use crate::Result;
 use crate::buffer::Scratch;
 use crate::simd::Float;
@@ -69,15 +71,15 @@ struct Walk {
 }
 
 impl Walk {
-    fn new<T: Float>(product: &Product<T>, in_pairs: bool) -> Self {
+    fn new<T: Float>(product: &Product<T>) -> Self {
         let Product { m, n, k, a, .. } = *product;
         // Cuts a length into steps, though a little more than `most` costs less than a second, short step.
         let step =
             |len: usize, most: usize, unit| if len <= most + most / 3 { len } else { even_step(len, most, unit) };
         let runs = if panel_width::<T>() * size_of::<T>() * DEPTH > PANEL_BYTES { 2 } else { 1 };
-        let depth = step(k, if in_pairs { DEPTH } else { DEPTH / runs }, 16);
+        let depth = step(k, DEPTH / runs, 16);
         let band = step(m, if a.column_stride == 1 { BAND } else { 2 * BAND }, 24);
-        let bytes = if a.column_stride == 1 && a.dtype == T::DTYPE { SLAB_BYTES } else { 2 * SLAB_BYTES };
+        let bytes = if a.column_stride == 1 { SLAB_BYTES } else { 2 * SLAB_BYTES };
         let (slab, room) = (k.min(runs * depth), bytes / size_of::<T>());
         let width =
             if slab.saturating_mul(n) <= room { n } else { even_step(n, (room / slab).next_multiple_of(64), 64) };
@@ -108,18 +110,16 @@ impl Walk {
 }
 
 /// # Safety
-/// As for [`super::multiply`], and no size is 0; `in_pairs` only if [`pairs::suit`].
+/// As for [`super::multiply`]; no size is 0; and the operands hold `T`.
 #[inline]
-pub(super) unsafe fn run<T: Float>(product: &Product<T>, in_pairs: bool, finished: Finished) -> Result {
-    let Product { m, n, k, a, b, .. } = *product;
+pub(super) unsafe fn run<T: Float>(product: &Product<T>, finished: Finished) -> Result {
+    let Product { m, n, k, b, .. } = *product;
     // SAFETY: the caller's promise.
     unsafe {
-        if product.accumulate && !product.bias.is_null() {
-            (0..m).for_each(|row| (0..n).for_each(|column| *product.out_at(row, column) += *product.bias.add(column)));
-        }
+        product.add_bias_if_accumulating();
         let is_one_strip = m <= 32 && k <= 64 && (3..=panel_width::<T>()).contains(&n) && n & (lanes::<T>() - 1) == 0;
-        if !(is_one_strip && a.dtype == T::DTYPE && b.dtype == T::DTYPE && b.column_stride == 1) {
-            return in_passes(product, in_pairs, finished);
+        if !(is_one_strip && b.column_stride == 1) {
+            return in_passes(product, finished);
         }
         Strip::of(product).run();
     }
@@ -129,15 +129,15 @@ pub(super) unsafe fn run<T: Float>(product: &Product<T>, in_pairs: bool, finishe
 
 /// # Safety
 /// As for [`run`]. A product that accumulates gets no bias.
-unsafe fn in_passes<T: Float>(product: &Product<T>, in_pairs: bool, finished: Finished) -> Result {
+unsafe fn in_passes<T: Float>(product: &Product<T>, finished: Finished) -> Result {
     let Product { m, n, k, a, b, .. } = *product;
-    let (lanes, width, walk) = (lanes::<T>(), panel_width::<T>(), Walk::new(product, in_pairs));
+    let (lanes, width, walk) = (lanes::<T>(), panel_width::<T>(), Walk::new(product));
     let padded = |len: usize| (len + lanes - 1) & !(lanes - 1);
-    let has_plain_rows = b.dtype == T::DTYPE && b.column_stride == 1;
+    let has_plain_rows = b.column_stride == 1;
     let is_aligned = ((b.address.addr() / size_of::<T>()) | b.row_stride as usize) & (lanes - 1) == 0;
     let b_in_place = has_plain_rows && (m < 8 || (b.row_stride.unsigned_abs() <= width && is_aligned));
     // Read across its rows, `a` would cost a cache line for each term of each tile.
-    let copies_a = a.dtype != T::DTYPE || (a.column_stride != 1 && n > width + FEW_COLUMNS && m * k > 1024);
+    let copies_a = a.column_stride != 1 && n > width + FEW_COLUMNS && m * k > 1024;
     // With a single band each panel is used once, so all can share one place that stays in the L1 cache.
     let one_band = walk.rows.step == m;
     let panels_len = if one_band { walk.terms.step * width } else { walk.slab.step * padded(walk.columns.step) };
@@ -158,9 +158,7 @@ unsafe fn in_passes<T: Float>(product: &Product<T>, in_pairs: bool, finished: Fi
                 ahead.push(a.at(next.rows.start, next.terms.start), next.rows.len(), next.terms.len());
             }
             let mut a = a.at(rows.start, terms.start);
-            if in_pairs {
-                a = pairs::band(a, rows.len(), terms.len(), panels.add(panels_len));
-            } else if copies_a {
+            if copies_a {
                 pack(a, rows.len(), terms.len(), panels.add(panels_len), band_stride);
                 a = Matrix::new(panels.add(panels_len), band_stride as isize, 1);
             }
@@ -178,7 +176,6 @@ unsafe fn in_passes<T: Float>(product: &Product<T>, in_pairs: bool, finished: Fi
                 if columns.len() < lanes.min(FEW_COLUMNS + 1)
                     && terms.len() >= 32 * columns.len()
                     && (product.a.column_stride == 1 || product.a.row_stride == 1)
-                    && !in_pairs
                 {
                     let bias = if accumulate { std::ptr::null() } else { part.bias };
                     // The order of the sums follows the strides, so it must not depend on whether `a` was transposed.
@@ -194,19 +191,13 @@ unsafe fn in_passes<T: Float>(product: &Product<T>, in_pairs: bool, finished: Fi
                     if rows.start == 0 && has_plain_rows && m >= 8 && stride == columns.len() {
                         copy = Some(panel);
                     } else {
-                        if rows.start == 0 && in_pairs {
-                            pairs::pack_panel(b, terms.len(), columns.len(), panel, stride);
-                        } else if rows.start == 0 {
+                        if rows.start == 0 {
                             pack(b, terms.len(), columns.len(), panel, stride);
                         }
                         b = Matrix::new(panel, stride as isize, 1);
                     }
                 }
-                let strip = Strip::of(&Product { b, ..part });
-                match in_pairs {
-                    true => pairs::run(&Strip { depth: strip.depth / 2, ..strip }, &mut ahead),
-                    false => strip.run_with(&mut ahead, copy),
-                }
+                Strip::of(&Product { b, ..part }).run_with(&mut ahead, copy);
             }
             if let Some(finished) = finished.filter(|_| terms.end == k) {
                 finished(rows, block);

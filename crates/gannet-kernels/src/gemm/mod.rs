@@ -11,8 +11,7 @@
 //! The order in which an element's terms are added depends on the shape and strides of the whole product, never on
 //! how rows and columns are dealt to threads.
 //!
-//! Three paths have never run on their own hardware: NEON (tested under qemu), the `bf16` dot product of AVX-512
-//! (tested through an emulation of that instruction) and Accelerate (tested against OpenBLAS).
+//! Two paths have never run on their own hardware: NEON (tested under qemu) and Accelerate (tested against OpenBLAS).
 
 mod ahead;
 mod blocked;
@@ -22,10 +21,13 @@ mod integer;
 mod pack;
 mod pairs;
 mod product;
+mod slabs;
 mod small;
 mod split;
 mod thin;
 mod tile;
+mod turned;
+mod words;
 
 use std::ops::Range;
 
@@ -35,6 +37,7 @@ pub(crate) use {
     pack::pack,
     product::{Matrix, Product, multiply},
     tile::{Strip, lanes, panel_width},
+    words::Words,
 };
 
 use crate::{ArrayMut, ArrayRef, Dtype, Result};

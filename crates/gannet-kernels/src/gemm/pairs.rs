@@ -1,70 +1,91 @@
 //! Products of `bf16` by the instruction that adds two terms to each `f32` lane, `vdpbf16ps`.
 //!
 //! Two neighbouring terms are handled as the 32 bits of one `f32`, so the usual tiles and packing serve. The
-//! instruction takes subnormal numbers as zero. This path is tested through an emulation of the instruction, and has
-//! not run on a processor that has it.
+//! instruction takes subnormal numbers as zero. Where the processor lacks it, tests run a model of it.
 
-use super::{Ahead, Matrix, Product, Strip, pack};
+use std::mem::MaybeUninit;
+
+use super::{Ahead, Matrix, Product, Strip, pack, steps};
 use crate::Dtype;
-use crate::simd::Float;
+use crate::simd::{Cache, Float, prefetch};
 
 /// Whether a product can be computed in pairs on this thread.
 #[inline]
 pub(super) fn suit<T>(product: &Product<T>) -> bool {
-    let pairs_up =
-        |matrix: Matrix| matrix.dtype == Dtype::BF16 && (matrix.column_stride == 1 || view(matrix).is_some());
-    pairs_up(product.b) && pairs_up(product.a.transposed()) && product.k.is_multiple_of(2) && instruction::is_usable()
+    [product.a.dtype, product.b.dtype] == [Dtype::BF16; 2] && product.k.is_multiple_of(2) && instruction::is_usable()
 }
 
 /// `matrix` with each two rows as one, if they are neighbours in memory.
 #[inline]
-fn view(matrix: Matrix) -> Option<Matrix> {
+pub(super) fn view(matrix: Matrix) -> Option<Matrix> {
     (matrix.row_stride == 1 && matrix.column_stride % 2 == 0 && matrix.address.addr().is_multiple_of(4))
         .then_some(Matrix { dtype: Dtype::F32, column_stride: matrix.column_stride / 2, ..matrix })
 }
 
-/// [`pack`] for an even number of rows, each two of which become one.
+/// [`pack`] for twice as many rows as `pairs`, each two of which become one.
 ///
 /// # Safety
-/// As for [`pack`], the block holds `bf16`, and `T` is `f32`.
-pub(super) unsafe fn pack_panel<T: Float>(source: Matrix, rows: usize, columns: usize, packed: *mut T, stride: usize) {
+/// As for [`pack`], and the block holds `bf16`.
+pub(super) unsafe fn pack_panel(source: Matrix, pairs: usize, columns: usize, packed: *mut f32, stride: usize) {
     // SAFETY: the caller's promise.
     unsafe {
         match view(source) {
-            Some(pairs) => pack(pairs, rows / 2, columns, packed.cast::<f32>(), stride),
-            None => interleave::<f32>(source, rows / 2, columns, packed.cast(), stride),
+            Some(words) => pack(words, pairs, columns, packed, stride),
+            None => interleave::<f32>(source, pairs, columns, packed.cast(), stride),
         }
     }
 }
 
-/// A block of `a` with each two columns as one: in place if it can be, else in `area`.
+/// [`pack`] for twice as many columns as `pairs`, each two of which become one.
 ///
 /// # Safety
-/// As for [`pack_panel`], and `area` has room for half the columns, each padded to whole vectors.
-pub(super) unsafe fn band<T: Float>(a: Matrix, rows: usize, columns: usize, area: *mut T) -> Matrix {
-    let transposed = view(a.transposed()).unwrap_or_else(|| {
-        let stride = rows.next_multiple_of(16);
-        // SAFETY: the caller's promise.
-        unsafe { pack_panel(a.transposed(), columns, rows, area, stride) };
-        Matrix::new(area, stride as isize, 1)
-    });
-    transposed.transposed()
+/// As for [`pack_panel`].
+pub(super) unsafe fn pack_rows(source: Matrix, rows: usize, pairs: usize, packed: *mut f32, stride: usize) {
+    const SHAPE: [usize; 2] = [128, 16];
+    #[repr(align(64))]
+    struct Area(#[allow(dead_code, reason = "it is reached by pointer")] [f32; SHAPE[0] * SHAPE[1]]);
+    let mut area = MaybeUninit::<Area>::uninit();
+    let area = area.as_mut_ptr().cast::<f32>();
+    for words in steps(0, pairs, SHAPE[1]) {
+        for band in steps(0, rows, SHAPE[0]) {
+            let block = source.at(band.start, 2 * words.start).transposed();
+            for line in 2 * SHAPE[1]..4 * SHAPE[1] {
+                prefetch(Cache::Second, block.at(line, 0).address, 2 * band.len());
+            }
+            // SAFETY: the caller's promise; the second call reads only what the first wrote.
+            unsafe {
+                interleave::<f32>(block, words.len(), band.len(), area.cast(), SHAPE[0]);
+                let turned = Matrix::new(area.cast_const(), 1, SHAPE[0] as isize);
+                pack(turned, band.len(), words.len(), packed.add(band.start * stride + words.start), stride);
+            }
+        }
+    }
 }
 
 simd! {
-    avx512: Always,
     unsafe fn interleave<T, V>(source: Matrix, pairs: usize, columns: usize, packed: *mut u32, stride: usize) {
+        let whole = if source.column_stride == 1 { columns - columns % 16 } else { 0 };
         for pair in 0..pairs {
+            let low = source.address.cast::<u16>().wrapping_offset(2 * pair as isize * source.row_stride);
+            let high = low.wrapping_offset(source.row_stride);
             // SAFETY: the caller's promise.
             unsafe {
-                let [low, high] = [0, 1].map(|row| source.at(2 * pair + row, 0).address.cast::<u16>());
-                let joined = |at: isize| u32::from(*low.offset(at)) | u32::from(*high.offset(at)) << 16;
-                let to = std::slice::from_raw_parts_mut(packed.add(pair * stride), columns.next_multiple_of(V::LANES));
-                match source.column_stride {
-                    1 => (0..columns).for_each(|column| to[column] = joined(column as isize)),
-                    step => (0..columns).for_each(|column| to[column] = joined(column as isize * step)),
+                let to = packed.add(pair * stride);
+                for at in steps(0, whole, 16).map(|part| part.start) {
+                    let [low, high] = [low.add(at).cast::<[u16; 16]>().read(), high.add(at).cast::<[u16; 16]>().read()];
+                    let mut words = [0; 16];
+                    for (lane, word) in words.iter_mut().enumerate() {
+                        *word = u32::from(low[lane]) | u32::from(high[lane]) << 16;
+                    }
+                    to.add(at).cast::<[u32; 16]>().write(words);
+                    // This keeps the compiler from vectorising across the parts.
+                    std::hint::black_box(());
                 }
-                to[columns..].fill(0);
+                for column in whole..columns {
+                    let at = column as isize * source.column_stride;
+                    *to.add(column) = u32::from(*low.offset(at)) | u32::from(*high.offset(at)) << 16;
+                }
+                (columns..columns.next_multiple_of(V::LANES)).for_each(|column| *to.add(column) = 0);
             }
         }
     }

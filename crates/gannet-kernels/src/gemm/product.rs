@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::{blocked, pairs, thin};
+use super::slabs::{self, Ready};
+use super::{Words, blocked, thin, turned};
 use crate::simd::Float;
 use crate::{Dtype, Result};
 
 /// Multiplications up to which plain loops beat setting up a tile.
 const TINY: usize = 32;
+/// From these sizes on, packing everything costs less than it gains (`train_llama`, `train_gpt`).
+const LARGE_SIDE: usize = 384;
 
 /// A matrix of no particular size. Strides count elements, and may be anything.
 #[derive(Clone, Copy)]
@@ -68,8 +71,37 @@ pub(super) enum Method {
     Loops,
     FewRows,
     FewColumns,
+    Turned(Words),
     Blocked,
-    BlockedPairs,
+    Slabs { words: Words, is_streamed: bool },
+}
+
+/// Where the finished blocks of a product go.
+#[derive(Clone, Copy)]
+pub(super) enum Sink<'a, T> {
+    /// They are in the output.
+    Direct(Finished<'a>),
+    /// The output is not written. This is given each block's rows and columns, its sums, and the stride of their rows.
+    Staged(&'a Deliver<'a, T>),
+}
+
+pub(super) type Deliver<'a, T> = dyn Fn(Range<usize>, Range<usize>, &mut [T], usize) + 'a;
+
+impl<T> Sink<'_, T> {
+    /// # Safety
+    /// The output of `block` is finished, and the caller's to lend.
+    pub(super) unsafe fn take(self, block: &Product<T>, rows: Range<usize>, columns: Range<usize>) {
+        match self {
+            Self::Direct(None) => {}
+            Self::Direct(Some(finished)) => finished(rows, columns),
+            Self::Staged(deliver) => {
+                let stride = block.out_stride as usize;
+                // SAFETY: the caller's promise.
+                let sums = unsafe { std::slice::from_raw_parts_mut(block.out, (block.m - 1) * stride + block.n) };
+                deliver(rows, columns, sums, stride);
+            }
+        }
+    }
 }
 
 impl<T: Float> Product<T> {
@@ -107,10 +139,26 @@ impl<T: Float> Product<T> {
             Method::FewRows
         } else if thin::suits(n, k, a.transposed()) && m > 4 && k >= 16 {
             Method::FewColumns
-        } else if pairs::suit(self) {
-            Method::BlockedPairs
+        } else if turned::suits(self) {
+            Method::Turned(Words::of(self))
+        } else if a.dtype != T::DTYPE || b.dtype != T::DTYPE || m.min(n).min(k) >= LARGE_SIDE {
+            Method::Slabs { words: Words::of(self), is_streamed: slabs::is_streamed(self) }
         } else {
             Method::Blocked
+        }
+    }
+
+    /// Tiles add either the bias or what the output holds, so for both the bias goes there first.
+    ///
+    /// # Safety
+    /// As for [`multiply`].
+    #[inline]
+    pub(super) unsafe fn add_bias_if_accumulating(&self) {
+        if self.accumulate && !self.bias.is_null() {
+            for row in 0..self.m {
+                // SAFETY: the caller's promise.
+                (0..self.n).for_each(|column| unsafe { *self.out_at(row, column) += *self.bias.add(column) });
+            }
         }
     }
 
@@ -124,8 +172,10 @@ impl<T: Float> Product<T> {
                 Method::Loops => self.loops(),
                 Method::FewRows => thin::run(self, false)?,
                 Method::FewColumns => thin::run(self, true)?,
-                Method::Blocked | Method::BlockedPairs => {
-                    return blocked::run(self, method == Method::BlockedPairs, finished);
+                Method::Turned(words) => turned::run(self, words)?,
+                Method::Blocked => return blocked::run(self, finished),
+                Method::Slabs { words, is_streamed } => {
+                    return slabs::run(self, words, is_streamed, Ready::default(), Sink::Direct(finished));
                 }
             }
         }

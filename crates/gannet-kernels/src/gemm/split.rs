@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use super::blocked::{even_step, steps};
-use super::product::Method;
+use super::product::{Method, Sink};
+use super::slabs::{self, Packed, Ready};
 use super::tile::{TILE_ROWS, panel_width};
-use super::{Block, Matrix, Options, Product, pack, small};
+use super::{Block, Matrix, Options, Product, Words, pack, small};
 use crate::buffer::Scratch;
 use crate::pool::{self, Shared, share};
-use crate::simd::{Float, MAX_LANES};
+use crate::simd::{Cache, Float, MAX_LANES, prefetch};
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert};
 
 /// Multiplications, of `f32` in tiles, that are worth a thread.
@@ -17,6 +18,10 @@ const WORK_PER_THREAD: usize = 120_000;
 const WORK_PER_READ: usize = 8;
 /// Rows over which packing `b` is repaid, so that threads may as well split by rows, as their neighbours do.
 const AMPLE_ROWS: usize = 120;
+/// From this size on, `b` is in no core's cache, and so is better read once than by every thread.
+const LARGE_B_BYTES: usize = 512 << 10;
+/// From this many threads on, each has several blocks, and an operand that this many would each pack is packed for all.
+const MANY_THREADS: usize = 4;
 /// The largest block of a half-precision output that is held in `f32`.
 const STAGE: [usize; 2] = [384, 256];
 
@@ -148,17 +153,25 @@ impl<'a> Call<'a> {
         let work = (m * n.next_multiple_of(8) + (m + n) * WORK_PER_READ).saturating_mul(k.max(8) * size_of::<T>() / 4);
         let worthwhile = work.saturating_mul(batch) / WORK_PER_THREAD;
         if worthwhile < 2 {
-            return (0..batch).try_for_each(|item| self.block(item, 0..m, 0..n, method, bias));
+            return (0..batch).try_for_each(|item| self.block(item, (0..m, 0..n), method, bias, Ready::default()));
         }
-        let (threads, pieces) = (pool::threads().min(worthwhile), self.depth_pieces(method, worthwhile));
+        let threads = pool::threads();
+        let (threads, pieces) = (threads.min(pool::repaid(worthwhile, threads)), self.depth_pieces(method, worthwhile));
         if pieces > 1 {
             let grid = self.grid::<T>(threads.div_ceil(pieces), method);
             return (0..batch).try_for_each(|item| self.in_pieces(item, pieces, grid, method, bias));
         }
-        // Each run of rows packs `b` again, so there are no more of them than threads.
-        let parts = if batch >= 4 * threads || batch.is_multiple_of(threads) { 1 } else { threads };
+        // Each run of rows packs `b` again, so an item is cut only as far as it takes to give every thread as much.
+        let is_even = |parts: &usize| (batch * parts).is_multiple_of(threads) || batch * parts >= 4 * threads;
+        let parts = (1..threads).find(is_even).unwrap_or(threads);
+        if let Method::Slabs { words, is_streamed: false } = method
+            && parts >= MANY_THREADS
+            && batch == 1
+        {
+            return self.sharing(self.grid::<T>(parts * (worthwhile / threads / 64).clamp(1, 4), method), words, bias);
+        }
         let mut grid = self.grid::<T>(parts, method);
-        if parts > 1 && self.matrices[0].column_stride == 1 {
+        if parts > 1 && self.matrices[0].column_stride == 1 && self.matrices[0].dtype == T::DTYPE {
             // Cuts between wide runs of columns cost nothing, and let a fast core relieve a slow one.
             grid.across *= (worthwhile / threads / 512).min(n / grid.across / 256).clamp(1, 4);
         }
@@ -166,10 +179,22 @@ impl<'a> Call<'a> {
         let tasks = if threads == 1 { 1 } else { blocks.min(threads * (worthwhile / threads / 8).clamp(1, 4)) };
         pool::try_run(tasks, |task| {
             for block in share(blocks, tasks, task) {
-                let (rows, columns) = grid.block(block % grid.len());
-                self.block(block / grid.len(), rows, columns, method, bias)?;
+                self.block(block / grid.len(), grid.block(block % grid.len()), method, bias, Ready::default())?;
             }
             Ok(())
+        })
+    }
+
+    /// Computes one product in slabs, after packing what many of its blocks read.
+    fn sharing<T: Float>(&self, grid: Grid, words: Words, bias: Shared<T>) -> Result {
+        let (method, depth) = (Method::Slabs { words, is_streamed: false }, self.k / words.terms());
+        let shares = [grid.across >= MANY_THREADS, grid.down >= MANY_THREADS && self.m / grid.down < 2 * AMPLE_ROWS];
+        // SAFETY: the arrays have the shapes that `new` checked.
+        let packed = unsafe { Packed::new(&self.product(self.matrices, bias), words, shares)? };
+        pool::try_run(grid.len(), |block| {
+            let (rows, columns) = grid.block(block);
+            let ready = packed.at(rows.start, columns.start, depth);
+            self.block(0, (rows, columns), method, bias, ready)
         })
     }
 
@@ -194,13 +219,18 @@ impl<'a> Call<'a> {
         let (m, n, width) = (self.m, self.n, panel_width::<T>());
         let (tiles, panels) = (m.div_ceil(TILE_ROWS), n.div_ceil(width));
         let grid = |down: usize| Grid { m, n, width, down, across: (parts / down).min(panels) };
-        if parts == 1 || (method != Method::FewRows && m >= parts * AMPLE_ROWS && n <= 4 * m) {
+        let [a, b, _] = self.matrices;
+        let is_b_large = self.k.saturating_mul(n * b.dtype.size_of()) > LARGE_B_BYTES;
+        let has_few_rows = matches!(method, Method::FewRows | Method::Turned(_));
+        if parts == 1 || (!has_few_rows && !is_b_large && m >= parts * AMPLE_ROWS && n <= 4 * m) {
             return grid(parts);
         }
-        // A block takes time for its arithmetic and for reading its share of each operand.
+        // A block takes time for its arithmetic and for reading its share of each operand, or more for packing that.
+        let is_a_packed = a.column_stride != 1
+            || (a.dtype != T::DTYPE && !matches!(method, Method::Slabs { words: Words::Pairs, .. }));
         let cost = |grid: &Grid| {
             let (rows, columns) = (m.div_ceil(grid.down), n.min(panels.div_ceil(grid.across) * width));
-            rows * columns + WORK_PER_READ * (2 * rows + 3 * columns)
+            rows * columns + WORK_PER_READ * (if is_a_packed { 3 } else { 1 } * rows + 3 * columns)
         };
         (1..=parts.min(tiles)).map(grid).min_by_key(cost).unwrap_or(grid(1))
     }
@@ -228,19 +258,31 @@ impl<'a> Call<'a> {
     fn block<T: Float>(
         &self,
         item: usize,
-        rows: Range<usize>,
-        columns: Range<usize>,
+        (rows, columns): (Range<usize>, Range<usize>),
         method: Method,
         bias: Shared<T>,
+        ready: Ready<T>,
     ) -> Result {
         let matrices = self.item(item);
         let product = self.product(matrices, bias);
-        if self.dtype() == T::DTYPE {
-            let shift = |range: Range<usize>, by: usize| range.start + by..range.end + by;
-            let finished = |down, across| self.finish(item, shift(down, rows.start), shift(across, columns.start));
-            let part = product.part(rows.clone(), columns.clone());
+        let shift = |range: Range<usize>, by: usize| range.start + by..range.end + by;
+        let finished = |down, across| self.finish(item, shift(down, rows.start), shift(across, columns.start));
+        let (part, direct) =
+            (product.part(rows.clone(), columns.clone()), self.options.epilogue.map(|_| &finished as _));
+        if let Method::Slabs { words, is_streamed } = method {
+            let deliver = |down: Range<usize>, across: Range<usize>, sums: &mut [T], stride: usize| {
+                let out = matrices[2].at(rows.start + down.start, columns.start + across.start);
+                // SAFETY: no other task has this block.
+                unsafe { self.deliver(sums, [across.len(), stride], out) };
+                finished(down, across);
+            };
+            let sink = if self.dtype() == T::DTYPE { Sink::Direct(direct) } else { Sink::Staged(&deliver) };
             // SAFETY: the arrays have the shapes that `new` checked, and no other task has this block.
-            return unsafe { part.run(method, self.options.epilogue.map(|_| &finished as _)) };
+            return unsafe { slabs::run(&part, words, is_streamed, ready, sink) };
+        }
+        if self.dtype() == T::DTYPE {
+            // SAFETY: the arrays have the shapes that `new` checked, and no other task has this block.
+            return unsafe { part.run(method, direct) };
         }
         let height = even_step(rows.len(), STAGE[0], TILE_ROWS);
         let width = even_step(columns.len(), STAGE[0] * STAGE[1] / height, 64);
@@ -252,7 +294,7 @@ impl<'a> Call<'a> {
                 // SAFETY: as above, and the stage has room for the block.
                 unsafe {
                     part.run(method, None)?;
-                    self.deliver(&mut stage[..part.m * part.n], part.n, matrices[2].at(rows.start, columns.start));
+                    self.deliver(&mut stage[..part.m * part.n], [part.n; 2], matrices[2].at(rows.start, columns.start));
                 }
                 self.finish(item, rows.clone(), columns);
             }
@@ -279,20 +321,21 @@ impl<'a> Call<'a> {
             unsafe {
                 let part = |piece: usize| shared.slice(piece * len + rows.start * self.n, rows.len() * self.n);
                 (1..pieces).for_each(|piece| add(part(0), part(piece)));
-                self.deliver(part(0), self.n, self.item(item)[2].at(rows.start, 0));
+                self.deliver(part(0), [self.n; 2], self.item(item)[2].at(rows.start, 0));
             }
             self.finish(item, rows, 0..self.n);
         });
         Ok(())
     }
 
-    /// Writes or adds `sums`, in rows of `width`, to the block that starts at `out`.
+    /// Writes or adds `sums`, in rows of `width` that lie `stride` apart, to the block that starts at `out`.
     ///
     /// # Safety
     /// That block is this task's part of the output.
-    unsafe fn deliver<T: Float>(&self, sums: &mut [T], width: usize, out: Matrix) {
-        for (row, sums) in sums.chunks_mut(width).enumerate() {
+    unsafe fn deliver<T: Float>(&self, sums: &mut [T], [width, stride]: [usize; 2], out: Matrix) {
+        for (row, sums) in sums.chunks_mut(stride).enumerate() {
             let line = out.at(row, 0).address.cast_mut();
+            prefetch(Cache::First, out.at(row + 4, 0).address, width.min(512) * out.dtype.size_of());
             // SAFETY: the caller's promise.
             unsafe {
                 if self.options.accumulate {

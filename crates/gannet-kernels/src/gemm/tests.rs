@@ -234,7 +234,10 @@ fn bf16_pairs_match_the_reference() {
     crate::settings::with_local(&pairs::instruction::MAY_EMULATE, true, || {
         let rows = Matrix { address: std::ptr::null(), dtype: Dtype::BF16, row_stride: 64, column_stride: 1 };
         let product = Product::<f32>::new([64; 3], rows, rows, std::ptr::null_mut(), 64);
-        assert!(with_isa(Isa::Avx512, || product.method()) == product::Method::BlockedPairs);
+        assert!(
+            with_isa(Isa::Avx512, || product.method())
+                == product::Method::Slabs { words: Words::Pairs, is_streamed: false }
+        );
         check_small([Dtype::BF16, Dtype::BF16, Dtype::F32], 400);
         check_large([Dtype::BF16, Dtype::BF16, Dtype::F32], 4);
         check_large([Dtype::BF16; 3], 1);

@@ -35,7 +35,8 @@ unsafe fn walk(
     let (steps, mut result) = (layouts.each_ref().map(|layout| layout.strides()[layout.rank() - 1]), Ok(()));
     for_pieces(layouts.each_ref(), start, count, |[indexed, at, other], _, count| {
         // SAFETY: the piece lies inside the index.
-        let place = |i: isize| position(unsafe { *index.offset(at + i * steps[1]) }, len).map(|place| place as isize * stride);
+        let place =
+            |i: isize| position(unsafe { *index.offset(at + i * steps[1]) }, len).map(|place| place as isize * stride);
         let visit_all = || {
             if steps == [1, 0, 1] {
                 return place(0).map(|place| visit(indexed + place, other, count));
@@ -116,7 +117,8 @@ impl Scatter<'_> {
                 let (to, index) = (to.get().offset(skipped[0]), index.first::<i64>().offset(skipped[1]));
                 let from = from.get().offset(skipped[2]);
                 let write = |place, element, len| {
-                    let (totals, terms) = (from_raw_parts_mut(to.offset(place), len), from_raw_parts(from.offset(element), len));
+                    let (totals, terms) =
+                        (from_raw_parts_mut(to.offset(place), len), from_raw_parts(from.offset(element), len));
                     totals.iter_mut().zip(terms).for_each(|(total, &term)| *total = update(*total, term));
                 };
                 walk(&Layout::merge_axes(part.each_ref()), index, along, (0, part[0].numel()), write)

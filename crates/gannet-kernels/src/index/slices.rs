@@ -94,7 +94,10 @@ impl<E: bytemuck::Pod> Mover<E> {
             let (size, inner) = (size_of::<E>(), self.inner.each_ref());
             if len == 1 {
                 slices.for_each(|(from, to)| *to = *from);
-            } else if inner[0].rank() == 1 && steps == [1, 1] && (SMALLEST_PIECE..LONG_SLICE_BYTES).contains(&(len * size)) {
+            } else if inner[0].rank() == 1
+                && steps == [1, 1]
+                && (SMALLEST_PIECE..LONG_SLICE_BYTES).contains(&(len * size))
+            {
                 by_piece!(len * size, PIECE => slices.for_each(|(from, to)| copy_bytes::<PIECE>(from.cast(), to.cast(), len * size)));
             } else if inner[0].rank() == 1 && steps == [1, 1] {
                 slices.for_each(|(from, to)| to.copy_from_nonoverlapping(from, len));

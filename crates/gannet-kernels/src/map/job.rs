@@ -136,7 +136,8 @@ impl<'a> Job<'a> {
         outputs: &'a mut [ArrayMut<'_>],
     ) -> Result<Self> {
         assert!(outputs.len() <= program.outputs().len(), "too many outputs");
-        let dtypes: SmallVec<[_; 8]> = inputs.iter().map(ArrayRef::dtype).chain(outputs.iter().map(ArrayMut::dtype)).collect();
+        let dtypes: SmallVec<[_; 8]> =
+            inputs.iter().map(ArrayRef::dtype).chain(outputs.iter().map(ArrayMut::dtype)).collect();
         let (of_inputs, of_outputs) = dtypes.split_at(inputs.len());
         let compute = narrowest(compute, program, parameters, of_inputs, of_outputs);
         let longest_block = LONGEST_BLOCK_BYTES / compute.size_of();

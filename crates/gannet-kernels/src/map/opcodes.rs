@@ -141,7 +141,11 @@ fn rounded_to_bf16<V: Vector>(vector: V) -> V {
                 }
             };
         }
-        let raised: V = if size_of::<V>() == 64 { with!(_mm512_add_epi32, _mm512_srli_epi32) } else { with!(_mm256_add_epi32, _mm256_srli_epi32) };
+        let raised: V = if size_of::<V>() == 64 {
+            with!(_mm512_add_epi32, _mm512_srli_epi32)
+        } else {
+            with!(_mm256_add_epi32, _mm256_srli_epi32)
+        };
         return V::select(vector.is_nan(), vector.or(V::from_bits(0x0040_0000)), raised).and(V::from_bits(0xffff_0000));
     }
     let mut lanes = [V::Elem::ZERO; MAX_LANES];

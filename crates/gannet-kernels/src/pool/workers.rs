@@ -65,7 +65,8 @@ fn start_workers(threads: usize) {
     let _alone = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
     for number in (1..threads).filter(|&number| POOL.workers[number].thread.get().is_none()) {
         // Where threads cannot be made, the ones that exist do the work.
-        let Ok(handle) = thread::Builder::new().name(format!("gannet-{number}")).spawn(move || POOL.serve(number)) else {
+        let Ok(handle) = thread::Builder::new().name(format!("gannet-{number}")).spawn(move || POOL.serve(number))
+        else {
             return;
         };
         POOL.workers[number].thread.get_or_init(|| handle.thread().clone());

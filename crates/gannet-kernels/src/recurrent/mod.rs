@@ -84,7 +84,12 @@ pub fn forward(layer: Layer, driven: ArrayRef, bias: ArrayRef, out: Outputs) -> 
 }
 
 /// The gradients, from the `hidden` and `saved` outputs, the gradient of the former and that of an LSTM's last cell state.
-pub fn backward(layer: Layer, [hidden, saved, arrived]: [ArrayRef; 3], at_memory: Option<ArrayRef>, out: Gradients) -> Result {
+pub fn backward(
+    layer: Layer,
+    [hidden, saved, arrived]: [ArrayRef; 3],
+    at_memory: Option<ArrayRef>,
+    out: Gradients,
+) -> Result {
     for_float!(hidden.dtype(), backward_as(layer, [hidden, saved, arrived], at_memory, out))
 }
 
@@ -98,7 +103,8 @@ struct Rows<T> {
 impl<T: Float> Rows<T> {
     /// Panics unless `array` is `count` contiguous rows of `width`.
     fn of(array: ArrayRef, count: usize, width: usize) -> Self {
-        let fits = array.layout().is_contiguous() && array.layout().numel() == count * width && array.dtype() == T::DTYPE;
+        let fits =
+            array.layout().is_contiguous() && array.layout().numel() == count * width && array.dtype() == T::DTYPE;
         assert!(fits, "{:?} is not {count} rows of {width}", array.layout());
         Self { first: Shared::new(array.first()), stride: width }
     }
@@ -176,7 +182,10 @@ fn for_blocks<T: Float>(cell: Cell, batch: usize, units: usize, task: &(dyn Fn(B
         let mut sums = Scratch::<T>::new(cell.gates() * BAND * width)?;
         for block in blocks {
             let unit = block / down * width;
-            task(Block { rows: pool::share(batch, down, block % down), units: unit..units.min(unit + width) }, sums.as_mut_ptr());
+            task(
+                Block { rows: pool::share(batch, down, block % down), units: unit..units.min(unit + width) },
+                sums.as_mut_ptr(),
+            );
         }
         Ok(())
     })
@@ -187,16 +196,19 @@ fn forward_as<T: Float>(layer: Layer, driven: ArrayRef, bias: ArrayRef, out: Out
     let (wide, width, is_lstm) = (cell.gates() * units, panel_width::<T>(), cell == Cell::Lstm);
     assert!(layer.memory.is_some() == is_lstm && out.memory.is_some() == is_lstm, "only an LSTM has a cell state");
     let (driven, bias) = (Rows::<T>::of(driven, batch * length, wide), Rows::<T>::of(bias, 1, wide));
-    let (first, hidden) = (Rows::of(layer.hidden, batch, units), Rows::<T>::of(out.hidden.view(), batch * length, units));
+    let (first, hidden) =
+        (Rows::of(layer.hidden, batch, units), Rows::<T>::of(out.hidden.view(), batch * length, units));
     let saved = out.saved.map(|saved| Rows::<T>::of(saved.view(), batch * length, cell.saved() * units));
-    let memories = layer.memory.zip(out.memory).map(|(old, new)| [old, new.view()].map(|x| Rows::<T>::of(x, batch, units)));
+    let memories =
+        layer.memory.zip(out.memory).map(|(old, new)| [old, new.view()].map(|x| Rows::<T>::of(x, batch, units)));
     let weight = Matrix::new(Rows::<T>::of(layer.weight, units, wide).at(0, 0), wide as isize, 1);
     // SAFETY: the weight's shape has been checked.
     let panels = unsafe { Panels::<T>::new(weight, units, cell.gates(), units)? };
     let (_room, states) = Rows::<T>::two(batch, units)?;
     for step in 0..length {
         let (before, after) = (if step == 0 { first } else { states[step % 2] }, states[1 - step % 2]);
-        let [old_memory, memory] = memories.map_or([after; 2], |[first, last]| [if step == 0 { first } else { last }, last]);
+        let [old_memory, memory] =
+            memories.map_or([after; 2], |[first, last]| [if step == 0 { first } else { last }, last]);
         // SAFETY: the shapes have been checked; a block writes only its own units, and reads others only of `before`.
         for_blocks::<T>(cell, batch, units, &|block, sums| unsafe {
             let unit = block.units.start;
@@ -223,14 +235,21 @@ fn forward_as<T: Float>(layer: Layer, driven: ArrayRef, bias: ArrayRef, out: Out
     Ok(())
 }
 
-fn backward_as<T: Float>(layer: Layer, [hidden, saved, arrived]: [ArrayRef; 3], at_memory: Option<ArrayRef>, out: Gradients) -> Result {
+fn backward_as<T: Float>(
+    layer: Layer,
+    [hidden, saved, arrived]: [ArrayRef; 3],
+    at_memory: Option<ArrayRef>,
+    out: Gradients,
+) -> Result {
     let (cell, &[batch, length, units]) = (layer.cell, hidden.shape()) else { panic!("the output has three axes") };
     let (wide, width, lines, is_lstm) = (cell.gates() * units, panel_width::<T>(), batch * length, cell == Cell::Lstm);
     let has_memory = [layer.memory.is_some(), at_memory.is_some(), out.memory.is_some()];
     assert!(has_memory == [is_lstm; 3], "only an LSTM has a cell state");
     let of_batch = |array: ArrayRef| Rows::<T>::of(array, batch, units);
-    let ([hidden, arrived], saved) = ([hidden, arrived].map(|x| Rows::<T>::of(x, lines, units)), Rows::<T>::of(saved, lines, cell.saved() * units));
-    let (first, for_first, for_driven) = (of_batch(layer.hidden), of_batch(out.hidden.view()), Rows::<T>::of(out.driven.view(), lines, wide));
+    let ([hidden, arrived], saved) =
+        ([hidden, arrived].map(|x| Rows::<T>::of(x, lines, units)), Rows::<T>::of(saved, lines, cell.saved() * units));
+    let (first, for_first, for_driven) =
+        (of_batch(layer.hidden), of_batch(out.hidden.view()), Rows::<T>::of(out.driven.view(), lines, wide));
     let first_memory = layer.memory.map_or(first, of_batch);
     // What passes from step to step without the weight: the gradient of the cell state, or a GRU's of the kept state.
     let direct = out.memory.map_or(for_first, |memory| of_batch(memory.view()));
@@ -239,9 +258,11 @@ fn backward_as<T: Float>(layer: Layer, [hidden, saved, arrived]: [ArrayRef; 3], 
     // SAFETY: the weight's shape has been checked.
     let panels = unsafe { Panels::<T>::new(weight, wide, 1, units)? };
     let (_room, slopes) = Rows::<T>::two(batch, wide)?;
-    let (mut earlier, mut own_slopes) = (Scratch::<T>::new(lines * units)?, Scratch::<T>::new(if is_lstm { 0 } else { lines * wide })?);
+    let (mut earlier, mut own_slopes) =
+        (Scratch::<T>::new(lines * units)?, Scratch::<T>::new(if is_lstm { 0 } else { lines * wide })?);
     let before = Rows { first: Shared::new(earlier.as_mut_ptr()), stride: units };
-    let for_recurrent = if is_lstm { for_driven } else { Rows { first: Shared::new(own_slopes.as_mut_ptr()), stride: wide } };
+    let for_recurrent =
+        if is_lstm { for_driven } else { Rows { first: Shared::new(own_slopes.as_mut_ptr()), stride: wide } };
     for step in (0..length).rev() {
         let is_last = step + 1 == length;
         // SAFETY: the shapes have been checked; a block writes only its own units, and reads others only of a later step.
@@ -263,7 +284,8 @@ fn backward_as<T: Float>(layer: Layer, [hidden, saved, arrived]: [ArrayRef; 3], 
                     old: if is_lstm { old_memory } else { old_hidden },
                     arrived: arrived.at(line, unit),
                     through_weight: (!is_last).then(|| sums.add(place * width).cast_const()),
-                    old_direct: if is_last { last_direct } else { Some(direct) }.map(|rows| rows.at(row, unit).cast_const()),
+                    old_direct: if is_last { last_direct } else { Some(direct) }
+                        .map(|rows| rows.at(row, unit).cast_const()),
                     direct: direct.at(row, unit),
                     driven: for_driven.at(line, unit),
                     recurrent: [for_recurrent.at(line, unit), slopes[step % 2].at(row, unit)],

@@ -53,7 +53,11 @@ impl ChannelNorm {
     }
 
     fn scale(&self, variance: &Tensor) -> Result<Tensor> {
-        formula!("rsqrt", |variance; eps| 1.0 / (variance + eps).sqrt()).apply(&[variance], &[self.eps], variance.dtype())
+        formula!("rsqrt", |variance; eps| 1.0 / (variance + eps).sqrt()).apply(
+            &[variance],
+            &[self.eps],
+            variance.dtype(),
+        )
     }
 
     fn forward(&self, x: &Tensor, gain: &Tensor, bias: &Tensor) -> Result<Vec<Tensor>> {
@@ -119,7 +123,8 @@ impl Tensor {
         self.expect_affine(op, gain, bias, channels)?;
         check_eps(op, self, eps)?;
         let x = self.widened()?;
-        let along: Lengths = (0..shape.len()).map(|axis| if axis == 1 { channels.into() } else { Length::ONE }).collect();
+        let along: Lengths =
+            (0..shape.len()).map(|axis| if axis == 1 { channels.into() } else { Length::ONE }).collect();
         let per_channel = |given: Option<&Self>, neutral| match given {
             Some(given) => given.widened()?.reshaped(&along),
             None => x.uniform_beside(&along, neutral),

@@ -243,7 +243,9 @@ impl Tensor {
     /// [`Self::cross_entropy`] with a target to ignore, or smoothed labels.
     #[track_caller]
     pub fn cross_entropy_with(&self, target: &Self, reduce: Reduce, options: CrossEntropyOptions) -> Result<Self> {
-        ClassLoss::cross_entropy("cross_entropy_with", reduce).with_options(self.sizes(), options)?.checked(self, target, None)
+        ClassLoss::cross_entropy("cross_entropy_with", reduce)
+            .with_options(self.sizes(), options)?
+            .checked(self, target, None)
     }
 
     /// `-self[target]`: [`Self::cross_entropy`] for scores that are log-probabilities already.

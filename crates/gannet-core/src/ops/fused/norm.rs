@@ -177,7 +177,13 @@ impl Tensor {
         apply_float(Norm { params, gain: gain.is_some(), bias: bias.is_some() }, &inputs)
     }
 
-    pub(super) fn expect_affine(&self, op: &'static str, gain: Option<&Self>, bias: Option<&Self>, len: usize) -> Result<()> {
+    pub(super) fn expect_affine(
+        &self,
+        op: &'static str,
+        gain: Option<&Self>,
+        bias: Option<&Self>,
+        len: usize,
+    ) -> Result<()> {
         gain.map_or(Ok(()), |gain| self.expect_operand(op, "the gain", gain, &[len]))?;
         bias.map_or(Ok(()), |bias| self.expect_operand(op, "the bias", bias, &[len]))
     }

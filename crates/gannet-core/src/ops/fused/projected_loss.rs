@@ -129,7 +129,11 @@ fn recomputed(loss: ClassLoss, chunk: usize, inputs: &[&Tensor]) -> Result<Tenso
 /// `loss` of the logits `x @ weight + bias`, in `f32` for half floats; `None` if they are few enough to store. The
 /// operands share a float dtype and fit each other, and the targets are `I64` with one for each row.
 #[track_caller]
-pub fn loss_in_chunks(loss: ClassLoss, [x, weight, targets]: [&Tensor; 3], bias: Option<&Tensor>) -> Result<Option<Tensor>> {
+pub fn loss_in_chunks(
+    loss: ClassLoss,
+    [x, weight, targets]: [&Tensor; 3],
+    bias: Option<&Tensor>,
+) -> Result<Option<Tensor>> {
     let (rows, classes) = (targets.size(), weight.sizes()[1]);
     let count = rows.div_ceil((CHUNK / classes.max(1)).max(FEWEST_ROWS));
     if count < 2 || !loss.params.logits || any_open(&x.lengths()) || any_open(&weight.lengths()) {
@@ -172,10 +176,17 @@ impl Tensor {
         let loss = ClassLoss::cross_entropy(op, reduce).with_options(self.sizes(), options)?;
         let (width, shape) = (self.row_width(op)?, weight.sizes());
         let fits = shape.len() == 2 && shape[0] == width;
-        ensure!(fits, Shape, op, "for an input of {:?}, the weight must be [{width}, classes], not {shape:?}", self.sizes());
+        ensure!(
+            fits,
+            Shape,
+            op,
+            "for an input of {:?}, the weight must be [{width}, classes], not {shape:?}",
+            self.sizes()
+        );
         let target = loss.checked_targets(&[&self.sizes()[..self.rank() - 1], &shape[1..]].concat(), target)?;
         let rounded = Rounded::of(self, weight, bias)?;
-        let (x, weight, bias) = rounded.as_ref().map_or((self, weight, bias), |own| (&own.x, &own.weight, own.bias.as_ref()));
+        let (x, weight, bias) =
+            rounded.as_ref().map_or((self, weight, bias), |own| (&own.x, &own.weight, own.bias.as_ref()));
         x.expect_same_dtype(op, weight)?;
         bias.map_or(Ok(()), |bias| x.expect_operand(op, "the bias", bias, &shape[1..]))?;
         let total = match blame!(op, loss_in_chunks(loss, [x, weight, &target], bias)) {

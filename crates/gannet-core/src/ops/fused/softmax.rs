@@ -111,7 +111,11 @@ impl Op for Across {
             if !self.0.logarithm {
                 return terms.mul(&total.reciprocal()?);
             }
-            formula!("log_softmax", |x, largest, log| x - largest - log).apply(&[x, &largest, &total.log()?], &[], dtype)
+            formula!("log_softmax", |x, largest, log| x - largest - log).apply(
+                &[x, &largest, &total.log()?],
+                &[],
+                dtype,
+            )
         })
     }
 
@@ -167,7 +171,11 @@ impl SoftmaxBackward {
             let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
             return formula.apply(&[g, y, &self.0.sum(g)?], &[], g.dtype());
         }
-        formula!("softmax_backward", |g, y, mean| (g - mean) * y).apply(&[g, y, &self.0.sum(&y.mul(g)?)?], &[], g.dtype())
+        formula!("softmax_backward", |g, y, mean| (g - mean) * y).apply(
+            &[g, y, &self.0.sum(&y.mul(g)?)?],
+            &[],
+            g.dtype(),
+        )
     }
 }
 
