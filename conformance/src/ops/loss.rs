@@ -72,6 +72,14 @@ pub(super) fn records() -> Vec<Record> {
             .absorbs_nan(),
         by_class(Record::new("cross_entropy", |c| c.x(0)?.cross_entropy(c.x(1)?, reduction(c)?)), "", log_softmax),
         by_class(smoothed, "ignore_index=1 label_smoothing=0.125", log_softmax).absorbs_nan(),
+        Record::new("linear_cross_entropy", |c| {
+            c.x(0)?.linear_cross_entropy(c.x(2)?, Some(c.x(3)?), c.x(1)?, reduction(c)?, options(c)?)
+        })
+        .small("[6,3] i64[6]@0..5 [3,5] [5] reduction=mean ignore_index=1 label_smoothing=0.125")
+        .small("[2,3,7] i32[2,3]@0..4 [7,4] [4] reduction=none")
+        .large("[1543,9] i64[1543]@0..65 [9,65] [65] reduction=mean")
+        .same_as(|c| c.x(0)?.linear(c.x(2)?, Some(c.x(3)?))?.cross_entropy_with(c.x(1)?, reduction(c)?, options(c)?))
+        .absorbs_nan(),
         op!(masked_ce(#1, #2))
             .small("[6,5] i64[6]@0..5 [6]")
             .large("[1543,65] i64[1543]@0..65 [1543]@-1..3")

@@ -28,6 +28,36 @@ pub(crate) unsafe fn run(source: *const u8, from: Dtype, destination: *mut u8, t
     }
 }
 
+/// [`run`] for a few vectors, with no call between `f32` and half floats.
+///
+/// # Safety
+/// As for [`run`].
+#[inline(always)]
+pub(crate) unsafe fn run_piece<V: Vector>(source: *const u8, from: Dtype, destination: *mut u8, to: Dtype, len: usize) {
+    use std::slice::{from_raw_parts, from_raw_parts_mut};
+    #[inline(always)]
+    fn each<A: Copy, B>(source: &[A], destination: &mut [B], f: impl Fn(A) -> B) {
+        destination.iter_mut().zip(source).for_each(|(slot, &x)| *slot = f(x));
+    }
+    let is_whole = !V::DOUBLE && len > V::LANES;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (from, to) {
+            (BF16, F32) if is_whole => {
+                let widen = |x: u16| u32::from(x) << 16;
+                each(from_raw_parts(source.cast(), len), from_raw_parts_mut(destination.cast(), len), widen);
+            }
+            (F32, BF16) if is_whole => {
+                let narrow = |x: f32| (bf16_bits(x) >> 16) as u16;
+                each(from_raw_parts(source.cast(), len), from_raw_parts_mut(destination.cast(), len), narrow);
+            }
+            (F16, F32) if is_whole && f16_by_instruction::<V>(source, destination, true, len) == len => {}
+            (F32, F16) if is_whole && f16_by_instruction::<V>(source, destination, false, len) == len => {}
+            _ => run(source, from, destination, to, len),
+        }
+    }
+}
+
 unsafe fn through_f32(source: *const u8, from: Dtype, destination: *mut u8, to: Dtype, len: usize) {
     let mut floats = [0f32; 256];
     for start in (0..len).step_by(floats.len()) {

@@ -14,6 +14,11 @@ const BLOCK: usize = 256;
 const GROUP: usize = 32;
 /// The time to sort one element, in the units of [`pool::task_count`].
 const SORT_COST: usize = 100;
+/// Up to this many comparisons of each element with each that is kept, all of them are made, with no branch.
+const FEW_COMPARISONS: usize = 160;
+/// Lanes from this length on are sorted by digits, if their keys span at most three of these many bits.
+const LONG_LANE: usize = 1024;
+const DIGIT_BITS: u32 = 11;
 
 /// Writes to the `I64` array `out` the first positions along `axis` in the order of `input`'s values, as many as fit.
 /// Equal values keep their order, and NaN is largest. `input` is `F32`, `F64` or `I64`; any layouts will do.
@@ -36,11 +41,22 @@ pub fn argsort(input: ArrayRef, axis: usize, descending: bool, out: ArrayMut) ->
         Dtype::F32 if u32::try_from(input.shape()[axis]).is_ok() => job.run(float_key!(f32, i32, u32)),
         Dtype::F32 => job.run(|x: f32| u64::from(float_key!(f32, i32, u32)(x))),
         Dtype::F64 => job.run(float_key!(f64, i64, u64)),
+        // Entries of half the size are sorted twice as fast.
+        _ if input.layout().is_contiguous()
+            && u32::try_from(input.shape()[axis]).is_ok()
+            && fit_32_bits(input.as_slice()) =>
+        {
+            job.run(|x: i64| (x as i32 ^ i32::MIN) as u32 ^ flip as u32)
+        }
         _ => job.run(|x: i64| (x ^ i64::MIN) as u64 ^ flip),
     }
 }
 
-trait Key: Pod + Ord {
+fn fit_32_bits(values: &[i64]) -> bool {
+    values.iter().fold(0, |bits, &x| bits | x.wrapping_sub(i32::MIN.into()) as u64) <= u32::MAX.into()
+}
+
+trait Key: Pod + Ord + Into<u64> {
     type Entry: Pod + Ord + Send + Sync;
     fn entry(self, position: usize) -> Self::Entry;
     /// The key and the position.
@@ -79,6 +95,7 @@ impl Job<'_> {
         let (from, to) = (Shared::new(self.input.first::<T>()), Shared::new(self.out.first::<i64>()));
         pool::try_for_ranges(lanes[0].numel(), 2 * len + SORT_COST * wanted, |range| {
             let mut entries = Scratch::<K::Entry>::new(len.min(2 * wanted + GROUP))?;
+            let mut block = [K::zeroed(); BLOCK];
             for lane in range {
                 let first = from.get().wrapping_offset(lanes[0].distance(lane));
                 let keys = |start: usize, keys: &mut [K]| {
@@ -90,7 +107,7 @@ impl Job<'_> {
                     }
                 };
                 let places = to.get().wrapping_offset(lanes[1].distance(lane));
-                for (rank, &entry) in smallest(&keys, len, wanted, &mut entries).iter().enumerate() {
+                for (rank, &entry) in smallest(&keys, [len, wanted], &mut block, &mut entries)?.iter().enumerate() {
                     // SAFETY: this lane of `out` is as long as the result, and this task's alone.
                     unsafe { *places.offset(rank as isize * steps[1]) = K::parts(entry).1 };
                 }
@@ -104,11 +121,24 @@ impl Job<'_> {
 /// on only keys below the worst of them get in.
 fn smallest<'a, K: Key>(
     keys: &dyn Fn(usize, &mut [K]),
-    len: usize,
-    wanted: usize,
+    [len, wanted]: [usize; 2],
+    block: &mut [K; BLOCK],
     entries: &'a mut [K::Entry],
-) -> &'a [K::Entry] {
-    let (mut block, mut count, mut worst) = ([K::zeroed(); BLOCK], 0, None);
+) -> Result<&'a [K::Entry]> {
+    if len.saturating_mul(wanted) <= FEW_COMPARISONS {
+        keys(0, &mut block[..len]);
+        for (position, key) in block[..len].iter().enumerate() {
+            let mut entry = key.entry(position);
+            for kept in &mut entries[..position.min(wanted)] {
+                (*kept, entry) = (entry.min(*kept), entry.max(*kept));
+            }
+            if position < wanted {
+                entries[position] = entry;
+            }
+        }
+        return Ok(&entries[..wanted]);
+    }
+    let (mut count, mut worst) = (0, None);
     for start in (0..len).step_by(BLOCK) {
         let block = &mut block[..BLOCK.min(len - start)];
         keys(start, block);
@@ -128,8 +158,40 @@ fn smallest<'a, K: Key>(
     if count > wanted {
         entries[..count].select_nth_unstable(wanted - 1);
     }
-    sort_in_parallel(&mut entries[..wanted]);
-    &entries[..wanted]
+    if wanted < len.max(LONG_LANE) || !sort_by_digits::<K>(entries)? {
+        sort_in_parallel(&mut entries[..wanted]);
+    }
+    Ok(&entries[..wanted])
+}
+
+/// Sorts entries that are in the order of their positions, unless their keys span too many digits.
+fn sort_by_digits<K: Key>(entries: &mut [K::Entry]) -> Result<bool> {
+    const VALUES: usize = 1 << DIGIT_BITS;
+    let key = |entry: K::Entry| -> u64 { K::parts(entry).0.into() };
+    let (least, most) = entries.iter().fold((u64::MAX, 0), |(least, most), &x| (key(x).min(least), key(x).max(most)));
+    let digits = (u64::BITS - (most - least).leading_zeros()).div_ceil(DIGIT_BITS) as usize;
+    if digits > 3 || u32::try_from(entries.len()).is_err() {
+        return Ok(false);
+    }
+    let digit = |entry: K::Entry, place: usize| ((key(entry) - least) >> (place as u32 * DIGIT_BITS)) as usize % VALUES;
+    let (mut counts, mut spare) = ([[0u32; VALUES]; 3], Scratch::<K::Entry>::new(entries.len())?);
+    for &entry in &*entries {
+        counts.iter_mut().enumerate().take(digits).for_each(|(place, counts)| counts[digit(entry, place)] += 1);
+    }
+    let (mut from, mut to) = (&mut *entries, &mut spare[..]);
+    for (place, next) in counts.iter_mut().enumerate().take(digits) {
+        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        for &entry in &*from {
+            let next = &mut next[digit(entry, place)];
+            to[*next as usize] = entry;
+            *next += 1;
+        }
+        std::mem::swap(&mut from, &mut to);
+    }
+    if digits % 2 == 1 {
+        to.copy_from_slice(from);
+    }
+    Ok(true)
 }
 
 /// Halves the entries at their median, and the halves in turn, until there is a part for each thread.
@@ -160,7 +222,7 @@ mod tests {
     #[test]
     fn any_number_of_positions_matches_a_stable_sort() {
         let special = [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0];
-        for (len, threads) in [(1, 1), (33, 1), (1000, 2), (200_003, 1), (200_003, 5)] {
+        for (len, threads) in [(1, 1), (11, 1), (33, 1), (1000, 2), (200_003, 1), (200_003, 5)] {
             let value = |i: usize| if i % 97 == 5 { special[i / 97 % 6] } else { (i * 7919 % 1009) as f32 - 500.0 };
             let singles: Vec<f32> = (0..len).map(value).collect();
             let doubles: Vec<f64> = singles.iter().map(|&x| x.into()).collect();
@@ -182,6 +244,25 @@ mod tests {
                     }
                 }
             }
+        }
+    }
+
+    #[test]
+    fn integers_of_any_span_match_a_stable_sort() {
+        let layout = Layout::contiguous(&[3001]).unwrap();
+        for span in [1, 2048, 2049, 1 << 22, 1 << 32, 1 << 33, 1 << 40] {
+            let values: Vec<i64> =
+                (0..3001i64).map(|i| (i % 1500).wrapping_mul(0x2545_f491_4f6c_dd1d) % span / 2).collect();
+            let (mut expected, mut got): (Vec<i64>, _) = ((0..3001).collect(), vec![0i64; 3001]);
+            expected.sort_by_key(|&at| values[at as usize]);
+            argsort(
+                ArrayRef::new(&values, Dtype::I64, &layout),
+                0,
+                false,
+                ArrayMut::new(&mut got, Dtype::I64, &layout),
+            )
+            .unwrap();
+            assert!(got == expected, "{span}");
         }
     }
 }

@@ -13,6 +13,8 @@ pub struct Link {
     pub side: u8,
     /// The other arguments, in order. Those past its arity repeat one that is read anyway.
     pub others: [usize; 2],
+    /// Whether it is a comparison, and the next link selects by it.
+    pub decides: bool,
 }
 
 /// One loop over a block. Values are numbered as the program's instructions.
@@ -33,6 +35,8 @@ pub struct Passes {
     pub registers: Vec<usize>,
     /// How many registers there are.
     pub register_count: usize,
+    /// How many of their three arguments the mathematical functions leave unused, in all.
+    pub spare_arguments: usize,
 }
 
 impl Work {
@@ -45,6 +49,7 @@ impl Work {
     }
 
     /// Whether it is a chain. Neighbouring chains run together, a few vectors at a time.
+    #[inline]
     pub fn is_chain(&self) -> bool {
         matches!(self, Self::Chain(..))
     }
@@ -54,7 +59,7 @@ impl Link {
     /// `first` is where its chain begins.
     fn new(opcode: Opcode, arguments: [usize; 3], side: usize, first: usize) -> Self {
         let mut others = (0..opcode.arity()).filter(|&other| other != side).map(|other| arguments[other]);
-        Self { opcode, side: side as u8, others: [(); 2].map(|()| others.next().unwrap_or(first)) }
+        Self { opcode, side: side as u8, others: [(); 2].map(|()| others.next().unwrap_or(first)), decides: false }
     }
 }
 
@@ -82,14 +87,24 @@ impl Passes {
             let carried = (0..opcode.arity()).find(can_carry).map(|side| (side, works[arguments[side]].take()));
             let (side, first, mut links) = match carried {
                 Some((side, Some(Work::Chain(first, links)))) => (side, first, links),
-                _ => (0, arguments[0], Vec::new()),
+                _ => {
+                    // A number is cheaper as a link's other argument.
+                    let is_number =
+                        matches!(instructions[arguments[0]], Instruction::Constant(_) | Instruction::Parameter(_));
+                    let side = usize::from(is_number && opcode.arity() == 2);
+                    (side, arguments[side], Vec::<Link>::new())
+                }
             };
+            if let (Opcode::Select, 0, Some(last)) = (opcode, side, links.last_mut()) {
+                last.decides = matches!(last.opcode, Opcode::Lt | Opcode::Le);
+            }
             links.push(Link::new(opcode, arguments, side, first));
             works[value] = Some(Work::Chain(first, links));
         }
         let list: Vec<_> = works.into_iter().enumerate().filter_map(|(value, work)| Some((work?, value))).collect();
         let (registers, register_count) = assign_registers(instructions, &list, outputs);
-        Self { list, registers, register_count }
+        let functions = applied().filter(|applied| matches!(applied.1, Opcode::Math(_)));
+        Self { list, registers, register_count, spare_arguments: functions.map(|applied| 3 - applied.1.arity()).sum() }
     }
 }
 

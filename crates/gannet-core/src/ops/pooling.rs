@@ -313,7 +313,13 @@ impl Tensor {
     /// overlaps. The batch axis may be left out.
     #[track_caller]
     pub fn adaptive_avg_pool2d(&self, size: [usize; 2]) -> Result<Self> {
-        self.resampled("adaptive_avg_pool2d", [Sampling::Area; 2], size.map(Length::from))
+        let op = "adaptive_avg_pool2d";
+        self.image_size(op)?;
+        // Whole planes are summed where they lie, and need no copy with the channels last.
+        if size == [1, 1] && self.is_contiguous() {
+            return Ok(blame!(op, self.mean(Some(&[-2, -1]), true)));
+        }
+        self.resampled(op, [Sampling::Area; 2], size.map(Length::from))
     }
 
     /// `[batch, channels, height, width]`, whose batch axis may be left out, resized to `size`. With `align_corners`,

@@ -11,8 +11,11 @@ use super::Plan;
 use super::segment::Progress;
 use super::staged::{Outcome, Staged};
 
-/// Plans kept per function. With more signatures than this, only those that recur soon are kept.
+/// Plans kept per function, whatever they hold. With no room, only signatures that recur soon are kept.
 const CAPACITY: usize = 16;
+/// Further plans are kept for signatures that have recurred, up to this many and this much memory.
+const MOST_PLANS: usize = 256;
+const ROOM_BYTES: usize = 32 << 20;
 /// How often a call starts again because other threads change its `Var`s, before it runs eagerly.
 const MOST_ATTEMPTS: usize = 1000;
 
@@ -22,6 +25,8 @@ struct Entry {
     context: Context,
     arguments: Vec<Argument>,
     staged: Arc<Staged>,
+    /// Roughly the memory that it alone holds, or all the room if that is not known.
+    bytes: usize,
 }
 
 #[derive(Default)]
@@ -60,7 +65,7 @@ impl Cache {
                 None => {
                     let staged = Arc::new(Staged::new(inputs, function, &mut progress)?);
                     if !staged.splits.is_empty() || self.is_worth_keeping(&call) {
-                        self.keep(&call, &staged);
+                        self.keep(&call, &staged)?;
                     } else if staged.is_pure() && staged.reason_to_run_eagerly(inputs).is_none() {
                         // A plan for one run would cost more than it saves.
                         return staged.replay(inputs);
@@ -83,7 +88,7 @@ impl Cache {
             Some(staged) => staged,
             None => {
                 let staged = Arc::new(Staged::new(inputs, function, &mut progress)?);
-                self.keep(&call, &staged);
+                self.keep(&call, &staged)?;
                 staged
             }
         };
@@ -109,7 +114,7 @@ impl Cache {
         let same = |(model, input): (&Argument, &&Tensor)| {
             model.tracked == input.requires_grad() && ir::spec(input).is_like(&model.spec)
         };
-        let fits = |Entry { version, context, arguments, staged }: &Entry| {
+        let fits = |Entry { version, context, arguments, staged, .. }: &Entry| {
             (*version, *context, arguments.len()) == (call.version, call.context, call.inputs.len())
                 && arguments.iter().zip(call.inputs).all(same)
                 && staged.splits.len() >= progress.splits.len()
@@ -130,19 +135,46 @@ impl Cache {
         (call.version, call.context).hash(&mut hasher);
         call.inputs.iter().for_each(|input| Argument::like(input).hash(&mut hasher));
         let (signature, mut entries) = (hasher.finish(), self.lock());
-        if entries.plans.len() < CAPACITY || entries.passed_over.iter().filter(|&&seen| seen == signature).count() >= 2
-        {
+        let (count, Entries { plans, passed_over }) = (entries.plans.len(), &mut *entries);
+        let has_room = || count < MOST_PLANS && bytes_of_extra(plans) + plans[0].bytes < ROOM_BYTES;
+        let recurs_soon = passed_over.iter().take(CAPACITY).filter(|&&seen| seen == signature).count() >= 2;
+        if count < CAPACITY || recurs_soon || (passed_over.contains(&signature) && has_room()) {
             return true;
         }
-        entries.passed_over.truncate(CAPACITY - 1);
-        entries.passed_over.push_front(signature);
+        passed_over.truncate(MOST_PLANS - 1);
+        passed_over.push_front(signature);
         false
     }
 
-    fn keep(&self, call: &Call, staged: &Arc<Staged>) {
+    fn keep(&self, call: &Call, staged: &Arc<Staged>) -> Result<()> {
+        if staged.reason_to_run_eagerly(call.inputs).is_none() {
+            staged.last_segment()?;
+        }
         let arguments = call.inputs.iter().map(|input| Argument::like(input)).collect();
         let plans = &mut self.lock().plans;
-        plans.truncate(CAPACITY - 1);
-        plans.push_front(Entry { version: call.version, context: call.context, arguments, staged: staged.clone() });
+        if let [first] = plans.make_contiguous() {
+            first.bytes = bytes_beside(&first.staged, staged);
+        }
+        let bytes = plans.front().map_or(ROOM_BYTES, |last| bytes_beside(staged, &last.staged));
+        let Call { version, context, .. } = *call;
+        plans.push_front(Entry { version, context, arguments, staged: staged.clone(), bytes });
+        while plans.len() > MOST_PLANS || bytes_of_extra(plans) >= ROOM_BYTES {
+            plans.pop_back();
+        }
+        Ok(())
     }
+}
+
+/// The memory of the plans beyond the latest [`CAPACITY`].
+fn bytes_of_extra(plans: &VecDeque<Entry>) -> usize {
+    plans.iter().skip(CAPACITY).map(|entry| entry.bytes).fold(0, usize::saturating_add)
+}
+
+/// Roughly the memory that `staged` holds and `other` does not, so without a model's weights.
+fn bytes_beside(staged: &Staged, other: &Staged) -> usize {
+    let (Some((constants, bytes)), shared) = (staged.holdings(), other.holdings().unwrap_or_default().0) else {
+        return ROOM_BYTES;
+    };
+    let own = constants.into_iter().filter(|(id, _)| !shared.contains_key(id));
+    own.map(|(_, bytes)| bytes).fold(bytes, usize::saturating_add).min(ROOM_BYTES)
 }

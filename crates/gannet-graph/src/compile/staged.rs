@@ -158,6 +158,21 @@ impl Staged {
         })
     }
 
+    /// The memory of its constants, as the id and the bytes of each, and roughly the bytes that it holds beside those.
+    /// `None` if that is not known.
+    pub(super) fn holdings(&self) -> Option<(HashMap<usize, usize>, usize)> {
+        let ending = self.ending.as_ref().ok().filter(|ending| self.splits.is_empty() && ending.tracking.is_none())?;
+        let (described, planned) = ending.plain.get()?.schedule.holdings()?;
+        let traced = self.func.nodes.iter().filter_map(|node| match &node.action {
+            Action::Constant(tensor) | Action::Captured(tensor) => Some(tensor),
+            _ => None,
+        });
+        let memory =
+            |tensor: &Tensor| (ir::memory_id(tensor), ir::spec(tensor).layout.extent() * tensor.dtype().size_of());
+        let bytes = described + 2 * (size_of_val(&self.func.nodes[..]) + size_of_val(&self.func.specs[..]));
+        Some((traced.chain(planned).map(memory).collect(), bytes))
+    }
+
     /// Whether it could be replayed op by op, as a whole, with no harm to state.
     pub(super) fn is_pure(&self) -> bool {
         self.splits.is_empty() && self.ending.as_ref().is_ok_and(|end| end.writes.is_empty() && end.switches.is_empty())

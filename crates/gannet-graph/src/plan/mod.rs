@@ -8,6 +8,7 @@ mod dce;
 mod describe;
 mod epilogue;
 mod fuse;
+mod halves;
 mod lower;
 mod narrow;
 mod placement;
@@ -161,6 +162,8 @@ impl Schedule {
             placement::run,
             recompute::run,
             dce::run,
+            halves::run,
+            dce::run,
             fuse::run,
             epilogue::run,
             reduction::run,
@@ -183,6 +186,18 @@ impl Schedule {
     pub(crate) fn peak_memory(&self) -> usize {
         let fresh = self.buffers.iter().filter(|buffer| matches!(buffer.home, Home::Fresh));
         fresh.map(Buffer::bytes).fold(self.arena_bytes.saturating_add(self.peak_of_stages()), usize::saturating_add)
+    }
+
+    /// Roughly the bytes that its description takes, and its constants. `None` if it holds memory or plans beside those.
+    pub(crate) fn holdings(&self) -> Option<(usize, impl Iterator<Item = &Tensor>)> {
+        let of_step =
+            |step: &Step| 2 * size_of::<Step>() + (step.inputs.len() + step.outputs.len()) * size_of::<Value>();
+        let bytes = size_of_val(&self.buffers[..]) + self.steps.iter().map(of_step).sum::<usize>();
+        let constants = self.buffers.iter().filter_map(|buffer| match &buffer.home {
+            Home::Constant(tensor) => Some(tensor),
+            _ => None,
+        });
+        self.stages.is_empty().then_some((bytes, constants))
     }
 
     #[cfg(not(feature = "any-gpu"))]

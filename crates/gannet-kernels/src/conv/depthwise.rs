@@ -14,6 +14,10 @@ use crate::simd::{Float, Vector};
 
 /// The elements of the target that are worked on together, in cache.
 const BLOCK: usize = 4096;
+/// With fewer channels than this, this many neighbouring pixels are taken as one.
+const JOINED: usize = 16;
+/// From this many taps across, pixels at the edges share their weights too.
+const WIDE_FILTER: usize = 5;
 
 /// # Safety
 /// As for [`super::convolve`], and the problem is depthwise or has no terms.
@@ -30,11 +34,23 @@ pub(super) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue: Epilogue
         // SAFETY: the caller's promise, and there is room for the rows in whole vectors.
         unsafe { pack(taps, across.taps, channels, weights.as_mut_ptr().add(row * across.taps * stride), stride) };
     }
+    let can_join = channels < JOINED && across.stride == 1 && problem.target.pixel_stride == channels;
+    // The weights of each tap and then the bias, repeated for the joined pixels.
+    let mut joined = Scratch::<T>::new(if can_join { (down.taps * across.taps + 1) * JOINED * channels } else { 0 })?;
+    for (tap, repeated) in joined.chunks_mut(JOINED * channels).enumerate() {
+        let own = match weights.get(tap * stride..tap * stride + channels) {
+            Some(own) => own,
+            None if problem.bias_from(0).is_null() => continue,
+            // SAFETY: the caller's promise.
+            None => unsafe { std::slice::from_raw_parts(problem.bias_from(0), channels) },
+        };
+        repeated.chunks_mut(channels).for_each(|pixel| pixel.copy_from_slice(own));
+    }
     let step = (BLOCK / channels).max(1).next_multiple_of(across.output.min(BLOCK));
     pool::for_ranges(problem.pixels(), stride * (2 + problem.terms() / 2), |pixels| {
         for rows in steps(pixels.start, pixels.end, step) {
             // SAFETY: the caller's promise, and the ranges are disjoint.
-            unsafe { convolve_pixels(&problem, &weights, stride, rows.clone()) };
+            unsafe { convolve_pixels(&problem, [&weights, &joined], stride, rows.clone()) };
             if let Some(epilogue) = epilogue {
                 epilogue(Block { batch: 0, rows, columns: 0..channels });
             }
@@ -44,7 +60,8 @@ pub(super) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue: Epilogue
 }
 
 simd! {
-    unsafe fn convolve_pixels<T, V>(problem: &Problem<T>, weights: &[T], stride: usize, pixels: Range<usize>) {
+    unsafe fn convolve_pixels<T, V>(problem: &Problem<T>, weights: [&[T]; 2], stride: usize, pixels: Range<usize>) {
+        let [weights, joined] = weights;
         let Problem { axes: [down, across], source, target, .. } = *problem;
         let interior = if across.taps == 0 { 0..across.output } else { across.interior(0..across.taps) };
         let channels = problem.groups * problem.outputs;
@@ -64,12 +81,39 @@ simd! {
                     pixel_steps: [across.stride * channels, target.pixel_stride],
                     channels,
                 };
-                // SAFETY: the caller's promise; a tile of several pixels lies in the interior.
+                // SAFETY: the caller's promise; a tile of several pixels lies in the interior, or knows their taps.
                 x += unsafe {
                     match left {
-                        4.. => tile.run::<V, 4, 2>(),
-                        2.. => tile.run::<V, 2, 2>(),
-                        _ => tile.run::<V, 1, 4>(),
+                        1.. if !joined.is_empty() && inside.len() >= JOINED => {
+                            // The last tile steps back to be whole.
+                            let (wide, back) = (JOINED * channels, JOINED.saturating_sub(left));
+                            let bias = joined[joined.len() - wide..].as_ptr();
+                            let tile = Tile {
+                                source: tile.source.wrapping_sub(back * channels),
+                                weights: joined[rows.start * across.taps * wide..].as_ptr(),
+                                weight_steps: [across.taps * wide, wide],
+                                bias: if tile.bias.is_null() { tile.bias } else { bias },
+                                target: tile.target.wrapping_sub(back * channels),
+                                pixel_steps: [wide; 2],
+                                channels: wide,
+                                ..tile
+                            };
+                            JOINED * if left >= 4 * JOINED { tile.run::<V, 4, 2>(None) } else { tile.run::<V, 1, 4>(None) } - back
+                        }
+                        ..4 if across.taps >= WIDE_FILTER && joined.is_empty() && x + 4 <= line.xs.end => {
+                            let own: [_; 4] = std::array::from_fn(|pixel| across.taps_inside(x + pixel));
+                            let (first, back) = (own[3].start, columns.start - own[3].start);
+                            let tile = Tile {
+                                source: tile.source.wrapping_sub(back * tile.source_steps[1]),
+                                weights: tile.weights.wrapping_sub(back * stride),
+                                taps: [rows.len(), columns.end - first],
+                                ..tile
+                            };
+                            tile.run::<V, 4, 2>(Some(&own.map(|own| own.start - first..own.end - first)))
+                        }
+                        4.. => tile.run::<V, 4, 2>(None),
+                        2.. => tile.run::<V, 2, 2>(None),
+                        _ => tile.run::<V, 1, 4>(None),
                     }
                 };
             }
@@ -77,7 +121,7 @@ simd! {
     }
 }
 
-/// Neighbouring pixels for which the same taps lie inside the source. Steps count elements, down and across.
+/// Neighbouring pixels, and the taps that lie inside the source for them. Steps count elements, down and across.
 struct Tile<T> {
     source: *const T,
     source_steps: [usize; 2],
@@ -95,20 +139,24 @@ struct Tile<T> {
 
 #[allow(clippy::needless_range_loop)]
 impl<T: Float> Tile<T> {
-    /// Computes `PIXELS` pixels, `VECTORS` vectors of channels at a time, and returns their number.
+    /// Computes `PIXELS` pixels, `VECTORS` vectors of channels at a time, and returns their number. Each takes
+    /// only its `own` columns of the taps, if those are given.
     ///
     /// # Safety
     /// The tile has those pixels.
     #[inline(always)]
-    unsafe fn run<V: Vector<Elem = T>, const PIXELS: usize, const VECTORS: usize>(&self) -> usize {
+    unsafe fn run<V: Vector<Elem = T>, const PIXELS: usize, const VECTORS: usize>(
+        &self,
+        own: Option<&[Range<usize>; PIXELS]>,
+    ) -> usize {
         let whole = self.channels - self.channels % (VECTORS * V::LANES);
         // SAFETY: the caller's promise.
         unsafe {
             for block in 0..whole / (VECTORS * V::LANES) {
-                self.run_channels::<V, PIXELS, VECTORS>(block * VECTORS * V::LANES, V::LANES);
+                self.run_channels::<V, PIXELS, VECTORS>(block * VECTORS * V::LANES, V::LANES, own);
             }
             for (at, left) in vectors::<V>(self.channels - whole) {
-                self.run_channels::<V, PIXELS, 1>(whole + at, left);
+                self.run_channels::<V, PIXELS, 1>(whole + at, left, own);
             }
         }
         PIXELS
@@ -122,6 +170,7 @@ impl<T: Float> Tile<T> {
         &self,
         first: usize,
         left: usize,
+        own: Option<&[Range<usize>; PIXELS]>,
     ) {
         let mut sums = [[V::constant(0.0); PIXELS]; VECTORS];
         // SAFETY: the caller's promise.
@@ -132,12 +181,19 @@ impl<T: Float> Tile<T> {
             for row in 0..self.taps[0] {
                 let mut from = self.source.wrapping_add(row * self.source_steps[0] + first);
                 let mut weights = self.weights.wrapping_add(row * self.weight_steps[0] + first);
-                for _ in 0..self.taps[1] {
+                for column in 0..self.taps[1] {
+                    let mut factors = [V::constant(0.0); VECTORS];
                     for vector in 0..VECTORS {
-                        let weight = V::load(weights.add(vector * V::LANES));
-                        for pixel in 0..PIXELS {
-                            let value = load_some::<V>(from.add(pixel * self.pixel_steps[0] + vector * V::LANES), left);
-                            sums[vector][pixel] = value.mul_add(weight, sums[vector][pixel]);
+                        factors[vector] = V::load(weights.add(vector * V::LANES));
+                    }
+                    for pixel in 0..PIXELS {
+                        if own.is_some_and(|own| !own[pixel].contains(&column)) {
+                            continue;
+                        }
+                        for vector in 0..VECTORS {
+                            let at = from.wrapping_add(pixel * self.pixel_steps[0] + vector * V::LANES);
+                            sums[vector][pixel] =
+                                load_some::<V>(at, left).mul_add(factors[vector], sums[vector][pixel]);
                         }
                     }
                     (from, weights) =

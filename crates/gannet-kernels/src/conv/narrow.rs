@@ -146,13 +146,30 @@ simd! {
         // SAFETY: the caller's promise, and the channels fit one vector.
         unsafe {
             let bias = if bias.is_null() { V::constant(0.0) } else { load_some(bias, channels) };
-            for (x, &[first, count]) in columns.iter().enumerate() {
-                let (mut total, mut from) = (bias, products.as_ptr().add(first));
-                for _ in 0..count {
-                    total = total + starts.iter().fold(V::constant(0.0), |sum, &start| sum + load_some::<V>(from.add(start), channels));
-                    from = from.wrapping_offset(step);
+            let mut x = 0;
+            macro_rules! add {
+                ($pixels:literal) => {{
+                    let mut totals = [bias; $pixels];
+                    let firsts: [usize; $pixels] = std::array::from_fn(|pixel| columns[x + pixel][0]);
+                    for tap in 0..columns[x][1] as isize {
+                        for &start in starts {
+                            let from = products.as_ptr().wrapping_offset(tap * step).wrapping_add(start);
+                            for pixel in 0..$pixels {
+                                totals[pixel] = totals[pixel] + load_some::<V>(from.wrapping_add(firsts[pixel]), channels);
+                            }
+                        }
+                    }
+                    for total in totals {
+                        store_some(total, out.add(x * channels), channels);
+                        x += 1;
+                    }
+                }};
+            }
+            while x < columns.len() {
+                match columns[x..].first_chunk::<6>() {
+                    Some(next) if next.iter().all(|column| column[1] == next[0][1]) => add!(6),
+                    _ => add!(1),
                 }
-                store_some(total, out.add(x * channels), channels);
             }
         }
     }

@@ -2,6 +2,7 @@
 //! norms, and what their derivatives need.
 
 use crate::buffer::Scratch;
+use crate::gemm::steps;
 use crate::image::{load_some, store_some, vectors};
 use crate::pool::{self, Shared};
 use crate::simd::{Float, Vector, prefetch_vector};
@@ -10,9 +11,11 @@ use crate::{ArrayMut, ArrayRef, Result};
 /// The elements of a piece, which is summed in its own type and read twice while it is in cache.
 const PIECE: usize = 4096;
 /// The fewest rows in a piece, so that the pieces' results are small beside the input.
-const FEWEST_ROWS: usize = 32;
+const FEWEST_ROWS: usize = 64;
 /// The most columns in a task.
 const COLUMNS: usize = 512;
+/// The most columns whose pieces are added up side by side.
+const JOINED: usize = 16;
 
 /// The mean and the population variance of the dense `x`, whose shape in memory order is `shape` and not empty.
 pub fn mean_and_variance(x: ArrayRef, shape: [usize; 3], out: [ArrayMut; 2]) -> Result {
@@ -49,7 +52,7 @@ fn run<T: Float>(
     assert!(
         x.len() == outer * len * inner && out.iter().all(|out| out.len() == outer * inner) && given.is_none_or(fits)
     );
-    let height = if inner == 1 { PIECE } else { (PIECE / inner).clamp(FEWEST_ROWS, 8 * FEWEST_ROWS) };
+    let height = if inner == 1 { PIECE } else { (PIECE / inner).clamp(FEWEST_ROWS, 4 * FEWEST_ROWS) };
     let (pieces, strips) = (len.div_ceil(height), inner.div_ceil(COLUMNS));
     let results = outer * pieces * inner;
     let mut partials = Scratch::<T>::new(3 * results)?;
@@ -76,29 +79,49 @@ fn run<T: Float>(
     });
 
     let (partials, out) = (&partials[..], out.map(|out| Shared::new(out.as_mut_ptr())));
-    pool::for_ranges(outer * inner, 24 * pieces, |places| {
-        for place in places {
-            let first = place / inner * pieces * inner + place % inner;
-            let part = |part: usize, piece: usize| partials[part * results + first + piece * inner].to_f64();
-            let mut totals = [0.0; 2];
-            for piece in 0..pieces {
-                // The pieces' sums are moved from their own centres to that of the first.
-                let shift = if given.is_some() { 0.0 } else { part(0, piece) - part(0, 0) };
-                let rows = height.min(len - piece * height) as f64;
-                totals[0] += part(1, piece) + rows * shift;
-                totals[1] +=
-                    part(2, piece) + if given.is_some() { 0.0 } else { shift * (2.0 * part(1, piece) + rows * shift) };
-            }
-            if given.is_none() {
-                let [offset, square] = totals.map(|total| total / len as f64);
-                let variance = square - offset * offset;
-                totals = [part(0, 0) + offset, if variance < 0.0 { 0.0 } else { variance }];
-            }
-            // SAFETY: the place lies inside both outputs, and is this task's.
-            (0..2).for_each(|side| unsafe { *out[side].get().add(place) = T::from_f64(totals[side]) });
+    let groups = inner.div_ceil(JOINED);
+    pool::for_ranges(outer * groups, 8 * pieces * inner.min(JOINED) + 32, |tasks| {
+        for (slab, column) in tasks.map(|task| (task / groups, task % groups * JOINED)) {
+            let (first, count) = (slab * pieces * inner + column, JOINED.min(inner - column));
+            let parts = [0, 1, 2].map(|part| &partials[part * results + first..]);
+            // SAFETY: the places lie inside both outputs, and are this task's.
+            let out = out.map(|out| unsafe { out.slice(slab * inner + column, count) });
+            join_pieces(parts, [len, height, inner], given.is_none(), out);
         }
     });
     Ok(())
+}
+
+simd! {
+    /// Adds up, for at most [`JOINED`] columns, the sums of pieces of `height` rows, which lie `stride` apart. With
+    /// `has_own_centres`, it gives the mean and the variance of all `len` rows.
+    fn join_pieces<T, V>(parts: [&[T]; 3], shape: [usize; 3], has_own_centres: bool, out: [&mut [T]; 2]) {
+        let ([centres, firsts, seconds], [len, height, stride], [first_out, second_out]) = (parts, shape, out);
+        let (count, mut totals) = (first_out.len().min(JOINED), [[0f64; JOINED]; 2]);
+        for (piece, rows) in steps(0, len, height).enumerate() {
+            let [own, firsts, seconds] = [centres, firsts, seconds].map(|part| &part[piece * stride..][..count]);
+            let (centres, rows) = (&centres[..count], rows.len() as f64);
+            for column in 0..count {
+                let (mut first, mut second) = (firsts[column].to_f64(), seconds[column].to_f64());
+                if has_own_centres {
+                    // The sums are moved from their own centre to that of the first piece.
+                    let shift = own[column].to_f64() - centres[column].to_f64();
+                    (first, second) = (first + rows * shift, second + shift * (2.0 * first + rows * shift));
+                }
+                totals[0][column] += first;
+                totals[1][column] += second;
+            }
+        }
+        for column in 0..count {
+            let mut sums = totals.each_ref().map(|totals| totals[column]);
+            if has_own_centres {
+                let [offset, square] = sums.map(|sum| sum / len as f64);
+                let variance = square - offset * offset;
+                sums = [centres[column].to_f64() + offset, if variance < 0.0 { 0.0 } else { variance }];
+            }
+            [first_out[column], second_out[column]] = sums.map(T::from_f64);
+        }
+    }
 }
 
 /// The sums of `term(0)`, `term(1)` and so on.

@@ -108,14 +108,14 @@ impl Owned {
     }
 }
 
-/// Checks one product with random strides and options, on every instruction set and on 1, 2 and 5 threads.
+/// Checks one product with random strides and options, on every instruction set and on several numbers of threads.
 fn check(random: &mut Random, [a_type, b_type, out_type]: [Dtype; 3], batch: &[usize], [m, k, n]: [usize; 3]) {
     let shape = |last: [usize; 2]| [batch, &last].concat();
     let a = Owned::strided(random, a_type, &shape([m, k]), false);
     let b = Owned::strided(random, b_type, &shape([k, n]), false);
     let before = Owned::strided(random, out_type, &shape([m, n]), true);
     let bias = (random.below(2) == 0).then(|| Owned::strided(random, b_type, &[n], false));
-    let accumulate = random.below(3) == 0;
+    let (accumulate, most_threads) = (random.below(3) == 0, random.pick(&[5, 5, 24]));
     let case = format!("{a_type} {:?} @ {b_type} {:?} into {:?}", a.layout, b.layout, before.layout);
 
     let (left, right, biases) = (a.values(), b.values(), bias.as_ref().map_or(vec![0.0; n], Owned::values));
@@ -156,8 +156,8 @@ fn check(random: &mut Random, [a_type, b_type, out_type]: [Dtype; 3], batch: &[u
         out
     };
     for isa in Isa::available() {
-        let [one, two, five] = with_isa(isa, || [1, 2, 5].map(run));
-        assert!(one.words == two.words && one.words == five.words, "{case} on {isa:?} depends on the thread count");
+        let [one, two, many] = with_isa(isa, || [1, 2, most_threads].map(run));
+        assert!(one.words == two.words && one.words == many.words, "{case} on {isa:?} depends on the thread count");
         // The gaps are compared too: they must be untouched.
         for position in 0..before.layout.extent() {
             let (got, wanted) = (one.get(position), expected.get(position));
@@ -180,7 +180,10 @@ fn check_small(types: [Dtype; 3], cases: usize) {
 }
 
 /// Shapes that reach each method, several blocks along each axis, and each way of splitting.
-const LARGE: [[usize; 3]; 14] = [
+const LARGE: [[usize; 3]; 17] = [
+    [390, 401, 397],
+    [8, 1030, 521],
+    [31, 600, 300],
     [65, 800, 129],
     [310, 700, 194],
     [1, 530, 1100],

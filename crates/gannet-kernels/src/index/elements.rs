@@ -2,13 +2,18 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::{position, start_from};
+use super::{add_slices, position, start_from};
+use crate::buffer::Scratch;
 use crate::pool::{self, Shared};
 use crate::strided::for_pieces;
-use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result};
+use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, map};
 
 /// The time to follow one index, in the units of [`pool::task_count`].
 const COST: usize = 10;
+/// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
+const MOST_SINGLE_TERMS: usize = 4096;
+/// Narrower slices are added faster element by element than by sorting their positions.
+const NARROWEST_SLICE: usize = 8;
 
 /// `layout` under the shape of `index`, held at position 0 of `axis`.
 fn under(layout: &Layout, axis: usize, index: &Layout) -> Layout {
@@ -41,6 +46,13 @@ unsafe fn walk(
             if steps == [1, 0, 1] {
                 return place(0).map(|place| visit(indexed + place, other, count));
             }
+            if (steps, stride) == ([0, 1, 1], 1) {
+                // SAFETY: the piece lies inside the index.
+                for (&index, other) in unsafe { from_raw_parts(index.offset(at), count) }.iter().zip(other..) {
+                    visit(indexed + position(index, len)? as isize, other, 1);
+                }
+                return Ok(());
+            }
             for i in 0..count as isize {
                 visit(indexed + i * steps[0] + place(i)?, other + i * steps[2], 1);
             }
@@ -69,21 +81,37 @@ pub fn gather(source: ArrayRef, axis: usize, index: ArrayRef, mut out: ArrayMut)
 }
 
 /// The reverse of [`gather`]: `out` is `initial`, with each element of `source` written at its place, or added there
-/// if `add`. Of those written at one place the last stays. To add, `source` and `out` are both `I64`, or floats of
-/// 32 or 64 bits with `out` no narrower.
+/// if `add`. Of those written at one place the last stays. To add, they are `I64`, `F32` or `F64`.
 pub fn scatter(add: bool, [initial, index, source]: [ArrayRef; 3], axis: usize, mut out: ArrayMut) -> Result {
-    start_from(initial, &mut out)?;
     if index.layout().numel() == 0 {
-        return Ok(());
+        return start_from(initial, &mut out);
     }
+    let is_dense = source.layout().is_contiguous() && out.layout().is_contiguous();
+    if let Some(positions) = positions_of_slices(index.layout(), axis, out.shape()).filter(|_| add && is_dense) {
+        return add_slices([initial, index.with_layout(&positions), source], axis, out);
+    }
+    if add && out.dtype() == Dtype::F32 && index.shape()[axis] > MOST_SINGLE_TERMS {
+        let (layout, mut totals) = (out.layout().packed(), Scratch::<f64>::new(out.layout().numel())?);
+        map::cast(initial, ArrayMut::new(&mut totals, Dtype::F64, &layout))?;
+        let job = Scatter { axis, index, source, out: ArrayMut::new(&mut totals, Dtype::F64, &layout) };
+        job.run(|total: f64, x: f32| total + f64::from(x))?;
+        return map::cast(ArrayRef::new(&totals, Dtype::F64, &layout), out);
+    }
+    start_from(initial, &mut out)?;
     let job = Scatter { axis, index, source, out };
-    match (add, job.out.dtype(), source.dtype()) {
-        (false, dtype, _) => by_size!(dtype, E => job.run(|_: E, new: E| new)),
-        (_, Dtype::F32, _) => job.run(|total: f32, x: f32| total + x),
-        (_, Dtype::F64, Dtype::F32) => job.run(|total: f64, x: f32| total + f64::from(x)),
-        (_, Dtype::F64, _) => job.run(|total: f64, x: f64| total + x),
+    match (add, source.dtype()) {
+        (false, dtype) => by_size!(dtype, E => job.run(|_: E, new: E| new)),
+        (_, Dtype::F32) => job.run(|total: f32, x: f32| total + x),
+        (_, Dtype::F64) => job.run(|total: f64, x: f64| total + x),
         _ => job.run(i64::wrapping_add),
     }
+}
+
+/// The index along `axis` alone, if it is the same throughout each slice of `shape`, and the slices are wide.
+fn positions_of_slices(index: &Layout, axis: usize, shape: &[usize]) -> Option<Layout> {
+    let repeats = |(other, (len, stride))| other == axis || (len == shape[other] && (stride == 0 || len == 1));
+    let is_wide = shape[axis + 1..].iter().product::<usize>() >= NARROWEST_SLICE;
+    (is_wide && index.axes().enumerate().all(repeats)).then(|| index.permute(&[axis]))
 }
 
 struct Scatter<'a> {

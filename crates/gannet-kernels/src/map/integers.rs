@@ -16,26 +16,28 @@ enum Held {
     LowBits,
 }
 
-/// `U8` or `I32` if the program's outputs are the same in that as in `compute`, and else `compute`.
+/// `U8` or `I32` if the program's outputs are the same in that as in `compute`, and else `compute`. Also whether it
+/// computes in `U8` and gives only 0 and 1.
 pub(super) fn narrowest(
     compute: Dtype,
     program: &Program,
     parameters: &[f64],
     inputs: &[Dtype],
     outputs: &[Dtype],
-) -> Dtype {
+) -> (Dtype, bool) {
     let is_narrow = |dtype: &Dtype| matches!(dtype, Dtype::Bool | Dtype::U8 | Dtype::I32);
     if !inputs.iter().chain(outputs).all(is_narrow) || outputs.len() < program.outputs().len() {
-        return compute;
+        return (compute, false);
     }
     let narrow = if inputs.contains(&Dtype::I32) { Dtype::I32 } else { Dtype::U8 };
-    let Some(held) = held_in(narrow, program, parameters, inputs) else { return compute };
+    let Some(held) = held_in(narrow, program, parameters, inputs) else { return (compute, false) };
     // Floats saturate where integers wrap.
     let is_same = |(&value, &dtype): (&usize, &Dtype)| {
         let wraps_alike = compute == Dtype::I64 && dtype == narrow;
         wraps_alike || held[value] <= Held::Value
     };
-    if program.outputs().iter().zip(outputs).all(is_same) { narrow } else { compute }
+    let gives_truths = narrow == Dtype::U8 && program.outputs().iter().all(|&value| held[value] == Held::Truth);
+    if program.outputs().iter().zip(outputs).all(is_same) { (narrow, gives_truths) } else { (compute, false) }
 }
 
 /// `None` if some step needs more of a value than `narrow` holds.
@@ -128,12 +130,13 @@ integer_compute!(i64: I64, i32: I32, u8: U8);
 /// # Safety
 /// As for [`Compute::chains`].
 unsafe fn link_by_link<T: Compute>(chains: &Chains<T>, len: usize, spare: *mut T) -> Result {
+    let block_of = |value: usize| chains.places[value].at(0);
     for (first, links, result) in chains.iter() {
-        let mut carried = chains.block_of(first).cast_const();
+        let mut carried = block_of(first).cast_const();
         for (number, link) in links.iter().enumerate() {
-            let [a, b] = link.others.map(|other| chains.block_of(other).cast_const());
+            let [a, b] = link.others.map(|other| block_of(other).cast_const());
             let arguments = [[carried, a, b], [a, carried, b], [a, b, carried]][usize::from(link.side)];
-            let out = if number + 1 < links.len() { spare } else { chains.block_of(result) };
+            let out = if number + 1 < links.len() { spare } else { block_of(result) };
             // SAFETY: the caller's promise.
             unsafe { T::apply(link.opcode, arguments, out, len)? };
             carried = out;

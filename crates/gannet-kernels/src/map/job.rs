@@ -1,30 +1,17 @@
-//! A program bound to its arrays, and the loop over blocks.
+//! A program bound to its arrays.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use gannet_base::program::Work;
-
+use super::Program;
+use super::blocks::LONGEST_BLOCK_BYTES;
 use super::integers::narrowest;
-use super::opcodes::Compute;
-use super::places::{Chains, Place, Upcoming};
-use super::{Instruction, Opcode, Program};
 use crate::buffer::Scratch;
 use crate::copy::Rotation;
-use crate::gemm::steps;
-use crate::math::PREFETCH_DISTANCE;
 use crate::pool::{self, Shared};
-use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert, copy, strided};
+use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, copy, strided};
 
-/// The registers together fill about half of a first-level cache.
-const REGISTER_BYTES: usize = 20 << 10;
-const SHORTEST_BLOCK: usize = 128;
-const LONGEST_BLOCK_BYTES: usize = 4 << 10;
-/// The block of a program that fetches the next one while it computes: both must stay in cache (`chain_1m`).
-const OVERLAPPED_BYTES: usize = 2 << 10;
-/// Arrays smaller than this are likely to be in a core's own caches.
-const FETCHED_FROM: usize = 256 << 10;
 /// Tasks start at multiples of this, so that no two write to one cache line.
 pub(super) const ALIGNMENT: usize = 64;
 /// From this size on, an input that lies across the outputs is transposed first instead of gathered.
@@ -33,7 +20,7 @@ const TRANSPOSE_FROM: usize = 4096;
 const LONGEST_PERIOD: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Access {
+pub(super) enum Access {
     /// Element `i` of the job is at position `i`.
     Flat,
     /// One element serves all.
@@ -46,26 +33,23 @@ enum Access {
 }
 
 #[derive(Clone, Copy)]
-struct Operand {
-    first: Shared<u8>,
-    dtype: Dtype,
-    access: Access,
+pub(super) struct Operand {
+    pub first: Shared<u8>,
+    pub dtype: Dtype,
+    pub access: Access,
     /// Whether blocks can be used where they lie, without a register.
-    direct: bool,
+    pub direct: bool,
 }
-
-/// Values of a program, each with its array.
-type Moves<'a> = SmallVec<[(usize, &'a Operand); 8]>;
 
 /// A program with its arrays. Elements are numbered in the memory order of the first output.
 pub struct Job<'a> {
     pub(super) program: &'a Program,
-    parameters: &'a [f64],
+    pub(super) parameters: &'a [f64],
     compute: Dtype,
-    len: usize,
-    inputs: SmallVec<[Operand; 4]>,
-    outputs: SmallVec<[Operand; 2]>,
-    layouts: Vec<Layout>,
+    pub(super) len: usize,
+    pub(super) inputs: SmallVec<[Operand; 4]>,
+    pub(super) outputs: SmallVec<[Operand; 2]>,
+    pub(super) layouts: Vec<Layout>,
     copies: Vec<Scratch<u8>>,
 }
 
@@ -74,45 +58,6 @@ pub(super) fn split(len: usize, program: &Program, task: impl Fn(Range<usize>) -
     pool::try_for_ranges(len.div_ceil(ALIGNMENT), ALIGNMENT * program.cost(), |lines| {
         task(lines.start * ALIGNMENT..len.min(lines.end * ALIGNMENT))
     })
-}
-
-/// Computes all values for one block, and meanwhile fetches the next.
-///
-/// # Safety
-/// Each value's place is good for `len` elements from `start` on, and so is `spare`. The leaves hold their values, and
-/// an array that is both read and written is read in place only for a sole output, which the last pass computes.
-#[inline(always)]
-pub(super) unsafe fn run_passes<T: Compute>(
-    program: &Program,
-    places: &[Place<T>],
-    start: usize,
-    len: usize,
-    mut upcoming: &[Upcoming],
-    spare: *mut T,
-) -> Result {
-    let mut runs = program.passes.list.chunk_by(|a, b| a.0.is_chain() && b.0.is_chain()).peekable();
-    while let Some(list) = runs.next() {
-        let &(Work::Single(opcode, arguments), value) = &list[0] else {
-            // Mathematical functions leave the memory idle for longest, so some is left for them.
-            let kept = if runs.peek().is_some() { upcoming.len().min(2) } else { 0 };
-            let (later, own) = upcoming.split_at(kept);
-            upcoming = later;
-            // SAFETY: the caller's promise.
-            unsafe { T::chains(&Chains { list, places, start, upcoming: own }, len, spare)? };
-            continue;
-        };
-        let mut arguments = arguments.map(|argument| places[argument].at(start).cast_const());
-        if let Opcode::Math(function) = opcode {
-            for unused in &mut arguments[function.arity()..] {
-                if let Some(&(next, _)) = upcoming.split_off_first() {
-                    *unused = next.wrapping_sub(PREFETCH_DISTANCE).cast();
-                }
-            }
-        }
-        // SAFETY: the caller's promise.
-        unsafe { T::apply(opcode, arguments, places[value].at(start), len)? };
-    }
-    Ok(())
 }
 
 /// `layout`, broadcast to `frame` and permuted so that its row-major order is the memory order of `frame`.
@@ -139,7 +84,7 @@ impl<'a> Job<'a> {
         let dtypes: SmallVec<[_; 8]> =
             inputs.iter().map(ArrayRef::dtype).chain(outputs.iter().map(ArrayMut::dtype)).collect();
         let (of_inputs, of_outputs) = dtypes.split_at(inputs.len());
-        let compute = narrowest(compute, program, parameters, of_inputs, of_outputs);
+        let (compute, gives_truths) = narrowest(compute, program, parameters, of_inputs, of_outputs);
         let longest_block = LONGEST_BLOCK_BYTES / compute.size_of();
         let mut job = Self {
             program,
@@ -154,7 +99,8 @@ impl<'a> Job<'a> {
         for output in outputs.iter() {
             assert!(output.shape() == frame.shape(), "the outputs differ in shape");
             let mut operand = job.bind(output.view(), frame);
-            operand.direct &= operand.access == Access::Flat;
+            operand.direct =
+                (operand.direct || gives_truths && operand.dtype == Dtype::Bool) && operand.access == Access::Flat;
             job.outputs.push(operand);
         }
         for &input in inputs {
@@ -186,6 +132,7 @@ impl<'a> Job<'a> {
             // With several outputs, one may be written before the input beneath it has been read for the last time.
             let overwritten =
                 program.outputs().len() > 1 && job.outputs.iter().any(|out| out.first.get() == operand.first.get());
+            operand.direct |= (operand.dtype, compute) == (Dtype::Bool, Dtype::U8) && operand.access == Access::Flat;
             operand.direct &= !overwritten;
             job.inputs.push(operand);
         }
@@ -249,159 +196,6 @@ impl<'a> Job<'a> {
                 Dtype::I32 => self.run_as::<i32>(ranges, last),
                 Dtype::U8 => self.run_as::<u8>(ranges, last),
                 _ => self.run_as::<i64>(ranges, last),
-            }
-        }
-    }
-
-    unsafe fn run_as<T: Compute>(
-        &self,
-        ranges: &mut dyn Iterator<Item = Range<usize>>,
-        last: Option<*mut u8>,
-    ) -> Result {
-        let Some(first) = ranges.next().filter(|range| !range.is_empty()) else { return Ok(()) };
-        let program = self.program;
-        let last = last.map(|last| {
-            let first = Shared::new(last.wrapping_sub(first.start * size_of::<T>()));
-            Operand { first, dtype: T::TYPE, access: Access::Flat, direct: true }
-        });
-        let outputs = || self.outputs.iter().chain(&last).zip(program.outputs());
-        let (passes, operands) = (&program.passes, || self.inputs.iter().chain(&self.outputs));
-        let is_stream = |operand: &&Operand| operand.access == Access::Flat && operand.direct;
-        let is_large = self.len * size_of::<T>() >= FETCHED_FROM;
-        let streams: SmallVec<[Upcoming; 8]> = operands()
-            .filter(|operand| is_large && operand.access == Access::Flat)
-            .map(|operand| (operand.first.get().cast_const(), operand.dtype.size_of()))
-            .collect();
-        let longest = if streams.is_empty() { LONGEST_BLOCK_BYTES } else { OVERLAPPED_BYTES } / size_of::<T>();
-        let fitting = REGISTER_BYTES / size_of::<T>() / passes.register_count;
-        let block = (1 << fitting.clamp(SHORTEST_BLOCK, longest).ilog2()).min(first.len().next_multiple_of(16));
-        // More registers stage elements of up to eight bytes between their array's layout and type and ours.
-        let mut scratch = Scratch::<T>::new((passes.register_count + 8 / size_of::<T>()) * block)?;
-        let base = scratch.as_mut_ptr();
-        let register = |value: usize| base.wrapping_add(passes.registers[value] * block);
-        let staging = base.wrapping_add(passes.register_count * block);
-        let mut places: SmallVec<[Place<T>; 32]> =
-            (0..program.instructions().len()).map(register).map(Place::block).collect();
-
-        let (mut loads, mut stores) = (Moves::new(), Moves::new());
-        for (value, instruction) in program.instructions().iter().enumerate() {
-            let mut uniform = T::zeroed();
-            match *instruction {
-                Instruction::Constant(bits) => uniform = T::number(f64::from_bits(bits)),
-                Instruction::Parameter(number) => uniform = T::number(self.parameters[number]),
-                Instruction::Input(number) => {
-                    let input = &self.inputs[number];
-                    if is_stream(&input) {
-                        places[value] = Place::array(input.first.get().cast());
-                        continue;
-                    } else if input.access != Access::Scalar {
-                        loads.push((value, input));
-                        continue;
-                    }
-                    // SAFETY: the input has an element.
-                    unsafe { convert::run(input.first.get(), input.dtype, (&raw mut uniform).cast(), T::TYPE, 1) };
-                }
-                Instruction::Apply(..) => continue,
-            }
-            // SAFETY: a register has `block` elements of the scratch area to itself.
-            unsafe { std::slice::from_raw_parts_mut(register(value), block) }.fill(uniform);
-        }
-        for (output, &value) in outputs() {
-            let is_computed = matches!(program.instructions()[value], Instruction::Apply(..));
-            if output.direct && is_computed && !places[value].is_array() {
-                places[value] = Place::array(output.first.get().cast());
-            } else {
-                stores.push((value, output));
-            }
-        }
-
-        let (places, streams, loads, stores) = (&mut places[..], &streams[..], &loads[..], &stores[..]);
-        let mut upcoming: SmallVec<[Upcoming; 8]> = SmallVec::from_slice(streams);
-        let upcoming = &mut upcoming[..];
-        let mut ranges = std::iter::once(first).chain(ranges).peekable();
-        while let Some(range) = ranges.next() {
-            assert!(range.end <= self.len, "the range is outside the job");
-            let following = ranges.peek().map_or(range.end, |range| range.start);
-            for Range { start, end } in steps(range.start, range.end, block) {
-                let next = if end < range.end { end } else { following };
-                for (place, &(first, size)) in upcoming.iter_mut().zip(streams) {
-                    place.0 = first.wrapping_add(next * size);
-                }
-                let len = end - start;
-                // SAFETY: the block lies inside every array and fits every register. An array that is both read and
-                // written is read in place only for a sole output, which the last pass computes.
-                unsafe {
-                    for &(value, &input) in loads {
-                        places[value] = Place::block(self.load(input, start, len, register(value), staging.cast()));
-                    }
-                    run_passes(program, places, start, len, upcoming, staging)?;
-                    for &(value, &output) in stores {
-                        self.store(output, start, len, places[value].at(start), staging.cast());
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns where the block of `input` can be read: in its array, or in `register`.
-    #[inline]
-    unsafe fn load<T: Compute>(
-        &self,
-        input: Operand,
-        start: usize,
-        len: usize,
-        register: *mut T,
-        staging: *mut u8,
-    ) -> *mut T {
-        let (first, size) = (input.first.get(), input.dtype.size_of());
-        // SAFETY: the caller's block lies inside the array and fits both `register` and `staging`.
-        unsafe {
-            let run = match input.access {
-                Access::Scalar => return register,
-                Access::Flat => first.add(start * size),
-                Access::Periodic(period) => first.add(start % period * size),
-                Access::Rotated(rotation) => match rotation.run_at(start, len) {
-                    Some(position) => first.add(position * size),
-                    None => {
-                        let packed = if input.dtype == T::TYPE { register.cast() } else { staging };
-                        rotation.gather(first, size, start..start + len, packed);
-                        if input.dtype == T::TYPE {
-                            return register;
-                        }
-                        staging
-                    }
-                },
-                Access::Strided(layout) => match strided::run_at(&self.layouts[layout], start, len) {
-                    Some(distance) => first.offset(distance * size as isize),
-                    None if input.dtype == T::TYPE => {
-                        strided::gather(first, input.dtype, &self.layouts[layout], start, len, register.cast());
-                        return register;
-                    }
-                    None => {
-                        strided::gather(first, input.dtype, &self.layouts[layout], start, len, staging);
-                        staging
-                    }
-                },
-            };
-            if input.direct {
-                return run.cast();
-            }
-            convert::run(run, input.dtype, register.cast(), T::TYPE, len);
-            register
-        }
-    }
-
-    #[inline]
-    unsafe fn store<T: Compute>(&self, output: Operand, start: usize, len: usize, values: *const T, staging: *mut u8) {
-        let (first, size) = (output.first.get(), output.dtype.size_of());
-        // SAFETY: the caller's block lies inside the array and fits `staging`.
-        unsafe {
-            if let Access::Strided(layout) = output.access {
-                convert::run(values.cast(), T::TYPE, staging, output.dtype, len);
-                strided::scatter(first, output.dtype, &self.layouts[layout], start, len, staging);
-            } else if values.cast() != first.wrapping_add(start * size).cast_const() || output.dtype != T::TYPE {
-                convert::run(values.cast(), T::TYPE, first.wrapping_add(start * size), output.dtype, len);
             }
         }
     }

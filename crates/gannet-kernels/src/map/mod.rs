@@ -3,6 +3,8 @@
 //! One [`Program`] is a single op, its derivative, or a whole fused group. It computes in one type (`f32`, `f64` or
 //! `i64`), converting as it loads and stores; truth values are 0 and 1 in that type.
 
+mod blocks;
+mod chains;
 mod integers;
 mod job;
 mod opcodes;
@@ -49,6 +51,12 @@ pub fn run_rotated(
     let mut job = Job::new(compute, program, parameters, outputs[0].layout(), inputs, outputs)?;
     rotations.iter().for_each(|&(input, rotation)| job.rotate(input, rotation));
     job.run_all()
+}
+
+/// Converts `source`, broadcast if need be, to the dtype of `out`.
+pub(crate) fn cast(source: ArrayRef, out: ArrayMut) -> Result {
+    let builder = Builder::default();
+    run(&builder.finish(&[builder.input(0)]), &[], &[source], &mut [out])
 }
 
 /// Adds `source`, broadcast if need be, to `total`.

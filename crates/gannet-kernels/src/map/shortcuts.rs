@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::job::{ALIGNMENT, run_passes, split};
+use super::blocks::run_passes;
+use super::job::{ALIGNMENT, split};
 use super::opcodes::{Compute, runs_alone};
 use super::places::Place;
 use super::{Instruction, Opcode, Program};
@@ -143,21 +144,22 @@ unsafe fn run_small<T: Compute>(
                         if outputs.len() > 1 && outputs.iter().any(|out| out.view().address() == first) {
                             register.copy_from_nonoverlapping(first.cast(), len);
                         } else {
-                            place.write(Place::array(first.cast_mut().cast()));
+                            place.write(Place::block(first.cast_mut().cast()));
                         }
                         continue;
                     }
                 }
             };
+            place.write(Place::uniform(register));
             (0..block / 16).for_each(|part| register.cast::<[T; 16]>().add(part).write([uniform; 16]));
         }
         let places = std::slice::from_raw_parts_mut(places.as_mut_ptr().cast::<Place<T>>(), instructions.len());
         for (out, &value) in outputs.iter_mut().zip(program.outputs()) {
             if matches!(instructions[value], Instruction::Apply(..)) {
-                places[value] = Place::array(out.address().cast());
+                places[value] = Place::block(out.address().cast());
             }
         }
-        run_passes(program, places, 0, len, &[], base.add(program.passes.register_count * block))?;
+        run_passes(program, places, len, &[], base.add(program.passes.register_count * block))?;
         for (out, &value) in outputs.iter_mut().zip(program.outputs()) {
             if places[value].at(0).cast() != out.address() {
                 out.address().cast::<T>().copy_from(places[value].at(0), len);

@@ -64,14 +64,17 @@ fn outputs_may_overwrite_inputs() {
 /// A program of random arithmetic on three inputs, and its outputs computed one opcode at a time.
 fn random_program<T: bytemuck::Pod>(random: &mut Random, dtype: Dtype, inputs: &[Vec<T>]) -> (Program, Vec<Vec<T>>) {
     use Opcode::*;
-    let (builder, quotient) = (Builder::default(), if dtype == Dtype::I64 { Sub } else { Div });
+    let builder = Builder::default();
+    let (quotient, rounding) = if dtype == Dtype::I64 { (Sub, Trunc) } else { (Div, RoundToBF16) };
     let mut values: Vec<_> = inputs.iter().enumerate().map(|(i, input)| (builder.input(i), input.clone())).collect();
     for _ in 0..2 + random.below(12) {
-        let opcode = random.pick(&[Neg, Relu, Add, Sub, Mul, quotient, Chain, WherePositive, Abs, Maximum]);
-        let mut at = [values.len() - 1 - random.below(2), random.below(values.len())];
-        at[..opcode.arity()].rotate_left(random.below(2));
+        let arithmetic = random.pick(&[Neg, Relu, Add, Sub, Mul, quotient, Chain, WherePositive, Abs, Maximum]);
+        let other = random.pick(&[Sign, Floor, Round, Minimum, Eq, Ne, Lt, Le, Select, Select, rounding]);
+        let opcode = random.pick(&[arithmetic, arithmetic, other]);
+        let mut at = [values.len() - 1 - random.below(2), random.below(values.len()), random.below(values.len())];
+        at[..opcode.arity()].rotate_left(random.below(opcode.arity()));
         let (at, alone) = (&at[..opcode.arity()], Builder::default());
-        let single = alone.finish(&[alone.apply(opcode, &[alone.input(0), alone.input(1)][..at.len()])]);
+        let single = alone.finish(&[alone.apply(opcode, &[0, 1, 2].map(|input| alone.input(input))[..at.len()])]);
         let result = evaluate(&single, dtype, &at.iter().map(|&at| values[at].1.clone()).collect::<Vec<_>>()).remove(0);
         values.push((builder.apply(opcode, &at.iter().map(|&at| values[at].0).collect::<Vec<_>>()), result));
     }
@@ -111,4 +114,60 @@ fn chains_give_the_bits_of_their_opcodes_run_apart() {
     check_chains(Dtype::F32, &floats.map(|x| x as f32));
     check_chains(Dtype::F64, &floats);
     check_chains(Dtype::I64, &[0, 1, -2, 7, -31, i64::MAX]);
+}
+
+#[test]
+fn narrow_integers_give_the_low_bits_of_wide_ones() {
+    let random = &mut Random(2);
+    for isa in Isa::available().into_iter().cycle().take(300) {
+        let len = random.pick(&[1, 19, 300]);
+        let mut draw = |elements: &[i64]| [(); 3].map(|()| (0..len).map(|_| random.pick(elements)).collect::<Vec<_>>());
+        let (words, bytes) = (draw(&[0, 1, -2, 7, 46_341, i32::MAX.into(), i32::MIN.into()]), draw(&[0, 1, 16, 255]));
+
+        let (program, expected) = random_program(random, Dtype::I64, &words);
+        let inputs = words.map(|input| input.into_iter().map(|x| x as i32).collect());
+        let found = with_isa(isa, || evaluate(&program, Dtype::I32, &inputs)).concat();
+        assert!(found.into_iter().eq(expected.concat().into_iter().map(|x| x as i32)), "{program:?} on {isa:?}");
+
+        let (program, expected) = random_program(random, Dtype::I64, &bytes);
+        let inputs = bytes.map(|input| input.into_iter().map(|x| x as u8).collect());
+        let found = with_isa(isa, || evaluate(&program, Dtype::U8, &inputs)).concat();
+        assert!(found.into_iter().eq(expected.concat().into_iter().map(|x| x as u8)), "{program:?} on {isa:?}");
+    }
+}
+
+#[test]
+fn integer_quotients_round_down() {
+    let builder = Builder::default();
+    let program = builder.finish(&[builder.input(0) / builder.input(1)]);
+    for largest in [i64::from(i32::MAX), 1 << 31, i64::MAX] {
+        let values = [1, -1, 2, -3, 7, largest - 1, largest, -largest];
+        let (a, b): (Vec<_>, Vec<_>) = values.iter().flat_map(|&a| values.map(|b| (a, b))).unzip();
+        let down = |(&a, &b): (&i64, &i64)| (a * b.signum()).div_euclid(b.abs());
+        let expected: Vec<_> = a.iter().zip(&b).map(down).collect();
+        for isa in Isa::available() {
+            assert_eq!(with_isa(isa, || evaluate(&program, Dtype::I64, &[a.clone(), b.clone()]))[0], expected);
+        }
+    }
+}
+
+#[test]
+fn casts_of_floats_to_integers_saturate() {
+    fn cast<T: bytemuck::Pod>(values: &[f32], dtype: Dtype) -> Vec<T> {
+        let (builder, layout) = (Builder::default(), Layout::contiguous(&[values.len()]).unwrap());
+        let (program, mut out) = (builder.finish(&[builder.input(0)]), vec![T::zeroed(); values.len()]);
+        let input = ArrayRef::new(values, Dtype::F32, &layout);
+        run(&program, &[], &[input], &mut [ArrayMut::new(&mut out, dtype, &layout)]).unwrap();
+        out
+    }
+    let edges = [0.0, 0.9, 1.0, 254.5, 255.0, 256.0, 2147483520.0, 2147483648.0, 9.3e18, f32::INFINITY, f32::NAN];
+    let values = [edges, edges.map(|x| -x)].concat().repeat(7);
+    for isa in Isa::available() {
+        with_isa(isa, || {
+            assert!(cast::<u8>(&values, Dtype::U8).into_iter().eq(values.iter().map(|&x| x as u8)));
+            assert!(cast::<i32>(&values, Dtype::I32).into_iter().eq(values.iter().map(|&x| x as i32)));
+            assert!(cast::<i64>(&values, Dtype::I64).into_iter().eq(values.iter().map(|&x| x as i64)));
+            assert!(cast::<u8>(&values, Dtype::Bool).into_iter().eq(values.iter().map(|&x| u8::from(x != 0.0))));
+        });
+    }
 }

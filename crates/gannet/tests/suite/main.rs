@@ -8,6 +8,7 @@ mod edges;
 mod engine;
 #[cfg(unix)]
 mod exhaustion;
+mod fused_forms;
 mod graph;
 mod growth;
 mod images;

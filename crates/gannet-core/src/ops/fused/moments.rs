@@ -124,3 +124,38 @@ unsafe impl Kernel for Moments {
         moments::weighted_sums(x, [weights, centres], shape, [first.reborrow(), second.reborrow()])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gannet_kernels::settings::{Isa, with_isa, with_threads};
+
+    use super::*;
+    use crate::{Dtype, Generator};
+
+    #[test]
+    fn both_pairs_match_their_definitions_far_from_zero() -> Result<()> {
+        let generator = Generator::new(0);
+        for shape in [[1, 1, 1], [3, 37, 1], [2, 9001, 1], [2, 700, 19], [1, 70, 530]] {
+            let x = generator.normal(&shape, 1000.0, 1.0, Dtype::F32)?;
+            let weights = generator.normal(&shape, 0.0, 1.0, Dtype::F32)?;
+            let centres = x.mean(Some(&[1]), true)?;
+            let op = Moments::over_part_of("test", &x, 0b10).0;
+            for inputs in [&[&x][..], &[&x, &weights, &centres]] {
+                let wide = inputs.iter().map(|x| x.cast(Dtype::F64)).collect::<Result<Vec<_>>>()?;
+                let expected = op.definition(&crate::autograd::refs(&wide))?;
+                for (isa, side) in Isa::available().into_iter().flat_map(|isa| [(isa, 0), (isa, 1)]) {
+                    let on = |threads| {
+                        with_threads(threads, || apply_multi(op.clone(), inputs)?[side].cast(Dtype::F64)?.to_vec_f64())
+                    };
+                    let got = with_isa(isa, || on(1))?;
+                    assert_eq!(got, with_isa(isa, || on(5))?);
+                    for (got, expected) in got.into_iter().zip(expected[side].to_vec_f64()?) {
+                        let size = if inputs.len() == 1 { expected.abs() } else { (shape[1] as f64).sqrt() };
+                        assert!((got - expected).abs() <= 2e-6 * size, "{got} is not {expected} for {shape:?}");
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

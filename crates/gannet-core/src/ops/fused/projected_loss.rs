@@ -196,3 +196,36 @@ impl Tensor {
         total.cast(self.dtype())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Generator;
+    use crate::autograd::{gradcheck, hessian};
+
+    #[test]
+    fn chunks_give_the_loss_and_the_derivatives_of_the_whole() -> Result<()> {
+        let generator = Generator::new(0);
+        let normal = |shape: &[usize]| generator.normal(shape, 0.0, 1.0, Dtype::F64);
+        let (x, bias) = (normal(&[7, 3])?, normal(&[5])?);
+        // All the targets of the first chunk can be ignored.
+        let targets = Tensor::from_vec([7], vec![1i64, 1, 1, 0, 4, 1, 2])?;
+        for (total, weight) in [(Total::Mean, normal(&[3, 5])?), (Total::Sum, normal(&[5, 3])?.t()?)] {
+            for (ignored, smoothing) in [(None, 0.0), (Some(1), 0.2)] {
+                let loss = ClassLoss { name: "test", params: Params { logits: true, ignored, smoothing, total } };
+                let op = ProjectedLoss { loss, chunk: 3, wanted: [true, true, false, true] };
+                let kept = |own: &[&Tensor]| Ok(apply_multi(op, &[own[0], own[1], &targets, own[2]])?.swap_remove(0));
+                let again = |own: &[&Tensor]| recomputed(loss, 3, &[own[0], own[1], &targets, own[2]]);
+                let plain = |x: &Tensor| whole(loss, &[x, &weight, &targets, &bias]);
+                for chunked in [&kept as &dyn Fn(&[&Tensor]) -> Result<Tensor>, &again] {
+                    gradcheck(|own| Ok(vec![chunked(own)?]), &[&x, &weight, &bias])?;
+                    let of_rows = |x: &Tensor| chunked(&[x, &weight, &bias]);
+                    for error in [of_rows(&x)?.sub(&plain(&x)?)?, hessian(of_rows, &x)?.sub(&hessian(plain, &x)?)?] {
+                        assert!(error.to_vec::<f64>()?.iter().all(|error| error.abs() < 1e-12), "{loss:?}");
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

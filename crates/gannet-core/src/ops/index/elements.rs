@@ -86,7 +86,7 @@ pub struct Scatter {
     pub(super) name: &'static str,
     /// The axis that is indexed.
     pub axis: usize,
-    /// Whether elements are added. Then the inputs are `I64`, or floats of 32 or 64 bits, the first no narrower.
+    /// Whether elements are added. Then the first input and the third are both `I64`, `F32` or `F64`.
     pub add: bool,
 }
 

@@ -19,8 +19,6 @@ pub use elements::{Gather, Scatter};
 use slices::check_slices;
 pub use slices::{IndexAdd, IndexCopy, IndexSelect};
 
-/// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
-const MOST_SINGLE_TERMS: usize = 4096;
 /// Narrower slices are added faster element by element than by sorting their positions.
 const NARROWEST_SLICE: usize = 8;
 
@@ -187,10 +185,7 @@ impl Tensor {
     #[track_caller]
     fn scatter_added(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
         let terms = kernels::map::compute_type([self.dtype()]);
-        // A GPU adds in a tree, which does not drift.
-        let drifts = terms == Dtype::F32 && index.sizes()[axis] > MOST_SINGLE_TERMS && self.device().is_cpu();
-        let total = if drifts { Dtype::F64 } else { terms };
-        let (total, terms) = (blame!(op, self.cast(total)), blame!(op, source.cast(terms)));
+        let (total, terms) = (blame!(op, self.cast(terms)), blame!(op, source.cast(terms)));
         apply(Scatter { name: op, axis, add: true }, &[&total, index, &terms])?.cast(self.dtype())
     }
 
