@@ -60,6 +60,8 @@ fn modelled(step: &mut Step, threads: usize) -> Result<Vec<Op>> {
         }
         let from_memory =
             if threads == 1 { 0.0 } else { number(&event["args"]["bytes"]) / (BANDWIDTH * threads as f64) };
+        // An op that reads a few rows of a table has taken less than the table's bytes would.
+        let from_memory = from_memory.min(measured);
         let label = [&event["name"], &event["args"]["operands"]].map(|text| text.as_str().unwrap_or("")).join(" ");
         ops.push(Op { label, seconds: seconds.max(from_memory), is_serial });
         between -= measured;

@@ -9,6 +9,7 @@ pub const WORKLOADS: &[Entry] = &[
     ("train_mlp_tiny", || mlp(&[16, 32, 32, 4], 16)),
     ("train_mlp", || mlp(&[784, 256, 128, 10], 128)),
     ("train_gpt", || gpt(12, 64)),
+    ("train_gpt_bf16", || gpt_in(Dtype::BF16, 12, 64)),
     ("train_cnn", cnn),
     ("train_scan", || scan(512)),
     ("train_pinn", pinn),
@@ -54,6 +55,10 @@ struct Gpt {
 }
 
 pub fn gpt(batch: usize, length: usize) -> Result<Workload> {
+    gpt_in(Dtype::F32, batch, length)
+}
+
+fn gpt_in(products: Dtype, batch: usize, length: usize) -> Result<Workload> {
     let (vocabulary, width, generator) = (65, 128, &Generator::new(0));
     let block = |_| TransformerBlock::new(MultiHeadAttention::new(width, 4, generator)?.causal(true), generator);
     let model = Gpt {
@@ -63,11 +68,15 @@ pub fn gpt(batch: usize, length: usize) -> Result<Workload> {
         norm: LayerNorm::new(width)?,
     };
     let tokens = || generator.integers(&[batch, length], 0, vocabulary as i64);
-    training(model, vec![tokens()?, tokens()?], |model, x| {
+    let loss = |model: &Gpt, x: &[&Tensor]| {
         let embedded = model.tokens.forward(x[0])?.add(&model.positions.weight.get())?;
         let hidden = model.blocks.iter().try_fold(embedded, |hidden, block| block.forward(&hidden))?;
         let logits = model.tokens.logits(&model.norm.forward(&hidden)?)?;
         logits.reshape(&[x[1].numel() as isize, -1])?.cross_entropy(&x[1].flatten()?, Reduce::Mean)
+    };
+    training(model, vec![tokens()?, tokens()?], move |model, x| match products {
+        Dtype::F32 => loss(model, x),
+        dtype => gannet::nn::mixed_precision(dtype, || loss(model, x)),
     })
 }
 

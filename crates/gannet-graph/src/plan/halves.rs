@@ -14,7 +14,7 @@ use super::fuse::map_of;
 use super::{Home, Schedule, Step, Value, Work};
 
 /// Smaller values cost little to keep.
-const LARGE_BYTES: usize = 256 << 10;
+const LARGE_BYTES: usize = 1 << 20;
 /// The steps that a value must wait for, to be worth widening again.
 const LONG_WAIT: usize = 32;
 

@@ -8,12 +8,14 @@ pub use rotation::{Rotation, rotate};
 
 use crate::gemm::steps;
 use crate::pool::{self, Shared};
-use crate::simd::{self, LINE};
+use crate::simd::{self, Cache, LINE, prefetch};
 use crate::strided::{Plane, copy_between, copy_plane, crossing_axis, for_pieces};
 use crate::{ArrayMut, ArrayRef, Dims, Dtype, Layout, Result};
 
 /// The side of the square of elements that a transposing task moves at a time.
 const TILE: usize = 64;
+/// Fewer tiles than this are likely to be in a core's own caches.
+const FETCHED_TILES: usize = 128;
 /// Rows shorter than this cost more to start than to copy, so the runs go along an outer axis instead.
 const SHORT_ROW: usize = 8;
 /// The length of those runs, and the most elements inside that axis.
@@ -171,7 +173,8 @@ impl Transfer {
                         let source = from.offset(layouts[0].distance(plane) + column as isize * column_step).add(row);
                         let destination = to.offset(layouts[1].distance(plane) + row as isize * row_step).add(column);
                         let (rows, columns) = (TILE.min(rows - row), TILE.min(columns - column));
-                        transpose(source, column_step, destination, row_step, rows, columns);
+                        let is_fetching = self.items >= FETCHED_TILES && tile % tiles_across + 1 < tiles_across;
+                        transpose(source, column_step, destination, row_step, [rows, columns], is_fetching);
                     }
                 }
             }
@@ -179,20 +182,20 @@ impl Transfer {
     }
 }
 
-/// `destination[row * row_step + column] = source[column * column_step + row]`.
+/// `destination[row * row_step + column] = source[column * column_step + row]`. It may fetch the next tile meanwhile.
 unsafe fn transpose<E: Copy>(
     source: *const E,
     column_step: isize,
     destination: *mut E,
     row_step: isize,
-    rows: usize,
-    columns: usize,
+    shape @ [rows, columns]: [usize; 2],
+    is_fetching: bool,
 ) {
     // SAFETY: the caller's tile; the vector kernels only move bits, so floats stand in for any type of their size.
     unsafe {
         let (done_rows, done_columns) = match size_of::<E>() {
-            4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, rows, columns),
-            8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, rows, columns),
+            4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, shape, is_fetching),
+            8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, shape, is_fetching),
             _ => transpose_words(source, column_step, destination, row_step, rows, columns),
         };
         let size = size_of::<E>();
@@ -255,20 +258,30 @@ simd! {
         column_step: isize,
         destination: *mut T,
         row_step: isize,
-        rows: usize,
-        columns: usize,
+        shape: [usize; 2],
+        is_fetching: bool,
     ) -> (usize, usize) {
+        let [rows, columns] = shape;
         let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
         let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
         // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
         for band in (0..rows).step_by(line) {
             for column in (0..columns).step_by(V::LANES) {
+                // The processor cannot foresee the next tile, whose lines lie as far apart as these.
+                for lane in 0..if is_fetching { V::LANES } else { 0 } {
+                    let ahead = source.wrapping_offset((TILE + column + lane) as isize * column_step).wrapping_add(band);
+                    prefetch(Cache::Second, ahead, 1);
+                }
                 for row in (band..rows.min(band + line)).step_by(group) {
                     // SAFETY: these `group` rows of `LANES` columns lie inside the caller's tile.
                     unsafe {
                         let vectors = simd::transpose::<V>(|lane| source.offset((column + lane) as isize * column_step).add(row));
                         for (i, vector) in vectors.into_iter().enumerate().take(group) {
-                            vector.store(destination.offset((row + i) as isize * row_step).add(column));
+                            let place = destination.offset((row + i) as isize * row_step).add(column);
+                            if is_fetching {
+                                prefetch(Cache::Second, place.wrapping_add(TILE), 1);
+                            }
+                            vector.store(place);
                         }
                     }
                 }

@@ -9,11 +9,14 @@ use super::opcodes::{Compute, runs_alone};
 use super::places::Place;
 use super::{Instruction, Opcode, Program};
 use crate::pool::Shared;
-use crate::{ArrayMut, ArrayRef, Dtype, Result, convert};
+use crate::strided::for_pieces;
+use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert};
 
 /// The room on the stack for the registers of a small program, and the most instructions of one.
 const SMALL_BYTES: usize = 16 << 10;
 const SMALL_INSTRUCTIONS: usize = 96;
+/// Shorter rows are gathered before they are converted.
+const SHORTEST_CAST_ROW: usize = 64;
 
 /// `None` if no shortcut applies.
 #[inline(always)]
@@ -32,7 +35,7 @@ pub(super) fn run(
     let is_plain = |array: &ArrayRef| array.dtype() == compute && is_flat(array);
     if let [out] = outputs
         && let [Instruction::Input(input)] = *program.instructions()
-        && is_flat(&inputs[input])
+        && (is_flat(&inputs[input]) || has_long_rows(inputs[input].layout(), len))
     {
         return Some(cast(program, inputs[input], out));
     }
@@ -69,18 +72,29 @@ pub(super) fn run(
     }
 }
 
-/// The two are contiguous and as long as each other.
+fn has_long_rows(layout: &Layout, len: usize) -> bool {
+    layout.numel() == len && matches!(layout.axes().next_back(), Some((SHORTEST_CAST_ROW.., 1)))
+}
+
+/// The two are as long as each other; `out` is contiguous, and so are the rows of `input`.
 #[inline(never)]
 fn cast(program: &Program, input: ArrayRef, out: &mut ArrayMut) -> Result {
     let (from, to, dtype) = (Shared::new(input.address()), Shared::new(out.address()), out.dtype());
-    if from.get() == to.get() && input.dtype() == dtype {
+    if from.get() == to.get() && input.dtype() == dtype && input.layout().is_contiguous() {
         return Ok(());
     }
     split(input.layout().numel(), program, |Range { start, end }| {
-        // SAFETY: the ranges lie inside both arrays and are disjoint, and arrays of two dtypes never overlap.
-        unsafe {
-            let (from, to) = (from.get().add(start * input.dtype().size_of()), to.get().add(start * dtype.size_of()));
-            convert::run(from, input.dtype(), to, dtype, end - start);
+        // SAFETY: the ranges lie inside both arrays and are disjoint, and arrays that differ never overlap.
+        let convert = |distance: isize, start: usize, len: usize| unsafe {
+            let from = from.get().offset(distance * input.dtype().size_of() as isize);
+            convert::run(from, input.dtype(), to.get().add(start * dtype.size_of()), dtype, len);
+        };
+        if input.layout().is_contiguous() {
+            convert(start as isize, start, end - start);
+        } else {
+            for_pieces([input.layout()], start, end - start, |[distance], done, len| {
+                convert(distance, start + done, len)
+            });
         }
         Ok(())
     })

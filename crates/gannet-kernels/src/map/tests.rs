@@ -1,5 +1,5 @@
 use super::*;
-use crate::gemm::tests::Random;
+use crate::gemm::tests::{Owned, Random};
 use crate::settings::{Isa, with_isa, with_threads};
 use crate::{Dtype, Layout};
 
@@ -153,7 +153,7 @@ fn integer_quotients_round_down() {
 
 #[test]
 fn casts_of_floats_to_integers_saturate() {
-    fn cast<T: bytemuck::Pod>(values: &[f32], dtype: Dtype) -> Vec<T> {
+    fn to<T: bytemuck::Pod>(values: &[f32], dtype: Dtype) -> Vec<T> {
         let (builder, layout) = (Builder::default(), Layout::contiguous(&[values.len()]).unwrap());
         let (program, mut out) = (builder.finish(&[builder.input(0)]), vec![T::zeroed(); values.len()]);
         let input = ArrayRef::new(values, Dtype::F32, &layout);
@@ -164,10 +164,43 @@ fn casts_of_floats_to_integers_saturate() {
     let values = [edges, edges.map(|x| -x)].concat().repeat(7);
     for isa in Isa::available() {
         with_isa(isa, || {
-            assert!(cast::<u8>(&values, Dtype::U8).into_iter().eq(values.iter().map(|&x| x as u8)));
-            assert!(cast::<i32>(&values, Dtype::I32).into_iter().eq(values.iter().map(|&x| x as i32)));
-            assert!(cast::<i64>(&values, Dtype::I64).into_iter().eq(values.iter().map(|&x| x as i64)));
-            assert!(cast::<u8>(&values, Dtype::Bool).into_iter().eq(values.iter().map(|&x| u8::from(x != 0.0))));
+            assert!(to::<u8>(&values, Dtype::U8).into_iter().eq(values.iter().map(|&x| x as u8)));
+            assert!(to::<i32>(&values, Dtype::I32).into_iter().eq(values.iter().map(|&x| x as i32)));
+            assert!(to::<i64>(&values, Dtype::I64).into_iter().eq(values.iter().map(|&x| x as i64)));
+            assert!(to::<u8>(&values, Dtype::Bool).into_iter().eq(values.iter().map(|&x| u8::from(x != 0.0))));
         });
+    }
+}
+
+#[test]
+fn streamed_programs_are_right_on_any_runs_and_dtypes() {
+    let builder = Builder::default();
+    let (x, y) = (builder.input(0), builder.input(1));
+    let raised = (x * y).le(-0.25).select(-0.25, x * y);
+    let program = builder.finish(&[raised.ge(y).select(y, 0.5 - raised), x]);
+    let random = &mut Random(3);
+    for isa in Isa::available().into_iter().cycle().take(120) {
+        let shape = random.pick(&[[3, 5, 300], [2, 1, 1031], [3, 301, 17], [2, 70, 128], [1, 2, 70]]);
+        let [a, b] = [(); 2].map(|()| {
+            let dtype = random.pick(&[Dtype::F32, Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::Bool]);
+            let own = shape.map(|len| random.pick(&[len, len, 1]));
+            let wider = Layout::contiguous(&[own[0], own[1], own[2] + random.pick(&[0, 0, 3])]).unwrap();
+            Owned::new(random, dtype, wider.slice(2, 0, own[2], 1).broadcast_to(&shape).unwrap())
+        });
+        let frame = Layout::contiguous(&shape).unwrap();
+        let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::F16]);
+        let [mut out, mut copy] = [dtype, Dtype::F32].map(|dtype| Owned::new(random, dtype, frame));
+        let mut expected = out.clone();
+        for (at, (x, y)) in a.values().into_iter().zip(b.values()).enumerate() {
+            let (product, y) = (x as f32 * y as f32, y as f32);
+            let raised = if product <= -0.25 { -0.25 } else { product };
+            expected.set(at, if raised >= y { y } else { 0.5 - raised }.into());
+        }
+        let (inputs, outputs) = ([a.view(), b.view()], &mut [out.view_mut(), copy.view_mut()]);
+        with_isa(isa, || with_threads(random.pick(&[1, 3]), || run_as(Dtype::F32, &program, &[], &inputs, outputs)))
+            .unwrap();
+        assert!(out.values() == expected.values() && copy.values() == a.values(), "{:?} {:?}", a.layout, b.layout);
+        with_isa(isa, || cast(b.view(), copy.view_mut())).unwrap();
+        assert!(copy.values() == b.values(), "{:?}", b.layout);
     }
 }

@@ -1,6 +1,7 @@
 //! Ops and plans that fuse or rearrange work give what their plain forms give, wherever features meet.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gannet::nn::{Gru, Linear, Lstm, mixed_precision};
 use gannet::*;
@@ -17,6 +18,10 @@ fn normal(shapes: &[&[usize]], dtype: Dtype) -> Result<Vec<Tensor>> {
 
 fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
     tensors.iter().collect()
+}
+
+fn size(x: &Tensor) -> Result<f32> {
+    x.square()?.sum(None, false)?.sqrt()?.item()
 }
 
 /// The outputs of `function`, and then the gradients of a number that depends on them all.
@@ -168,7 +173,6 @@ fn the_logits_of_a_large_vocabulary_are_never_all_stored() -> Result<()> {
     }
     let rounded = mixed_precision(Dtype::BF16, || step(false, &inputs))?;
     for (got, expected) in rounded.iter().zip(&expected) {
-        let size = |x: &Tensor| x.square()?.sum(None, false)?.sqrt()?.item::<f32>();
         assert!(got.dtype() == Dtype::F32 && size(&got.sub(expected)?)? < 0.02 * size(expected)?);
     }
     Ok(())
@@ -186,8 +190,73 @@ fn values_that_a_plan_computes_again_or_keeps_narrow_are_the_same() -> Result<()
 
     let mixed = |x: &[&Tensor]| mixed_precision(Dtype::BF16, || function(x));
     for (got, expected) in compile(mixed).call(&refs(&inputs))?.iter().zip(mixed(&refs(&inputs))?) {
-        let size = |x: &Tensor| x.square()?.sum(None, false)?.sqrt()?.item::<f32>();
         assert!(size(&got.sub(&expected)?)? < 1e-3 * size(&expected)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn mixed_precision_keeps_activations_in_halves() -> Result<()> {
+    let attention = |x: &[&Tensor]| {
+        let attend = |h: Tensor, _| {
+            let heads = h.linear(x[1], None)?.reshape(&[64, 64, 2, 32])?.swap_axes(1, 2)?;
+            let queries = heads.mul_scalar(0.1)?;
+            queries.attention(&heads.sin()?, &heads, None, Default::default())?.swap_axes(1, 2)?.reshape(&[-1, 64])
+        };
+        Ok(vec![(0..24).try_fold(x[0].clone(), attend)?])
+    };
+    let convolution = |x: &[&Tensor]| {
+        let (image, weight) = (x[0].reshape(&[4, 32, 32, 64])?.permute(&[0, 3, 1, 2])?, x[1].reshape(&[64, 64, 1, 1])?);
+        let layer = |h: Tensor, _| h.conv2d(&weight, None, Default::default())?.group_norm(8, 1e-5)?.tanh();
+        Ok(vec![(0..24).try_fold(image, layer)?])
+    };
+    let mut inputs = normal(&[&[4096, 64], &[64, 64]], Dtype::F32)?;
+    inputs[1] = inputs[1].mul_scalar(0.2)?;
+    let inputs = refs(&inputs);
+    for (network, share) in [(attention as fn(&[&Tensor]) -> Result<Vec<Tensor>>, 0.7), (convolution, 0.7)] {
+        let slopes = |dtype: Dtype, x: &[&Tensor]| {
+            let leaves = [x[0].with_requires_grad(), x[1].with_requires_grad()];
+            let output = mixed_precision(dtype, || network(&refs(&leaves)))?.remove(0);
+            grad(&output.square()?.sum(None, false)?, &refs(&leaves))
+        };
+        let [wide, narrow] = [Dtype::F32, Dtype::BF16].map(|dtype| compile(move |x| slopes(dtype, x)));
+        let [wide_bytes, narrow_bytes] = [wide.plan(&inputs)?.peak_memory(), narrow.plan(&inputs)?.peak_memory()];
+        assert!((narrow_bytes as f64) < share * wide_bytes as f64, "{narrow_bytes} of {wide_bytes}");
+        for (got, expected) in narrow.call(&inputs)?.iter().zip(slopes(Dtype::BF16, &inputs)?) {
+            assert!(size(&got.sub(&expected)?)? <= 1e-3 * size(&expected)?);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn lengths_that_recur_keep_their_plans_unless_those_are_large() -> Result<()> {
+    for (table_len, is_kept) in [(1, true), (1 << 20, false)] {
+        let traces = AtomicUsize::new(0);
+        let function = compile(|x| {
+            traces.fetch_add(1, Ordering::Relaxed);
+            let table = Tensor::from_vec([table_len, 1], vec![2f32; table_len])?;
+            Ok(vec![table.mul(&x[0].sum(None, false)?)?.sum(None, false)?])
+        });
+        for round in 0..3 {
+            traces.store(0, Ordering::Relaxed);
+            for len in 1..=40 {
+                let total = function.call(&[&Tensor::ones(&[len], Dtype::F32)?])?[0].item::<f32>()?;
+                assert_eq!(total, (2 * len * table_len) as f32);
+            }
+            assert_eq!(traces.load(Ordering::Relaxed) == 0, is_kept && round == 2);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_scatter_by_a_stretched_index_adds_as_by_a_whole_one() -> Result<()> {
+    for (rows, dtype) in [(7, Dtype::F64), (5000, Dtype::F32)] {
+        let inputs = normal(&[&[2, 3, 9], &[2, rows, 9]], dtype)?;
+        let index = Generator::new(0).integers(&[rows, 1], -3, 3)?.broadcast_to(&[2, rows, 9])?;
+        let by = |index: Tensor| -> Function { Arc::new(move |x| Ok(vec![x[0].scatter_add(1, &index, x[1])?])) };
+        check(by(index.clone()), by(index.to_contiguous()?), &inputs)?;
     }
     Ok(())
 }
