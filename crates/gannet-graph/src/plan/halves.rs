@@ -59,7 +59,8 @@ pub(super) fn run(schedule: &mut Schedule) {
             let Some(value) = &mut kept[input.buffer] else { continue };
             if position - value.used > LONG_WAIT {
                 value.wide = schedule.add_buffer(Home::Temporary, value.wide.spec);
-                schedule.steps.push(applying(value.widening, value.halves, value.wide));
+                // In an epoch of its own, it is not fused back into the step that made the halves.
+                schedule.steps.push(Step { epoch: usize::MAX, ..applying(value.widening, value.halves, value.wide) });
             }
             (input.buffer, value.used) = (value.wide.buffer, position);
         }

@@ -69,8 +69,8 @@ impl Owned {
         match self.dtype {
             Dtype::F32 => cast(&mut self.words)[position] = value as f32,
             Dtype::F64 => cast(&mut self.words)[position] = value,
-            Dtype::F16 => cast(&mut self.words)[position] = half::f16::from_f64(value).to_bits(),
-            Dtype::BF16 => cast(&mut self.words)[position] = half::bf16::from_f64(value).to_bits(),
+            Dtype::F16 => cast(&mut self.words)[position] = half::f16::from_f32(value as f32).to_bits(),
+            Dtype::BF16 => cast(&mut self.words)[position] = half::bf16::from_f32(value as f32).to_bits(),
             Dtype::I64 => cast(&mut self.words)[position] = value as i64,
             Dtype::I32 => cast(&mut self.words)[position] = value as i64 as i32,
             Dtype::U8 => cast(&mut self.words)[position] = value as i64 as u8,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use gannet::nn::{Gru, Linear, Lstm, mixed_precision};
+use gannet::nn::{Gru, Linear, Lstm, MultiHeadAttention, TransformerBlock, mixed_precision};
 use gannet::*;
 use gannet_kernels::settings::{Isa, with_isa, with_threads};
 
@@ -197,23 +197,21 @@ fn values_that_a_plan_computes_again_or_keeps_narrow_are_the_same() -> Result<()
 
 #[test]
 fn mixed_precision_keeps_activations_in_halves() -> Result<()> {
+    let generator = &Generator::new(0);
+    let block = TransformerBlock::new(MultiHeadAttention::new(64, 2, generator)?, generator)?;
     let attention = |x: &[&Tensor]| {
-        let attend = |h: Tensor, _| {
-            let heads = h.linear(x[1], None)?.reshape(&[64, 64, 2, 32])?.swap_axes(1, 2)?;
-            let queries = heads.mul_scalar(0.1)?;
-            queries.attention(&heads.sin()?, &heads, None, Default::default())?.swap_axes(1, 2)?.reshape(&[-1, 64])
-        };
-        Ok(vec![(0..24).try_fold(x[0].clone(), attend)?])
+        let embedded = x[0].reshape(&[64, 64, 64])?.linear(x[1], None)?;
+        Ok(vec![(0..12).try_fold(embedded, |hidden, _| block.forward(&hidden))?])
     };
     let convolution = |x: &[&Tensor]| {
         let (image, weight) = (x[0].reshape(&[4, 32, 32, 64])?.permute(&[0, 3, 1, 2])?, x[1].reshape(&[64, 64, 1, 1])?);
-        let layer = |h: Tensor, _| h.conv2d(&weight, None, Default::default())?.group_norm(8, 1e-5)?.tanh();
+        let layer = |h: Tensor, _| h.conv2d(&weight, None, Default::default())?.group_norm(8, 1e-5)?.relu();
         Ok(vec![(0..24).try_fold(image, layer)?])
     };
     let mut inputs = normal(&[&[4096, 64], &[64, 64]], Dtype::F32)?;
     inputs[1] = inputs[1].mul_scalar(0.2)?;
     let inputs = refs(&inputs);
-    for (network, share) in [(attention as fn(&[&Tensor]) -> Result<Vec<Tensor>>, 0.7), (convolution, 0.7)] {
+    for (network, share) in [(&attention as &(dyn Fn(&[&Tensor]) -> _ + Sync), 0.75), (&convolution, 0.6)] {
         let slopes = |dtype: Dtype, x: &[&Tensor]| {
             let leaves = [x[0].with_requires_grad(), x[1].with_requires_grad()];
             let output = mixed_precision(dtype, || network(&refs(&leaves)))?.remove(0);

@@ -74,7 +74,9 @@ fn a_seventeenth_signature_runs_eagerly_until_it_recurs() -> Result<()> {
     let runs_of = |lens: &[usize]| lens.iter().map(|&len| runs_in(len)).collect::<Result<Vec<_>>>();
     let sixteen: Vec<_> = (1..=16).collect();
     assert_eq!([runs_of(&sixteen)?, runs_of(&sixteen)?], [[1; 16], [0; 16]]);
-    assert_eq!(runs_of(&[17, 17, 17, 17, 2, 1])?, [1, 1, 1, 0, 0, 1]);
+    assert_eq!(runs_of(&[17, 17, 17, 17, 2, 1])?, [1, 1, 0, 0, 0, 0]);
+    (18..=256).try_for_each(|len| runs_of(&[len, len]).map(drop))?;
+    assert_eq!(runs_of(&[257, 257, 257, 257, 4, 3])?, [1, 1, 1, 0, 0, 1]);
     Ok(())
 }
 

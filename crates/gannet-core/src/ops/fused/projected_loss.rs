@@ -30,6 +30,7 @@ fn chunks(rows: usize, chunk: usize) -> impl Iterator<Item = (usize, usize)> {
 }
 
 /// Half floats give a loss in `f32`.
+#[track_caller]
 fn whole(loss: ClassLoss, inputs: &[&Tensor]) -> Result<Tensor> {
     apply(loss, &[&inputs[0].linear(inputs[1], inputs.get(3).copied())?.widened()?, inputs[2]])
 }
@@ -111,6 +112,7 @@ impl Op for ProjectedLoss {
 }
 
 /// The same as [`ProjectedLoss`], or a loss for each row, with each chunk's logits computed again by a backward pass.
+#[track_caller]
 fn recomputed(loss: ClassLoss, chunk: usize, inputs: &[&Tensor]) -> Result<Tensor> {
     let of_rows = ClassLoss { params: Params { total: Total::None, ..loss.params }, ..loss };
     let mut parts = Vec::new();
