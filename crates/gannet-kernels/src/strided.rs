@@ -1,6 +1,6 @@
 //! Moving elements between a strided layout and a contiguous run.
 
-use crate::simd::{Cache, LINE, prefetch};
+use crate::simd::{Cache, prefetch};
 use crate::{Dtype, Layout};
 
 /// How much is copied before the rows that are being fetched are reached.
@@ -152,11 +152,6 @@ impl Plane {
 #[inline(always)]
 fn cover<const PIECE: usize>(bytes: usize, piece: impl Fn(usize)) {
     let mut at = 0;
-    while PIECE == LINE && at + 4 * PIECE < bytes {
-        (0..4).for_each(|part| piece(at + part * PIECE));
-        at += 4 * PIECE;
-        std::hint::black_box(());
-    }
     while at + PIECE < bytes {
         piece(at);
         at += PIECE;

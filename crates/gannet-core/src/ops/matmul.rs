@@ -54,6 +54,10 @@ fn last_two<L: Copy>(shape: &[L]) -> [L; 2] {
 
 fn for_each(batch: &Batch) -> Result<Tensor> {
     let rank = batch.example_shape(0).len().max(batch.example_shape(1).len());
+    // One matrix times a column of each example is one product, which reads the matrix once.
+    if rank == 2 && batch.mapped == [false, true] && batch.example_shape(1)[1] == Length::ONE {
+        return apply(MatMul, &[&batch.inputs[1].squeeze(2)?, &batch.inputs[0].t()?])?.unsqueeze(2);
+    }
     let (a, b) = (batch.aligned(0, rank)?, batch.aligned(1, rank)?);
     match batch.inputs.get(2) {
         None => apply(MatMul, &[&a, &b]),

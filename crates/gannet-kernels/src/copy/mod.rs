@@ -1,21 +1,18 @@
 //! Copying an array into another layout.
 
 mod rotation;
+mod transpose;
 
 use std::ops::Range;
 
 pub use rotation::{Rotation, rotate};
+use transpose::{Reach, TILE, transpose};
 
 use crate::gemm::steps;
 use crate::pool::{self, Shared};
-use crate::simd::{self, Cache, LINE, prefetch};
 use crate::strided::{Plane, copy_between, copy_plane, crossing_axis, for_pieces};
 use crate::{ArrayMut, ArrayRef, Dims, Dtype, Layout, Result};
 
-/// The side of the square of elements that a transposing task moves at a time.
-const TILE: usize = 64;
-/// Fewer tiles than this are likely to be in a core's own caches.
-const FETCHED_TILES: usize = 128;
 /// Rows shorter than this cost more to start than to copy, so the runs go along an outer axis instead.
 const SHORT_ROW: usize = 8;
 /// The length of those runs, and the most elements inside that axis.
@@ -99,7 +96,7 @@ enum Method {
     /// An item is a few elements, at these distances in the source and the destination.
     Few(Vec<[isize; 2]>),
     /// An item is a tile of a plane whose rows are neighbours in the source, and its columns in the destination.
-    Transpose { rows: usize, columns: usize, column_step: isize, row_step: isize },
+    Transpose { rows: usize, columns: usize, column_step: isize, row_step: isize, reach: Reach },
 }
 
 impl Transfer {
@@ -119,7 +116,13 @@ impl Transfer {
             layouts = part((0..last).filter(|&axis| axis != across).collect());
             let (rows, row_step) = (shape[across], to.strides()[across]);
             let tiles = layouts[1].numel() * rows.div_ceil(TILE) * width.div_ceil(TILE);
-            let method = Method::Transpose { rows, columns: width, column_step: from_step, row_step };
+            let method = Method::Transpose {
+                rows,
+                columns: width,
+                column_step: from_step,
+                row_step,
+                reach: Reach::of(to.numel() * size),
+            };
             (method, tiles, 3 * rows.min(TILE) * width.min(TILE))
         } else if has_short_rows {
             let is_few = |&axis: &usize| shape[axis..].iter().product::<usize>() <= FEW;
@@ -165,7 +168,7 @@ impl Transfer {
                         }
                     }
                 }),
-                Method::Transpose { rows, columns, column_step, row_step } => {
+                Method::Transpose { rows, columns, column_step, row_step, reach } => {
                     let (bands, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE));
                     for tile in items {
                         let (plane, band) = (tile / tiles_across / bands, tile / tiles_across % bands);
@@ -173,121 +176,12 @@ impl Transfer {
                         let source = from.offset(layouts[0].distance(plane) + column as isize * column_step).add(row);
                         let destination = to.offset(layouts[1].distance(plane) + row as isize * row_step).add(column);
                         let (rows, columns) = (TILE.min(rows - row), TILE.min(columns - column));
-                        let is_fetching = self.items >= FETCHED_TILES && tile % tiles_across + 1 < tiles_across;
-                        transpose(source, column_step, destination, row_step, [rows, columns], is_fetching);
+
+                        transpose(source, column_step, destination, row_step, [rows, columns], reach);
                     }
                 }
             }
         }
-    }
-}
-
-/// `destination[row * row_step + column] = source[column * column_step + row]`. It may fetch the next tile meanwhile.
-unsafe fn transpose<E: Copy>(
-    source: *const E,
-    column_step: isize,
-    destination: *mut E,
-    row_step: isize,
-    shape @ [rows, columns]: [usize; 2],
-    is_fetching: bool,
-) {
-    // SAFETY: the caller's tile; the vector kernels only move bits, so floats stand in for any type of their size.
-    unsafe {
-        let (done_rows, done_columns) = match size_of::<E>() {
-            4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, shape, is_fetching),
-            8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, shape, is_fetching),
-            _ => transpose_words(source, column_step, destination, row_step, rows, columns),
-        };
-        let size = size_of::<E>();
-        let rest = |row: usize, column: usize, shape| {
-            let from = Plane::new(source.cast(), size, column as isize * column_step + row as isize, [1, column_step]);
-            let to = Plane::new(destination.cast(), size, row as isize * row_step + column as isize, [row_step, 1]);
-            copy_plane(from, to, size, shape);
-        };
-        rest(0, done_columns, [if done_columns < columns { done_rows } else { 0 }, columns - done_columns]);
-        rest(done_rows, 0, [rows - done_rows, columns]);
-    }
-}
-
-/// The part of [`transpose`] that squares as wide as a `u64` cover, whose rows and columns it returns.
-unsafe fn transpose_words<E: Copy>(
-    source: *const E,
-    column_step: isize,
-    destination: *mut E,
-    row_step: isize,
-    rows: usize,
-    columns: usize,
-) -> (usize, usize) {
-    let side = 8 / size_of::<E>();
-    let (rows, columns) = (rows - rows % side, columns - columns % side);
-    // The tile is read and written in whole lines, as power-of-two strides would evict a line between its uses.
-    let mut tile = [[0u64; TILE / 4]; TILE];
-    for column in (0..columns).step_by(side) {
-        for row in (0..rows).step_by(side) {
-            let mut words = [0u64; 8];
-            for (i, word) in words.iter_mut().enumerate().take(side) {
-                // SAFETY: the square lies inside the caller's tile.
-                let bits = unsafe {
-                    source.offset((column + i) as isize * column_step).add(row).cast::<u64>().read_unaligned()
-                };
-                *word = u64::from_le(bits);
-            }
-            // Swap the two corners of the square, then those of its quarters, and so on.
-            for (bits, low) in [(32, 0x0000_0000_ffff_ffff), (16, 0x0000_ffff_0000_ffff), (8, 0x00ff_00ff_00ff_00ff)] {
-                let apart = bits / (8 * size_of::<E>());
-                for i in (0..side).filter(|i| apart > 0 && i & apart == 0) {
-                    let differing = (words[i] >> bits ^ words[i + apart]) & low;
-                    words[i] ^= differing << bits;
-                    words[i + apart] ^= differing;
-                }
-            }
-            (0..side).for_each(|i| tile[row + i][column / side] = words[i].to_le());
-        }
-    }
-    let size = size_of::<E>();
-    let from = Plane::new(tile.as_ptr().cast(), size, 0, [(2 * TILE / size) as isize, 1]);
-    // SAFETY: these rows and columns lie inside the caller's tile.
-    unsafe { copy_plane(from, Plane::new(destination.cast(), size, 0, [row_step, 1]), size, [rows, columns]) };
-    (rows, columns)
-}
-
-simd! {
-    /// The part of [`transpose`] that whole vectors cover, whose rows and columns it returns.
-    unsafe fn transpose_vectors<T, V>(
-        source: *const T,
-        column_step: isize,
-        destination: *mut T,
-        row_step: isize,
-        shape: [usize; 2],
-        is_fetching: bool,
-    ) -> (usize, usize) {
-        let [rows, columns] = shape;
-        let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
-        let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
-        // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
-        for band in (0..rows).step_by(line) {
-            for column in (0..columns).step_by(V::LANES) {
-                // The processor cannot foresee the next tile, whose lines lie as far apart as these.
-                for lane in 0..if is_fetching { V::LANES } else { 0 } {
-                    let ahead = source.wrapping_offset((TILE + column + lane) as isize * column_step).wrapping_add(band);
-                    prefetch(Cache::Second, ahead, 1);
-                }
-                for row in (band..rows.min(band + line)).step_by(group) {
-                    // SAFETY: these `group` rows of `LANES` columns lie inside the caller's tile.
-                    unsafe {
-                        let vectors = simd::transpose::<V>(|lane| source.offset((column + lane) as isize * column_step).add(row));
-                        for (i, vector) in vectors.into_iter().enumerate().take(group) {
-                            let place = destination.offset((row + i) as isize * row_step).add(column);
-                            if is_fetching {
-                                prefetch(Cache::Second, place.wrapping_add(TILE), 1);
-                            }
-                            vector.store(place);
-                        }
-                    }
-                }
-            }
-        }
-        (rows, columns)
     }
 }
 
@@ -316,6 +210,17 @@ mod tests {
                 .unwrap();
             let expected = (0..layout.numel()).map(|i| data[layout.offset().wrapping_add_signed(layout.distance(i))]);
             assert!(expected.eq(copied), "{layout:?}");
+        }
+    }
+
+    #[test]
+    fn large_transposes_are_right_whether_or_not_their_rows_are_aligned() {
+        for shape in [[2048, 1601], [2001, 1600], [800, 700]] {
+            let turned = Layout::contiguous(&shape).unwrap().swap_axes(0, 1);
+            let data: Vec<u32> = (0..turned.numel() as u32).collect();
+            let (mut copied, packed) = (crate::buffer::Scratch::<u32>::new(data.len()).unwrap(), turned.packed());
+            copy(ArrayRef::new(&data, Dtype::F32, &turned), ArrayMut::new(&mut copied, Dtype::F32, &packed)).unwrap();
+            assert!(copied.iter().enumerate().all(|(at, &x)| x as isize == turned.distance(at)), "{shape:?}");
         }
     }
 

@@ -9,6 +9,8 @@ use crate::{Dtype, Result};
 
 /// Multiplications up to which plain loops beat setting up a tile.
 const TINY: usize = 32;
+/// A matrix of up to this many elements is in cache, where tiles serve even a few rows best.
+const CACHED: usize = 8192;
 /// From these sizes on, packing everything costs less than it gains (`train_llama`, `train_gpt`).
 const LARGE_SIDE: usize = 384;
 
@@ -133,15 +135,18 @@ impl<T: Float> Product<T> {
     #[inline]
     pub(super) fn method(&self) -> Method {
         let Self { m, n, k, a, b, .. } = *self;
-        if k == 0 || ((m * n).saturating_mul(k) <= TINY && a.dtype == T::DTYPE && b.dtype == T::DTYPE) {
+        let is_plain = a.dtype == T::DTYPE && b.dtype == T::DTYPE;
+        if k == 0 || ((m * n).saturating_mul(k) <= TINY && is_plain) {
             Method::Loops
+        } else if m > 1 && b.column_stride == 1 && k.saturating_mul(n) <= CACHED && n >= 16 && is_plain {
+            Method::Blocked
         } else if thin::suits(m, k, b) && (n > 64 || b.row_stride == 1) {
             Method::FewRows
         } else if thin::suits(n, k, a.transposed()) && m > 4 && k >= 16 {
             Method::FewColumns
         } else if turned::suits(self) {
             Method::Turned(Words::of(self))
-        } else if a.dtype != T::DTYPE || b.dtype != T::DTYPE || m.min(n).min(k) >= LARGE_SIDE {
+        } else if !is_plain || m.min(n).min(k) >= LARGE_SIDE {
             Method::Slabs { words: Words::of(self), is_streamed: slabs::is_streamed(self) }
         } else {
             Method::Blocked

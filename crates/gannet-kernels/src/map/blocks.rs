@@ -120,9 +120,13 @@ unsafe fn element<T: Compute>(place: *const u8, dtype: Dtype) -> T {
 }
 
 /// # Safety
-/// The register has `len` elements, which is at least 8.
+/// The register has `len` elements.
 #[inline(always)]
 unsafe fn fill<T: Compute>(register: *mut T, len: usize, value: T) {
+    if len <= 32 {
+        // SAFETY: the caller's promise.
+        return unsafe { std::slice::from_raw_parts_mut(register, len) }.fill(value);
+    }
     let from = Plane::new((&raw const value).cast(), 0, 0, [0, 0]);
     // SAFETY: the caller's promise.
     unsafe { strided::copy_plane(from, Plane::new(register.cast(), 0, 0, [0, 1]), size_of::<T>(), [1, len]) };
@@ -146,7 +150,11 @@ impl Job<'_> {
         let fetched: SmallVec<_> = flat.map(|array| (array.first.get().cast_const(), array.dtype.size_of())).collect();
         let is_streamed = T::TYPE.is_float() && self.can_stream(first.len());
         let count = self.program.passes.register_count;
-        let longest = if fetched.is_empty() { LONGEST_BLOCK_BYTES } else { OVERLAPPED_BYTES } / size_of::<T>();
+        let longest = if fetched.is_empty() || self.program.passes.list.iter().all(|pass| pass.0.is_chain()) {
+            LONGEST_BLOCK_BYTES
+        } else {
+            OVERLAPPED_BYTES
+        } / size_of::<T>();
         let fitting = 1 << (REGISTER_BYTES / size_of::<T>() / count).clamp(SHORTEST_BLOCK, longest).ilog2();
         let block =
             if is_streamed { PIECE_BYTES / size_of::<T>() } else { fitting }.min(first.len().next_multiple_of(16));
@@ -279,10 +287,7 @@ impl Job<'_> {
                 for &(value, input) in &values.loads {
                     let (first, size) = (input.first.get(), input.dtype.size_of());
                     let (run, available) = match input.access {
-                        Access::Periodic(period) => {
-                            let at = start % period;
-                            (first.wrapping_add(at * size), (period + LONGEST_BLOCK_BYTES / size_of::<T>() - at) & !63)
-                        }
+                        Access::Periodic(period) => (first.wrapping_add(start % period * size), self.periodic_run()),
                         Access::Strided(number) if self.repeated_row(number).is_some() => {
                             let [width, span] = self.repeated_row(number).expect("it has just been found");
                             if windows.iter().all(|window| window.0 != value) {

@@ -25,7 +25,7 @@ pub(super) enum Access {
     Flat,
     /// One element serves all.
     Scalar,
-    /// Element `i` is at position `i % period`, in a copy that runs on for a block past one period.
+    /// Element `i` is at position `i % period`, in a copy that [runs on](Job::periodic_run) past one period.
     Periodic(usize),
     /// Through this entry of `Job::layouts`.
     Strided(usize),
@@ -122,7 +122,7 @@ impl<'a> Job<'a> {
                 && period <= LONGEST_PERIOD
                 && job.len >= 4 * (period + longest_block)
             {
-                let (len, size) = (period + longest_block, input.dtype().size_of());
+                let (len, size) = (period + job.periodic_run(), input.dtype().size_of());
                 let mut bytes = Scratch::<u8>::new(len * size)?;
                 // SAFETY: the input has more than `len` elements in this layout, and `bytes` has room for them.
                 unsafe { strided::gather(input.address(), input.dtype(), layout, 0, len, bytes.as_mut_ptr()) };
@@ -137,6 +137,11 @@ impl<'a> Job<'a> {
             job.inputs.push(operand);
         }
         Ok(job)
+    }
+
+    /// How far the copy of a periodic input runs on past one period. It is at least a block.
+    pub(super) fn periodic_run(&self) -> usize {
+        LONGEST_BLOCK_BYTES / self.compute.size_of() * if self.len >= 16 * LONGEST_PERIOD { 2 } else { 1 }
     }
 
     /// Has a contiguous input read as if it had been rotated.

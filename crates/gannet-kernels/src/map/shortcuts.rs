@@ -3,11 +3,12 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::Opcode::{self, Abs, Add, Maximum, Minimum, Mul, Neg, Sub};
 use super::blocks::run_passes;
 use super::job::{ALIGNMENT, split};
 use super::opcodes::{Compute, runs_alone};
 use super::places::Place;
-use super::{Instruction, Opcode, Program};
+use super::{Instruction, Program};
 use crate::pool::Shared;
 use crate::strided::for_pieces;
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert};
@@ -38,6 +39,15 @@ pub(super) fn run(
         && (is_flat(&inputs[input]) || has_long_rows(inputs[input].layout(), len))
     {
         return Some(cast(program, inputs[input], out));
+    }
+    let is_word = |array: &ArrayRef| array.dtype() == Dtype::I32 && is_flat(array);
+    if let Some((opcode @ (Neg | Abs | Add | Sub | Mul | Maximum | Minimum), arguments)) = program.single
+        && compute == Dtype::I64
+        && inputs.iter().chain([&outputs[0].view()]).all(is_word)
+    {
+        let (arguments, out) = (arguments.map(|input| Shared::new(inputs[input].address())), outputs[0].address());
+        // SAFETY: every array has `len` elements of this type in a row. These opcodes wrap alike at either width.
+        return Some(unsafe { apply_to_all::<i32>(program, opcode, arguments, Shared::new(out), len) });
     }
     if !outputs.iter().all(|out| out.dtype() == compute) {
         return None;

@@ -260,6 +260,13 @@ fn a_scatter_by_a_stretched_index_adds_as_by_a_whole_one() -> Result<()> {
 }
 
 #[test]
+fn a_matrix_times_each_examples_vector_is_one_product() -> Result<()> {
+    let inputs = normal(&[&[17, 33], &[5, 33]], Dtype::F64)?;
+    let mapped = |x: &[&Tensor]| vmap(|x| Ok(vec![x[0].matmul(x[1])?]), x, &[None, Some(0)]);
+    check(Arc::new(mapped), Arc::new(|x| Ok(vec![x[0].mul(&x[1].unsqueeze(1)?)?.sum(Some(&[2]), false)?])), &inputs)
+}
+
+#[test]
 fn results_are_the_same_bits_on_1_to_256_threads() -> Result<()> {
     let shapes: [&[usize]; 6] =
         [&[4, 3, 40, 40], &[32, 3, 3, 3], &[32, 1, 3, 3], &[32, 32, 3, 3], &[400, 400], &[400, 3000]];

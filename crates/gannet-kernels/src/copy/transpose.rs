@@ -1,0 +1,148 @@
+//! Transposing one tile.
+
+use crate::simd::{self, Cache, LINE, prefetch};
+use crate::strided::{Plane, copy_plane};
+
+/// The side of the square of elements that a transposing task moves at a time.
+pub(super) const TILE: usize = 64;
+
+/// Where the arrays of a transpose are likely to be.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    OwnCache,
+    SharedCache,
+    Memory,
+}
+
+impl Reach {
+    pub(super) fn of(bytes: usize) -> Self {
+        match bytes >> 20 {
+            ..2 => Self::OwnCache,
+            2..12 => Self::SharedCache,
+            _ => Self::Memory,
+        }
+    }
+}
+
+/// `destination[row * row_step + column] = source[column * column_step + row]`.
+pub(super) unsafe fn transpose<E: Copy>(
+    source: *const E,
+    column_step: isize,
+    destination: *mut E,
+    row_step: isize,
+    shape @ [rows, columns]: [usize; 2],
+    reach: Reach,
+) {
+    // SAFETY: the caller's tile; the vector kernels only move bits, so floats stand in for any type of their size.
+    unsafe {
+        let (done_rows, done_columns) = match size_of::<E>() {
+            4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, shape, reach),
+            8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, shape, reach),
+            _ => transpose_words(source, column_step, destination, row_step, rows, columns),
+        };
+        let size = size_of::<E>();
+        let rest = |row: usize, column: usize, shape| {
+            let from = Plane::new(source.cast(), size, column as isize * column_step + row as isize, [1, column_step]);
+            let to = Plane::new(destination.cast(), size, row as isize * row_step + column as isize, [row_step, 1]);
+            copy_plane(from, to, size, shape);
+        };
+        rest(0, done_columns, [if done_columns < columns { done_rows } else { 0 }, columns - done_columns]);
+        rest(done_rows, 0, [rows - done_rows, columns]);
+    }
+}
+
+/// The part of [`transpose`] that squares as wide as a `u64` cover, whose rows and columns it returns.
+unsafe fn transpose_words<E: Copy>(
+    source: *const E,
+    column_step: isize,
+    destination: *mut E,
+    row_step: isize,
+    rows: usize,
+    columns: usize,
+) -> (usize, usize) {
+    let side = 8 / size_of::<E>();
+    let (rows, columns) = (rows - rows % side, columns - columns % side);
+    // The tile is read and written in whole lines, as power-of-two strides would evict a line between its uses.
+    let mut tile = [[0u64; TILE / 4]; TILE];
+    for column in (0..columns).step_by(side) {
+        for row in (0..rows).step_by(side) {
+            let mut words = [0u64; 8];
+            for (i, word) in words.iter_mut().enumerate().take(side) {
+                // SAFETY: the square lies inside the caller's tile.
+                let bits = unsafe {
+                    source.offset((column + i) as isize * column_step).add(row).cast::<u64>().read_unaligned()
+                };
+                *word = u64::from_le(bits);
+            }
+            // Swap the two corners of the square, then those of its quarters, and so on.
+            for (bits, low) in [(32, 0x0000_0000_ffff_ffff), (16, 0x0000_ffff_0000_ffff), (8, 0x00ff_00ff_00ff_00ff)] {
+                let apart = bits / (8 * size_of::<E>());
+                for i in (0..side).filter(|i| apart > 0 && i & apart == 0) {
+                    let differing = (words[i] >> bits ^ words[i + apart]) & low;
+                    words[i] ^= differing << bits;
+                    words[i + apart] ^= differing;
+                }
+            }
+            (0..side).for_each(|i| tile[row + i][column / side] = words[i].to_le());
+        }
+    }
+    let size = size_of::<E>();
+    let from = Plane::new(tile.as_ptr().cast(), size, 0, [(2 * TILE / size) as isize, 1]);
+    // SAFETY: these rows and columns lie inside the caller's tile.
+    unsafe { copy_plane(from, Plane::new(destination.cast(), size, 0, [row_step, 1]), size, [rows, columns]) };
+    (rows, columns)
+}
+
+simd! {
+    /// The part of [`transpose`] that whole vectors cover, whose rows and columns it returns.
+    unsafe fn transpose_vectors<T, V>(
+        source: *const T,
+        column_step: isize,
+        destination: *mut T,
+        row_step: isize,
+        shape: [usize; 2],
+        reach: Reach,
+    ) -> (usize, usize) {
+        let ([rows, columns], is_fetching) = (shape, reach != Reach::OwnCache && shape[1] == TILE);
+        // Whole lines that are written past the caches need not be read first.
+        let is_aligned = (destination.addr() | (row_step.unsigned_abs() * size_of::<T>())).is_multiple_of(LINE);
+        let is_streamed = cfg!(target_arch = "x86_64") && size_of::<V>() == LINE && reach == Reach::Memory && is_aligned;
+        let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
+        let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
+        // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
+        for band in (0..rows).step_by(line) {
+            for column in (0..columns).step_by(V::LANES) {
+                // The processor cannot foresee the next tile, whose lines lie as far apart as these.
+                for lane in 0..if is_fetching { V::LANES } else { 0 } {
+                    let ahead = source.wrapping_offset((TILE + column + lane) as isize * column_step).wrapping_add(band);
+                    prefetch(Cache::Second, ahead, 1);
+                }
+                for row in (band..rows.min(band + line)).step_by(group) {
+                    // SAFETY: these `group` rows of `LANES` columns lie inside the caller's tile.
+                    unsafe {
+                        let vectors = simd::transpose::<V>(|lane| source.offset((column + lane) as isize * column_step).add(row));
+                        for (i, vector) in vectors.into_iter().enumerate().take(group) {
+                            let place = destination.offset((row + i) as isize * row_step).add(column);
+                            #[cfg(target_arch = "x86_64")]
+                            if is_streamed {
+                                std::arch::x86_64::_mm512_stream_ps(place.cast(), std::mem::transmute_copy(&vector));
+                                continue;
+                            }
+                            if is_fetching {
+                                prefetch(Cache::Second, place.wrapping_add(TILE), 1);
+                            }
+                            vector.store(place);
+                        }
+                    }
+                }
+            }
+        }
+        if is_streamed {
+            // SAFETY: it only orders the streamed stores before whatever follows.
+            #[cfg(target_arch = "x86_64")]
+            #[allow(unused_unsafe, reason = "some copies of this function need it")]
+            unsafe { std::arch::x86_64::_mm_sfence() };
+        }
+        (rows, columns)
+    }
+}
