@@ -6,7 +6,7 @@ mod transpose;
 use std::ops::Range;
 
 pub use rotation::{Rotation, rotate};
-use transpose::{Reach, TILE, transpose};
+use transpose::{Fold, Reach, TILE, folded_axes, transpose};
 
 use crate::gemm::steps;
 use crate::pool::{self, Shared};
@@ -96,7 +96,7 @@ enum Method {
     /// An item is a few elements, at these distances in the source and the destination.
     Few(Vec<[isize; 2]>),
     /// An item is a tile of a plane whose rows are neighbours in the source, and its columns in the destination.
-    Transpose { rows: usize, columns: usize, column_step: isize, row_step: isize, reach: Reach },
+    Transpose { rows: usize, columns: usize, column_step: isize, row_step: isize, fold: Option<Fold>, reach: Reach },
 }
 
 impl Transfer {
@@ -112,17 +112,16 @@ impl Transfer {
         let part = |axes: Dims| [from.permute(&axes), to.permute(&axes)];
         let moves_whole_rows = matches!((from_step, to_step), (0 | 1, 1)) && width * size >= 8;
         let has_short_rows = last > 0 && width < SHORT_ROW && !moves_whole_rows && to.numel() >= 8 * FEW;
-        let (method, items, cost) = if let Some(across) = crossing_axis(&from).filter(|_| to_step == 1) {
-            layouts = part((0..last).filter(|&axis| axis != across).collect());
-            let (rows, row_step) = (shape[across], to.strides()[across]);
+        let crossing = folded_axes(&from)
+            .map(|[inner, outer]| (inner, Some(outer)))
+            .or(crossing_axis(&from).map(|axis| (axis, None)));
+        let (method, items, cost) = if let Some((across, outer)) = crossing.filter(|_| to_step == 1) {
+            layouts = part((0..last).filter(|&axis| axis != across && Some(axis) != outer).collect());
+            let (rows, row_step) = (shape[across] * outer.map_or(1, |outer| shape[outer]), to.strides()[across]);
+            let fold = outer.map(|outer| Fold { rows: shape[across], step: to.strides()[outer] });
             let tiles = layouts[1].numel() * rows.div_ceil(TILE) * width.div_ceil(TILE);
-            let method = Method::Transpose {
-                rows,
-                columns: width,
-                column_step: from_step,
-                row_step,
-                reach: Reach::of(to.numel() * size),
-            };
+            let reach = Reach::of(to.numel() * size);
+            let method = Method::Transpose { rows, columns: width, column_step: from_step, row_step, fold, reach };
             (method, tiles, 3 * rows.min(TILE) * width.min(TILE))
         } else if has_short_rows {
             let is_few = |&axis: &usize| shape[axis..].iter().product::<usize>() <= FEW;
@@ -168,16 +167,25 @@ impl Transfer {
                         }
                     }
                 }),
-                Method::Transpose { rows, columns, column_step, row_step, reach } => {
+                Method::Transpose { rows, columns, column_step, row_step, fold, reach } => {
                     let (bands, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE));
                     for tile in items {
                         let (plane, band) = (tile / tiles_across / bands, tile / tiles_across % bands);
                         let (row, column) = (band * TILE, tile % tiles_across * TILE);
                         let source = from.offset(layouts[0].distance(plane) + column as isize * column_step).add(row);
-                        let destination = to.offset(layouts[1].distance(plane) + row as isize * row_step).add(column);
-                        let (rows, columns) = (TILE.min(rows - row), TILE.min(columns - column));
-
-                        transpose(source, column_step, destination, row_step, [rows, columns], reach);
+                        let top = to.offset(layouts[1].distance(plane)).add(column);
+                        let shape = [TILE.min(rows - row), TILE.min(columns - column)];
+                        match fold {
+                            None => transpose(
+                                source,
+                                column_step,
+                                top.offset(row as isize * row_step),
+                                row_step,
+                                shape,
+                                reach,
+                            ),
+                            Some(fold) => fold.transpose(source, column_step, (top, row), row_step, shape),
+                        }
                     }
                 }
             }
@@ -210,6 +218,17 @@ mod tests {
                 .unwrap();
             let expected = (0..layout.numel()).map(|i| data[layout.offset().wrapping_add_signed(layout.distance(i))]);
             assert!(expected.eq(copied), "{layout:?}");
+        }
+    }
+
+    #[test]
+    fn weights_reach_the_order_of_convolutions() {
+        for shape in [[70, 33, 3, 3], [16, 5, 1, 3], [130, 64, 5, 5], [64, 1, 3, 3]] {
+            let turned = Layout::contiguous(&shape).unwrap().permute(&[2, 3, 1, 0]);
+            let data: Vec<u32> = (0..turned.numel() as u32).collect();
+            let (mut copied, packed) = (vec![0u32; data.len()], turned.packed());
+            copy(ArrayRef::new(&data, Dtype::F32, &turned), ArrayMut::new(&mut copied, Dtype::F32, &packed)).unwrap();
+            assert!(copied.iter().enumerate().all(|(at, &x)| x as isize == turned.distance(at)), "{shape:?}");
         }
     }
 

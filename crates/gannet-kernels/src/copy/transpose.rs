@@ -1,5 +1,8 @@
 //! Transposing one tile.
 
+use std::mem::MaybeUninit;
+
+use crate::Layout;
 use crate::simd::{self, Cache, LINE, prefetch};
 use crate::strided::{Plane, copy_plane};
 
@@ -20,6 +23,48 @@ impl Reach {
             ..2 => Self::OwnCache,
             2..12 => Self::SharedCache,
             _ => Self::Memory,
+        }
+    }
+}
+
+/// A short axis of stride 1 and the axis that continues it in memory, as a filter's taps and inputs, if neither is the last.
+/// A tile's rows run along both.
+pub(super) fn folded_axes(source: &Layout) -> Option<[usize; 2]> {
+    let mut axes = source.axes();
+    let (width, step) = axes.next_back()?;
+    let inner = axes.clone().position(|(len, stride)| stride == 1 && len < TILE / 2)?;
+    let outer = axes.position(|(_, stride)| stride == source.shape()[inner] as isize)?;
+    (width >= 16 && step.abs() > 1 && inner != outer).then_some([inner, outer])
+}
+
+/// After each run of so many rows, the destination begins again this much further on.
+#[derive(Clone, Copy)]
+pub(super) struct Fold {
+    pub rows: usize,
+    pub step: isize,
+}
+
+impl Fold {
+    /// [`transpose`] into the rows from `first` on of the plane at `top`.
+    #[inline(never)]
+    pub(super) unsafe fn transpose<E: Copy>(
+        self,
+        source: *const E,
+        column_step: isize,
+        (top, first): (*mut E, usize),
+        row_step: isize,
+        shape @ [rows, columns]: [usize; 2],
+    ) {
+        let mut tile = MaybeUninit::<[E; TILE * TILE]>::uninit();
+        let tile = tile.as_mut_ptr().cast::<E>();
+        // SAFETY: the caller's tile, which fits this one; only what has been written there is read.
+        unsafe {
+            transpose(source, column_step, tile, TILE as isize, shape, Reach::SharedCache);
+            for row in 0..rows {
+                let (run, within) = ((first + row) / self.rows, (first + row) % self.rows);
+                let place = top.offset(run as isize * self.step + within as isize * row_step);
+                place.copy_from_nonoverlapping(tile.add(row * TILE), columns);
+            }
         }
     }
 }

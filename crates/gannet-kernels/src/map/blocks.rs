@@ -1,7 +1,4 @@
-//! The loop over a job's elements.
-//!
-//! Most programs run a block at a time, with their values in the first-level cache. One that is only chains, on arrays
-//! that lie in long runs, is streamed: a block is a whole run, and a value has room for one piece of it.
+//! The loop over a job's elements: a block at a time, with the program's values in the first-level cache.
 
 use std::ops::Range;
 
@@ -10,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::job::{Access, Job, Operand};
 use super::opcodes::Compute;
-use super::places::{Chains, Conversion, PIECE_BYTES, Place, Upcoming};
+use super::places::{Chains, PIECE_BYTES, Place, Upcoming};
 use super::{Instruction, Opcode, Program};
 use crate::buffer::Scratch;
 use crate::gemm::steps;
@@ -23,31 +20,27 @@ use crate::{Dtype, Result, convert};
 const REGISTER_BYTES: usize = 20 << 10;
 const SHORTEST_BLOCK: usize = 128;
 pub(super) const LONGEST_BLOCK_BYTES: usize = 4 << 10;
-/// How far ahead arrays are fetched. It is the longest block then, as two must stay in cache (`chain_1m`).
-const OVERLAPPED_BYTES: usize = 2 << 10;
+/// How far ahead arrays are fetched. It is the longest block of mathematical functions then (`chain_1m`).
+pub(super) const OVERLAPPED_BYTES: usize = 2 << 10;
 /// Arrays smaller than this are likely to be in a core's own caches.
 const FETCHED_FROM: usize = 256 << 10;
-/// Shorter rows are gathered into blocks.
-const SHORTEST_STREAMED_ROW: usize = 256;
-/// The elements laid out of an input that repeats a short row many times before it moves on, as a group norm's does.
-const WINDOW: usize = 2048;
 
 /// Values of a program, each with its array.
 type Moves<'a> = SmallVec<[(usize, &'a Operand); 8]>;
 
 /// A program's values on one thread.
-struct Values<'a, T> {
-    places: SmallVec<[Place<T>; 32]>,
+pub(super) struct Values<'a, T> {
+    pub places: SmallVec<[Place<T>; 32]>,
     /// The registers, of `block` elements each, and then room to stage as many of up to eight bytes.
     registers: *mut T,
-    block: usize,
+    pub block: usize,
     /// The values that are used where they lie in a flat array; and those that need more to be read, or written.
     arrays: Moves<'a>,
-    loads: Moves<'a>,
-    stores: Moves<'a>,
+    pub loads: Moves<'a>,
+    pub stores: Moves<'a>,
     /// The first element of each array that is fetched ahead, and the same from the next block on.
     fetched: SmallVec<[Upcoming; 8]>,
-    upcoming: SmallVec<[Upcoming; 8]>,
+    pub upcoming: SmallVec<[Upcoming; 8]>,
 }
 
 impl<T> Values<'_, T> {
@@ -58,7 +51,7 @@ impl<T> Values<'_, T> {
 
     /// Moves on to the block that begins with element `start`, and to fetching from element `next`.
     #[inline(always)]
-    fn advance(&mut self, start: usize, next: usize) {
+    pub(super) fn advance(&mut self, start: usize, next: usize) {
         for &(value, array) in &self.arrays {
             self.places[value] = Place::block(array.first.get().cast::<T>().wrapping_add(start));
         }
@@ -107,7 +100,7 @@ pub(super) unsafe fn run_passes<T: Compute>(
 /// # Safety
 /// There is an element of `dtype` at `place`.
 #[inline(always)]
-unsafe fn element<T: Compute>(place: *const u8, dtype: Dtype) -> T {
+pub(super) unsafe fn element<T: Compute>(place: *const u8, dtype: Dtype) -> T {
     let mut value = T::zeroed();
     // SAFETY: the caller's promise.
     unsafe {
@@ -122,7 +115,7 @@ unsafe fn element<T: Compute>(place: *const u8, dtype: Dtype) -> T {
 /// # Safety
 /// The register has `len` elements.
 #[inline(always)]
-unsafe fn fill<T: Compute>(register: *mut T, len: usize, value: T) {
+pub(super) unsafe fn fill<T: Compute>(register: *mut T, len: usize, value: T) {
     if len <= 32 {
         // SAFETY: the caller's promise.
         return unsafe { std::slice::from_raw_parts_mut(register, len) }.fill(value);
@@ -180,27 +173,6 @@ impl Job<'_> {
             self.place(&mut values, last.as_ref(), if is_streamed { Place::piece } else { Place::block });
             if is_streamed { self.stream(&mut values, &mut ranges) } else { self.in_blocks(&mut values, &mut ranges) }
         }
-    }
-
-    fn can_stream(&self, len: usize) -> bool {
-        let lies_in_runs = |input: &Operand| match input.access {
-            Access::Flat | Access::Scalar | Access::Periodic(_) => true,
-            Access::Strided(layout) => match self.layouts[layout].axes().next_back() {
-                Some((SHORTEST_STREAMED_ROW.., 0 | 1)) => true,
-                _ => len >= 2 * WINDOW && self.repeated_row(layout).is_some(),
-            },
-            Access::Rotated(_) => false,
-        };
-        self.program.passes.list.iter().all(|pass| pass.0.is_chain())
-            && self.outputs.iter().all(|output| output.access == Access::Flat)
-            && self.inputs.iter().all(lies_in_runs)
-    }
-
-    /// The length of a short row that a layout repeats for more than a window, and the elements that it does so for.
-    fn repeated_row(&self, layout: usize) -> Option<[usize; 2]> {
-        let mut axes = self.layouts[layout].axes();
-        let ((width, _), (rows, stride)) = (axes.next_back()?, axes.next_back()?);
-        (stride == 0 && width < SHORTEST_STREAMED_ROW && rows * width >= 2 * WINDOW).then_some([width, rows * width])
     }
 
     /// Gives each value its place, and fills the registers of those that are one number.
@@ -264,87 +236,6 @@ impl Job<'_> {
                         self.store(output, start, len, values.places[value].at(0), staging.cast());
                     }
                 }
-            }
-        }
-        Ok(())
-    }
-
-    /// [`Self::in_blocks`] for a job that [can stream](Self::can_stream).
-    unsafe fn stream<T: Compute>(
-        &self,
-        values: &mut Values<T>,
-        ranges: &mut dyn Iterator<Item = (usize, Range<usize>)>,
-    ) -> Result {
-        let (list, ahead) = (&self.program.passes.list[..], OVERLAPPED_BYTES / size_of::<T>());
-        // Each window with its value, and the element at which its row stops repeating.
-        let mut windows = Vec::<(usize, usize, Scratch<u64>)>::new();
-        let (mut loads, mut stores) = (SmallVec::<[Conversion; 8]>::new(), SmallVec::<[Conversion; 8]>::new());
-        for (following, Range { mut start, end }) in ranges {
-            while start < end {
-                values.advance(start, if end - start > ahead || following == end { start + ahead } else { following });
-                let mut len = end - start;
-                loads.clear();
-                for &(value, input) in &values.loads {
-                    let (first, size) = (input.first.get(), input.dtype.size_of());
-                    let (run, available) = match input.access {
-                        Access::Periodic(period) => (first.wrapping_add(start % period * size), self.periodic_run()),
-                        Access::Strided(number) if self.repeated_row(number).is_some() => {
-                            let [width, span] = self.repeated_row(number).expect("it has just been found");
-                            if windows.iter().all(|window| window.0 != value) {
-                                windows.push((value, 0, Scratch::new(WINDOW)?));
-                            }
-                            let window = windows.iter_mut().find(|window| window.0 == value).expect("it is there");
-                            let (stop, room) = (start - start % span + span, window.2.as_mut_ptr().cast::<u8>());
-                            if std::mem::replace(&mut window.1, stop) != stop {
-                                // SAFETY: the span is longer than a window, which has room for elements of any size.
-                                unsafe {
-                                    strided::gather(
-                                        first,
-                                        input.dtype,
-                                        &self.layouts[number],
-                                        stop - span,
-                                        WINDOW,
-                                        room,
-                                    )
-                                };
-                            }
-                            (
-                                room.wrapping_add(start % width * size),
-                                (stop - start).min(WINDOW - SHORTEST_STREAMED_ROW),
-                            )
-                        }
-                        Access::Strided(number) => {
-                            let layout = &self.layouts[number];
-                            let (width, step) = layout.axes().next_back().expect("it has a long row");
-                            let run = first.wrapping_offset(layout.distance(start) * size as isize);
-                            len = len.min(width - start % width);
-                            if step == 0 {
-                                let register = values.places[value].at(0);
-                                values.places[value] = Place::uniform(register);
-                                // SAFETY: the input has this element, and the value's place is its register.
-                                unsafe { fill(register, values.block, element(run, input.dtype)) };
-                                continue;
-                            }
-                            (run, len)
-                        }
-                        _ => (first.wrapping_add(start * size), len),
-                    };
-                    len = len.min(available);
-                    if input.direct {
-                        values.places[value] = Place::block(run.cast());
-                    } else {
-                        loads.push((value, run, input.dtype));
-                    }
-                }
-                stores.clear();
-                for &(value, &Operand { first, dtype, .. }) in &values.stores {
-                    stores.push((value, first.get().wrapping_add(start * dtype.size_of()), dtype));
-                }
-                let chains =
-                    Chains { list, places: &values.places, upcoming: &values.upcoming, loads: &loads, stores: &stores };
-                // SAFETY: as in `in_blocks`; each input has `len` elements in a row, or fills its piece.
-                unsafe { T::chains(&chains, len, std::ptr::null_mut())? };
-                start += len;
             }
         }
         Ok(())

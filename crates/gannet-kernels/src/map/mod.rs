@@ -11,6 +11,7 @@ mod opcodes;
 mod places;
 mod reduction;
 mod shortcuts;
+mod streams;
 
 pub use gannet_base::dtype::compute_type;
 pub use gannet_base::program::{Builder, Expr, Instruction, Opcode, Program};

@@ -12,8 +12,11 @@ use super::Slide;
 use crate::buffer::Scratch;
 use crate::image::{Images, for_float, lengths, lines, load_some, store_some, vectors};
 use crate::pool;
-use crate::simd::{Float, Vector};
+use crate::simd::{Float, Vector, prefetch_vector};
 use crate::{ArrayMut, ArrayRef, Dtype, Result};
+
+/// How many elements ahead of a window its rows are fetched.
+const AHEAD: usize = 512;
 
 /// The most cells of an image of `size` that a window holds. For `F32` images it may be at most 2^24.
 pub fn window_cells(slides: [Slide; 2], size: [usize; 2]) -> usize {
@@ -217,8 +220,12 @@ impl<T: Float> Pooling<T> {
         for y in 0..window.size[0] {
             let mut position = first;
             for x in 0..window.size[1] {
+                let cell = window.corner.wrapping_add(y * self.x.row_stride + x * self.channels);
+                if y + 2 >= window.size[0] && x + 2 >= window.size[1] {
+                    prefetch_vector::<V>(cell.wrapping_add(AHEAD));
+                }
                 // SAFETY: the caller's promise.
-                f(unsafe { load_some(window.corner.add(y * self.x.row_stride + x * self.channels), left) }, position);
+                f(unsafe { load_some(cell, left) }, position);
                 position = position + 1.0;
             }
             first = first + pitch;
