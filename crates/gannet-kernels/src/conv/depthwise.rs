@@ -10,10 +10,12 @@ use crate::buffer::Scratch;
 use crate::gemm::{Block, Matrix, pack, steps};
 use crate::image::{load_some, store_some, vectors};
 use crate::pool;
-use crate::simd::{Float, Vector};
+use crate::simd::{Cache, Float, Vector, prefetch};
 
 /// The elements of the target that are worked on together, in cache.
 const BLOCK: usize = 4096;
+/// How many elements ahead of a tile its rows are fetched.
+const AHEAD: usize = 2048;
 /// With fewer channels than this, this many neighbouring pixels are taken as one.
 const JOINED: usize = 16;
 /// From this many taps across, pixels at the edges share their weights too.
@@ -204,6 +206,10 @@ impl<T: Float> Tile<T> {
                 for vector in 0..VECTORS {
                     let at = pixel * self.pixel_steps[1] + first + vector * V::LANES;
                     store_some(sums[vector][pixel], self.target.add(at), left);
+                    // The pixels' channels are met out of order, which the processor's own prefetching cannot follow.
+                    let lowest = self.taps[0].saturating_sub(1) * self.source_steps[0] + pixel * self.pixel_steps[0];
+                    prefetch(Cache::Second, self.source.wrapping_add(lowest + first + vector * V::LANES + AHEAD), 1);
+                    prefetch(Cache::Second, self.target.wrapping_add(at + AHEAD), 1);
                 }
             }
         }
@@ -317,6 +323,8 @@ impl<T: Float> Run<T> {
                 for vector in 0..VECTORS {
                     let at = first + vector * V::LANES;
                     let gradient = load_some::<V>(self.target.add(pixel * self.pixel_steps[1] + at), left);
+                    prefetch(Cache::Second, self.target.wrapping_add((pixel + self.pixels) * self.pixel_steps[1] + at), 1);
+                    prefetch(Cache::Second, self.source.wrapping_add(pixel * self.pixel_steps[0] + TAPS * self.tap_steps[0] + at), 1);
                     for tap in 0..TAPS {
                         let value = load_some::<V>(
                             self.source.add(pixel * self.pixel_steps[0] + tap * self.tap_steps[0] + at),

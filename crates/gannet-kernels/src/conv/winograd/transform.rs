@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{Planes, SIDE, TILE, tile_grid};
 use crate::conv::problem::Problem;
 use crate::image::{Images, lines, load_some, store_some, vectors};
-use crate::simd::{Float, Mask, Vector};
+use crate::simd::{Cache, Float, Mask, Vector, prefetch};
 
 /// How much smaller than another tap's largest gradient that of a tap may be. The rounding errors of each reach the
 /// others, so this bounds their share at about 2⁻¹⁷ in `f32`.
@@ -89,6 +89,16 @@ fn square<T: Float, const N: usize>(
     pixels
 }
 
+/// Fetches channel `at` of the pixels that are new in the tile below this one.
+#[inline(always)]
+fn fetch_below<T, const N: usize>(pixels: &[[*mut T; N]; N], at: usize, row_stride: usize) {
+    for i in N - TILE..N {
+        for j in N - TILE..N {
+            prefetch(Cache::Second, pixels[i][j].wrapping_add(at + TILE * row_stride), 1);
+        }
+    }
+}
+
 simd! {
     /// Writes a row of `planes` for each of `tiles`, from those `channels` of the source.
     ///
@@ -102,6 +112,7 @@ simd! {
                 let pixels = square::<T, SIDE>(&source, [down.input, across.input], line.image, corner, channels.start, zeros);
                 for (at, left) in vectors::<V>(channels.len()) {
                     let to = planes.at(0, line.before + index).wrapping_add(at);
+                    fetch_below(&pixels, at, source.row_stride);
                     // SAFETY: the caller's promise.
                     unsafe {
                         both_ways!(of_input, [0 1 2 3] => [0 1 2 3], |i, j| load_some::<V>(pixels[i][j].add(at), left),
@@ -125,6 +136,7 @@ simd! {
                 let pixels = square::<T, TILE>(&target, size, line.image, [(TILE * line.y) as isize, (TILE * x) as isize], channels.start, zeros);
                 for (at, left) in vectors::<V>(channels.len()) {
                     let (to, mut sums) = (planes.at(0, line.before + index).wrapping_add(at), [V::constant(0.0); TILE]);
+                    fetch_below(&pixels, at, target.row_stride);
                     // SAFETY: the caller's promise.
                     unsafe {
                         both_ways!(of_output, [0 1] => [0 1 2 3],
@@ -210,6 +222,7 @@ simd! {
                 let pixels = square::<T, TILE>(&target, size, line.image, [(TILE * line.y) as isize, (TILE * x) as isize], channels.start, spare);
                 for (at, left) in vectors::<V>(channels.len()) {
                     let from = planes.at(0, line.before + index).wrapping_add(at);
+                    fetch_below(&pixels, at, target.row_stride);
                     // SAFETY: the caller's promise.
                     unsafe {
                         let bias = if bias.is_null() { V::constant(0.0) } else { load_some(bias.add(at), left) };
