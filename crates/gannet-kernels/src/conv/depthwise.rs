@@ -323,8 +323,16 @@ impl<T: Float> Run<T> {
                 for vector in 0..VECTORS {
                     let at = first + vector * V::LANES;
                     let gradient = load_some::<V>(self.target.add(pixel * self.pixel_steps[1] + at), left);
-                    prefetch(Cache::Second, self.target.wrapping_add((pixel + self.pixels) * self.pixel_steps[1] + at), 1);
-                    prefetch(Cache::Second, self.source.wrapping_add(pixel * self.pixel_steps[0] + TAPS * self.tap_steps[0] + at), 1);
+                    prefetch(
+                        Cache::Second,
+                        self.target.wrapping_add((pixel + self.pixels) * self.pixel_steps[1] + at),
+                        1,
+                    );
+                    prefetch(
+                        Cache::Second,
+                        self.source.wrapping_add(pixel * self.pixel_steps[0] + TAPS * self.tap_steps[0] + at),
+                        1,
+                    );
                     for tap in 0..TAPS {
                         let value = load_some::<V>(
                             self.source.add(pixel * self.pixel_steps[0] + tap * self.tap_steps[0] + at),

@@ -20,8 +20,6 @@ use crate::{Dtype, Result, convert};
 const REGISTER_BYTES: usize = 20 << 10;
 const SHORTEST_BLOCK: usize = 128;
 pub(super) const LONGEST_BLOCK_BYTES: usize = 4 << 10;
-/// How far ahead arrays are fetched. It is the longest block of mathematical functions then (`chain_1m`).
-pub(super) const OVERLAPPED_BYTES: usize = 2 << 10;
 /// Arrays smaller than this are likely to be in a core's own caches.
 const FETCHED_FROM: usize = 256 << 10;
 
@@ -143,11 +141,7 @@ impl Job<'_> {
         let fetched: SmallVec<_> = flat.map(|array| (array.first.get().cast_const(), array.dtype.size_of())).collect();
         let is_streamed = T::TYPE.is_float() && self.can_stream(first.len());
         let count = self.program.passes.register_count;
-        let longest = if fetched.is_empty() || self.program.passes.list.iter().all(|pass| pass.0.is_chain()) {
-            LONGEST_BLOCK_BYTES
-        } else {
-            OVERLAPPED_BYTES
-        } / size_of::<T>();
+        let longest = LONGEST_BLOCK_BYTES / size_of::<T>();
         let fitting = 1 << (REGISTER_BYTES / size_of::<T>() / count).clamp(SHORTEST_BLOCK, longest).ilog2();
         let block =
             if is_streamed { PIECE_BYTES / size_of::<T>() } else { fitting }.min(first.len().next_multiple_of(16));

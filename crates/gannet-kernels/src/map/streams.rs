@@ -5,13 +5,15 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::blocks::{OVERLAPPED_BYTES, Values, element, fill};
+use super::blocks::{Values, element, fill};
 use super::job::{Access, Job, Operand};
 use super::opcodes::Compute;
 use super::places::{Chains, Conversion, PIECE_BYTES, Place};
 use crate::buffer::Scratch;
 use crate::{Result, strided};
 
+/// How far ahead arrays are fetched.
+const AHEAD_BYTES: usize = 2 << 10;
 /// Shorter rows are gathered into blocks.
 const SHORTEST_STREAMED_ROW: usize = 256;
 /// The elements laid out of an input that repeats a short row many times before it moves on, as a group norm's does.
@@ -91,7 +93,7 @@ impl Job<'_> {
         values: &mut Values<T>,
         ranges: &mut dyn Iterator<Item = (usize, Range<usize>)>,
     ) -> Result {
-        let (list, ahead) = (&self.program.passes.list[..], OVERLAPPED_BYTES / size_of::<T>());
+        let (list, ahead) = (&self.program.passes.list[..], AHEAD_BYTES / size_of::<T>());
         let longest = if values.block * size_of::<T>() < PIECE_BYTES { values.block } else { usize::MAX };
         let mut windows: SmallVec<[Option<Window>; 8]> = values.loads.iter().map(|_| None).collect();
         let (mut loads, mut stores) = (SmallVec::<[Conversion; 8]>::new(), SmallVec::<[Conversion; 8]>::new());
