@@ -37,7 +37,7 @@ pub(super) fn map_of(step: &Step) -> Option<&Map> {
     op.downcast()
 }
 
-pub(super) fn compute_of(step: &Step) -> Dtype {
+fn compute_of(step: &Step) -> Dtype {
     compute_type(step.inputs.iter().map(|input| input.spec.dtype))
 }
 

@@ -206,7 +206,7 @@ impl Job<'_> {
         }
     }
 
-    /// Each range comes after the start of the one that follows it.
+    /// Each range is paired with the start of the next, which is fetched ahead.
     unsafe fn in_blocks<T: Compute>(
         &self,
         values: &mut Values<T>,

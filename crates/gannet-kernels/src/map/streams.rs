@@ -87,7 +87,7 @@ impl Job<'_> {
 
     /// # Safety
     /// The job [can stream](Self::can_stream), and `values` are placed for that. The ranges lie inside it and are this
-    /// thread's; each comes after the start of the one that follows it.
+    /// thread's. Each is paired with the start of the next, which is fetched ahead.
     pub(super) unsafe fn stream<T: Compute>(
         &self,
         values: &mut Values<T>,

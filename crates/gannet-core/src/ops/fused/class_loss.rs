@@ -63,7 +63,7 @@ impl ClassLoss {
     }
 
     #[track_caller]
-    pub(super) fn checked(self, scores: &Tensor, target: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+    fn checked(self, scores: &Tensor, target: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
         scores.row_width(self.name)?;
         let target = self.checked_targets(scores.sizes(), target)?;
         let Some(weights) = weights else { return apply_float(self, &[scores, &target]) };
