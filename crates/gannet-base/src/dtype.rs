@@ -22,13 +22,19 @@ pub enum Dtype {
     U8,
     /// Boolean, stored as one byte that is 0 or 1.
     Bool,
+    /// Complex number with two `f32` parts.
+    C64,
+    /// Complex number with two `f64` parts.
+    C128,
 }
 
 /// What sort of number an element is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Class {
-    /// Floating point. Only these have gradients.
+    /// Real floating point.
     Float,
+    /// Two floats, the real part first.
+    Complex,
     /// Signed or unsigned whole numbers.
     Integer,
     /// Truth values.
@@ -46,6 +52,8 @@ pub enum Width {
     Bits32 = 4,
     /// 64 bits.
     Bits64 = 8,
+    /// 128 bits.
+    Bits128 = 16,
 }
 
 /// One row of the table of dtypes. Its enums can be matched in full, so a new kind of element is a compile error
@@ -58,7 +66,7 @@ pub struct Properties {
     pub width: Width,
     /// What sort of number it is.
     pub class: Class,
-    /// The type in which its arithmetic is done.
+    /// The type in which its arithmetic, or that of its parts, is done.
     pub compute: Dtype,
 }
 
@@ -75,6 +83,8 @@ pub const fn properties(dtype: Dtype) -> Properties {
         I32 => ("i32", Bits32, Integer, I64),
         U8 => ("u8", Bits8, Integer, I64),
         Bool => ("bool", Bits8, Boolean, F32),
+        C64 => ("c64", Bits64, Complex, F32),
+        C128 => ("c128", Bits128, Complex, F64),
     };
     Properties { name, width, class, compute }
 }
@@ -85,14 +95,32 @@ pub const fn is_half(dtype: Dtype) -> bool {
     dtype.is_float() && dtype.size_of() < properties(dtype).compute.size_of()
 }
 
+/// Whether it has gradients.
+#[inline]
+pub const fn is_differentiable(dtype: Dtype) -> bool {
+    matches!(properties(dtype).class, Class::Float | Class::Complex)
+}
+
+/// The type of the parts of a complex `dtype`; any other is its own.
+#[inline]
+pub const fn part_type(dtype: Dtype) -> Dtype {
+    if dtype.is_complex() { properties(dtype).compute } else { dtype }
+}
+
+/// The narrowest complex type that holds the values of a float or complex `dtype`.
+#[inline]
+pub const fn complex_type(dtype: Dtype) -> Dtype {
+    if matches!(properties(dtype).compute, Dtype::F64) { Dtype::C128 } else { Dtype::C64 }
+}
+
 /// The type in which a program computes on inputs of these types.
 #[inline]
 pub fn compute_type(inputs: impl IntoIterator<Item = Dtype>) -> Dtype {
     let (mut float, mut integer) = (false, false);
     for Properties { class, compute, .. } in inputs.into_iter().map(properties) {
         match class {
-            Class::Float if compute == Dtype::F64 => return compute,
-            Class::Float => float = true,
+            Class::Float | Class::Complex if compute == Dtype::F64 => return compute,
+            Class::Float | Class::Complex => float = true,
             Class::Integer => integer = true,
             Class::Boolean => {}
         }
@@ -107,10 +135,16 @@ impl Dtype {
         properties(self).width as usize
     }
 
-    /// Whether this is one of the four floating-point types.
+    /// Whether this is one of the four real floating-point types.
     #[inline]
     pub const fn is_float(self) -> bool {
         matches!(properties(self).class, Class::Float)
+    }
+
+    /// Whether this is `C64` or `C128`.
+    #[inline]
+    pub const fn is_complex(self) -> bool {
+        matches!(properties(self).class, Class::Complex)
     }
 
     /// The lower-case name, such as `"bf16"`.

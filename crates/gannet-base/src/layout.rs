@@ -9,7 +9,7 @@ pub const MAX_RANK: usize = 8;
 pub type Dims = SmallVec<[usize; MAX_RANK]>;
 
 /// The largest product of non-zero lengths: its size in bytes fits an `isize` for every dtype.
-const MAX_ELEMENTS: usize = isize::MAX as usize / 8;
+const MAX_ELEMENTS: usize = isize::MAX as usize / 16;
 
 /// Shape, strides and offset, counted in elements.
 ///
@@ -251,6 +251,22 @@ impl Layout {
         let (rows, columns) = (self.rank() - 2, self.rank() - 1);
         let diagonal = (self.dims[rows].min(self.dims[columns]), self.strides[rows] + self.strides[columns]);
         Self::from_axes(self.axes().take(rows).chain([diagonal]), self.offset)
+    }
+
+    /// The parts of complex elements in this layout, on a further axis of 2; `None` if there is no room for that.
+    pub fn split_in_pairs(&self) -> Option<Self> {
+        let shape: Dims = self.shape().iter().copied().chain([2]).collect();
+        let strides: SmallVec<[isize; MAX_RANK]> =
+            self.strides().iter().map(|stride| stride.wrapping_mul(2)).chain([1]).collect();
+        Self::strided(&shape, &strides, 2 * self.offset)
+    }
+
+    /// The reverse of [`Self::split_in_pairs`]; `None` unless each pair along the last axis could be one element.
+    pub fn joined_pairs(&self) -> Option<Self> {
+        let mut axes = self.axes();
+        let is_whole = |(len, stride): (usize, isize)| len <= 1 || stride % 2 == 0;
+        let fits = axes.next_back()? == (2, 1) && axes.clone().all(is_whole) && self.offset.is_multiple_of(2);
+        fits.then(|| Self::from_axes(axes.map(|(len, stride)| (len, stride / 2)), self.offset / 2))
     }
 
     /// Repeats axes of length 1 and adds leading ones, or `None` if that cannot give `shape`.

@@ -42,7 +42,7 @@ pub fn apply_multi(op: impl Op, inputs: &[&Tensor]) -> Result<Outputs> {
 #[inline]
 #[track_caller]
 pub(crate) fn apply_like(op: impl Op + Kernel, inputs: &[&Tensor]) -> Result<Tensor> {
-    let is_plain = |input: &&Tensor| input.device().is_cpu() && symbol(input).is_none();
+    let is_plain = |input: &&Tensor| input.device().is_cpu() && symbol(input).is_none() && !input.dtype().is_complex();
     if !inputs.iter().all(is_plain) || autograd::will_record(inputs) || ir::is_tracing() || nan_check::checks_nan() {
         return apply(op, inputs);
     }
@@ -52,6 +52,11 @@ pub(crate) fn apply_like(op: impl Op + Kernel, inputs: &[&Tensor]) -> Result<Ten
 /// [`apply_multi`] for an op that is already behind a pointer.
 #[track_caller]
 pub fn apply_shared(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
+    if let Some(complex) = inputs.iter().find(|input| input.dtype().is_complex())
+        && !op.takes_complex()
+    {
+        return apply_to_complex(&*op, inputs, complex);
+    }
     if ir::records(&*op, inputs) {
         return if lacks_kernel(&*op, inputs)? { apply_parts(op, inputs) } else { ir::record(op, inputs) };
     }
@@ -60,6 +65,21 @@ pub fn apply_shared(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
         autograd::track(op, inputs, &mut outputs);
     }
     Ok(outputs)
+}
+
+#[track_caller]
+fn apply_to_complex(op: &dyn Op, inputs: &[&Tensor], complex: &Tensor) -> Result<Outputs> {
+    let refused = || Err(complex.not_real(op.name()));
+    Ok(smallvec![composite(op.name(), || op.on_complex(inputs).unwrap_or_else(refused))?])
+}
+
+/// Runs `parts`, the ops that `op` consists of. Their errors, and the NaNs that they make, are put down to it and to the
+/// line that called it.
+#[inline]
+#[track_caller]
+pub fn composite<R>(op: &'static str, parts: impl FnOnce() -> Result<R>) -> Result<R> {
+    let _blame = nan_check::Blame::call_of(op);
+    parts().map_err(|error| error.in_op(op))
 }
 
 /// Runs an op's decomposition untracked, and makes the whole one autodiff node.
@@ -97,9 +117,10 @@ fn replace_all(state: &mut [Tensor], outputs: Outputs) {
     state.iter_mut().zip(outputs).for_each(|(old, new)| *old = new);
 }
 
-/// Whether autodiff or a tracer may want to keep an op on `inputs`.
+/// Whether an op on `inputs` may need more than its kernel: autodiff or a tracer may want it, or they are complex.
 fn is_watched(inputs: &[&Tensor]) -> bool {
-    autograd::will_record(inputs) || ir::is_tracing() || inputs.iter().any(|input| symbol(input).is_some())
+    let is_special = |input: &&Tensor| symbol(input).is_some() || input.dtype().is_complex();
+    autograd::will_record(inputs) || ir::is_tracing() || inputs.iter().any(is_special)
 }
 
 /// The device of all of `inputs`, or `op`'s error.
@@ -229,6 +250,16 @@ pub fn kernel_error(op: &'static str, operands: &[&Spec], error: kernels::Error)
         }
         kernels::Error::Full { capacity } => {
             error!(Domain, op, "the cache is full at its capacity of {capacity} tokens; clear it or make a larger one")
+        }
+        kernels::Error::Matrix { index, fault } => {
+            let batch =
+                operands.first().and_then(|a| a.shape().split_last_chunk::<2>()).map_or(&[][..], |split| split.0);
+            if batch.is_empty() {
+                return error!(Domain, op, "{shapes}: the matrix {fault}");
+            }
+            let along = |axis: usize| index / batch[axis + 1..].iter().product::<usize>() % batch[axis];
+            let place: Vec<_> = (0..batch.len()).map(along).collect();
+            error!(Domain, op, "{shapes}: matrix {place:?} of the batch {fault}")
         }
         kernels::Error::Domain(cause) => error!(Domain, op, "{shapes}: {cause}"),
     }

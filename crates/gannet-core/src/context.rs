@@ -89,7 +89,7 @@ impl Drop for Entered {
 
 /// Ends mixed precision for ops that stand for one which has been applied already: its parts, or its derivative.
 #[inline]
-pub(crate) fn exact() -> Entered {
+pub fn exact() -> Entered {
     Context { precision: None, ..Context::current() }.enter()
 }
 

@@ -115,7 +115,7 @@ impl Tensor {
     }
 
     /// [`Self::dim`] of each axis.
-    pub fn dims(&self) -> Vec<Dim> {
+    pub fn shape_dims(&self) -> Vec<Dim> {
         self.lengths().into_iter().map(Dim).collect()
     }
 

@@ -4,11 +4,13 @@ use std::convert::identity;
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
+use num_complex::Complex;
 
 use crate::Dtype;
 
-/// A Rust type that tensors can hold: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], `i64`, `i32`, `u8` or `bool`.
-pub trait Element: sealed::Sealed + Copy + PartialOrd + std::fmt::Debug + Send + Sync + 'static {
+/// A Rust type that tensors can hold: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], `i64`, `i32`, `u8`, `bool`,
+/// or a [`Complex`] of `f32` or `f64`.
+pub trait Element: sealed::Sealed + Copy + PartialEq + std::fmt::Debug + Send + Sync + 'static {
     /// The matching dtype.
     const DTYPE: Dtype;
 }
@@ -66,4 +68,5 @@ macro_rules! elements {
 }
 
 elements!(plain f32 => F32, f64 => F64, i64 => I64, i32 => I32, u8 => U8, bool => Bool);
+elements!(plain Complex<f32> => C64, Complex<f64> => C128);
 elements!(halves f16 => F16, bf16 => BF16);

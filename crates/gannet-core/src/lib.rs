@@ -49,6 +49,7 @@ pub use float_ext::FloatExt;
 pub use gannet_kernels::Dtype;
 pub use half::{bf16, f16};
 pub use nan_check::with_nan_check;
+pub use num_complex::Complex;
 pub use ops::Generator;
 pub use runtime::{instruction_set, release_memory, set_offload, set_threads, threads};
 pub use state::Var;

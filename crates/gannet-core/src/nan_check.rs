@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::panic::Location;
 use std::sync::LazyLock;
 
+use gannet_base::dtype::is_differentiable;
 use smallvec::smallvec;
 
 use crate::context::Context;
@@ -52,7 +53,7 @@ pub fn checks_nan() -> bool {
 }
 
 fn any_nan(tensors: &[&Tensor]) -> Result<bool> {
-    for tensor in tensors.iter().filter(|x| x.dtype().is_float()) {
+    for tensor in tensors.iter().filter(|x| is_differentiable(x.dtype())) {
         if crate::storage::array("is_nan", &tensor.detach().is_nan()?.on_host("is_nan")?)?.as_bytes().contains(&1) {
             return Ok(true);
         }
@@ -64,7 +65,7 @@ fn any_nan(tensors: &[&Tensor]) -> Result<bool> {
 #[cold]
 #[track_caller]
 pub(crate) fn check(op: &'static str, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
-    if !outputs.iter().any(|output| output.dtype().is_float()) {
+    if !outputs.iter().any(|output| is_differentiable(output.dtype())) {
         return Ok(());
     }
     let (op, line, what) = CULPRIT.get().unwrap_or((op, Location::caller(), "the call"));

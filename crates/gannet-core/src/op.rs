@@ -188,6 +188,22 @@ pub trait Op: SameOp + Any + Debug + Send + Sync {
         None
     }
 
+    /// Whether it is applied to complex inputs as they are. Most kernels take only real arrays.
+    fn takes_complex(&self) -> bool {
+        self.kernel().is_none()
+    }
+
+    /// Otherwise its one output on such inputs, from ops on their parts. Without this rule it refuses them.
+    fn on_complex(&self, _inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        None
+    }
+
+    /// Whether [`Self::backward`] holds with further axes before those of each input and output, so that a derivative
+    /// which was [recorded](crate::autograd::record) for one example serves a whole batch.
+    fn takes_leading_axes(&self) -> bool {
+        false
+    }
+
     /// Whether [`Self::backward`] is something else than the derivative of any decomposition, as a user's may be.
     fn is_opaque(&self) -> bool {
         false

@@ -11,7 +11,7 @@ use crate::apply::kernel_error;
 use crate::context::THREAD;
 use crate::kernel::Kernel;
 use crate::op::{Outputs, Spec};
-use crate::{Device, Result, Tensor, backend, profile};
+use crate::{Device, Dtype, Result, Tensor, backend, profile};
 
 /// The most elements that a kernel reads from a broadcast view. Memory bounds the work on any other input.
 const MOST_REPEATED: u64 = 1 << 42;
@@ -194,7 +194,7 @@ pub fn borrowing(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, start: usize, spec: 
     let (bytes, size) = ((*owner).as_ref().get(start..)?, spec.dtype.size_of());
     let fits = spec.layout.extent().checked_mul(size)? <= bytes.len() && bytes.as_ptr().addr().is_multiple_of(size);
     let base = bytes.as_ptr().cast_mut();
-    (fits && spec.dtype != crate::Dtype::Bool && spec.device.is_cpu())
+    (fits && spec.dtype != Dtype::Bool && spec.device.is_cpu())
         .then(|| Tensor::untracked(Value::new(spec, base, Owner::Foreign(owner))))
 }
 
@@ -218,6 +218,16 @@ pub fn view(tensor: &Tensor, layout: Layout) -> Tensor {
     assert!(symbol(tensor).is_none() && layout.extent() <= value.spec.layout.extent(), "the view leaves its memory");
     let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
     Tensor::untracked(Value::new(&Spec { layout, ..value.spec }, value.base, owner))
+}
+
+/// The memory of `tensor`, which is not symbolic, as other elements. `None` unless they are aligned.
+pub(crate) fn reinterpreted(tensor: &Tensor, dtype: Dtype, layout: Layout) -> Option<Tensor> {
+    let value = &tensor.value;
+    let is_inside = layout.extent() * dtype.size_of() <= value.spec.layout.extent() * value.spec.dtype.size_of();
+    assert!(symbol(tensor).is_none() && is_inside && dtype != Dtype::Bool, "the view leaves its memory");
+    let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
+    let view = Value::new(&Spec { dtype, layout, ..value.spec }, value.base, owner);
+    value.base.addr().is_multiple_of(dtype.size_of().min(size_of::<u64>())).then(|| Tensor::untracked(view))
 }
 
 /// The elements of `tensor`, or `op`'s error if it is being traced or is on a GPU.

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gannet_core::ir::kernels::{self, ArrayMut, ArrayRef};
 use gannet_core::ir::{Effects, Kernel, Op, Outputs, Spec, Specs, apply_multi, modify_vars};
+use gannet_core::ops::{from_parts, to_parts};
 use gannet_core::{Device, Dtype, Result, Tensor, error};
 
 use crate::World;
@@ -34,6 +35,8 @@ pub(crate) struct Started {
     call: Arc<Call>,
     /// Where the results go.
     devices: Vec<Device>,
+    /// Complex numbers travel as their parts.
+    dtypes: Vec<Dtype>,
 }
 
 /// Starts `action` on `tensors`, which have one dtype, as one message. The ranks compare `description`, which must
@@ -45,6 +48,8 @@ pub(crate) fn start(
     action: Action,
     tensors: &[Tensor],
 ) -> Result<Started> {
+    let dtypes = tensors.iter().map(Tensor::dtype).collect();
+    let tensors = tensors.iter().map(|x| to_parts(&x.detach())).collect::<Result<Vec<_>>>()?;
     let result = |x: &Tensor| match action {
         Action::Gather => Spec::packed(op, &[&[world.size()], x.shape()].concat(), x.dtype()),
         _ => Spec::packed(op, x.shape(), x.dtype()),
@@ -52,16 +57,17 @@ pub(crate) fn start(
     let results = tensors.iter().map(result).collect::<Result<_>>()?;
     let (world, description) = (world.clone(), description.into());
     let call = Arc::new(Call { world, op, description, action, results, promise: Mutex::new(None) });
-    let staged = tensors.iter().map(|x| x.detach().to(Device::Cpu)).collect::<Result<Vec<_>>>()?;
+    let staged = tensors.iter().map(|x| x.to(Device::Cpu)).collect::<Result<Vec<_>>>()?;
     take_turn(Half { call: call.clone(), finishes: false }, &staged)?;
-    Ok(Started { call, devices: tensors.iter().map(Tensor::device).collect() })
+    Ok(Started { call, devices: tensors.iter().map(Tensor::device).collect(), dtypes })
 }
 
 impl Started {
     /// Waits for one untracked result per tensor.
     pub(crate) fn finish(self) -> Result<Vec<Tensor>> {
         let results = take_turn(Half { call: self.call, finishes: true }, &[])?;
-        results.iter().zip(self.devices).map(|(result, device)| result.to(device)).collect()
+        let wanted = self.devices.into_iter().zip(self.dtypes);
+        results.iter().zip(wanted).map(|(result, (device, dtype))| from_parts(result.to(device)?, dtype)).collect()
     }
 }
 

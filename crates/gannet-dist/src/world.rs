@@ -109,7 +109,11 @@ impl World {
     #[track_caller]
     pub fn all_reduce(&self, x: &Tensor, how: Combine) -> Result<Tensor> {
         let (shape, dtype) = (x.shape(), x.dtype());
-        let fits = if how == Combine::Mean { dtype.is_float() } else { dtype != Dtype::Bool };
+        let fits = match how {
+            Combine::Sum => dtype != Dtype::Bool,
+            Combine::Mean => dtype.is_float() || dtype.is_complex(),
+            _ => dtype != Dtype::Bool && !dtype.is_complex(),
+        };
         ensure!(fits, Dtype, "all_reduce", "{shape:?} is {dtype}, which has no {how:?}; use cast");
         self.exchange(Action::Reduce(how), x)
     }

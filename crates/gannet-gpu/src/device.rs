@@ -186,10 +186,11 @@ impl Gpu {
 
     /// Fails unless this device can hold such an array.
     pub fn check_array(&self, dtype: Dtype, layout: &Layout) -> Result {
-        if dtype == Dtype::F64 && !self.capabilities.f64 {
+        let parts = gannet_kernels::part_type(dtype);
+        if parts == Dtype::F64 && !self.capabilities.f64 {
             return Err(Error::Unsupported(format!("{} has no f64; cast to f32 first", self.adapter.name)));
         }
-        if layout.numel().max(layout.extent()) > MOST_ELEMENTS {
+        if layout.numel().max(layout.extent()) > MOST_ELEMENTS / (dtype.size_of() / parts.size_of()) {
             return Err(Error::Unsupported(format!("a tensor on a GPU has at most {MOST_ELEMENTS} elements")));
         }
         Ok(())

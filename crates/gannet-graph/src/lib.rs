@@ -16,6 +16,8 @@ mod rewrite;
 mod subroutine;
 mod transform;
 
+pub mod func;
+
 pub use builder::{Executor, Graph, GraphError, Kernel, KernelRegistry, Node, NodeId, OpKind};
 pub use compile::{Compiled, Plan, compile};
 pub use control::{Branch, Loop, cond, scan, traced_cond, traced_scan, traced_while_loop, while_loop};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gannet_core::ir::transpose_hint;
-use gannet_core::{ErrorKind, Result, Tensor, Var};
+use gannet_core::{Dtype, ErrorKind, Result, Tensor, Var};
 use gannet_nn::nn::Module;
 
 use crate::file::Place;
@@ -12,7 +12,7 @@ use crate::file::Place;
 const SHOWN: usize = 8;
 
 /// Pairs each `Var` with the tensor of its name, or reports all missing, unused and mis-shaped names together.
-/// With `any_float`, a float fits a `Var` of another float dtype.
+/// With `any_float`, a float fits a `Var` of another float dtype, and a complex tensor one of the other width.
 pub(crate) fn pair(
     place: Place,
     module: &dyn Module,
@@ -29,8 +29,9 @@ pub(crate) fn pair(
         let value = var.get();
         let held = describe(&value);
         let fits = |x: &Tensor| {
-            x.shape() == value.shape()
-                && (x.dtype() == value.dtype() || any_float && x.dtype().is_float() && value.dtype().is_float())
+            let both = |test: fn(Dtype) -> bool| test(x.dtype()) && test(value.dtype());
+            let converts = any_float && (both(Dtype::is_float) || both(Dtype::is_complex));
+            x.shape() == value.shape() && (x.dtype() == value.dtype() || converts)
         };
         match tensors.remove(&name) {
             Some(tensor) if fits(&tensor) => pairs.push((name, var, tensor)),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gannet_core::ir::stored_untracked;
-use gannet_core::{ErrorKind, Result};
+use gannet_core::{Dtype, ErrorKind, Result};
 use gannet_nn::nn::Module;
 
 use crate::arrangement::Arrangement;
@@ -14,6 +14,8 @@ use crate::{Archive, assign, safetensors};
 /// The note that marks a safetensors file as a checkpoint, and the newest format.
 const FORMAT_KEY: &str = "gannet_checkpoint";
 const FORMAT: u32 = 2;
+/// The note that lists the `C128` tensors. Safetensors lacks that type, so they are stored as pairs of `F64`.
+const PAIRS_KEY: &str = "gannet_c128";
 
 /// The exact state of a module, in a safetensors file that every later release opens.
 ///
@@ -50,7 +52,8 @@ impl Checkpoint {
     pub fn save(path: impl AsRef<Path>, module: &impl Module, notes: &[(&str, &str)]) -> Result<()> {
         let (place, mut archive) = (Place { op: "Checkpoint::save", path: path.as_ref() }, Archive::of(module)?);
         archive.metadata.extend(notes.iter().map(|&(name, note)| (name.into(), note.into())));
-        for (key, note) in Arrangement::of(module).notes().into_iter().chain([(FORMAT_KEY, FORMAT.to_string())]) {
+        let own = [(FORMAT_KEY, FORMAT.to_string()), (PAIRS_KEY, split_into_pairs(&mut archive)?)];
+        for (key, note) in Arrangement::of(module).notes().into_iter().chain(own) {
             let taken = archive.metadata.insert(key.into(), note);
             require!(place, taken.is_none(), "a note cannot be named {key}");
         }
@@ -68,6 +71,9 @@ impl Checkpoint {
             let cause = format_args!("its format is {format:?}, and this release reads up to {FORMAT}; update gannet");
             return Err(place.error(ErrorKind::Unsupported, cause));
         };
+        if format > 1 {
+            join_pairs(place, &mut archive)?;
+        }
         let arrangement = (format > 1).then(|| Arrangement::take(place, &mut archive.metadata)).transpose()?;
         Ok(Self { path: place.path.into(), archive, arrangement })
     }
@@ -115,4 +121,25 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+/// Replaces the `C128` tensors by their pairs, and returns the note that names them.
+fn split_into_pairs(archive: &mut Archive) -> Result<String> {
+    let mut names = Vec::new();
+    for (name, tensor) in archive.tensors.iter_mut().filter(|(_, tensor)| tensor.dtype() == Dtype::C128) {
+        *tensor = tensor.view_as_real()?;
+        names.push(name);
+    }
+    Ok(serde_json::json!(names).to_string())
+}
+
+/// The reverse of [`split_into_pairs`].
+fn join_pairs(place: Place, archive: &mut Archive) -> Result<()> {
+    let Some(note) = archive.metadata.remove(PAIRS_KEY) else { return Ok(()) };
+    let damaged = || place.malformed(format_args!("its note {PAIRS_KEY} does not list tensors of pairs"));
+    for name in serde_json::from_str::<Vec<String>>(&note).map_err(|_| damaged())? {
+        let pairs = archive.tensors.get_mut(&name).ok_or_else(damaged)?;
+        *pairs = pairs.view_as_complex().map_err(|_| damaged())?;
+    }
+    Ok(())
 }

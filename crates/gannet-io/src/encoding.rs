@@ -1,6 +1,6 @@
 //! Elements as files store them.
 
-use gannet_core::ir::kernels::MAX_RANK;
+use gannet_core::ir::kernels::{MAX_RANK, part_type};
 use gannet_core::ir::{Spec, allocate, array_mut};
 use gannet_core::{Dtype, ErrorKind, Result, Tensor};
 
@@ -68,6 +68,10 @@ impl Encoding {
 
     /// Converts `len` bytes piece by piece, so that they need their memory only once.
     fn read_converted(self, stream: &mut Stream, len: usize, elements: &mut [u8]) -> Result<()> {
+        if self.dtype.is_complex() {
+            // Each part has its own bytes in the other order.
+            return Self::of(part_type(self.dtype)).big_endian(self.big_endian).read_converted(stream, len, elements);
+        }
         let wide = self.dtype.size_of();
         let mut scratch = stream.place.zeroed(len.min(PIECE))?;
         for target in elements.chunks_mut(PIECE / self.size * wide) {

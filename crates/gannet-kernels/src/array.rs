@@ -27,7 +27,7 @@ unsafe impl Sync for ArrayRef<'_> {}
 
 fn check_fit(bytes: &[u8], dtype: Dtype, layout: &Layout) {
     assert!(layout.extent() * dtype.size_of() <= bytes.len(), "{layout:?} of {dtype} overruns {} bytes", bytes.len());
-    assert!(bytes.as_ptr().addr().is_multiple_of(dtype.size_of()), "misaligned {dtype} array");
+    assert!(bytes.as_ptr().addr().is_multiple_of(dtype.size_of().min(8)), "misaligned {dtype} array");
 }
 
 impl<'a> ArrayRef<'a> {

@@ -17,6 +17,13 @@ pub enum Error {
         /// How many it holds.
         capacity: usize,
     },
+    /// One matrix of a batch has no result.
+    Matrix {
+        /// Its position in the batch, counted in row-major order.
+        index: usize,
+        /// What is wrong with it, such as "is singular".
+        fault: &'static str,
+    },
     /// A value for which the op has no result.
     Domain(&'static str),
 }

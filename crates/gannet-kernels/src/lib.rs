@@ -19,6 +19,7 @@ pub mod attention;
 pub mod buffer;
 pub mod conv;
 pub mod copy;
+pub mod distance;
 pub mod fused;
 pub mod gemm;
 pub mod host;
@@ -39,4 +40,5 @@ pub mod window;
 
 pub use array::{ArrayMut, ArrayRef};
 pub use error::{Error, Result};
+pub use gannet_base::dtype::part_type;
 pub use gannet_base::{Dims, Dtype, Layout, MAX_RANK};

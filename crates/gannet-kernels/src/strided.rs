@@ -6,7 +6,7 @@ use crate::{Dtype, Layout};
 /// How much is copied before the rows that are being fetched are reached.
 const ROWS_AHEAD_BYTES: usize = 4096;
 
-/// Runs `$body` with `$element` as the unsigned integer as wide as `$dtype`: for code that only moves elements.
+/// Runs `$body` with `$element` as plain bits as wide as `$dtype`: for code that only moves elements.
 macro_rules! by_size {
     ($dtype:expr, $element:ident => $body:expr) => {
         match gannet_base::dtype::properties($dtype).width {
@@ -24,6 +24,10 @@ macro_rules! by_size {
             }
             gannet_base::dtype::Width::Bits64 => {
                 type $element = u64;
+                $body
+            }
+            gannet_base::dtype::Width::Bits128 => {
+                type $element = [u64; 2];
                 $body
             }
         }
@@ -207,13 +211,14 @@ pub(crate) unsafe fn copy_plane(from: Plane, to: Plane, size: usize, [rows, widt
     unsafe {
         match (from.step, to.step) {
             (1, 1) if width * size >= SMALLEST_PIECE => copy_rows::<f32>(from, to, size, rows, width * size),
-            (0, 1) if width * size >= 8 => fill_rows::<f32>(from, to, size, rows, width * size),
+            (0, 1) if width * size >= 8 && size <= 8 => fill_rows::<f32>(from, to, size, rows, width * size),
             (-1 | 2, 1) if size == 4 && width >= 16 => shuffle_rows::<f32>(from, to, rows, width),
             _ => match size {
                 1 => copy_spaced::<u8>(from, to, rows, width),
                 2 => copy_spaced::<u16>(from, to, rows, width),
                 4 => copy_spaced::<u32>(from, to, rows, width),
-                _ => copy_spaced::<u64>(from, to, rows, width),
+                8 => copy_spaced::<u64>(from, to, rows, width),
+                _ => copy_spaced::<[u64; 2]>(from, to, rows, width),
             },
         }
     }

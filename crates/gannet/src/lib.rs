@@ -32,17 +32,17 @@ pub use gannet_core::autograd::{CustomBackward, CustomOp, apply_custom, checkpoi
 pub use gannet_core::autograd::{backward, grad, grad_tracked, no_grad, zero_grad};
 pub use gannet_core::autograd::{gradcheck, hessian, jacobian, jvp, vjp};
 pub use gannet_core::ops::fused::{AttentionOptions, CrossEntropyOptions, Reduce, RopeOptions};
-pub use gannet_core::ops::{ConvOptions, Interpolation, PoolOptions};
+pub use gannet_core::ops::{Aggregate, ConvOptions, GridPadding, Interpolation, PoolOptions};
 pub use gannet_core::ops::{Exponents, PadMode};
 pub use gannet_core::profile::{Profile, profile};
 #[cfg(feature = "cuda")]
 pub use gannet_core::set_tf32;
+#[doc(no_inline)]
+pub use gannet_core::{Complex, bf16, f16};
 pub use gannet_core::{
     Device, DeviceInfo, DeviceKind, default_device, devices, set_default_device, with_default_device,
 };
 pub use gannet_core::{Dim, Dtype, Element, Error, ErrorKind, FloatExt, Generator, Result, Tensor, Var};
-#[doc(no_inline)]
-pub use gannet_core::{bf16, f16};
 pub use gannet_core::{
     broadcast_shapes, instruction_set, release_memory, set_offload, set_threads, threads, with_nan_check,
 };
@@ -53,9 +53,12 @@ pub use gannet_core::{
 #[cfg(feature = "mpi")]
 #[doc(inline)]
 pub use gannet_dist as dist;
+pub use gannet_graph::func::{self, value_and_grad};
 pub use gannet_graph::{Compiled, compile, cond, scan, vmap, while_loop};
 pub use gannet_nn::optim::{AdamW, Sgd};
 pub use gannet_nn::{data, nn, optim};
+#[cfg(feature = "science")]
+pub use gannet_science::{distributions, fft, linalg};
 /// The release of `ndarray` that [`Tensor::from_ndarray`] takes.
 #[cfg(feature = "ndarray")]
 pub use ndarray;

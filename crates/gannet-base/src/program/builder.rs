@@ -113,6 +113,8 @@ impl<'b> Expr<'b> {
         abs() Abs, sign() Sign, sqrt() Sqrt, floor() Floor, ceil() Ceil, round() Round, trunc() Trunc, relu() Relu,
         rounded_to_f16() RoundToF16, rounded_to_bf16() RoundToBF16,
         maximum(other) Maximum, minimum(other) Minimum, chain(other) Chain, where_positive(test) WherePositive,
+        bit_and(other) BitAnd, bit_or(other) BitOr, bit_xor(other) BitXor,
+        shift_left(places) ShiftLeft, shift_right(places) ShiftRight,
         eq(other) Eq, ne(other) Ne, lt(other) Lt, le(other) Le, select(if_true, if_false) Select,
     }
 

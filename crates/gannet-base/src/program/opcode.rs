@@ -71,6 +71,16 @@ opcodes! {
     Chain "chain" 2,
     /// 0 where `b <= 0`, else `a`.
     WherePositive "where_positive" 2,
+    /// The bits set in both, on integers only.
+    BitAnd "bit_and" 2,
+    /// The bits set in either, on integers only.
+    BitOr "bit_or" 2,
+    /// The bits set in exactly one, on integers only.
+    BitXor "bit_xor" 2,
+    /// `a << b` in 64 bits, on integers only. Outside `0..64`, `b` moves every bit out.
+    ShiftLeft "shift_left" 2,
+    /// `a >> b` in the same way, with copies of the sign coming in.
+    ShiftRight "shift_right" 2,
     /// Whether `a == b`.
     Eq "eq" 2,
     /// Whether `a != b`.

@@ -73,7 +73,7 @@ fn inspect_names_what_it_cannot_load() {
     let folder = Folder::new();
     folder.write("mixed", include_bytes!("../../../gannet-io/tests/formats/data/mixed.pt"));
     let listing = folder.run("inspect mixed");
-    let parts = ["negated  f32   [2]\n", "complex  (not loaded: it is of ComplexFloatStorage", "not loaded: 8\n"];
+    let parts = ["conjugated  c128  [1]\n", "eight_bits  (not loaded: it is of float8_e4m3fn", "not loaded: 6\n"];
     assert!(parts.iter().all(|part| listing.contains(part)), "{listing}");
 }
 

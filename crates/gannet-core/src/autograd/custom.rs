@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use gannet_base::dtype::is_differentiable;
 use gannet_kernels::settings::with_local;
 
 use super::ancestry::depends_on;
@@ -73,7 +74,7 @@ thread_local! {
 /// Notes that values have left `tensor`, where no derivative can follow them.
 #[inline]
 pub(crate) fn note_read(tensor: &Tensor) {
-    if tensor.dtype().is_float() {
+    if is_differentiable(tensor.dtype()) {
         FLOATS_READ.set(true);
     }
 }

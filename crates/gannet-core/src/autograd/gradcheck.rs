@@ -2,6 +2,7 @@
 
 use super::no_grad;
 use super::transform::{Call, check_alike, refs};
+use crate::ops::{from_parts, to_parts};
 use crate::{Dtype, Result, Tensor};
 
 const OP: &str = "gradcheck";
@@ -14,7 +15,7 @@ const RELATIVE_TOLERANCE: f64 = 1e-4;
 /// Compares every derivative of `f` at `inputs` with a central difference, and names the first that differs by
 /// more than `1e-6` plus `1e-4` of its size.
 ///
-/// Inputs and outputs must be `F64`; let `f` capture anything else. It calls `f` twice per input element, so keep
+/// Inputs and outputs must be `F64` or `C128`; let `f` capture anything else. It calls `f` twice per input element, so keep
 /// the tensors small, and away from kinks such as that of `relu`.
 ///
 /// ```
@@ -27,7 +28,12 @@ const RELATIVE_TOLERANCE: f64 = 1e-4;
 /// ```
 #[track_caller]
 pub fn gradcheck(f: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> Result<()> {
-    no_grad(|| check(&f, inputs))
+    // Complex numbers are checked as their parts.
+    let on_parts = |parts: &[&Tensor]| {
+        let whole = |(part, input): (&&Tensor, &&Tensor)| from_parts(part, input.dtype());
+        f(&refs(&parts.iter().zip(inputs).map(whole).collect::<Result<Vec<_>>>()?))?.iter().map(to_parts).collect()
+    };
+    no_grad(|| check(&on_parts, &refs(&inputs.iter().copied().map(to_parts).collect::<Result<Vec<_>>>()?)))
 }
 
 fn check(f: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> Result<()> {

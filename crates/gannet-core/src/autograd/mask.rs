@@ -8,7 +8,7 @@ use super::rule::Grad;
 use super::sum::Sum;
 use crate::op::Spec;
 use crate::ops::View;
-use crate::{Result, Tensor};
+use crate::{Complex, Result, Tensor};
 
 /// What an op's derivative does with masks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,6 +24,14 @@ pub enum Masking {
         /// Whether it multiplies by slopes that may not be finite.
         needs_mask: bool,
     },
+}
+
+/// The mask in which every element of a tensor like `spec` takes part. Each part of a complex number has its own.
+pub fn whole_mask(spec: &Spec) -> Result<Tensor> {
+    if !spec.dtype.is_complex() {
+        return Tensor::uniform_as(spec, 1.0);
+    }
+    Tensor::converted("backward", Complex::new(1f32, 1.0), spec.dtype, spec.device)?.stretched(&spec.lengths())
 }
 
 /// A dense gradient, and its mask unless every element counts.

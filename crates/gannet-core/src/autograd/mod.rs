@@ -38,14 +38,15 @@ pub(crate) use custom::note_read;
 pub use custom::{CustomBackward, CustomOp, apply_custom};
 pub use engine::{Receiver, gradients, gradients_as_ready, pull};
 pub use gradcheck::gradcheck;
-pub use mask::Masking;
+pub use mask::{Masking, whole_mask};
 pub(crate) use node::{Edge, next_id, track};
 pub use node::{Origin, origin, record};
 pub use rule::{Backward, Grad, Grads, pull_back};
-pub use transform::{hessian, jacobian, jvp, refs, variable, vjp};
+pub use transform::{hessian, jacobian, jvp, refs, value_and_gradients, variable, vjp};
 
 use crate::context::Context;
 use crate::{Result, Tensor};
+use gannet_base::dtype::is_differentiable;
 
 /// Whether ops on tracked tensors are being recorded on this thread.
 #[inline]
@@ -73,14 +74,14 @@ pub fn will_record(inputs: &[&Tensor]) -> bool {
 
 impl Tensor {
     /// The same values as a leaf whose gradient can be asked for. A tensor that is already tracked stays as it is,
-    /// and so does one that is not a float.
+    /// and so does one that is neither a float nor complex.
     pub fn with_requires_grad(&self) -> Self {
         self.tracked_as(None)
     }
 
     /// [`Self::with_requires_grad`], for the value of the `Var` with this id if there is one.
     pub(crate) fn tracked_as(&self, var: Option<u64>) -> Self {
-        if self.edge.is_some() || !self.dtype().is_float() {
+        if self.edge.is_some() || !is_differentiable(self.dtype()) {
             return self.clone();
         }
         Self { value: self.value.clone(), edge: Some(Edge::leaf(self, var)) }
@@ -113,7 +114,7 @@ const HOW_TO_TRACK: &str = "compute it from x.with_requires_grad() or a trainabl
 pub(crate) fn dense_gradients(op: &'static str, loss: &Tensor, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     let cotangent = seed(op, loss)?;
     for (index, input) in inputs.iter().enumerate() {
-        input.expect_float(op)?;
+        input.expect_differentiable(op)?;
         ensure!(
             input.requires_grad(),
             Gradient,

@@ -4,6 +4,7 @@ use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use gannet_base::dtype::is_differentiable;
 use smallvec::{SmallVec, smallvec};
 
 use crate::op::{Op, Slot, Spec};
@@ -159,7 +160,7 @@ pub fn record(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Re
 /// [`record`] unknown to any tracer. It saves what the op's derivative asks for.
 #[track_caller]
 pub(crate) fn track(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]) {
-    if !outputs.iter().any(|output| output.dtype().is_float()) {
+    if !outputs.iter().any(|output| is_differentiable(output.dtype())) {
         return;
     }
     let tracked: SmallVec<[bool; 8]> = inputs.iter().map(|input| input.requires_grad()).collect();
@@ -176,7 +177,7 @@ pub(crate) fn track(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor])
         output.edge = Some(Edge { node, port: 0 });
         return;
     }
-    for (port, output) in outputs.iter_mut().enumerate().filter(|(_, output)| output.dtype().is_float()) {
+    for (port, output) in outputs.iter_mut().enumerate().filter(|(_, output)| is_differentiable(output.dtype())) {
         output.edge = Some(Edge { node: node.clone(), port });
     }
 }

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use gannet_base::dtype::is_differentiable;
 use smallvec::SmallVec;
 
 use super::engine::Pass;
+use super::mask::whole_mask;
 use super::node::{Edge, Node};
 use super::{gradients, is_recording, refs, with_recording};
 use crate::apply::apply;
@@ -98,7 +100,7 @@ impl Backward<'_> {
     /// The mask of an output's gradient, in any layout.
     pub fn mask_or_ones(&self, output: usize) -> Result<Tensor> {
         let spec = &self.node.outputs[output].spec;
-        self.masks[output].clone().map_or_else(|| Tensor::uniform_as(spec, 1.0), Ok)
+        self.masks[output].clone().map_or_else(|| whole_mask(spec), Ok)
     }
 
     /// Whether an op beneath this input would read the mask of its gradient.
@@ -132,7 +134,9 @@ impl Backward<'_> {
     /// An output that [`Op::saves`] asked for.
     pub fn output(&self, port: usize) -> Result<Tensor> {
         let output = &self.node.outputs[port];
-        self.restore(&output.saved, || output.spec.dtype.is_float().then(|| Edge { node: self.node.clone(), port }))
+        self.restore(&output.saved, || {
+            is_differentiable(output.spec.dtype).then(|| Edge { node: self.node.clone(), port })
+        })
     }
 
     fn restore(&self, saved: &Option<Arc<Value>>, edge: impl FnOnce() -> Option<Edge>) -> Result<Tensor> {

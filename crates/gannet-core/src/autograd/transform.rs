@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use gannet_base::Length;
+use gannet_base::dtype::is_differentiable;
 use gannet_base::length::fixed;
 
 use super::ancestry::reaches_outside;
@@ -69,7 +70,7 @@ impl Call {
     ) -> Result<Self> {
         let mut variables = Vec::with_capacity(inputs.len());
         for input in inputs {
-            input.expect_float(op)?;
+            input.expect_differentiable(op)?;
             variables.push(variable(input)?);
         }
         let outputs = with_recording(true, || f(&refs(&variables)))?;
@@ -78,7 +79,7 @@ impl Call {
 
     /// Fails if the function cut all its results off, as their derivatives would be zeros without a word.
     fn connected(self) -> Result<Self> {
-        let mut floats = self.outputs.iter().filter(|output| output.dtype().is_float()).peekable();
+        let mut floats = self.outputs.iter().filter(|output| is_differentiable(output.dtype())).peekable();
         let is_connected = floats.peek().is_none() || floats.any(Tensor::requires_grad);
         let fix = "compute them from its arguments, outside no_grad and without detach; to differentiate a gradient, \
                    take that with grad_tracked in place of grad";
@@ -138,6 +139,18 @@ pub fn vjp(
     check_alike("vjp", ["cotangent", "output"], cotangents, &refs(&call.outputs))?;
     let gradients = call.pull(call.outputs.iter().cloned().zip(cotangents.iter().copied().cloned()).collect())?;
     Ok((call.release(call.outputs.clone()), call.release(gradients)))
+}
+
+/// The one-element result of `f` at `inputs`, and its gradient for each. Tracking is as for [`vjp`].
+#[track_caller]
+pub fn value_and_gradients(
+    op: &'static str,
+    f: impl FnOnce(&[&Tensor]) -> Result<Tensor>,
+    inputs: &[&Tensor],
+) -> Result<(Tensor, Vec<Tensor>)> {
+    let call = Call::new(op, |inputs| Ok(vec![f(inputs)?]), inputs)?.connected()?;
+    let gradients = call.pull(vec![(call.outputs[0].clone(), super::seed(op, &call.outputs[0])?)])?;
+    Ok((call.release(call.outputs.clone()).remove(0), call.release(gradients)))
 }
 
 /// Forward mode: the outputs of `f` at `inputs`, and how fast each changes as the inputs move along `tangents`.

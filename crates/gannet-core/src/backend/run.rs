@@ -54,8 +54,11 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
     for tensor in inputs.iter().copied().chain(outputs) {
         let memory = storage::device_memory(op, tensor)?;
         let (low, high) = (spec(tensor).lowest(), spec(tensor).layout.extent());
-        let place = *places.entry(std::ptr::from_ref(memory)).or_insert(spans.len());
-        spans.extend((place == spans.len()).then_some(Span { memory, positions: low..high, array: None }));
+        // Complex numbers and their parts may share memory, but are counted differently.
+        let place = *places.entry((std::ptr::from_ref(memory), tensor.dtype())).or_insert(spans.len());
+        if place == spans.len() {
+            spans.push(Span { memory, positions: low..high, array: None });
+        }
         let known = &mut spans[place].positions;
         *known = known.start.min(low)..known.end.max(high);
         operands.push((place, spec(tensor)));

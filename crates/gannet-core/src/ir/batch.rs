@@ -169,6 +169,11 @@ impl Batch<'_> {
         if !autograd::will_record(inputs) || self.size == Length::ZERO {
             return Ok(outputs);
         }
+        if op.takes_leading_axes() {
+            let repeated = (0..arity).map(|input| self.repeated(input)).collect::<Result<Vec<_>>>()?;
+            autograd::record(op.clone(), &refs(&repeated), &mut outputs)?;
+            return Ok(outputs);
+        }
         if op.is_opaque() {
             return self.one_by_one(&|operands| Ok(node.apply(operands)?.into_vec()));
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use gannet_base::dtype::is_differentiable;
 use smallvec::SmallVec;
 
 use crate::nan_check::Line;
@@ -176,7 +177,9 @@ impl Func {
         self.inputs.iter().zip(inputs).for_each(|(&input, &mark)| marks[input] = mark);
         for node in &self.nodes {
             if node.operands.iter().any(|operand| marks[operand.value] && (operand.flows || !only_flows)) {
-                node.results.clone().for_each(|value| marks[value] = !only_flows || self.specs[value].dtype.is_float());
+                node.results
+                    .clone()
+                    .for_each(|value| marks[value] = !only_flows || is_differentiable(self.specs[value].dtype));
             }
         }
         marks

@@ -31,9 +31,9 @@ pub(crate) use threads::note_constants;
 pub use threads::note_untraced_access;
 pub use tracer::{Argument, Function, Observer, Options, Trace, is_tracing, node_of, trace, untraced, with_new_input};
 
-pub use crate::apply::{apply, apply_in_place, apply_multi, apply_shared, kernel_error};
+pub use crate::apply::{apply, apply_in_place, apply_multi, apply_shared, composite, kernel_error};
 pub use crate::axis::transpose_hint;
-pub use crate::context::{Context, Entered, product_dtype};
+pub use crate::context::{Context, Entered, exact, product_dtype};
 pub use crate::dim::{dim_of, length_of};
 pub use crate::element::bytes_of;
 pub use crate::error::formatted;

@@ -10,6 +10,7 @@ use crate::autograd::no_grad;
 use crate::state::{Access, Change, Flag, leaf_of, stored_untracked, var_id};
 use crate::storage::spec;
 use crate::{Result, Tensor, Var};
+use gannet_base::dtype::is_differentiable;
 
 /// A `Var` whose value the tracer holds. A region leaves those that it only reads to the code around it.
 struct Held {
@@ -101,7 +102,7 @@ impl Tracer {
     /// The leaf for the untracked `value` of a trainable `Var`.
     fn new_leaf(&self, var: &Var, mut value: Tensor, is_written: bool) -> Tensor {
         let (line, is_outside) = (Location::caller(), var_id(var) < self.first_own);
-        let is_reread = is_written && is_outside && self.kind.is_none() && value.dtype().is_float();
+        let is_reread = is_written && is_outside && self.kind.is_none() && is_differentiable(value.dtype());
         if is_reread && let Ok(operand) = self.operand(&value, None, line) {
             let spec = self.recording.borrow().func.specs[operand.value];
             value = self.define(Action::Reread(var.clone()), &[operand], &[spec], line).swap_remove(0);
@@ -128,7 +129,7 @@ impl Access for Tracer {
         if !self.flag(var.trainable()) {
             return value.detach();
         }
-        if value.requires_grad() || !value.dtype().is_float() {
+        if value.requires_grad() || !is_differentiable(value.dtype()) {
             return value;
         }
         let Some(place) = self.place_of(var) else {

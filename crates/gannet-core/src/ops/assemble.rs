@@ -6,6 +6,7 @@ use gannet_kernels::image::{CHANNELS_LAST, is_channels_last};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::View;
+use super::complex::on_each_part;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
@@ -122,6 +123,14 @@ impl Op for Assemble {
 
     fn is_always_recorded(&self) -> bool {
         any_open(&self.shape) || self.windows.iter().flat_map(Window::views).any(View::is_open)
+    }
+
+    fn takes_complex(&self) -> bool {
+        self.tiled
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_each_part(self, inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {

@@ -17,7 +17,7 @@ use crate::kernel::{Epilogue, Finished, Kernel, Runs};
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Result, Tensor};
 
-/// How a filter moves along `N` axes: down and across an image, or along a sequence if `N` is 1.
+/// How a filter moves along `N` axes: along a sequence, down and across an image, or through a volume.
 ///
 /// Each value is at most 2³¹ - 1.
 ///
@@ -309,6 +309,38 @@ impl Tensor {
         if let Some(Rounded { x, weight, bias, .. }) = &Rounded::of(self, weight, bias)? {
             return x.convolved(name, role, weight, bias.as_ref(), options)?.cast(self.dtype());
         }
+        let lengths = self.convolved_size(name, role, weight, bias, options)?;
+        let ConvOptions { stride, padding, dilation, groups, .. } = options;
+        let (mut geometry, mut size) =
+            (Geometry { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups }, [Length::ONE; 2]);
+        size[2 - N..].copy_from_slice(&lengths);
+        geometry.stride[2 - N..].copy_from_slice(&stride);
+        geometry.padding[2 - N..].copy_from_slice(&padding);
+        geometry.dilation[2 - N..].copy_from_slice(&dilation);
+        let op = Convolution { name, role, geometry, size };
+        let (x, mut weight) = (blame!(name, self.as_images(N)), blame!(name, weight.as_images(N)));
+        // Copied here, the weight serves the backward pass too, and a constant one is copied once for a whole graph.
+        if op.relayout(1, weight.layout()).is_some() {
+            weight = blame!(name, weight.in_memory_order(WEIGHT_ORDER));
+        }
+        let bias = match bias {
+            Some(bias) => Some(blame!(name, bias.widened())),
+            None => None,
+        };
+        let inputs: SmallVec<[_; 3]> = [&x, &weight].into_iter().chain(&bias).collect();
+        Ok(blame!(name, apply(op, &inputs)?.like_images(self, N)))
+    }
+
+    /// The lengths of the result's last `N` axes, or the error of `name` if the operands do not fit.
+    #[track_caller]
+    pub(super) fn convolved_size<const N: usize>(
+        &self,
+        name: &'static str,
+        role: ConvRole,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions<N>,
+    ) -> Result<[Length; N]> {
         self.expect_images(name, N)?;
         [weight].into_iter().chain(bias).try_for_each(|other| self.expect_same_dtype(name, other))?;
         let ConvOptions { stride, padding, dilation, groups, output_padding } = options;
@@ -325,26 +357,13 @@ impl Tensor {
         if let Some(bias) = bias.filter(|bias| bias.sizes() != [outputs]) {
             return Err(wrong(format!("the bias is {:?}, not [{outputs}]", bias.sizes())));
         }
-        let (mut geometry, mut size) =
-            (Geometry { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups }, [Length::ONE; 2]);
-        for (axis, place) in (2 - N..2).enumerate() {
+        let mut size = [Length::ONE; N];
+        for (axis, size) in size.iter_mut().enumerate() {
             let steps = [stride, padding, dilation, output_padding].map(|values| values[axis]);
             let (len, taps) = (self.lengths()[shape.len() - N + axis], fixed_length(weight.lengths()[2 + axis]));
-            size[place] = output_length(role, len, taps, steps).map_err(wrong)?;
-            [geometry.stride[place], geometry.padding[place], geometry.dilation[place], _] = steps;
+            *size = output_length(role, len, taps, steps).map_err(wrong)?;
         }
-        let op = Convolution { name, role, geometry, size };
-        let (x, mut weight) = (blame!(name, self.as_images(N)), blame!(name, weight.as_images(N)));
-        // Copied here, the weight serves the backward pass too, and a constant one is copied once for a whole graph.
-        if op.relayout(1, weight.layout()).is_some() {
-            weight = blame!(name, weight.in_memory_order(WEIGHT_ORDER));
-        }
-        let bias = match bias {
-            Some(bias) => Some(blame!(name, bias.widened())),
-            None => None,
-        };
-        let inputs: SmallVec<[_; 3]> = [&x, &weight].into_iter().chain(&bias).collect();
-        Ok(blame!(name, apply(op, &inputs)?.like_images(self, N)))
+        Ok(size)
     }
 }
 

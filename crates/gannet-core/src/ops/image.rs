@@ -60,7 +60,7 @@ impl Tensor {
     /// Fails as `op` unless these are floats with an optional batch axis, channels, and `axes` further axes.
     pub(super) fn expect_images(&self, op: &'static str, axes: usize) -> Result<()> {
         self.expect_float(op)?;
-        let (shape, sizes) = (self.sizes(), if axes == 1 { "length" } else { "height, width" });
+        let (shape, sizes) = (self.sizes(), ["length", "height, width", "depth, height, width"][axes - 1]);
         let fits = (axes + 1..=axes + 2).contains(&shape.len());
         ensure!(fits, Shape, op, "{shape:?} is neither [batch, channels, {sizes}] nor [channels, {sizes}]");
         Ok(())

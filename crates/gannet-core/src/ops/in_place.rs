@@ -1,11 +1,13 @@
 //! Arithmetic that overwrites its left operand. It is never recorded.
 
+use gannet_kernels::copy::copy;
 use gannet_kernels::map::update;
 
+use super::View;
 use super::elementwise::Formula;
 use crate::apply::common_device;
-use crate::autograd::will_record;
-use crate::storage::{array, expect_writable};
+use crate::autograd::{no_grad, will_record};
+use crate::storage::{array, expect_values, expect_writable};
 use crate::{Result, Tensor, backend};
 
 impl Tensor {
@@ -36,9 +38,9 @@ impl Tensor {
         self.update(formula!("mul_assign", |x, other| x * other), other)
     }
 
-    /// `self /= other` for floats, as [`Self::add_assign`].
+    /// `self /= other` for floats and complex numbers, as [`Self::add_assign`].
     pub fn div_assign(&mut self, other: &Self) -> Result<()> {
-        self.expect_float("div_assign")?;
+        self.expect_differentiable("div_assign")?;
         self.update(formula!("div_assign", |x, other| x / other), other)
     }
 
@@ -64,6 +66,9 @@ impl Tensor {
             "the {b:?} operand is tracked, but no gradient flows through a write; use the op that returns a tensor, \
              or detach the operand"
         );
+        if self.dtype().is_complex() {
+            return self.update_complex(formula, &[], Some(other));
+        }
         if !common_device(op, &[self, other])?.is_cpu() {
             return self.update_on_device(formula, &[], Some(other));
         }
@@ -75,10 +80,27 @@ impl Tensor {
         let op = formula.name();
         self.expect_number(op)?;
         self.expect_scalars(op, &[scalar])?;
+        if self.dtype().is_complex() {
+            return self.update_complex(formula, &[scalar], None);
+        }
         if !self.device().is_cpu() {
             return self.update_on_device(formula, &[scalar], None);
         }
         self.overwrite(op, |whole| update(formula.program(), &[scalar], whole, None))
+    }
+
+    /// Each part of a result may need both old ones, so it is computed apart and then copied in.
+    fn update_complex(&mut self, formula: &'static Formula, parameters: &[f64], other: Option<&Self>) -> Result<()> {
+        let op = formula.name();
+        expect_writable(op, self)?;
+        other.map_or(Ok(()), |other| expect_values(op, other))?;
+        let inputs: Vec<_> = [&*self].into_iter().chain(other).collect();
+        let result = no_grad(|| formula.apply(&inputs, parameters, self.dtype()))?;
+        if !self.device().is_cpu() {
+            return backend::run_into(op, &View::Copy, &[&result], std::slice::from_ref(self));
+        }
+        let source = array(op, &result)?;
+        self.overwrite(op, |whole| copy(source, whole))
     }
 
     fn update_on_device(&mut self, formula: &'static Formula, parameters: &[f64], other: Option<&Self>) -> Result<()> {

@@ -8,6 +8,7 @@ use gannet_kernels::gemm::{Block, Options};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::smallvec;
 
+use super::complex::complex_product;
 use super::precision::Rounded;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
@@ -80,6 +81,10 @@ impl Op for MatMul {
         let mut shape = broadcast(&a[..a.len() - 2], &b[..b.len() - 2]);
         shape.extend_from_slice(&[last_two(a)[0], last_two(b)[1]]);
         Some(shape)
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(complex_product(inputs[0], inputs[1], inputs.get(2).copied()))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use super::elementwise::Typing::{Floats, Numbers};
+use super::elementwise::Typing::{Analytic, Numbers};
 use crate::{Result, Tensor};
 
 /// Implements one operator for one pair of operand types.
@@ -45,7 +45,7 @@ operators! {
     Add add + Numbers;
     Sub sub - Numbers;
     Mul mul * Numbers;
-    Div div / Floats;
+    Div div / Analytic;
 }
 
 impl Neg for &Tensor {

@@ -1,4 +1,4 @@
-//! Pooling and resizing of images.
+//! Pooling of images.
 
 use gannet_base::length::any_open;
 use gannet_base::{Length, Lengths};
@@ -12,9 +12,9 @@ use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
-use crate::{Dim, Dtype, Result, Tensor};
+use crate::{Dtype, Result, Tensor};
 
-/// How a pooling window moves down and across an image.
+/// How a pooling window moves along `N` axes: down and across an image, or through a volume.
 ///
 /// Each value is at most 2³¹ - 1.
 ///
@@ -28,34 +28,34 @@ use crate::{Dim, Dtype, Result, Tensor};
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct PoolOptions {
+pub struct PoolOptions<const N: usize = 2> {
     /// The size of the window.
-    pub kernel: [usize; 2],
+    pub kernel: [usize; N],
     /// The distance between windows. It is the window's size by default.
-    pub stride: [usize; 2],
+    pub stride: [usize; N],
     /// How far windows reach beyond each side of the image: at most half their size. It is 0 by default.
-    pub padding: [usize; 2],
+    pub padding: [usize; N],
     /// Whether a last window that overhangs the padding is kept, if it starts inside the image. By default it is not.
     pub ceil_mode: bool,
     /// Whether an average counts the padding as zeros, as it does by default.
     pub count_include_pad: bool,
 }
 
-impl PoolOptions {
+impl<const N: usize> PoolOptions<N> {
     /// Windows of this size, side by side.
-    pub fn new(kernel: [usize; 2]) -> Self {
-        Self { kernel, stride: kernel, padding: [0; 2], ceil_mode: false, count_include_pad: true }
+    pub fn new(kernel: [usize; N]) -> Self {
+        Self { kernel, stride: kernel, padding: [0; N], ceil_mode: false, count_include_pad: true }
     }
 
     /// Sets the [`stride`](Self#structfield.stride).
     #[must_use]
-    pub fn stride(self, stride: [usize; 2]) -> Self {
+    pub fn stride(self, stride: [usize; N]) -> Self {
         Self { stride, ..self }
     }
 
     /// Sets the [`padding`](Self#structfield.padding).
     #[must_use]
-    pub fn padding(self, padding: [usize; 2]) -> Self {
+    pub fn padding(self, padding: [usize; N]) -> Self {
         Self { padding, ..self }
     }
 
@@ -70,7 +70,9 @@ impl PoolOptions {
     pub fn count_include_pad(self, count_include_pad: bool) -> Self {
         Self { count_include_pad, ..self }
     }
+}
 
+impl PoolOptions {
     /// The windows over `x`, and how many there are down and across.
     fn slides(&self, op: &'static str, x: &Tensor) -> Result<([Slide; 2], [Length; 2])> {
         x.image_size(op)?;
@@ -97,16 +99,6 @@ impl PoolOptions {
         );
         Ok((slides, counts))
     }
-}
-
-/// How [`Tensor::interpolate`] finds values between pixels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Interpolation {
-    /// Output `i` of `m` along an axis is input `i * n / m` of `n`, rounded down.
-    Nearest,
-    /// The weighted mean of the nearest two inputs along each axis.
-    Bilinear,
 }
 
 /// What a [`MaxPool`] does.
@@ -212,75 +204,6 @@ unsafe impl Kernel for MaxPool {
     }
 }
 
-/// Averaging or resizing of `F32` or `F64` tensors of rank 4, or the transpose of that.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Resample {
-    /// The method that the user called.
-    pub name: &'static str,
-    /// The maps down and across.
-    pub samplings: [Sampling; 2],
-    /// Whether this is the transpose of sampling from the output's size to the input's.
-    pub transposed: bool,
-    /// The last two lengths of the output.
-    pub size: [Length; 2],
-}
-
-impl Op for Resample {
-    fn name(&self) -> &'static str {
-        self.name
-    }
-
-    fn kernel(&self) -> Option<&dyn Kernel> {
-        Some(self)
-    }
-
-    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
-        Some(shape_of_images(&inputs[0], self.size))
-    }
-
-    fn is_always_recorded(&self) -> bool {
-        any_open(&self.size)
-    }
-
-    fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        Some(on_all_images(*self, batch, batch.inputs.len()))
-    }
-
-    fn saves(&self, _: Slot, _: &[bool]) -> bool {
-        false
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let transpose = Self { transposed: !self.transposed, size: size_of_image(&cx.spec(0).lengths()), ..*self };
-        cx.each(|_| apply(transpose, &[&cx.grad()?]))
-    }
-}
-
-// SAFETY: it promises nothing but to write its own outputs alone.
-unsafe impl Kernel for Resample {
-    fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
-        channels_last(input)
-    }
-
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        resized(self.name, inputs[0], self.size)?.alone()
-    }
-
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        window::resample(inputs[0], outputs[0].reborrow(), self.samplings, self.transposed)
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::window::resample(script, inputs[0], outputs[0], self.samplings, self.transposed)
-    }
-}
-
 impl Tensor {
     /// The largest value in each window of `[batch, channels, height, width]`, whose batch axis may be left out.
     /// A NaN is the largest of all. The gradient goes to the first of equal values.
@@ -322,47 +245,8 @@ impl Tensor {
         self.resampled(op, [Sampling::Area; 2], size.map(Length::from))
     }
 
-    /// `[batch, channels, height, width]`, whose batch axis may be left out, resized to `size`. With `align_corners`,
-    /// which only a bilinear resize takes, the centres of the corner pixels stay in place; otherwise their edges do.
-    #[track_caller]
-    pub fn interpolate(&self, size: [usize; 2], mode: Interpolation, align_corners: bool) -> Result<Self> {
-        self.interpolate_dims(size.map(Dim::from), mode, align_corners)
-    }
-
-    /// [`Self::interpolate`] to a size that may be open.
-    #[track_caller]
-    pub fn interpolate_dims(&self, size: [Dim; 2], mode: Interpolation, align_corners: bool) -> Result<Self> {
-        let is_nearest = mode == Interpolation::Nearest;
-        ensure!(
-            !(is_nearest && align_corners),
-            Domain,
-            "interpolate",
-            "{:?}: align_corners is for Bilinear",
-            self.sizes()
-        );
-        self.resampled(
-            "interpolate",
-            [if is_nearest { Sampling::Nearest } else { Sampling::Linear { align_corners } }; 2],
-            size.map(crate::dim::length_of),
-        )
-    }
-
-    #[track_caller]
-    fn resampled(&self, name: &'static str, samplings: [Sampling; 2], size: [Length; 2]) -> Result<Self> {
-        self.image_size(name)?;
-        ensure!(
-            size.iter().all(|len| len.example() > 0),
-            Shape,
-            name,
-            "{:?} cannot be resized to {size:?}, which has no pixels",
-            self.sizes()
-        );
-        let x = blame!(name, self.as_images(2));
-        Ok(blame!(name, apply(Resample { name, samplings, transposed: false, size }, &[&x])?.like_images(self, 2)))
-    }
-
     /// The height and width, or `op`'s error unless these are images with pixels.
-    fn image_size(&self, op: &'static str) -> Result<[usize; 2]> {
+    pub(super) fn image_size(&self, op: &'static str) -> Result<[usize; 2]> {
         self.expect_images(op, 2)?;
         let size = size_of_image(self.sizes());
         ensure!(!size.contains(&0), Shape, op, "the images of {:?} have no pixels", self.sizes());

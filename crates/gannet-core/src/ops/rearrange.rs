@@ -9,6 +9,7 @@ use gannet_kernels::{Dims, Layout, map};
 use super::assemble::assemble_tiles;
 use super::count::positions;
 use super::{View, Window, assemble};
+use crate::apply::composite;
 use crate::op::Spec;
 use crate::{Device, Dtype, Result, Tensor, axis, storage};
 
@@ -25,6 +26,8 @@ pub enum PadMode {
     Reflect,
     /// The element at the edge.
     Replicate,
+    /// The elements from the other end, as if the axis were a ring. The padding must be no longer than the axis.
+    Circular,
 }
 
 impl Tensor {
@@ -56,6 +59,31 @@ impl Tensor {
     pub fn repeat_interleave(&self, axis: isize, repeats: usize) -> Result<Self> {
         let axis = axis::axis("repeat_interleave", self.sizes(), axis)?;
         Ok(blame!("repeat_interleave", self.repeated(axis, axis + 1, repeats)))
+    }
+
+    /// Sliding windows of `size` elements of `axis`, which start `step` apart. That axis counts the windows, and a new last
+    /// one runs through each.
+    ///
+    /// ```
+    /// let x = gannet::Tensor::from_vec([5], vec![1, 2, 3, 4, 5])?;
+    /// assert_eq!(x.unfold(0, 3, 2)?.to_string(), "[[1 2 3]\n [3 4 5]]");
+    /// # Ok::<(), gannet::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn unfold(&self, axis: isize, size: usize, step: usize) -> Result<Self> {
+        let (op, shape) = ("unfold", self.sizes());
+        let axis = axis::axis(op, shape, axis)?;
+        ensure!(step > 0, Domain, op, "{shape:?}: the step is 0");
+        ensure!(size <= shape[axis], Shape, op, "a window of {size} is longer than axis {axis} of {shape:?}");
+        // A step that leaves the axis gives one window, however long it is.
+        let step = if self.lengths()[axis].is_open() { step } else { step.min(shape[axis] + 1) };
+        composite(op, || {
+            let starts =
+                positions(op, (self.lengths()[axis] - size) / step + 1, self.device())?.mul_scalar(step as f64)?;
+            let cells = starts.unsqueeze(1)?.add(&positions(op, size.into(), self.device())?)?;
+            let order: Dims = (0..=shape.len()).filter(|&other| other != axis + 1).chain([axis + 1]).collect();
+            self.index_select(axis as isize, &cells)?.permuted(&order)
+        })
     }
 
     /// Repeats each block of the axes from `inner` on, which makes `axis` that many times as long.
@@ -104,6 +132,8 @@ impl Tensor {
                 (len > 0 || mode != PadMode::Replicate, widest < len || mode != PadMode::Reflect);
             ensure!(has_edge, Shape, "pad", "axis {axis} of {shape:?} is empty, so it has no edge");
             ensure!(has_mirror, Shape, "pad", "axis {axis} of {shape:?} is too short to reflect {widest} elements");
+            let can_wrap = widest <= len || mode != PadMode::Circular;
+            ensure!(can_wrap, Shape, "pad", "axis {axis} of {shape:?} is too short to wrap {widest} elements around");
             let range = |start, len| View::Slice { axis, start, len, step: 1 };
             for (window, tile) in tiles {
                 let within = |start, len| Window::of(window.views().iter().cloned().chain([range(start, len)]));
@@ -128,6 +158,7 @@ impl Tensor {
         match mode {
             PadMode::Constant(value) => self.uniform_beside(&shape, value),
             PadMode::Reflect => self.stepped(axis, if low { count } else { len - 2 }, count, -1),
+            PadMode::Circular => self.stepped(axis, if low { len - count } else { Length::ZERO }, count, 1),
             PadMode::Replicate => {
                 self.stepped(axis, if low { Length::ZERO } else { len - 1 }, Length::ONE, 1)?.stretched(&shape)
             }

@@ -6,6 +6,7 @@ use gannet_kernels::reduce::Fold;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
+use super::complex::{on_pairs, product_along};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
@@ -61,6 +62,11 @@ impl Reduction {
         if self.keepdims || only_leading { Ok(result) } else { result.reshaped(&self.kept_shape(shape)) }
     }
 
+    fn complex_product(&self, z: &Tensor) -> Result<Tensor> {
+        let kept = (0..z.rank()).filter(|&axis| self.folds(axis)).try_fold(z.clone(), product_along)?;
+        kept.reshaped(&self.reduced_shape(&z.lengths()))
+    }
+
     /// For each element, the product of the others in its fold. Nothing is divided, so zeros are no special case.
     fn products_of_others(&self, x: &Tensor) -> Result<Tensor> {
         let mut others: Option<Tensor> = None;
@@ -91,6 +97,14 @@ impl Op for Reduction {
 
     fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
         Some(self.reduced_shape(&inputs[0]))
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        match self.fold {
+            Fold::Sum => Some(on_pairs(*self, inputs)),
+            Fold::Product => Some(self.complex_product(inputs[0])),
+            Fold::Max | Fold::Min => None,
+        }
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
@@ -276,7 +290,7 @@ impl Tensor {
     /// The mean over `axes`, or over all if `None`. An empty mean is NaN.
     #[track_caller]
     pub fn mean(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.expect_float("mean")?;
+        self.expect_differentiable("mean")?;
         let sum = self.reduction("mean", Fold::Sum, axes, keepdims)?;
         blame!("mean", apply(sum, &[self])).div_count(sum.count(&self.lengths()))?.cast(self.dtype())
     }
@@ -316,6 +330,20 @@ impl Tensor {
     #[track_caller]
     pub fn amin(&self, axis: isize, keepdims: bool) -> Result<Self> {
         self.extreme("amin", Fold::Min, axis, keepdims, false)
+    }
+
+    /// [`Self::amax`] over all axes.
+    #[track_caller]
+    pub fn max_all(&self) -> Result<Self> {
+        ensure!(self.size() > 0, Shape, "max_all", "{:?} has no elements", self.sizes());
+        self.flatten()?.extreme("max_all", Fold::Max, 0, false, false).map_err(|error| error.in_op("max_all"))
+    }
+
+    /// [`Self::amin`] over all axes.
+    #[track_caller]
+    pub fn min_all(&self) -> Result<Self> {
+        ensure!(self.size() > 0, Shape, "min_all", "{:?} has no elements", self.sizes());
+        self.flatten()?.extreme("min_all", Fold::Min, 0, false, false).map_err(|error| error.in_op("min_all"))
     }
 
     /// The `I64` position along `axis` of the first largest element, or of the first NaN. An empty axis is an error.

@@ -4,6 +4,7 @@ use gannet_base::{Length, Lengths};
 use gannet_kernels::copy::{Rotation, rotate};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
+use super::complex::on_pairs;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
@@ -54,6 +55,10 @@ impl Op for Roll {
 
     fn effects(&self) -> Effects {
         Effects::None
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_pairs(*self, inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {

@@ -6,6 +6,7 @@ use gannet_kernels::math::Function::Exp;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
+use super::complex::{on_pairs, running_product};
 use super::reduce::total_dtype;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
@@ -50,6 +51,14 @@ impl Op for Scan {
 
     fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
         Some(inputs[0].clone())
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        match self.rule {
+            Rule::Sum => Some(on_pairs(*self, inputs)),
+            Rule::Product if !self.reverse => Some(running_product(inputs[0], self.axis)),
+            _ => None,
+        }
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {

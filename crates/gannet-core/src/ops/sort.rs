@@ -94,6 +94,7 @@ impl Tensor {
 
     #[track_caller]
     fn ordered(&self, op: ArgSort) -> Result<(Self, Self)> {
+        self.expect_real(op.name)?;
         let keys = blame!(op.name, self.detach().cast(kernels::map::compute_type([self.dtype()])));
         let positions = apply(op, &[&keys])?;
         Ok((self.gathered(op.name, op.axis, &positions)?, positions))

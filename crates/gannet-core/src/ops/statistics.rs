@@ -8,7 +8,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::Reduction;
 use super::elementwise::Formula;
-use crate::apply::apply;
+use crate::apply::{apply, composite};
 use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::kernel::Kernel;
 use crate::op::{Op, Spec, Specs};
@@ -164,6 +164,11 @@ impl Tensor {
         axes: Option<&[isize]>,
         keepdims: bool,
     ) -> Result<Self> {
+        if self.dtype().is_complex() {
+            let of_parts =
+                composite(op, || self.real()?.variance(axes, keepdims)?.add(&self.imag()?.variance(axes, keepdims)?))?;
+            return finish.apply(&[&of_parts], &[1.0], of_parts.dtype());
+        }
         self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         let count = sum.count(&self.lengths());
@@ -180,6 +185,9 @@ impl Tensor {
     #[track_caller]
     pub fn norm(&self, axes: Option<&[isize]>, keepdims: bool, p: f64) -> Result<Self> {
         let (op, shape) = ("norm", self.sizes());
+        if self.dtype().is_complex() {
+            return blame!(op, self.abs()).norm(axes, keepdims, p);
+        }
         self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         ensure!(!p.is_nan(), Domain, op, "{shape:?}: p is NaN");

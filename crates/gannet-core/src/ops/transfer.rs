@@ -7,7 +7,8 @@ use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
 use crate::kernel::Routine;
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
-use crate::{Device, Result, Tensor};
+use crate::storage::{moved, spec};
+use crate::{Device, Result, Tensor, profile};
 
 /// The same values on another device, in the same memory order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,7 +46,8 @@ impl Routine for Transfer {
     }
 
     fn call(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        Ok(smallvec![crate::storage::moved("to", inputs[0], self.0)?])
+        let label = || profile::describe(&format!("to {}", self.0), &[spec(inputs[0])], &[]);
+        Ok(smallvec![profile::timed(label, || moved("to", inputs[0], self.0))?])
     }
 }
 
@@ -60,6 +62,6 @@ impl Tensor {
     /// The values in main memory, untracked, with any failure as that of `op`.
     #[inline]
     pub(crate) fn on_host(&self, op: &'static str) -> Result<Self> {
-        if self.device().is_cpu() { Ok(self.detach()) } else { crate::storage::moved(op, self, Device::Cpu) }
+        if self.device().is_cpu() { Ok(self.detach()) } else { moved(op, self, Device::Cpu) }
     }
 }

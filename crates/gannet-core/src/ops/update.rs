@@ -1,6 +1,7 @@
 //! An optimiser's step and the global norm, each as one op over all parameters.
 
 use gannet_base::Lengths;
+use gannet_base::dtype::part_type;
 #[cfg(feature = "any-gpu")]
 use gannet_gpu as gpu;
 use gannet_kernels::update::{self, Rule, Step};
@@ -8,7 +9,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
 
 use crate::apply::apply;
-use crate::autograd::no_grad;
+use crate::autograd::refs;
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
@@ -162,15 +163,14 @@ unsafe impl Kernel for GlobalNorm {
 
 /// The dtype of rates and norms that go with parameters of these dtypes.
 pub fn scalar_dtype(mut parameters: impl Iterator<Item = Dtype>) -> Dtype {
-    if parameters.any(|dtype| dtype == Dtype::F64) { Dtype::F64 } else { Dtype::F32 }
+    if parameters.any(|dtype| part_type(dtype) == Dtype::F64) { Dtype::F64 } else { Dtype::F32 }
 }
 
-/// The Euclidean norm of all elements of these float tensors together, untracked: what clipping compares to its limit.
-/// It is `f64` if any of them is, and otherwise `f32`.
+/// The Euclidean norm of all elements of these float or complex tensors together, untracked: what clipping compares
+/// to its limit. It is `f64` if any of them is, and otherwise `f32`.
 #[track_caller]
 pub fn global_norm(tensors: &[&Tensor]) -> Result<Tensor> {
-    for x in tensors {
-        ensure!(x.dtype().is_float(), Dtype, "global_norm", "{:?} is {}, not a float; use cast", x.sizes(), x.dtype());
-    }
-    no_grad(|| apply(GlobalNorm, tensors))
+    tensors.iter().try_for_each(|x| x.expect_differentiable("global_norm"))?;
+    let parts = tensors.iter().map(|x| super::to_parts(&x.detach())).collect::<Result<Vec<_>>>()?;
+    apply(GlobalNorm, &refs(&parts))
 }

@@ -107,6 +107,10 @@ impl Op for View {
         self.is_open()
     }
 
+    fn takes_complex(&self) -> bool {
+        true
+    }
+
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
         Some(match self {
             Self::Broadcast(shape) => batch
@@ -215,6 +219,24 @@ impl Tensor {
         let mut lengths = fixed(&sizes);
         lengths[free] = product(&self.lengths()) / sizes[free];
         self.reshaped(&lengths)
+    }
+
+    /// [`Self::reshape`] to lengths as [`Self::shape`] and [`Self::dims`] give them.
+    #[track_caller]
+    pub fn reshape_to(&self, shape: &[usize]) -> Result<Self> {
+        self.reshaped(&fixed(shape)).map_err(|error| error.in_op("reshape_to"))
+    }
+
+    /// The same elements with `axis` divided into axes of these `sizes`, whose product is its length.
+    #[track_caller]
+    pub fn unflatten(&self, axis: isize, sizes: &[usize]) -> Result<Self> {
+        let (op, mut shape) = ("unflatten", self.lengths());
+        let axis = axis::axis(op, self.sizes(), axis)?;
+        let fits =
+            sizes.iter().try_fold(1usize, |len, &size| len.checked_mul(size)) == Some(fixed_length(shape.remove(axis)));
+        ensure!(fits, Shape, op, "axis {axis} of {:?} is not the product of {sizes:?}", self.sizes());
+        shape.insert_from_slice(axis, &fixed(sizes));
+        self.reshaped(&shape).map_err(|error| error.in_op(op))
     }
 
     /// [`Self::reshape`] with every length given.

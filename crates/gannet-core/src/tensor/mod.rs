@@ -10,6 +10,7 @@ mod write;
 
 use std::sync::Arc;
 
+use gannet_base::dtype::is_differentiable;
 use gannet_base::{Layout, Length, Lengths};
 
 use crate::autograd::Edge;
@@ -65,6 +66,14 @@ impl Tensor {
     #[track_caller]
     pub fn shape(&self) -> &[usize] {
         self.fixed_layout().shape()
+    }
+
+    /// [`Self::shape`] as an array, for `let [batch, length, width] = x.dims()?`. Another rank is an error.
+    #[inline]
+    #[track_caller]
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
+        let shape = self.shape();
+        shape.try_into().map_err(|_| error!(Shape, "dims", "{shape:?} has {} axes, not {N}", shape.len()))
     }
 
     /// The layout, for a caller that may let its numbers into a trace.
@@ -168,14 +177,34 @@ impl Tensor {
         Ok(self.detach())
     }
 
-    /// Fails as `op` unless the elements are floats.
+    /// The error of `op`, which takes no complex numbers, for this tensor of them.
+    #[cold]
+    pub(crate) fn not_real(&self, op: &'static str) -> crate::Error {
+        let (shape, dtype) = (self.sizes(), self.dtype());
+        error!(Dtype, op, "{shape:?} is {dtype}, and this needs real numbers; take its real, imag or abs")
+    }
+
+    /// Fails as `op` if the elements are complex.
+    #[inline]
+    pub(crate) fn expect_real(&self, op: &'static str) -> Result<()> {
+        if self.dtype().is_complex() { Err(self.not_real(op)) } else { Ok(()) }
+    }
+
+    /// Fails as `op` unless the elements are real floats.
     #[inline]
     pub(crate) fn expect_float(&self, op: &'static str) -> Result<()> {
-        ensure!(self.dtype().is_float(), Dtype, op, "{:?} is {}, not a float; use cast", self.sizes(), self.dtype());
+        if self.dtype().is_float() { Ok(()) } else { self.expect_real(op).and(self.expect_differentiable(op)) }
+    }
+
+    /// Fails as `op` unless the elements are floats or complex.
+    #[inline]
+    pub(crate) fn expect_differentiable(&self, op: &'static str) -> Result<()> {
+        let dtype = self.dtype();
+        ensure!(is_differentiable(dtype), Dtype, op, "{:?} is {dtype}, not a float; use cast", self.sizes());
         Ok(())
     }
 
-    /// Fails as `op` unless the elements are numbers, not booleans.
+    /// Fails as `op` unless the elements are real or complex numbers, not booleans.
     #[inline]
     pub(crate) fn expect_number(&self, op: &'static str) -> Result<()> {
         ensure!(self.dtype() != Dtype::Bool, Dtype, op, "{:?} is bool, not a number; use cast", self.sizes());
@@ -194,7 +223,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn expect_scalars(&self, op: &'static str, scalars: &[f64]) -> Result<()> {
         let (shape, dtype) = (self.sizes(), self.dtype());
-        for scalar in scalars.iter().filter(|_| !dtype.is_float()) {
+        for scalar in scalars.iter().filter(|_| !is_differentiable(dtype)) {
             ensure!(scalar.fract() == 0.0, Dtype, op, "{shape:?} is {dtype}, but {scalar} is not whole; use cast");
         }
         Ok(())

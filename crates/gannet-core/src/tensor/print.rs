@@ -103,6 +103,25 @@ fn floats(values: &[f64], dtype: Dtype, precision: Option<usize>) -> Vec<String>
     values.iter().zip(&texts).map(word).collect()
 }
 
+/// Complex numbers whose parts have `dtype`. The real parts are in line, and so are the imaginary ones.
+fn complex_words(values: &[[f64; 2]], dtype: Dtype, is_alone: bool, precision: Option<usize>) -> Vec<String> {
+    let signed = |text: &str| if text.starts_with('-') { text.to_owned() } else { format!("+{text}") };
+    if is_alone {
+        let [re, im] = values[0].map(|part| lone_float(part, dtype, precision));
+        let [re, im] = [&re, &im].map(|text| text.strip_suffix(".0").filter(|_| precision.is_none()).unwrap_or(text));
+        return vec![if re == "0" { format!("{im}j") } else { format!("({re}{}j)", signed(im)) }];
+    }
+    let [re, im] =
+        [0, 1].map(|part| floats(&values.iter().map(|value| value[part]).collect::<Vec<_>>(), dtype, precision));
+    let width = im.iter().map(|text| signed(text).len()).max().unwrap_or(0);
+    let word = |(re, im): (&String, &String)| {
+        let im = format!("{:>width$}", signed(im));
+        let (digits, padding) = im.split_at(im.trim_end().len());
+        format!("{re}{digits}j{padding}")
+    };
+    re.iter().zip(&im).map(word).collect()
+}
+
 /// The text of each element that is shown.
 fn words(array: ArrayRef, axes: &[Vec<Option<usize>>], precision: Option<usize>) -> Vec<String> {
     fn each<E: bytemuck::Pod, R>(array: ArrayRef, axes: &[Vec<Option<usize>>], f: impl Fn(E) -> R) -> Vec<R> {
@@ -116,6 +135,11 @@ fn words(array: ArrayRef, axes: &[Vec<Option<usize>>], precision: Option<usize>)
             return each(array, axes, |x: u8| if x == 0 { "False" } else { "True" }.into());
         }
         Dtype::Bool => return each(array, axes, |x: u8| if x == 0 { "False" } else { " True" }.into()),
+        Dtype::C64 => {
+            let values = each(array, axes, |parts: [f32; 2]| parts.map(f64::from));
+            return complex_words(&values, Dtype::F32, axes.is_empty(), precision);
+        }
+        Dtype::C128 => return complex_words(&elements(array, axes), Dtype::F64, axes.is_empty(), precision),
         Dtype::F16 => each(array, axes, |bits| f16::from_bits(bits).to_f64()),
         Dtype::BF16 => each(array, axes, |bits| bf16::from_bits(bits).to_f64()),
         Dtype::F32 => each::<f32, f64>(array, axes, f64::from),

@@ -1,5 +1,6 @@
 //! Evenly spaced values.
 
+use gannet_base::dtype::part_type;
 use gannet_kernels::ramp::ramp;
 
 use crate::op::Spec;
@@ -42,6 +43,9 @@ impl Tensor {
         const OP: &str = "arange";
         ensure!(step != 0.0, Domain, OP, "the step from {start} to {end} is 0");
         ensure!([start, end, step].iter().all(|x| x.is_finite()), Domain, OP, "{start}, {end} or {step} is not finite");
+        if dtype.is_complex() {
+            return Self::arange(start, end, step, part_type(dtype))?.cast(dtype);
+        }
         let whole = start.fract() == 0.0 && step.fract() == 0.0;
         ensure!(whole || dtype.is_float(), Dtype, OP, "{dtype} cannot count from {start} by {step}; use a float");
         let mut len = ((end - start) / step).ceil().max(0.0);

@@ -1,10 +1,10 @@
 //! Moving elements without changing a bit.
 
-use gannet_kernels::Layout;
 use gannet_kernels::map::in_order_of;
+use gannet_kernels::{Layout, part_type};
 
 use crate::ir::{self, Buffer, Shared, Type, Value};
-use crate::{Array, Result, Script};
+use crate::{Array, Error, Result, Script};
 
 /// The side of the square that a group transposes, and the rows of it that its threads cover at once.
 const TILE: u32 = 32;
@@ -44,6 +44,9 @@ pub fn generate(
 pub fn copy(script: &mut Script, source: Array, target: Array) -> Result {
     let [from, to] = [source, target].map(|array| in_order_of(&target.layout, &array.layout));
     let [from, to] = Layout::merge_axes([&from, &to]);
+    if source.dtype.is_complex() {
+        return copy(script, parts_of(source.with_layout(from))?, parts_of(target.with_layout(to))?);
+    }
     let (source, target, last) = (source.with_layout(from), target.with_layout(to), from.rank() - 1);
     let wide = |axis: usize| from.shape()[axis] >= TILE as usize / 2;
     if let Some(across) = (0..last).find(|&axis| from.strides()[axis] == 1 && wide(axis) && wide(last))
@@ -56,6 +59,12 @@ pub fn copy(script: &mut Script, source: Array, target: Array) -> Result {
         let source = Buffer::new(source);
         vec![source.load_bits(source.nth(flat))]
     })
+}
+
+/// The reals that a complex array consists of.
+fn parts_of(array: Array) -> Result<Array> {
+    let too_many = || Error::Unsupported(format!("{:?} has no room for an axis of parts", array.shape()));
+    Ok(Array { dtype: part_type(array.dtype), layout: array.layout.split_in_pairs().ok_or_else(too_many)?, ..array })
 }
 
 /// Reads along `across` and writes along the last axis, through shared memory, so that both touch whole lines.

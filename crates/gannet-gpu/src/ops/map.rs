@@ -112,6 +112,27 @@ fn on_floats<const DOUBLE: bool>(opcode: Opcode, arguments: [Value; 3]) -> Exact
     }
 }
 
+/// `operation` on each half of two `I64`s.
+fn by_words(a: Value, b: Value, operation: impl Fn(Value, Value) -> Value) -> Value {
+    Value::join(operation(a.to(Type::U32), b.to(Type::U32)), operation(a.high(), b.high()))
+}
+
+/// An `I64` moved by `places`, through shifts of words by fewer than 32, as not every device has others.
+fn shifted(value: Value, places: Value, is_left: bool) -> Value {
+    let (low, high, zero) = (value.to(Type::U32), value.high(), Value::constant(0.0, Type::U32));
+    let (by, crosses) = (places.to(Type::U32) & 31, places.ge(32));
+    let back = Value::constant(31.0, Type::U32) - by;
+    let fill = if is_left { zero } else { zero - (high >> 31) };
+    let moved = if is_left {
+        let (lower, upper) = (low << by, high << by | low >> 1 >> back);
+        Value::join(crosses.select(fill, lower), crosses.select(lower, upper))
+    } else {
+        let (lower, upper) = (low >> by | high << 1 << back, high >> by | fill << 1 << back);
+        Value::join(crosses.select(upper, lower), crosses.select(fill, upper))
+    };
+    (places.lt(0) | places.ge(64)).select(Value::join(fill, fill), moved)
+}
+
 fn on_integers(opcode: Opcode, a: Value, b: Value) -> Value {
     match opcode {
         Opcode::Neg => -a,
@@ -120,6 +141,10 @@ fn on_integers(opcode: Opcode, a: Value, b: Value) -> Value {
         Opcode::Add => a + b,
         Opcode::Sub => a - b,
         Opcode::Mul | Opcode::Chain => a * b,
+        Opcode::BitAnd => by_words(a, b, |a, b| a & b),
+        Opcode::BitOr => by_words(a, b, |a, b| a | b),
+        Opcode::BitXor => by_words(a, b, |a, b| a ^ b),
+        Opcode::ShiftLeft | Opcode::ShiftRight => shifted(a, b, opcode == Opcode::ShiftLeft),
         Opcode::Div => {
             ir::check(b.ne(0), "integer division by zero");
             let negates = b.eq(-1.0);

@@ -8,6 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use gannet_base::dtype::is_differentiable;
 use gannet_core::autograd::{self, Backward, Grads, Masking, is_recording};
 use gannet_core::ir::{self, Action, Func, Op, Operand, ValueId};
 use gannet_core::{Result, Tensor, Var};
@@ -71,7 +72,7 @@ fn depths(func: &Func, is_source: &dyn Fn(ValueId) -> bool) -> Vec<Option<usize>
     for node in &func.nodes {
         let beneath =
             node.operands.iter().filter(|operand| operand.flows).map(|operand| depths[operand.value]).max().flatten();
-        for value in node.results.clone().filter(|&value| func.specs[value].dtype.is_float()) {
+        for value in node.results.clone().filter(|&value| is_differentiable(func.specs[value].dtype)) {
             depths[value] = if is_source(value) {
                 Some(0)
             } else {

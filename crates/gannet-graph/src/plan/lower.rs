@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gannet_core::autograd::Barrier;
 use gannet_core::ir::{self, Action, Func, Node, Op, Spec};
-use gannet_core::ops::View;
+use gannet_core::ops::{Reinterpret, View};
 use gannet_core::{Device, Result, Tensor};
 use gannet_kernels::Layout;
 
@@ -43,6 +43,8 @@ struct Lowering<'f> {
     values: Vec<Option<Value>>,
     is_used: Vec<bool>,
     preparer: Preparer,
+    /// For a buffer of complex numbers, the reals in whose memory a run finds them.
+    pairs: HashMap<usize, Value>,
     epoch: usize,
 }
 
@@ -51,7 +53,8 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
     let operands = func.nodes.iter().flat_map(|node| &node.operands);
     operands.chain(&func.results).for_each(|operand| is_used[operand.value] = true);
     let (values, preparer) = (vec![None; func.specs.len()], Preparer::new(func, roles));
-    let mut lowering = Lowering { func, schedule: Schedule::default(), values, is_used, preparer, epoch: 0 };
+    let mut lowering =
+        Lowering { func, schedule: Schedule::default(), values, is_used, preparer, pairs: HashMap::new(), epoch: 0 };
 
     let (mut read, mut written) = (0, 0);
     for (&input, &role) in func.inputs.iter().zip(roles) {
@@ -97,6 +100,8 @@ impl Lowering<'_> {
                 self.values[first] = Some(Value { spec, ..input });
             } else if op.downcast() == Some(&View::Contiguous) {
                 self.values[first] = self.preparer.copy(&mut self.schedule, input, spec.layout)?;
+            } else if op.downcast() == Some(&Reinterpret::AsPairs) {
+                self.values[first] = self.pairs_of(input, spec);
             }
             if self.values[first].is_some() {
                 return Ok(());
@@ -121,8 +126,31 @@ impl Lowering<'_> {
             outputs.push(self.schedule.add_buffer(Home::Temporary, self.func.specs[value]));
             self.values[value] = outputs.last().copied();
         }
+        if op.downcast() == Some(&Reinterpret::AsComplex)
+            && inputs[0]
+                .spec
+                .layout
+                .joined_pairs()
+                .is_some_and(|layout| Spec { layout, ..outputs[0].spec }.is_like(&outputs[0].spec))
+        {
+            self.pairs.insert(outputs[0].buffer, inputs[0]);
+        }
         self.schedule.steps.push(Step { work, inputs, outputs, epoch: self.epoch });
         Ok(())
+    }
+
+    /// The parts of `complex`, laid out as `spec`, if the plan made it from reals. So a chain of complex ops needs no
+    /// routine between its kernels.
+    fn pairs_of(&mut self, complex: Value, spec: Spec) -> Option<Value> {
+        let (source, own) = (*self.pairs.get(&complex.buffer)?, complex.spec.layout.split_in_pairs()?);
+        let layout = Layout::strided(own.shape(), own.strides(), source.spec.layout.offset() + own.offset())?;
+        let parts = Value { spec: Spec { layout, ..spec }, ..source };
+        if parts.spec.is_like(&spec) && layout.offset() == spec.layout.offset() {
+            return Some(Value { spec, ..source });
+        }
+        let copy = self.schedule.add_buffer(Home::Temporary, spec);
+        self.schedule.steps.push(Step::copy(parts, copy, self.epoch));
+        Some(copy)
     }
 
     /// Replaces each input by a copy where the kernel needs one, or gains from one that can be kept.

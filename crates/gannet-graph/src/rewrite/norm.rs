@@ -65,7 +65,7 @@ fn divided(numerator: &Expr, root: &Expr) -> Option<Fused> {
     let joined: Vec<_> = x.shape()[..first].iter().map(|&len| len as isize).chain([-1]).collect();
     let rows = x.reshape(&joined).ok()?;
     let normed = if layer.is_some() { rows.layer_norm(eps) } else { rows.rms_norm_with(None, eps) };
-    Some(Fused { result: normed.ok()?.reshape_dims(&x.dims()).ok()?, operands: vec![x] })
+    Some(Fused { result: normed.ok()?.reshape_dims(&x.shape_dims()).ok()?, operands: vec![x] })
 }
 
 /// A norm that gave `normed`, with its inputs and then `row`, if that is as long as the last axis.

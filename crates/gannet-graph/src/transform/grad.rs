@@ -119,7 +119,7 @@ pub(crate) fn into_parts(grad: Grad) -> (Tensor, Option<Tensor>) {
 pub(crate) fn spelled_out(grad: Option<Grad>, spec: &ir::Spec) -> Result<[Tensor; 2]> {
     Ok(match grad.map(into_parts) {
         None => [uniform(spec, 0.0)?, uniform(spec, 0.0)?],
-        Some((gradient, None)) => [gradient, uniform(spec, 1.0)?],
+        Some((gradient, None)) => [gradient, gannet_core::autograd::whole_mask(spec)?],
         // Masks add up along a loop, and must not overflow.
         Some((gradient, Some(mask))) => [gradient, mask.detach().sign()?],
     })

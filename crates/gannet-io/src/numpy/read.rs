@@ -139,6 +139,8 @@ impl Header {
             b"f2" => Some(Encoding::of(Dtype::F16)),
             b"f4" => Some(Encoding::of(Dtype::F32)),
             b"f8" => Some(Encoding::of(Dtype::F64)),
+            b"c8" => Some(Encoding::of(Dtype::C64)),
+            b"c16" => Some(Encoding::of(Dtype::C128)),
             b"b1" | b"?" => Some(Encoding::of(Dtype::Bool)),
             [kind @ (b'i' | b'u'), size @ b'1'..=b'8'] => Encoding::integer((size - b'0').into(), *kind == b'u'),
             _ => None,

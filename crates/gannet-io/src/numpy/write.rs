@@ -81,6 +81,8 @@ fn write_array(place: Place, name: &str, tensor: &Tensor, file: &mut dyn Write) 
         Dtype::F16 => "<f2",
         Dtype::F32 => "<f4",
         Dtype::F64 => "<f8",
+        Dtype::C64 => "<c8",
+        Dtype::C128 => "<c16",
         Dtype::I32 => "<i4",
         Dtype::I64 => "<i8",
         Dtype::U8 => "|u1",

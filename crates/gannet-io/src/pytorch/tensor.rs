@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use gannet_core::ir::base::dtype::is_differentiable;
 use gannet_core::ir::kernels::{Layout, MAX_RANK};
 use gannet_core::ir::{Spec, allocate, view};
 use gannet_core::{Dtype, Error, ErrorKind, Result, Tensor};
@@ -42,8 +43,6 @@ impl<'a> Storage<'a> {
     /// Known also for the types that gannet lacks, so that a reader can pass over their storages.
     pub fn element_size(&self, place: Place) -> Result<usize> {
         Ok(match self.class {
-            b"ComplexDoubleStorage" => 16,
-            b"ComplexFloatStorage" => 8,
             b"QInt32Storage" => 4,
             b"QInt8Storage" | b"QUInt8Storage" | b"QUInt4x2Storage" | b"QUInt2x4Storage" => 1,
             class => encoding(place, class)?.size,
@@ -58,6 +57,8 @@ fn encoding(place: Place, name: &[u8]) -> Result<Encoding> {
         b"Double" | b"float64" => Some(Encoding::of(Dtype::F64)),
         b"Half" | b"float16" => Some(Encoding::of(Dtype::F16)),
         b"BFloat16" | b"bfloat16" => Some(Encoding::of(Dtype::BF16)),
+        b"ComplexFloat" | b"complex64" => Some(Encoding::of(Dtype::C64)),
+        b"ComplexDouble" | b"complex128" => Some(Encoding::of(Dtype::C128)),
         b"Bool" | b"bool" => Some(Encoding::of(Dtype::Bool)),
         b"Byte" | b"uint8" | b"Untyped" => Encoding::integer(1, true),
         b"uint16" => Encoding::integer(2, true),
@@ -96,8 +97,8 @@ pub(super) struct Storages<'a> {
 struct Held {
     encoding: Encoding,
     elements: Result<Tensor, String>,
-    /// Made for the first view that is negated. A view itself may repeat its elements past any memory.
-    negated: Option<Tensor>,
+    /// Made for the first view with these flags. A view itself may repeat its elements past any memory.
+    flipped: HashMap<Flags, Tensor>,
 }
 
 impl<'a> Storages<'a> {
@@ -115,8 +116,8 @@ impl<'a> Storages<'a> {
         let storage = Storage::parse(pickle, storage).ok_or_else(invalid)?;
         let dtype = || arguments.get(6).and_then(|&id| pickle.global(id)).map(|(_, name)| name).ok_or_else(invalid);
         let encoding = encoding(place, if has_dtype { dtype()? } else { storage.class })?;
-        let negated = is_negated(place, pickle, arguments.get(6 + usize::from(has_dtype)).copied())?;
-        if negated && !encoding.dtype.is_float() {
+        let flags = Flags::parse(place, pickle, arguments.get(6 + usize::from(has_dtype)).copied())?;
+        if flags.negated && !is_differentiable(encoding.dtype) {
             return Err(lacking(place, "it is a negated view of integers; save a clone of it"));
         }
         let (shape, strides) = pickle.sequence(shape).zip(pickle.sequence(strides)).ok_or_else(invalid)?;
@@ -135,7 +136,7 @@ impl<'a> Storages<'a> {
             return allocate(place.op, &spec);
         }
         let is_outline = self.input.access == Access::Outline;
-        let whole = self.whole(storage.key, encoding, negated && !is_outline)?;
+        let whole = self.whole(storage.key, encoding, if is_outline { Flags::default() } else { flags })?;
         let layout = Layout::strided(&shape, &strides, offset).filter(|layout| layout.extent() <= whole.numel());
         let layout = layout.ok_or_else(|| {
             let (view, len) = (format!("{shape:?} with strides {strides:?} from {offset}"), whole.numel());
@@ -144,41 +145,49 @@ impl<'a> Storages<'a> {
         if is_outline { blank(place, &spec) } else { Ok(view(&whole, layout)) }
     }
 
-    fn whole(&mut self, key: &'a str, encoding: Encoding, negated: bool) -> Result<Tensor> {
+    fn whole(&mut self, key: &'a str, encoding: Encoding, flags: Flags) -> Result<Tensor> {
         let place = self.input.place;
         let held = match self.held.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Held { encoding, elements: (self.read)(key, encoding)?, negated: None })
+                entry.insert(Held { encoding, elements: (self.read)(key, encoding)?, flipped: HashMap::new() })
             }
         };
         if held.encoding != encoding {
             return Err(lacking(place, "it shares its storage with a tensor of another type; save a clone of it"));
         }
         let elements = held.elements.as_ref().map_err(|cause| lacking(place, cause))?;
-        match &held.negated {
-            _ if !negated => Ok(elements.clone()),
-            Some(negated) => Ok(negated.clone()),
-            None => Ok(held.negated.insert(elements.neg()?).clone()),
+        if let Entry::Vacant(entry) = held.flipped.entry(flags) {
+            let signed = if flags.negated { elements.neg()? } else { elements.clone() };
+            entry.insert(if flags.conjugated { signed.conj()? } else { signed });
         }
+        Ok(held.flipped[&flags].clone())
     }
 }
 
-/// Whether a tensor's `flags` make it stand for the negatives of its elements. Conjugating leaves real ones alone.
-fn is_negated(place: Place, pickle: &Pickle, flags: Option<Id>) -> Result<bool> {
-    let Some(Value::Dict(flags)) = flags.map(|id| &pickle.values[id]) else { return Ok(false) };
-    let unknown = || lacking(place, "it is a view with flags that gannet does not know; save a clone of it");
-    let flags = flags.as_chunks().0;
-    if flags.len() > 2 {
-        return Err(unknown());
-    }
-    let mut negated = false;
-    for &[name, value] in flags {
-        match (pickle.text(name), &pickle.values[value]) {
-            (Some(b"neg"), &Value::Bool(value)) => negated = value,
-            (Some(b"conj"), _) => {}
-            _ => return Err(unknown()),
+/// What a view stands for, if not the elements of its storage.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Flags {
+    negated: bool,
+    conjugated: bool,
+}
+
+impl Flags {
+    fn parse(place: Place, pickle: &Pickle, id: Option<Id>) -> Result<Self> {
+        let mut flags = Self::default();
+        let Some(Value::Dict(entries)) = id.map(|id| &pickle.values[id]) else { return Ok(flags) };
+        let unknown = || lacking(place, "it is a view with flags that gannet does not know; save a clone of it");
+        let entries = entries.as_chunks().0;
+        if entries.len() > 2 {
+            return Err(unknown());
         }
+        for &[name, value] in entries {
+            match (pickle.text(name), &pickle.values[value]) {
+                (Some(b"neg"), &Value::Bool(value)) => flags.negated = value,
+                (Some(b"conj"), &Value::Bool(value)) => flags.conjugated = value,
+                _ => return Err(unknown()),
+            }
+        }
+        Ok(flags)
     }
-    Ok(negated)
 }

@@ -80,7 +80,7 @@ fn npy_limits_and_lies() {
     assert_refused(load_bytes(&npy("<f4", &"(".repeat(60_000), &[])), "valid shape");
     assert_refused(load_bytes(&npy("<f4", &" ".repeat(65_536), &[0; 4])), "longer than 65536 bytes");
     assert_refused(load_bytes(&npy("|O", "", &[])), "pickled Python objects");
-    assert_refused(load_bytes(&npy("<c8", "", &[0; 8])), "\"<c8\", which gannet lacks");
+    assert_refused(load_bytes(&npy("<c32", "", &[0; 32])), "\"<c32\", which gannet lacks");
     assert_refused(load_bytes(&npy("<u8", "", &[0xff; 8])), "too large for i64");
 }
 
@@ -203,7 +203,7 @@ fn mutated_files_give_an_error_or_readable_tensors() -> Result<()> {
                 Ok(archive) => {
                     loaded += 1;
                     for x in archive.tensors.values().filter(|x| x.numel() < 1 << 20) {
-                        assert_eq!(x.cast(Dtype::F64)?.to_vec_f64()?.len(), x.numel());
+                        assert_eq!(x.real()?.cast(Dtype::F64)?.to_vec_f64()?.len(), x.numel());
                     }
                 }
                 Err(error) => assert!(matches!(error.kind(), ErrorKind::Format | ErrorKind::Unsupported), "{error:?}"),

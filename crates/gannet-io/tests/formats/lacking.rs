@@ -3,7 +3,7 @@
 use gannet::Dtype::F32;
 use gannet::io::*;
 use gannet::nn::{Module, Visitor};
-use gannet::{ErrorKind, Result, Tensor, Var};
+use gannet::{Complex, Dtype, ErrorKind, Result, Tensor, Var};
 
 use crate::faults::load_pickle;
 use crate::{assert_holds, assert_refused, fixture, load_bytes};
@@ -24,7 +24,7 @@ fn every_format_loads_around_a_tensor_that_gannet_lacks() -> Result<()> {
     let index = r#"{"weight_map": {"complex": "one", "deep": "one", "huge": "one", "weight": "one"}}"#;
     std::fs::write(folder.path().join("one"), mixed_safetensors()).unwrap();
     std::fs::write(folder.path().join("model.safetensors.index.json"), index).unwrap();
-    let of_pytorch = ["conjugated", "meta", "quantised", "sparse"];
+    let of_pytorch = ["meta", "quantised", "sparse"];
     for (path, others) in [
         (fixture("mixed.npz"), vec![]),
         (folder.path().into(), vec![]),
@@ -34,10 +34,10 @@ fn every_format_loads_around_a_tensor_that_gannet_lacks() -> Result<()> {
     ] {
         let archive = load(&path)?;
         assert_holds(archive.tensor("weight")?, F32, &[2], &[1.0, 2.0]);
-        let mut lacking = [&["complex", "deep", "huge"][..], &others].concat();
+        let mut lacking = [&["deep", "huge"][..], &others].concat();
         lacking.sort_unstable();
         assert!(archive.unloaded.keys().eq(lacking), "{path:?}: {:?}", archive.unloaded);
-        assert_refused(archive.tensor("complex"), "which gannet lacks");
+        assert_eq!(archive.tensor("complex")?.dtype(), Dtype::C64);
         assert_refused(archive.tensor("deep"), "9 axes are more than 8");
         assert_refused(archive.tensor("huge"), "too large for i64");
         assert_refused(archive.tensor("absent"), "is named \"absent\"");
@@ -63,7 +63,7 @@ impl Module for Named {
 
 #[test]
 fn a_module_is_refused_only_if_it_needs_what_was_left_out() -> Result<()> {
-    let archive = load_bytes(&mixed_safetensors())?.rename(|name| Some(name.to_uppercase()))?;
+    let archive = load_bytes(&mixed_safetensors())?.rename(|name| (name != "complex").then(|| name.to_uppercase()))?;
     let var = Var::new(Tensor::zeros(&[2], F32)?);
     let needy = Named("EIGHT_BITS", var.clone());
     assert_refused(archive.load_into(&needy), "\"EIGHT_BITS\" is in the file, but was not loaded: it is F8_E4M3");
@@ -77,9 +77,9 @@ fn a_module_is_refused_only_if_it_needs_what_was_left_out() -> Result<()> {
 fn a_save_does_not_lose_what_was_left_out_without_a_word() -> Result<()> {
     let (folder, mut archive) = (tempfile::tempdir().unwrap(), load(fixture("mixed.npz"))?);
     let path = folder.path().join("file");
-    assert_refused(save_safetensors(&path, &archive), "\"complex\" was not loaded");
-    assert_refused(save_npz(&path, &archive), "\"complex\" was not loaded");
-    assert_refused(save_safetensors_sharded(&folder, &archive, 100), "\"complex\" was not loaded");
+    assert_refused(save_safetensors(&path, &archive), "\"deep\" was not loaded");
+    assert_refused(save_npz(&path, &archive), "\"deep\" was not loaded");
+    assert_refused(save_safetensors_sharded(&folder, &archive, 100), "\"deep\" was not loaded");
     archive.unloaded.clear();
     save_safetensors(&path, &archive)
 }
@@ -95,10 +95,12 @@ fn damage_is_not_taken_for_a_type_that_gannet_lacks() {
 }
 
 #[test]
-fn negated_views_and_numpy_scalars_have_their_values() -> Result<()> {
+fn negated_and_conjugated_views_and_numpy_scalars_have_their_values() -> Result<()> {
     for name in ["mixed.pt", "mixed_legacy.pt"] {
         let archive = load(fixture(name))?;
         assert_holds(archive.tensor("negated")?, F32, &[2], &[-2.0, 4.0]);
+        assert_eq!(archive.tensor("conjugated")?.to_vec::<Complex<f64>>()?, [Complex::new(1.0, -2.0)]);
+        assert_eq!(archive.tensor("complex")?.to_vec::<Complex<f32>>()?, [Complex::i()]);
         assert_eq!(archive.metadata["scalars"], "[0.25, 0.1, -2.0, -3, 9223372036854775808, True]");
         assert_eq!(archive.metadata["best.7"], "época");
         assert_refused(archive.tensor("best.7"), "not a tensor, but the note época");

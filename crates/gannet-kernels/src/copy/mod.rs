@@ -75,7 +75,7 @@ pub fn copy_parts(
 
 /// Sets every element to zero.
 pub fn clear(destination: ArrayMut) -> Result {
-    copy(ArrayRef::new(&[0u64], destination.dtype(), &Layout::SCALAR), destination)
+    copy(ArrayRef::new(&[0u64; 2], destination.dtype(), &Layout::SCALAR), destination)
 }
 
 /// A copy between any two layouts, cut into items that can be done in any order.
@@ -265,6 +265,7 @@ mod tests {
                 check(Dtype::F16, |i| i as u16);
                 check(Dtype::F32, |i| i as u32);
                 check(Dtype::I64, |i| i as u64);
+                check(Dtype::C128, |i| [i as u64, !(i as u64)]);
             });
         }
     }

@@ -83,6 +83,7 @@ pub(super) unsafe fn transpose<E: Copy>(
         let (done_rows, done_columns) = match size_of::<E>() {
             4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, shape, reach),
             8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, shape, reach),
+            16 => (0, 0),
             _ => transpose_words(source, column_step, destination, row_step, rows, columns),
         };
         let size = size_of::<E>();

@@ -17,6 +17,7 @@ macro_rules! by_float {
 #[macro_use]
 mod rows;
 
+pub mod alignment;
 pub mod class_loss;
 pub mod moments;
 pub mod norm;

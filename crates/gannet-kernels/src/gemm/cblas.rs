@@ -68,7 +68,7 @@ pub(super) fn run<T: Float>(call: &Call, bias: Shared<T>) -> Option<()> {
                     rows,
                     columns,
                     depth,
-                    1.0,
+                    call.alpha(),
                     a,
                     a_stride,
                     b,

@@ -60,6 +60,8 @@ pub struct Options<'a> {
     pub bias: Option<ArrayRef<'a>>,
     /// Whether to add to what `out` holds.
     pub accumulate: bool,
+    /// Whether to negate a product of floats, so that accumulating subtracts it.
+    pub negate: bool,
     /// Called once for each of some non-empty blocks that cover `out`, on the thread that has just finished the
     /// block. It may read and write that block.
     pub epilogue: Option<&'a (dyn Fn(Block) + Sync)>,

@@ -12,8 +12,8 @@ const ROWS: usize = 4;
 /// Whether a batch of such products is best left to [`run`].
 #[inline]
 pub(super) fn suits<T: Float>(product: &Product<T>) -> bool {
-    let Product { m, n, k, a, b, accumulate, .. } = *product;
-    m.max(n).max(k) <= SIDE && k > 0 && a.dtype == T::DTYPE && b.dtype == T::DTYPE && !accumulate
+    let Product { m, n, k, a, b, alpha, accumulate, .. } = *product;
+    m.max(n).max(k) <= SIDE && k > 0 && a.dtype == T::DTYPE && b.dtype == T::DTYPE && alpha == T::ONE && !accumulate
 }
 
 simd! {
@@ -21,7 +21,7 @@ simd! {
     /// Computes `count` products, from `first` on, whose `a`, `b` and `out` each lie a step further on.
     ///
     /// # Safety
-    /// As for [`super::multiply`] on each; they are not empty, have an `alpha` of 1, and are what this method [`suits`].
+    /// As for [`super::multiply`] on each; they are not empty, and are what this method [`suits`].
     pub(super) unsafe fn run<T, V>(first: &Product<T>, item_steps: [isize; 3], count: usize) {
         let (Product { m, n, k, mut a, mut b, mut out, out_stride, bias, .. }, zero) = (*first, V::constant(0.0));
         let mut spare = std::mem::MaybeUninit::<[T; SIDE * SIDE]>::uninit();

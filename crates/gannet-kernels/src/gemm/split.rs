@@ -250,7 +250,13 @@ impl<'a> Call<'a> {
     #[inline]
     pub(super) fn product<T: Float>(&self, [a, b, out]: [Matrix; 3], bias: Shared<T>) -> Product<T> {
         let plain = Product::new([self.m, self.k, self.n], a, b, out.address.cast_mut().cast(), out.row_stride);
-        Product { bias: bias.get(), accumulate: self.options.accumulate, ..plain }
+        Product { alpha: self.alpha(), bias: bias.get(), accumulate: self.options.accumulate, ..plain }
+    }
+
+    /// The factor on the product.
+    #[inline]
+    pub(super) fn alpha<T: Float>(&self) -> T {
+        if self.options.negate { -T::ONE } else { T::ONE }
     }
 
     /// Computes one block of an item.
@@ -312,7 +318,8 @@ impl<'a> Call<'a> {
             let (terms, [a, b, _]) = (share_units(self.k, MAX_LANES, pieces, piece), self.item(item));
             let (a, b, out) = (a.at(0, terms.start), b.at(terms.start, 0), shared.get().wrapping_add(piece * len));
             let plain = Product::new([self.m, terms.len(), self.n], a, b, out, self.n as isize);
-            let product = Product { bias: if piece == 0 { bias.get() } else { plain.bias }, ..plain };
+            let product =
+                Product { alpha: self.alpha(), bias: if piece == 0 { bias.get() } else { plain.bias }, ..plain };
             // SAFETY: the arrays have the shapes that `new` checked, and no other task has this block of this piece.
             unsafe { product.part(rows, columns).run(method, None) }
         })?;

@@ -150,7 +150,8 @@ fn check(random: &mut Random, [a_type, b_type, out_type]: [Dtype; 3], batch: &[u
                     .for_each(|count| count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed));
             }
         };
-        let options = Options { bias: bias.as_ref().map(Owned::view), accumulate, epilogue: Some(&epilogue) };
+        let options =
+            Options { bias: bias.as_ref().map(Owned::view), accumulate, negate: false, epilogue: Some(&epilogue) };
         with_threads(threads, || matmul(a.view(), b.view(), out.view_mut(), options)).unwrap();
         assert!(visits.into_iter().all(|count| count.into_inner() == 1), "{case}: the epilogue missed or repeated");
         out

@@ -13,7 +13,7 @@ const COST: usize = 10;
 /// More `f32` terms than this could meet in one place only with drift, so they are added in `f64`.
 const MOST_SINGLE_TERMS: usize = 4096;
 /// Narrower slices are added faster element by element than by sorting their positions.
-const NARROWEST_SLICE: usize = 8;
+pub const NARROWEST_SLICE: usize = 8;
 
 /// `layout` under the shape of `index`, held at position 0 of `axis`.
 fn under(layout: &Layout, axis: usize, index: &Layout) -> Layout {
@@ -105,6 +105,35 @@ pub fn scatter(add: bool, [initial, index, source]: [ArrayRef; 3], axis: usize, 
         (_, Dtype::F64) => job.run(|total: f64, x: f64| total + x),
         _ => job.run(i64::wrapping_add),
     }
+}
+
+/// [`scatter`], where the largest of all that meet in one place stays if `largest`, and else the smallest. A NaN wins
+/// over any number. They are `I64`, `F32` or `F64`.
+pub fn scatter_extreme(
+    largest: bool,
+    [initial, index, source]: [ArrayRef; 3],
+    axis: usize,
+    mut out: ArrayMut,
+) -> Result {
+    fn run<T: bytemuck::Pod + PartialOrd>(job: Scatter, largest: bool) -> Result {
+        job.run(|old: T, new: T| if beats(new, old, largest) { new } else { old })
+    }
+    start_from(initial, &mut out)?;
+    if index.layout().numel() == 0 {
+        return Ok(());
+    }
+    let job = Scatter { axis, index, source, out };
+    match source.dtype() {
+        Dtype::F32 => run::<f32>(job, largest),
+        Dtype::F64 => run::<f64>(job, largest),
+        _ => run::<i64>(job, largest),
+    }
+}
+
+/// Whether `new` is NaN, or at least as far out as `old`.
+#[inline(always)]
+pub(super) fn beats<T: PartialOrd>(new: T, old: T, largest: bool) -> bool {
+    new.partial_cmp(&new).is_none() | if largest { new >= old } else { new <= old }
 }
 
 /// The index along `axis` alone, if it is the same throughout each slice of `shape`, and the slices are wide.

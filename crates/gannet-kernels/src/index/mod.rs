@@ -5,10 +5,12 @@
 
 mod elements;
 mod nonzero;
+mod running;
 mod slices;
 
-pub use elements::{gather, scatter};
+pub use elements::{NARROWEST_SLICE, gather, scatter, scatter_extreme};
 pub use nonzero::{count_true, nonzero};
+pub use running::running_extreme;
 pub use slices::{add_slices, copy_slices, select_slices};
 
 use crate::{ArrayMut, ArrayRef, Error, Result, copy};

@@ -145,6 +145,9 @@ simd! {
                                 _ => with!(three |no, test, yes| select(test, yes, no)),
                             },
                             Opcode::Math(_) | Opcode::RoundToF16 => unreachable!("it is no link"),
+                            Opcode::BitAnd | Opcode::BitOr | Opcode::BitXor | Opcode::ShiftLeft | Opcode::ShiftRight => {
+                                unreachable!("floats have no bit operations")
+                            }
                         );
                     }
                     let result = chains.place(result).at(at);

@@ -57,6 +57,7 @@ fn held_in(narrow: Dtype, program: &Program, parameters: &[f64], inputs: &[Dtype
             Instruction::Apply(opcode, arguments) => match (opcode, arguments.map(|a| held[a]).into_iter().max()?) {
                 (Mul, Held::Truth) => Held::Truth,
                 (Neg | Add | Sub | Mul, _) => Held::LowBits,
+                (BitAnd | BitOr | BitXor, least) => least,
                 (_, Held::LowBits) => return None,
                 (Abs, _) => Held::LowBits,
                 (Eq | Ne | Lt | Le, _) => Held::Truth,
@@ -104,6 +105,11 @@ macro_rules! integer_compute {
                             Opcode::Lt => with!(|a, b, _| (a < b).into()),
                             Opcode::Le => with!(|a, b, _| (a <= b).into()),
                             Opcode::Select => with!(|a, b, c| if a != 0 { b } else { c }),
+                            Opcode::BitAnd => with!(|a, b, _| a & b),
+                            Opcode::BitOr => with!(|a, b, _| a | b),
+                            Opcode::BitXor => with!(|a, b, _| a ^ b),
+                            Opcode::ShiftLeft if is_wide => with!(|a, b, _| if (0..64).contains(&b) { a << b } else { 0 }),
+                            Opcode::ShiftRight if is_wide => with!(|a, b, _| a >> (b as u64).min(63)),
                             Opcode::Sign if is_wide => with!(|a, _, _| a.cmp(&0) as $type),
                             Opcode::Floor | Opcode::Ceil | Opcode::Round | Opcode::Trunc if is_wide => with!(|a, _, _| a),
                             // SAFETY: the caller's promise, and the type is `i64`.

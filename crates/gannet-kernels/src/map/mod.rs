@@ -1,7 +1,7 @@
 //! Elementwise programs, interpreted over blocks that stay in the first-level cache.
 //!
 //! One [`Program`] is a single op, its derivative, or a whole fused group. It computes in one type (`f32`, `f64` or
-//! `i64`), converting as it loads and stores; truth values are 0 and 1 in that type.
+//! `i64`, or `i32` or `u8` where that gives the same), converting as it loads and stores; truth values are 0 and 1 in that type.
 
 mod blocks;
 mod chains;

@@ -61,7 +61,7 @@ pub struct Step {
 
 /// The dtype in which a parameter is updated and its moments are kept.
 pub fn working_dtype(parameter: Dtype) -> Dtype {
-    if parameter == Dtype::F64 { Dtype::F64 } else { Dtype::F32 }
+    if parameter == Dtype::F64 || parameter.is_complex() { parameter } else { Dtype::F32 }
 }
 
 /// Whether a parameter's values are also kept in `f32`, so that updates too small for its own dtype add up.

@@ -1,11 +1,13 @@
 //! Pooling and resizing of `[batch, channels, height, width]` images of `F32` or `F64` that lie
 //! [channels-last](crate::image) in memory.
 
+mod filter;
 mod max;
 mod resample;
 
 use std::ops::Range;
 
+pub use filter::Filter;
 pub use max::{max_pool, pick, position_dtype, unpool, window_cells};
 pub use resample::{Sampling, resample};
 

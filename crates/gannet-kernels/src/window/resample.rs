@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Slide;
+use super::{Filter, Slide};
 use crate::buffer::Scratch;
 use crate::gemm::steps;
 use crate::image::{Images, for_float, lengths, load_some, store_some, vectors};
@@ -32,13 +32,15 @@ pub enum Sampling {
         /// Whether the centres of the first and last cells coincide, rather than their outer edges.
         align_corners: bool,
     },
+    /// Any number of inputs, each with a weight of its own.
+    Filtered(Filter),
 }
 
 impl Sampling {
-    /// The inputs of output `index`; their common factor; and the share of the second if they are weighted apart.
-    fn terms(self, index: usize, inputs: usize, outputs: usize) -> (Range<usize>, f64, Option<f64>) {
+    /// The inputs of output `index`, and their common factor. If they are weighted apart, it appends their `weights`.
+    fn terms(self, index: usize, [inputs, outputs]: [usize; 2], weights: &mut Vec<f64>) -> (Range<usize>, f64) {
         let (at, from, to) = (index as u128, inputs as u128, outputs as u128);
-        let mean = |cells: Range<usize>, count: usize| (cells, 1.0 / count as f64, None);
+        let mean = |cells: Range<usize>, count: usize| (cells, 1.0 / count as f64);
         match self {
             Self::Mean { slide, counts_padding } => {
                 let cells = slide.cells(index, inputs);
@@ -59,8 +61,11 @@ impl Sampling {
                 if rest == 0 || first + 1 == inputs {
                     return mean(first..first + 1, 1);
                 }
-                (first..first + 2, 1.0, Some(rest as f64 / below as f64))
+                let share = rest as f64 / below as f64;
+                weights.extend([1.0 - share, share]);
+                (first..first + 2, 1.0)
             }
+            Self::Filtered(filter) => (filter.taps(index, [inputs, outputs], weights), 1.0),
         }
     }
 }
@@ -92,12 +97,14 @@ impl<T: Float> Table<T> {
             slide.check(inputs, outputs);
         }
         // Means share one run of ones.
-        let (mut spans, mut weights) = (room_for(outputs)?, room_for(inputs + 2 * outputs)?);
+        let taps = if let Sampling::Filtered(filter) = sampling { filter.most_taps([inputs, outputs]) } else { 2 };
+        let (mut spans, mut weights) = (room_for(outputs)?, room_for(inputs + taps * outputs)?);
         weights.resize(inputs, T::ONE);
+        let mut own = room_for(taps)?;
         for index in 0..outputs {
-            let (cells, factor, second) = sampling.terms(index, inputs, outputs);
-            let at = second.map_or(0, |_| weights.len());
-            weights.extend(second.iter().flat_map(|&share| [1.0 - share, share]).map(T::from_f64));
+            let (cells, factor) = sampling.terms(index, [inputs, outputs], &mut own);
+            let at = if own.is_empty() { 0 } else { weights.len() };
+            weights.extend(own.drain(..).map(T::from_f64));
             spans.push(Span { start: cells.start, len: cells.len(), weights: at, factor: T::from_f64(factor) });
         }
         Ok(Self { spans, weights })
@@ -106,7 +113,7 @@ impl<T: Float> Table<T> {
     /// Spans start and end in rising order, so those that hold an input are a run as well.
     fn transposed(&self, inputs: usize) -> Result<Self> {
         let (old, are_means) = (&self.spans, self.weights.len() == inputs);
-        let (mut spans, mut weights) = (room_for(inputs)?, room_for(2 * old.len())?);
+        let (mut spans, mut weights) = (room_for(inputs)?, room_for(self.weights.len() + old.len())?);
         if are_means {
             weights.extend(old.iter().map(|span| span.factor));
         }

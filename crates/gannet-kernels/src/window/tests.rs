@@ -108,6 +108,11 @@ fn weight(sampling: Sampling, [cell, n, i, m]: [usize; 4]) -> f64 {
         Sampling::Nearest => f64::from(cell == i * n / m),
         Sampling::Linear { align_corners: true } => tent((i * (n - 1)) as f64 / (m - 1).max(1) as f64),
         Sampling::Linear { align_corners: false } => tent((i as f64 + 0.5) * n as f64 / m as f64 - 0.5),
+        Sampling::Filtered(filter) => {
+            let mut weights = Vec::new();
+            let cells = filter.taps(i, [n, m], &mut weights);
+            if cells.contains(&cell) { weights[cell - cells.start] } else { 0.0 }
+        }
     }
 }
 
@@ -123,9 +128,10 @@ fn resampling_and_its_transpose_match_the_definition() {
                 Sampling::Area,
                 Sampling::Nearest,
                 Sampling::Linear { align_corners: flag },
-            ][round % 4]
+                Sampling::Filtered(if flag { Filter::WideCubic } else { Filter::Cubic { align_corners: true } }),
+            ][round % 5]
         });
-        if round % 4 > 0 {
+        if round % 5 > 0 {
             counts = size.map(|len| 1 + random.below(2 * len + 3));
         }
         let [x, y] = [size, counts].map(|size| images(random, dtype, leading, size));

@@ -128,7 +128,7 @@ impl MultiHeadAttention {
 
     #[track_caller]
     fn join(&self, mixed: &Tensor) -> Result<Tensor> {
-        let shape = mixed.dims();
+        let shape = mixed.shape_dims();
         self.out.forward(&mixed.swap_axes(1, 2)?.reshape_dims(&[shape[0], shape[2], shape[1] * shape[3]])?)
     }
 }
@@ -142,7 +142,7 @@ fn all_heads(heads: usize, key_heads: usize) -> Result<usize> {
 /// `[batch, length, heads * width]` as `[batch, heads, length, width]`.
 #[track_caller]
 fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
-    let &[batch, length, width] = &x.dims()[..] else {
+    let &[batch, length, width] = &x.shape_dims()[..] else {
         return Err(error!(Shape, OP, "the input has {} axes, not [batch, length, width]", x.rank()));
     };
     x.reshape_dims(&[batch, length, heads.into(), width / heads])?.swap_axes(1, 2)

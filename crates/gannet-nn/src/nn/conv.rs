@@ -1,6 +1,6 @@
 //! Convolution and pooling layers.
 
-use gannet_core::ops::{ConvOptions, PoolOptions};
+use gannet_core::ops::{ConvOptions, Interpolation, PoolOptions};
 use gannet_core::{Dim, Generator, Result, Tensor, Var, ensure};
 
 use super::{Init, Module};
@@ -75,8 +75,10 @@ macro_rules! convolutions {
 convolutions! {
     Conv1d: conv1d, 1, false;
     Conv2d: conv2d, 2, false;
+    Conv3d: conv3d, 3, false;
     ConvTranspose1d: conv_transpose1d, 1, true;
     ConvTranspose2d: conv_transpose2d, 2, true;
+    ConvTranspose3d: conv_transpose3d, 3, true;
 }
 
 /// Pooling of `[batch, channels, height, width]`.
@@ -103,6 +105,48 @@ impl Pool2d {
     }
 }
 
+/// Pooling of `[batch, channels, depth, height, width]`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Module)]
+#[non_exhaustive]
+pub enum Pool3d {
+    /// [`Tensor::max_pool3d`].
+    Max(#[module(skip)] PoolOptions<3>),
+    /// [`Tensor::avg_pool3d`].
+    Average(#[module(skip)] PoolOptions<3>),
+}
+
+impl Pool3d {
+    /// Keeps the batch and the channels.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match *self {
+            Self::Max(options) => x.max_pool3d(options),
+            Self::Average(options) => x.avg_pool3d(options),
+        }
+    }
+}
+
+/// [`Tensor::interpolate`] to a multiple of the height and the width.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Module)]
+pub struct Upsample {
+    factors: [usize; 2],
+    #[module(skip)]
+    mode: Interpolation,
+}
+
+impl Upsample {
+    /// A layer that makes images this many times as high and as wide.
+    pub fn new(factors: [usize; 2], mode: Interpolation) -> Self {
+        Self { factors, mode }
+    }
+
+    /// Keeps the batch and the channels.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        x.interpolate_dims([x.dim(-2)? * self.factors[0], x.dim(-1)? * self.factors[1]], self.mode, false)
+    }
+}
+
 /// Joins all axes after the first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Module)]
 pub struct Flatten;
@@ -111,10 +155,10 @@ impl Flatten {
     /// Maps `[batch, ..]` to `[batch, features]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let shape = x.dims();
+        let shape = x.shape_dims();
         ensure!(!shape.is_empty(), Shape, "Flatten", "a tensor of rank 0 has no batch axis");
         x.reshape_dims(&[shape[0], shape[1..].iter().fold(Dim::from(1), |features, &len| features * len)])
     }
 }
 
-layers!(Pool2d, Flatten);
+layers!(Pool2d, Pool3d, Upsample, Flatten);

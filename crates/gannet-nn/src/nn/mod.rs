@@ -1,7 +1,7 @@
 //! Layers, and the [`Module`] trait that finds a model's parameters by name.
 //!
-//! Layers start in `f32` with PyTorch's initial distributions. Their parameters are public fields: put a clone of one
-//! `Var` in two places to tie them.
+//! Layers start in `f32` with PyTorch's initial distributions, and [`Module::with_dtype`] gives them another dtype.
+//! Their parameters are public fields: put a clone of one `Var` in two places to tie them.
 
 /// Implements [`Layer`] through the inherent `forward`.
 macro_rules! layers {
@@ -28,7 +28,9 @@ mod sequential;
 
 pub use attention::{MultiHeadAttention, TransformerBlock};
 pub use cache::KvCache;
-pub use conv::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Flatten, Pool2d};
+pub use conv::{
+    Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Flatten, Pool2d, Pool3d, Upsample,
+};
 pub use dropout::Dropout;
 pub use gannet_core::mixed_precision;
 pub use gannet_derive::Module;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::{Display, Write};
 use std::sync::Arc;
 
+use gannet_core::ir::base::dtype::{Class, complex_type, is_differentiable, properties};
 use gannet_core::ir::{Flag, is_tracing, var_id};
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, Var, ensure};
 
@@ -72,9 +73,18 @@ pub trait Module {
         set_trainable(self.parameters(), true);
     }
 
-    /// Converts the float parameters and buffers to a float `dtype`. Make the optimiser afterwards.
+    /// Converts the float parameters and buffers to a float or complex `dtype`. Complex ones stay complex, in its precision.
+    /// Make the optimiser afterwards.
     fn to_dtype(&self, dtype: Dtype) -> Result<()> {
         cast(Visitor::of(self), dtype)
+    }
+
+    /// The module after [`Self::to_dtype`], as in `Linear::new(4, 8, &generator)?.with_dtype(Dtype::F64)?`.
+    fn with_dtype(self, dtype: Dtype) -> Result<Self>
+    where
+        Self: Sized,
+    {
+        self.to_dtype(dtype).map(|()| self)
     }
 
     /// Moves the parameters and buffers to `device`. Make the optimiser afterwards.
@@ -103,8 +113,12 @@ fn set_trainable(vars: Vec<Var>, trainable: bool) {
 }
 
 fn cast(visitor: Visitor, dtype: Dtype) -> Result<()> {
-    ensure!(dtype.is_float(), Dtype, "to_dtype", "parameters are floats, and {dtype} is not");
-    convert("to_dtype", visitor, &|x| if x.dtype().is_float() { x.cast(dtype) } else { Ok(x) })
+    ensure!(is_differentiable(dtype), Dtype, "to_dtype", "parameters are floats or complex, and {dtype} is neither");
+    convert("to_dtype", visitor, &|x| match properties(x.dtype()).class {
+        Class::Float => x.cast(dtype),
+        Class::Complex => x.cast(complex_type(dtype)),
+        Class::Integer | Class::Boolean => Ok(x),
+    })
 }
 
 fn transfer(visitor: Visitor, device: Device) -> Result<()> {

@@ -25,8 +25,8 @@ fn recur(
     first: &[Option<&Tensor>],
     cell: Cell,
 ) -> Result<(Tensor, Vec<Tensor>)> {
-    let &[batch, _, _] = &x.dims()[..] else {
-        return Err(error!(Shape, op, "{:?} is not [batch, length, inputs]", x.dims()));
+    let &[batch, _, _] = &x.shape_dims()[..] else {
+        return Err(error!(Shape, op, "{:?} is not [batch, length, inputs]", x.shape_dims()));
     };
     let width = hidden.weight.get().shape().first().copied().unwrap_or(0);
     // The input's share of the gates is one product for all steps.
@@ -36,9 +36,9 @@ fn recur(
     let first: Vec<_> = first.iter().map(|part| part.unwrap_or(&zeros)).collect();
     for part in &first {
         let fits = spec(part).shape() == spec(&zeros).shape();
-        ensure!(fits, Shape, op, "the state is {:?}, not [{batch}, {width}]", part.dims());
+        ensure!(fits, Shape, op, "the state is {:?}, not [{batch}, {width}]", part.shape_dims());
     }
-    if driven.dims().iter().any(|len| len.known() == Some(0)) {
+    if driven.shape_dims().iter().any(|len| len.known() == Some(0)) {
         return Ok((driven.narrow(2, 0, width)?, first.into_iter().cloned().collect()));
     }
     gannet_graph::recur(cell, &driven, &hidden.weight.get(), hidden.bias.as_ref().map(Var::get).as_ref(), &first)

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use gannet_core::ir::is_tracing;
 use gannet_core::ir::kernels::update::has_master;
+use gannet_core::ops::update::scalar_dtype;
+use gannet_core::ops::{from_parts, to_parts};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error};
 
 use super::backward::parameter_gradients;
@@ -11,7 +13,6 @@ use super::line_search::{Trial, search};
 use super::optimizer::lazy_zeros;
 use super::schedule::check_size;
 use crate::nn::{Module, Visitor};
-use gannet_core::ops::update::scalar_dtype;
 
 const OP: &str = "Lbfgs";
 const LONGEST_HISTORY: usize = 10_000;
@@ -75,8 +76,8 @@ impl LbfgsOptions {
         let mut parameters = module.named_parameters();
         parameters.retain(|(_, var)| var.get().requires_grad());
         let values = || parameters.iter().map(|(_, var)| var.get());
-        let (len, dtype) =
-            (values().fold(0, |len, x| x.numel().saturating_add(len)), scalar_dtype(values().map(|x| x.dtype())));
+        let len = values().try_fold(0, |len, x| to_parts(&x).map(|parts| parts.numel().saturating_add(len)))?;
+        let dtype = scalar_dtype(values().map(|x| x.dtype()));
         ensure!(len > 0, Domain, OP, "the module has no trainable parameters");
         let device = parameters.first().map_or(Device::Cpu, |(_, var)| var.get().device());
         let vector = || lazy_zeros(&[len], dtype, device).map(Var::frozen);
@@ -268,14 +269,14 @@ impl Lbfgs {
         let value = loss.detach();
         let gradients = parameter_gradients(OP, loss, named, self.options.allow_unused)?;
         let or_zeros = |(gradient, (_, var)): (Option<Tensor>, &(String, Var))| {
-            gradient.map_or_else(|| lazy_zeros(var.get().shape(), Dtype::F32, var.get().device()), Ok)
+            gradient.map_or_else(|| lazy_zeros(var.get().shape(), var.get().dtype(), var.get().device()), Ok)
         };
         Ok((value, self.flatten(gradients.into_iter().zip(&self.parameters).map(or_zeros))?))
     }
 
     fn flatten(&self, parts: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
         let dtype = self.last_move.get().dtype();
-        let parts = parts.map(|part| part?.detach().cast(dtype)?.flatten()).collect::<Result<Vec<_>>>()?;
+        let parts = parts.map(|part| to_parts(&part?.detach())?.cast(dtype)?.flatten()).collect::<Result<Vec<_>>>()?;
         Tensor::cat(&parts.iter().collect::<Vec<_>>(), 0)
     }
 
@@ -293,10 +294,10 @@ impl Lbfgs {
         let mut start = 0;
         self.parameters.iter().map(move |(_, var)| {
             let old = var.get();
-            let shape: Vec<_> = old.shape().iter().map(|&len| len as isize).collect();
-            let part = point.narrow(0, start, old.numel())?;
-            start += old.numel();
-            part.reshape(&shape)?.cast(old.dtype())
+            let model = to_parts(&old)?;
+            let part = point.narrow(0, start, model.numel())?;
+            start += model.numel();
+            from_parts(&part.reshape_to(model.shape())?.cast(model.dtype())?, old.dtype())
         })
     }
 

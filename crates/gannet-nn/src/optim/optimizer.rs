@@ -2,8 +2,12 @@
 
 use std::fmt;
 
+use gannet_core::autograd::refs;
+use gannet_core::ir::base::dtype::is_differentiable;
 use gannet_core::ir::kernels::update::{has_master, state_len, working_dtype};
 use gannet_core::ir::{apply_in_place, inspect_var, modify_vars};
+use gannet_core::ops::update::{COUNTERS, Member, Update, scalar_dtype};
+use gannet_core::ops::{from_parts, to_parts};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error, with_default_device};
 use smallvec::SmallVec;
 
@@ -12,7 +16,6 @@ use super::options::Settings;
 use super::schedule::check_size;
 use super::stages::Stages;
 use crate::nn::{Module, Visitor};
-use gannet_core::ops::update::{COUNTERS, Member, Update, scalar_dtype};
 
 /// The methods of [`Sgd`](super::Sgd), [`Adam`](super::Adam) and [`AdamW`](super::AdamW), which all dereference to
 /// this type and convert into it.
@@ -51,7 +54,7 @@ impl Optimizer {
     pub(super) fn new(settings: Settings, mut named: Vec<(String, Var)>) -> Result<Self> {
         let op = settings.op;
         settings.check()?;
-        named.retain(|(_, var)| var.get().dtype().is_float());
+        named.retain(|(_, var)| is_differentiable(var.get().dtype()));
         ensure!(!named.is_empty(), Domain, op, "the module has no float parameters");
         for group in &settings.groups {
             let Some(path) = &group.name else { continue };
@@ -208,6 +211,9 @@ impl Optimizer {
                 check_fit(op, &parameter.name, own, gradient)?;
                 rest = later;
             }
+            if inputs.iter().any(|gradient| gradient.dtype().is_complex()) {
+                return update_parts(update, state, &others);
+            }
             apply_in_place(update, state, &others)
         })?;
         // The new sums take the memory of the gradients.
@@ -268,6 +274,17 @@ impl Parameter {
     }
 }
 
+/// Applies `update` where some parameters are complex. As in PyTorch, each part is a parameter of its own.
+#[track_caller]
+fn update_parts(update: Update, state: &mut [Tensor], others: &[&Tensor]) -> Result<()> {
+    let mut parts = state.iter().map(to_parts).collect::<Result<Vec<_>>>()?;
+    apply_in_place(update, &mut parts, &refs(&others.iter().copied().map(to_parts).collect::<Result<Vec<_>>>()?))?;
+    let whole = |(parts, old): (&Tensor, &Tensor)| from_parts(parts, old.dtype());
+    let mut next = parts.iter().zip(&*state).map(whole).collect::<Result<Vec<_>>>()?;
+    state.swap_with_slice(&mut next);
+    Ok(())
+}
+
 /// Fails unless a parameter's value, the moments after it and its gradient belong together.
 fn check_fit(op: &'static str, name: &str, state: &[Tensor], gradient: &Tensor) -> Result<()> {
     let (shape, dtype) = (state[0].shape(), state[0].dtype());
@@ -281,7 +298,7 @@ fn check_fit(op: &'static str, name: &str, state: &[Tensor], gradient: &Tensor) 
     );
     ensure!(gradient.dtype() == dtype, Dtype, op, "{name} is {dtype}, but its gradient is {}", gradient.dtype());
     ensure!(
-        dtype.is_float()
+        is_differentiable(dtype)
             && state[1..].iter().all(|moment| moment.shape() == shape && moment.dtype() == working_dtype(dtype)),
         Dtype,
         op,

@@ -1,16 +1,18 @@
 //! Loops and branches, as `Scan`, `Loop` and `If`.
 
 use gannet_core::ir::base::Length;
+use gannet_core::ir::base::dtype::part_type;
 use gannet_core::ir::{self, Spec};
+use gannet_core::ops::from_parts;
 use gannet_core::{Dtype, Result, Tensor};
 use gannet_graph::{Branch, Loop};
 
 use super::draft::{Body, Declaration, Node, Value, int, ints};
-use super::recorder::{Recorder, declared};
+use super::recorder::{Recorder, declared, stored_shape};
 use crate::INTERNAL;
 
 fn dtypes(specs: &[Spec]) -> Vec<Dtype> {
-    specs.iter().map(|spec| spec.dtype).collect()
+    specs.iter().map(|spec| part_type(spec.dtype)).collect()
 }
 
 pub(super) fn branch(to: &Recorder, branch: &Branch, x: &[Tensor], outputs: &[Spec]) -> Result<Vec<Value>> {
@@ -23,7 +25,7 @@ pub(super) fn branch(to: &Recorder, branch: &Branch, x: &[Tensor], outputs: &[Sp
 }
 
 fn new_input(to: &Recorder, spec: &Spec) -> (Value, Declaration) {
-    (to.push(Body::Input, spec.dtype), declared(spec))
+    (to.push(Body::Input, part_type(spec.dtype)), declared(spec))
 }
 
 /// The inputs and the outputs of one step, which takes the invariants from the graph around it.
@@ -31,8 +33,9 @@ fn step(to: &Recorder, looping: &Loop, x: &[Tensor]) -> Result<[Vec<(Value, Decl
     let (mut inputs, mut arguments) = (Vec::new(), x[..looping.carry().start].to_vec());
     for (place, whole) in x.iter().enumerate().skip(looping.carry().start) {
         let shape = &ir::spec(whole).lengths()[usize::from(place >= looping.carry().end)..];
-        let input = new_input(to, &Spec::packed_open(INTERNAL, shape, whole.dtype())?);
-        arguments.push(to.tensor(input.0, shape)?);
+        let spec = Spec::packed_open(INTERNAL, shape, whole.dtype())?;
+        let input = new_input(to, &spec);
+        arguments.push(from_parts(&to.tensor(input.0, &stored_shape(&spec))?, spec.dtype)?);
         inputs.push(input);
     }
     Ok([inputs, to.call(looping.body(), &arguments)?])
@@ -44,7 +47,7 @@ pub(super) fn looping(to: &Recorder, looping: &Loop, x: &[Tensor], outputs: &[Sp
     if looping.length == Some(Length::ZERO) {
         inputs.truncate(carry.len());
         for stacked in &outputs[carry.len()..] {
-            inputs.push(to.expand(to.number(0.0, stacked.dtype), &stacked.lengths())?);
+            inputs.push(to.expand(to.number(0.0, part_type(stacked.dtype)), &stored_shape(stacked))?);
         }
         return Ok(inputs);
     }
@@ -73,7 +76,7 @@ pub(super) fn looping(to: &Recorder, looping: &Loop, x: &[Tensor], outputs: &[Sp
         Node { op: "Loop".into(), inputs: [&control[..], &inputs].concat(), subgraphs: vec![body], ..Node::default() };
     let mut values = to.several(node, &dtypes(outputs));
     for (stacked, spec) in values.iter_mut().zip(outputs).skip(carry.len()).filter(|_| looping.reverse) {
-        *stacked = to.value(&to.tensor(*stacked, &spec.lengths())?.flip(&[0])?)?;
+        *stacked = to.value(&to.tensor(*stacked, &stored_shape(spec))?.flip(&[0])?)?;
     }
     Ok(values)
 }

@@ -19,6 +19,7 @@ use std::fmt;
 use std::path::Path;
 use std::rc::Rc;
 
+use gannet_core::ir::base::dtype::part_type;
 use gannet_core::ir::base::{Length, length};
 use gannet_core::ir::{self, Action, Argument, Context, Obstacles, Options, Spec};
 use gannet_core::{Device, Dtype, Error, Result, Tensor, default_device};
@@ -28,7 +29,7 @@ use gannet_nn::nn::Module;
 use crate::proto::{ModelProto, data_type};
 use crate::{Dimension, INTERNAL, Model, Port, Trainable};
 use draft::{Declaration, Draft};
-use recorder::Recorder;
+use recorder::{Recorder, stored_shape};
 
 /// A little under the 2 GiB that a protobuf message can hold.
 const LARGEST_FILE: usize = 2_000_000_000;
@@ -207,7 +208,10 @@ impl<'a> Export<'a> {
             _ if len.is_open() => Dimension::Free,
             _ => Dimension::Fixed(len.example()),
         };
-        Declaration { code: data_type::of(spec.dtype), shape: Some(spec.lengths().iter().map(dimension).collect()) }
+        Declaration {
+            code: data_type::of(part_type(spec.dtype)),
+            shape: Some(stored_shape(spec).iter().map(dimension).collect()),
+        }
     }
 
     fn model(&self) -> Result<ModelProto> {

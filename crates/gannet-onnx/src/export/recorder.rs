@@ -7,8 +7,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use gannet_core::autograd::{no_grad, refs};
-use gannet_core::ir::base::Length;
+use gannet_core::ir::base::dtype::part_type;
+use gannet_core::ir::base::{Length, Lengths};
 use gannet_core::ir::{self, Action, Context, Func, Node, Obstacles, Spec, Symbol, ValueId};
+use gannet_core::ops::to_parts;
 use gannet_core::{Device, Dtype, Result, Tensor, Var};
 
 use super::draft::{Body, Declaration, Draft, Subgraph, Value};
@@ -47,10 +49,22 @@ fn on_host(tensor: &Tensor) -> Result<Tensor> {
     }
 }
 
+/// The shape that a value like `spec` has in a file, where complex numbers are pairs.
+pub(super) fn stored_shape(spec: &Spec) -> Lengths {
+    let mut shape = spec.lengths();
+    if spec.dtype.is_complex() {
+        shape.push(2.into());
+    }
+    shape
+}
+
 /// What a subgraph says of a value like `spec`.
 pub(super) fn declared(spec: &Spec) -> Declaration {
     let dimension = |len: &Length| if len.is_open() { Dimension::Free } else { Dimension::Fixed(len.example()) };
-    Declaration { code: data_type::of(spec.dtype), shape: Some(spec.lengths().iter().map(dimension).collect()) }
+    Declaration {
+        code: data_type::of(part_type(spec.dtype)),
+        shape: Some(stored_shape(spec).iter().map(dimension).collect()),
+    }
 }
 
 impl<'a> Recorder<'a> {
@@ -67,7 +81,7 @@ impl<'a> Recorder<'a> {
         let (draft, written, searched, lengths) = Default::default();
         let mut recorder = Self { draft, obstacles, weight_names, written, trace, searched, lengths };
         for input in inputs {
-            let value = recorder.push(Body::Input, input.dtype());
+            let value = recorder.push(Body::Input, part_type(input.dtype()));
             recorder.bind(input, value);
             recorder.name_axes(ir::spec(input), value);
         }
@@ -88,7 +102,7 @@ impl<'a> Recorder<'a> {
     /// The item that `tensor` stands for, which is written now if it has not been.
     pub(super) fn value(&self, tensor: &Tensor) -> Result<Value> {
         let Some(Symbol { trace, value }) = ir::symbol(tensor) else {
-            return self.constant(&tensor.detach().to(Device::Cpu)?);
+            return self.constant(&to_parts(&tensor.detach().to(Device::Cpu)?)?);
         };
         require!(trace == self.trace, Graph, "a tensor from another trace was used; pass it as an input");
         self.written_value(value)
@@ -160,7 +174,8 @@ impl<'a> Recorder<'a> {
     }
 
     fn weight(&self, var: &Var) -> Result<Value> {
-        let (name, tensor) = (self.weight_names.get(&ir::var_id(var)).cloned(), ir::stored_untracked(var));
+        let name = self.weight_names.get(&ir::var_id(var)).cloned();
+        let tensor = to_parts(&ir::stored_untracked(var))?;
         let trainable = var.is_trainable() && tensor.dtype().is_float();
         Ok(self.push(Body::Weight { tensor: tensor.to(Device::Cpu)?, name, trainable }, tensor.dtype()))
     }

@@ -1,6 +1,6 @@
-//! Operators on bits, which have no form in tensor ops and so run on the host.
+//! Operators on bits. Those that reinterpret or pack them have no form in tensor ops, and so run on the host.
 
-use gannet_core::{Dtype, Result, Tensor, broadcast_shapes, f16, ir};
+use gannet_core::{Dtype, Result, Tensor, f16, ir};
 
 use super::Operator::{Computes, Plain, Values};
 use super::{Table, axis_of, length, lengths, moved, product};
@@ -10,9 +10,9 @@ use crate::kind::Kind;
 use crate::program::{Value, missing};
 
 pub(super) const OPERATORS: Table = &[
-    ("BitwiseAnd", Computes(|call| bitwise(call, |a, b| a & b))),
-    ("BitwiseOr", Computes(|call| bitwise(call, |a, b| a | b))),
-    ("BitwiseXor", Computes(|call| bitwise(call, |a, b| a ^ b))),
+    ("BitwiseAnd", Computes(|call| bitwise(call, Tensor::bit_and))),
+    ("BitwiseOr", Computes(|call| bitwise(call, Tensor::bit_or))),
+    ("BitwiseXor", Computes(|call| bitwise(call, Tensor::bit_xor))),
     ("BitwiseNot", Computes(complement)),
     ("BitShift", Computes(shift)),
     ("BitCast", Values(bit_cast)),
@@ -21,30 +21,23 @@ pub(super) const OPERATORS: Table = &[
     ("DequantizePacked", Plain(dequantize_blocks)),
 ];
 
-fn bitwise(call: &Call, combine: impl Fn(i64, i64) -> i64) -> Result<Tensor> {
+fn bitwise(call: &Call, combine: fn(&Tensor, &Tensor) -> Result<Tensor>) -> Result<Tensor> {
     let (a, b) = (call.tensor(0)?, call.tensor(1)?);
-    require!(!a.dtype().is_float() && a.dtype() == b.dtype(), Dtype, "the inputs are {} and {}", a.dtype(), b.dtype());
-    let shape = broadcast_shapes(a.shape(), b.shape())?;
-    let (left, right) = (call.on_host(&a.broadcast_to(&shape)?)?, call.on_host(&b.broadcast_to(&shape)?)?);
-    host::like(&host::table(&shape, |place| combine(left[place], right[place]))?, &a)
+    if (a.dtype(), b.dtype()) == (Dtype::Bool, Dtype::Bool) {
+        return combine(&a.cast(Dtype::U8)?, &b.cast(Dtype::U8)?)?.cast(Dtype::Bool);
+    }
+    combine(&a, &b)
 }
 
-/// In two's complement `!x` is `-x - 1`, which needs no host.
 fn complement(call: &Call) -> Result<Tensor> {
     let x = call.tensor(0)?;
-    require!(!x.dtype().is_float(), Dtype, "the input is {}", x.dtype());
-    if x.dtype() == Dtype::Bool { x.not() } else { x.cast(Dtype::I64)?.neg()?.add_scalar(-1.0)?.cast(x.dtype()) }
+    if x.dtype() == Dtype::Bool { x.not() } else { x.bit_not() }
 }
 
 fn shift(call: &Call) -> Result<Tensor> {
     call.attribute("direction").ok_or_else(|| missing("direction"))?;
-    let (is_left, bits) = (call.choice("direction", &["LEFT", "RIGHT"])? == "LEFT", call.kind_at(0)?.bits());
-    bitwise(call, |value, places| match ((0..bits.into()).contains(&places), is_left) {
-        (true, true) => value << places,
-        (true, false) => value >> places,
-        (false, true) => 0,
-        (false, false) => value >> 63,
-    })
+    let is_left = call.choice("direction", &["LEFT", "RIGHT"])? == "LEFT";
+    bitwise(call, if is_left { Tensor::shift_left } else { Tensor::shift_right })
 }
 
 fn bit_cast(call: &Call) -> Result<Vec<Value>> {

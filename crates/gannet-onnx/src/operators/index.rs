@@ -1,5 +1,6 @@
 //! Reading and writing at positions that tensors hold.
 
+use gannet_core::ops::Aggregate;
 use gannet_core::{Dtype, Element, Result, Tensor};
 
 use super::Operator::{Computes, Moves, Plain, Values};
@@ -96,17 +97,8 @@ fn scatter(call: &Call, x: &Tensor, axis: isize, index: &Tensor, updates: &Tenso
                 false => multiply_at(call, [x, &places, updates], i64::wrapping_mul),
             }
         }
-        _ => {
-            // Of duplicates the last stays, so the extreme is put last. NaN sorts as the largest.
-            let is_max = reduction == "max";
-            let order = match updates.dtype().is_float() && !is_max {
-                true => updates.detach().neg()?.sort(axis, false)?.1,
-                false => updates.detach().sort(axis, !is_max)?.1,
-            };
-            require!(index.shape() == updates.shape(), Shape, "the indices and the updates differ in shape");
-            let extremes = x.scatter(axis, &index.gather(axis, &order)?, &updates.gather(axis, &order)?)?;
-            if is_max { x.maximum(&extremes) } else { x.minimum(&extremes) }
-        }
+        "max" => x.scatter_reduce(axis, index, updates, Aggregate::Max),
+        _ => x.scatter_reduce(axis, index, updates, Aggregate::Min),
     }
 }
 

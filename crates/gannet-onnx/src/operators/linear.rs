@@ -4,16 +4,16 @@ use gannet_core::{Dtype, Result, Tensor, ir};
 
 use super::Operator::{Computes, Plain};
 use super::index::take_slices;
-use super::{Table, along, cat, dims, expect_rank, nearest, plus, product, repeated, reshaped, widened};
+use super::{Table, cat, dims, nearest, plus, repeated, reshaped, widened};
 use crate::call::Call;
-use crate::host::{self, number, positions};
+use crate::host::{self, number};
 
 pub(super) const OPERATORS: Table = &[
     ("MatMul", Computes(|call| call.tensor(0)?.matmul(&call.tensor(1)?))),
     ("Gemm", Computes(gemm)),
     ("Einsum", Computes(einsum)),
     ("GroupedMatMul", Plain(grouped_product)),
-    ("Det", Plain(determinant)),
+    ("Det", Plain(|call| gannet_science::linalg::det(&call.tensor(0)?))),
 ];
 
 fn einsum(call: &Call) -> Result<Tensor> {
@@ -71,27 +71,4 @@ fn grouped_product(call: &Call) -> Result<Tensor> {
         start += run.len();
     }
     reshaped(&take_slices(&cat(&parts, 0)?, 0, &order.sort(0, false)?.1)?, &[rows, picks, columns])
-}
-
-/// Gaussian elimination with partial pivoting, on all the matrices at once.
-fn determinant(call: &Call) -> Result<Tensor> {
-    let x = call.tensor(0)?;
-    expect_rank(&x, 2)?;
-    let (leading, size) = (&x.shape()[..x.rank() - 2], x.shape()[x.rank() - 1]);
-    require!(x.shape()[x.rank() - 2] == size, Shape, "the matrices of {:?} are not square", x.shape());
-    call.interpreter.iterate(size as u64)?;
-    let mut rest = reshaped(&widened(&x)?, &[product(leading), size, size])?;
-    let mut determinant = repeated(1.0, &[product(leading), 1, 1], &rest)?;
-    for len in (1..=size).rev() {
-        let (best, rows) = (rest.detach().narrow(2, 0, 1)?.abs()?.argmax(1, true)?, along(&positions(len, &x)?, 1, 3)?);
-        let first = number(0.0, &rows)?;
-        let swapped = rows.eq(&first)?.where_cond(&best, &rows.mask_fill(&rows.eq(&best)?, 0.0)?)?;
-        rest = rest.gather(1, &swapped.broadcast_to(rest.shape())?)?;
-        let (top, below) = (rest.narrow(1, 0, 1)?, rest.narrow(1, 1, len - 1)?);
-        let pivot = top.narrow(2, 0, 1)?;
-        determinant = determinant.mul(&best.eq(&first)?.where_cond(&pivot, &pivot.neg()?)?)?;
-        let factors = below.narrow(2, 0, 1)?.div(&pivot.mask_fill(&pivot.eq(&number(0.0, &pivot)?)?, 1.0)?)?;
-        rest = below.sub(&factors.mul(&top)?)?.narrow(2, 1, len - 1)?;
-    }
-    reshaped(&determinant, leading)?.cast(x.dtype())
 }

@@ -6,6 +6,7 @@ mod control;
 mod conv;
 mod detection;
 mod elementwise;
+mod factorise;
 mod generate;
 mod index;
 mod linear;
@@ -65,7 +66,7 @@ const DOMAINS: &[(&str, i64, &[Table])] = &[
         ],
     ),
     ("com.microsoft", 1, &[norm::MICROSOFT_OPERATORS]),
-    (own::NAME, own::VERSION, &[own::OPERATORS]),
+    (own::NAME, own::VERSION, &[own::OPERATORS, factorise::OPERATORS]),
 ];
 
 /// How a node's outputs are computed, and how they get their element types.

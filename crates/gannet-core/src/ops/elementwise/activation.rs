@@ -14,13 +14,13 @@ elementwise! {
     /// assert_eq!(gannet::from_slice_f32(&[-1.0, 2.0], &[2])?.relu()?.to_vec_f32()?, [0.0, 2.0]);
     /// # Ok::<(), gannet::Error>(())
     /// ```
-    Numbers fn relu(x) = x.relu();
+    Reals fn relu(x) = x.relu();
     /// `self` where positive, else `slope * self`.
     Floats fn leaky_relu(x; slope) = x.gt(0.0).select(x, x * slope);
     /// `self` where positive, else `alpha * (e^self - 1)`.
     Floats fn elu(x; alpha) = x.gt(0.0).select(x, x.call(Expm1) * alpha);
     /// `1 / (1 + e^-self)`.
-    Floats fn sigmoid(x) = x.call(Sigmoid);
+    Analytic fn sigmoid(x) = x.call(Sigmoid);
     /// `log(sigmoid(self))` without underflow.
     Floats fn log_sigmoid(x) = -(-x).call(Softplus);
     /// `self * sigmoid(self)`.

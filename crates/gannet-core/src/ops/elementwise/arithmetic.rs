@@ -3,7 +3,7 @@
 use gannet_kernels::map::Expr;
 use gannet_kernels::math::Function::{Fmod, Pow};
 
-use super::Typing::{Floats, Numbers};
+use super::Typing::{Analytic, Reals};
 use crate::apply::apply_in_place;
 use crate::storage::is_unique;
 use crate::{Result, Tensor};
@@ -24,44 +24,40 @@ elementwise! {
     /// `self * other`, broadcast.
     Numbers fn mul(x, other) = x * other;
     /// `self / other`, broadcast. For integers see [`Self::floor_div`].
-    Floats fn div(x, other) = x / other;
+    Analytic fn div(x, other) = x / other;
     /// The larger of each pair, or NaN if either is. Equal values share the gradient.
-    Numbers fn maximum(x, other) = x.maximum(other);
+    Reals fn maximum(x, other) = x.maximum(other);
     /// The smaller of each pair, or NaN if either is. Equal values share the gradient.
-    Numbers fn minimum(x, other) = x.minimum(other);
+    Reals fn minimum(x, other) = x.minimum(other);
     /// `self` to the power `exponent`, broadcast.
-    Floats fn pow(x, exponent) = x.call_with(Pow, &[exponent]);
+    Analytic fn pow(x, exponent) = x.call_with(Pow, &[exponent]);
 
     /// `self + scalar`.
     Numbers fn add_scalar(x; scalar) = x + scalar;
     /// `self * scalar`.
     Numbers fn mul_scalar(x; scalar) = x * scalar;
     /// `self / scalar`.
-    Floats fn div_scalar(x; scalar) = x / scalar;
+    Analytic fn div_scalar(x; scalar) = x / scalar;
 
     /// `-self`.
     Numbers fn neg(x) = -x;
-    /// The absolute value. Its gradient at 0 is 0.
-    Numbers fn abs(x) = x.abs();
-    /// -1, 0 or 1, and NaN for NaN.
-    Numbers fn sign(x) = x.sign();
     /// `self * self`.
     Numbers fn square(x) = x * x;
     /// The square root.
-    Floats fn sqrt(x) = x.sqrt();
+    Analytic fn sqrt(x) = x.sqrt();
     /// `1 / sqrt(self)`.
-    Floats fn rsqrt(x) = 1.0 / x.sqrt();
+    Analytic fn rsqrt(x) = 1.0 / x.sqrt();
     /// `1 / self`.
-    Floats fn reciprocal(x) = 1.0 / x;
+    Analytic fn reciprocal(x) = 1.0 / x;
 
     /// Rounds down.
-    Numbers fn floor(x) = x.floor();
+    Reals fn floor(x) = x.floor();
     /// Rounds up.
-    Numbers fn ceil(x) = x.ceil();
+    Reals fn ceil(x) = x.ceil();
     /// Rounds to the nearest whole number, halves to even.
-    Numbers fn round(x) = x.round();
+    Reals fn round(x) = x.round();
     /// Rounds toward zero.
-    Numbers fn trunc(x) = x.trunc();
+    Reals fn trunc(x) = x.trunc();
 }
 
 /// C's remainder of `a / b`, and whether Python's differs from it by one `b`.
@@ -71,6 +67,27 @@ fn remainder<'b>(a: Expr<'b>, b: Expr<'b>) -> (Expr<'b>, Expr<'b>) {
 }
 
 impl Tensor {
+    /// The absolute value, which is real for a complex number. Its gradient at 0 is 0.
+    #[inline(never)]
+    #[track_caller]
+    pub fn abs(&self) -> Result<Self> {
+        if self.dtype().is_complex() {
+            return Ok(blame!("abs", self.real()?.hypot(&self.imag()?)));
+        }
+        formula!("abs", |x| x.abs()).checked(Reals, &[self], &[])
+    }
+
+    /// -1, 0 or 1, and NaN for NaN. For a complex number it is `self / self.abs()`, or 0.
+    #[inline(never)]
+    #[track_caller]
+    pub fn sign(&self) -> Result<Self> {
+        if self.dtype().is_complex() {
+            let (size, direction) = (self.abs()?, formula!("sign", |z, size| size.eq(0.0).select(0.0, z / size)));
+            return direction.apply(&[self, &size], &[], self.dtype());
+        }
+        formula!("sign", |x| x.sign()).checked(Reals, &[self], &[])
+    }
+
     /// The quotient rounded down, as Python's `//`. An integer divisor of zero is an error.
     #[track_caller]
     pub fn floor_div(&self, other: &Self) -> Result<Self> {
@@ -81,7 +98,7 @@ impl Tensor {
             }),
             false => formula!("floor_div", |a, b| a / b),
         };
-        formula.checked(Numbers, &[self, other], &[])
+        formula.checked(Reals, &[self, other], &[])
     }
 
     /// The remainder with the sign of `other`, as Python's `%`. An integer divisor of zero is an error.
@@ -94,7 +111,7 @@ impl Tensor {
             }),
             false => formula!("rem", |a, b| a - a / b * b),
         };
-        formula.checked(Numbers, &[self, other], &[])
+        formula.checked(Reals, &[self, other], &[])
     }
 
     /// `self` to the power `exponent`.
@@ -108,7 +125,7 @@ impl Tensor {
             -1.0 => formula!("pow_scalar", |x| 1.0 / x),
             _ => formula!("pow_scalar", |x; exponent| x.call_with(Pow, &[exponent])),
         };
-        formula.checked(Floats, &[self], &[exponent])
+        formula.checked(Analytic, &[self], &[exponent])
     }
 
     /// Limits each value to `min..=max`; an infinite bound is none. NaN stays NaN. The gradient at a bound is 0.
@@ -120,7 +137,7 @@ impl Tensor {
             let raised = x.le(min).select(min, x);
             raised.ge(max).select(max, raised)
         })
-        .checked(Numbers, &[self], &[bound(min), bound(max)])
+        .checked(Reals, &[self], &[bound(min), bound(max)])
     }
 
     /// The sum of two tensors of one shape and dtype, in the storage of either if nothing else holds it.

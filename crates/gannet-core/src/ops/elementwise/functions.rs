@@ -1,51 +1,51 @@
-//! Elementary functions. Outside its domain each gives what IEEE 754 does.
+//! Elementary functions. Outside its domain each gives what IEEE 754 does; on complex numbers, the principal value.
 
 use gannet_kernels::math::Function::*;
 
 elementwise! {
     /// `e^self`.
-    Floats fn exp(x) = x.call(Exp);
+    Analytic fn exp(x) = x.call(Exp);
     /// `2^self`.
-    Floats fn exp2(x) = x.call(Exp2);
+    Analytic fn exp2(x) = x.call(Exp2);
     /// `e^self - 1`, accurate near 0.
-    Floats fn expm1(x) = x.call(Expm1);
+    Analytic fn expm1(x) = x.call(Expm1);
     /// The natural logarithm.
     ///
     /// ```
     /// assert_eq!(gannet::from_slice_f32(&[1.0, 0.0, -1.0], &[3])?.log()?.to_string(), "[  0. -inf  nan]");
     /// # Ok::<(), gannet::Error>(())
     /// ```
-    Floats fn log(x) = x.call(Log);
+    Analytic fn log(x) = x.call(Log);
     /// The logarithm to base 2.
-    Floats fn log2(x) = x.call(Log2);
+    Analytic fn log2(x) = x.call(Log2);
     /// The logarithm to base 10.
-    Floats fn log10(x) = x.call(Log10);
+    Analytic fn log10(x) = x.call(Log10);
     /// `log(1 + self)`, accurate near 0.
-    Floats fn log1p(x) = x.call(Log1p);
+    Analytic fn log1p(x) = x.call(Log1p);
     /// The sine.
-    Floats fn sin(x) = x.call(Sin);
+    Analytic fn sin(x) = x.call(Sin);
     /// The cosine.
-    Floats fn cos(x) = x.call(Cos);
+    Analytic fn cos(x) = x.call(Cos);
     /// The tangent.
-    Floats fn tan(x) = x.call(Tan);
+    Analytic fn tan(x) = x.call(Tan);
     /// The inverse sine.
-    Floats fn asin(x) = x.call(Asin);
+    Analytic fn asin(x) = x.call(Asin);
     /// The inverse cosine.
-    Floats fn acos(x) = x.call(Acos);
+    Analytic fn acos(x) = x.call(Acos);
     /// The inverse tangent.
-    Floats fn atan(x) = x.call(Atan);
+    Analytic fn atan(x) = x.call(Atan);
     /// The hyperbolic sine.
-    Floats fn sinh(x) = x.call(Sinh);
+    Analytic fn sinh(x) = x.call(Sinh);
     /// The hyperbolic cosine.
-    Floats fn cosh(x) = x.call(Cosh);
+    Analytic fn cosh(x) = x.call(Cosh);
     /// The hyperbolic tangent.
-    Floats fn tanh(x) = x.call(Tanh);
+    Analytic fn tanh(x) = x.call(Tanh);
     /// The inverse hyperbolic sine.
-    Floats fn asinh(x) = x.call(Asinh);
+    Analytic fn asinh(x) = x.call(Asinh);
     /// The inverse hyperbolic cosine.
-    Floats fn acosh(x) = x.call(Acosh);
+    Analytic fn acosh(x) = x.call(Acosh);
     /// The inverse hyperbolic tangent.
-    Floats fn atanh(x) = x.call(Atanh);
+    Analytic fn atanh(x) = x.call(Atanh);
     /// The error function.
     Floats fn erf(x) = x.call(Erf);
 

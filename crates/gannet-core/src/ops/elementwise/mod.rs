@@ -1,6 +1,7 @@
 //! Elementwise ops. Each is a formula over its inputs, which runs as one pass and is differentiated symbolically.
 
 /// A `&'static Formula`: `formula!("name", |x, y; p| x * p + y)` has the inputs `x` and `y` and the parameter `p`.
+#[macro_export]
 macro_rules! formula {
     ($name:expr, |$($input:ident),+ $(; $($parameter:ident),+)?| $body:expr) => {{
         static FORMULA: std::sync::LazyLock<$crate::ops::elementwise::Formula> = std::sync::LazyLock::new(|| {
@@ -34,15 +35,18 @@ macro_rules! elementwise {
 
 mod activation;
 mod arithmetic;
+mod bits;
+mod complex_map;
+mod complex_program;
 mod derivative;
 mod functions;
 mod logic;
 mod slope;
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use gannet_base::Lengths;
-use gannet_base::dtype::is_half;
+use gannet_base::dtype::{is_differentiable, is_half, part_type};
 use gannet_base::length::broadcast;
 use gannet_kernels::map::{Builder, Expr, Instruction, Opcode, Program};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
@@ -54,6 +58,7 @@ use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
+use complex_program::Translation;
 use derivative::{Derivative, Derived, Source};
 
 /// The most parameters that a formula has.
@@ -72,29 +77,45 @@ pub struct Formula {
     /// The name of its derivatives.
     backward_name: OnceLock<String>,
     derivatives: OnceLock<Vec<Result<Option<Derivative>>>>,
+    /// Its forms for complex numbers, once they have been needed.
+    translations: Mutex<Vec<&'static Translation>>,
 }
 
 /// Which dtypes a formula takes and gives. All its inputs share one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Typing {
-    /// Floats, giving the same.
+    /// Real floats, giving the same.
     Floats,
-    /// Floats or integers, giving the same.
+    /// Floats or complex numbers, giving the same.
+    Analytic,
+    /// Real floats or integers, giving the same.
+    Reals,
+    /// Those or complex numbers, giving the same.
     Numbers,
+    /// Integers, giving the same.
+    Integers,
     /// Booleans, giving the same.
     Booleans,
+    /// Anything but complex numbers, giving booleans.
+    Order,
     /// Anything, giving booleans.
     Test,
 }
 
 impl Formula {
     pub(crate) fn new(name: &'static str, program: Program) -> Self {
-        Self { name, program, backward_name: OnceLock::new(), derivatives: OnceLock::new() }
+        Self {
+            name,
+            program,
+            backward_name: OnceLock::new(),
+            derivatives: OnceLock::new(),
+            translations: Mutex::default(),
+        }
     }
 
     /// What [`formula!`] calls, so that each formula is little code.
     #[inline(never)]
-    pub(crate) fn build(name: &'static str, arity: usize, definition: Definition) -> Self {
+    pub fn build(name: &'static str, arity: usize, definition: Definition) -> Self {
         let builder = Builder::default();
         let inputs = std::array::from_fn(|number| builder.input(number.min(arity - 1)));
         let parameters = std::array::from_fn(|number| builder.parameter(number));
@@ -118,19 +139,23 @@ impl Formula {
         inputs[1..].iter().try_for_each(|input| first.expect_same_dtype(op, input))?;
         match typing {
             Typing::Floats => first.expect_float(op)?,
+            Typing::Analytic => first.expect_differentiable(op)?,
+            Typing::Reals => first.expect_real(op).and(first.expect_number(op))?,
             Typing::Numbers => first.expect_number(op)?,
+            Typing::Integers => first.expect_integer(op)?,
+            Typing::Order => first.expect_real(op)?,
             Typing::Booleans => first.expect_bool(op)?,
             Typing::Test => {}
         }
         let dtype = first.dtype();
         first.expect_scalars(op, parameters)?;
-        self.apply(inputs, parameters, if typing == Typing::Test { Dtype::Bool } else { dtype })
+        self.apply(inputs, parameters, if matches!(typing, Typing::Order | Typing::Test) { Dtype::Bool } else { dtype })
     }
 
     /// Applies the formula to inputs of any dtypes, and stores the result as `dtype`.
     #[inline(never)]
     #[track_caller]
-    pub(crate) fn apply(&'static self, inputs: &[&Tensor], parameters: &[f64], dtype: Dtype) -> Result<Tensor> {
+    pub fn apply(&'static self, inputs: &[&Tensor], parameters: &[f64], dtype: Dtype) -> Result<Tensor> {
         let (first, op) = (inputs[0], self.op(parameters, dtype));
         let packed = first.is_contiguous() && first.layout().offset() == 0;
         let alike =
@@ -196,6 +221,12 @@ pub fn result_layout(op: &'static str, inputs: &[&Spec]) -> Result<Layout> {
     }
 }
 
+/// The inputs of an elementwise op for a whole batch, with axes added so that they broadcast as each example's do.
+fn aligned(batch: &Batch) -> Result<Vec<Tensor>> {
+    let rank = (0..batch.inputs.len()).map(|input| batch.example_shape(input).len()).max().unwrap_or(0);
+    (0..batch.inputs.len()).map(|input| batch.aligned(input, rank)).collect()
+}
+
 impl Op for Map {
     fn name(&self) -> &'static str {
         self.formula.name
@@ -211,14 +242,17 @@ impl Op for Map {
 
     fn effects(&self) -> Effects {
         let divides = |instruction: &Instruction| matches!(instruction, Instruction::Apply(Opcode::Div, _));
-        let divides_integers = !self.dtype.is_float() && self.formula.program.instructions().iter().any(divides);
+        let divides_integers =
+            !is_differentiable(self.dtype) && self.formula.program.instructions().iter().any(divides);
         if divides_integers { Effects::CanFail } else { Effects::None }
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        let rank = (0..batch.inputs.len()).map(|input| batch.example_shape(input).len()).max().unwrap_or(0);
-        let inputs = (0..batch.inputs.len()).map(|input| batch.aligned(input, rank)).collect::<Result<Vec<_>>>();
-        Some(inputs.and_then(|inputs| apply_multi(*self, &refs(&inputs))))
+        Some(aligned(batch).and_then(|inputs| apply_multi(*self, &refs(&inputs))))
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(complex_map::apply_to_complex(self, inputs))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -301,11 +335,23 @@ impl Map {
 
 impl Tensor {
     /// The values as `dtype`. Floats become integers by truncation, saturating, with NaN as 0; integers narrow by
-    /// wrapping; anything but 0 is true. Gradients flow between float dtypes.
+    /// wrapping; anything but 0 is true. Gradients flow between float and complex dtypes. Complex numbers become real
+    /// only through [`Self::real`] and its like, as a cast would drop a part without a word.
     #[inline(never)]
     #[track_caller]
     pub fn cast(&self, dtype: Dtype) -> Result<Self> {
-        if dtype == self.dtype() { Ok(self.clone()) } else { formula!("cast", |x| x).apply(&[self], &[], dtype) }
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        match (self.dtype().is_complex(), dtype.is_complex()) {
+            (false, true) => {
+                let real = self.cast(part_type(dtype))?;
+                Ok(blame!("cast", Self::complex(&real, &real.uniform_like(0.0)?)))
+            }
+            (true, false) if dtype == Dtype::Bool => formula!("cast", |x| x.ne(0.0)).apply(&[self], &[], dtype),
+            (true, false) => Err(self.not_real("cast")),
+            _ => formula!("cast", |x| x).apply(&[self], &[], dtype),
+        }
     }
 
     /// These values, tracked even if they are constant: as a function of `input`, which has their shape.

@@ -30,6 +30,7 @@ pub(super) fn of_opcode<'b>(
         (Sign | Floor | Ceil | Round | Trunc | Eq | Ne | Lt | Le, _) | (Select, 0) | (WherePositive, 1) => {
             return Ok(None);
         }
+        (BitAnd | BitOr | BitXor | ShiftLeft | ShiftRight, _) => return Ok(None),
         (Add | RoundToF16 | RoundToBF16, _) | (Sub, 0) => (None, None),
         (Neg | Sub, _) => (Some(a.constant(-1.0)), None),
         (Abs, _) => (Some(a.sign()), Some(a.abs())),

@@ -5,6 +5,7 @@ mod block;
 mod cached;
 mod channel_norm;
 mod class_loss;
+mod ctc;
 mod loss;
 mod moments;
 mod norm;

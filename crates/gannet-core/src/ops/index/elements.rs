@@ -8,6 +8,7 @@ use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
+use crate::ops::complex::on_pairs;
 use crate::ops::count::positions;
 use crate::{Dtype, Result, Tensor};
 
@@ -34,6 +35,10 @@ impl Op for Gather {
 
     fn effects(&self) -> Effects {
         Effects::CanFail
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_indexed_pairs(*self, inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
@@ -107,6 +112,10 @@ impl Op for Scatter {
         Effects::CanFail
     }
 
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_indexed_pairs(*self, inputs))
+    }
+
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
         Some(batch.on_repeated(Self { axis: self.axis + 1, ..*self }))
     }
@@ -157,6 +166,12 @@ unsafe impl Kernel for Scatter {
     ) -> gannet_gpu::Result {
         gannet_gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
+}
+
+/// [`on_pairs`] for an op whose second input has an index for each element, and so needs one for each part.
+fn on_indexed_pairs(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
+    let index = inputs[1].unsqueeze(-1)?.stretched(&[&inputs[1].lengths()[..], &[2.into()]].concat())?;
+    on_pairs(op, &[&[inputs[0], &index], &inputs[2..]].concat())
 }
 
 /// The indices of the true elements of a mask, once it is known how many there are.

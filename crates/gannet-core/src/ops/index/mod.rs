@@ -3,24 +3,24 @@
 //! Indices are `I64` or `I32`. One out of range is an `Index` error; negative ones count from the end, except where
 //! they stand for classes or tokens.
 
+mod aggregate;
 mod elements;
 mod slices;
 
 use gannet_base::length::{broadcast, product};
 use gannet_base::{Length, Lengths};
+use gannet_kernels::index::NARROWEST_SLICE;
 use gannet_kernels::{self as kernels, Dims, Layout};
 
-use super::count::positions;
-use crate::apply::{apply, kernel_error};
+use super::count::{Count, positions};
+use crate::apply::{apply, composite, kernel_error};
 use crate::op::Spec;
 use crate::{Dtype, Result, Tensor, axis, ir, storage};
+pub use aggregate::Aggregate;
 use elements::TrueIndices;
 pub use elements::{Gather, Scatter};
 use slices::check_slices;
 pub use slices::{IndexAdd, IndexCopy, IndexSelect};
-
-/// Narrower slices are added faster element by element than by sorting their positions.
-const NARROWEST_SLICE: usize = 8;
 
 /// A kernel is not asked for an empty result, so it could not report indices into an empty axis.
 fn check_reachable(op: &'static str, shape: &[usize], axis: usize, index: &Layout) -> Result<()> {
@@ -75,14 +75,51 @@ impl Tensor {
         Self::band(op, [depth, depth], 0..=0, Dtype::F32, self.device())?.rows_at(op, &index)
     }
 
-    /// The slices of `axis` that the 1-D `index` names, in that order.
+    /// The slices of `axis` that `index` names, in that order. The axes of `index` take the place of `axis`.
     #[track_caller]
     pub fn index_select(&self, axis: isize, index: &Self) -> Result<Self> {
         let op = "index_select";
         let axis = axis::axis(op, self.sizes(), axis)?;
-        ensure!(index.rank() == 1, Shape, op, "the index {:?} must have one axis", index.sizes());
         check_reachable(op, self.sizes(), axis, index.layout())?;
         apply(IndexSelect { name: op, axis, wraps: true }, &[self, &index.as_index(op)?])
+    }
+
+    /// What NumPy writes as `x[rows, columns]`: one tensor of positions for each of the first axes. They broadcast
+    /// together, and their shape takes the place of those axes.
+    ///
+    /// ```
+    /// use gannet::Tensor;
+    /// let x = Tensor::from_vec([2, 3], vec![0, 1, 2, 10, 11, 12])?;
+    /// let (rows, columns) = (Tensor::from_vec([2, 1], vec![1, 0])?, Tensor::from_vec([2], vec![0, -1])?);
+    /// assert_eq!(x.index(&[&rows, &columns])?.to_vec::<i32>()?, [10, 12, 0, 2]);
+    /// # Ok::<(), gannet::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn index(&self, indices: &[&Self]) -> Result<Self> {
+        let (op, shape, count) = ("index", self.lengths(), indices.len());
+        ensure!(count <= shape.len(), Shape, op, "{count} indices were given for {:?}", self.sizes());
+        composite(op, || {
+            let mut flat = Self::uniform_view(&[], 0.0, Dtype::I64, self.device())?;
+            for (index, &len) in indices.iter().zip(&shape) {
+                let index = index.checked_positions(op, len, true)?;
+                flat = flat.mul(&Count::Scalar(len).tensor(op, Dtype::I64, self.device())?)?.add(&index)?;
+            }
+            self.reshaped(&[&[product(&shape[..count])], &shape[count..]].concat())?.index_select(0, &flat)
+        })
+    }
+
+    /// These indices as positions in `0..len`. One outside is an error, though a negative one counts from the end if it
+    /// `wraps`.
+    pub(crate) fn checked_positions(&self, op: &'static str, len: Length, wraps: bool) -> Result<Self> {
+        let index = self.as_index(op)?;
+        check_reachable(op, &[len.example()], 0, index.layout())?;
+        let zeros = apply(IndexSelect { name: op, axis: 0, wraps }, &[&index.uniform_beside(&[len], 0.0)?, &index])?;
+        let len = Count::Scalar(len).tensor(op, Dtype::I64, index.device())?;
+        formula!("index", |index, zeros, len| index + index.lt(0.0).select(len, zeros)).apply(
+            &[&index, &zeros, &len],
+            &[],
+            Dtype::I64,
+        )
     }
 
     /// A copy with each slice of `source` along `axis` added at its position in the 1-D `index`. Duplicates add up.
@@ -184,7 +221,7 @@ impl Tensor {
     /// [`Self::scatter_add`] of checked arguments.
     #[track_caller]
     fn scatter_added(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
-        let terms = kernels::map::compute_type([self.dtype()]);
+        let terms = if self.dtype().is_complex() { self.dtype() } else { kernels::map::compute_type([self.dtype()]) };
         let (total, terms) = (blame!(op, self.cast(terms)), blame!(op, source.cast(terms)));
         apply(Scatter { name: op, axis, add: true }, &[&total, index, &terms])?.cast(self.dtype())
     }

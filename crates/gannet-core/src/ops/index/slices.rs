@@ -12,6 +12,7 @@ use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
+use crate::ops::complex::on_pairs;
 use crate::{Dtype, Result, Tensor, axis, ir};
 
 use super::check_reachable;
@@ -63,6 +64,10 @@ impl Op for IndexSelect {
 
     fn effects(&self) -> Effects {
         Effects::CanFail
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_pairs(*self, inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
@@ -140,6 +145,10 @@ impl Op for IndexCopy {
 
     fn effects(&self) -> Effects {
         Effects::CanFail
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_pairs(*self, inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
@@ -229,6 +238,10 @@ impl Op for IndexAdd {
 
     fn effects(&self) -> Effects {
         Effects::CanFail
+    }
+
+    fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
+        Some(on_pairs(*self, inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {

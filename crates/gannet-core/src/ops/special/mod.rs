@@ -4,6 +4,7 @@ mod derivative;
 
 use std::sync::LazyLock;
 
+use gannet_base::dtype::{Class, properties};
 use gannet_kernels::map::{Builder, Opcode};
 use gannet_kernels::math::Function::{self, *};
 
@@ -119,7 +120,7 @@ mod sealed {
         fn scale(self, x: &Tensor) -> Result<Tensor> {
             x.expect_float("ldexp")?;
             let dtype = self.dtype();
-            let whole = !dtype.is_float() && dtype != Dtype::Bool;
+            let whole = properties(dtype).class == Class::Integer;
             ensure!(whole, Dtype, "ldexp", "the exponents {:?} are {dtype}, not integers", self.sizes());
             formula!("ldexp", |x, n| x.call_with(Ldexp, &[n])).apply(&[x, &self.cast(Dtype::F32)?], &[], x.dtype())
         }

@@ -62,6 +62,7 @@ impl Axis {
                 let share = has_two.select(rest.to(ty) / below.to(ty), 0);
                 ([start, start + 1 + has_two.to(Type::U32)], [-share + 1, share])
             }
+            Sampling::Filtered(_) => unreachable!("it has no kernel"),
         }
     }
 
@@ -76,6 +77,7 @@ impl Axis {
             (Sampling::Nearest, false) => 1,
             (Sampling::Linear { .. }, false) => 2,
             (Sampling::Linear { .. }, true) => (2 * outputs).div_ceil((inputs - 1).max(1)) + 1,
+            (Sampling::Filtered(_), _) => unreachable!("it has no kernel"),
         };
         most.min(if transposed { outputs } else { inputs })
     }
@@ -107,6 +109,9 @@ impl Axis {
 
 /// Samples `x` to the size of `output`, or applies the transpose of sampling from that size to the size of `x`.
 pub fn resample(script: &mut Script, x: Array, output: Array, samplings: [Sampling; 2], transposed: bool) -> Result {
+    if samplings.iter().any(|sampling| matches!(sampling, Sampling::Filtered(_))) {
+        return Err(crate::Error::NoKernel);
+    }
     let [inputs, outputs] = if transposed { [output, x] } else { [x, output] }.map(size_of);
     let rows = [0, 1].map(|axis| outputs[axis] + if transposed { inputs[axis] } else { 0 });
     let spans = script.scratch(Dtype::I32, &[rows[0] + rows[1], 2])?;

@@ -101,10 +101,31 @@ fn arithmetic(to: &Draft, opcode: Opcode, arguments: &[Value], compute: Dtype) -
             let has_zero = to.node("Or", &[a, x[1]].map(|factor| to.test("Equal", &[factor, zero])));
             to.choose(to.node("And", &[to.test("IsNaN", &[product]), has_zero]), zero, product)
         }
+        Opcode::BitAnd => to.node("BitwiseAnd", &x),
+        Opcode::BitOr => to.node("BitwiseOr", &x),
+        Opcode::BitXor => to.node("BitwiseXor", &x),
+        // `BitShift` takes no signed integers, so these multiply and divide by a power of two.
+        Opcode::ShiftLeft => to.node("Mul", &[a, power_of_two(to, x[1], 64)]),
+        Opcode::ShiftRight => {
+            let divisor = power_of_two(to, x[1], 63);
+            let is_emptied = to.test("Equal", &[divisor, zero()]);
+            let divisor = to.choose(is_emptied, to.number(1.0, compute), divisor);
+            let sign = to.node("Neg", &[to.cast(to.test("Less", &[a, zero()]), compute)]);
+            to.choose(is_emptied, sign, arithmetic(to, Opcode::Div, &[a, divisor], compute)?)
+        }
         Opcode::Math(Function::Fmod) => to.node_with("Mod", &x, &[int("fmod", 1)]),
         Opcode::Math(Function::Gelu) => to.node_with("Gelu", &x, &[text("approximate", "tanh")]),
         Opcode::Math(function) => to.node(operator_of(function)?, &x),
     })
+}
+
+/// 2 to the power of `exponent` in 64 bits, or 0 unless that is in `0..end`.
+fn power_of_two(to: &Draft, exponent: Value, end: u32) -> Value {
+    let table: Vec<i64> = (0..end).map(|power| 1 << power).chain([0]).collect();
+    let limits = [-1.0, end.into()].map(|limit| to.number(limit, Dtype::I64));
+    // Position -1 is the last too.
+    let position = to.node("Min", &[to.node("Max", &[exponent, limits[0]]), limits[1]]);
+    to.node("Gather", &[to.ints(&table), position])
 }
 
 fn operator_of(function: Function) -> Result<&'static str> {

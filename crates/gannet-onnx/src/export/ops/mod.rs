@@ -4,6 +4,7 @@ mod convolution;
 mod elementwise;
 mod fused;
 mod image;
+mod science;
 mod shape;
 
 use gannet_core::autograd::Barrier;
@@ -12,6 +13,7 @@ use gannet_core::ir::kernels::map::compute_type;
 use gannet_core::ir::kernels::random::{Continuous, Standard};
 use gannet_core::ir::kernels::reduce::Fold;
 use gannet_core::ir::kernels::scan::Rule;
+use gannet_core::ir::kernels::window::Sampling;
 use gannet_core::ir::{self, Op, Spec};
 use gannet_core::ops::elementwise::Map;
 use gannet_core::ops::fused::{Attention, GatedScan, Norm, Softmax};
@@ -19,6 +21,7 @@ use gannet_core::ops::update::GlobalNorm;
 use gannet_core::ops::*;
 use gannet_core::{Dtype, Result, Tensor};
 use gannet_graph::{Branch, Loop};
+use gannet_science::ops::{Fourier, Kind, Primitive};
 
 pub(super) use elementwise::program;
 
@@ -58,6 +61,11 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], outputs: &[Spec]) 
     let along = |axis: usize| [int("axis", axis as i64)];
     rules! {
         map = Map => [elementwise::map(to, map, x, out)?];
+        view = View, if out.dtype.is_complex() => [science::on_each_part(to, view, x)?];
+        whole = Assemble, if out.dtype.is_complex() => [science::on_each_part(to, whole, x)?];
+        _ = Reinterpret => to.values(x)?;
+        fourier = Fourier, if matches!(fourier.kind, Kind::Forward | Kind::Inverse) => [science::fourier(to, fourier, &x[0])?];
+        primitive = Primitive => science::factorisation(to, primitive, x, outputs)?;
         view = View => [shape::view(to, view, &x[0])?];
         whole = Assemble => [shape::assemble(to, whole, x)?];
         _ = MatMul => [product(to, x, out.dtype)?];
@@ -74,7 +82,7 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], outputs: &[Spec]) 
         add = IndexAdd => [shape::scatter_slices(to, add.axis, true, [&x[0], &x[1], &x[2]])?];
         convolution = Convolution => convolution::convolution(to, convolution, x)?;
         pool = MaxPool => image::max_pool(to, pool, x)?;
-        resample = Resample => [image::resample(to, resample, &x[0])?];
+        resample = Resample, if !matches!(resample.samplings[0], Sampling::Filtered(_)) => [image::resample(to, resample, &x[0])?];
         softmax = Softmax => [to.node_with(if softmax.logarithm { "LogSoftmax" } else { "Softmax" }, &to.values(x)?, &along(softmax.axis))];
         // ONNX's layer norm takes its statistics in `f32`.
         norm = Norm, if norm.params.centred && out.dtype == Dtype::F32 => [fused::layer_norm(to, norm, x)?];

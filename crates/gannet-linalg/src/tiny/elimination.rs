@@ -1,0 +1,120 @@
+//! Cholesky's and Gauss's eliminations, and substitution.
+
+use gannet_kernels::{ArrayRef, Result};
+
+use super::lanes::{LANES, Lanes, Real, SIDE, load, store, symmetrise, zeros};
+use crate::batch::{Share, matrices};
+use crate::cholesky::{is_positive, settle};
+use crate::{NOISE, Triangle, Verdict, hermitian};
+
+vectorised! {
+    pub(super) fn cholesky<T: Real>(a: ArrayRef, refused: bool, share: Share) -> Result {
+        let (shape @ [n, _], mut share, mut group) = (matrices(a).1, share, zeros());
+        let (inputs, factors, flags) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<u8>());
+        for first in (0..flags.len()).step_by(LANES) {
+            load(inputs, first, shape, &mut group);
+            let [size, asymmetry] = symmetrise(&mut group, n);
+            for pivot in 0..n {
+                let root = group[pivot][pivot].sqrt();
+                for column in 0..n {
+                    let value = group[pivot][column];
+                    group[pivot][column] = if column > pivot { value / root } else { Lanes::ZERO };
+                }
+                group[pivot][pivot] = root;
+                for row in pivot + 1..n {
+                    for column in row..n {
+                        group[row][column] = group[row][column] - group[pivot][row] * group[pivot][column];
+                    }
+                }
+            }
+            store(&group, shape, factors, first);
+            for (lane, at) in (first..flags.len()).take(LANES).enumerate() {
+                let (input, factor) = (&inputs[at * n * n..], &mut factors[at * n * n..][..n * n]);
+                let is_definite = (0..n).all(|k| is_positive::<T>(factor[k * (n + 1)].re(), input[k * (n + 1)].re()));
+                let verdict = match hermitian::judge(size.0[lane].re(), asymmetry.0[lane].re()) {
+                    Verdict::Fine if !is_definite => Verdict::Indefinite,
+                    verdict => verdict,
+                };
+                flags[at] = settle(verdict, share.items.start + at, refused, factor, n)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+vectorised! {
+    pub(super) fn lu<T: Real>(a: ArrayRef, refused: bool, share: Share) -> Result {
+        let (shape @ [n, _], mut share, mut group) = (matrices(a).1, share, zeros());
+        let (inputs, factors, orders) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<i64>());
+        let (signs, flags) = (share.output::<T>(), share.output::<u8>());
+        for first in (0..flags.len()).step_by(LANES) {
+            load(inputs, first, shape, &mut group);
+            let mut order = [Lanes::<T>::ZERO; SIDE];
+            for row in 0..n {
+                order[row] = Lanes::of(row as f64);
+            }
+            let (mut sign, mut singular, mut poison) = (Lanes::ONE, Lanes::<T>::ZERO, Lanes::ZERO);
+            for step in 0..n {
+                // Each row that is better than the best so far takes its place.
+                for row in step + 1..n {
+                    let (candidate, best) = (group[row][step].abs(), group[step][step].abs());
+                    let ((above, below), (earlier, later)) = (group.split_at_mut(row), order.split_at_mut(row));
+                    for column in 0..n {
+                        candidate.swap_if_above(best, &mut above[step][column], &mut below[0][column]);
+                    }
+                    candidate.swap_if_above(best, &mut earlier[step], &mut later[0]);
+                    sign = candidate.if_above(best, -sign, sign);
+                }
+                let (pivot, mut terms) = (group[step][step], Lanes::ZERO);
+                for earlier in 0..step {
+                    terms = terms + (group[step][earlier] * group[earlier][step]).abs();
+                }
+                singular = pivot.abs().if_above(terms * Lanes::of(NOISE * T::EPSILON), singular, Lanes::ONE);
+                poison = poison + pivot * Lanes::ZERO;
+                let divisor = pivot.abs().if_above(Lanes::ZERO, pivot, Lanes::ONE + pivot);
+                for row in step + 1..n {
+                    group[row][step] = group[row][step] / divisor;
+                    for column in step + 1..n {
+                        group[row][column] = group[row][column] - group[row][step] * group[step][column];
+                    }
+                }
+            }
+            store(&group, shape, factors, first);
+            for (lane, at) in (first..flags.len()).take(LANES).enumerate() {
+                for (slot, row) in orders[at * n..][..n].iter_mut().zip(&order) {
+                    *slot = row.0[lane].re() as i64;
+                }
+                let verdict = match (poison.0[lane] == T::ZERO, singular.0[lane] == T::ZERO) {
+                    (false, _) => Verdict::NotFinite,
+                    (_, false) => Verdict::Singular,
+                    _ => Verdict::Fine,
+                };
+                (signs[at], flags[at]) = (sign.0[lane], verdict.check(share.items.start + at, refused)?.into());
+            }
+        }
+        Ok(())
+    }
+}
+
+vectorised! {
+    pub(super) fn solve_triangular<T: Real>(a: ArrayRef, triangle: Triangle, b: ArrayRef, share: &mut Share) {
+        let (shape @ [n, k], by_rows) = (matrices(b).1, a.layout().is_contiguous());
+        let (lefts, rights, out) = (share.input::<T>(a, n * n), share.input::<T>(b, n * k), share.output::<T>());
+        let (mut factors, mut x) = (zeros(), zeros());
+        for first in (0..share.items.len()).step_by(LANES) {
+            load(lefts, first, [n, n], &mut factors);
+            load(rights, first, shape, &mut x);
+            for step in 0..n {
+                let row = if triangle.upper { n - 1 - step } else { step };
+                for column in 0..k {
+                    let mut value = x[row][column];
+                    for known in if triangle.upper { row + 1..n } else { 0..row } {
+                        value = value - x[known][column] * if by_rows { factors[row][known] } else { factors[known][row] };
+                    }
+                    x[row][column] = if triangle.unit { value } else { value / factors[row][row] };
+                }
+            }
+            store(&x, shape, out, first);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Distributions of counts. Samples are whole numbers in the parameters' dtype, and have no gradient.
+//!
+//! A small mean is drawn by adding up probabilities, and a large one by Hörmann's transformed rejection (1993).
+
+use gannet_core::ir::kernels::map::Expr;
+use gannet_core::ir::kernels::math::Function::{Exp, Log, Log1p};
+use gannet_core::{Generator, Result, Tensor, formula};
+
+use super::density::{guarded, is_no_count, log_binomial, log_gamma_density};
+use super::draws::PENDING;
+use super::parameters::Parameters;
+
+/// From this mean on, proposals are rejected. Below it, no count is more than [`MOST_ADDED`] to within 10⁻¹⁷.
+const LARGE_MEAN: f64 = 10.0;
+const MOST_ADDED: usize = 48;
+
+/// The count at which the probabilities add up to more than `u`. The first is `term`, and that of `k + 1` is that of `k` times
+/// `(rise - fall k) / (k + 1)`.
+fn inverted<'b>(u: Expr<'b>, mut term: Expr<'b>, [rise, fall]: [Expr<'b>; 2]) -> Expr<'b> {
+    let (mut count, mut k, mut total) = (u.constant(0.0), u.constant(0.0), term);
+    for _ in 0..MOST_ADDED {
+        term = term * (rise - fall * k) / (k + 1.0);
+        // Once rounding has stopped the total short of 1, the count must stop too.
+        count = count + total.le(u) * (total + term).gt(total);
+        (k, total) = (k + 1.0, total + term);
+    }
+    count
+}
+
+/// A count near `centre` for the uniform `u`, and the log of the density with which it was proposed, given the hat's `a` and `b`.
+fn proposed<'b>(u: Expr<'b>, centre: Expr<'b>, [a, b]: [Expr<'b>; 2]) -> (Expr<'b>, Expr<'b>) {
+    let (offset, whole) = (u - 0.5, centre.floor());
+    let margin = 0.5 - offset.abs();
+    // The whole part is added last, so that a large centre does not round the rest.
+    (((a * 2.0 / margin + b) * offset + (centre - whole)).floor() + whole, -(a / (margin * margin) + b).call(Log))
+}
+
+fn is_rate(rate: Expr) -> Expr {
+    rate.ge(0.0) * rate.lt(f64::INFINITY)
+}
+
+fn are_trials<'b>(n: Expr<'b>, p: Expr<'b>) -> Expr<'b> {
+    n.eq(n) * is_no_count(n).eq(0.0) * p.ge(0.0) * p.le(1.0)
+}
+
+/// The Poisson distribution.
+#[derive(Debug, Clone)]
+pub struct Poisson(Parameters<1>);
+
+impl Poisson {
+    /// The `rate` is the mean, and is not negative.
+    #[track_caller]
+    pub fn new(rate: &Tensor) -> Result<Self> {
+        Parameters::new("Poisson", [rate]).map(Self)
+    }
+
+    /// Counts.
+    #[track_caller]
+    pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
+        let first = formula!("Poisson", |rate, u| {
+            let small = inverted(u, (-rate).call(Exp), [rate, u.constant(0.0)]);
+            is_rate(rate).select(rate.lt(LARGE_MEAN).select(small, PENDING), f64::NAN)
+        });
+        let proposal = formula!("Poisson", |rate, u, v| {
+            let b = rate.sqrt() * 2.53 + 0.931;
+            let (k, log_proposal) = proposed(u, rate + 0.43, [b * 0.02483 - 0.059, b]);
+            let height = ((1.0 - v) * (1.1328 / (b - 3.4) + 1.1239)).call(Log) + log_proposal;
+            (k.ge(0.0) * height.le(log_gamma_density(k + 1.0, rate))).select(k, PENDING)
+        });
+        self.0.sample(shape, generator, |draws| {
+            let (rate, dtype) = (self.0.values[0].detach(), self.0.values[0].dtype());
+            let first = first.apply(&[&rate, &draws.uniform()?], &[], dtype)?;
+            draws.until_accepted(&first, |draws| {
+                proposal.apply(&[&rate, &draws.uniform()?, &draws.uniform()?], &[], dtype)
+            })
+        })
+    }
+
+    /// The log probability of `counts`, which may also be integers.
+    #[track_caller]
+    pub fn log_prob(&self, counts: &Tensor) -> Result<Tensor> {
+        let density =
+            formula!("Poisson", |k, rate| guarded(is_rate(rate), is_no_count(k), log_gamma_density(k + 1.0, rate)));
+        self.0.log_prob_by(counts, density)
+    }
+}
+
+/// The binomial distribution: the number of successes in independent trials.
+#[derive(Debug, Clone)]
+pub struct Binomial(Parameters<2>);
+
+impl Binomial {
+    /// The number of `trials` is whole, and may also be integers. Each succeeds with this `probability`.
+    #[track_caller]
+    pub fn new(trials: &Tensor, probability: &Tensor) -> Result<Self> {
+        let is_integer =
+            matches!(trials.dtype(), gannet_core::Dtype::I64 | gannet_core::Dtype::I32 | gannet_core::Dtype::U8);
+        let trials = if is_integer && probability.dtype().is_float() {
+            trials.cast(probability.dtype())?
+        } else {
+            trials.detach()
+        };
+        Parameters::new("Binomial", [&trials, probability]).map(Self)
+    }
+
+    /// Counts.
+    #[track_caller]
+    pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
+        // The rarer outcome is counted.
+        let first = formula!("Binomial", |n, chance, u| {
+            let p = chance.minimum(1.0 - chance);
+            let small = inverted(u, (n * (-p).call(Log1p)).call(Exp), [n * p / (1.0 - p), p / (1.0 - p)]).minimum(n);
+            are_trials(n, chance).select((n * p).lt(LARGE_MEAN).select(small, PENDING), f64::NAN)
+        });
+        let proposal = formula!("Binomial", |n, chance, u, v| {
+            let p = chance.minimum(1.0 - chance);
+            let deviation = (n * p * (1.0 - p)).sqrt();
+            let b = deviation * 2.53 + 1.15;
+            let (k, log_proposal) = proposed(u, n * p + 0.5, [b * 0.0248 + p * 0.01 - 0.0873, b]);
+            let height = ((1.0 - v) * (5.1 / b + 2.83) * deviation).call(Log) + log_proposal;
+            let relative = log_binomial(k, n, p) - log_binomial(((n + 1.0) * p).floor(), n, p);
+            (k.ge(0.0) * k.le(n) * height.le(relative)).select(k, PENDING)
+        });
+        self.0.sample(shape, generator, |draws| {
+            let ([n, p], dtype) = (self.0.values.each_ref().map(Tensor::detach), self.0.values[0].dtype());
+            let first = first.apply(&[&n, &p, &draws.uniform()?], &[], dtype)?;
+            let rarer = draws.until_accepted(&first, |draws| {
+                proposal.apply(&[&n, &p, &draws.uniform()?, &draws.uniform()?], &[], dtype)
+            })?;
+            formula!("Binomial", |k, n, p| p.gt(0.5).select(n - k, k)).apply(&[&rarer, &n, &p], &[], dtype)
+        })
+    }
+
+    /// The log probability of `counts`, which may also be integers.
+    #[track_caller]
+    pub fn log_prob(&self, counts: &Tensor) -> Result<Tensor> {
+        let density = formula!("Binomial", |k, n, p| guarded(
+            are_trials(n, p),
+            is_no_count(k).maximum(k.gt(n)),
+            log_binomial(k, n, p)
+        ));
+        self.0.log_prob_by(counts, density)
+    }
+}

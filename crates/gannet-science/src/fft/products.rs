@@ -1,0 +1,72 @@
+//! Transforms as a few matrix products, for devices that have no kernel of their own.
+
+use std::f64::consts::TAU;
+
+use gannet_core::ir::base::Length;
+use gannet_core::ir::base::length::product;
+use gannet_core::ops::PadMode;
+use gannet_core::{Device, Dtype, Result, Tensor, with_default_device};
+
+use crate::support::{lengths, reshaped, sizes};
+
+/// Up to this length, one product with the transform's matrix beats splitting it.
+const LONGEST_DIRECT: usize = 64;
+
+/// The plain sum along the last axis of the complex `z`.
+pub(super) fn by_products(z: &Tensor, inverse: bool) -> Result<Tensor> {
+    let shape = lengths(z);
+    let (&len, leading) = shape.split_last().expect("it has the axis");
+    let rows = reshaped(z, &[product(leading), len])?;
+    reshaped(&if inverse { of_rows(&rows.conj()?)?.conj()? } else { of_rows(&rows)? }, &shape)
+}
+
+fn counting(len: usize) -> Result<Tensor> {
+    Tensor::arange(0.0, len as f64, 1.0, Dtype::I64)
+}
+
+/// `e^(-2πi turns / len)` for the integers that `turns` makes in main memory, like `model`. Taking the remainder first keeps
+/// the angles accurate.
+fn roots(turns: impl FnOnce() -> Result<Tensor>, len: usize, model: &Tensor) -> Result<Tensor> {
+    let roots = with_default_device(Device::Cpu, || {
+        let angles = turns()?.rem(&Tensor::scalar(len as i64)?)?.cast(Dtype::F64)?.mul_scalar(-TAU / len as f64)?;
+        Tensor::complex(&angles.cos()?, &angles.sin()?)
+    });
+    roots?.cast(model.dtype())?.to(model.device())
+}
+
+/// The roots for the products of a row's number and a column's.
+fn grid_of_roots([rows, columns]: [usize; 2], len: usize, model: &Tensor) -> Result<Tensor> {
+    roots(|| counting(rows)?.unsqueeze(1)?.mul(&counting(columns)?), len, model)
+}
+
+/// The forward transform of each row of a matrix. Cooley and Tukey's split makes two shorter ones.
+fn of_rows(z: &Tensor) -> Result<Tensor> {
+    let (rows, len) = (lengths(z)[0], sizes(z)[1]);
+    if len <= LONGEST_DIRECT {
+        return z.matmul(&grid_of_roots([len; 2], len, z)?);
+    }
+    let Some(short) = (2..=len.isqrt()).rev().find(|&factor| len.is_multiple_of(factor)) else {
+        return of_prime_rows(z);
+    };
+    let long = len / short;
+    // Each row as a matrix, transposed, and cut into rows of `width`.
+    let regrouped = |z: &Tensor, sides: [usize; 2], width: usize| {
+        let matrices = reshaped(z, &[rows, sides[0].into(), sides[1].into()])?.t()?;
+        reshaped(&matrices, &[rows * (len / width), width.into()])
+    };
+    let partial = reshaped(&of_rows(&regrouped(z, [long, short], long)?)?, &[rows, Length::from(short), long.into()])?;
+    let turned = partial.mul(&grid_of_roots([short, long], len, z)?)?;
+    regrouped(&of_rows(&regrouped(&turned, [short, long], short)?)?, [long, short], len)
+}
+
+/// Bluestein's form: a convolution with a chirp, which transforms of a longer length that does split can take.
+fn of_prime_rows(z: &Tensor) -> Result<Tensor> {
+    let len = sizes(z)[1];
+    let padded = (2 * len - 1).next_power_of_two();
+    let chirp = roots(|| counting(len)?.unsqueeze(0)?.square(), 2 * len, z)?;
+    let zeros_after = |x: &Tensor, count: usize| x.pad(&[[0; 2], [0, count]], PadMode::Constant(0.0));
+    let ring =
+        Tensor::cat(&[&zeros_after(&chirp, padded + 1 - 2 * len)?, &chirp.narrow(1, 1, len - 1)?.flip(&[1])?], 1)?;
+    let spectra = of_rows(&zeros_after(&z.mul(&chirp)?, padded - len)?)?.mul(&of_rows(&ring.conj()?)?)?;
+    by_products(&spectra, true)?.narrow(1, 0, len)?.mul(&chirp)?.div_scalar(padded as f64)
+}

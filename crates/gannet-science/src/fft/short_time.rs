@@ -1,0 +1,123 @@
+//! Spectra of overlapping frames.
+
+use gannet_core::ir::base::Length;
+use gannet_core::ir::{composite, dim_of, fixed_length};
+use gannet_core::ops::PadMode;
+use gannet_core::{Dtype, Result, Tensor, ensure, with_default_device};
+
+use super::transform::{from_real, to_real};
+use crate::support::{expect_floats, lengths, narrowed, number, reshaped, sizes, stretched, widened};
+
+/// Where the frames of [`stft`] and [`istft`] lie.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StftOptions {
+    /// The samples from the start of one frame to that of the next.
+    pub hop: usize,
+    /// Whether the first frame is centred on the first sample, with the signal mirrored at its ends, as it is by default.
+    pub center: bool,
+}
+
+impl StftOptions {
+    /// Centred frames that start `hop` apart.
+    pub fn new(hop: usize) -> Self {
+        Self { hop, center: true }
+    }
+
+    /// Sets [`center`](Self#structfield.center).
+    #[must_use]
+    pub fn center(self, center: bool) -> Self {
+        Self { center, ..self }
+    }
+
+    /// The length of a frame, and how far the first starts before the signal.
+    #[track_caller]
+    fn frame(self, op: &'static str, window: &Tensor) -> Result<(usize, usize)> {
+        ensure!(
+            matches!(sizes(window), [(1..)]),
+            Shape,
+            op,
+            "the window {:?} is not a vector with samples",
+            sizes(window)
+        );
+        ensure!(
+            (1..=i32::MAX as usize).contains(&self.hop),
+            Domain,
+            op,
+            "the hop {} is not from 1 to 2³¹ - 1",
+            self.hop
+        );
+        let len = fixed_length(lengths(window)[0]);
+        Ok((len, if self.center { len / 2 } else { 0 }))
+    }
+}
+
+/// The short-time Fourier transform of real `[.., samples]`, as complex `[.., frequencies, frames]`. Each frame is as long as
+/// the `window`, which it is multiplied by.
+///
+/// ```
+/// use gannet::fft::{self, StftOptions, Window};
+/// use gannet::{Dtype, randn_f32};
+///
+/// let (signal, window) = (randn_f32(&[1000], 0)?, Window::Hann.periodic(64, Dtype::F32)?);
+/// let spectra = fft::stft(&signal, &window, StftOptions::new(16))?;
+/// assert_eq!(spectra.shape(), [33, 63]);
+/// let again = fft::istft(&spectra, &window, StftOptions::new(16), Some(1000))?;
+/// assert!(again.sub(&signal)?.abs()?.max_all()?.item_f32()? < 1e-5);
+/// # Ok::<(), gannet::Error>(())
+/// ```
+#[track_caller]
+pub fn stft(signal: &Tensor, window: &Tensor, options: StftOptions) -> Result<Tensor> {
+    let (op, shape) = ("stft", sizes(signal));
+    expect_floats(op, &[signal, window], false)?;
+    let (len, margin) = options.frame(op, window)?;
+    let least = if options.center { margin + 1 } else { len };
+    ensure!(
+        shape.last() >= Some(&least),
+        Shape,
+        op,
+        "{shape:?} has fewer than the {least} samples that a frame of {len} needs"
+    );
+    composite(op, || {
+        let mut widths = vec![[0; 2]; shape.len()];
+        widths[shape.len() - 1] = [margin; 2];
+        let frames = widened(signal)?.pad(&widths, PadMode::Reflect)?.unfold(-1, len, options.hop)?;
+        from_real(op, &frames.mul(&widened(window)?)?, &[-1])?.t()
+    })
+}
+
+/// The real signal whose [`stft`] is nearest to `spectra`. It has `len` samples, with zeros after the last frame, or by default
+/// as many as lie between the margins. A sample at which every window is zero cannot be recovered, and is NaN.
+#[track_caller]
+pub fn istft(spectra: &Tensor, window: &Tensor, options: StftOptions, len: Option<usize>) -> Result<Tensor> {
+    let (op, shape) = ("istft", sizes(spectra));
+    expect_floats(op, &[window], false)?;
+    let (width, margin) = options.frame(op, window)?;
+    ensure!(matches!(shape, [.., _, (1..)]), Shape, op, "{shape:?} is not [.., frequencies, frames] with a frame");
+    composite(op, || {
+        let window = widened(window)?;
+        let frames = to_real(op, &spectra.t()?, &[-1], width)?.mul(&window)?;
+        let count = lengths(spectra)[shape.len() - 1];
+        let coverage = overlapped(&stretched(&window.square()?, &[count, width.into()])?, options.hop)?;
+        let whole = lengths(&coverage)[0] - margin;
+        let kept = len.map_or(whole - margin, |len| whole.min(len.into()));
+        let inner = |x: &Tensor| narrowed(x, x.rank() - 1, margin.into(), kept);
+        let signal = inner(&overlapped(&frames, options.hop)?)?.div(&inner(&coverage)?)?;
+        let Some(len) = len else { return Ok(signal) };
+        let leading = &lengths(&signal)[..signal.rank() - 1];
+        Tensor::cat(
+            &[&signal, &stretched(&number(0.0, &signal)?, &[leading, &[Length::from(len) - kept]].concat())?],
+            -1,
+        )
+    })
+}
+
+/// The sum of `[.., count, width]` frames that start `hop` apart.
+fn overlapped(frames: &Tensor, hop: usize) -> Result<Tensor> {
+    let shape = lengths(frames);
+    let (leading, &[count, width]) = shape.split_last_chunk().expect("frames have two axes");
+    let counting = |len| with_default_device(frames.device(), || dim_of(len).arange(Dtype::I64));
+    let places = counting(count)?.mul_scalar(hop as f64)?.unsqueeze(1)?.add(&counting(width)?)?.flatten()?;
+    let zeros = stretched(&number(0.0, frames)?, &[leading, &[(count - 1) * hop + width]].concat())?;
+    zeros.index_add(-1, &places, &reshaped(frames, &[leading, &[count * width]].concat())?)
+}

@@ -1,0 +1,103 @@
+//! General square systems, by elimination.
+
+use gannet_core::autograd::Backward;
+use gannet_core::{Result, Tensor};
+use gannet_linalg::Triangle;
+
+use super::matrices::{
+    Solved, adjoint, expect_square, identities, on_host, or_identity, or_nan, solve_on_host, with_status,
+};
+use super::primitive::Method;
+use super::triangular::{LOWER, UPPER, substitute};
+use crate::support::{derivative_rule, lengths, stretched, with_derivative};
+
+/// The `x` with `a @ x = b`. The right sides `b` are the columns of matrices, or one vector.
+///
+/// A matrix that is singular to working precision, as a pivot is no more than the rounding in it, is an error that says which
+/// of the batch it is.
+#[track_caller]
+pub fn solve(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let op = "solve";
+    expect_square(op, a)?;
+    Ok(solve_on_host(op, a, b, |a, b| eliminated(op, a, b, true))?.0)
+}
+
+/// [`solve`] for samplers and line searches, which cannot stop at an error. It also gives a `Bool` for each matrix, which is
+/// false if that is singular or not finite. Its solution is then NaN, and sends back a gradient of zero.
+#[track_caller]
+pub fn solve_with_status(a: &Tensor, b: &Tensor) -> Result<(Tensor, Tensor)> {
+    let op = "solve_with_status";
+    expect_square(op, a)?;
+    solve_on_host(op, a, b, |a, b| eliminated(op, a, b, false)).map(with_status)
+}
+
+/// The inverse, with the errors of [`solve`]. To multiply by it, `solve` is faster and more accurate.
+#[track_caller]
+pub fn inverse(a: &Tensor) -> Result<Tensor> {
+    let op = "inverse";
+    expect_square(op, a)?;
+    on_host(op, a, |a| Ok([eliminated(op, a, &identities(a)?, true)?.0])).map(|[inverse]| inverse)
+}
+
+/// [`inverse`] with a status in place of the error, as [`solve_with_status`] has.
+#[track_caller]
+pub fn inverse_with_status(a: &Tensor) -> Result<(Tensor, Tensor)> {
+    let op = "inverse_with_status";
+    expect_square(op, a)?;
+    on_host(op, a, |a| Ok(<[Tensor; 2]>::from(with_status(eliminated(op, a, &identities(a)?, false)?)))).map(Into::into)
+}
+
+fn eliminated(op: &'static str, a: &Tensor, b: &Tensor, refuses: bool) -> Result<Solved> {
+    let [factors, order, _, ok] = Method::Lu { refuses }.apply(op, &[&a.detach()])?;
+    if refuses {
+        return Ok((Solve { adjoint: false }.apply([a, &factors, &order], b)?, None));
+    }
+    let solution = Solve { adjoint: false }.apply([a, &or_identity(&factors, &ok)?, &order], b)?;
+    Ok((or_nan(&solution, &ok)?, Some(ok)))
+}
+
+/// A solve with a matrix, or with its adjoint, whose factors are known. Every derivative uses the same ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Solve {
+    pub adjoint: bool,
+}
+
+impl Solve {
+    /// `factors` and `order` are those of [`Method::Lu`] for `a`.
+    pub(super) fn apply(self, [a, factors, order]: [&Tensor; 3], b: &Tensor) -> Result<Tensor> {
+        let (rows, sides) = (stretched(&order.unsqueeze(-1)?, &lengths(b))?, b.detach());
+        let solution = if self.adjoint {
+            let factors = adjoint(factors)?;
+            let shuffled =
+                substitute(&factors, Triangle { unit: true, ..UPPER }, &substitute(&factors, LOWER, &sides)?)?;
+            shuffled.scatter(-2, &rows, &shuffled)?
+        } else {
+            substitute(
+                factors,
+                UPPER,
+                &substitute(factors, Triangle { unit: true, ..LOWER }, &sides.gather(-2, &rows)?)?,
+            )?
+        };
+        with_derivative(self, &[b, a, factors, order], [solution]).map(|[solution]| solution)
+    }
+}
+
+derivative_rule!(Solve, "solve", |self, cx| {
+    let of_b = Self { adjoint: !self.adjoint }.apply([&cx.input(1)?, &cx.input(2)?, &cx.input(3)?], &cx.grad()?)?;
+    cx.each(|input| match input {
+        0 => Ok(of_b.clone()),
+        _ if self.adjoint => cx.output(0)?.matmul(&adjoint(&of_b.neg()?)?),
+        _ => of_b.neg()?.matmul(&adjoint(&cx.output(0)?)?),
+    })
+});
+
+/// Through the factors themselves. Only an imported model needs it, as a file does not hold the derivative of [`Solve`].
+pub(super) fn factors_gradient(cx: &Backward) -> Result<Tensor> {
+    let (factors, grad) = (cx.output(0)?, cx.grad()?);
+    let (lower, upper) = (factors.tril(-1)?.add(&identities(&factors)?)?, factors.triu(0)?);
+    let of_lower = adjoint(&lower)?.matmul(&grad.tril(-1)?)?.tril(-1)?;
+    let inner = of_lower.add(&grad.triu(0)?.matmul(&adjoint(&upper)?)?.triu(0)?)?;
+    let left = substitute(&adjoint(&lower)?, UPPER, &inner)?;
+    let shuffled = adjoint(&substitute(&upper, UPPER, &adjoint(&left)?)?)?;
+    shuffled.scatter(-2, &stretched(&cx.output(1)?.unsqueeze(-1)?, &lengths(&shuffled))?, &shuffled)
+}
