@@ -44,6 +44,11 @@ impl<'a> Call<'a> {
         T::from_attr(value).ok_or_else(|| malformed(format!("{name} cannot be {value}")))
     }
 
+    /// A `bool` attribute that is false if it is left out.
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.get::<Option<bool>>(name)?.unwrap_or(false))
+    }
+
     /// An attribute that is a list, for a slice parameter: `&c.list("sizes")?`.
     pub fn list<T: FromAttr<'a>>(&self, name: &str) -> Result<Vec<T>> {
         self.get(name)
@@ -138,6 +143,12 @@ impl Outputs for Tensor {
 impl Outputs for (Tensor, Tensor) {
     fn into_list(self) -> Vec<Tensor> {
         vec![self.0, self.1]
+    }
+}
+
+impl Outputs for (Tensor, Tensor, Tensor) {
+    fn into_list(self) -> Vec<Tensor> {
+        vec![self.0, self.1, self.2]
     }
 }
 

@@ -35,6 +35,10 @@ pub struct Record {
     pub absorbs_nan: bool,
     /// Whether an output's shape depends on the inputs' values.
     pub data_dependent: bool,
+    /// Whether it must know the lengths that it works along, so that an export cannot leave those open.
+    pub needs_lengths: bool,
+    /// Whether it runs a `while_loop`, whose gradient cannot be exported.
+    pub loops: bool,
     /// Whether the call draws random numbers, from a generator of its own.
     pub is_random: bool,
     /// Whether each output element comes from one element of each input.
@@ -61,6 +65,8 @@ impl Record {
             first_order_args: Vec::new(),
             absorbs_nan: false,
             data_dependent: false,
+            needs_lengths: false,
+            loops: false,
             is_random: false,
             is_elementwise: false,
         }
@@ -127,6 +133,16 @@ impl Record {
     /// An output's shape depends on the inputs' values.
     pub fn data_dependent(self) -> Self {
         Self { data_dependent: true, ..self }
+    }
+
+    /// It must know the lengths that it works along.
+    pub fn needs_lengths(self) -> Self {
+        Self { needs_lengths: true, ..self }
+    }
+
+    /// It runs a `while_loop`.
+    pub fn loops(self) -> Self {
+        Self { loops: true, ..self }
     }
 
     /// The call draws random numbers, from a generator that it seeds itself.

@@ -39,6 +39,14 @@ fn erf(x: f64) -> f64 {
     sum * std::f64::consts::FRAC_2_SQRT_PI
 }
 
+/// An op on two tensors of integers, the second from `range`.
+fn on_bits(record: Record, range: &str, f: fn(i64, i64) -> i64) -> Record {
+    record
+        .small(&format!("i64[3,7]@-999..999 i64[7]@{range} | i32[3,1]@-999..999 i32[4]@{range}"))
+        .large(&format!("i32[3,131,257]@-999..999 i32[257]@{range}"))
+        .each(move |x| f(x[0] as i64, x[1] as i64) as f64)
+}
+
 pub(super) fn records() -> Vec<Record> {
     vec![
         unary(op!(neg), |x| -x),
@@ -113,6 +121,18 @@ pub(super) fn records() -> Vec<Record> {
         binary(op!(le(#1)), |a, b| (a <= b).into()),
         binary(op!(gt(#1)), |a, b| (a > b).into()),
         binary(op!(ge(#1)), |a, b| (a >= b).into()),
+        op!(eq_scalar(scalar)).elementwise(1, "scalar=1.0").each(|x| (x[0] == 1.0).into()),
+        op!(ne_scalar(scalar)).elementwise(1, "scalar=1.0").each(|x| (x[0] != 1.0).into()),
+        op!(lt_scalar(scalar)).elementwise(1, "scalar=1.0").each(|x| (x[0] < 1.0).into()),
+        op!(le_scalar(scalar)).elementwise(1, "scalar=1.0").each(|x| (x[0] <= 1.0).into()),
+        op!(gt_scalar(scalar)).elementwise(1, "scalar=1.0").each(|x| (x[0] > 1.0).into()),
+        op!(ge_scalar(scalar)).elementwise(1, "scalar=1.0").each(|x| (x[0] >= 1.0).into()),
+        on_bits(op!(bit_and(#1)), "-99..99", |a, b| a & b),
+        on_bits(op!(bit_or(#1)), "-99..99", |a, b| a | b),
+        on_bits(op!(bit_xor(#1)), "-99..99", |a, b| a ^ b),
+        on_bits(op!(shift_left(#1)), "-2..20", |a, b| if b < 0 { 0 } else { a << b }),
+        on_bits(op!(shift_right(#1)), "-2..70", |a, b| a >> if b < 0 { 63 } else { b.min(63) }),
+        op!(bit_not).small("i64[3,7]@-99..99 | i32[]@-9..9").large("i32[131,257]@-99..99").each(|x| -1.0 - x[0]),
         op!(floor_div(#1))
             .small("[3,7]@-9..9 [7]@1..4 | [9]@-9..9 [9]@-4..-1")
             .large("[3,131,257]@-9..9 [257]@1..4")

@@ -1,6 +1,6 @@
 //! Reading and writing at positions that a tensor holds.
 
-use gannet::{Dtype, Result, Tensor};
+use gannet::{Aggregate, Dtype, Result, Tensor};
 
 use crate::array::Array;
 use crate::{Call, Record};
@@ -72,6 +72,43 @@ fn per_slice(record: Record) -> Record {
         .large("[40,1100] i64[91]@0..40 [91,1100] axis=0 | [3,17] i64[6001]@0..3 [6001,17] axis=0")
 }
 
+fn aggregate(call: &Call) -> Result<Aggregate> {
+    use Aggregate::{Max, Mean, Min, Prod, Sum};
+    call.choice("reduce", [("sum", Sum), ("mean", Mean), ("prod", Prod), ("amax", Max), ("amin", Min)])
+}
+
+/// The call's `reduce` of each group.
+fn aggregated(call: &Call, shape: &[usize], groups: Vec<Vec<f64>>) -> Result<Tensor> {
+    let how = aggregate(call)?;
+    let combine = |group: Vec<f64>| match how {
+        Aggregate::Sum => group.iter().sum(),
+        Aggregate::Mean => group.iter().sum::<f64>() / group.len().max(1) as f64,
+        Aggregate::Prod => group.iter().product(),
+        Aggregate::Max => group.into_iter().fold(f64::NEG_INFINITY, f64::max),
+        _ => group.into_iter().fold(f64::INFINITY, f64::min),
+    };
+    Tensor::from_vec(shape, groups.into_iter().map(combine).collect())
+}
+
+fn scattered(call: &Call) -> Result<Tensor> {
+    let (initial, source) = (Array::of(call.x(0)?)?, Array::of(call.x(2)?)?);
+    let mut groups: Vec<_> = initial.floats().into_iter().map(|value| vec![value]).collect();
+    for (place, value) in places(call, &source.shape, true)?.into_iter().zip(source.floats()) {
+        groups[place].push(value);
+    }
+    aggregated(call, &initial.shape, groups)
+}
+
+fn segmented(call: &Call) -> Result<Tensor> {
+    let (source, segments) = (Array::of(call.x(0)?)?, Array::of(call.x(1)?)?.values);
+    let (count, width) = (call.get::<usize>("count")?, source.shape[1..].iter().product::<usize>());
+    let mut groups = vec![Vec::new(); count * width];
+    for (at, value) in source.floats().into_iter().enumerate() {
+        groups[segments[at / width].whole() as usize * width + at % width].push(value);
+    }
+    aggregated(call, &[&[count], &source.shape[1..]].concat(), groups)
+}
+
 pub(super) fn records() -> Vec<Record> {
     vec![
         embedding(op!(embedding(#1))),
@@ -95,6 +132,34 @@ pub(super) fn records() -> Vec<Record> {
         per_element(op!(scatter_add(axis, #1, #2))).same_as(|c| written(c, true, |old, new| old + new)),
         per_slice(op!(index_copy(axis, #1, #2))).same_as(|c| written(c, false, |_, new| new)).exact(),
         per_slice(op!(index_add(axis, #1, #2))).same_as(|c| written(c, false, |old, new| old + new)),
+        Record::new("scatter_reduce", |c| c.x(0)?.scatter_reduce(c.get("axis")?, c.x(1)?, c.x(2)?, aggregate(c)?))
+            .small("[3,4] i64[3,5]@-4..4 [3,5] axis=1 reduce=amax | [3,4] i32[4,2]@0..3 [4,2] axis=0 reduce=amin")
+            .small("[3] i64[5]@0..3 [5] axis=0 reduce=prod | [3] i64[5]@0..3 [5] axis=0 reduce=mean")
+            .large(
+                "[393,130] i64[391,257]@-130..130 [391,257] | [97,257] i64[393,257]@0..97 [393,257] axis=0 reduce=amin",
+            )
+            .large("[9001] i64[9001]@0..9001 [9001] axis=0 reduce=prod")
+            .same_as(scattered),
+        Record::new("segment_reduce", |c| c.x(0)?.segment_reduce(c.x(1)?, c.get("count")?, aggregate(c)?))
+            .small("[7,2] i64[7]@0..3! count=3 reduce=amax | [5] i32[5]@0..4 count=4 reduce=mean")
+            .small("[5] i64[5]@0..3 reduce=prod")
+            .large("[3301,17] i64[3301]@0..35 count=35")
+            .same_as(segmented),
+        op!(bincount(len))
+            .small("i64[3,5]@0..4 len=5")
+            .large("i32[100003]@0..257 len=257")
+            .same_as(|c| c.x(0)?.flatten()?.one_hot(c.get("len")?)?.sum(Some(&[0]), false)),
+        Record::new("index", |c| c.x(0)?.index(&[c.x(1)?, c.x(2)?]))
+            .small("[3,4,2] i64[5,1]@-3..3 i32[2]@0..4 | [3,4] i64[]@0..3 i64[5]@-4..4")
+            .large("[67,35,9] i64[131,1]@0..67 i64[57]@0..35")
+            .same_as(|c| {
+                let [rows, columns] = [0, 1].map(|axis| Tensor::scalar(c.x(0)?.shape()[axis] as i64));
+                let [rows, columns] = [rows?, columns?];
+                let flat = c.x(1)?.rem(&rows)?.mul(&columns)?.add(&c.x(2)?.cast(Dtype::I64)?.rem(&columns)?)?;
+                let table = c.x(0)?.reshape(&[rows.item::<i64>()? as isize * columns.item::<i64>()? as isize, -1])?;
+                table.embedding(&flat)?.reshape_to(&[flat.shape(), &c.x(0)?.shape()[2..]].concat())
+            })
+            .exact(),
         op!(one_hot(depth)).small("i64[2,3]@0..4 depth=4 | i32[]@0..4").large("i64[393]@0..257 depth=257").same_as(
             |c| {
                 c.x(0)?

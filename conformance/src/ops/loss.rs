@@ -87,6 +87,9 @@ pub(super) fn records() -> Vec<Record> {
             .same_as(|c| {
                 row_losses(c, log_softmax)?.0.mul(c.x(2)?)?.sum(None, false)?.div(&c.x(2)?.abs()?.sum(None, false)?)
             }),
+        op!(ctc_loss(#1, #2, #3))
+            .small("[2,6,3] i64[2,4]@1..3 i64[2]@5..7 i64[2]@0..4")
+            .large("[67,41,13] i64[67,11]@1..13 i64[67]@25..42 i64[67]@0..12"),
         op!(categorical_log_prob(#1))
             .small("[6,5] i64[6]@0..5 | [2,3,4] i32[2,3]@0..4")
             .large("[1543,65] i64[1543]@0..65")

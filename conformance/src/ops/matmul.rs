@@ -13,6 +13,13 @@ fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
 }
 
+fn distances(record: Record, power: f64) -> Record {
+    record.small("[2,3,4] [5,4] | [3,1] [2,4,1]").large("[3,67,9] [131,9]").same_as(move |c| {
+        let differences = c.x(0)?.unsqueeze(-2)?.sub(&c.x(1)?.unsqueeze(-3)?)?;
+        differences.square()?.sum(Some(&[-1]), false)?.pow_scalar(power)
+    })
+}
+
 pub(super) fn records() -> Vec<Record> {
     vec![
         op!(matmul(#1))
@@ -27,5 +34,22 @@ pub(super) fn records() -> Vec<Record> {
             .small("[2,3,4] [4,5] [5] | [3,4] [4,2] -")
             .large("[3,43,151] [151,97] [97]")
             .same_as(|c| c.x(0)?.linear(c.x(1)?, c.optional(2))),
+        op!(kron(#1)).small("[2,3] [3,2] | [3] [2,2]").large("[13,17] [11,19]").same_as(|c| {
+            let [a, b] =
+                [0, 1].map(|index| c.x(index)?.reshape(&[-1, c.x(index)?.shape()[c.x(index)?.rank() - 1] as isize]));
+            let blocks = Tensor::einsum("ij,kl->ikjl", &[&a?, &b?])?;
+            let [i, k, j, l] = blocks.dims()?;
+            blocks.reshape_to(&[i * k, j * l])
+        }),
+        op!(cross(#1, axis)).small("[4,3] [3] axis=-1 | [3,2] [3,2] axis=0").large("[11003,3] [11003,3]").same_as(
+            |c| {
+                let (axis, [a, b]) = (c.get("axis")?, [c.x(0)?, c.x(1)?]);
+                let term = |i: isize, j: isize| a.select(axis, i)?.mul(&b.select(axis, j)?);
+                let [x, y, z] = [(1, 2), (2, 0), (0, 1)].map(|(i, j)| term(i, j)?.sub(&term(j, i)?));
+                Tensor::stack(&[&x?, &y?, &z?], axis)
+            },
+        ),
+        distances(op!(cdist(#1)), 0.5),
+        distances(op!(cdist_squared(#1)), 1.0),
     ]
 }

@@ -17,7 +17,8 @@
 //!    defined.
 //! 3. **A reference** in `f64`: `.each`, `.folds` or `.lanes` with a plain function, or `.same_as` with a
 //!    decomposition. Without one, the op is compared only with itself in other dtypes and layouts.
-//! 4. **Exceptions**, if any: `.exact`, `.constant`, `.first_order`, `.absorbs_nan`, `.data_dependent`, `.random`, `.covers`.
+//! 4. **Exceptions**, if any: `.exact`, `.constant`, `.first_order`, `.absorbs_nan`, `.data_dependent`, `.random`,
+//!    `.needs_lengths`, `.loops`, `.covers`.
 //!
 //! `OP=gather cargo test -p conformance` tests the records whose names contain `gather`.
 
@@ -48,11 +49,14 @@ use std::sync::LazyLock;
 
 use crate::Record;
 
+mod complex;
+mod distributions;
 mod einsum;
 mod elementwise;
 mod fused;
 mod image;
 mod index;
+mod linalg;
 mod loss;
 mod matmul;
 mod rearrange;
@@ -64,11 +68,14 @@ mod view;
 pub fn all() -> &'static [Record] {
     #[rustfmt::skip]
     const FAMILIES: &[fn() -> Vec<Record>] = &[
+        complex::records,
+        distributions::records,
         einsum::records,
         elementwise::records,
         fused::records,
         image::records,
         index::records,
+        linalg::records,
         loss::records,
         matmul::records,
         rearrange::records,

@@ -20,7 +20,15 @@ fn pulled(
 
 fn pad_mode(call: &Call) -> Result<PadMode> {
     let constant = PadMode::Constant(call.get("value")?);
-    call.choice("mode", [("constant", constant), ("reflect", PadMode::Reflect), ("replicate", PadMode::Replicate)])
+    call.choice(
+        "mode",
+        [
+            ("constant", constant),
+            ("reflect", PadMode::Reflect),
+            ("replicate", PadMode::Replicate),
+            ("circular", PadMode::Circular),
+        ],
+    )
 }
 
 fn padded(call: &Call) -> Result<Tensor> {
@@ -31,6 +39,7 @@ fn padded(call: &Call) -> Result<Tensor> {
         match mode {
             PadMode::Reflect => Some((last - (last - at.abs()).abs()) as usize),
             PadMode::Replicate => Some(at.clamp(0, last) as usize),
+            PadMode::Circular => Some(at.rem_euclid(last + 1) as usize),
             _ => (0..=last).contains(&at).then_some(at as usize),
         }
     };
@@ -44,6 +53,17 @@ fn tiled(call: &Call) -> Result<Tensor> {
     let shape: Vec<usize> = backs.map(|back| from_end(own, back) * from_end(&repeats, back)).collect();
     pulled(call, &shape, 0.0, |point| {
         Some(point[shape.len() - own.len()..].iter().zip(own).map(|(at, len)| at % len).collect())
+    })
+}
+
+fn unfolded(call: &Call) -> Result<Tensor> {
+    let (mut shape, size, step) = (call.x(0)?.shape().to_vec(), call.get::<usize>("size")?, call.get::<usize>("step")?);
+    let axis = call.get::<isize>("axis")?.rem_euclid(shape.len() as isize) as usize;
+    shape[axis] = (shape[axis] - size) / step + 1;
+    shape.push(size);
+    pulled(call, &shape, 0.0, |mut point| {
+        point[axis] = point[axis] * step + point.pop()?;
+        Some(point)
     })
 }
 
@@ -73,9 +93,13 @@ pub(super) fn records() -> Vec<Record> {
             .lanes(|x| x.iter().flat_map(|&x| [x; 3]).collect()),
         Record::new("pad", |c| c.x(0)?.pad(&c.list("widths")?, pad_mode(c)?))
             .small("[3,4] widths=[[1,2],[3,0]] mode=constant value=1.0 | [3,4] value=0.0")
-            .small("[3,4] mode=reflect | [3,4] mode=replicate")
+            .small("[3,4] mode=reflect | [3,4] mode=replicate | [3,4] mode=circular")
             .large("[393,257] | [393,257] mode=reflect | [393,257] mode=replicate")
             .same_as(padded),
+        op!(unfold(axis, size, step))
+            .small("[2,7,3] axis=1 size=3 step=2 | [3,4] axis=-1 size=4 step=9")
+            .large("[3,131,257]")
+            .same_as(unfolded),
         triangle(op!(tril(diagonal)), isize::le),
         triangle(op!(triu(diagonal)), isize::ge),
     ];

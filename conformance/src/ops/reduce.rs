@@ -66,6 +66,26 @@ fn running(x: &[f64], first: f64, step: fn(f64, f64) -> f64) -> Vec<f64> {
         .collect()
 }
 
+fn quantile(x: &[f64], q: f64) -> f64 {
+    let (order, place) = (order(x, false), q * (x.len() - 1) as f64);
+    let [low, high] = [place.floor(), place.ceil()].map(|at| x[order[at as usize]]);
+    low + (high - low) * place.fract()
+}
+
+fn searched(call: &Call) -> Result<Tensor> {
+    let (sorted, values) = (call.x(0)?.sort(-1, false)?.0.unsqueeze(-2)?, call.x(1)?.unsqueeze(-1)?);
+    if call.get("right")? { sorted.le(&values)? } else { sorted.lt(&values)? }.sum(Some(&[-1]), false)
+}
+
+fn distinct(call: &Call) -> Result<(Tensor, Tensor, Tensor)> {
+    let x = call.x(0)?.to_vec::<f64>()?;
+    let sorted: Vec<f64> = order(&x, false).into_iter().map(|at| x[at]).collect();
+    let (values, counts): (Vec<f64>, Vec<i64>) = sorted.chunk_by(f64::eq).map(|run| (run[0], run.len() as i64)).unzip();
+    let inverse = x.iter().map(|x| values.partition_point(|value| value < x) as i64).collect();
+    let len = [values.len()];
+    Ok((Tensor::from_vec(len, values)?, Tensor::from_vec(call.x(0)?.shape(), inverse)?, Tensor::from_vec(len, counts)?))
+}
+
 pub(super) fn records() -> Vec<Record> {
     vec![
         over_axes(op!(sum(axes, keepdims))).folds(|x| x.iter().sum()),
@@ -104,6 +124,24 @@ pub(super) fn records() -> Vec<Record> {
             .lanes(|x| running(x, 1.0, |product, x| product * x)),
         along_axis(op!(logcumsumexp(axis)))
             .lanes(|x| running(x, 0.0, |sum, x| sum + x.exp()).into_iter().map(f64::ln).collect()),
+        op!(max_all).small("[2,3,4] | []").large("[7,131,257]").same_as(|c| c.x(0)?.flatten()?.amax(0, false)).exact(),
+        op!(min_all).small("[2,3,4] | []").large("[7,131,257]").same_as(|c| c.x(0)?.flatten()?.amin(0, false)).exact(),
+        along_axis(op!(cummax(axis))).lanes(|x| running(x, f64::NEG_INFINITY, f64::max)).exact(),
+        along_axis(op!(cummin(axis))).lanes(|x| running(x, f64::INFINITY, f64::min)).exact(),
+        along_axis(op!(median(axis, keepdims))).folds(|x| quantile(x, 0.5)),
+        Record::new("quantile", |c| c.x(0)?.quantile(c.get("axis")?, c.get("q")?, c.flag("keepdims")?))
+            .small("[2,5,3] axis=1 q=0.3 keepdims=false | [3,4] axis=-1 q=1.0 keepdims=true")
+            .large("[3,131,257]")
+            .same_as(|c| {
+                let q = c.get("q")?;
+                reference::folds(c, &|x| quantile(x, q))
+            }),
+        Record::new("searchsorted", |c| c.x(0)?.sort(-1, false)?.0.searchsorted(c.x(1)?, c.get("right")?))
+            .covers(&["sort"])
+            .small("[7] [5] right=false | [3,4] [3,5] right=true")
+            .large("[131,67] [131,257]")
+            .same_as(searched),
+        op!(unique).small("[3,5] | []").large("[131,257]").same_as(distinct).data_dependent().exact(),
         op!(sort(axis, descending))
             .small("[2,4,3] axis=1 descending=false | [3,5] axis=-1 descending=true")
             .large("[3,131,257] | [100003] axis=0 descending=true")

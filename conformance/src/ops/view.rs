@@ -3,6 +3,7 @@
 use gannet::{Result, Tensor};
 
 use crate::array::{Array, Layout};
+use crate::evaluate::refs;
 use crate::{Call, Record};
 
 /// The first tensor's elements, unchanged, under the shape that `like` has.
@@ -17,11 +18,19 @@ fn copying(record: Record) -> Record {
 pub(super) fn records() -> Vec<Record> {
     let records = [
         op!(reshape(&shape))
-            .covers(&["reshape_dims"])
+            .covers(&["reshape_dims", "reshape_to"])
             .small("[2,3,4] shape=[4,-1] | [6,4] shape=[2,3,2,2] | [1] shape=[]")
             .large("[3,131,257] shape=[257,-1]")
             .same_as(|c| same_elements(c, c.x(0)?.reshape(&c.list("shape")?)?)),
         op!(flatten).small("[2,3,4] | []").large("[3,131,257]").same_as(|c| c.x(0)?.reshape(&[-1])),
+        op!(unflatten(axis, &sizes))
+            .small("[2,6,3] axis=1 sizes=[3,2] | [4] axis=-1 sizes=[1,4,1]")
+            .large("[131,6,57]")
+            .same_as(|c| same_elements(c, c.x(0)?.unflatten(c.get("axis")?, &c.list("sizes")?)?)),
+        Record::new("meshgrid", |c| Tensor::stack(&refs(&Tensor::meshgrid(&c.all()?)?), 0))
+            .covers(&["stack"])
+            .small("[3] [4] | [2] [3] [2]")
+            .large("[131] [257]"),
         op!(unsqueeze(axis)).small("[2,3] axis=1 | [] axis=-1").large("[393,257]"),
         Record::new("squeeze", |c| c.x(0)?.squeeze(c.get::<Option<isize>>("axis")?))
             .small("[2,1,3] axis=1 | [1,3,1] axis=null")

@@ -46,7 +46,8 @@ fn check(subject: &Subject, model: &Model, inputs: &[Tensor], share: f64) -> Che
 #[test]
 fn every_op_and_its_gradient_round_trips_in_every_dtype() {
     for_small(|point| {
-        let variants = FLOATS.map(|dtype| (dtype, true)).into_iter().chain(WHOLES.map(|dtype| (dtype, false)));
+        let variants =
+            FLOATS.map(|dtype| (dtype, !point.record.loops)).into_iter().chain(WHOLES.map(|dtype| (dtype, false)));
         for (dtype, differentiates) in variants {
             let subject = Subject::of_op(point.record, &point.sample, dtype, differentiates)?;
             let (inputs, model) = (&subject.inputs[0], reloaded(&subject));
@@ -74,12 +75,13 @@ fn a_named_dimension_is_right_at_other_lengths_or_is_refused() {
         for differentiates in [false, true] {
             let subjects = Subject::of_op_at_any_length(point.record, &point.sample, differentiates)?;
             for subject in subjects.iter().filter(|subject| subject.inputs.len() > 2 && !point.record.data_dependent) {
-                tried.fetch_add(1, Ordering::Relaxed);
+                let counts = usize::from(!point.record.needs_lengths);
+                tried.fetch_add(counts, Ordering::Relaxed);
                 let bytes = match subject.export().to_bytes() {
                     Ok(bytes) => bytes,
                     Err(error) => {
                         eprintln!("{}: {error}", subject.name);
-                        refused.fetch_add(1, Ordering::Relaxed);
+                        refused.fetch_add(counts, Ordering::Relaxed);
                         continue;
                     }
                 };

@@ -3,17 +3,21 @@
 mod advice;
 mod checkpoints;
 mod compiled;
+mod complex;
 mod control;
+mod distributions;
 mod edges;
 mod engine;
 #[cfg(unix)]
 mod exhaustion;
+mod fourier;
 mod fused_forms;
 mod graph;
 mod growth;
 mod images;
 mod layouts;
 mod limits;
+mod linear_algebra;
 mod long_sums;
 mod modes;
 mod modules;
