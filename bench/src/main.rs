@@ -9,6 +9,7 @@ mod model;
 mod neighbours;
 mod onnx;
 mod scaling;
+mod science;
 mod survey;
 mod timing;
 mod training;
@@ -74,7 +75,7 @@ fn seconds_per_call(mut step: impl FnMut() -> Result<()>, scale: f64) -> Result<
 
 fn entries() -> Vec<Entry> {
     let models = [training::WORKLOADS, llama::WORKLOADS, images::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS];
-    [kernels::WORKLOADS, &models.concat(), loops::WORKLOADS].concat()
+    [kernels::WORKLOADS, &models.concat(), science::WORKLOADS, loops::WORKLOADS].concat()
 }
 
 fn build(name: &str) -> Result<Option<Workload>> {
