@@ -1,29 +1,18 @@
 //! Fourier transforms of arrays on the CPU, by `rustfft` and `realfft`.
 //!
-//! This crate is an internal part of `gannet` and makes no promise of stability. Each line is transformed by itself, so
-//! the results are the same bits on any number of threads.
+//! This crate is an internal part of `gannet` and makes no promise of stability. Many short lines are left to
+//! [`gannet_kernels::fourier`], which is faster for those. The shape alone chooses, and no line meets another, so the results
+//! are the same bits on any number of threads.
 
 mod lines;
 mod plans;
 
-use gannet_kernels::{ArrayMut, ArrayRef, Dtype, Result};
+pub use gannet_kernels::fourier::Kind;
+use gannet_kernels::{ArrayMut, ArrayRef, Dtype, Result, fourier};
 use num_complex::Complex;
 
 use lines::Lines;
-use plans::{Plan, Real};
-
-/// A sum over a signal or a spectrum, with no factor before it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// From a complex signal to its spectrum.
-    Forward,
-    /// From a spectrum to a complex signal.
-    Inverse,
-    /// From a real signal to the frequencies that are not negative.
-    FromReal,
-    /// From those to a real signal. What such a spectrum cannot have of imaginary parts is ignored.
-    ToReal,
-}
+use plans::{Key, Plan, Real};
 
 /// Transforms along `axis`, and multiplies by `scale`. The arrays are row-major, not empty, and `F32` or `F64`. Complex
 /// ones have a last axis of 2.
@@ -37,33 +26,30 @@ pub fn transform(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: Arra
 fn typed<T: Real>(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: ArrayMut) -> Result {
     let lengths = [input.shape()[axis], out.shape()[axis]];
     let inner = input.shape()[axis + 1..input.shape().len() - usize::from(kind != Kind::FromReal)].iter().product();
+    let (len, outer) = (lengths[0].max(lengths[1]), input.shape()[..axis].iter().product());
+    let plan = plans::find::<T>(Key { kind, len, in_lanes: fourier::suits(kind, [outer, len, inner]) })?;
     let lines = Lines { lengths, inner };
-    let (input, out, factor) =
-        (input.as_slice::<T>(), out.into_slice::<T>(), T::from_f64(scale).expect("it is a float"));
+    let factor = T::from_f64(scale).expect("it is a float");
     let rescale = |values: &mut [T]| {
         if scale != 1.0 {
             values.iter_mut().for_each(|value| *value = *value * factor);
         }
     };
-    match plans::find::<T>(kind, lengths[0].max(lengths[1]))? {
+    match plan {
+        Plan::InLanes(plan) => plan.run(inner, scale, input, out),
         Plan::Complex(plan) => {
             let run = |from: &mut [Complex<T>], to: &mut [Complex<T>], scratch: &mut [Complex<T>]| {
                 plan.process_outofplace_with_scratch(from, to, scratch);
                 rescale(bytemuck::cast_slice_mut(to));
             };
-            lines.for_each(
-                bytemuck::cast_slice(input),
-                bytemuck::cast_slice_mut(out),
-                plan.get_outofplace_scratch_len(),
-                &run,
-            )
+            lines.for_each(input.as_slice(), out.into_slice(), plan.get_outofplace_scratch_len(), &run)
         }
         Plan::FromReal(plan) => {
             let run = |from: &mut [T], to: &mut [Complex<T>], scratch: &mut [Complex<T>]| {
                 plan.process_with_scratch(from, to, scratch).expect("the lengths are those of the plan");
                 rescale(bytemuck::cast_slice_mut(to));
             };
-            lines.for_each(input, bytemuck::cast_slice_mut(out), plan.get_scratch_len(), &run)
+            lines.for_each(input.as_slice(), out.into_slice(), plan.get_scratch_len(), &run)
         }
         Plan::ToReal(plan) => {
             let run = |from: &mut [Complex<T>], to: &mut [T], scratch: &mut [Complex<T>]| {
@@ -74,7 +60,7 @@ fn typed<T: Real>(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: Arr
                 plan.process_with_scratch(from, to, scratch).expect("the lengths are those of the plan");
                 rescale(to);
             };
-            lines.for_each(bytemuck::cast_slice(input), out, plan.get_scratch_len(), &run)
+            lines.for_each(input.as_slice(), out.into_slice(), plan.get_scratch_len(), &run)
         }
     }
 }

@@ -20,6 +20,7 @@ pub mod buffer;
 pub mod conv;
 pub mod copy;
 pub mod distance;
+pub mod fourier;
 pub mod fused;
 pub mod gemm;
 pub mod host;

@@ -7,7 +7,7 @@ use gannet_kernels::Result;
 
 use crate::matrix::Mat;
 use crate::reflectors::{Reflection, Reflectors};
-use crate::scalar::{CHUNK, Chunk, Scalar, add_multiple, copy_scaled, total};
+use crate::scalar::{CHUNK, Chunk, Scalar, add_multiple, copy_scaled, keep_chunks_apart, total};
 use crate::spectrum::Band;
 use crate::sweep::{Dealt, Rows};
 
@@ -78,6 +78,7 @@ vectorised! {
                     along[lane] = values[lane].mul_add::<FUSED>(vector[lane], along[lane]);
                 }
                 *chunk = values;
+                keep_chunks_apart();
             }
             let amount = total(along) * step.right_factor;
             // The right vector is 1 in the next column.
@@ -89,6 +90,7 @@ vectorised! {
                     totals[lane] = values[lane].mul_add::<FUSED>(weight, totals[lane]);
                 }
                 (*chunk, *sums) = (values, totals);
+                keep_chunks_apart();
             }
         }
     }

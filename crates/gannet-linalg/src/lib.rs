@@ -31,7 +31,7 @@ mod tridiagonal;
 
 pub use cholesky::cholesky;
 pub use eigh::eigh;
-pub use lu::lu;
+pub use lu::{lu, solve};
 pub use qr::qr;
 pub use svd::svd;
 pub use triangular::{Triangle, solve_triangular};

@@ -8,7 +8,7 @@ use crate::batch::{Share, cost, for_shares, matrices};
 use crate::matrix::{Mat, MatMut, Work, middle};
 use crate::product::subtract_product;
 use crate::scalar::{Scalar, largest};
-use crate::triangular::{Triangle, solve};
+use crate::triangular::{self, Triangle};
 use crate::{NOISE, Verdict, tiny};
 
 /// Up to this many columns are copied out, to lie by columns, and eliminated one by one (`solve`).
@@ -37,15 +37,46 @@ fn factor_each<T: Scalar>(a: ArrayRef, refused: bool, mut share: Share) -> Resul
     let (mut work, mut panel) = (Work::new(shape)?, Work::new([PANEL, n])?);
     for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
         let order = &mut orders[at * n..][..n];
-        order.iter_mut().zip(0..).for_each(|(slot, row)| *slot = row);
-        work.view_mut().copy_from(Mat::new(input, shape));
-        let mut elimination = Elimination { matrix: work.view_mut(), panel: panel.view_mut(), order, sign: T::ONE };
-        elimination.eliminate(0..n)?;
-        signs[at] = elimination.sign;
+        signs[at] = factorise(Mat::new(input, shape), &mut work, &mut panel, order)?;
         MatMut::new(&mut factors[at * n * n..], shape).copy_from(work.view());
         flags[at] = judge(work.view()).check(share.items.start + at, refused)?.into();
     }
     Ok(())
+}
+
+/// Solves `a @ out = b` without keeping the factors. A singular matrix is an error.
+pub fn solve(a: ArrayRef, b: ArrayRef, out: &mut [ArrayMut]) -> Result {
+    let (count, [n, k]) = matrices(b);
+    for_shares(count, cost([n, n + k], n, 1), out, &|share| {
+        if tiny::suits(a.dtype(), [n, k]) {
+            return tiny::solve(a, b, share);
+        }
+        by_scalar!(a.dtype(), solve_each(a, b, share))
+    })
+}
+
+fn solve_each<T: Scalar>(a: ArrayRef, b: ArrayRef, mut share: Share) -> Result {
+    let (shape @ [n, k], out) = (matrices(b).1, share.output::<T>());
+    let (mut work, mut panel, mut order) = (Work::new([n, n])?, Work::new([PANEL, n])?, vec![0; n]);
+    for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
+        factorise(Mat::new(input, [n, n]), &mut work, &mut panel, &mut order)?;
+        judge(work.view()).check(share.items.start + at, true)?;
+        let sides = Mat::new(&share.input::<T>(b, n * k)[at * n * k..], shape);
+        let mut x = MatMut::new(&mut out[at * n * k..], shape);
+        order.iter().enumerate().for_each(|(row, &source)| x.row(row).copy_from_slice(sides.row(source as usize)));
+        Triangle::OF_FACTORS
+            .into_iter()
+            .try_for_each(|triangle| triangular::solve(work.view(), triangle, x.reborrow()))?;
+    }
+    Ok(())
+}
+
+/// Writes the factors of `a` to `work` and the `order` of their rows, and returns the sign of that.
+fn factorise<T: Scalar>(a: Mat<T>, work: &mut Work<T>, panel: &mut Work<T>, order: &mut [i64]) -> Result<T> {
+    order.iter_mut().zip(0..).for_each(|(slot, row)| *slot = row);
+    work.view_mut().copy_from(a);
+    let mut elimination = Elimination { matrix: work.view_mut(), panel: panel.view_mut(), order, sign: T::ONE };
+    elimination.eliminate(0..a.rows()).map(|()| elimination.sign)
 }
 
 /// The verdict on one pivot, given the sum of the sizes of the terms that were subtracted to give it.
@@ -96,7 +127,7 @@ impl<T: Scalar> Elimination<'_, T> {
         self.eliminate(columns.start..columns.start + half)?;
         let [corner, mut right, below, rest] =
             self.matrix.reborrow().part(columns.start..n, columns.clone()).quarters(half);
-        solve(corner.view(), Triangle { upper: false, unit: true }, right.reborrow())?;
+        triangular::solve(corner.view(), Triangle { upper: false, unit: true }, right.reborrow())?;
         subtract_product(rest, below.view(), right.view())?;
         self.eliminate(columns.start + half..columns.end)
     }

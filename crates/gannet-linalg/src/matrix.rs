@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use gannet_kernels::buffer::Scratch;
+use gannet_kernels::copy::transpose_small;
 use gannet_kernels::{Error, Result};
 
 use crate::scalar::{CHUNK, Chunk, Scalar};
@@ -164,19 +165,28 @@ impl<'a, T: Scalar> MatMut<'a, T> {
         [first, second].map(|row| MatMut { view: self.view, borrow: PhantomData }.into_row(row))
     }
 
-    /// Takes the values of a matrix of the same shape, in any strides.
+    /// Takes the values of a matrix of the same shape, which may be transposed or conjugated.
     pub fn copy_from(&mut self, source: Mat<T>) {
-        const TILE: usize = 8;
-        if source.strides[1] == 1 && !source.conjugated {
-            return (0..self.rows()).for_each(|row| self.row(row).copy_from_slice(source.row(row)));
+        assert!(source.shape == self.view.shape, "the shapes differ");
+        if source.strides[1] == 1 {
+            let stored = Mat { conjugated: false, ..source };
+            (0..self.rows()).for_each(|row| self.row(row).copy_from_slice(stored.row(row)));
+        } else {
+            assert!(source.strides[0] == 1, "neither rows nor columns are contiguous");
+            let steps = [source.strides[1], self.view.strides[0]];
+            // SAFETY: each has the elements of this shape, and this one is borrowed exclusively.
+            unsafe {
+                transpose_small(
+                    size_of::<T>(),
+                    source.first.cast(),
+                    self.view.first.cast_mut().cast(),
+                    steps,
+                    source.shape,
+                )
+            };
         }
-        for rows in runs(self.rows(), TILE) {
-            for columns in runs(self.columns(), TILE) {
-                for row in rows.clone() {
-                    let slots = self.row(row)[columns.clone()].iter_mut();
-                    slots.zip(columns.clone()).for_each(|(slot, column)| *slot = source.get(row, column));
-                }
-            }
+        if T::IS_COMPLEX && source.conjugated {
+            (0..self.rows()).for_each(|row| self.row(row).iter_mut().for_each(|value| *value = value.conj()));
         }
     }
 

@@ -203,6 +203,13 @@ pub(crate) const CHUNK: usize = 16;
 /// Rows are padded with zeros to whole chunks, so that loops have no tails, and sums a fixed order.
 pub(crate) type Chunk<T> = [T; CHUNK];
 
+/// Called in a loop over chunks, it makes the compiler vectorise within each chunk. It might otherwise do so across them,
+/// with gathers, which is eight times slower (`svd`).
+#[inline(always)]
+pub(crate) fn keep_chunks_apart() {
+    std::hint::black_box(());
+}
+
 /// The sum of a chunk, in a tree.
 #[inline(always)]
 pub(crate) fn total<T: Scalar>(mut sums: Chunk<T>) -> T {

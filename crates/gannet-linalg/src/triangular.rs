@@ -22,6 +22,11 @@ pub struct Triangle {
     pub unit: bool,
 }
 
+impl Triangle {
+    /// The two of an elimination's factors, in the order in which a solve takes them.
+    pub(crate) const OF_FACTORS: [Self; 2] = [Self { upper: false, unit: true }, Self { upper: true, unit: false }];
+}
+
 /// Solves `a @ out = b` for `a` of `[..batch, n, n]`, which may lie by columns, and `b` of `[..batch, n, k]`. A zero on
 /// the diagonal is an error if it is `refused`.
 pub fn solve_triangular(a: ArrayRef, triangle: Triangle, refused: bool, b: ArrayRef, out: &mut [ArrayMut]) -> Result {

@@ -6,6 +6,7 @@ mod transpose;
 use std::ops::Range;
 
 pub use rotation::{Rotation, rotate};
+pub use transpose::transpose_small;
 use transpose::{Fold, Reach, TILE, folded_axes, transpose};
 
 use crate::gemm::steps;

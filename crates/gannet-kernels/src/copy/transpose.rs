@@ -19,10 +19,10 @@ pub(super) enum Reach {
 
 impl Reach {
     pub(super) fn of(bytes: usize) -> Self {
-        match bytes >> 20 {
-            ..2 => Self::OwnCache,
-            2..12 => Self::SharedCache,
-            _ => Self::Memory,
+        match bytes {
+            simd::STREAMED_FROM.. => Self::Memory,
+            _ if bytes < 2 << 20 => Self::OwnCache,
+            _ => Self::SharedCache,
         }
     }
 }
@@ -97,6 +97,29 @@ pub(super) unsafe fn transpose<E: Copy>(
     }
 }
 
+/// Transposes elements of 4, 8 or 16 bytes that are in this thread's cache, with none of the set-up of a
+/// [`copy`](super::copy): `destination[row * steps[1] + column] = source[column * steps[0] + row]`.
+///
+/// # Safety
+/// Both have these elements, and do not overlap.
+pub unsafe fn transpose_small(
+    size: usize,
+    source: *const u8,
+    destination: *mut u8,
+    steps: [usize; 2],
+    shape: [usize; 2],
+) {
+    let [from, to] = steps.map(|step| step as isize);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match size {
+            4 => transpose::<u32>(source.cast(), from, destination.cast(), to, shape, Reach::OwnCache),
+            8 => transpose::<u64>(source.cast(), from, destination.cast(), to, shape, Reach::OwnCache),
+            _ => transpose::<[u64; 2]>(source.cast(), from, destination.cast(), to, shape, Reach::OwnCache),
+        }
+    }
+}
+
 /// The part of [`transpose`] that squares as wide as a `u64` cover, whose rows and columns it returns.
 unsafe fn transpose_words<E: Copy>(
     source: *const E,
@@ -150,9 +173,7 @@ simd! {
         reach: Reach,
     ) -> (usize, usize) {
         let ([rows, columns], is_fetching) = (shape, reach != Reach::OwnCache && shape[1] == TILE);
-        // Whole lines that are written past the caches need not be read first.
-        let is_aligned = (destination.addr() | (row_step.unsigned_abs() * size_of::<T>())).is_multiple_of(LINE);
-        let is_streamed = cfg!(target_arch = "x86_64") && size_of::<V>() == LINE && reach == Reach::Memory && is_aligned;
+        let is_streamed = reach == Reach::Memory && simd::can_stream::<V>(destination, row_step.unsigned_abs());
         let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
         let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
         // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
@@ -169,9 +190,8 @@ simd! {
                         let vectors = simd::transpose::<V>(|lane| source.offset((column + lane) as isize * column_step).add(row));
                         for (i, vector) in vectors.into_iter().enumerate().take(group) {
                             let place = destination.offset((row + i) as isize * row_step).add(column);
-                            #[cfg(target_arch = "x86_64")]
                             if is_streamed {
-                                std::arch::x86_64::_mm512_stream_ps(place.cast(), std::mem::transmute_copy(&vector));
+                                simd::stream(vector, place);
                                 continue;
                             }
                             if is_fetching {
@@ -184,10 +204,7 @@ simd! {
             }
         }
         if is_streamed {
-            // SAFETY: it only orders the streamed stores before whatever follows.
-            #[cfg(target_arch = "x86_64")]
-            #[allow(unused_unsafe, reason = "some copies of this function need it")]
-            unsafe { std::arch::x86_64::_mm_sfence() };
+            simd::finish_streams();
         }
         (rows, columns)
     }

@@ -116,6 +116,7 @@ fn check(random: &mut Random, [a_type, b_type, out_type]: [Dtype; 3], batch: &[u
     let before = Owned::strided(random, out_type, &shape([m, n]), true);
     let bias = (random.below(2) == 0).then(|| Owned::strided(random, b_type, &[n], false));
     let (accumulate, most_threads) = (random.below(3) == 0, random.pick(&[5, 5, 24]));
+    let negate = out_type.is_float() && bias.is_none() && m % 2 == 0;
     let case = format!("{a_type} {:?} @ {b_type} {:?} into {:?}", a.layout, b.layout, before.layout);
 
     let (left, right, biases) = (a.values(), b.values(), bias.as_ref().map_or(vec![0.0; n], Owned::values));
@@ -128,6 +129,7 @@ fn check(random: &mut Random, [a_type, b_type, out_type]: [Dtype; 3], batch: &[u
         }
         for (column, sum) in sums.into_iter().enumerate() {
             let position = before.position(line * n + column);
+            let sum = if negate { -sum } else { sum };
             expected.set(position, sum + if accumulate { before.get(position) } else { 0.0 });
         }
     }
@@ -150,8 +152,7 @@ fn check(random: &mut Random, [a_type, b_type, out_type]: [Dtype; 3], batch: &[u
                     .for_each(|count| count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed));
             }
         };
-        let options =
-            Options { bias: bias.as_ref().map(Owned::view), accumulate, negate: false, epilogue: Some(&epilogue) };
+        let options = Options { bias: bias.as_ref().map(Owned::view), accumulate, negate, epilogue: Some(&epilogue) };
         with_threads(threads, || matmul(a.view(), b.view(), out.view_mut(), options)).unwrap();
         assert!(visits.into_iter().all(|count| count.into_inner() == 1), "{case}: the epilogue missed or repeated");
         out

@@ -27,9 +27,9 @@ use std::fmt::Debug;
 use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
 pub(crate) use gannet_base::math::{Mask, Real};
-pub(crate) use prefetch::{Cache, LINE, prefetch, prefetch_vector};
+pub(crate) use prefetch::{Cache, LINE, STREAMED_FROM, can_stream, finish_streams, prefetch, prefetch_vector, stream};
 pub(crate) use stored::{MAX_LANES, Stored, with_stored};
-pub(crate) use transpose::{group, transpose};
+pub(crate) use transpose::{group, transpose, zip};
 pub(crate) use twice::Twice;
 
 /// A [`Real`] that lives in a register and can be moved to and from memory.

@@ -1,4 +1,4 @@
-//! Asking for memory before it is needed.
+//! Asking for memory before it is needed, and writing it past the caches.
 
 use super::Vector;
 
@@ -48,5 +48,42 @@ pub(crate) fn prefetch<T>(_cache: Cache, start: *const T, bytes: usize) {
 pub(crate) fn prefetch_vector<V: Vector>(start: *const V::Elem) {
     if const { size_of::<V>() >= LINE / 2 } {
         prefetch(Cache::First, start, size_of::<V>());
+    }
+}
+
+/// An output of this many bytes would not stay in the caches anyway (`transpose_copy`, `fft_batch`).
+pub(crate) const STREAMED_FROM: usize = 12 << 20;
+
+/// Whether [`stream`] can write rows from `first` on that are `step` elements apart.
+#[inline(always)]
+pub(crate) fn can_stream<V: Vector>(first: *const V::Elem, step: usize) -> bool {
+    cfg!(target_arch = "x86_64")
+        && size_of::<V>() == LINE
+        && (first.addr() | (step * size_of::<V::Elem>())).is_multiple_of(LINE)
+}
+
+/// Writes a whole line past the caches, so that it need not be read first. [`finish_streams`] must follow.
+///
+/// # Safety
+/// The vector is writable at `place`, where [`can_stream`] holds.
+#[inline(always)]
+pub(crate) unsafe fn stream<V: Vector>(vector: V, place: *mut V::Elem) {
+    // SAFETY: the caller's promise, and a vector exists only where its instructions do.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if const { size_of::<V>() == LINE } {
+            return std::arch::x86_64::_mm512_stream_ps(place.cast(), std::mem::transmute_copy(&vector));
+        }
+        vector.store(place);
+    }
+}
+
+/// Orders the streamed stores before whatever follows.
+#[inline(always)]
+pub(crate) fn finish_streams() {
+    // SAFETY: every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
     }
 }

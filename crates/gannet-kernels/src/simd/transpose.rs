@@ -68,7 +68,7 @@ unsafe fn load_groups<V: Vector>(line: impl Fn(usize) -> *const V::Elem, first: 
 
 /// Interleaves the low halves, and the high halves, within each 128 bits.
 #[inline(always)]
-fn zip<V: Vector>(a: V, b: V) -> (V, V) {
+pub(crate) fn zip<V: Vector>(a: V, b: V) -> (V, V) {
     #[allow(unused_macros)]
     macro_rules! both {
         ($low:expr, $high:expr) => {

@@ -2,7 +2,7 @@
 
 use gannet_kernels::{ArrayRef, Result};
 
-use super::lanes::{LANES, Lanes, Real, SIDE, load, store, symmetrise, zeros};
+use super::lanes::{Group, LANES, Lanes, Real, load, store, symmetrise, zeros};
 use crate::batch::{Share, matrices};
 use crate::cholesky::{is_positive, settle};
 use crate::{NOISE, Triangle, Verdict, hermitian};
@@ -27,7 +27,7 @@ vectorised! {
                     }
                 }
             }
-            store(&group, shape, factors, first);
+            store(&mut group, shape, factors, first);
             for (lane, at) in (first..flags.len()).take(LANES).enumerate() {
                 let (input, factor) = (&inputs[at * n * n..], &mut factors[at * n * n..][..n * n]);
                 let is_definite = (0..n).all(|k| is_positive::<T>(factor[k * (n + 1)].re(), input[k * (n + 1)].re()));
@@ -42,55 +42,115 @@ vectorised! {
     }
 }
 
+/// What an elimination found in each lane.
+struct Pivots<T> {
+    /// That of the permutation.
+    sign: Lanes<T>,
+    /// These two are zero unless a pivot was rounding noise, or was not finite.
+    singular: Lanes<T>,
+    poison: Lanes<T>,
+}
+
+impl<T: Real> Pivots<T> {
+    #[inline(always)]
+    fn verdict(&self, lane: usize) -> Verdict {
+        match (self.poison.0[lane] == T::ZERO, self.singular.0[lane] == T::ZERO) {
+            (false, _) => Verdict::NotFinite,
+            (_, false) => Verdict::Singular,
+            _ => Verdict::Fine,
+        }
+    }
+}
+
+/// Replaces the matrices by their factors, and exchanges the rows of `sides`, which have `k` columns, with theirs.
+#[inline(always)]
+fn eliminate<T: Real>(group: &mut Group<T>, sides: &mut Group<T>, [n, k]: [usize; 2]) -> Pivots<T> {
+    let (mut sign, mut singular, mut poison) = (Lanes::ONE, Lanes::ZERO, Lanes::ZERO);
+    for step in 0..n {
+        // Each row that is better than the best so far takes its place.
+        for row in step + 1..n {
+            let (candidate, best) = (group[row][step].abs(), group[step][step].abs());
+            for (rows, columns) in [(&mut *group, n), (&mut *sides, k)] {
+                let (above, below) = rows.split_at_mut(row);
+                for column in 0..columns {
+                    candidate.swap_if_above(best, &mut above[step][column], &mut below[0][column]);
+                }
+            }
+            sign = candidate.if_above(best, -sign, sign);
+        }
+        let (pivot, mut terms) = (group[step][step], Lanes::ZERO);
+        for earlier in 0..step {
+            terms = terms + (group[step][earlier] * group[earlier][step]).abs();
+        }
+        singular = pivot.abs().if_above(terms * Lanes::of(NOISE * T::EPSILON), singular, Lanes::ONE);
+        poison = poison + pivot * Lanes::ZERO;
+        let divisor = pivot.abs().if_above(Lanes::ZERO, pivot, Lanes::ONE + pivot);
+        for row in step + 1..n {
+            group[row][step] = group[row][step] / divisor;
+            for column in step + 1..n {
+                group[row][column] = group[row][column] - group[row][step] * group[step][column];
+            }
+        }
+    }
+    Pivots { sign, singular, poison }
+}
+
+/// Replaces the right sides `x` by the solutions. The `factors` lie by rows or by columns.
+#[inline(always)]
+fn substitute<T: Real>(factors: &Group<T>, by_rows: bool, triangle: Triangle, x: &mut Group<T>, [n, k]: [usize; 2]) {
+    for step in 0..n {
+        let row = if triangle.upper { n - 1 - step } else { step };
+        for column in 0..k {
+            let mut value = x[row][column];
+            for known in if triangle.upper { row + 1..n } else { 0..row } {
+                value = value - x[known][column] * if by_rows { factors[row][known] } else { factors[known][row] };
+            }
+            x[row][column] = if triangle.unit { value } else { value / factors[row][row] };
+        }
+    }
+}
+
 vectorised! {
     pub(super) fn lu<T: Real>(a: ArrayRef, refused: bool, share: Share) -> Result {
-        let (shape @ [n, _], mut share, mut group) = (matrices(a).1, share, zeros());
+        let (shape @ [n, _], mut share) = (matrices(a).1, share);
         let (inputs, factors, orders) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<i64>());
         let (signs, flags) = (share.output::<T>(), share.output::<u8>());
+        let (mut group, mut order) = (zeros(), zeros());
         for first in (0..flags.len()).step_by(LANES) {
             load(inputs, first, shape, &mut group);
-            let mut order = [Lanes::<T>::ZERO; SIDE];
             for row in 0..n {
-                order[row] = Lanes::of(row as f64);
+                order[row][0] = Lanes::of(row as f64);
             }
-            let (mut sign, mut singular, mut poison) = (Lanes::ONE, Lanes::<T>::ZERO, Lanes::ZERO);
-            for step in 0..n {
-                // Each row that is better than the best so far takes its place.
-                for row in step + 1..n {
-                    let (candidate, best) = (group[row][step].abs(), group[step][step].abs());
-                    let ((above, below), (earlier, later)) = (group.split_at_mut(row), order.split_at_mut(row));
-                    for column in 0..n {
-                        candidate.swap_if_above(best, &mut above[step][column], &mut below[0][column]);
-                    }
-                    candidate.swap_if_above(best, &mut earlier[step], &mut later[0]);
-                    sign = candidate.if_above(best, -sign, sign);
-                }
-                let (pivot, mut terms) = (group[step][step], Lanes::ZERO);
-                for earlier in 0..step {
-                    terms = terms + (group[step][earlier] * group[earlier][step]).abs();
-                }
-                singular = pivot.abs().if_above(terms * Lanes::of(NOISE * T::EPSILON), singular, Lanes::ONE);
-                poison = poison + pivot * Lanes::ZERO;
-                let divisor = pivot.abs().if_above(Lanes::ZERO, pivot, Lanes::ONE + pivot);
-                for row in step + 1..n {
-                    group[row][step] = group[row][step] / divisor;
-                    for column in step + 1..n {
-                        group[row][column] = group[row][column] - group[row][step] * group[step][column];
-                    }
-                }
-            }
-            store(&group, shape, factors, first);
+            let pivots = eliminate(&mut group, &mut order, [n, 1]);
+            store(&mut group, shape, factors, first);
             for (lane, at) in (first..flags.len()).take(LANES).enumerate() {
                 for (slot, row) in orders[at * n..][..n].iter_mut().zip(&order) {
-                    *slot = row.0[lane].re() as i64;
+                    *slot = row[0].0[lane].re() as i64;
                 }
-                let verdict = match (poison.0[lane] == T::ZERO, singular.0[lane] == T::ZERO) {
-                    (false, _) => Verdict::NotFinite,
-                    (_, false) => Verdict::Singular,
-                    _ => Verdict::Fine,
-                };
-                (signs[at], flags[at]) = (sign.0[lane], verdict.check(share.items.start + at, refused)?.into());
+                signs[at] = pivots.sign.0[lane];
+                flags[at] = pivots.verdict(lane).check(share.items.start + at, refused)?.into();
             }
+        }
+        Ok(())
+    }
+}
+
+vectorised! {
+    pub(super) fn solve<T: Real>(a: ArrayRef, b: ArrayRef, share: Share) -> Result {
+        let (shape @ [n, k], mut share) = (matrices(b).1, share);
+        let (lefts, rights, out) = (share.input::<T>(a, n * n), share.input::<T>(b, n * k), share.output::<T>());
+        let (mut factors, mut x) = (zeros(), zeros());
+        for first in (0..share.items.len()).step_by(LANES) {
+            load(lefts, first, [n, n], &mut factors);
+            load(rights, first, shape, &mut x);
+            let pivots = eliminate(&mut factors, &mut x, shape);
+            for (lane, index) in share.items.clone().skip(first).take(LANES).enumerate() {
+                pivots.verdict(lane).check(index, true)?;
+            }
+            for triangle in Triangle::OF_FACTORS {
+                substitute(&factors, true, triangle, &mut x, shape);
+            }
+            store(&mut x, shape, out, first);
         }
         Ok(())
     }
@@ -104,17 +164,8 @@ vectorised! {
         for first in (0..share.items.len()).step_by(LANES) {
             load(lefts, first, [n, n], &mut factors);
             load(rights, first, shape, &mut x);
-            for step in 0..n {
-                let row = if triangle.upper { n - 1 - step } else { step };
-                for column in 0..k {
-                    let mut value = x[row][column];
-                    for known in if triangle.upper { row + 1..n } else { 0..row } {
-                        value = value - x[known][column] * if by_rows { factors[row][known] } else { factors[known][row] };
-                    }
-                    x[row][column] = if triangle.unit { value } else { value / factors[row][row] };
-                }
-            }
-            store(&x, shape, out, first);
+            substitute(&factors, by_rows, triangle, &mut x, shape);
+            store(&mut x, shape, out, first);
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use crate::scalar::{Scalar, normalising};
+use crate::matrix::{Mat, MatMut};
+use crate::scalar::{Scalar, keep_chunks_apart, normalising};
 
 /// The matrices of a group.
 pub(super) const LANES: usize = 8;
@@ -35,8 +36,13 @@ real!(f32, f64);
 
 /// No lane ever depends on another.
 #[derive(Clone, Copy)]
-#[repr(align(32))]
+#[repr(C, align(32))]
 pub(super) struct Lanes<T>(pub [T; LANES]);
+
+// SAFETY: it is floats, of 32 or 64 bytes in all, and so has no padding.
+unsafe impl<T: Real> bytemuck::Zeroable for Lanes<T> {}
+// SAFETY: as above.
+unsafe impl<T: Real> bytemuck::Pod for Lanes<T> {}
 
 /// The rows of a group's matrices.
 pub(super) type Group<T> = [[Lanes<T>; SIDE]; SIDE];
@@ -139,37 +145,46 @@ pub(super) fn zeros<T: Real>() -> Group<T> {
     [[Lanes::ZERO; SIDE]; SIDE]
 }
 
-/// Reads the group that starts at matrix `first`. The last matrix stands in for any that are missing.
+/// Reads the group that starts at matrix `first`. That one stands in for any that are missing.
 #[inline(always)]
 pub(super) fn load<T: Real>(matrices: &[T], first: usize, [rows, columns]: [usize; 2], group: &mut Group<T>) {
-    let len = rows * columns;
-    let mut sources = [&matrices[..len]; LANES];
-    for (lane, source) in sources.iter_mut().enumerate() {
-        *source = &matrices[((first + lane) * len).min(matrices.len() - len)..][..len];
+    let (len, count) = (rows * columns, LANES.min(matrices.len() / (rows * columns) - first));
+    let elements = bytemuck::cast_slice_mut(group.as_flattened_mut());
+    MatMut::spaced(elements, [len, count], LANES)
+        .copy_from(Mat::new(&matrices[first * len..], [count, len]).transposed());
+    let elements = group.as_flattened_mut();
+    if count < LANES {
+        elements[..len]
+            .iter_mut()
+            .for_each(|element| *element = each!(lane => element.0[if lane < count { lane } else { 0 }]));
     }
-    for (row, values) in group[..rows].iter_mut().enumerate() {
-        for (column, value) in values[..columns].iter_mut().enumerate() {
-            *value = each!(lane => sources[lane][row * columns + column]);
+    // They lie without gaps, and are spread out from the end.
+    for row in (1..rows).rev() {
+        for column in (0..columns).rev() {
+            elements[row * SIDE + column] = elements[row * columns + column];
+            keep_chunks_apart();
         }
     }
 }
 
-/// Writes as many of a group's matrices as there are from `first` on.
+/// Writes as many of a group's matrices as there are from `first` on. The group is spoilt.
 #[inline(always)]
 pub(super) fn store<T: Real>(
-    group: &[[Lanes<T>; SIDE]],
+    group: &mut [[Lanes<T>; SIDE]],
     [rows, columns]: [usize; 2],
     matrices: &mut [T],
     first: usize,
 ) {
-    let len = rows * columns;
-    for (lane, matrix) in matrices[first * len..].chunks_exact_mut(len).take(LANES).enumerate() {
-        for (row, values) in group[..rows].iter().enumerate() {
-            for (slot, value) in matrix[row * columns..][..columns].iter_mut().zip(values) {
-                *slot = value.0[lane % LANES];
-            }
+    let (len, count) = (rows * columns, LANES.min(matrices.len() / (rows * columns) - first));
+    let elements = group.as_flattened_mut();
+    for row in 1..rows {
+        for column in 0..columns {
+            elements[row * columns + column] = elements[row * SIDE + column];
+            keep_chunks_apart();
         }
     }
+    let packed = Mat::spaced(bytemuck::cast_slice(elements), [len, count], LANES);
+    MatMut::new(&mut matrices[first * len..], [count, len]).copy_from(packed.transposed());
 }
 
 /// The largest magnitude in each matrix, or NaN if it is not finite.

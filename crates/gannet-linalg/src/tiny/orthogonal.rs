@@ -31,8 +31,8 @@ vectorised! {
             for column in 0..n {
                 scale(&mut columns[column..=column], m, Lanes::ONE / scales[column]);
             }
-            store(&basis, [m.min(n), m], q, first);
-            store(&columns, [n, m.min(n)], r, first);
+            store(&mut basis, [m.min(n), m], q, first);
+            store(&mut columns, [n, m.min(n)], r, first);
         }
     }
 }
@@ -152,10 +152,10 @@ vectorised! {
             }
             sort(&mut values[0], n, [(&mut vectors, n)]);
             finish(&mut values, n, size);
-            store(&values, [1, n], all_values, first);
+            store(&mut values, [1, n], all_values, first);
             if let Some(all_vectors) = &mut all_vectors {
                 finish(&mut vectors[..n], n, size);
-                store(&vectors, shape, all_vectors, first);
+                store(&mut vectors, shape, all_vectors, first);
             }
         }
         Ok(())
@@ -212,7 +212,7 @@ vectorised! {
             sort(&mut values[0], n, [(&mut columns, m), (&mut right, n)]);
             scale(&mut values, n, -Lanes::ONE / factor);
             finish(&mut values, n, size);
-            store(&values, [1, n], all_values, first);
+            store(&mut values, [1, n], all_values, first);
             let Some((all_left, all_right)) = &mut all_vectors else { continue };
             // Unlike dividing by their lengths, this also gives directions to columns that have vanished.
             triangulate(&mut columns, [n, m], &mut left);
@@ -221,8 +221,8 @@ vectorised! {
             }
             finish(&mut left[..n], m, size);
             finish(&mut right[..n], n, size);
-            store(&left, [n, m], all_left, first);
-            store(&right, [n, n], all_right, first);
+            store(&mut left, [n, m], all_left, first);
+            store(&mut right, [n, n], all_right, first);
         }
     }
 }

@@ -12,6 +12,7 @@ pub(super) const OPERATORS: Table = &[
     ("Cholesky", Several(|call| apply("cholesky", Method::Cholesky { refuses: call.flag("refuses", true)? }, call))),
     ("Lu", Several(|call| apply("solve", Method::Lu { refuses: call.flag("refuses", true)? }, call))),
     ("SolveTriangular", Several(solve_triangular)),
+    ("Solve", Several(|call| apply("solve", Method::Solve, call))),
     ("Qr", Several(|call| apply("qr", Method::Qr, call))),
     ("Eigh", Several(|call| apply("eigh", Method::Eigh { vectors: call.flag("vectors", true)? }, call))),
     ("Svd", Several(|call| apply("svd", Method::Svd { vectors: call.flag("vectors", true)? }, call))),

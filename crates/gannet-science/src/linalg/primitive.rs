@@ -17,12 +17,25 @@ use crate::support::{expect_floats, sizes};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the kernels explain their arguments")]
 pub enum Method {
-    Cholesky { refuses: bool },
-    Lu { refuses: bool },
-    SolveTriangular { triangle: Triangle, refuses: bool },
+    Cholesky {
+        refuses: bool,
+    },
+    Lu {
+        refuses: bool,
+    },
+    SolveTriangular {
+        triangle: Triangle,
+        refuses: bool,
+    },
+    /// For when no derivative is wanted, which would need the factors.
+    Solve,
     Qr,
-    Eigh { vectors: bool },
-    Svd { vectors: bool },
+    Eigh {
+        vectors: bool,
+    },
+    Svd {
+        vectors: bool,
+    },
 }
 
 /// A factorisation or a triangular solve of matrices in main memory, of `F32`, `F64`, `C64` or `C128`.
@@ -52,7 +65,7 @@ impl Method {
     pub fn apply_checked(self, name: &'static str, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let shapes: Vec<_> = inputs.iter().map(sizes).collect();
         let fits = match (self, &shapes[..]) {
-            (Self::SolveTriangular { .. }, [a @ [.., m, n], b @ [.., _, _]]) => {
+            (Self::SolveTriangular { .. } | Self::Solve, [a @ [.., m, n], b @ [.., _, _]]) => {
                 m == n && a[..a.len() - 1] == b[..b.len() - 1]
             }
             (Self::Cholesky { .. } | Self::Lu { .. } | Self::Eigh { .. }, [[.., m, n]]) => m == n,
@@ -76,7 +89,7 @@ impl Method {
         match self {
             Self::Cholesky { .. } => vec![by_columns(&[n, n]), flag],
             Self::Lu { .. } => vec![by_rows(&[n, n], dtype), by_rows(&[n], Dtype::I64), by_rows(&[], dtype), flag],
-            Self::SolveTriangular { .. } => vec![by_rows(&[m, n], dtype)],
+            Self::SolveTriangular { .. } | Self::Solve => vec![by_rows(&[m, n], dtype)],
             Self::Qr => vec![by_columns(&[m, m.min(n)]), by_columns(&[m.min(n), n])],
             Self::Eigh { vectors: false } | Self::Svd { vectors: false } => vec![values],
             Self::Eigh { vectors: true } => vec![values, by_columns(&[n, n])],
@@ -129,7 +142,7 @@ impl Op for Primitive {
             {
                 Effects::CanFail
             }
-            Method::Eigh { .. } => Effects::CanFail,
+            Method::Solve | Method::Eigh { .. } => Effects::CanFail,
             _ => Effects::Allocates,
         }
     }
@@ -139,10 +152,16 @@ impl Op for Primitive {
         Some(if shares_matrix { self.for_shared_matrix(batch) } else { batch.on_repeated(*self) })
     }
 
+    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        (self.method == Method::Solve).then(|| Ok(vec![solve::through_factors(self.name, inputs[0], inputs[1])?]))
+    }
+
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
         match self.method {
             Method::SolveTriangular { .. } => slot == Slot::Input(0) || (slot == Slot::Output(0) && tracked[0]),
-            Method::Eigh { vectors: false } | Method::Svd { vectors: false } => slot == Slot::Input(0),
+            Method::Solve | Method::Eigh { vectors: false } | Method::Svd { vectors: false } => {
+                matches!(slot, Slot::Input(_))
+            }
             _ => matches!(slot, Slot::Output(_)),
         }
     }
@@ -159,6 +178,7 @@ impl Op for Primitive {
             Method::Cholesky { .. } => cx.each(|_| cholesky::gradient(cx)),
             Method::Lu { .. } => cx.each(|_| solve::factors_gradient(cx)),
             Method::SolveTriangular { triangle, .. } => triangular::gradients(cx, triangle),
+            Method::Solve => cx.through_decomposition(),
             Method::Qr => cx.each(|_| qr::gradient(cx)),
             Method::Eigh { vectors } => cx.each(|_| spectral::eigh_gradient(cx, vectors)),
             Method::Svd { vectors } => cx.each(|_| spectral::svd_gradient(cx, vectors)),
@@ -199,6 +219,7 @@ unsafe impl Kernel for Primitive {
             Method::SolveTriangular { triangle, refuses } => {
                 gannet_linalg::solve_triangular(a, triangle, refuses, inputs[1], outputs)
             }
+            Method::Solve => gannet_linalg::solve(a, inputs[1], outputs),
             Method::Qr => gannet_linalg::qr(a, outputs),
             Method::Eigh { .. } => gannet_linalg::eigh(a, outputs),
             Method::Svd { .. } => gannet_linalg::svd(a, outputs),

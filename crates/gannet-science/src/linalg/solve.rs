@@ -1,6 +1,6 @@
 //! General square systems, by elimination.
 
-use gannet_core::autograd::Backward;
+use gannet_core::autograd::{Backward, will_record};
 use gannet_core::{Result, Tensor};
 use gannet_linalg::Triangle;
 
@@ -9,7 +9,7 @@ use super::matrices::{
 };
 use super::primitive::Method;
 use super::triangular::{LOWER, UPPER, substitute};
-use crate::support::{derivative_rule, lengths, stretched, with_derivative};
+use crate::support::{derivative_rule, lengths, sizes, stretched, with_derivative};
 
 /// The `x` with `a @ x = b`. The right sides `b` are the columns of matrices, or one vector.
 ///
@@ -19,7 +19,7 @@ use crate::support::{derivative_rule, lengths, stretched, with_derivative};
 pub fn solve(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let op = "solve";
     expect_square(op, a)?;
-    Ok(solve_on_host(op, a, b, |a, b| eliminated(op, a, b, true))?.0)
+    Ok(solve_on_host(op, a, b, |a, b| Ok((or_error(op, a, b)?, None)))?.0)
 }
 
 /// [`solve`] for samplers and line searches, which cannot stop at an error. It also gives a `Bool` for each matrix, which is
@@ -28,7 +28,7 @@ pub fn solve(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn solve_with_status(a: &Tensor, b: &Tensor) -> Result<(Tensor, Tensor)> {
     let op = "solve_with_status";
     expect_square(op, a)?;
-    solve_on_host(op, a, b, |a, b| eliminated(op, a, b, false)).map(with_status)
+    solve_on_host(op, a, b, |a, b| or_status(op, a, b)).map(with_status)
 }
 
 /// The inverse, with the errors of [`solve`]. To multiply by it, `solve` is faster and more accurate.
@@ -36,7 +36,7 @@ pub fn solve_with_status(a: &Tensor, b: &Tensor) -> Result<(Tensor, Tensor)> {
 pub fn inverse(a: &Tensor) -> Result<Tensor> {
     let op = "inverse";
     expect_square(op, a)?;
-    on_host(op, a, |a| Ok([eliminated(op, a, &identities(a)?, true)?.0])).map(|[inverse]| inverse)
+    on_host(op, a, |a| Ok([or_error(op, a, &identities(a)?)?])).map(|[inverse]| inverse)
 }
 
 /// [`inverse`] with a status in place of the error, as [`solve_with_status`] has.
@@ -44,14 +44,24 @@ pub fn inverse(a: &Tensor) -> Result<Tensor> {
 pub fn inverse_with_status(a: &Tensor) -> Result<(Tensor, Tensor)> {
     let op = "inverse_with_status";
     expect_square(op, a)?;
-    on_host(op, a, |a| Ok(<[Tensor; 2]>::from(with_status(eliminated(op, a, &identities(a)?, false)?)))).map(Into::into)
+    on_host(op, a, |a| Ok(<[Tensor; 2]>::from(with_status(or_status(op, a, &identities(a)?)?)))).map(Into::into)
 }
 
-fn eliminated(op: &'static str, a: &Tensor, b: &Tensor, refuses: bool) -> Result<Solved> {
-    let [factors, order, _, ok] = Method::Lu { refuses }.apply(op, &[&a.detach()])?;
-    if refuses {
-        return Ok((Solve { adjoint: false }.apply([a, &factors, &order], b)?, None));
+fn or_error(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    // A singular matrix is refused even if there is no right side.
+    if will_record(&[a, b]) || sizes(b).contains(&0) {
+        return through_factors(op, a, b);
     }
+    Method::Solve.apply(op, &[a, b]).map(|[x]| x)
+}
+
+pub(super) fn through_factors(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let [factors, order] = Method::Lu { refuses: true }.apply(op, &[&a.detach()])?;
+    Solve { adjoint: false }.apply([a, &factors, &order], b)
+}
+
+fn or_status(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Solved> {
+    let [factors, order, _, ok] = Method::Lu { refuses: false }.apply(op, &[&a.detach()])?;
     let solution = Solve { adjoint: false }.apply([a, &or_identity(&factors, &ok)?, &order], b)?;
     Ok((or_nan(&solution, &ok)?, Some(ok)))
 }

@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use gannet::fft::{self, MelOptions, StftOptions, Window};
 use gannet::{Dtype, Generator, Result, Tensor};
+use gannet_kernels::settings::{Isa, with_isa};
 
 use crate::linear_algebra::{assert_near, normal};
 
@@ -18,6 +19,30 @@ fn a_long_prime_length_finds_its_tone() -> Result<()> {
     let tone = places.mul_scalar(TAU * 7.0 / len as f64)?.cos()?;
     let spectrum = fft::rfft(&tone, 0)?.div_scalar(len as f64 / 2.0)?;
     assert_near(&spectrum, &places.narrow(0, 0, len / 2 + 1)?.eq_scalar(7.0)?.cast(Dtype::C128)?, 1e-13);
+    Ok(())
+}
+
+/// Many lines go through other kernels than one does.
+#[test]
+fn lines_are_transformed_alike_together_and_alone() -> Result<()> {
+    let lengths = [1, 2, 3, 4, 6, 10, 18, 45, 64, 250, 1080, 2048];
+    for (isa, len) in Isa::available().into_iter().flat_map(|isa| lengths.map(|len| (isa, len))) {
+        for (dtype, most) in [(Dtype::C64, 3e-6), (Dtype::C128, 6e-15)] {
+            let z = normal(&[19, len], dtype, &Generator::new(0))?.div_scalar((len as f64).sqrt())?;
+            let transforms: [&dyn Fn(&Tensor, isize) -> Result<Tensor>; 4] = [
+                &fft::fft,
+                &|z, axis| fft::ifft(z, axis)?.mul_scalar(len as f64),
+                &|z, axis| fft::rfft(&z.real()?, axis),
+                &|z, axis| fft::irfft(&z.narrow(axis, 0, len / 2 + 1)?, axis, len)?.mul_scalar(len as f64),
+            ];
+            for transform in transforms {
+                let alone = (0..19).map(|row| transform(&z.select(0, row)?, 0)).collect::<Result<Vec<_>>>()?;
+                let alone = Tensor::stack(&alone.iter().collect::<Vec<_>>(), 0)?;
+                assert_near(&with_isa(isa, || transform(&z, 1))?, &alone, most);
+                assert_near(&with_isa(isa, || transform(&z.t()?, 0)?.t())?, &alone, most);
+            }
+        }
+    }
     Ok(())
 }
 

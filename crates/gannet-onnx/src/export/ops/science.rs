@@ -42,6 +42,7 @@ pub(super) fn factorisation(to: &Recorder, op: &Primitive, x: &[Tensor], outputs
         Method::SolveTriangular { triangle, refuses } => {
             ("gannet.SolveTriangular", vec![("upper", triangle.upper), ("unit", triangle.unit), ("refuses", refuses)])
         }
+        Method::Solve => ("gannet.Solve", Vec::new()),
         Method::Qr => ("gannet.Qr", Vec::new()),
         Method::Eigh { vectors } => ("gannet.Eigh", vec![("vectors", vectors)]),
         Method::Svd { vectors } => ("gannet.Svd", vec![("vectors", vectors)]),
