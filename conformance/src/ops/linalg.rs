@@ -22,7 +22,7 @@ fn prepared(call: &Call, prepare: fn(Tensor) -> Result<Tensor>) -> Result<Tensor
         let [rows, columns] = [-2, -1].map(|axis| a.dim(axis)?.arange(Dtype::F32));
         let (rows, columns) = (rows?.unsqueeze(1)?, columns?);
         let diagonal = columns.add_scalar(1.0)?.mul_scalar(step)?.mul(&rows.eq(&columns)?.cast(Dtype::F32)?)?;
-        prepare(a.clone())?.add(&diagonal.cast(a.dtype())?)
+        prepare(a.clone())?.add(&diagonal.cast(a.dtype())?.to(a.device())?)
     };
     // The op itself must refuse what is no matrix.
     Ok(raised().unwrap_or(a))

@@ -19,6 +19,7 @@ mod programs;
 mod random;
 mod records;
 mod rows;
+mod science;
 mod tensors;
 mod training;
 mod windows;

@@ -7,8 +7,8 @@ use conformance::compare::{self, Tolerance, precision};
 use conformance::evaluate::{at, refs};
 use conformance::exports::Subject;
 use conformance::networks;
-use gannet::onnx::{LoadOptions, Model};
-use gannet::{Dtype, ErrorKind, Result, Tensor};
+use gannet::onnx::{Export, LoadOptions, Model};
+use gannet::{Dtype, ErrorKind, Result, Tensor, Var, func, linalg};
 
 use crate::point::{Check, for_small};
 
@@ -101,4 +101,30 @@ fn whole_models_run_at_other_sizes() -> Check {
         let model = at(&subject.name, reloaded(subject))?;
         subject.inputs.iter().try_for_each(|inputs| check(subject, &model, inputs, 1e-5))
     })
+}
+
+#[test]
+fn complex_inputs_weights_and_loops_are_exported_as_pairs() -> Check {
+    let numbers = |shape: &[usize], seed| gannet::randn_f32(&[shape, &[2]].concat(), seed)?.view_as_complex();
+    let (weight, x) = (Var::new(numbers(&[3, 3], 0)?), numbers(&[4, 3], 1)?);
+    let function = |x: &[&Tensor]| {
+        let step = |state: Tensor, row: Tensor| Ok((linalg::solve(&weight.get(), &state.add(&row)?)?, state.conj()?));
+        let (last, all) = func::scan(step, numbers(&[3], 2)?, x[0], x[0].dim(0)?)?;
+        Ok(vec![last, all.t()?])
+    };
+    let export = Export::function(function, &[&x]).name_dimension(0, 0, "steps");
+    let (model, longer) = (Model::from_bytes(&export.to_bytes()?, LoadOptions::default())?, numbers(&[6, 3], 3)?);
+    let expected = function(&[&longer])?.iter().map(Tensor::view_as_real).collect::<Result<Vec<_>>>()?;
+    same(&model.call(&[&longer.view_as_real()?])?, &expected, 1e-5)
+}
+
+/// A file holds the factors of an elimination, but not the derivatives that gannet's own functions bring.
+#[test]
+fn an_imported_determinant_has_its_gradient() -> Check {
+    let a = gannet::randn_f32(&[2, 4, 4], 0)?;
+    let loss = |a: &Tensor| linalg::slogdet(a)?.1.sum(None, false)?.add(&linalg::inverse(a)?.sum(None, false)?);
+    let model =
+        Model::from_bytes(&Export::function(|x| Ok(vec![loss(x[0])?]), &[&a]).to_bytes()?, LoadOptions::default())?;
+    let found = func::grad(|a| Ok(model.call(&[&a])?.remove(0)), &a)?;
+    same(&[found], &[func::grad(|a| loss(&a), &a)?], 1e-4)
 }

@@ -67,7 +67,7 @@ impl Started {
     pub(crate) fn finish(self) -> Result<Vec<Tensor>> {
         let results = take_turn(Half { call: self.call, finishes: true }, &[])?;
         let wanted = self.devices.into_iter().zip(self.dtypes);
-        results.iter().zip(wanted).map(|(result, (device, dtype))| from_parts(result.to(device)?, dtype)).collect()
+        results.iter().zip(wanted).map(|(result, (device, dtype))| from_parts(&result.to(device)?, dtype)).collect()
     }
 }
 

@@ -7,6 +7,7 @@
 mod lines;
 mod plans;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 pub use gannet_kernels::fourier::Kind;
 use gannet_kernels::{ArrayMut, ArrayRef, Dtype, Result, fourier};
 use num_complex::Complex;
@@ -40,16 +41,26 @@ fn typed<T: Real>(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: Arr
         Plan::Complex(plan) => {
             let run = |from: &mut [Complex<T>], to: &mut [Complex<T>], scratch: &mut [Complex<T>]| {
                 plan.process_outofplace_with_scratch(from, to, scratch);
-                rescale(bytemuck::cast_slice_mut(to));
+                rescale(cast_slice_mut(to));
             };
-            lines.for_each(input.as_slice(), out.into_slice(), plan.get_outofplace_scratch_len(), &run)
+            lines.for_each(
+                cast_slice(input.as_slice::<T>()),
+                cast_slice_mut(out.into_slice::<T>()),
+                plan.get_outofplace_scratch_len(),
+                &run,
+            )
         }
         Plan::FromReal(plan) => {
             let run = |from: &mut [T], to: &mut [Complex<T>], scratch: &mut [Complex<T>]| {
                 plan.process_with_scratch(from, to, scratch).expect("the lengths are those of the plan");
-                rescale(bytemuck::cast_slice_mut(to));
+                rescale(cast_slice_mut(to));
             };
-            lines.for_each(input.as_slice(), out.into_slice(), plan.get_scratch_len(), &run)
+            lines.for_each(
+                cast_slice(input.as_slice::<T>()),
+                cast_slice_mut(out.into_slice::<T>()),
+                plan.get_scratch_len(),
+                &run,
+            )
         }
         Plan::ToReal(plan) => {
             let run = |from: &mut [Complex<T>], to: &mut [T], scratch: &mut [Complex<T>]| {
@@ -60,7 +71,12 @@ fn typed<T: Real>(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: Arr
                 plan.process_with_scratch(from, to, scratch).expect("the lengths are those of the plan");
                 rescale(to);
             };
-            lines.for_each(input.as_slice(), out.into_slice(), plan.get_scratch_len(), &run)
+            lines.for_each(
+                cast_slice(input.as_slice::<T>()),
+                cast_slice_mut(out.into_slice::<T>()),
+                plan.get_scratch_len(),
+                &run,
+            )
         }
     }
 }

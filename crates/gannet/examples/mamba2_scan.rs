@@ -74,9 +74,9 @@ impl CustomOp for ChunkedScan {
 fn step_by_step(inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     let (a, c, b, x) = (inputs[0], inputs[1], inputs[2], inputs[3]);
     let added = (b.unsqueeze(-1)? * x.unsqueeze(-2)?)?;
-    let flat = added.reshape(&[HEADS as isize, STEPS as isize, -1])?;
+    let flat = added.reshape_to(&[HEADS, STEPS, STATE * WIDTH])?;
     let states = gated_scan(&a.exp()?.broadcast_to(flat.shape())?, &flat)?;
-    let states = states.reshape(&[HEADS, STEPS, STATE, WIDTH].map(|len| len as isize))?;
+    let states = states.unflatten(-1, &[STATE, WIDTH])?;
     Ok(vec![c.unsqueeze(-2)?.matmul(&states)?.squeeze(-2)?])
 }
 

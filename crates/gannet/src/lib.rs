@@ -110,6 +110,10 @@ struct Readme;
 #[doc = include_str!("../../../docs/files.md")]
 struct Files;
 
+#[cfg(all(doctest, feature = "science"))]
+#[doc = include_str!("../../../docs/science.md")]
+struct Science;
+
 #[cfg(all(doctest, feature = "onnx"))]
 #[doc = include_str!("../../../docs/onnx.md")]
 struct Onnx;

@@ -189,8 +189,8 @@ impl LanguageModel for Llama {
         let angles = positions(tokens, caches)?.cast(self.rates.dtype())?.reshape(&[-1, 1, 1, 1])?.mul(&self.rates)?;
         let (cos, sin) = (angles.cos()?.cast(Dtype::F32)?, angles.sin()?.cast(Dtype::F32)?);
         let rotated_heads = |x: Tensor, heads: usize| {
-            let [batch, length] = [0, 1].map(|axis| x.shape()[axis] as isize);
-            let halves = x.reshape(&[batch, length, heads as isize, 2, -1])?;
+            let [batch, length, width] = x.dims()?;
+            let halves = x.reshape_to(&[batch, length, heads, 2, width / heads / 2])?;
             split_heads(&halves.mul(&cos)?.add(&halves.flip(&[3])?.mul(&sin)?)?, heads)
         };
         let mut x = look_up(&self.embed_tokens, tokens)?;

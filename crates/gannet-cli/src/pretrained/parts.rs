@@ -113,7 +113,8 @@ pub(crate) fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
 
 /// Undoes [`split_heads`].
 pub(crate) fn join_heads(x: &Tensor) -> Result<Tensor> {
-    x.swap_axes(1, 2)?.reshape(&[x.shape()[0] as isize, x.shape()[2] as isize, -1])
+    let [batch, heads, length, width] = x.dims()?;
+    x.swap_axes(1, 2)?.reshape_to(&[batch, length, heads * width])
 }
 
 /// Causal attention, with the heads joined. Without a `scale` it has the usual one.

@@ -40,6 +40,18 @@ fn sizes_and_quotients_do_not_overflow_on_the_way() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn reductions_and_contractions_have_their_values() -> Result<()> {
+    let z = numbers(&[(1.0, 1.0), (0.0, 2.0), (2.0, -3.0)])?;
+    assert_near(&z.cumprod(0)?, &numbers(&[(1.0, 1.0), (-2.0, 2.0), (2.0, 10.0)])?, 1e-15);
+    assert_near(&z.prod(None, true)?, &numbers(&[(2.0, 10.0)])?, 1e-15);
+    assert_near(&z.norm(None, false, 2.0)?, &Tensor::scalar(19f64.sqrt())?, 1e-15);
+    assert_near(&z.variance(None, false)?, &Tensor::scalar(16.0 / 3.0)?, 1e-14);
+    assert_near(&Tensor::einsum("i,i->", &[&z, &z])?, &numbers(&[(-9.0, -10.0)])?, 1e-14);
+    assert_near(&z.kron(&z)?.narrow(0, 1, 1)?, &numbers(&[(-2.0, 2.0)])?, 0.0);
+    Ok(())
+}
+
 /// Every op either takes complex numbers or says that it does not.
 #[test]
 fn what_has_no_meaning_for_them_is_refused() -> Result<()> {
@@ -65,6 +77,8 @@ fn what_has_no_meaning_for_them_is_refused() -> Result<()> {
     for (place, result) in results.into_iter().enumerate() {
         assert_eq!(result.map(drop).map_err(|error| error.kind()), Err(ErrorKind::Dtype), "number {place}");
     }
+    let deep = z.reshape(&[1, 1, 1, 1, 1, 1, 2, 2])?.exp().unwrap_err();
+    assert!(deep.message().contains("only 7 axes"), "{deep}");
     Ok(())
 }
 

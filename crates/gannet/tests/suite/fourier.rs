@@ -25,11 +25,12 @@ fn a_long_prime_length_finds_its_tone() -> Result<()> {
 /// Many lines go through other kernels than one does.
 #[test]
 fn lines_are_transformed_alike_together_and_alone() -> Result<()> {
+    type Transform<'a> = dyn Fn(&Tensor, isize) -> Result<Tensor> + 'a;
     let lengths = [1, 2, 3, 4, 6, 10, 18, 45, 64, 250, 1080, 2048];
     for (isa, len) in Isa::available().into_iter().flat_map(|isa| lengths.map(|len| (isa, len))) {
         for (dtype, most) in [(Dtype::C64, 3e-6), (Dtype::C128, 6e-15)] {
             let z = normal(&[19, len], dtype, &Generator::new(0))?.div_scalar((len as f64).sqrt())?;
-            let transforms: [&dyn Fn(&Tensor, isize) -> Result<Tensor>; 4] = [
+            let transforms: [&Transform; 4] = [
                 &fft::fft,
                 &|z, axis| fft::ifft(z, axis)?.mul_scalar(len as f64),
                 &|z, axis| fft::rfft(&z.real()?, axis),

@@ -25,9 +25,15 @@ fn a_tensor_has_eight_axes_counting_that_of_a_batch() -> Result<()> {
 #[test]
 fn a_view_has_more_elements_than_an_op_will_read() -> Result<()> {
     let one = Tensor::scalar(1f32)?;
-    one.broadcast_to(&[(1 << 59) - 1])?;
-    assert_refused(one.broadcast_to(&[1 << 59]), "can be addressed");
-    assert_refused(zeros(&[0, 1 << 59], Dtype::U8), "can be addressed");
+    one.broadcast_to(&[(1 << 60) - 1])?;
+    assert_refused(one.broadcast_to(&[1 << 60]), "can be addressed");
+    assert_refused(zeros(&[0, 1 << 60], Dtype::U8), "can be addressed");
+    let complex = one.cast(Dtype::C128)?.broadcast_to(&[2, (1 << 59) - 1])?;
+    assert_refused(complex.exp(), "can be addressed");
+    assert!(
+        complex.copy().is_err()
+            && gannet::func::compile(|z: Tensor| z.copy()?.flip(&[0])?.copy()).call(&complex).is_err()
+    );
     let row = one.broadcast_to(&[1, (1 << 42) + 1])?;
     assert_refused(row.matmul(&row.t()?), "too many elements");
     Ok(())

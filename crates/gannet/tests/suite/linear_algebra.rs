@@ -146,7 +146,8 @@ fn an_error_says_which_matrix_of_the_batch() -> Result<()> {
 
 #[test]
 fn a_status_marks_the_failures_and_spares_the_other_gradients() -> Result<()> {
-    let methods: [fn(&Tensor) -> Result<(Tensor, Tensor)>; 3] =
+    type WithStatus = fn(&Tensor) -> Result<(Tensor, Tensor)>;
+    let methods: [WithStatus; 3] =
         [linalg::cholesky_with_status, linalg::inverse_with_status, |a| linalg::solve_with_status(a, &a.detach())];
     for (method, n) in methods.into_iter().flat_map(|method| [(method, 3), (method, 20)]) {
         let a = with_one_singular(n)?;

@@ -191,3 +191,23 @@ fn senseless_sizes_and_inputs_are_errors() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn layers_for_volumes_and_upsampling_train_in_any_dtype() -> Result<()> {
+    let (generator, options) = (Generator::new(0), gannet::ConvOptions::default().stride([2; 3]));
+    let down = Conv3d::new(1, 4, [2; 3], options, &generator)?.with_dtype(Dtype::F64)?;
+    let up = ConvTranspose3d::new(4, 1, [2; 3], options, &generator)?.with_dtype(Dtype::F64)?;
+    let x = generator.normal(&[1, 1, 2, 4, 2], 0.0, 1.0, Dtype::F64)?;
+    let model = (down, up);
+    let optimizer = gannet::AdamW::new(&model, 0.05)?;
+    let loss = |x: &Tensor| model.1.forward(&model.0.forward(x)?)?.sub(x)?.square()?.mean(None, false);
+    let step = gannet::func::compile(|x: Tensor| optimizer.step(loss(&x)?));
+    (0..200).try_for_each(|_| step.call(&x).map(drop))?;
+    assert!(loss(&x)?.item::<f64>()? < 1e-4);
+
+    let pooled = Pool3d::Max(gannet::PoolOptions::new([2, 4, 2])).forward(&x)?;
+    assert_eq!(pooled.to_vec_f64()?, x.max_all()?.to_vec_f64()?);
+    let doubled = Upsample::new([1, 2], gannet::Interpolation::Nearest).forward(&x.select(0, 0)?)?;
+    assert_eq!(doubled.to_vec_f64()?, x.repeat_interleave(-1, 2)?.to_vec_f64()?);
+    Ok(())
+}

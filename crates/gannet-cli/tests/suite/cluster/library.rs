@@ -32,7 +32,10 @@ fn assert_fails<T: std::fmt::Debug>(outcome: Result<T>, cause: &str) {
 /// Small whole numbers that differ by rank, in a layout that is not packed.
 fn of_rank(rank: usize, shape: &[usize], dtype: Dtype) -> Result<Tensor> {
     let reversed: Vec<_> = shape.iter().rev().copied().collect();
-    let x = Generator::new(rank as u64).integers(&reversed, 0, 20)?.cast(dtype)?;
+    let mut x = Generator::new(rank as u64).integers(&reversed, 0, 20)?.cast(dtype)?;
+    if dtype.is_complex() {
+        x = Tensor::complex(&x.real()?, &x.real()?.square()?)?;
+    }
     if shape.len() == 2 { x.t() } else { Ok(x) }
 }
 
@@ -47,10 +50,12 @@ fn check_collectives(world: &World, shape: &[usize], dtype: Dtype) -> Result<()>
     same(world.broadcast(own, world.size() - 1)?, &all[world.size() - 1])?;
     if dtype != Dtype::Bool {
         same(world.all_reduce(own, Combine::Sum)?, &stacked.sum(Some(&[0]), false)?)?;
+    }
+    if dtype != Dtype::Bool && !dtype.is_complex() {
         same(world.all_reduce(own, Combine::Max)?, &stacked.amax(0, false)?)?;
         same(world.all_reduce(own, Combine::Min)?, &stacked.amin(0, false)?)?;
     }
-    if dtype.is_float() {
+    if dtype.is_float() || dtype.is_complex() {
         same(world.all_reduce(own, Combine::Mean)?, &stacked.mean(Some(&[0]), false)?)?;
     }
     Ok(())
@@ -60,7 +65,7 @@ fn check_collectives(world: &World, shape: &[usize], dtype: Dtype) -> Result<()>
 fn collectives_give_what_one_process_computes() {
     on_ranks(&[1, 3], |world| {
         use Dtype::*;
-        for dtype in [F32, F64, F16, BF16, I64, I32, U8, Bool] {
+        for dtype in [F32, F64, F16, BF16, I64, I32, U8, Bool, C64, C128] {
             [&[][..], &[0, 3], &[1], &[7, 5]].iter().try_for_each(|shape| check_collectives(&world, shape, dtype))?;
         }
         // More than goes into one call of MPI.
