@@ -100,7 +100,8 @@ impl Arena {
     }
 
     fn take(&mut self, bytes: usize) -> Result<usize> {
-        let wanted = bytes.max(1).next_multiple_of(ALIGN);
+        let too_large = || error!(OutOfMemory, "compile", "the plan needs more memory than can be addressed");
+        let wanted = bytes.max(1).checked_next_multiple_of(ALIGN).ok_or_else(too_large)?;
         if let Some(&(len, _, start)) = self.by_fit.range((wanted, Reverse(usize::MAX), 0)..).next() {
             self.remove(start);
             self.insert(start + wanted, len - wanted);
@@ -109,9 +110,7 @@ impl Arena {
         let last_gap = self.gaps.last_key_value().filter(|&(start, gap)| start + gap.0 == self.end);
         let start = last_gap.map_or(self.end, |(&start, _)| start);
         self.remove(start);
-        self.end = start
-            .checked_add(wanted)
-            .ok_or_else(|| error!(OutOfMemory, "compile", "the plan needs more memory than can be addressed"))?;
+        self.end = start.checked_add(wanted).ok_or_else(too_large)?;
         Ok(start)
     }
 
