@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     let mut subjects = networks::all()?;
     for record in conformance::ops::all().iter().filter(|record| !record.data_dependent) {
         for sample in &record.small {
-            for (dtype, differentiates) in [(Dtype::F32, false), (Dtype::F32, true), (Dtype::I64, false)] {
+            for (dtype, differentiates) in [(Dtype::F32, false), (Dtype::F32, !record.loops), (Dtype::I64, false)] {
                 subjects.push(Subject::of_op(record, sample, dtype, differentiates)?);
             }
         }

@@ -13,7 +13,8 @@ use crate::{assert_refused, fixture};
 const LEN: usize = 1_300_001;
 
 fn values(archive: &Archive) -> BTreeMap<String, Vec<f64>> {
-    let values = |x: &Tensor| x.cast(Dtype::C128).and_then(|z| z.view_as_real()?.to_vec_f64()).unwrap();
+    let reals = |x: &Tensor| if x.dtype().is_complex() { x.view_as_real() } else { Ok(x.clone()) };
+    let values = |x: &Tensor| reals(x).and_then(|x| x.cast(Dtype::F64)?.to_vec_f64()).unwrap();
     archive.tensors.iter().map(|(name, x)| (name.clone(), values(x))).collect()
 }
 

@@ -5,6 +5,8 @@
 //! place, and written out in order.
 
 mod butterflies;
+#[cfg(test)]
+mod tests;
 mod transfer;
 
 use std::f64::consts::TAU;
