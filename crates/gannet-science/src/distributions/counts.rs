@@ -2,6 +2,7 @@
 //!
 //! A small mean is drawn by adding up probabilities, and a large one by Hörmann's transformed rejection (1993).
 
+use gannet_core::ir::base::dtype::{Class, properties};
 use gannet_core::ir::kernels::map::Expr;
 use gannet_core::ir::kernels::math::Function::{Exp, Log, Log1p};
 use gannet_core::{Generator, Result, Tensor, formula};
@@ -9,6 +10,7 @@ use gannet_core::{Generator, Result, Tensor, formula};
 use super::density::{guarded, is_no_count, log_binomial, log_gamma_density};
 use super::draws::PENDING;
 use super::parameters::Parameters;
+use crate::support::{expect_floats, widened};
 
 /// From this mean on, proposals are rejected. Below it, no count is more than [`MOST_ADDED`] to within 10⁻¹⁷.
 const LARGE_MEAN: f64 = 10.0;
@@ -93,14 +95,16 @@ impl Binomial {
     /// The number of `trials` is whole, and may also be integers. Each succeeds with this `probability`.
     #[track_caller]
     pub fn new(trials: &Tensor, probability: &Tensor) -> Result<Self> {
-        let is_integer =
-            matches!(trials.dtype(), gannet_core::Dtype::I64 | gannet_core::Dtype::I32 | gannet_core::Dtype::U8);
-        let trials = if is_integer && probability.dtype().is_float() {
-            trials.cast(probability.dtype())?
-        } else {
-            trials.detach()
-        };
-        Parameters::new("Binomial", [&trials, probability]).map(Self)
+        let op = "Binomial";
+        if properties(trials.dtype()).class != Class::Integer {
+            return Parameters::new(op, [&trials.detach(), probability]).map(Self);
+        }
+        expect_floats(op, &[probability], false)?;
+        // A half float holds few whole numbers, so the trials go straight to the dtype that is computed in.
+        let wide = widened(probability)?;
+        let mut parameters = Parameters::new(op, [&trials.cast(wide.dtype())?, &wide])?;
+        parameters.dtype = probability.dtype();
+        Ok(Self(parameters))
     }
 
     /// Counts.

@@ -18,7 +18,7 @@ pub(super) struct Parameters<const N: usize> {
     /// What they broadcast to.
     pub shape: Lengths,
     /// The dtype that they were given in, which results have too.
-    dtype: Dtype,
+    pub dtype: Dtype,
 }
 
 impl<const N: usize> Parameters<N> {

@@ -160,6 +160,17 @@ fn log_densities_keep_their_digits_at_large_parameters() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn integer_trials_are_not_rounded_to_a_half_float() -> Result<()> {
+    for (dtype, trials) in [(Dtype::BF16, 257i64), (Dtype::F16, 2049)] {
+        let (n, [half]) = (Tensor::scalar(trials)?, numbers([0.5], dtype));
+        let found = Binomial::new(&n, &half)?.log_prob(&n)?;
+        let [expected] = numbers([trials as f64 * 0.5f64.ln()], dtype);
+        assert_near(&found, &expected, 0.0);
+    }
+    Ok(())
+}
+
 /// The probability below each draw does not move with the parameter.
 fn assert_level(at: f64, level: impl Fn(&Tensor) -> Result<Tensor>) -> Result<()> {
     let slopes = func::grad(|a| level(&a.mul_scalar(at)?)?.sum(None, false), Tensor::ones(&[500], Dtype::F64)?)?;
