@@ -119,7 +119,7 @@ pub(super) fn on_pairs(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
 }
 
 /// The same for one that does not: it is applied to the real parts, and to the imaginary ones.
-pub(super) fn on_each_part(op: &(impl Op + Clone), inputs: &[&Tensor]) -> Result<Tensor> {
+pub fn on_each_part(op: &(impl Op + Clone), inputs: &[&Tensor]) -> Result<Tensor> {
     let on = |part: fn(&Tensor) -> Result<Tensor>| {
         apply(op.clone(), &refs(&inputs.iter().copied().map(part).collect::<Result<Vec<_>>>()?))
     };

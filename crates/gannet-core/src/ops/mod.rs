@@ -47,7 +47,7 @@ mod view;
 mod volume;
 
 pub use assemble::{Assemble, Window, assemble};
-pub use complex::{Reinterpret, from_parts, to_parts};
+pub use complex::{Reinterpret, from_parts, on_each_part, to_parts};
 pub use conv::{ConvOptions, ConvRole, Convolution};
 pub use count::Count;
 pub use grid_sample::GridPadding;

@@ -78,15 +78,12 @@ impl Solve {
         let (rows, sides) = (stretched(&order.unsqueeze(-1)?, &lengths(b))?, b.detach());
         let solution = if self.adjoint {
             let factors = adjoint(factors)?;
-            let shuffled =
-                substitute(&factors, Triangle { unit: true, ..UPPER }, &substitute(&factors, LOWER, &sides)?)?;
+            let halfway = substitute(&factors, LOWER, &sides)?;
+            let shuffled = substitute(&factors, Triangle { unit: true, ..UPPER }, &halfway)?;
             shuffled.scatter(-2, &rows, &shuffled)?
         } else {
-            substitute(
-                factors,
-                UPPER,
-                &substitute(factors, Triangle { unit: true, ..LOWER }, &sides.gather(-2, &rows)?)?,
-            )?
+            let halfway = substitute(factors, Triangle { unit: true, ..LOWER }, &sides.gather(-2, &rows)?)?;
+            substitute(factors, UPPER, &halfway)?
         };
         with_derivative(self, &[b, a, factors, order], [solution]).map(|[solution]| solution)
     }

@@ -7,7 +7,7 @@ mod image;
 mod science;
 mod shape;
 
-use gannet_core::autograd::Barrier;
+use gannet_core::autograd::{Barrier, refs};
 use gannet_core::ir::base::{Length, Lengths};
 use gannet_core::ir::kernels::map::compute_type;
 use gannet_core::ir::kernels::random::{Continuous, Standard};
@@ -61,8 +61,8 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], outputs: &[Spec]) 
     let along = |axis: usize| [int("axis", axis as i64)];
     rules! {
         map = Map => [elementwise::map(to, map, x, out)?];
-        view = View, if out.dtype.is_complex() => [science::on_each_part(to, view, x)?];
-        whole = Assemble, if out.dtype.is_complex() => [science::on_each_part(to, whole, x)?];
+        view = View, if out.dtype.is_complex() => [to.value(&on_each_part(view, &refs(x))?)?];
+        whole = Assemble, if out.dtype.is_complex() => [to.value(&on_each_part(whole, &refs(x))?)?];
         _ = Reinterpret => to.values(x)?;
         fourier = Fourier, if matches!(fourier.kind, Kind::Forward | Kind::Inverse) => [science::fourier(to, fourier, &x[0])?];
         primitive = Primitive => science::factorisation(to, primitive, x, outputs)?;

@@ -2,24 +2,15 @@
 //!
 //! ONNX has no arithmetic on complex numbers, so a draft holds them as pairs: reals with a last axis of 2.
 
+use gannet_core::ir::Spec;
 use gannet_core::ir::base::dtype::part_type;
 use gannet_core::ir::base::length::product;
-use gannet_core::ir::{self, Op, Spec};
 use gannet_core::{Result, Tensor};
 use gannet_science::ops::{Fourier, Kind, Method, Primitive};
 
 use super::{lengths, reshaped};
 use crate::export::draft::{Node, Value, int};
 use crate::export::recorder::Recorder;
-
-/// An op that only moves complex elements, as the same op on each part.
-pub(super) fn on_each_part(to: &Recorder, op: &(impl Op + Clone), x: &[Tensor]) -> Result<Value> {
-    let on = |part: fn(&Tensor) -> Result<Tensor>| {
-        let parts = x.iter().map(part).collect::<Result<Vec<_>>>()?;
-        ir::apply(op.clone(), &parts.iter().collect::<Vec<_>>())
-    };
-    to.value(&Tensor::complex(&on(Tensor::real)?, &on(Tensor::imag)?)?)
-}
 
 /// A transform of pairs to pairs. Runtimes agree best on `DFT` of `[rows, len, 2]`.
 pub(super) fn fourier(to: &Recorder, op: &Fourier, x: &Tensor) -> Result<Value> {
