@@ -13,6 +13,7 @@ use std::f64::consts::TAU;
 
 use crate::buffer::Scratch;
 use crate::gemm::lanes;
+use crate::pool::Shared;
 use crate::simd::{Float, STREAMED_FROM};
 use crate::{ArrayMut, ArrayRef, Dtype, Result, pool};
 use butterflies::{decimate, untangle};
@@ -124,7 +125,7 @@ impl Plan {
         let roots: Vec<[T; 2]> = self.roots.iter().map(|root| root.map(T::from_f64)).collect();
         let scale = T::from_f64(if self.kind == Kind::FromReal { scale / 2.0 } else { scale });
         let is_large = size_of_val(out) >= STREAMED_FROM;
-        let (out, strips) = (Output(out.as_mut_ptr()), inner.div_ceil(lanes));
+        let (out, strips) = (Shared::new(out.as_mut_ptr()), inner.div_ceil(lanes));
         let groups = if inner == 1 { outer.div_ceil(lanes) } else { outer * strips };
         pool::try_for_ranges(groups, lanes * points * (8 + points.ilog2() as usize), |groups| {
             let mut buffer = Scratch::<T>::new((points + 1) * 2 * lanes)?;
@@ -134,7 +135,7 @@ impl Plan {
                     read_rows(&input[first * from..][..count * from], from, &mut buffer);
                     self.transform(&mut buffer, &roots);
                     // SAFETY: these rows are in the output, and are this group's.
-                    let rows = unsafe { std::slice::from_raw_parts_mut(out.at(first * to), count * to) };
+                    let rows = unsafe { std::slice::from_raw_parts_mut(out.get().add(first * to), count * to) };
                     write_rows(&buffer, &self.places, scale, rows, is_large);
                 } else {
                     let (plane, first) = (group / strips, group % strips * lanes);
@@ -142,7 +143,9 @@ impl Plan {
                     read_columns(&input[plane * from..][2 * first..from], strip, &mut buffer);
                     self.transform(&mut buffer, &roots);
                     // SAFETY: these columns are in the output, and are this group's.
-                    unsafe { write_columns(&buffer, &self.places, scale, out.at(plane * to + 2 * first), strip) };
+                    unsafe {
+                        write_columns(&buffer, &self.places, scale, out.get().add(plane * to + 2 * first), strip)
+                    };
                 }
             }
             Ok(())
@@ -151,27 +154,20 @@ impl Plan {
 
     fn transform<T: Float>(&self, buffer: &mut [T], roots: &[[T; 2]]) {
         let (point, end) = (2 * lanes::<T>(), buffer.len() - 2 * lanes::<T>());
-        if self.kind == Kind::ToReal {
+        // The lowest and the highest frequency of a real signal are real. A zero of the wrong sign would turn their phase.
+        let make_ends_real = |buffer: &mut [T]| {
             buffer[point / 2..point].fill(T::ZERO);
             buffer[end + point / 2..].fill(T::ZERO);
+        };
+        if self.kind == Kind::ToReal {
+            make_ends_real(buffer);
             untangle(buffer, None, roots);
         }
         decimate(&mut buffer[..end], &self.radices, roots);
         if self.kind == Kind::FromReal {
             buffer.copy_within(..point, end);
             untangle(buffer, Some(&self.places), roots);
+            make_ends_real(buffer);
         }
-    }
-}
-
-/// An output of which each task writes its own lines.
-struct Output<T>(*mut T);
-
-// SAFETY: only the address is shared.
-unsafe impl<T> Sync for Output<T> {}
-
-impl<T> Output<T> {
-    fn at(&self, index: usize) -> *mut T {
-        self.0.wrapping_add(index)
     }
 }

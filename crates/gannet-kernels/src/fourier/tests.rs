@@ -31,3 +31,17 @@ fn every_radix_gives_the_sums_of_the_definition() {
         }
     }
 }
+
+#[test]
+fn the_ends_of_a_real_spectrum_have_an_imaginary_part_of_positive_zero() {
+    let random = &mut Random(1);
+    let [input, mut out] = [12, 14].map(|len| Owned::new(random, Dtype::F64, Layout::contiguous(&[11, len]).unwrap()));
+    for isa in Isa::available() {
+        with_isa(isa, || Plan::new(Kind::FromReal, 12).run(1, 1.0, input.view(), out.view_mut())).unwrap();
+        for (signal, spectrum) in input.values().chunks(12).zip(out.values().chunks(14)) {
+            let highest: f64 = signal.chunks(2).map(|pair| pair[0] - pair[1]).sum();
+            assert!((spectrum[12] - highest).abs() < 1e-14, "{isa:?}");
+            assert_eq!([spectrum[1].to_bits(), spectrum[13].to_bits()], [0; 2], "{isa:?}");
+        }
+    }
+}
