@@ -1,7 +1,5 @@
 //! Transforms as a few matrix products, for devices that have no kernel of their own.
 
-use std::f64::consts::TAU;
-
 use gannet_core::ir::base::Length;
 use gannet_core::ir::base::length::product;
 use gannet_core::ops::PadMode;
@@ -28,8 +26,10 @@ fn counting(len: usize) -> Result<Tensor> {
 /// the angles accurate.
 fn roots(turns: impl FnOnce() -> Result<Tensor>, len: usize, model: &Tensor) -> Result<Tensor> {
     let roots = with_default_device(Device::Cpu, || {
-        let angles = turns()?.rem(&Tensor::scalar(len as i64)?)?.cast(Dtype::F64)?.mul_scalar(-TAU / len as f64)?;
-        Tensor::complex(&angles.cos()?, &angles.sin()?)
+        let doubled = turns()?.rem(&Tensor::scalar(len as i64)?)?.cast(Dtype::F64)?.mul_scalar(-2.0)?;
+        // Exact zeros keep the bins of a real signal that must be real from getting a phase of either sign.
+        let half_turns = doubled.div_scalar(len as f64)?;
+        Tensor::complex(&half_turns.cospi()?, &half_turns.sinpi()?)
     });
     roots?.cast(model.dtype())?.to(model.device())
 }
@@ -69,4 +69,20 @@ fn of_prime_rows(z: &Tensor) -> Result<Tensor> {
         Tensor::cat(&[&zeros_after(&chirp, padded + 1 - 2 * len)?, &chirp.narrow(1, 1, len - 1)?.flip(&[1])?], 1)?;
     let spectra = of_rows(&zeros_after(&z.mul(&chirp)?, padded - len)?)?.mul(&of_rows(&ring.conj()?)?)?;
     by_products(&spectra, true)?.narrow(1, 0, len)?.mul(&chirp)?.div_scalar(padded as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_highest_frequency_of_a_real_signal_is_real() -> Result<()> {
+        for len in [20, 400] {
+            let signal = gannet_core::Generator::new(0).normal(&[len], 0.0, 1.0, Dtype::F64)?;
+            let spectrum = by_products(&signal.cast(Dtype::C128)?, false)?;
+            assert!(spectrum.sub(&crate::fft::fft(&signal, 0)?)?.abs()?.max_all()?.item::<f64>()? < 1e-12);
+            assert_eq!(spectrum.imag()?.get::<f64>(&[len as isize / 2])?, 0.0, "{len}");
+        }
+        Ok(())
+    }
 }
