@@ -1,6 +1,5 @@
 //! Times gannet on the workloads of `peers/targets.tsv` and `peers/survey.txt`, through its public API only.
 
-mod decode;
 mod images;
 mod kernels;
 mod llama;
@@ -8,6 +7,7 @@ mod loops;
 mod model;
 mod neighbours;
 mod onnx;
+mod pretrained;
 mod scaling;
 mod science;
 mod survey;
@@ -22,7 +22,7 @@ use timing::Timer;
 const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [--compiled] [WORKLOAD...]
        gannet-bench [--device D] [--quick] --turns
        gannet-bench --model WORKLOAD...
-       gannet-bench --scaling | --neighbours | --serving
+       gannet-bench --scaling | --neighbours | --serving | --batching
 Prints the seconds that a call of each workload takes; with no names, of all. A row of the survey is a workload too.
   --device D    compute on D, such as gpu or cuda:0, in a build with that feature
   --quick       time for a fifth as long
@@ -32,10 +32,20 @@ Prints the seconds that a call of each workload takes; with no names, of all. A 
   --model       model each workload on 16 and 64 threads
   --scaling     print how time and memory grow with the size of graphs, batches and sequences
   --neighbours  print the speed of the main kernels at round sizes and at those beside them
-  --serving     print the memory of an ONNX model over 10,000 calls of varying length";
+  --serving     print the memory of an ONNX model over 10,000 calls of varying length
+  --batching    print the tokens a second of one prompt, and of sixteen at once";
 
-const FLAGS: [&str; 8] =
-    ["--quick", "--profile", "--compiled", "--turns", "--model", "--scaling", "--neighbours", "--serving"];
+const FLAGS: [&str; 9] = [
+    "--quick",
+    "--profile",
+    "--compiled",
+    "--turns",
+    "--model",
+    "--scaling",
+    "--neighbours",
+    "--serving",
+    "--batching",
+];
 
 type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 type Step = Box<dyn FnMut() -> Result<()>>;
@@ -74,7 +84,7 @@ fn seconds_per_call(mut step: impl FnMut() -> Result<()>, scale: f64) -> Result<
 }
 
 fn entries() -> Vec<Entry> {
-    let models = [training::WORKLOADS, llama::WORKLOADS, images::WORKLOADS, decode::WORKLOADS, onnx::WORKLOADS];
+    let models = [training::WORKLOADS, llama::WORKLOADS, images::WORKLOADS, pretrained::WORKLOADS, onnx::WORKLOADS];
     [kernels::WORKLOADS, &models.concat(), science::WORKLOADS, loops::WORKLOADS].concat()
 }
 
@@ -168,6 +178,8 @@ fn main() -> ExitCode {
         scaling::report()
     } else if has("--neighbours") {
         neighbours::report()
+    } else if has("--batching") {
+        pretrained::report_batching()
     } else if has("--serving") {
         onnx::report_memory()
     } else if names.is_empty() {

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use gannet::models::Source;
 use gannet::onnx::Model;
 use gannet::{Dtype, Error, ErrorKind, Generator, Result, Tensor};
-use gannet_cli::hub;
 
 use crate::{Entry, Workload, refs};
 
@@ -24,7 +24,7 @@ fn load(path: Option<PathBuf>) -> Result<Model> {
 }
 
 fn load_minilm() -> Result<Model> {
-    load(hub::cached_file("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    Model::load(Source::from("Xenova/all-MiniLM-L6-v2").file("onnx/model.onnx")?)
 }
 
 fn sentences(batch: usize, length: usize) -> Result<Vec<Tensor>> {
@@ -52,13 +52,14 @@ fn phonemes(first: i64, count: usize) -> Result<Tensor> {
 }
 
 fn piper() -> Result<Workload> {
-    let model = load(hub::cached_file("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))?;
+    let model =
+        Model::load(Source::from("rhasspy/piper-voices").file("en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")?)?;
     let (length, scales) = (Tensor::from_vec([1], vec![100i64])?, Tensor::from_vec([3], vec![0f32, 1.0, 0.0])?);
     Ok(running(model, vec![phonemes(14, 100)?, length, scales]))
 }
 
 fn kokoro() -> Result<Workload> {
-    let model = load(hub::cached_file("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))?;
+    let model = Model::load(Source::from("onnx-community/Kokoro-82M-v1.0-ONNX").file("onnx/model.onnx")?)?;
     let (style, speed) = (Tensor::zeros(&[1, 256], Dtype::F32)?, Tensor::ones(&[1], Dtype::F32)?);
     Ok(running(model, vec![phonemes(43, 16)?, style, speed]))
 }

@@ -1,5 +1,6 @@
 """Checks that files written by NumPy, PyTorch and safetensors load in gannet, and that gannet's load in them."""
 
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gannet_side import gannet
+from gannet_side import command
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -76,7 +77,7 @@ def main() -> None:
             endings = ["safetensors"] + ["npy"] * (len(tensors) == 1)
             endings += ["npz", "deflated.npz"] * all(x.dtype != torch.bfloat16 for x in tensors.values())
             for ours in (Path(name) / f"ours.{ending}" for ending in endings):
-                gannet("convert", path, ours)
+                subprocess.run([*command("parity-files"), path, ours], check=True)
                 torch.testing.assert_close(read(ours), expected, rtol=0, atol=0)
                 count += 1
     print(f"ok   {count} round trips")

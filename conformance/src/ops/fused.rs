@@ -1,6 +1,6 @@
 //! Softmax, normalisations, attention and recurrences.
 
-use gannet::{AttentionOptions, Dtype, Result, RopeOptions, Tensor};
+use gannet::{AttentionOptions, Dtype, Generator, Result, RopeOptions, Tensor};
 
 use crate::{Call, Record};
 
@@ -36,6 +36,11 @@ fn group_norm(c: &Call) -> Result<Tensor> {
     affine(c, normal.swap_axes(1, -1)?)?.swap_axes(1, -1)
 }
 
+fn attention_options(c: &Call) -> Result<AttentionOptions> {
+    let options = AttentionOptions::default().causal(c.get("causal")?).scale(c.get::<Option<f64>>("scale")?);
+    Ok(options.window(c.get::<Option<usize>>("window")?))
+}
+
 fn attention(c: &Call) -> Result<Tensor> {
     let (q, k, v) = (c.x(0)?, c.x(1)?, c.x(2)?);
     let (group, queries, keys) = (q.shape()[1] / k.shape()[1], q.shape()[2], k.shape()[2]);
@@ -46,6 +51,10 @@ fn attention(c: &Call) -> Result<Tensor> {
     }
     if c.get("causal")? {
         weights = weights.tril(keys as isize - queries as isize)?;
+    }
+    if let Some(window) = c.get::<Option<usize>>("window")? {
+        let (own, reach) = (keys as isize - queries as isize, window as isize - 1);
+        weights = weights.tril(own + reach)?.triu(own - reach)?;
     }
     let totals = weights.sum(Some(&[-1]), true)?.clamp(1e-300, f64::INFINITY)?;
     weights.div(&totals)?.matmul(&v.repeat_interleave(1, group)?)
@@ -58,8 +67,10 @@ fn rope_options(c: &Call) -> Result<RopeOptions> {
 fn rope(c: &Call) -> Result<Tensor> {
     let (x, options) = (c.x(0)?, rope_options(c)?);
     let (length, width, mut values) = (x.shape()[x.rank() - 2], x.shape()[x.rank() - 1], x.to_vec::<f64>()?);
-    let first = options.offset as f64 + c.optional(1).map_or(Ok(0.0), Tensor::item::<f64>)?;
+    let shifts = c.optional(1).map_or(Ok(vec![0.0]), |shifts| shifts.cast(Dtype::F64)?.to_vec::<f64>())?;
+    let rows_per_shift = values.len() / width / shifts.len();
     for (number, row) in values.chunks_mut(width).enumerate() {
+        let first = options.offset as f64 + shifts[number / rows_per_shift];
         for pair in 0..width / 2 {
             let (i, j) = if options.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + width / 2) };
             let angle = (first + (number % length) as f64) * options.base.powf(-2.0 * pair as f64 / width as f64);
@@ -116,13 +127,21 @@ pub(super) fn records() -> Vec<Record> {
             let x = c.x(0)?;
             x.sub(&x.mean(None, false)?)?.div(&x.stddev(None, false)?.add_scalar(1e-8)?)
         }),
-        Record::new("attention", |c| {
-            let options = AttentionOptions::default().causal(c.get("causal")?).scale(c.get::<Option<f64>>("scale")?);
-            c.x(0)?.attention(c.x(1)?, c.x(2)?, c.optional(3), options)
+        Record::new("attention_with_dropout", |c| {
+            let (options, generator) = (attention_options(c)?, Generator::new(7));
+            c.x(0)?.attention_with_dropout(c.x(1)?, c.x(2)?, c.optional(3), options, 0.25, &generator)
         })
+        .small("[1,2,3,4] [1,1,5,4] [1,1,5,3] - causal=false | [1,2,4,2] [1,2,4,2] [1,2,4,3] [4,4] causal=true window=2")
+        .large("[2,4,131,19] [2,2,157,19] [2,2,157,23] - causal=true")
+        .absorbs_nan()
+        .random(),
+        Record::new("attention", |c| c.x(0)?.attention(c.x(1)?, c.x(2)?, c.optional(3), attention_options(c)?))
         .small("[1,2,3,4] [1,1,5,4] [1,1,5,3] - causal=false | [2,1,4,2] [2,1,4,2] [2,1,4,2] - causal=true scale=0.5")
         .small("[1,2,3,2] [1,2,4,2] [1,2,4,3] [3,4] | [1,2,5,2] [1,1,3,2] [1,1,3,2] bool[2,5,3] causal=true")
-        .large("[2,4,131,19] [2,2,157,19] [2,2,157,23] - causal=true | [3,2,67,9] [3,2,71,9] [3,2,71,9] bool[67,71]")
+        .small("[1,2,5,2] [1,1,6,2] [1,1,6,3] - causal=true window=2 | [1,1,5,2] [1,1,4,2] [1,1,4,2] [5,4] causal=false")
+        .large("[1,2,900,5] [1,1,930,5] [1,1,930,3] - causal=true window=70")
+        .large("[1,1,600,5] [1,1,300,5] [1,1,300,3] bool[600,300] causal=false window=9")
+        .large("[2,4,131,19] [2,2,157,19] [2,2,157,23] - causal=true window=999 | [3,2,67,9] [3,2,71,9] [3,2,71,9] bool[67,71]")
         .absorbs_nan()
         .same_as(attention),
         Record::new("rope", |c| c.x(0)?.rope(rope_options(c)?))
@@ -131,7 +150,8 @@ pub(super) fn records() -> Vec<Record> {
             .same_as(rope),
         Record::new("rope_at", |c| c.x(0)?.rope_at(c.x(1)?, rope_options(c)?))
             .small("[2,3,6] i64[]@0..50 base=100 offset=0 interleaved=false | [1,8] i32[1]@0..50 offset=7")
-            .large("[11,131,70] i64[]@0..5000")
+            .small("[3,2,2,4] i64[3]@0..50 | [2,3,4] i32[2]@0..50 interleaved=true")
+            .large("[11,131,70] i64[]@0..5000 | [5,3,131,70] i64[5]@0..5000")
             .same_as(rope),
         op!(gated_scan(#1))
             .small("[2,5,3]@-1..1 [2,5,3] | [1,2,17]@-1..1 [1,2,17]")

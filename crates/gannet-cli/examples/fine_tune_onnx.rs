@@ -7,14 +7,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gannet::io::{Archive, save_safetensors};
+use gannet::models::Tokenizer;
 use gannet::nn::{Linear, Module};
 use gannet::onnx::{Export, Model, Trainable};
 use gannet::optim::Group;
 use gannet::{AdamW, Dtype, Generator, Reduce, Tensor, compile, no_grad};
-use gannet_cli::hub;
-use tokenizers::{Encoding, PaddingParams};
 
 /// Sentences on birds, computers and cooking, in turn.
 const TRAINING: [&str; 9] = [
@@ -53,14 +52,10 @@ impl Classifier {
 fn main() -> Result<()> {
     let path = |place| std::env::args_os().nth(place).map(PathBuf::from).context("usage: fine_tune_onnx FOLDER OUT");
     let (folder, out) = (path(1)?, path(2)?);
-    let mut tokenizer = hub::tokenizer(&folder)?;
-    tokenizer.with_padding(Some(PaddingParams::default()));
+    let tokenizer = Tokenizer::load(&folder)?;
     let encode = |sentences: &[&str]| {
-        let rows = tokenizer.encode_batch(sentences.to_vec(), true).map_err(Error::from_boxed)?;
-        let table = |row: fn(&Encoding) -> &[u32]| {
-            Tensor::from_vec([rows.len(), rows[0].len()], rows.iter().flat_map(row).map(|&id| i64::from(id)).collect())
-        };
-        anyhow::Ok((table(Encoding::get_ids)?, table(Encoding::get_attention_mask)?))
+        let encoded = tokenizer.encode_batch(sentences, 512)?;
+        anyhow::Ok((encoded.tokens, encoded.present.cast(Dtype::I64)?))
     };
 
     let encoder = Trainable::load(folder.join("onnx/model.onnx"))?;

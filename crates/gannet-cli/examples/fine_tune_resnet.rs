@@ -7,10 +7,10 @@ mod fashion;
 
 use anyhow::{Result, ensure};
 use gannet::data::{Loader, LoaderOptions};
+use gannet::models::ImageModel;
 use gannet::nn::{Linear, Module};
 use gannet::optim::Schedule;
 use gannet::{AdamW, Generator, Interpolation, Reduce, Tensor, compile};
-use gannet_cli::{ResNet, hub};
 
 const SIDE: usize = 64;
 
@@ -19,10 +19,11 @@ fn main() -> Result<()> {
         anyhow::Ok([pictures.narrow(0, 0, count)?, classes.narrow(0, 0, count)?])
     };
     let ([pictures, classes], test) = (first(2000, fashion::load("train")?)?, first(500, fashion::load("t10k")?)?);
-    let mut model = ResNet::load(&hub::fetch("timm/resnet18.a1_in1k", &[])?)?;
-    model.fc = Linear::new(512, 10, &Generator::new(0))?;
+    let mut model = ImageModel::load("timm/resnet18.a1_in1k")?;
+    model.head = Some(Linear::new(512, 10, &Generator::new(0))?);
+    model.freeze();
     // The rest stays frozen, so the backward pass ends here, and keeps its batch norms' statistics.
-    let trained = (&model.layer4, &model.fc);
+    let trained = (model.stages()[3], &model.head);
     trained.unfreeze();
     let logits = |x: &Tensor| {
         let large = x.interpolate([SIDE, SIDE], Interpolation::Bilinear, false)?;

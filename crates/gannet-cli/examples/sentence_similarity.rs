@@ -2,10 +2,9 @@
 //!
 //! `cargo run --release -p gannet-cli --example sentence_similarity`
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Result, ensure};
+use gannet::models::Embedder;
 use gannet::{Dtype, Tensor};
-use gannet_cli::{Bert, hub};
-use tokenizers::{Encoding, PaddingParams};
 
 const PAIRS: [[&str; 2]; 3] = [
     ["The bird dived into the sea for a fish.", "A gannet plunges into the ocean to catch its dinner."],
@@ -14,17 +13,8 @@ const PAIRS: [[&str; 2]; 3] = [
 ];
 
 fn main() -> Result<()> {
-    let folder = hub::fetch("sentence-transformers/all-MiniLM-L6-v2", &[hub::TOKENIZER])?;
-    let (model, mut tokenizer, sentences) = (Bert::load(&folder)?, hub::tokenizer(&folder)?, PAIRS.as_flattened());
-    tokenizer.with_padding(Some(PaddingParams::default()));
-    let encoded = tokenizer.encode_batch(sentences.to_vec(), true).map_err(Error::from_boxed)?;
-    let table = |row: fn(&Encoding) -> &[u32]| {
-        Tensor::from_vec(
-            [encoded.len(), encoded[0].len()],
-            encoded.iter().flat_map(row).map(|&id| i64::from(id)).collect(),
-        )
-    };
-    let vectors = model.embed(&table(Encoding::get_ids)?, &table(Encoding::get_attention_mask)?.cast(Dtype::Bool)?)?;
+    let sentences = PAIRS.as_flattened();
+    let vectors = Embedder::load("sentence-transformers/all-MiniLM-L6-v2")?.embed(sentences)?;
 
     let cosines = vectors.matmul(&vectors.t()?)?.mask_fill(&Tensor::eye(sentences.len(), Dtype::Bool)?, -1.0)?;
     for (index, nearest) in cosines.argmax(1, false)?.to_vec_i64()?.into_iter().enumerate() {

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use gannet::io::Checkpoint;
-use gannet::nn::{Embedding, Init, LayerNorm, Module, MultiHeadAttention, TransformerBlock};
+use gannet::nn::{Embedding, Init, LayerNorm, Module, MultiHeadAttention, Sampler, TransformerBlock};
 use gannet::{Generator, Tensor};
-use gannet_cli::Sampler;
 
 use crate::alphabet::Alphabet;
 use crate::memory::with_room;

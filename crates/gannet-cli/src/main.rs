@@ -6,16 +6,19 @@
 mod output;
 
 mod alphabet;
-#[cfg(feature = "hub")]
-mod continuation;
 mod devices;
 mod files;
 mod generate;
 mod gpt;
+mod input;
 mod inspect;
+mod interrupt;
 mod memory;
 #[cfg(feature = "onnx")]
 mod onnx;
+#[cfg(feature = "hub")]
+mod pretrained;
+mod sampling;
 mod settings;
 mod train;
 
@@ -29,7 +32,7 @@ macro_rules! examples {
     ($($line:literal),+) => { concat!("Examples:", $("\n  ", $line),+) };
 }
 
-/// Trains small language models, generates text with them, and runs ONNX models.
+/// Chats, embeds, transcribes and fine-tunes with pretrained models, trains small ones, and runs ONNX models.
 #[derive(Parser)]
 #[command(name = "gannet", version)]
 #[command(after_help = examples!("gannet train book.txt", "gannet generate book.safetensors", "gannet help train"))]
@@ -46,6 +49,22 @@ enum Command {
     /// Continue a prompt with a trained model, or one from Hugging Face
     #[command(after_help = examples!("gannet generate book.safetensors --prompt Once", "gannet generate distilbert/distilgpt2 --temperature 0"))]
     Generate(generate::Arguments),
+    /// Converse with a language model, or have it answer a question that is piped in
+    #[cfg(feature = "hub")]
+    #[command(after_help = examples!("gannet chat HuggingFaceTB/SmolLM2-135M-Instruct", "echo 'What is a gannet?' | gannet chat MODEL --temperature 0"))]
+    Chat(pretrained::chat::Arguments),
+    /// Write a vector for each line of a file, for semantic search
+    #[cfg(feature = "hub")]
+    #[command(after_help = examples!("gannet embed sentence-transformers/all-MiniLM-L6-v2 lines.txt --out vectors.npy"))]
+    Embed(pretrained::embed::Arguments),
+    /// Write down what is said in a recording
+    #[cfg(feature = "hub")]
+    #[command(after_help = examples!("gannet transcribe openai/whisper-tiny talk.mp3", "gannet transcribe openai/whisper-small talk.wav --language de --timestamps"))]
+    Transcribe(pretrained::transcribe::Arguments),
+    /// Teach a language model a text or conversations, by default through LoRA adapters
+    #[cfg(feature = "hub")]
+    #[command(after_help = examples!("gannet finetune HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --out tuned", "gannet finetune MODEL chats.jsonl --resume tuned", "gannet chat tuned"))]
+    Finetune(Box<pretrained::finetune::Arguments>),
     /// List the tensors and notes in a file, or describe an ONNX model
     #[command(after_help = examples!("gannet inspect weights.pt", "gannet inspect model.onnx"))]
     Inspect(inspect::Arguments),
@@ -108,5 +127,13 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Completions { shell } => completions(shell).map(|()| ExitCode::SUCCESS),
         Command::Devices => devices::run().map(|()| ExitCode::SUCCESS),
         Command::Generate(arguments) => generate::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "hub")]
+        Command::Chat(arguments) => pretrained::chat::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "hub")]
+        Command::Embed(arguments) => pretrained::embed::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "hub")]
+        Command::Transcribe(arguments) => pretrained::transcribe::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "hub")]
+        Command::Finetune(arguments) => pretrained::finetune::run(*arguments),
     }
 }

@@ -27,7 +27,7 @@ pub fn within<T: FromStr + PartialOrd + Display + Clone>(
     }
 }
 
-fn precision(text: &str) -> Result<Dtype, String> {
+pub fn precision(text: &str) -> Result<Dtype, String> {
     [Dtype::F32, Dtype::BF16]
         .into_iter()
         .find(|dtype| dtype.name() == text)

@@ -249,7 +249,7 @@ pub fn kernel_error(op: &'static str, operands: &[&Spec], error: kernels::Error)
             error!(Index, op, "{shapes}: index {index} is out of range for an axis of length {len}{hint}")
         }
         kernels::Error::Full { capacity } => {
-            error!(Domain, op, "the cache is full at its capacity of {capacity} tokens; clear it or make a larger one")
+            error!(Domain, op, "the cache is full at its capacity of {capacity} tokens; clear it or grow it")
         }
         kernels::Error::Matrix { index, fault } => {
             let batch =

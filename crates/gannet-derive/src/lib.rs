@@ -19,6 +19,7 @@ const PLAIN: &[&str] = &[
 ///
 /// - `#[module(skip)]`: it is no part of the module's state.
 /// - `#[module(buffer)]`: its `Var`s are saved with the module but never trained.
+/// - `#[module(transposed)]`: it is a `Var` of `[in, out]` that PyTorch's files have as `[out, in]`.
 /// - `#[module(rename = "name")]`: it goes by another name. An empty one adds nothing to the path, which is also the
 ///   default for the only field of a tuple struct or variant.
 #[proc_macro_derive(Module, attributes(module))]
@@ -66,7 +67,7 @@ fn arm(path: TokenStream, fields: &Fields, visited: &mut Vec<String>) -> Result<
             None => index.to_string(),
         });
         let binding = quote::format_ident!("__field_{index}", span = field.ty.span());
-        let method = if settings.buffer { quote!(buffer) } else { quote!(field) };
+        let method = settings.method.unwrap_or(quote!(field));
         let visitor = quote!(__visitor);
         patterns.push(quote!(#member: ref #binding));
         visits.push(quote_spanned!(field.ty.span()=> #visitor.#method(#name, #binding);));
@@ -86,7 +87,8 @@ fn words(tokens: TokenStream) -> Vec<String> {
 #[derive(Default)]
 struct Settings {
     skip: bool,
-    buffer: bool,
+    /// The visitor's method, if not `field`.
+    method: Option<TokenStream>,
     name: Option<String>,
 }
 
@@ -97,9 +99,9 @@ impl Settings {
             attribute.parse_nested_meta(|meta| {
                 match meta.path.get_ident().map(ToString::to_string).as_deref() {
                     Some("skip") => settings.skip = true,
-                    Some("buffer") => settings.buffer = true,
+                    Some("buffer" | "transposed") => settings.method = Some(meta.path.to_token_stream()),
                     Some("rename") => settings.name = Some(meta.value()?.parse::<LitStr>()?.value()),
-                    _ => return Err(meta.error("expected `skip`, `buffer` or `rename = \"name\"`")),
+                    _ => return Err(meta.error("expected `skip`, `buffer`, `transposed` or `rename = \"name\"`")),
                 }
                 Ok(())
             })?;

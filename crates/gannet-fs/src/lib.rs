@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 mod temporary;
+#[cfg(feature = "text")]
+mod text;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -12,6 +14,8 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use temporary::Temporary;
+#[cfg(feature = "text")]
+pub use text::{read_text, read_text_file};
 
 /// Linux follows as many.
 const MOST_LINKS: usize = 40;

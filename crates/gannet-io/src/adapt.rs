@@ -1,12 +1,12 @@
 //! Fitting other people's weights to a module.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use gannet_core::ir::array;
-use gannet_core::{Device, Result, Tensor, Var, ensure};
-use gannet_nn::aliases;
-use gannet_nn::nn::Module;
+use gannet_core::{Device, Result, Tensor, Var, ensure, error};
+use gannet_nn::nn::{Module, without_memory};
+use gannet_nn::{aliases, transposed};
 
 use crate::file::Place;
 use crate::{Archive, assign};
@@ -15,16 +15,58 @@ impl Archive {
     /// Gives each tensor, [loaded or not](Self::unloaded), the name that `rename` returns for it, and drops those for
     /// which that is `None`.
     pub fn rename(self, mut rename: impl FnMut(&str) -> Option<String>) -> Result<Self> {
-        let tensors = renamed(self.tensors, &mut rename)?;
-        Ok(Self { tensors, unloaded: renamed(self.unloaded, &mut rename)?, ..self })
+        let mut transposed = BTreeSet::new();
+        let tensors = renamed(self.tensors, &mut |old| {
+            let new = rename(old)?;
+            if self.transposed.contains(old) {
+                transposed.insert(new.clone());
+            }
+            Some(new)
+        })?;
+        Ok(Self { tensors, unloaded: renamed(self.unloaded, &mut rename)?, transposed, ..self })
     }
 
-    /// Transposes the matrices whose names `selects`, as views. PyTorch keeps a linear layer's as `[out, in]`.
+    /// Transposes the matrices whose names `selects`, as views. For PyTorch's layers, [`Self::transpose_for`] needs no list.
     pub fn transpose(mut self, mut selects: impl FnMut(&str) -> bool) -> Result<Self> {
-        for (_, matrix) in self.tensors.iter_mut().filter(|(name, x)| x.rank() == 2 && selects(name)) {
+        for (name, matrix) in self.tensors.iter_mut().filter(|(name, x)| x.rank() == 2 && selects(name)) {
             *matrix = matrix.t()?;
+            self.transposed.insert(name.clone());
         }
         Ok(self)
+    }
+
+    /// Transposes the matrices that PyTorch keeps the other way round from `module`: the weights of its linear layers.
+    /// That fits PyTorch's file to the module, and the module's own archive to PyTorch.
+    pub fn transpose_for(self, module: &impl Module) -> Result<Self> {
+        let names: BTreeSet<_> = transposed(module).into_iter().map(|(name, _)| name).collect();
+        self.transpose(|name| names.contains(name))
+    }
+
+    /// Makes a module straight from the tensors under `path`, which are in PyTorch's layout and leave the archive.
+    ///
+    /// `make` runs [without memory](without_memory), and the module then takes the tensors as in [`Self::share_with`].
+    ///
+    /// ```
+    /// use gannet::{Dtype, Generator, Tensor, io::Archive, nn::Linear};
+    ///
+    /// let mut file = Archive::from_iter([("head.weight", Tensor::ones(&[4, 3], Dtype::BF16)?)]);
+    /// let head = file.take_pytorch("head", || Ok(Linear::new(3, 4, &Generator::new(0))?.without_bias()))?;
+    /// assert_eq!(head.forward(&Tensor::ones(&[3], Dtype::F32)?)?.to_vec_f32()?, [3.0; 4]);
+    /// # gannet::Result::<()>::Ok(())
+    /// ```
+    pub fn take_pytorch<M: Module>(&mut self, path: &str, make: impl FnOnce() -> Result<M>) -> Result<M> {
+        let module = without_memory(make)?;
+        self.fill(path, &module)?;
+        Ok(module)
+    }
+
+    fn fill(&mut self, path: &str, module: &dyn Module) -> Result<()> {
+        let placed = BTreeMap::from([(path, module)]);
+        let (tensors, unloaded) = (beneath(&self.tensors, path), beneath(&self.unloaded, path));
+        let part = Self { tensors, unloaded, ..Self::default() }.transpose_for(&placed)?;
+        part.assign("Archive::take_pytorch", &placed, &|old, new| new.to(old.device()))?;
+        part.tensors.keys().for_each(|name| drop(self.tensors.remove(name)));
+        Ok(())
     }
 
     /// Copies the tensors into the parameters and buffers of `module` that have their names, converting floats to
@@ -37,7 +79,7 @@ impl Archive {
     ///
     /// let file = Archive::from_iter([("fc.weight", Tensor::ones(&[4, 3], Dtype::F16)?)]);
     /// let layer = Linear::new(3, 4, &Generator::new(0))?.without_bias();
-    /// file.rename(|name| name.strip_prefix("fc.").map(String::from))?.transpose(|_| true)?.load_into(&layer)?;
+    /// file.rename(|name| name.strip_prefix("fc.").map(String::from))?.transpose_for(&layer)?.load_into(&layer)?;
     /// assert_eq!(layer.weight.get().to_vec_f32()?, [1.0; 12]);
     /// # gannet::Result::<()>::Ok(())
     /// ```
@@ -58,6 +100,7 @@ impl Archive {
         fit: &dyn Fn(&Tensor, &Tensor) -> Result<Tensor>,
     ) -> Result<()> {
         module.named_state().iter().try_for_each(|(name, _)| self.expect_loaded(op, name))?;
+        self.expect_none_forgotten(op, module)?;
         let mut tensors = self.tensors.clone();
         for (alias, name) in aliases(module) {
             let Some(tensor) = tensors.remove(&alias) else { continue };
@@ -74,6 +117,30 @@ impl Archive {
         let values = pairs.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         pairs.iter().zip(values).try_for_each(|((_, var, _), value)| var.replace(&value).map(drop))
     }
+
+    /// A square weight fits either way round. So if the list given to [`Self::transpose`] has every oblong one, a square
+    /// one that it lacks was forgotten.
+    fn expect_none_forgotten(&self, op: &'static str, module: &dyn Module) -> Result<()> {
+        let mut weights = transposed(module);
+        weights.retain(|(name, _)| self.tensors.contains_key(name));
+        let (listed, left): (Vec<_>, Vec<_>) = weights.iter().partition(|(name, _)| self.transposed.contains(name));
+        let is_square = |var: &Var| matches!(*var.get().shape(), [rows, columns] if rows == columns);
+        match left.first() {
+            Some((name, _)) if !listed.is_empty() && left.iter().all(|(_, var)| is_square(var)) => {
+                let fix = "use Archive::transpose_for, or load that layer on its own";
+                Err(error!(Format, op, "{name} was not transposed, though other linear weights were; {fix}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The entries at `path` and under it.
+fn beneath<T: Clone>(entries: &BTreeMap<String, T>, path: &str) -> BTreeMap<String, T> {
+    let alike =
+        entries.range(path.to_owned()..).map_while(|(name, entry)| Some((name.strip_prefix(path)?, name, entry)));
+    let within = alike.filter(|(rest, ..)| path.is_empty() || rest.is_empty() || rest.starts_with('.'));
+    within.map(|(_, name, entry)| (name.clone(), entry.clone())).collect()
 }
 
 fn renamed<T>(

@@ -24,14 +24,16 @@ pub(crate) fn pair(
     for (name, default) in gannet_nn::defaults(module)? {
         tensors.entry(name).or_insert(default);
     }
+    let resizable = gannet_nn::resizable(module);
     let mut any_transposed = false;
     for (name, var) in module.named_state() {
         let value = var.get();
         let held = describe(&value);
         let fits = |x: &Tensor| {
             let both = |test: fn(Dtype) -> bool| test(x.dtype()) && test(value.dtype());
-            let converts = any_float && (both(Dtype::is_float) || both(Dtype::is_complex));
-            x.shape() == value.shape() && (x.dtype() == value.dtype() || converts)
+            let is_resizable = resizable.contains(&name);
+            let converts = (any_float || is_resizable) && (both(Dtype::is_float) || both(Dtype::is_complex));
+            (x.shape() == value.shape() || is_resizable) && (x.dtype() == value.dtype() || converts)
         };
         match tensors.remove(&name) {
             Some(tensor) if fits(&tensor) => pairs.push((name, var, tensor)),
@@ -53,7 +55,7 @@ pub(crate) fn pair(
         Ok(pairs)
     } else {
         let hint = if any_transposed {
-            "; PyTorch keeps a linear weight as [out, in], which Archive::transpose mends"
+            "; PyTorch keeps a linear weight as [out, in], which Archive::transpose_for mends"
         } else {
             ""
         };

@@ -113,7 +113,7 @@ impl Checkpoint {
                 None => moved.copy()?,
             });
         }
-        pairs.iter().zip(copies).try_for_each(|((_, var, _), copy)| var.set(&copy))?;
+        pairs.iter().zip(copies).try_for_each(|((_, var, _), copy)| var.replace(&copy).map(drop))?;
         if let Some(Arrangement { frozen, .. }) = &self.arrangement {
             for (name, var) in module.named_parameters() {
                 var.set_trainable(!frozen.contains(&saved_name(&name)));

@@ -21,7 +21,7 @@ mod safetensors;
 mod stream;
 mod zip;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gannet_core::{ErrorKind, Result, Tensor, error};
 use gannet_nn::nn::Module;
@@ -46,6 +46,8 @@ pub struct Archive {
     /// The file's tensors that gannet cannot hold, such as complex ones, each with the cause. Saving the archive would
     /// lose them, so that is an error until this is cleared.
     pub unloaded: BTreeMap<String, String>,
+    /// The names that [`Self::transpose`] has selected.
+    transposed: BTreeSet<String>,
 }
 
 impl Archive {

@@ -31,7 +31,7 @@ pub use functions::*;
 pub use gannet_core::autograd::{CustomBackward, CustomOp, apply_custom, checkpoint};
 pub use gannet_core::autograd::{backward, grad, grad_tracked, no_grad, zero_grad};
 pub use gannet_core::autograd::{gradcheck, hessian, jacobian, jvp, vjp};
-pub use gannet_core::ops::fused::{AttentionOptions, CrossEntropyOptions, Reduce, RopeOptions};
+pub use gannet_core::ops::fused::{AttentionOptions, CrossEntropyOptions, Reduce, RopeOptions, RopeScaling};
 pub use gannet_core::ops::{Aggregate, ConvOptions, GridPadding, Interpolation, PoolOptions};
 pub use gannet_core::ops::{Exponents, PadMode};
 pub use gannet_core::profile::{Profile, profile};
@@ -74,6 +74,19 @@ pub mod graph {
 pub mod io {
     pub use gannet_io::{Archive, Checkpoint, load, load_mapped, load_npy, load_safetensors};
     pub use gannet_io::{save_npy, save_npz, save_npz_compressed, save_safetensors, save_safetensors_sharded};
+}
+
+/// Pretrained models from a folder or from Hugging Face's hub: to chat, embed, transcribe, classify and fine-tune.
+///
+/// [`LanguageModel`](models::LanguageModel), [`Embedder`](models::Embedder) and [`Transcriber`](models::Transcriber) take
+/// text and sound. Inside them, [`Decoder`](models::Decoder), [`Encoder`](models::Encoder) and [`Whisper`](models::Whisper)
+/// take tensors, as [`ImageModel`](models::ImageModel) does. All are ordinary modules.
+#[cfg(feature = "models")]
+pub mod models {
+    pub use gannet_models::{Audio, Segment, Transcriber, Transcript, Transcription, Whisper, WhisperCache};
+    pub use gannet_models::{Batch, Chat, Completion, Decoder, Generation, LanguageModel, Piece, Prompt, Stop};
+    pub use gannet_models::{DataSummary, FineTuning, FineTuningOptions};
+    pub use gannet_models::{Download, Embedder, Encoded, Encoder, Head, ImageModel, Message, Source, Tokenizer};
 }
 
 /// ONNX models: loading, running, fine-tuning and exporting them.

@@ -1,8 +1,7 @@
 //! `gannet run`.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -99,20 +98,11 @@ fn output_paths<'a>(model: &'a Model, folder: &Path, sources: &[&Path]) -> Resul
             bail!("output {name:?} would replace the input {}; name another folder with --output", source.display());
         }
         // It could be the model's external data, or a link to that.
-        if holds_other_data(path).with_context(|| path.display().to_string())? {
+        if files::holds_other_than_npy(path).with_context(|| path.display().to_string())? {
             bail!("output {name:?} would replace {}, which is no .npy file; name another --output", path.display());
         }
     }
     Ok(paths)
-}
-
-fn holds_other_data(path: &Path) -> std::io::Result<bool> {
-    const NPY_MAGIC: &[u8] = b"\x93NUMPY";
-    let mut start = Vec::new();
-    if path.is_file() {
-        File::open(path)?.take(NPY_MAGIC.len() as u64).read_to_end(&mut start)?;
-    }
-    Ok(!NPY_MAGIC.starts_with(&start))
 }
 
 /// A name that stays in its folder on any system, and differs from those `taken` in more than case.

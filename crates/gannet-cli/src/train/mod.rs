@@ -10,18 +10,17 @@ mod text;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
 use gannet::io::Checkpoint;
 use gannet::nn::Module;
 use gannet::{Device, Generator, Tensor};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::alphabet::Alphabet;
 use crate::devices::DeviceFlag;
 use crate::gpt::CharacterModel;
+use crate::interrupt::{self, INTERRUPTED};
 use crate::output::{self, complain};
 use crate::settings::{Flags, Settings, note, within};
 use destination::Destination;
@@ -30,9 +29,6 @@ use run::Run;
 use sums::Sums;
 use team::Team;
 use text::Text;
-
-/// The exit status of a run that Ctrl-C stopped.
-const INTERRUPTED: u8 = 130;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -144,11 +140,7 @@ fn train(
     mut destination: Destination,
 ) -> Result<ExitCode> {
     // The first signal asks the loop to stop and save; a second one ends the process at once.
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), stop.clone())?;
-        signal_hook::flag::register(signal, stop.clone())?;
-    }
+    let stop = interrupt::watch()?;
     let (model, team, mut done) = (&run.model, &run.team, run.steps_done()?);
     let Settings { steps, precision, .. } = model.settings;
     let (threads, instructions, parameters) =

@@ -143,7 +143,7 @@ impl Task for Text {
 
     fn demonstrate(&self, model: &CharacterModel) -> Result<()> {
         let sample: String = model
-            .sample("", gannet_cli::Sampler::new(0.8, model.settings.seed))?
+            .sample("", gannet::nn::Sampler::new(0.8, model.settings.seed))?
             .take(SAMPLE_LENGTH)
             .collect::<Result<_>>()?;
         say!("\nsample:")?;

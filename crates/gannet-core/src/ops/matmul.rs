@@ -1,10 +1,11 @@
 //! Matrix products.
 
+use gannet_base::dtype::is_half;
 use gannet_base::length::{broadcast, product};
 use gannet_base::{Length, Lengths};
 #[cfg(not(feature = "gpu"))]
 use gannet_kernels::gemm::matmul;
-use gannet_kernels::gemm::{Block, Options};
+use gannet_kernels::gemm::{Block, Options, reads_columns_in_place};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::smallvec;
 
@@ -125,9 +126,10 @@ unsafe impl Kernel for MatMul {
     }
 
     fn prepare(&self, index: usize, inputs: &[&Spec]) -> Option<Layout> {
-        // A weight that lies transposed would be turned round on every call.
-        let (rows, weight) = (last_two(inputs[0].shape())[0], &inputs[1].layout);
-        (index == 1 && rows > 1 && matches!(weight.strides(), [1, (2..)])).then(|| weight.packed())
+        // A weight that lies transposed would be turned round on every call. Half floats are packed in either layout.
+        let ([rows, terms], weight) = (last_two(inputs[0].shape()), &inputs[1].layout);
+        let is_turned = rows > 1 && !reads_columns_in_place(rows, terms) && !is_half(inputs[1].dtype);
+        (index == 1 && is_turned && matches!(weight.strides(), [1, (2..)])).then(|| weight.packed())
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {

@@ -8,15 +8,17 @@ use super::lane::Lane;
 use crate::ir::{self, Buffer, Type};
 use crate::{Array, Result, Script};
 
-/// Fills the row-major `[length, width]` tables of cosines and sines. Row `i` is at position `i + offset`, plus the
-/// one integer in `shift`. The `I64` `rates` give each column's angle per position in units of 2⁻⁶⁴ turns, so whole
-/// turns drop out of the products exactly, and far positions need no `f64`.
-pub fn tables(script: &mut Script, rates: Array, offset: usize, shift: Option<Array>, outputs: &[Array]) -> Result {
+/// Fills the row-major tables of cosines and sines, which have an equal run of rows for each integer in `shifts`. Row `i`
+/// of a run is at position `i + offset`, plus that integer. The `I64` `rates` give each column's angle per position in
+/// units of 2⁻⁶⁴ turns, so whole turns drop out of the products exactly, and far positions need no `f64`.
+pub fn tables(script: &mut Script, rates: Array, offset: usize, shifts: Option<Array>, outputs: &[Array]) -> Result {
+    let runs = shifts.map_or(1, |shifts| shifts.numel());
+    let shape = [runs, outputs[0].shape()[0] / runs, outputs[0].shape()[1]];
     generate(script, "rotary_tables", outputs[0].numel(), outputs, |flat| {
-        let (place, ty) = (ir::unravel(flat, outputs[0].shape()), Type::of(outputs[0].dtype));
-        let position = place[0].cast(Dtype::I64) + ir::long(offset as i64);
-        let position = shift.map_or(position, |shift| position + Buffer::new(shift).load(0).cast(Dtype::I64));
-        let half_turns = (position * Buffer::new(rates).load(place[1])).to(ty) * 0.5f64.powi(63);
+        let (place, ty) = (ir::unravel(flat, &shape), Type::of(outputs[0].dtype));
+        let position = place[1].cast(Dtype::I64) + ir::long(offset as i64);
+        let position = shifts.map_or(position, |shifts| position + Buffer::new(shifts).load(place[0]).cast(Dtype::I64));
+        let half_turns = (position * Buffer::new(rates).load(place[2])).to(ty) * 0.5f64.powi(63);
         vec![half_turns.call(Cospi, &[]), half_turns.call(Sinpi, &[])]
     })
 }

@@ -13,10 +13,13 @@ use super::prepare::Preparer;
 use super::{Home, Role, Schedule, Step, Value, Work, kernel_of};
 use crate::control::{Loop, inner_plans};
 
+/// Constants up to this size are compared by value, so that layers share what they compute from equal positions.
+const SMALL_BYTES: usize = 4096;
+
 /// What makes two constants the same.
 #[derive(PartialEq, Eq, Hash)]
 enum Identity {
-    /// Its one element.
+    /// Its one element, or all of a few.
     Bytes(Vec<u8>),
     Memory(usize),
 }
@@ -33,7 +36,10 @@ fn identity(tensor: &Tensor) -> Identity {
     let bytes = |element: Tensor| {
         Some(ir::array("compile", &ir::moved("compile", &element, Device::Cpu).ok()?).ok()?.as_bytes().to_vec())
     };
-    sole_element(tensor).and_then(bytes).map_or_else(|| Identity::Memory(ir::memory_id(tensor)), Identity::Bytes)
+    let Spec { dtype, device, layout, .. } = *ir::spec(tensor);
+    let is_small = device == Device::Cpu && layout.is_contiguous() && layout.numel() <= SMALL_BYTES / dtype.size_of();
+    let compared = sole_element(tensor).or_else(|| is_small.then(|| tensor.clone()));
+    compared.and_then(bytes).map_or_else(|| Identity::Memory(ir::memory_id(tensor)), Identity::Bytes)
 }
 
 struct Lowering<'f> {

@@ -177,7 +177,7 @@ unsafe fn in_place<T: Float>(product: &Product<T>, ahead: &mut Ahead) {
 /// `source` has that size, and `spare` has room for it in rows of [`padded`] length.
 #[inline]
 pub(super) unsafe fn readable<T: Float>(source: Matrix, rows: usize, width: usize, spare: *mut T) -> Matrix {
-    if source.column_stride == 1 && width & (lanes::<T>() - 1) == 0 {
+    if source.dtype == T::DTYPE && source.column_stride == 1 && width & (lanes::<T>() - 1) == 0 {
         return source;
     }
     // SAFETY: the caller's promise.
@@ -217,7 +217,9 @@ pub(super) struct Scorer<'a, T> {
 impl<'a, T: Float> Scorer<'a, T> {
     /// The scratch space that [`Self::new`] needs.
     pub(super) fn area(problem: &Problem) -> usize {
-        problem.width * QUERIES + if problem.mask.is_some() { 2 * SCORES } else { 0 }
+        let for_mask = if problem.mask.is_some() { 2 * SCORES } else { 0 };
+        let for_keys = if problem.k.dtype() == T::DTYPE { 0 } else { KEYS * padded(problem.width) };
+        problem.width * QUERIES + for_mask.max(for_keys)
     }
 
     /// # Safety
@@ -242,9 +244,13 @@ impl<'a, T: Float> Scorer<'a, T> {
     /// The block has this scorer's queries, and `scores` has [`SCORES`] elements.
     pub(super) unsafe fn score(&self, block: &Block, scores: *mut T, ahead: &mut Ahead) {
         let scale = T::from_f64(self.problem.params.scale);
-        // SAFETY: the caller's promise; with a mask, `spare` has room for two blocks.
+        // SAFETY: the caller's promise; `spare` has room for the widened keys, and with a mask for two blocks.
         unsafe {
-            block.dot(self.k.at(block.keys.start, 0), self.problem.width, self.panel, scale, scores, ahead);
+            let mut keys = self.k.at(block.keys.start, 0);
+            if keys.dtype != T::DTYPE {
+                keys = readable(keys, block.keys.len(), self.problem.width, self.spare);
+            }
+            block.dot(keys, self.problem.width, self.panel, scale, scores, ahead);
             if let Some(mask) = self.mask {
                 apply_mask(block, mask.at(block.queries.start, block.keys.start), self.spare, scores);
             }

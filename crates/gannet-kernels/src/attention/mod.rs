@@ -5,10 +5,12 @@
 
 mod backward;
 mod block;
+mod cached;
 mod few_queries;
 mod forward;
 mod problem;
 
+pub use cached::{Cached, forward_cached};
 use problem::{Heads, Problem};
 
 use crate::{ArrayMut, ArrayRef, Dtype, Result};
@@ -25,7 +27,7 @@ pub struct Params {
 /// `out = softmax(scale * q @ kᵀ + mask) @ v`, in `F32` or `F64`.
 ///
 /// `q` is `[B, H, Lq, D]`, `k` is `[B, Hk, Lk, D]` and `v` is `[B, Hk, Lk, Dv]`, at any strides; `H / Hk` neighbouring
-/// heads share their keys and values. `mask` is `[B, H, Lq, Lk]`, either `Bool` (true attends) or added. `out` is
+/// heads share their keys and values, which may be half floats beside `F32`. `mask` is `[B, H, Lq, Lk]`, either `Bool` (true attends) or added. `out` is
 /// `[B, H, Lq, Dv]` with a last stride of 1, and `log_sum_exp` is contiguous `[B, H, Lq]`. A query with nothing to attend
 /// to gets zeros, and a `log_sum_exp` of -∞. Panics if the shapes or dtypes do not fit.
 pub fn forward(
@@ -61,6 +63,7 @@ pub fn backward(
     dv: ArrayMut,
 ) -> Result {
     let problem = Problem::new(q, k, v, mask, params, out, log_sum_exp);
+    assert!([k.dtype(), v.dtype()] == [q.dtype(); 2], "the backward pass widens nothing");
     let [d_out, dq, dk, dv] =
         [(d_out, out), (dq.view(), q), (dk.view(), k), (dv.view(), v)].map(|(gradient, value)| {
             assert!(gradient.shape() == value.shape() && gradient.dtype() == value.dtype(), "a gradient does not fit");

@@ -26,6 +26,10 @@ impl Heads {
         Self { first, batch_stride, head_stride }
     }
 
+    pub(super) fn dtype(&self) -> Dtype {
+        self.first.dtype
+    }
+
     pub(super) fn has_whole_rows(&self) -> bool {
         self.first.column_stride == 1
     }
@@ -77,14 +81,18 @@ impl Problem {
             panic!("attention takes arrays of four axes")
         };
         let fits = |array: ArrayRef, shape: &[usize]| array.shape() == shape && array.dtype() == q.dtype();
+        let stored_fits = |array: ArrayRef, shape: &[usize]| {
+            let widens = q.dtype() == Dtype::F32 && matches!(array.dtype(), Dtype::F16 | Dtype::BF16);
+            array.shape() == shape && (array.dtype() == q.dtype() || widens)
+        };
         let mask_fits = |mask: ArrayRef| {
             mask.shape() == [batch, heads, queries, keys] && [Dtype::Bool, q.dtype()].contains(&mask.dtype())
         };
         assert!(
             matches!(q.dtype(), Dtype::F32 | Dtype::F64)
                 && heads.is_multiple_of(key_heads)
-                && fits(k, &[batch, key_heads, keys, width])
-                && fits(v, &[batch, key_heads, keys, value_width])
+                && stored_fits(k, &[batch, key_heads, keys, width])
+                && stored_fits(v, &[batch, key_heads, keys, value_width])
                 && fits(out, &[batch, heads, queries, value_width])
                 && fits(log_sum_exp, &[batch, heads, queries])
                 && log_sum_exp.layout().is_contiguous()

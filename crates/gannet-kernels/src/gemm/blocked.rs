@@ -180,7 +180,11 @@ unsafe fn in_passes<T: Float>(product: &Product<T>, finished: Finished) -> Resul
                     let bias = if accumulate { std::ptr::null() } else { part.bias };
                     // The order of the sums follows the strides, so it must not depend on whether `a` was transposed.
                     let a = if product.a.column_stride == 1 { a } else { product.a.at(rows.start, terms.start) };
-                    thin::run(&Product { a, b: b.at(terms.start, columns.start), bias, ..part }, true)?;
+                    thin::run(
+                        &Product { a, b: b.at(terms.start, columns.start), bias, ..part },
+                        true,
+                        super::Words::Floats,
+                    )?;
                     continue;
                 }
                 let (mut b, mut copy, stride) = (b.at(terms.start, columns.start), None, padded(columns.len()));

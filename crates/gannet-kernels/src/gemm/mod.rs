@@ -17,6 +17,7 @@ mod ahead;
 mod blocked;
 #[cfg(all(feature = "cpu-accelerate", any(target_vendor = "apple", gannet_openblas)))]
 mod cblas;
+mod dots;
 mod integer;
 mod pack;
 mod pairs;
@@ -26,11 +27,11 @@ mod small;
 mod split;
 mod thin;
 mod tile;
-mod turned;
 mod words;
 
 use std::ops::Range;
 
+pub use dots::reads_columns_in_place;
 pub(crate) use {
     ahead::Ahead,
     blocked::steps,

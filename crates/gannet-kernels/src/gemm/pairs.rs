@@ -5,6 +5,7 @@
 
 use std::mem::MaybeUninit;
 
+use super::thin::Sweep;
 use super::{Ahead, Matrix, Product, Strip, pack, steps};
 use crate::Dtype;
 use crate::simd::{Cache, Float, prefetch};
@@ -98,7 +99,24 @@ simd! {
 pub(super) unsafe fn run<T: Float>(strip: &Strip<T>, ahead: &mut Ahead) {
     assert!(T::DTYPE == Dtype::F32, "halves are summed in f32");
     // SAFETY: the caller's promise, and `T` is `f32`.
-    unsafe { instruction::run(&*std::ptr::from_ref(strip).cast(), ahead) }
+    unsafe { instruction::run(Task::Strip(&*std::ptr::from_ref(strip).cast(), ahead)) }
+}
+
+/// [`super::dots::run`] for factors that are pairs.
+///
+/// # Safety
+/// As for that; the sweep is part of a product that [`suit`] accepts; and [`view`] accepts its matrix.
+pub(super) unsafe fn run_dots<T: Float>(sweep: &Sweep<T>) {
+    assert!(T::DTYPE == Dtype::F32, "halves are summed in f32");
+    let matrix = view(sweep.matrix).expect("the whole matrix lies in pairs");
+    // SAFETY: the caller's promise, and `T` is `f32`.
+    unsafe { instruction::run(Task::Dots(Sweep { matrix, ..*std::ptr::from_ref(sweep).cast() })) }
+}
+
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+enum Task<'a> {
+    Strip(&'a Strip<f32>, &'a mut Ahead),
+    Dots(Sweep<f32>),
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -106,8 +124,9 @@ pub(super) mod instruction {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
+    use super::super::dots;
     use super::super::tile::{Arithmetic, cover_rows};
-    use super::{Ahead, Strip};
+    use super::Task;
     use crate::settings::{Isa, isa};
     use crate::simd::avx512::F32;
 
@@ -121,35 +140,38 @@ pub(super) mod instruction {
         is_present && isa() == Isa::Avx512
     }
 
-    /// Defines a function that runs a strip with `$add` as its arithmetic.
-    macro_rules! strip_with {
+    /// Defines a function that runs a task with `$add` as its arithmetic.
+    macro_rules! task_with {
         ($name:ident, $features:literal, |$sums:ident, $a:ident, $b:ident| $add:expr) => {
             #[target_feature(enable = $features)]
-            unsafe fn $name(strip: &Strip<f32>, ahead: &mut Ahead) {
+            unsafe fn $name(task: Task) {
                 struct Pairs;
                 impl Arithmetic<F32> for Pairs {
                     intrinsics! { fn add_product($sums: F32, $a: F32, $b: F32) -> F32 = $add; }
                 }
                 // SAFETY: the caller's promise.
                 unsafe {
-                    match strip.columns.div_ceil(16) {
-                        1 => cover_rows::<F32, Pairs, 1>(*strip, ahead, None),
-                        2 => cover_rows::<F32, Pairs, 2>(*strip, ahead, None),
-                        3 => cover_rows::<F32, Pairs, 3>(*strip, ahead, None),
-                        _ => cover_rows::<F32, Pairs, 4>(*strip, ahead, None),
+                    match task {
+                        Task::Dots(sweep) => dots::cover::<F32, Pairs, f32>(sweep),
+                        Task::Strip(strip, ahead) => match strip.columns.div_ceil(16) {
+                            1 => cover_rows::<F32, Pairs, 1>(*strip, ahead, None),
+                            2 => cover_rows::<F32, Pairs, 2>(*strip, ahead, None),
+                            3 => cover_rows::<F32, Pairs, 3>(*strip, ahead, None),
+                            _ => cover_rows::<F32, Pairs, 4>(*strip, ahead, None),
+                        },
                     }
                 }
             }
         };
     }
 
-    strip_with!(native, "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16", |sums, a, b| {
+    task_with!(native, "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16", |sums, a, b| {
         F32(_mm512_dpbf16_ps(sums.0, transmute::<F32, __m512bh>(a), transmute::<F32, __m512bh>(b)))
     });
 
     // The instruction adds the product of the high halves, then that of the low ones.
     #[cfg(test)]
-    strip_with!(emulated, "avx512f,avx512bw,avx512dq,avx512vl", |sums, a, b| {
+    task_with!(emulated, "avx512f,avx512bw,avx512dq,avx512vl", |sums, a, b| {
         use crate::simd::Real;
         let high = F32::from_bits(0xffff_0000);
         let low = |pairs: F32| transmute::<__m512i, F32>(_mm512_slli_epi32::<16>(transmute::<F32, __m512i>(pairs)));
@@ -157,15 +179,15 @@ pub(super) mod instruction {
     });
 
     /// # Safety
-    /// As for [`super::run`].
-    pub(super) unsafe fn run(strip: &Strip<f32>, ahead: &mut Ahead) {
+    /// As for [`super::run`] or [`super::run_dots`].
+    pub(super) unsafe fn run(task: Task) {
         // SAFETY: the caller's promise, by which `is_usable` has held.
         unsafe {
             #[cfg(test)]
             if !is_x86_feature_detected!("avx512bf16") {
-                return emulated(strip, ahead);
+                return emulated(task);
             }
-            native(strip, ahead)
+            native(task)
         }
     }
 }
@@ -176,7 +198,7 @@ mod instruction {
         false
     }
 
-    pub(super) unsafe fn run(_: &super::Strip<f32>, _: &mut super::Ahead) {
+    pub(super) unsafe fn run(_: super::Task) {
         unreachable!("no product suits an instruction that is missing")
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::slabs::{self, Ready};
-use super::{Words, blocked, thin, turned};
+use super::{Words, blocked, dots, pairs, thin};
 use crate::simd::Float;
 use crate::{Dtype, Result};
 
@@ -71,9 +71,8 @@ pub(super) type Finished<'a> = Option<&'a dyn Fn(Range<usize>, Range<usize>)>;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
     Loops,
-    FewRows,
+    FewRows(Words),
     FewColumns,
-    Turned(Words),
     Blocked,
     Slabs { words: Words, is_streamed: bool },
 }
@@ -140,12 +139,12 @@ impl<T: Float> Product<T> {
             Method::Loops
         } else if m > 1 && b.column_stride == 1 && k.saturating_mul(n) <= CACHED && n >= 16 && is_plain {
             Method::Blocked
+        } else if b.row_stride == 1 && dots::reads_columns_in_place(m, k) && n >= m {
+            Method::FewRows(if pairs::view(b).is_some() { Words::of(self) } else { Words::Floats })
         } else if thin::suits(m, k, b) && (n > 64 || b.row_stride == 1) {
-            Method::FewRows
+            Method::FewRows(Words::Floats)
         } else if thin::suits(n, k, a.transposed()) && m > 4 && k >= 16 {
             Method::FewColumns
-        } else if turned::suits(self) {
-            Method::Turned(Words::of(self))
         } else if !is_plain || m.min(n).min(k) >= LARGE_SIDE {
             Method::Slabs { words: Words::of(self), is_streamed: slabs::is_streamed(self) }
         } else {
@@ -175,9 +174,8 @@ impl<T: Float> Product<T> {
         unsafe {
             match method {
                 Method::Loops => self.loops(),
-                Method::FewRows => thin::run(self, false)?,
-                Method::FewColumns => thin::run(self, true)?,
-                Method::Turned(words) => turned::run(self, words)?,
+                Method::FewRows(words) => thin::run(self, false, words)?,
+                Method::FewColumns => thin::run(self, true, Words::Floats)?,
                 Method::Blocked => return blocked::run(self, finished),
                 Method::Slabs { words, is_streamed } => {
                     return slabs::run(self, words, is_streamed, Ready::default(), Sink::Direct(finished));

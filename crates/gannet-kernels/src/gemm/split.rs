@@ -18,6 +18,8 @@ const WORK_PER_THREAD: usize = 120_000;
 const WORK_PER_READ: usize = 8;
 /// Rows over which packing `b` is repaid, so that threads may as well split by rows, as their neighbours do.
 const AMPLE_ROWS: usize = 120;
+/// Contiguous columns that a few rows' product is divided by, without cutting their sums.
+const AMPLE_COLUMNS: usize = 128;
 /// From this size on, `b` is in no core's cache, and so is better read once than by every thread.
 const LARGE_B_BYTES: usize = 512 << 10;
 /// From this many threads on, each has several blocks, and an operand that this many would each pack is packed for all.
@@ -221,7 +223,7 @@ impl<'a> Call<'a> {
         let grid = |down: usize| Grid { m, n, width, down, across: (parts / down).min(panels) };
         let [a, b, _] = self.matrices;
         let is_b_large = self.k.saturating_mul(n * b.dtype.size_of()) > LARGE_B_BYTES;
-        let has_few_rows = matches!(method, Method::FewRows | Method::Turned(_));
+        let has_few_rows = matches!(method, Method::FewRows(_));
         if parts == 1 || (!has_few_rows && !is_b_large && m >= parts * AMPLE_ROWS && n <= 4 * m) {
             return grid(parts);
         }
@@ -239,9 +241,14 @@ impl<'a> Call<'a> {
     /// shape and strides alone decide.
     fn depth_pieces(&self, method: Method, worthwhile: usize) -> usize {
         let Self { m, n, k, batch, matrices: [a, b, _], .. } = *self;
+        let has_few_rows = matches!(method, Method::FewRows(_));
+        // Its columns give enough tasks, and a row's sums must not depend on how many rows there are.
+        if has_few_rows && b.row_stride == 1 && n >= AMPLE_COLUMNS {
+            return 1;
+        }
         // Cut this way, a matrix that is only streamed gives each thread one stretch of memory.
         let streams_rows =
-            (method == Method::FewRows && b.row_stride != 1) || (method == Method::FewColumns && a.column_stride != 1);
+            (has_few_rows && b.row_stride != 1) || (method == Method::FewColumns && a.column_stride != 1);
         let shortest = if streams_rows { 256 } else { (3 * m.max(n)).max(256) };
         let most = (k / shortest).min(worthwhile / 8);
         if batch > 2 || m * n > 16 << 10 || most < 2 { 1 } else { 1 << most.min(32).ilog2() }

@@ -1,7 +1,7 @@
 //! Products of a few rows and a matrix, which is read once, in place and in memory order.
 
 use super::blocked::steps;
-use super::{Matrix, Product, pack};
+use super::{Matrix, Product, Words, dots, pack, pairs};
 use crate::Result;
 use crate::buffer::Scratch;
 use crate::simd::{Float, MAX_LANES, Stored, Vector, with_stored};
@@ -29,46 +29,54 @@ fn runs_down(matrix: Matrix) -> bool {
 /// Computes `product`, whose few lines are its rows or, if `flipped`, its columns.
 ///
 /// # Safety
-/// As for [`super::multiply`]; no size is 0; and the product is part of one that [`suits`].
-pub(super) unsafe fn run<T: Float>(product: &Product<T>, flipped: bool) -> Result {
+/// As for [`super::multiply`]; no size is 0; and the matrix's rows or columns are contiguous. If `words` are pairs,
+/// they are those of a product that this is a block of, and [`pairs::view`] accepts the matrix.
+pub(super) unsafe fn run<T: Float>(product: &Product<T>, flipped: bool, words: Words) -> Result {
     let Product { m, n, k, a, b, .. } = *product;
     let (rows, columns, few, matrix) = if flipped { (n, m, b.transposed(), a.transposed()) } else { (m, n, a, b) };
     let width = columns.next_multiple_of(MAX_LANES).min(SUMS >> rows.next_power_of_two().trailing_zeros());
-    let depth = k.next_multiple_of(MAX_LANES).min(DEPTH);
-    let mut scratch = Scratch::<T>::new(rows * (2 * width + depth))?;
+    // An odd number of cache lines keeps the rows in different sets.
+    let stride = (k.min(DEPTH) / words.terms()).next_multiple_of(MAX_LANES) | MAX_LANES;
+    let mut scratch = Scratch::<T>::new(rows * (2 * width + stride))?;
     let (totals, rest) = scratch.split_at_mut(rows * width);
     let (sums, factors) = rest.split_at_mut(rows * width);
+    let factors = factors.as_mut_ptr();
     for block in steps(0, columns, width) {
         for terms in steps(0, k, DEPTH) {
             let target = if terms.start == 0 { &mut *totals } else { &mut *sums };
+            let sweep = Sweep {
+                rows,
+                depth: terms.len() / words.terms(),
+                columns: block.len(),
+                factors: factors.cast_const(),
+                factors_stride: stride,
+                matrix: matrix.at(terms.start, block.start),
+                sums: target.as_mut_ptr(),
+                sums_stride: width,
+            };
             // SAFETY: the caller's promise; `factors` and `target` have `rows` padded rows.
             unsafe {
                 if block.start == 0 || k > DEPTH {
-                    pack(few.at(0, terms.start), rows, terms.len(), factors.as_mut_ptr(), depth);
+                    pack_factors(few.at(0, terms.start), words, &sweep, factors);
                 }
-                sweep(&Sweep {
-                    rows,
-                    depth: terms.len(),
-                    columns: block.len(),
-                    factors: factors.as_ptr(),
-                    factors_stride: depth,
-                    matrix: matrix.at(terms.start, block.start),
-                    sums: target.as_mut_ptr(),
-                    sums_stride: width,
-                });
+                match words {
+                    Words::Pairs => pairs::run_dots(&sweep),
+                    Words::Floats if runs_down(matrix) => dots::run(&sweep),
+                    Words::Floats => add_all_rows(&sweep),
+                }
             }
             if terms.start > 0 {
                 totals.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum);
             }
         }
-        let product = *product;
-        for row in 0..rows {
-            let line = block.clone().zip(&totals[row * width..]);
+        for (row, totals) in totals.chunks(width).enumerate() {
+            let totals = &totals[..block.len()];
             // SAFETY: the caller's promise.
             unsafe {
-                match flipped {
-                    true => line.for_each(|(column, &sum)| product.store(column, row, sum)),
-                    false => line.for_each(|(column, &sum)| product.store(row, column, sum)),
+                if flipped {
+                    block.clone().zip(totals).for_each(|(column, &sum)| product.store(column, row, sum));
+                } else {
+                    store_row(&product.part(row..row + 1, block.clone()), totals);
                 }
             }
         }
@@ -76,29 +84,61 @@ pub(super) unsafe fn run<T: Float>(product: &Product<T>, flipped: bool) -> Resul
     Ok(())
 }
 
+/// Copies the `few` rows of a sweep to `factors`.
+///
+/// # Safety
+/// As for [`Words::pack_rows`].
+unsafe fn pack_factors<T: Float>(few: Matrix, words: Words, sweep: &Sweep<T>, factors: *mut T) {
+    let Sweep { rows, depth, factors_stride, .. } = *sweep;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match (words.rows_in_place::<T>(few), words) {
+            (None, Words::Pairs) => words.pack_rows(few, rows, depth, factors, factors_stride),
+            (in_place, _) => pack(in_place.unwrap_or(few), rows, depth, factors, factors_stride),
+        }
+    }
+}
+
+simd! {
+    /// [`Product::store`] for all of a product of one row.
+    unsafe fn store_row<T, V>(product: &Product<T>, sums: &[T]) {
+        // SAFETY: the caller's promise.
+        let (out, bias) = unsafe {
+            let bias = (!product.bias.is_null()).then(|| std::slice::from_raw_parts(product.bias, sums.len()));
+            (std::slice::from_raw_parts_mut(product.out, sums.len()), bias)
+        };
+        for at in (0..sums.len()).step_by(V::LANES) {
+            let mut value = V::read(sums, at) * V::splat(product.alpha);
+            if let Some(bias) = bias {
+                value = value + V::read(bias, at);
+            }
+            if product.accumulate {
+                value = V::read(out, at) + value;
+            }
+            value.write(out, at);
+        }
+    }
+}
+
 /// `sums = factors @ matrix`, where the rows of `sums` and `factors` are padded to whole vectors.
 #[derive(Clone, Copy)]
-struct Sweep<T> {
-    rows: usize,
-    depth: usize,
-    columns: usize,
-    factors: *const T,
-    factors_stride: usize,
-    matrix: Matrix,
-    sums: *mut T,
-    sums_stride: usize,
+pub(super) struct Sweep<T> {
+    pub rows: usize,
+    /// The words in a row of `factors`.
+    pub depth: usize,
+    pub columns: usize,
+    pub factors: *const T,
+    pub factors_stride: usize,
+    pub matrix: Matrix,
+    pub sums: *mut T,
+    pub sums_stride: usize,
 }
 
 simd! {
     avx512: Always,
-    unsafe fn sweep<T, V>(sweep: &Sweep<T>) {
+    unsafe fn add_all_rows<T, V>(sweep: &Sweep<T>) {
         // SAFETY: the caller's promise.
-        unsafe {
-            with_stored!(sweep.matrix.dtype, T, |S| match runs_down(sweep.matrix) {
-                true => dot_columns::<V, S!()>(*sweep),
-                false => add_rows::<V, S!()>(*sweep),
-            })
-        }
+        unsafe { with_stored!(sweep.matrix.dtype, T, |S| add_rows::<V, S!()>(*sweep)) }
     }
 }
 
@@ -168,59 +208,4 @@ unsafe fn load_lines<V: Vector, S: Stored<V::Elem>, const COUNT: usize>(
         }
     }
     lines
-}
-
-/// # Safety
-/// The sweep's memory is valid, and its matrix has contiguous columns of `S`.
-#[inline(always)]
-unsafe fn dot_columns<V: Vector, S: Stored<V::Elem>>(sweep: Sweep<V::Elem>) {
-    let mut first = 0;
-    // SAFETY: the caller's promise.
-    unsafe {
-        if const { size_of::<V>() == 64 } && sweep.columns >= 2 * STREAMS {
-            // Columns far apart make long streams, which prefetch best (`decode_distilgpt2`). An odd distance keeps
-            // them in different cache sets.
-            let apart = (sweep.columns / (2 * STREAMS) - 1) | 1;
-            for first in 0..apart {
-                dot_some_columns::<V, S, { 2 * STREAMS }>(sweep, first, apart);
-            }
-            first = 2 * STREAMS * apart;
-        }
-        while first + STREAMS <= sweep.columns {
-            dot_some_columns::<V, S, STREAMS>(sweep, first, 1);
-            first += STREAMS;
-        }
-        for first in first..sweep.columns {
-            dot_some_columns::<V, S, 1>(sweep, first, 1);
-        }
-    }
-}
-
-/// # Safety
-/// As for [`dot_columns`], and the matrix has `COUNT` columns, `apart` from each other, from `first` on.
-#[inline(always)]
-unsafe fn dot_some_columns<V: Vector, S: Stored<V::Elem>, const COUNT: usize>(
-    sweep: Sweep<V::Elem>,
-    first: usize,
-    apart: usize,
-) {
-    let (left, pitch) = (sweep.matrix.at(0, first).address.cast::<S>(), sweep.matrix.column_stride * apart as isize);
-    for row in 0..sweep.rows {
-        let mut sums = [V::constant(0.0); COUNT];
-        // SAFETY: the caller's promise.
-        unsafe {
-            let factors = sweep.factors.add(row * sweep.factors_stride);
-            for terms in steps(0, sweep.depth, V::LANES) {
-                let at = factors.add(terms.start);
-                let factor = if terms.len() == V::LANES { V::load(at) } else { V::load_partial(at, terms.len()) };
-                let lines = load_lines::<V, S, COUNT>(left.add(terms.start), pitch, terms.len());
-                for line in 0..COUNT {
-                    sums[line] = factor.mul_add(lines[line], sums[line]);
-                }
-            }
-            for (line, sum) in sums.iter().enumerate() {
-                *sweep.sums.add(row * sweep.sums_stride + first + line * apart) = sum.sum();
-            }
-        }
-    }
 }

@@ -28,7 +28,7 @@ pub(crate) fn panel_width<T: Float>() -> usize {
     lanes::<T>() * if matches!(isa(), Isa::Avx512 | Isa::Neon) { 4 } else { 2 }
 }
 
-const fn has_32_registers<V: Vector>() -> bool {
+pub(super) const fn has_32_registers<V: Vector>() -> bool {
     size_of::<V>() == 64 || multiplies_by_lane::<V>()
 }
 
@@ -42,7 +42,7 @@ pub(super) trait Arithmetic<V> {
     fn add_product(sums: V, a: V, b: V) -> V;
 }
 
-struct Plain;
+pub(super) struct Plain;
 
 impl<V: Vector> Arithmetic<V> for Plain {
     #[inline(always)]

@@ -1,26 +1,46 @@
-//! Multi-head attention, and the transformer block around it.
+//! Multi-head attention.
+
+use std::ops::Range;
 
 use gannet_core::ops::fused::{AttentionOptions, RopeOptions};
-use gannet_core::{Generator, Result, Tensor, Var, ensure, error};
+use gannet_core::{Dtype, Generator, Result, Tensor, ensure, error, with_default_device};
 
-use super::{Dropout, KvCache, LayerNorm, Linear, Module};
+use super::{Dropout, KvCache, Layer, Linear, Module, RmsNorm};
 
 const OP: &str = "MultiHeadAttention";
 
-/// Attention over `[batch, length, width]`, with one projection to queries, keys and values and one back.
+/// Attention over `[batch, length, width]`, with projections to queries, keys and values and one back.
+///
+/// `P` is one [`Linear`] for all three, or an array or a `Vec` of separate ones, as most pretrained models have.
+///
+/// ```
+/// use gannet::nn::{Linear, MultiHeadAttention};
+/// use gannet::{Generator, randn_f32};
+///
+/// // Four heads of width 8 share two heads of keys and values, and see the latest 64 tokens.
+/// let generator = Generator::new(0);
+/// let to = |outputs| Linear::new(32, outputs, &generator);
+/// let layer = MultiHeadAttention::from_parts([to(32)?, to(16)?, to(16)?], to(32)?, 4, 2)?.causal(true).window(64);
+/// assert_eq!(layer.forward(&randn_f32(&[1, 5, 32], 0)?)?.shape(), [1, 5, 32]);
+/// # gannet::Result::<()>::Ok(())
+/// ```
 #[derive(Debug, Clone, Module)]
 #[non_exhaustive]
-pub struct MultiHeadAttention {
+pub struct MultiHeadAttention<P = Linear> {
     /// Its outputs are the query heads, then the key heads, then the value heads.
-    pub qkv: Linear,
+    pub qkv: P,
     /// Maps the joined heads back to the width.
     pub out: Linear,
-    /// Whether it is causal, and its scale.
+    /// Whether it is causal, its scale and its sliding window.
     #[module(skip)]
     pub options: AttentionOptions,
     /// How queries and keys are rotated by their positions, if they are.
     #[module(skip)]
     pub rotary: Option<RopeOptions>,
+    /// On each head of the queries and of the keys, before they are rotated; none at first.
+    pub norms: Option<[RmsNorm; 2]>,
+    /// On the weights, which are then stored; none at first. It is left out when attending to a cache.
+    pub dropout: Option<Dropout>,
     heads: usize,
     key_heads: usize,
 }
@@ -42,10 +62,13 @@ impl MultiHeadAttention {
             key_heads,
         )
     }
+}
 
-    /// A layer around projections that you made or loaded.
-    pub fn from_parts(qkv: Linear, out: Linear, heads: usize, key_heads: usize) -> Result<Self> {
-        let layer = Self { qkv, out, options: AttentionOptions::default(), rotary: None, heads, key_heads };
+impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
+    /// A layer around projections that you made or loaded: one, or three.
+    pub fn from_parts(qkv: P, out: Linear, heads: usize, key_heads: usize) -> Result<Self> {
+        let options = AttentionOptions::default();
+        let layer = Self { qkv, out, options, rotary: None, norms: None, dropout: None, heads, key_heads };
         layer.head_width()?;
         Ok(layer)
     }
@@ -55,14 +78,25 @@ impl MultiHeadAttention {
         Self { options: self.options.causal(causal), ..self }
     }
 
+    /// Sets the sliding window: a token attends only to those that are fewer than this many positions from it.
+    pub fn window(self, window: impl Into<Option<usize>>) -> Self {
+        Self { options: self.options.window(window), ..self }
+    }
+
     /// Switches on rotary positions.
     pub fn rotary(self, options: RopeOptions) -> Self {
         Self { rotary: Some(options), ..self }
     }
 
-    /// An empty cache for [`Self::forward_cached`].
+    /// An empty cache for [`Self::forward_cached`], in the dtype of the weights and on their device.
     pub fn cache(&self, batch: usize, capacity: usize) -> Result<KvCache> {
-        KvCache::new([batch, self.key_heads, capacity, self.head_width()?], self.qkv.weight.get().dtype())
+        self.cache_of(batch, capacity, self.out.weight.get().dtype())
+    }
+
+    /// [`Self::cache`] in another `dtype`.
+    pub fn cache_of(&self, batch: usize, capacity: usize, dtype: Dtype) -> Result<KvCache> {
+        let shape = [batch, self.key_heads, capacity, self.head_width()?];
+        with_default_device(self.out.weight.get().device(), || KvCache::new(shape, dtype))
     }
 
     /// Self-attention.
@@ -74,62 +108,149 @@ impl MultiHeadAttention {
     /// Self-attention under a `mask`, as [`Tensor::attention`] takes it.
     #[track_caller]
     pub fn forward_masked(&self, x: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
-        let [q, k, v] = self.project(x, None)?;
-        self.join(&q.attention(&k, &v, mask, self.options)?)
+        self.attend(self.project(x, None)?, mask)
+    }
+
+    /// Self-attention that ignores padding. `present` is `Bool` and `[batch, length]`: true at the tokens, and so the
+    /// opposite of PyTorch's `key_padding_mask`.
+    #[track_caller]
+    pub fn forward_padded(&self, x: &Tensor, present: &Tensor) -> Result<Tensor> {
+        let (shape, dtype) = (present.shape_dims(), present.dtype());
+        let fits = shape.len() == 2 && dtype == Dtype::Bool;
+        ensure!(fits, Shape, OP, "the tokens that are present are {shape:?} {dtype}, not [batch, length] bool");
+        self.forward_masked(x, Some(&present.unsqueeze(1)?.unsqueeze(1)?))
     }
 
     /// Self-attention of tokens that follow those in `cache`, to which they are added.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &KvCache) -> Result<Tensor> {
-        let [q, k, v] = self.project(x, Some(cache))?;
+        self.forward_cached_at(x, cache, &cache.lengths()?)
+    }
+
+    /// [`Self::forward_cached`] with the position of each row's first token in `starts`, as [`Tensor::rope_at`] takes it.
+    /// In a compiled function, layers that are given the same tensor find their angles once.
+    #[track_caller]
+    pub fn forward_cached_at(&self, x: &Tensor, cache: &KvCache, starts: &Tensor) -> Result<Tensor> {
+        let [q, k, v] = self.project(x, Some(starts))?;
         self.join(&cache.attend(&q, &k, &v, self.options)?)
     }
 
     /// Attention from `x` to another sequence, which gives the keys and values.
     #[track_caller]
     pub fn forward_cross(&self, x: &Tensor, context: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
-        let (width, weight, bias) = (self.head_width()?, self.qkv.weight.get(), self.qkv.bias.as_ref().map(Var::get));
-        let part = |input: &Tensor, first: usize, heads: usize| {
-            let columns = |whole: &Tensor| whole.narrow(-1, first * width, heads * width);
-            let bias = bias.as_ref().map(columns).transpose()?;
-            split_heads(&input.linear(&columns(&weight)?, bias.as_ref())?, heads)
-        };
-        let (q, kv) = (part(x, 0, self.heads)?, part(context, self.heads, 2 * self.key_heads)?);
-        let (k, v) = (kv.narrow(1, 0, self.key_heads)?, kv.narrow(1, self.key_heads, self.key_heads)?);
-        self.join(&self.rotate(q, None)?.attention(&self.rotate(k, None)?, &v, mask, self.options)?)
+        let [k, v] = self.keys_and_values(context, None)?;
+        self.attend([self.queries(x, None)?, k, v], mask)
+    }
+
+    /// Makes `cache` hold the keys and values of `context`, for [`Self::forward_cross_cached`]. To leave out padding at
+    /// the rows' ends, [`truncate`](KvCache::truncate) it.
+    #[track_caller]
+    pub fn cache_context(&self, context: &Tensor, cache: &KvCache) -> Result<()> {
+        let [k, v] = self.keys_and_values(context, None)?;
+        cache.clear()?;
+        cache.append(&k, &v)
+    }
+
+    /// [`Self::forward_cross`] to the context in `cache`, which is not projected again.
+    #[track_caller]
+    pub fn forward_cross_cached(&self, x: &Tensor, cache: &KvCache) -> Result<Tensor> {
+        let is_plain = self.rotary.is_none() && !self.options.causal && self.options.window.is_none();
+        ensure!(is_plain, Unsupported, OP, "a cached context gives the queries no positions, which this layer needs");
+        self.join(&cache.recall(&self.queries(x, None)?, self.options)?)
     }
 
     fn head_width(&self) -> Result<usize> {
-        let (weight, all) = (self.qkv.weight.get(), all_heads(self.heads, self.key_heads)?);
-        match *weight.shape() {
-            [_, outputs] if outputs > 0 && outputs.is_multiple_of(all) => Ok(outputs / all),
-            ref shape => Err(error!(Shape, OP, "a projection of {shape:?} does not make {all} equal heads")),
-        }
+        let all = all_heads(self.heads, self.key_heads)?;
+        let sizes = self.qkv.as_ref().iter().map(|layer| layer.sizes(OP)).collect::<Result<Vec<_>>>()?;
+        let width = match sizes[..] {
+            [[_, outputs]] if outputs.is_multiple_of(all) => outputs / all,
+            [[_, q], [_, k], [_, v]] if k == v && k.is_multiple_of(self.key_heads) => {
+                let width = k / self.key_heads;
+                if width.checked_mul(self.heads) == Some(q) { width } else { 0 }
+            }
+            _ => 0,
+        };
+        ensure!(width > 0, Shape, OP, "projections of {sizes:?} do not make {all} equal heads");
+        Ok(width)
     }
 
     #[track_caller]
-    fn project(&self, x: &Tensor, cache: Option<&KvCache>) -> Result<[Tensor; 3]> {
+    fn project(&self, x: &Tensor, starts: Option<&Tensor>) -> Result<[Tensor; 3]> {
         let (heads, key_heads) = (self.heads, self.key_heads);
-        let all = split_heads(&self.qkv.forward(x)?, heads + 2 * key_heads)?;
+        let ([joined], None) = (self.qkv.as_ref(), &self.norms) else {
+            let queries = self.queries(x, starts)?;
+            let [keys, values] = self.keys_and_values(x, starts)?;
+            return Ok([queries, keys, values]);
+        };
+        // One product and one rotation serve all the heads.
+        let all = split_heads(&joined.forward(x)?, heads + 2 * key_heads)?;
         let v = all.narrow(1, heads + key_heads, key_heads)?;
         let turned =
-            if self.rotary.is_some() { self.rotate(all.narrow(1, 0, heads + key_heads)?, cache)? } else { all };
+            if self.rotary.is_some() { self.rotate(all.narrow(1, 0, heads + key_heads)?, starts)? } else { all };
         Ok([turned.narrow(1, 0, heads)?, turned.narrow(1, heads, key_heads)?, v])
     }
 
     #[track_caller]
-    fn rotate(&self, x: Tensor, cache: Option<&KvCache>) -> Result<Tensor> {
-        match (self.rotary, cache) {
+    fn queries(&self, x: &Tensor, starts: Option<&Tensor>) -> Result<Tensor> {
+        let queries = self.part(x, 0, 0..self.heads)?;
+        self.rotate(self.norms.as_ref().map_or(Ok(queries.clone()), |[norm, _]| norm.forward(&queries))?, starts)
+    }
+
+    #[track_caller]
+    fn keys_and_values(&self, x: &Tensor, starts: Option<&Tensor>) -> Result<[Tensor; 2]> {
+        let middle = self.heads + self.key_heads;
+        let keys = self.part(x, 1, self.heads..middle)?;
+        let keys = self.norms.as_ref().map_or(Ok(keys.clone()), |[_, norm]| norm.forward(&keys))?;
+        Ok([self.rotate(keys, starts)?, self.part(x, 2, middle..middle + self.key_heads)?])
+    }
+
+    /// The projection of `x` to the queries, keys or values, which are these among all the `heads`.
+    #[track_caller]
+    fn part(&self, x: &Tensor, which: usize, heads: Range<usize>) -> Result<Tensor> {
+        let width = self.head_width()?;
+        let projected = match self.qkv.as_ref() {
+            [joined] => joined.forward_part(x, Some(heads.start * width..heads.end * width))?,
+            separate => separate[which].forward(x)?,
+        };
+        split_heads(&projected, heads.len())
+    }
+
+    #[track_caller]
+    fn rotate(&self, x: Tensor, starts: Option<&Tensor>) -> Result<Tensor> {
+        match (self.rotary, starts) {
             (None, _) => Ok(x),
             (Some(options), None) => x.rope(options),
-            (Some(options), Some(cache)) => x.rope_at(&cache.length(), options),
+            (Some(options), Some(starts)) => x.rope_at(starts, options),
         }
+    }
+
+    #[track_caller]
+    fn attend(&self, [q, k, v]: [Tensor; 3], mask: Option<&Tensor>) -> Result<Tensor> {
+        self.join(&match self.dropout.as_ref().and_then(Dropout::if_training) {
+            Some((probability, generator)) => {
+                q.attention_with_dropout(&k, &v, mask, self.options, probability, generator)
+            }
+            None => q.attention(&k, &v, mask, self.options),
+        }?)
     }
 
     #[track_caller]
     fn join(&self, mixed: &Tensor) -> Result<Tensor> {
         let shape = mixed.shape_dims();
         self.out.forward(&mixed.swap_axes(1, 2)?.reshape_dims(&[shape[0], shape[2], shape[1] * shape[3]])?)
+    }
+}
+
+impl AsRef<[Self]> for Linear {
+    fn as_ref(&self) -> &[Self] {
+        std::slice::from_ref(self)
+    }
+}
+
+impl<P: AsRef<[Linear]> + Module + Send + Sync> Layer for MultiHeadAttention<P> {
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        Self::forward(self, x)
     }
 }
 
@@ -147,77 +268,3 @@ fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
     };
     x.reshape_dims(&[batch, length, heads.into(), width / heads])?.swap_axes(1, 2)
 }
-
-/// Attention and then a two-layer network, each after a layer norm and added to its input, as in GPT-2.
-#[derive(Debug, Clone, Module)]
-#[non_exhaustive]
-pub struct TransformerBlock {
-    /// Before the attention.
-    pub norm1: LayerNorm,
-    /// The attention.
-    pub attention: MultiHeadAttention,
-    /// Before the network.
-    pub norm2: LayerNorm,
-    /// The network's first layer, at first four times as wide as the block.
-    pub up: Linear,
-    /// Its activation, at first [`Tensor::gelu_erf`].
-    #[module(skip)]
-    pub activation: fn(&Tensor) -> Result<Tensor>,
-    /// Its second layer.
-    pub down: Linear,
-    /// On both results before they are added; none at first.
-    pub dropout: Option<Dropout>,
-}
-
-impl TransformerBlock {
-    /// A block around `attention`, whose width it takes.
-    pub fn new(attention: MultiHeadAttention, generator: &Generator) -> Result<Self> {
-        let width = attention.qkv.weight.get().shape().first().copied().unwrap_or(0);
-        let hidden = width.saturating_mul(4);
-        let (up, down) = (Linear::new(width, hidden, generator)?, Linear::new(hidden, width, generator)?);
-        Self::from_parts(attention, up, down)
-    }
-
-    /// A block around layers that you made or loaded, with new norms.
-    pub fn from_parts(attention: MultiHeadAttention, up: Linear, down: Linear) -> Result<Self> {
-        let norm = || LayerNorm::new(up.weight.get().shape().first().copied().unwrap_or(0));
-        Ok(Self { norm1: norm()?, attention, norm2: norm()?, up, activation: Tensor::gelu_erf, down, dropout: None })
-    }
-
-    /// Keeps the shape `[batch, length, width]`.
-    #[track_caller]
-    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.forward_masked(x, None)
-    }
-
-    /// With [`MultiHeadAttention::forward_masked`].
-    #[track_caller]
-    pub fn forward_masked(&self, x: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
-        let mixed = self.attention.forward_masked(&self.norm1.forward(x)?, mask)?;
-        self.finish(x, mixed)
-    }
-
-    /// With [`MultiHeadAttention::forward_cached`].
-    #[track_caller]
-    pub fn forward_cached(&self, x: &Tensor, cache: &KvCache) -> Result<Tensor> {
-        let mixed = self.attention.forward_cached(&self.norm1.forward(x)?, cache)?;
-        self.finish(x, mixed)
-    }
-
-    #[track_caller]
-    fn finish(&self, x: &Tensor, mixed: Tensor) -> Result<Tensor> {
-        let x = self.add(x, mixed)?;
-        let hidden = (self.activation)(&self.up.forward(&self.norm2.forward(&x)?)?)?;
-        self.add(&x, self.down.forward(&hidden)?)
-    }
-
-    #[track_caller]
-    fn add(&self, x: &Tensor, branch: Tensor) -> Result<Tensor> {
-        match &self.dropout {
-            Some(dropout) => x.add(&dropout.forward(&branch)?),
-            None => x.add(&branch),
-        }
-    }
-}
-
-layers!(MultiHeadAttention, TransformerBlock);

@@ -22,6 +22,11 @@ impl Dropout {
         Ok(Self { probability, generator: generator.clone(), mode: Mode::default() })
     }
 
+    /// Its probability and its generator, if it is training.
+    pub(super) fn if_training(&self) -> Option<(f64, &Generator)> {
+        self.mode.is_training().then_some((self.probability, &self.generator))
+    }
+
     /// Keeps the shape.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {

@@ -1,6 +1,45 @@
 //! Initial values of parameters.
 
+use std::cell::Cell;
+
 use gannet_core::{Dtype, Generator, Result, Tensor, Var, ensure};
+
+thread_local!(static WITHOUT_MEMORY: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `make`, in which new layers have their shapes but take no memory and draw nothing, as on PyTorch's meta device.
+/// It is for a model that a file is about to fill. What would have been random is NaN until then.
+///
+/// ```
+/// use gannet::Generator;
+/// use gannet::nn::{Linear, Module, without_memory};
+///
+/// let layer = without_memory(|| Linear::new(1 << 15, 1 << 15, &Generator::new(0)))?;
+/// assert!(layer.parameter_count() > 1 << 30);
+/// # gannet::Result::<()>::Ok(())
+/// ```
+pub fn without_memory<R>(make: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            WITHOUT_MEMORY.set(self.0);
+        }
+    }
+    let _earlier = Restore(WITHOUT_MEMORY.replace(true));
+    make()
+}
+
+pub(super) fn is_without_memory() -> bool {
+    WITHOUT_MEMORY.get()
+}
+
+/// A new layer's tensor with `value` everywhere.
+pub(super) fn constant(shape: &[usize], value: f64, dtype: Dtype) -> Result<Tensor> {
+    if is_without_memory() {
+        Tensor::full(&[], value, dtype)?.broadcast_to(shape)
+    } else {
+        Tensor::full(shape, value, dtype)
+    }
+}
 
 /// A distribution of initial values.
 ///
@@ -51,7 +90,8 @@ impl Init {
         let uniform = |bound: f64| generator.uniform(shape, -bound, bound, dtype);
         let normal = |deviation: f64| generator.normal(shape, 0.0, deviation, dtype);
         match self {
-            Self::Constant(value) => Tensor::full(shape, value, dtype),
+            Self::Constant(value) => constant(shape, value, dtype),
+            _ if is_without_memory() => constant(shape, f64::NAN, dtype),
             Self::Uniform(bound) => uniform(bound),
             Self::Normal(deviation) => normal(deviation),
             Self::XavierUniform | Self::KaimingUniform => {

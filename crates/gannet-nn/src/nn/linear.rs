@@ -1,29 +1,37 @@
-//! Dense layers and lookup tables.
+//! Dense layers, and their low-rank adapters.
 
-use gannet_core::{Generator, Result, Tensor, Var};
+use std::ops::Range;
 
-use super::{Init, Module};
+use gannet_core::{Generator, Result, Tensor, Var, ensure, error};
+
+use super::{Dropout, Init, Module};
 
 /// `x @ weight + bias` over the last axis.
+///
+/// The result has the dtype of `x`, and the parameters may be of any float type. Beside `f32` values, half floats are
+/// widened as they are read.
 #[derive(Debug, Clone, Module)]
 #[non_exhaustive]
 pub struct Linear {
     /// `[in, out]`: the transpose of PyTorch's.
+    #[module(transposed)]
     pub weight: Var,
     /// `[out]`.
     pub bias: Option<Var>,
+    /// What is trained in the weight's place, if anything.
+    pub adapter: Option<Lora>,
 }
 
 impl Linear {
     /// A layer with weight and bias uniform within `±1 / sqrt(inputs)`.
     pub fn new(inputs: usize, outputs: usize, generator: &Generator) -> Result<Self> {
         let init = Init::for_inputs(inputs);
-        Ok(Self { weight: init.var(&[inputs, outputs], generator)?, bias: Some(init.var(&[outputs], generator)?) })
+        Ok(Self::from_parts(init.var(&[inputs, outputs], generator)?, Some(init.var(&[outputs], generator)?)))
     }
 
     /// A layer around parameters that you made or loaded.
     pub fn from_parts(weight: Var, bias: Option<Var>) -> Self {
-        Self { weight, bias }
+        Self { weight, bias, adapter: None }
     }
 
     /// The same layer with no bias.
@@ -31,43 +39,100 @@ impl Linear {
         Self { bias: None, ..self }
     }
 
+    /// A layer without an adapter, whose weight has the adapter's product added, in the adapter's dtype.
+    pub fn merged(&self) -> Result<Self> {
+        if self.adapter.is_none() {
+            return Ok(self.clone());
+        }
+        let weight = Var::new(self.adapted_weight()?);
+        weight.set_trainable(self.weight.is_trainable());
+        Ok(Self::from_parts(weight, self.bias.clone()))
+    }
+
     /// Maps `[.., in]` to `[.., out]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        x.linear(&self.weight.get(), self.bias.as_ref().map(Var::get).as_ref())
+        self.forward_part(x, None)
+    }
+
+    /// [`Self::forward`] for some of the `outputs`, or for all.
+    #[track_caller]
+    pub(super) fn forward_part(&self, x: &Tensor, outputs: Option<Range<usize>>) -> Result<Tensor> {
+        let part = |whole: &Var| match &outputs {
+            Some(outputs) => whole.get().narrow(-1, outputs.start, outputs.len()),
+            None => Ok(whole.get()),
+        };
+        let y = product(x, &part(&self.weight)?, self.bias.as_ref().map(part).transpose()?.as_ref())?;
+        let Some(Lora { down, up, scale, dropout }) = &self.adapter else { return Ok(y) };
+        let kept = dropout.as_ref().map_or(Ok(x.clone()), |dropout| dropout.forward(x))?;
+        y.add(&product(&product(&kept, &down.get(), None)?.mul_scalar(*scale)?, &part(up)?, None)?)
+    }
+
+    /// The weight with the adapter's product added.
+    #[track_caller]
+    pub(super) fn adapted_weight(&self) -> Result<Tensor> {
+        let Some(Lora { down, up, scale, .. }) = &self.adapter else { return Ok(self.weight.get()) };
+        let change = down.get().matmul(&up.get())?.mul_scalar(*scale)?;
+        self.weight.get().cast(change.dtype())?.add(&change)
+    }
+
+    /// Its inputs and outputs.
+    pub(super) fn sizes(&self, op: &'static str) -> Result<[usize; 2]> {
+        let weight = self.weight.get();
+        weight.shape().try_into().map_err(|_| error!(Shape, op, "a weight of {:?} is not [in, out]", weight.shape()))
     }
 }
 
-/// A table with one vector for each token.
+/// `x @ weight + bias`, where floats take the dtype of `x`.
+#[track_caller]
+pub(super) fn product(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let is_mixed = x.dtype().is_float() && bias.into_iter().chain([weight]).any(|other| other.dtype() != x.dtype());
+    if is_mixed { x.linear_mixed(weight, bias) } else { x.linear(weight, bias) }
+}
+
+/// A low-rank adapter (LoRA; Hu and others, 2021), which adds `scale * x @ down @ up` to a [`Linear`]'s result.
+///
+/// ```
+/// use gannet::Generator;
+/// use gannet::nn::{Linear, Lora, Module};
+///
+/// let generator = Generator::new(0);
+/// let mut layer = Linear::new(64, 64, &generator)?;
+/// layer.freeze();
+/// layer.adapter = Some(Lora::new(&layer, 4, 8.0, &generator)?);
+/// assert_eq!(layer.adapter.parameter_count(), 2 * 4 * 64);
+/// # gannet::Result::<()>::Ok(())
+/// ```
 #[derive(Debug, Clone, Module)]
 #[non_exhaustive]
-pub struct Embedding {
-    /// `[tokens, width]`.
-    pub weight: Var,
+pub struct Lora {
+    /// `[in, rank]`: PEFT's `lora_A`, transposed.
+    #[module(transposed)]
+    pub down: Var,
+    /// `[rank, out]`: PEFT's `lora_B`, transposed.
+    #[module(transposed)]
+    pub up: Var,
+    /// At first `alpha / rank`.
+    pub scale: f64,
+    /// On the adapter's input; none at first.
+    pub dropout: Option<Dropout>,
 }
 
-impl Embedding {
-    /// A table of standard normal values.
-    pub fn new(tokens: usize, width: usize, generator: &Generator) -> Result<Self> {
-        Init::Normal(1.0).var(&[tokens, width], generator).map(Self::from_parts)
-    }
-
-    /// A layer around a table that you made or loaded.
-    pub fn from_parts(weight: Var) -> Self {
-        Self { weight }
-    }
-
-    /// Maps integers of any shape to `[.., width]`.
-    #[track_caller]
-    pub fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
-        self.weight.get().embedding(tokens)
-    }
-
-    /// Maps `[.., width]` to `[.., tokens]` through the same table: an output layer tied to the input.
-    #[track_caller]
-    pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
-        x.linear(&self.weight.get().t()?, None)
+impl Lora {
+    /// An adapter in `f32` for `layer`, on its device. `up` starts at zero, so it changes nothing until it is trained.
+    pub fn new(layer: &Linear, rank: usize, alpha: f64, generator: &Generator) -> Result<Self> {
+        let op = "Lora::new";
+        ensure!(rank > 0 && alpha.is_finite(), Domain, op, "the rank is {rank} and alpha is {alpha}");
+        let [inputs, outputs] = layer.sizes(op)?;
+        let adapter = Self {
+            down: Init::for_inputs(inputs).var(&[inputs, rank], generator)?,
+            up: Init::Constant(0.0).var(&[rank, outputs], generator)?,
+            scale: alpha / rank as f64,
+            dropout: None,
+        };
+        adapter.to_device(layer.weight.get().device())?;
+        Ok(adapter)
     }
 }
 
-layers!(Linear, Embedding);
+layers!(Linear);

@@ -16,27 +16,33 @@ macro_rules! layers {
 }
 
 mod attention;
+mod block;
 mod cache;
 mod conv;
 mod dropout;
+mod embedding;
 mod init;
 mod linear;
 pub(crate) mod module;
 mod norm;
 mod recurrent;
+mod sampler;
 mod sequential;
 
-pub use attention::{MultiHeadAttention, TransformerBlock};
+pub use attention::MultiHeadAttention;
+pub use block::TransformerBlock;
 pub use cache::KvCache;
 pub use conv::{
     Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Flatten, Pool2d, Pool3d, Upsample,
 };
 pub use dropout::Dropout;
+pub use embedding::Embedding;
 pub use gannet_core::mixed_precision;
 pub use gannet_derive::Module;
-pub use init::Init;
-pub use linear::{Embedding, Linear};
+pub use init::{Init, without_memory};
+pub use linear::{Linear, Lora};
 pub use module::{Mode, Module, Visitor};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, Lstm};
+pub use sampler::Sampler;
 pub use sequential::{Layer, Sequential};

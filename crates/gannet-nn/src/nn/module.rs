@@ -137,7 +137,7 @@ fn convert(op: &'static str, mut visitor: Visitor, convert: &dyn Fn(Tensor) -> R
 fn summary(visitor: Visitor) -> String {
     let (mut rows, mut first_names) = (Vec::new(), HashMap::new());
     let (mut total, mut trainable, mut bytes) = (0u128, 0u128, 0u128);
-    for Entry { name, var, role } in &visitor.entries {
+    for Entry { name, var, role, .. } in &visitor.entries {
         let buffer = *role != Role::Parameter;
         let value = var.get();
         let (count, first_name) = (value.numel() as u128, *first_names.entry(var_id(var)).or_insert(name));
@@ -174,10 +174,21 @@ pub fn aliases(module: &dyn Module) -> Vec<(String, String)> {
     Visitor::of(module).entries.into_iter().filter_map(alias).collect()
 }
 
+/// All the names of the matrices that PyTorch keeps transposed, each with its `Var`.
+pub fn transposed(module: &dyn Module) -> Vec<(String, Var)> {
+    let entries = Visitor::of(module).entries.into_iter();
+    entries.filter(|entry| entry.is_transposed).map(|entry| (entry.name, entry.var)).collect()
+}
+
+/// The names of the buffers that take the shape and the float type of what is loaded into them.
+pub fn resizable(module: &dyn Module) -> HashSet<String> {
+    Visitor::of(module).distinct().filter(|entry| entry.role == Role::Resizable).map(|entry| entry.name).collect()
+}
+
 /// The buffers that a file may lack, each with the value that it then takes.
 pub fn defaults(module: &dyn Module) -> Result<Vec<(String, Tensor)>> {
     let mut defaults = Vec::new();
-    for Entry { name, var, role } in Visitor::of(module).distinct() {
+    for Entry { name, var, role, .. } in Visitor::of(module).distinct() {
         if let Role::Buffer { default: Some(value) } = role {
             defaults.push((name, var.get().full_like(value)?));
         }
@@ -201,18 +212,31 @@ struct Entry {
     name: String,
     var: Var,
     role: Role,
+    is_transposed: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Role {
     Parameter,
-    Buffer { default: Option<f64> },
+    Buffer {
+        default: Option<f64>,
+    },
+    /// A buffer that takes the shape of what is loaded into it.
+    Resizable,
 }
 
 impl Visitor {
     /// Visits `part` under `name`. An empty name adds nothing to the path.
     pub fn field(&mut self, name: impl Display, part: &impl Module) {
         self.enter(&name, part, self.role);
+    }
+
+    /// [`Self::field`] for a matrix of `[in, out]` that PyTorch keeps as `[out, in]`, so that its files are read rightly.
+    pub fn transposed(&mut self, name: impl Display, matrix: &Var) {
+        self.field(name, matrix);
+        if let Some(entry) = self.entries.last_mut() {
+            entry.is_transposed = true;
+        }
     }
 
     /// [`Self::field`] for a part whose `Var`s are saved but never trained.
@@ -223,6 +247,11 @@ impl Visitor {
     /// [`Self::buffer`] for state that files of checkpoint format 1 lack. From those it is filled with `default`.
     pub(crate) fn buffer_with_default(&mut self, name: impl Display, part: &impl Module, default: f64) {
         self.enter(&name, part, Role::Buffer { default: Some(default) });
+    }
+
+    /// [`Self::buffer`] for state whose shape changes as the module is used.
+    pub(crate) fn resizable(&mut self, name: impl Display, var: &Var) {
+        self.enter(&name, var, Role::Resizable);
     }
 
     /// Notes a `Var` that moves between devices with the module, but is not listed or saved.
@@ -301,7 +330,7 @@ impl Module for Mode {
 impl Module for Var {
     fn visit(&self, visitor: &mut Visitor) {
         let name = visitor.path.strip_prefix('.').unwrap_or("value").to_owned();
-        visitor.entries.push(Entry { name, var: self.clone(), role: visitor.role });
+        visitor.entries.push(Entry { name, var: self.clone(), role: visitor.role, is_transposed: false });
     }
 }
 

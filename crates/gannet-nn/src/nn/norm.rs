@@ -5,10 +5,11 @@ use gannet_core::ir::{modify_vars, spec};
 use gannet_core::ops::fused::batch_norm;
 use gannet_core::{Dtype, Result, Tensor, Var, ensure};
 
+use super::init::constant;
 use super::{Mode, Module};
 
 fn filled(len: usize, value: f64) -> Result<Var> {
-    Tensor::full(&[len], value, Dtype::F32).map(Var::new)
+    constant(&[len], value, Dtype::F32).map(Var::new)
 }
 
 /// Gives each vector along the last axis mean 0 and variance 1, then a learned gain and bias.
@@ -44,18 +45,22 @@ pub struct RmsNorm {
     pub weight: Var,
     /// Added to the mean square; 1e-5 at first.
     pub eps: f64,
+    /// Added to the gain; 0 at first. Gemma's files hold each gain less 1.
+    pub gain_offset: f64,
 }
 
 impl RmsNorm {
     /// A layer with gain 1.
     pub fn new(width: usize) -> Result<Self> {
-        Ok(Self { weight: filled(width, 1.0)?, eps: 1e-5 })
+        Ok(Self { weight: filled(width, 1.0)?, eps: 1e-5, gain_offset: 0.0 })
     }
 
     /// Keeps the shape `[.., width]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        x.rms_norm_with(Some(&self.weight.get()), self.eps)
+        let gain =
+            if self.gain_offset == 0.0 { self.weight.get() } else { self.weight.get().add_scalar(self.gain_offset)? };
+        x.rms_norm_with(Some(&gain), self.eps)
     }
 }
 
@@ -117,7 +122,7 @@ pub struct BatchNorm {
 impl BatchNorm {
     /// A layer with gain 1, bias 0, running mean 0 and running variance 1.
     pub fn new(channels: usize) -> Result<Self> {
-        let statistic = |value| Tensor::full(&[channels], value, Dtype::F32).map(Var::frozen);
+        let statistic = |value| constant(&[channels], value, Dtype::F32).map(Var::frozen);
         Ok(Self {
             weight: filled(channels, 1.0)?,
             bias: filled(channels, 0.0)?,

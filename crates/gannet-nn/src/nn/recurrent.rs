@@ -2,7 +2,7 @@
 //! direction, `flip` the input and the output.
 
 use gannet_core::ir::spec;
-use gannet_core::{Generator, Result, Tensor, Var, ensure, error, with_default_device};
+use gannet_core::{Generator, Result, Tensor, ensure, error, with_default_device};
 use gannet_graph::Cell;
 
 use super::{Init, Linear, Module};
@@ -41,7 +41,9 @@ fn recur(
     if driven.shape_dims().iter().any(|len| len.known() == Some(0)) {
         return Ok((driven.narrow(2, 0, width)?, first.into_iter().cloned().collect()));
     }
-    gannet_graph::recur(cell, &driven, &hidden.weight.get(), hidden.bias.as_ref().map(Var::get).as_ref(), &first)
+    let weight = hidden.adapted_weight()?.cast(driven.dtype())?;
+    let bias = hidden.bias.as_ref().map(|bias| bias.get().cast(driven.dtype())).transpose()?;
+    gannet_graph::recur(cell, &driven, &weight, bias.as_ref(), &first)
 }
 
 /// A long short-term memory layer. Its gates are input, forget, cell and output.

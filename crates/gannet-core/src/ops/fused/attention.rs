@@ -8,13 +8,13 @@ use gannet_kernels::reduce::Fold;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Fused, Gradient, filled_like, positions};
+use super::{Fused, Gradient, filled_like, positions, window};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
 use crate::ir::fixed_length;
 use crate::kernel::Kernel;
 use crate::op::{Op, Slot, Spec, Specs};
-use crate::ops::{Count, rounded_factor};
+use crate::ops::{Count, Generator, rounded_factor};
 use crate::{Dtype, Result, Tensor};
 
 /// The options of [`Tensor::attention`]. The default is not causal, and scales by `1 / sqrt(width)`.
@@ -25,6 +25,8 @@ pub struct AttentionOptions {
     pub causal: bool,
     /// The factor on each dot product, in place of `1 / sqrt(width)`.
     pub scale: Option<f64>,
+    /// A sliding window: a query attends only to keys that are fewer than this many positions from it.
+    pub window: Option<usize>,
 }
 
 impl AttentionOptions {
@@ -36,6 +38,11 @@ impl AttentionOptions {
     /// Sets the factor on each dot product.
     pub fn scale(self, scale: impl Into<Option<f64>>) -> Self {
         Self { scale: scale.into(), ..self }
+    }
+
+    /// Sets the sliding window.
+    pub fn window(self, window: impl Into<Option<usize>>) -> Self {
+        Self { window: window.into(), ..self }
     }
 }
 
@@ -53,28 +60,44 @@ fn four<L: Copy>(shape: &[L]) -> [L; 4] {
     shape.try_into().expect("the ranks have been checked")
 }
 
+/// `[batch, heads, queries, inner] @ [batch, key heads, inner, width]`.
+#[track_caller]
+fn shared_product(by_query: &Tensor, by_key: &Tensor) -> Result<Tensor> {
+    let ([batch, heads, queries, inner], [_, key_heads, _, width]) =
+        (four(&by_query.lengths()), four(&by_key.lengths()));
+    // The heads that share keys become the queries of one head.
+    let stacked = by_query.reshaped(&[batch, key_heads, heads / key_heads * queries, inner])?;
+    stacked.matmul(by_key)?.reshaped(&[batch, heads, queries, width])
+}
+
+/// The softmax of `scores`, or zeros where all are -∞; each query's largest score; and whether that is -∞.
+fn weights_of(scores: &Tensor) -> Result<[Tensor; 3]> {
+    let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
+    let blind = largest.eq(&filled_like(&largest, f64::NEG_INFINITY)?)?;
+    Ok([scores.mask_fill(&blind, 0.0)?.softmax(3)?.mask_fill(&blind, 0.0)?, largest, blind])
+}
+
 impl Attention {
-    fn definition(&self, q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Result<Vec<Tensor>> {
-        let ([batch, heads, queries, width], [_, key_heads, keys, value_width]) =
-            (four(&q.lengths()), four(&v.lengths()));
-        // The heads that share keys become the queries of one head.
-        let stacked = |width| [batch, key_heads, heads / key_heads * queries, width];
-        let scores = q.reshaped(&stacked(width))?.matmul(&k.t()?)?.mul_scalar(self.0.scale)?;
-        let mut scores = scores.reshaped(&[batch, heads, queries, keys])?;
-        scores = match mask {
+    fn scores(&self, q: &Tensor, k: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
+        let (queries, keys) = (q.lengths()[2], k.lengths()[2]);
+        let scores = shared_product(q, &k.t()?)?.mul_scalar(self.0.scale)?;
+        let scores = match mask {
             Some(mask) if mask.dtype() == Dtype::Bool => scores.mask_fill(&mask.not()?, f64::NEG_INFINITY)?,
             Some(mask) => scores.add(mask)?,
             None => scores,
         };
-        if self.0.causal && !scores.is_empty() {
-            let before = Count::Scalar(keys - queries).tensor("attention", Dtype::I64, scores.device())?;
-            let own = positions("attention", queries, scores.device())?.add(&before)?.unsqueeze(1)?;
-            scores = scores.mask_fill(&positions("attention", keys, scores.device())?.gt(&own)?, f64::NEG_INFINITY)?;
+        if !self.0.causal || scores.is_empty() {
+            return Ok(scores);
         }
-        let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
-        let blind = largest.eq(&filled_like(&largest, f64::NEG_INFINITY)?)?;
-        let weights = scores.mask_fill(&blind, 0.0)?.softmax(3)?.mask_fill(&blind, 0.0)?;
-        let out = weights.reshaped(&stacked(keys))?.matmul(v)?.reshaped(&[batch, heads, queries, value_width])?;
+        let before = Count::Scalar(keys - queries).tensor("attention", Dtype::I64, scores.device())?;
+        let own = positions("attention", queries, scores.device())?.add(&before)?.unsqueeze(1)?;
+        scores.mask_fill(&positions("attention", keys, scores.device())?.gt(&own)?, f64::NEG_INFINITY)
+    }
+
+    fn definition(&self, q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let scores = self.scores(q, k, mask)?;
+        let [weights, largest, blind] = weights_of(&scores)?;
+        let out = shared_product(&weights, v)?;
         let terms = scores.detach().sub(&largest.mask_fill(&blind, 0.0)?)?.exp()?;
         Ok(vec![out, terms.sum(Some(&[3]), true)?.log()?.add(&largest)?.squeeze(3)?])
     }
@@ -196,7 +219,58 @@ impl Tensor {
         mask: Option<&Self>,
         options: AttentionOptions,
     ) -> Result<Self> {
-        let (op, q, k, v) = ("attention", self.sizes(), keys.sizes(), values.sizes());
+        let (op, mask) = self.checked_attention("attention", [keys, values], mask, options)?;
+        if let Some(width) = options.window {
+            let [q, k, v] = [self, keys, values].map(Self::widened);
+            return window::attend([&q?, &k?, &v?], mask.as_ref(), width, options)?.cast(self.dtype());
+        }
+        let mut inputs: SmallVec<[Self; 4]> =
+            smallvec![rounded_factor(self)?, rounded_factor(keys)?, rounded_factor(values)?];
+        inputs.extend(mask);
+        let inputs = inputs.iter().collect::<SmallVec<[_; 4]>>();
+        let out = if inputs[..3].iter().any(|input| input.is_empty()) {
+            let outputs = op.definition(inputs[0], inputs[1], inputs[2], inputs.get(3).copied());
+            outputs.map_err(|error| error.in_op("attention"))?.swap_remove(0)
+        } else {
+            apply(op, &inputs)?
+        };
+        out.cast(self.dtype())
+    }
+
+    /// [`Self::attention`] with dropout on its weights, which are stored: its memory grows with the lengths' product.
+    #[track_caller]
+    pub fn attention_with_dropout(
+        &self,
+        keys: &Self,
+        values: &Self,
+        mask: Option<&Self>,
+        options: AttentionOptions,
+        probability: f64,
+        generator: &Generator,
+    ) -> Result<Self> {
+        if probability == 0.0 {
+            return self.attention(keys, values, mask, options);
+        }
+        let name = "attention_with_dropout";
+        let (op, mut mask) = self.checked_attention(name, [keys, values], mask, options)?;
+        if let Some(width) = options.window {
+            mask = Some(window::whole_mask(self, keys, mask.as_ref(), width)?);
+        }
+        let [weights, ..] = weights_of(&op.scores(&self.widened()?, &keys.widened()?, mask.as_ref())?)?;
+        let kept = blame!(name, weights.dropout(probability, generator));
+        shared_product(&kept, &values.widened()?)?.cast(self.dtype())
+    }
+
+    /// The op for these queries, and the mask in the dtype of the scores and stretched to them.
+    #[track_caller]
+    fn checked_attention(
+        &self,
+        op: &'static str,
+        [keys, values]: [&Self; 2],
+        mask: Option<&Self>,
+        options: AttentionOptions,
+    ) -> Result<(Attention, Option<Self>)> {
+        let (q, k, v) = (self.sizes(), keys.sizes(), values.sizes());
         self.expect_float(op)?;
         self.expect_same_dtype(op, keys)?;
         self.expect_same_dtype(op, values)?;
@@ -211,33 +285,22 @@ impl Tensor {
             None => 1.0 / (fixed_length(self.lengths()[3]).max(1) as f64).sqrt(),
         };
         ensure!(scale.is_finite(), Domain, op, "queries {q:?}: the scale is {scale}");
+        ensure!(options.window != Some(0), Domain, op, "queries {q:?}: a window of 0 holds no key");
+        let checked = Attention(Params { causal: options.causal, scale });
+        let Some(mask) = mask else { return Ok((checked, None)) };
 
-        let mut inputs: SmallVec<[Self; 4]> =
-            smallvec![rounded_factor(self)?, rounded_factor(keys)?, rounded_factor(values)?];
-        if let Some(mask) = mask {
-            let (given, dtype) = (mask.sizes(), mask.dtype());
-            let fix = "make it Bool, true where a query attends, as with mask.cast(Dtype::Bool); a float mask is added \
-                       to the scores";
-            ensure!(dtype == Dtype::Bool || dtype.is_float(), Dtype, op, "the mask {given:?} is {dtype}; {fix}");
-            if dtype.is_float() {
-                self.expect_same_dtype(op, mask)?;
-            }
-            let scores = [q[0], q[1], q[2], k[2]];
-            let fits = mask.layout().broadcast_to(&scores).is_some();
-            ensure!(fits, Shape, op, "a mask of {given:?} does not broadcast to the scores, {scores:?}");
-            let mut scores = self.lengths();
-            scores[3] = keys.lengths()[2];
-            inputs.push(mask.widened()?.stretched(&scores)?);
+        let (given, dtype) = (mask.sizes(), mask.dtype());
+        let fix = "make it Bool, true where a query attends, as with mask.cast(Dtype::Bool); a float mask is added \
+                   to the scores";
+        ensure!(dtype == Dtype::Bool || dtype.is_float(), Dtype, op, "the mask {given:?} is {dtype}; {fix}");
+        if dtype.is_float() {
+            self.expect_same_dtype(op, mask)?;
         }
-        let (op, inputs) =
-            (Attention(Params { causal: options.causal, scale }), inputs.iter().collect::<SmallVec<[_; 4]>>());
-        let out = match inputs[..3].iter().any(|input| input.is_empty()) {
-            true => {
-                let outputs = op.definition(inputs[0], inputs[1], inputs[2], inputs.get(3).copied());
-                outputs.map_err(|error| error.in_op("attention"))?.swap_remove(0)
-            }
-            false => apply(op, &inputs)?,
-        };
-        out.cast(self.dtype())
+        let scores = [q[0], q[1], q[2], k[2]];
+        let fits = mask.layout().broadcast_to(&scores).is_some();
+        ensure!(fits, Shape, op, "a mask of {given:?} does not broadcast to the scores, {scores:?}");
+        let mut scores = self.lengths();
+        scores[3] = keys.lengths()[2];
+        Ok((checked, Some(mask.widened()?.stretched(&scores)?)))
     }
 }

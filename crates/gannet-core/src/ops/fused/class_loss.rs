@@ -5,7 +5,7 @@ use gannet_kernels::fused::class_loss::{self, Batch, Params, Total};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
 
-use super::{Fused, Gradient, Reduce, apply_float, decomposed, filled_like, positions, saved_operands};
+use super::{Fused, Gradient, Reduce, apply_float, decomposed, filled_like, positions, saved_operands, soft_labels};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grad, Grads, Masking, refs};
 use crate::kernel::Kernel;
@@ -227,7 +227,7 @@ unsafe impl Fused for ClassLoss {
 
 impl Tensor {
     /// `-log_softmax(self)[target]`, for logits `[.., classes]` and `I64` or `I32` targets `[..]`. A target outside
-    /// `0..classes` is an `Index` error.
+    /// `0..classes` is an `Index` error. A float target of the logits' shape is soft labels: each class's probability.
     ///
     /// ```
     /// use gannet::{Dtype, Reduce, Tensor};
@@ -237,15 +237,28 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn cross_entropy(&self, target: &Self, reduce: Reduce) -> Result<Self> {
-        ClassLoss::cross_entropy("cross_entropy", reduce).checked(self, target, None)
+        self.cross_entropy_as("cross_entropy", target, reduce, CrossEntropyOptions::default())
     }
 
     /// [`Self::cross_entropy`] with a target to ignore, or smoothed labels.
     #[track_caller]
     pub fn cross_entropy_with(&self, target: &Self, reduce: Reduce, options: CrossEntropyOptions) -> Result<Self> {
-        ClassLoss::cross_entropy("cross_entropy_with", reduce)
-            .with_options(self.sizes(), options)?
-            .checked(self, target, None)
+        self.cross_entropy_as("cross_entropy_with", target, reduce, options)
+    }
+
+    #[track_caller]
+    fn cross_entropy_as(
+        &self,
+        op: &'static str,
+        target: &Self,
+        reduce: Reduce,
+        options: CrossEntropyOptions,
+    ) -> Result<Self> {
+        let loss = ClassLoss::cross_entropy(op, reduce).with_options(self.sizes(), options)?;
+        if soft_labels::are_given(self, target) {
+            return soft_labels::cross_entropy(op, self, target, reduce, options).map_err(|error| error.in_op(op));
+        }
+        loss.checked(self, target, None)
     }
 
     /// `-self[target]`: [`Self::cross_entropy`] for scores that are log-probabilities already.

@@ -11,8 +11,11 @@ mod moments;
 mod norm;
 mod projected_loss;
 mod rope;
+mod rope_scaling;
 mod scan;
+mod soft_labels;
 mod softmax;
+mod window;
 
 use std::sync::Arc;
 
@@ -22,13 +25,14 @@ use smallvec::SmallVec;
 
 pub use attention::{Attention, AttentionOptions};
 pub use block::FusedBlock;
-pub use cached::{PrefixAttention, Reserve};
+pub use cached::{CachedAttention, Reserve, WriteCache};
 pub use channel_norm::batch_norm;
 pub use class_loss::{ClassLoss, CrossEntropyOptions};
 pub use loss::{Reduce, SquaredError};
 pub use norm::Norm;
 pub use projected_loss::loss_in_chunks;
 pub use rope::{RopeOptions, Rotate};
+pub use rope_scaling::RopeScaling;
 pub use scan::{GatedScan, GatedScanBackward};
 pub use softmax::{Softmax, SoftmaxBackward};
 

@@ -32,7 +32,7 @@ fn chunks(rows: usize, chunk: usize) -> impl Iterator<Item = (usize, usize)> {
 /// Half floats give a loss in `f32`.
 #[track_caller]
 fn whole(loss: ClassLoss, inputs: &[&Tensor]) -> Result<Tensor> {
-    apply(loss, &[&inputs[0].linear(inputs[1], inputs.get(3).copied())?.widened()?, inputs[2]])
+    apply(loss, &[&inputs[0].linear_mixed(inputs[1], inputs.get(3).copied())?.widened()?, inputs[2]])
 }
 
 /// What a sum of losses is divided by.
@@ -56,7 +56,7 @@ impl ProjectedLoss {
         };
         for (start, len) in chunks(x.sizes()[0], self.chunk) {
             let (rows, targets) = (x.narrow(0, start, len)?, targets.narrow(0, start, len)?);
-            let logits = rows.linear(weight, bias)?.widened()?;
+            let logits = rows.linear_mixed(weight, bias)?.widened()?;
             add(0, apply(summed, &[&logits, &targets])?)?;
             if !self.wanted.contains(&true) {
                 continue;
@@ -65,7 +65,7 @@ impl ProjectedLoss {
             drop(logits);
             let factors = slopes.cast(x.dtype())?;
             if self.wanted[0] {
-                for_rows.push(factors.matmul(&weight.t()?)?);
+                for_rows.push(factors.linear_mixed(&weight.t()?, None)?);
             }
             if self.wanted[1] {
                 // A transposed weight, as a tied one is, gets a transposed gradient.
@@ -129,7 +129,7 @@ fn recomputed(loss: ClassLoss, chunk: usize, inputs: &[&Tensor]) -> Result<Tenso
 }
 
 /// `loss` of the logits `x @ weight + bias`, in `f32` for half floats; `None` if they are few enough to store. The
-/// operands share a float dtype and fit each other, and the targets are `I64` with one for each row.
+/// operands are floats that fit each other, and the targets are `I64` with one for each row.
 #[track_caller]
 pub fn loss_in_chunks(
     loss: ClassLoss,
@@ -154,7 +154,8 @@ pub fn loss_in_chunks(
 
 impl Tensor {
     /// [`Self::cross_entropy_with`] of the logits `self.linear(weight, bias)`, which are computed a chunk of rows at a
-    /// time where they would take over 64 MiB. A compiled function does the same for the two ops by itself.
+    /// time where they would take over 64 MiB. A compiled function does the same for the two ops by itself. Beside `f32`
+    /// inputs the weight may be of half floats, as in [`Self::linear_mixed`].
     ///
     /// ```
     /// use gannet::{Dtype, Reduce, Tensor};
@@ -189,7 +190,9 @@ impl Tensor {
         let rounded = Rounded::of(self, weight, bias)?;
         let (x, weight, bias) =
             rounded.as_ref().map_or((self, weight, bias), |own| (&own.x, &own.weight, own.bias.as_ref()));
-        x.expect_same_dtype(op, weight)?;
+        if !(x.dtype() == Dtype::F32 && gannet_base::dtype::is_half(weight.dtype())) {
+            x.expect_same_dtype(op, weight)?;
+        }
         bias.map_or(Ok(()), |bias| x.expect_operand(op, "the bias", bias, &shape[1..]))?;
         let total = match blame!(op, loss_in_chunks(loss, [x, weight, &target], bias)) {
             Some(total) => total,

@@ -9,7 +9,7 @@ use gannet_kernels::math::Function::{Cos, Sin};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::{SmallVec, smallvec};
 
-use super::{decomposed, tabulate};
+use super::{RopeScaling, decomposed, tabulate};
 use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grads};
 use crate::ir::{Batch, fixed_length};
@@ -29,11 +29,13 @@ pub struct RopeOptions {
     pub offset: usize,
     /// Whether neighbours are paired, and not the two halves of a row.
     pub interleaved: bool,
+    /// How the pairs are slowed for a longer context.
+    pub scaling: RopeScaling,
 }
 
 impl Default for RopeOptions {
     fn default() -> Self {
-        Self { base: 10_000.0, offset: 0, interleaved: false }
+        Self { base: 10_000.0, offset: 0, interleaved: false, scaling: RopeScaling::None }
     }
 }
 
@@ -51,6 +53,11 @@ impl RopeOptions {
     /// Sets whether neighbours are paired.
     pub fn interleaved(self, interleaved: bool) -> Self {
         Self { interleaved, ..self }
+    }
+
+    /// Sets how the pairs are slowed.
+    pub fn scaling(self, scaling: RopeScaling) -> Self {
+        Self { scaling, ..self }
     }
 }
 
@@ -132,37 +139,51 @@ struct Rates {
     base: f64,
     width: usize,
     interleaved: bool,
+    scaling: RopeScaling,
 }
 
 impl Rates {
-    /// In radians. The first of a pair gets the negative angle, so that one formula serves both.
-    fn of(&self, column: usize) -> f64 {
+    /// The pair that `column` belongs to, and whether it is the second in that.
+    fn pair_of(&self, column: usize) -> (usize, bool) {
         let pairs = self.width / 2;
-        let (pair, second) = if self.interleaved { (column / 2, column % 2) } else { (column % pairs, column / pairs) };
-        self.base.powf(-2.0 * pair as f64 / self.width as f64) * if second == 1 { 1.0 } else { -1.0 }
+        if self.interleaved { (column / 2, column % 2 == 1) } else { (column % pairs, column >= pairs) }
     }
 
-    /// The cosines and sines of [`Rotate`], on the CPU.
+    /// In radians. The first of a pair gets the negative angle, so that one formula serves both.
+    fn of(&self, column: usize) -> f64 {
+        let (pair, is_second) = self.pair_of(column);
+        self.scaling.rate(self.base, pair, self.width) * if is_second { 1.0 } else { -1.0 }
+    }
+
+    /// The cosines and sines of [`Rotate`], on the CPU, with `length` rows for each of the `shifts`.
     #[track_caller]
     fn tables(
         &self,
         op: &'static str,
         length: Length,
         offset: usize,
-        shift: Option<&Tensor>,
+        shifts: Option<&Tensor>,
         dtype: Dtype,
     ) -> Result<Outputs> {
         let mut positions = Count::Range(length).tensor(op, Dtype::F64, Device::Cpu)?.unsqueeze(1)?;
         if offset > 0 {
             positions = positions.add_scalar(offset as f64)?;
         }
-        if let Some(shift) = shift {
-            positions = blame!(op, positions.add(&shift.reshaped(&[])?.to(Device::Cpu)?.cast(Dtype::F64)?));
+        if let Some(shifts) = shifts {
+            let shifts = blame!(op, shifts.flatten()?.to(Device::Cpu)?.cast(Dtype::F64));
+            positions = positions.add(&shifts.unsqueeze(1)?.unsqueeze(2)?)?;
         }
-        let rates = tabulate(op, self.width, |column| self.of(column))?;
+        let mut rates = tabulate(op, self.width, |column| self.of(column))?;
+        if let RopeScaling::Dynamic { factor, context } = self.scaling {
+            let past = positions.amax(-2, true)?.add_scalar(1.0 - context as f64)?.relu()?;
+            let stretch = past.mul_scalar(factor / context as f64)?.add_scalar(1.0)?;
+            let last_pair = (self.width / 2 - 1).max(1) as f64;
+            let powers = tabulate(op, self.width, |column| -(self.pair_of(column).0 as f64) / last_pair)?;
+            rates = rates.mul(&stretch.pow(&powers)?)?;
+        }
         let cos = formula!("rope", |position, rate| (position * rate).call(Cos));
         let sin = formula!("rope", |position, rate| (position * rate).call(Sin));
-        Ok(smallvec![cos.apply(&[&positions, &rates], &[], dtype)?, sin.apply(&[&positions, &rates], &[], dtype)?])
+        [cos, sin].iter().map(|table| table.apply(&[&positions, &rates], &[], dtype)?.as_rows()).collect()
     }
 
     /// All of them on `device`, as `I64` counts of 2⁻⁶⁴ turns. The last few such vectors are kept there.
@@ -184,7 +205,7 @@ impl Rates {
     }
 }
 
-/// The cosines and sines of [`Rotate`] on a GPU, from [`Rates::in_turns`] and perhaps a shift of the positions.
+/// The cosines and sines of [`Rotate`] on a GPU, from [`Rates::in_turns`] and perhaps shifts of the positions.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct Tables {
     name: &'static str,
@@ -206,7 +227,8 @@ impl Op for Tables {
 // SAFETY: it promises nothing but to write its own outputs alone.
 unsafe impl Kernel for Tables {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Ok(smallvec![Spec::packed(self.name, &[self.length, inputs[0].layout.numel()], self.dtype)?; 2])
+        let rows = self.length * inputs.get(1).map_or(1, |shifts| shifts.layout.numel());
+        Ok(smallvec![Spec::packed(self.name, &[rows, inputs[0].layout.numel()], self.dtype)?; 2])
     }
 
     #[cfg(feature = "any-gpu")]
@@ -235,19 +257,20 @@ impl Tensor {
         self.rotated("rope", None, options)
     }
 
-    /// [`Self::rope`] with the one element of the `I64` or `I32` tensor `offset` added to every position, so that one
-    /// compiled function serves every token.
+    /// [`Self::rope`] with the `I64` or `I32` tensor `offset` added to every position, so that one compiled function
+    /// serves every token. It has one element, or one for each item of `[batch, .., length, width]`.
     #[track_caller]
     pub fn rope_at(&self, offset: &Self, options: RopeOptions) -> Result<Self> {
-        let (shape, dtype) = (offset.sizes(), offset.dtype());
-        ensure!(offset.size() == 1, Shape, "rope_at", "the offset is {shape:?}, not one element");
+        let (shape, dtype, own) = (offset.sizes(), offset.dtype(), self.sizes());
+        let fits = offset.size() == 1 || (own.len() > 2 && shape == &own[..1]);
+        ensure!(fits, Shape, "rope_at", "the offset is {shape:?}, not one element or one for each item of {own:?}");
         ensure!(matches!(dtype, Dtype::I64 | Dtype::I32), Dtype, "rope_at", "the offset is {dtype}, not i64 or i32");
         self.rotated("rope_at", Some(offset), options)
     }
 
     #[track_caller]
     fn rotated(&self, op: &'static str, shift: Option<&Self>, options: RopeOptions) -> Result<Self> {
-        let (RopeOptions { base, offset, interleaved }, shape) = (options, self.sizes());
+        let (RopeOptions { base, offset, interleaved, scaling }, shape) = (options, self.sizes());
         self.expect_float(op)?;
         shift.map_or(Ok(self.device()), |shift| crate::apply::common_device(op, &[self, shift]))?;
         let &[.., length, width] = &self.lengths()[..] else {
@@ -261,23 +284,39 @@ impl Tensor {
             "the rows of {shape:?} have an odd width, so they do not make pairs"
         );
         ensure!(base > 0.0 && base.is_finite(), Domain, op, "{shape:?}: the base is {base}, not a positive number");
+        ensure!(
+            scaling.is_valid(),
+            Domain,
+            op,
+            "{shape:?}: {scaling:?} has a number that is not positive, or out of order"
+        );
         if self.is_empty() {
             return Ok(self.clone());
         }
         let x = self.widened()?;
-        let (rates, dtype) = (Rates { base, width, interleaved }, x.dtype());
-        let tables = match x.device().is_cpu() || length.is_open() {
-            true => rates
-                .tables(op, length, offset, shift, dtype)?
-                .iter()
-                .map(|table| table.to(x.device()))
-                .collect::<Result<_>>()?,
-            false => {
-                let rates = rates.in_turns(op, x.device())?;
-                let inputs: SmallVec<[_; 2]> = [&rates].into_iter().chain(shift).collect();
-                apply_multi(Tables { name: op, length: length.example(), offset, dtype }, &inputs)?
-            }
+        let (rates, dtype) = (Rates { base, width, interleaved, scaling }, x.dtype());
+        let is_dynamic = matches!(scaling, RopeScaling::Dynamic { .. });
+        let mut tables = if x.device().is_cpu() || length.is_open() || is_dynamic {
+            let tables = rates.tables(op, length, offset, shift, dtype)?;
+            tables.iter().map(|table| table.to(x.device())).collect::<Result<_>>()?
+        } else {
+            let rates = rates.in_turns(op, x.device())?;
+            let inputs: SmallVec<[_; 2]> = [&rates].into_iter().chain(shift).collect();
+            apply_multi(Tables { name: op, length: length.example(), offset, dtype }, &inputs)?
         };
-        apply(Rotate { interleaved }, &[&x, &tables[0], &tables[1]])?.cast(self.dtype())
+        if scaling.gain() != 1.0 {
+            tables = tables.iter().map(|table| table.mul_scalar(scaling.gain())).collect::<Result<_>>()?;
+        }
+        let rotate = |x: &Self| apply(Rotate { interleaved }, &[x, &tables[0], &tables[1]]);
+        if shift.is_none_or(|shift| shift.lengths().iter().all(|&len| len == Length::ONE)) {
+            return rotate(&x)?.cast(self.dtype());
+        }
+        // The items' rows follow one another in the tables, and so they must here.
+        let by_item = x.swap_axes(0, -3)?;
+        let mut joined = by_item.lengths();
+        let items = joined.remove(joined.len() - 3);
+        let rows = joined.len() - 2;
+        joined[rows] = items * length;
+        rotate(&by_item.reshaped(&joined)?)?.reshaped(&by_item.lengths())?.swap_axes(0, -3)?.cast(self.dtype())
     }
 }

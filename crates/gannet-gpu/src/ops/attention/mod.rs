@@ -6,11 +6,13 @@
 
 mod backward;
 mod forward;
+mod reserve;
 mod sweep;
 
 pub use backward::backward;
 pub use forward::forward;
 use gannet_kernels::attention::Params;
+pub use reserve::reserve;
 
 use super::gemm::{Digit, Matrices};
 use crate::Array;
@@ -27,20 +29,37 @@ pub struct Problem {
     pub v: Array,
     /// `Bool`, where true attends, or added to the scores.
     pub mask: Option<Array>,
-    /// One `I64` that says how many of the keys are in use, if not all.
-    pub length: Option<Array>,
+    /// Which keys each item attends to, if they are those of a cache. The backward pass takes none.
+    pub cached: Option<Cached>,
     /// How scores are made.
     pub params: Params,
+}
+
+/// The part of a cache that each item of a batch attends to. Its keys and values may be half floats.
+#[derive(Clone, Copy)]
+pub struct Cached {
+    /// An `I64` for each item: its row.
+    pub rows: Array,
+    /// Likewise: how many keys of that row are in use.
+    pub lengths: Array,
+    /// A query sees only keys that are fewer than this many positions from it.
+    pub window: Option<usize>,
 }
 
 impl Problem {
     /// Attention of the queries, keys, values and, if there is one, the mask in `inputs`.
     pub fn new(inputs: &[Array], params: Params) -> Self {
-        Self { q: inputs[0], k: inputs[1], v: inputs[2], mask: inputs.get(3).copied(), length: None, params }
+        Self { q: inputs[0], k: inputs[1], v: inputs[2], mask: inputs.get(3).copied(), cached: None, params }
     }
 
     fn ty(&self) -> Type {
         Type::of(self.q.dtype)
+    }
+
+    /// The window, if it can hide a key.
+    fn window(&self) -> Option<Value> {
+        let longest = self.k.shape()[2].max(self.q.shape()[2]);
+        self.cached?.window.filter(|&window| window < longest).map(crate::ir::size)
     }
 
     /// The query heads that share a key head.

@@ -92,6 +92,8 @@ pub(super) struct Sweep<'a> {
     problem: &'a Problem,
     part: Value,
     batch: Value,
+    /// The matrix of keys and of values that goes with it.
+    key_batch: Value,
     /// The group's first line and first column.
     corner: [Value; 2],
     /// The thread's row and column in the group.
@@ -114,12 +116,21 @@ impl<'a> Sweep<'a> {
         let (corner, place) = ([group[2] * side, group[3] * width], [ir::thread() / quads, ir::thread() % quads]);
         let (queries, sharing, room) =
             (problem.q.shape()[2], ir::size(problem.sharing()), ir::size(problem.k.shape()[2]));
-        let keys = problem.length.map_or(room, |length| Buffer::new(length).load(0).to(Type::U32).min(room));
+        let (keys, key_batch) = problem.cached.map_or((room, group[1]), |cached| {
+            let key_heads = ir::size(problem.k.shape()[1]);
+            let of_item = |numbers| Buffer::new(numbers).load(group[1] / key_heads).to(Type::U32);
+            let row = of_item(cached.rows).min(ir::size(problem.k.shape()[0] - 1));
+            (of_item(cached.lengths).min(room), row * key_heads + group[1] % key_heads)
+        });
         let lead = ir::size(if problem.params.causal { queries } else { 0 });
         let less = |a: Value, b: Value| a.max(b) - b;
+        let first_in_window = |window: Value| less(corner[0] / sharing + keys + 1, ir::size(queries) + window);
         let (first, end) = match plan.owns_keys {
             true => (less(corner[0] + lead, keys) * sharing, ir::size(queries) * sharing),
-            false => (0.into(), less((corner[0] + (side - 1)) / sharing + keys + 1, lead).min(keys)),
+            false => (
+                problem.window().map_or(0.into(), first_in_window),
+                less((corner[0] + (side - 1)) / sharing + keys + 1, lead).min(keys),
+            ),
         };
         let (start, span) = (group[0] * ir::size(plan.span), ir::size(plan.span));
         Self {
@@ -127,6 +138,7 @@ impl<'a> Sweep<'a> {
             problem,
             part: group[0],
             batch: group[1],
+            key_batch,
             corner,
             place,
             own: [0, 1, 2, 3].map(|at| corner[0] + place[0] + at * quads),
@@ -172,7 +184,9 @@ impl<'a> Sweep<'a> {
     /// The dot products of the rows of `by_query` with those of `by_key`.
     pub(super) fn dots(&self, block: Value, by_query: &Matrices, by_key: &Matrices) -> Square {
         let (factors, firsts) = (self.sorted(by_query, by_key), [self.corner[0], block]);
-        let loader = |at: usize| Loader::new(self.panels[at], factors[at], self.batch, firsts[at], self.plan.threads());
+        let batches = self.sorted(self.batch, self.key_batch);
+        let loader =
+            |at: usize| Loader::new(self.panels[at], factors[at], batches[at], firsts[at], self.plan.threads());
         let (loaders, end) = ([0, 1].map(loader), ir::size(by_key.shape()[COLUMN]));
         let sums = [(); 16].map(|()| Local::new(Value::constant(0.0, self.problem.ty())));
         ir::for_range(0, end, self.plan.side / 4, |step| {
@@ -192,11 +206,16 @@ impl<'a> Sweep<'a> {
         let mask = problem.mask.map(|mask| (mask.dtype, self.gather(block, &problem.by_query(mask))));
         let (scale, sharing) = (ir::number(problem.params.scale, problem.ty()), ir::size(problem.sharing()));
         let [rows, keys] = self.sorted(self.own, lines);
-        let (horizons, keys) = (rows.map(|row| row / sharing + self.keys), keys.map(|key| key + self.lead));
+        let horizons = rows.map(|row| row / sharing + self.keys);
+        let queries = ir::size(problem.q.shape()[2]);
         let exists = lines.map(|line| line.lt(self.swept.end));
         square(|own, swept| {
             let [row, key] = self.sorted(own, swept);
-            let (seen, score) = (exists[swept] & keys[key].le(horizons[row]), dots[own][swept] * scale);
+            let (key, horizon, score) = (keys[key], horizons[row], dots[own][swept] * scale);
+            let mut seen = exists[swept] & (key + self.lead).le(horizon);
+            if let Some(window) = problem.window() {
+                seen = seen & (key + queries + window).gt(horizon) & (key + queries).lt(horizon + window);
+            }
             let (seen, score) = match mask {
                 Some((Dtype::Bool, mask)) => (seen & mask[own][swept].ne(0), score),
                 Some((_, mask)) => (seen, score + mask[own][swept]),
@@ -221,7 +240,8 @@ impl<'a> Sweep<'a> {
     /// Adds the product of `weights` with the swept rows of `factor` to the sums.
     pub(super) fn add(&self, block: Value, weights: Square, factor: &Matrices) {
         let ([panel, _, wide], quads) = (self.panels, self.plan.side / 4);
-        let loader = Loader::new(wide, &factor.clone().transposed(), self.batch, self.corner[1], self.plan.threads());
+        let [_, batch] = self.sorted(self.batch, self.key_batch);
+        let loader = Loader::new(wide, &factor.clone().transposed(), batch, self.corner[1], self.plan.threads());
         // Each thread has one quad of each quarter of the square.
         ir::for_range(0, 4, 1, |quarter| {
             let fetched = loader.fetch(block + quarter * quads, self.swept.end);

@@ -1,0 +1,113 @@
+//! Pretrained models, as `peers/models_peer.py`, `peers/llama_peer.py` and `peers/torch_peer.py` run them.
+
+use gannet::models::{Batch, Encoder, Generation, LanguageModel, Prompt, Transcriber};
+use gannet::nn::Module;
+use gannet::{AdamW, Dtype, Generator, Reduce, Result, Tensor, compile, no_grad};
+
+use crate::{Entry, Workload};
+
+pub const WORKLOADS: &[Entry] = &[
+    ("decode_distilgpt2", || generating(language_model("distilbert/distilgpt2", None)?, 16, 64)),
+    ("prefill_smollm2_bf16", || generating(language_model(SMOLLM2, Some(Dtype::BF16))?, 256, 1)),
+    // The peer feeds its prompt and then 64 tokens, and picks one after each.
+    ("decode_smollm2_bf16", || generating(language_model(SMOLLM2, Some(Dtype::BF16))?, 1, 65)),
+    ("prefill_smollm2_f32", || generating(language_model(SMOLLM2, None)?, 256, 1)),
+    ("decode_smollm2_f32", || generating(language_model(SMOLLM2, None)?, 1, 65)),
+    ("decode_smollm2_16_prompts", || batching(language_model(SMOLLM2, None)?, 16)),
+    ("finetune_distilbert", finetune_distilbert),
+    ("whisper_tiny", whisper_tiny),
+];
+
+const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// It lives as long as the process, as the steps that borrow it do.
+fn language_model(name: &str, precision: Option<Dtype>) -> Result<&'static LanguageModel> {
+    let mut model = LanguageModel::load(name)?;
+    model.precision = precision;
+    Ok(Box::leak(Box::new(model)))
+}
+
+/// Generates exactly `count` greedy tokens after each of `prompts`.
+fn generate(batch: &mut Batch, prompts: &[Vec<u32>], count: usize) -> Result<()> {
+    let options = Generation::greedy().min_tokens(count).max_tokens(count);
+    prompts.iter().try_for_each(|prompt| batch.add(Prompt::Tokens(prompt), &options).map(drop))?;
+    batch.try_for_each(|piece| piece.map(drop))
+}
+
+fn generating(model: &'static LanguageModel, given: u32, count: usize) -> Result<Workload> {
+    let (mut batch, prompts) = (model.batch(1)?, [(100..100 + given).collect()]);
+    Ok(Workload::Step("gannet", Box::new(move || generate(&mut batch, &prompts, count))))
+}
+
+/// 128 tokens after each of so many prompts, of 8 to 23 tokens.
+fn batching(model: &'static LanguageModel, rows: usize) -> Result<Workload> {
+    let prompts: Vec<_> =
+        (0..rows as u32).map(|row| (100 * row + 100..100 * row + 108 + (row + 8) % 16).collect()).collect();
+    let mut batch = model.batch(rows)?;
+    Ok(Workload::Step("gannet", Box::new(move || generate(&mut batch, &prompts, 128))))
+}
+
+/// Prints how many times as many tokens a second 16 prompts at once give as one, prompts included.
+pub fn report_batching() -> Result<()> {
+    const TURNS: usize = 5;
+    for precision in [None, Some(Dtype::BF16)] {
+        let model = language_model(SMOLLM2, precision)?;
+        let (Workload::Step(_, mut one), Workload::Step(_, mut many)) = (batching(model, 1)?, batching(model, 16)?)
+        else {
+            unreachable!("they are steps")
+        };
+        let timed = |step: &mut dyn FnMut() -> Result<()>| {
+            let start = std::time::Instant::now();
+            step().map(|()| start.elapsed().as_secs_f64())
+        };
+        one()?;
+        many()?;
+        let mut turns = (0..TURNS)
+            .map(|_| Ok([128.0 / timed(&mut one)?, 16.0 * 128.0 / timed(&mut many)?]))
+            .collect::<Result<Vec<_>>>()?;
+        turns.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
+        let [alone, together] = turns[TURNS / 2];
+        let name = precision.unwrap_or(Dtype::F32);
+        println!(
+            "{name}: one prompt {alone:.0} tokens/s, sixteen {together:.0} tokens/s, {:.2} times as many",
+            together / alone
+        );
+    }
+    Ok(())
+}
+
+fn finetune_distilbert() -> Result<Workload> {
+    const LENGTHS: [usize; 6] = [37, 64, 45, 91, 52, 78];
+    let (model, generator) =
+        (Encoder::load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")?, Generator::new(0));
+    model.train();
+    let batch = |length: usize| {
+        let present = [10, 9, 8, 7].into_iter().flat_map(|tenths| (0..length).map(move |at| at < length * tenths / 10));
+        let present = Tensor::from_vec([4, length], present.collect())?;
+        Ok([generator.integers(&[4, length], 1000, 20000)?.mul(&present.cast(Dtype::I64)?)?, present])
+    };
+    let batches = LENGTHS.into_iter().map(batch).collect::<Result<Vec<_>>>()?;
+    let labels = generator.integers(&[4], 0, 2)?;
+    let optimizer = AdamW::options(1e-4).decay(0.01).build(&model)?;
+    let step = compile(move |x| {
+        Ok(vec![optimizer.step(model.forward(x[0], x[1], None)?.cross_entropy(x[2], Reduce::Mean)?)?])
+    });
+    let pass =
+        move || batches.iter().try_for_each(|[tokens, present]| step.call(&[tokens, present, &labels]).map(drop));
+    Ok(Workload::Step("gannet", Box::new(pass)))
+}
+
+fn whisper_tiny() -> Result<Workload> {
+    let model = Transcriber::load("openai/whisper-tiny")?.model;
+    let features = Generator::new(0).normal(&[1, 80, 3000], 0.0, 1.0, Dtype::F32)?;
+    let cache = model.cache(1)?;
+    let (listener, heard) = (model.clone(), cache.clone());
+    let listen = compile(move |x| no_grad(|| listener.listen(x[0], &heard)).map(|()| Vec::new()));
+    let write = compile(move |x| Ok(vec![no_grad(|| model.forward_cached(x[0], &cache))?.argmax(1, true)?]));
+    let step = move || {
+        listen.call(&[&features])?;
+        let prompt = Tensor::from_vec([1, 4], vec![50258i64, 50259, 50359, 50363])?;
+        (0..32).try_fold(prompt, |tokens, _| Ok(write.call(&[&tokens])?.remove(0))).map(drop)
+    };
+    Ok(Workload::Step("gannet", Box::new(step)))
+}

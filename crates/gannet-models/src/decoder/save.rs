@@ -1,0 +1,61 @@
+//! Writing a decoder as transformers and PEFT read it.
+
+use std::fs;
+use std::path::Path;
+
+use gannet_core::{Dtype, ErrorKind, Result};
+use gannet_io::{Archive, save_safetensors};
+use serde_json::Value;
+
+use super::Decoder;
+use super::adapters::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+use crate::errors::{blame, fault, write_file};
+use crate::hub::CONFIG;
+
+const OP: &str = "Decoder::save";
+
+impl Decoder {
+    /// Writes into `folder` its adapters in PEFT's format if it has any, and otherwise the whole model in transformers'.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.write(folder.as_ref()).map_err(|error| blame(OP, error))
+    }
+
+    fn write(&self, folder: &Path) -> Result<()> {
+        let has_adapters = self.has_adapters();
+        let (config, mut weights) = if has_adapters { self.adapter_files(OP)? } else { self.model_files()? };
+        let [config_name, weights_name, rival] = if has_adapters {
+            [ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG]
+        } else {
+            [CONFIG, "model.safetensors", ADAPTER_CONFIG]
+        };
+        // A folder with both is loaded as the model with the adapters on top.
+        if folder.join(rival).exists() {
+            let cause = format_args!("it holds {rival}, which would be loaded with this; choose another folder");
+            return Err(fault(ErrorKind::Io, folder, cause));
+        }
+        fs::create_dir_all(folder).map_err(|cause| fault(ErrorKind::Io, folder, cause))?;
+        weights.metadata.insert("format".into(), "pt".into());
+        save_safetensors(folder.join(weights_name), &weights)?;
+        write_file(&folder.join(config_name), format!("{config:#}\n").as_bytes())
+    }
+
+    fn model_files(&self) -> Result<(Value, Archive)> {
+        let mut weights = Archive::default();
+        for origin in &self.provenance.origins {
+            let value = origin.var.get().detach();
+            weights.tensors.insert(origin.name.clone(), if origin.is_transposed { value.t()? } else { value });
+        }
+        let mut matrices = weights.tensors.values().filter(|x| x.rank() == 2).map(|x| x.dtype());
+        let first = matrices.next();
+        let dtype = match first.filter(|&first| matrices.all(|other| other == first)) {
+            Some(Dtype::BF16) => "bfloat16",
+            Some(Dtype::F16) => "float16",
+            _ => "float32",
+        };
+        let mut config = self.provenance.config.object().clone();
+        config["dtype"] = dtype.into();
+        config["torch_dtype"] = dtype.into();
+        config["tie_word_embeddings"] = (self.layers.tokens.weight == self.layers.head.weight).into();
+        Ok((config, weights))
+    }
+}

@@ -1,0 +1,305 @@
+//! Fine-tuning a language model on a file.
+
+mod data;
+mod options;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use gannet_core::autograd::no_grad;
+use gannet_core::ops::fused::Reduce;
+use gannet_core::{Device, Dtype, Generator, Result, Tensor, Var, ensure, mixed_precision, with_default_device};
+use gannet_graph::{Compiled, compile};
+use gannet_io::Checkpoint;
+use gannet_nn::optim::{AdamW, Schedule};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use self::data::Example;
+pub use self::options::FineTuningOptions;
+use crate::decoder::IGNORED;
+use crate::errors::blame;
+use crate::nn::Module;
+use crate::{Decoder, LanguageModel};
+
+/// The note of a checkpoint that has the run's settings, and fingerprints of its model and its data.
+const NOTE: &str = "finetune";
+const USUAL_LENGTH: usize = 512;
+const USUAL_PASSES: u64 = 3;
+const MOST_USUAL_STEPS: u64 = 1000;
+const MOST_HELD_OUT: usize = 64;
+/// The rate rises over one step in this many, and then falls to zero in a line.
+const STEPS_PER_WARM_UP: u64 = 20;
+/// Lengths are rounded up to this, so that few plans serve all batches.
+const ROUNDING: usize = 16;
+
+/// A run that teaches a [`LanguageModel`] a file: a text, or JSON Lines of conversations, where only the replies count.
+///
+/// The optimiser is AdamW without decay, and gradients are clipped to a norm of 1.
+pub struct FineTuning {
+    model: LanguageModel,
+    options: FineTuningOptions,
+    training: Vec<Example>,
+    held_out: Vec<Example>,
+    summary: DataSummary,
+    steps: u64,
+    state: State,
+    /// Each takes what [`tensors`] gives.
+    learn: Compiled<'static>,
+    measure: Compiled<'static>,
+    /// The pass over the data that is under way, with its order.
+    order: Option<(u64, Vec<i64>)>,
+    notes: BTreeMap<String, Value>,
+}
+
+/// All that a checkpoint holds.
+#[derive(Module)]
+struct State {
+    trained: BTreeMap<String, Var>,
+    optimizer: Arc<AdamW>,
+    dropout: Generator,
+}
+
+/// What a [`FineTuning`] has made of its file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DataSummary {
+    /// The examples that it trains on.
+    pub examples: usize,
+    /// Their tokens.
+    pub tokens: usize,
+    /// The examples that it holds out.
+    pub held_out: usize,
+    /// The conversations that were longer than an example may be, and have lost their ends.
+    pub cut: usize,
+    /// Those of them that are left out, as no reply remained.
+    pub skipped: usize,
+}
+
+impl fmt::Debug for FineTuning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FineTuning")
+            .field("options", &self.options)
+            .field("data", &self.summary)
+            .finish_non_exhaustive()
+    }
+}
+
+impl FineTuning {
+    /// Reads `data` and prepares `model`, which gets new adapters or else becomes `f32`. A bad line is named by its number.
+    pub fn new(mut model: LanguageModel, data: impl AsRef<Path>, options: FineTuningOptions) -> Result<Self> {
+        let op = "FineTuning::new";
+        options.check(op, model.decoder.context())?;
+        let length = options.length.unwrap_or(USUAL_LENGTH.min(model.decoder.context()));
+        let data = data::read(data.as_ref(), &model, length).map_err(|error| blame(op, error))?;
+        let mut notes = options.to_json();
+        notes.extend([
+            ("model".into(), fingerprint_of_model(&model.decoder)?),
+            ("data".into(), fingerprint(&data.examples)),
+        ]);
+
+        let mut training = data.examples;
+        let held =
+            ((training.len() as f64 * options.held_out).ceil() as usize).min(MOST_HELD_OUT).min(training.len() - 1);
+        let held_out = training.split_off(training.len() - held);
+        let tokens = training.iter().map(|example| example.tokens.len() - 1).sum();
+        let summary =
+            DataSummary { examples: training.len(), tokens, held_out: held, cut: data.cut, skipped: data.skipped };
+        let steps = options
+            .steps
+            .unwrap_or((USUAL_PASSES * training.len().div_ceil(options.batch) as u64).min(MOST_USUAL_STEPS));
+
+        let state = prepare(&mut model.decoder, &options, steps)?;
+        let (decoder, optimizer, precision) = (model.decoder.clone(), state.optimizer.clone(), options.precision());
+        let learn = compile(move |batch| Ok(vec![optimizer.step(loss(&decoder, batch, Reduce::Mean, precision)?)?]));
+        let decoder = model.decoder.clone();
+        let measure = compile(move |batch| Ok(vec![no_grad(|| loss(&decoder, batch, Reduce::Sum, precision))?]));
+        Ok(Self { model, options, training, held_out, summary, steps, state, learn, measure, order: None, notes })
+    }
+
+    /// The model as it has been trained so far, to generate with or to [`save`](LanguageModel::save).
+    pub fn model(&self) -> &LanguageModel {
+        &self.model
+    }
+
+    /// The model, when the run is over.
+    pub fn into_model(self) -> LanguageModel {
+        self.model
+    }
+
+    /// What it has made of its file.
+    pub fn data(&self) -> DataSummary {
+        self.summary
+    }
+
+    /// The steps of the whole run.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The steps that it has taken.
+    pub fn steps_done(&self) -> Result<u64> {
+        Ok(self.state.optimizer.steps()?.item::<i64>()? as u64)
+    }
+
+    /// Takes a step, and returns the mean loss of its targets and the number of its tokens. If the gradient is not finite,
+    /// that is an error and no weight changes.
+    pub fn step(&mut self) -> Result<(f32, usize)> {
+        let (op, done) = ("FineTuning::step", self.steps_done()?);
+        ensure!(done < self.steps, Domain, op, "the run has taken its {} steps", self.steps);
+        let per_pass = self.training.len().div_ceil(self.options.batch) as u64;
+        let order = match self.order.take() {
+            Some((pass, order)) if pass == done / per_pass => order,
+            _ => self.order_of(done / per_pass)?,
+        };
+        let chosen = order.iter().skip((done % per_pass) as usize * self.options.batch).take(self.options.batch);
+        let examples: Vec<_> = chosen.map(|&index| &self.training[index as usize]).collect();
+        self.model.train();
+        let loss = self.run(&self.learn, &examples);
+        self.model.eval();
+        let (loss, tokens) = (loss?, examples.iter().map(|example| example.tokens.len() - 1).sum());
+        self.order = Some((done / per_pass, order));
+        ensure!(
+            self.steps_done()? > done,
+            Domain,
+            op,
+            "the gradient is not finite, at a loss of {loss}; lower the rate"
+        );
+        Ok((loss, tokens))
+    }
+
+    /// The mean loss of the targets that are held out, if any are.
+    pub fn held_out_loss(&self) -> Result<Option<f64>> {
+        let mut total = 0.0;
+        for examples in self.held_out.chunks(self.options.batch) {
+            total += f64::from(self.run(&self.measure, &examples.iter().collect::<Vec<_>>())?);
+        }
+        let targets: usize =
+            self.held_out.iter().flat_map(|example| &example.targets).map(ExactSizeIterator::len).sum();
+        Ok((targets > 0).then(|| total / targets as f64))
+    }
+
+    /// Writes what is trained and the optimiser's state to the file at `path`.
+    pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
+        Checkpoint::save(path, &self.state, &[(NOTE, &json!(self.notes).to_string())])
+    }
+
+    /// Goes on bit for bit from the checkpoint at `path`. Its model, data and options must be this run's, but for `steps`.
+    pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let (op, path) = ("FineTuning::resume", path.as_ref());
+        let checkpoint = Checkpoint::open(path)?;
+        let saved = options::saved_run(&checkpoint, path)?;
+        for (name, own) in self.options.to_json().into_iter().filter(|(name, _)| name != "steps") {
+            let was = &saved[&name];
+            ensure!(*was == own, Domain, op, "{}: its {name} is {was}, which cannot change to {own}", path.display());
+        }
+        for name in ["model", "data"] {
+            ensure!(
+                saved[name] == self.notes[name],
+                Domain,
+                op,
+                "{}: its run did not have this {name}",
+                path.display()
+            );
+        }
+        checkpoint.restore(&self.state)
+    }
+
+    /// It follows from the seed alone, so a checkpoint needs nothing of it.
+    fn order_of(&self, pass: u64) -> Result<Vec<i64>> {
+        if !self.options.shuffle {
+            return Ok((0..self.training.len() as i64).collect());
+        }
+        let seed = self.options.seed.rotate_left(32).wrapping_add(pass + 1);
+        with_default_device(Device::Cpu, || Generator::new(seed).permutation(self.training.len())?.to_vec_i64())
+    }
+
+    fn run(&self, function: &Compiled, examples: &[&Example]) -> Result<f32> {
+        with_default_device(self.model.decoder.device(), || {
+            function.call(&tensors(examples, self.model.decoder.context())?.each_ref())?[0].item_f32()
+        })
+    }
+}
+
+/// Makes trainable what the `options` ask for.
+fn prepare(decoder: &mut Decoder, options: &FineTuningOptions, steps: u64) -> Result<State> {
+    let cause = "the model has adapters already; resume their run, or merge them first";
+    ensure!(!decoder.has_adapters(), Domain, "FineTuning::new", "{cause}");
+    let dropout = decoder.generator().clone();
+    dropout.state().set(&Generator::new(options.seed).state().get())?;
+    let usual_rate = if options.rank == 0 {
+        decoder.to_dtype(Dtype::F32)?;
+        decoder.unfreeze();
+        2e-5
+    } else {
+        decoder.add_adapters(options.rank, options.alpha.unwrap_or(2.0 * options.rank as f64))?;
+        2e-4
+    };
+    let trained: BTreeMap<_, _> =
+        decoder.named_parameters().into_iter().filter(|(_, var)| var.is_trainable()).collect();
+    let schedule = Schedule::linear(options.rate.unwrap_or(usual_rate), 0.0, steps).warm_up(steps / STEPS_PER_WARM_UP);
+    let optimizer = AdamW::options(schedule).decay(0.0).clip(1.0).build(&trained)?;
+    Ok(State { trained, optimizer: optimizer.into(), dropout })
+}
+
+/// The inputs, `[batch, length]`; the places among all of those that have a target; and these targets.
+fn tensors(examples: &[&Example], context: usize) -> Result<[Tensor; 3]> {
+    let longest = examples.iter().map(|example| example.tokens.len() - 1).max().unwrap_or(0);
+    let length = longest.next_multiple_of(ROUNDING).min(context);
+    let (mut inputs, mut places, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+    for Example { tokens, targets: ranges } in examples {
+        for index in ranges.iter().cloned().flatten() {
+            places.push((inputs.len() + index - 1) as i64);
+            targets.push(i64::from(tokens[index]));
+        }
+        // No token attends to the padding, which comes after it.
+        inputs.extend(
+            tokens[..tokens.len() - 1].iter().map(|&token| i64::from(token)).chain(std::iter::repeat(0)).take(length),
+        );
+    }
+    let count = places.len().next_multiple_of(ROUNDING);
+    places.resize(count, 0);
+    targets.resize(count, IGNORED);
+    Ok([
+        Tensor::from_vec([examples.len(), length], inputs)?,
+        Tensor::from_vec([count], places)?,
+        Tensor::from_vec([count], targets)?,
+    ])
+}
+
+/// Only the places that have a target get logits.
+fn loss(decoder: &Decoder, batch: &[&Tensor], reduce: Reduce, precision: Option<Dtype>) -> Result<Tensor> {
+    let loss = || {
+        let hidden = decoder.hidden(batch[0])?.reshape(&[batch[0].numel() as isize, -1])?;
+        decoder.loss(&hidden.index_select(0, batch[1])?, batch[2], reduce)
+    };
+    precision.map_or_else(loss, |dtype| mixed_precision(dtype, loss))
+}
+
+fn finished(hasher: Sha256) -> Value {
+    hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>().into()
+}
+
+fn fingerprint(examples: &[Example]) -> Value {
+    let mut hasher = Sha256::new();
+    for Example { tokens, targets } in examples {
+        let bounds = targets.iter().flat_map(|range| [range.start as u32, range.end as u32]);
+        hasher.update(tokens.iter().copied().chain(bounds).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+    }
+    finished(hasher)
+}
+
+/// Of a few elements of each parameter, which any training changes.
+fn fingerprint_of_model(decoder: &Decoder) -> Result<Value> {
+    const ELEMENTS: usize = 64;
+    let mut hasher = Sha256::new();
+    for var in decoder.parameters() {
+        let parameter = var.get().detach();
+        let row = if parameter.rank() == 2 { parameter.select(0, -1)? } else { parameter };
+        let start = row.narrow(0, 0, row.numel().min(ELEMENTS))?.cast(Dtype::F32)?.to_vec::<f32>()?;
+        hasher.update(start.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>());
+    }
+    Ok(finished(hasher))
+}

@@ -1,0 +1,109 @@
+//! Generating text.
+
+mod batch;
+mod chat;
+mod options;
+mod settings;
+mod text;
+
+use std::path::Path;
+
+use gannet_core::{Dtype, Result};
+
+pub use self::batch::Batch;
+pub use self::chat::Chat;
+pub use self::options::{Completion, Generation, Piece, Prompt, Stop};
+pub(crate) use self::settings::Settings;
+use crate::decoder::with_base;
+use crate::errors::{blame, write_file};
+use crate::hub::Files;
+use crate::nn::Module;
+use crate::tokenizer::TOKENIZER;
+use crate::{Decoder, Source, Tokenizer};
+
+/// A language model with its tokenizer and its settings for generation. Threads can share it.
+#[derive(Debug, Module)]
+#[non_exhaustive]
+pub struct LanguageModel {
+    /// The network.
+    #[module(rename = "")]
+    pub decoder: Decoder,
+    /// The tokenizer.
+    #[module(skip)]
+    pub tokenizer: Tokenizer,
+    /// The half float in which to take products and keep the cache, as under `mixed_precision`; none at first. For
+    /// `BF16` weights it doubles the speed of prompts where the processor has that arithmetic, and it changes the logits
+    /// as it does in other libraries.
+    pub precision: Option<Dtype>,
+    #[module(skip)]
+    pub(crate) settings: Settings,
+}
+
+impl LanguageModel {
+    /// Loads what [`Decoder::load`] does, with the rest of the model's files.
+    pub fn load(source: impl Into<Source>) -> Result<Self> {
+        with_base("LanguageModel::load", &source.into(), Self::read)
+    }
+
+    fn read(base: &Files, adapters: Option<&Files>) -> Result<Self> {
+        // What is wrong with the small files shows before the weights are downloaded.
+        Decoder::configuration(base)?;
+        let settings = Settings::read(base)?;
+        settings.config.refuse_other_than(&serde_json::json!({"forced_decoder_ids": null}))?;
+        let tokenizer = match adapters {
+            Some(own) if own.find(TOKENIZER)?.is_some() => Tokenizer::read(own)?,
+            _ => Tokenizer::read(base)?,
+        };
+        tokenizer.expect_streamable()?;
+        Ok(Self { decoder: Decoder::read(base, adapters)?, tokenizer, precision: None, settings })
+    }
+
+    /// [`Decoder::save`] with the tokenizer and the settings, so that transformers and [`Self::load`] need nothing else.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let (folder, config) = (folder.as_ref(), &self.settings.config);
+        self.decoder.save(folder)?;
+        let mut outcome = self.tokenizer.copy_files(folder);
+        if config.path().ends_with(settings::FILE) {
+            outcome = outcome
+                .and_then(|()| write_file(&folder.join(settings::FILE), format!("{:#}\n", config.object()).as_bytes()));
+        }
+        outcome.map_err(|error| blame("LanguageModel::save", error))
+    }
+
+    /// What follows `prompt`.
+    pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &Generation) -> Result<Completion> {
+        Ok(self.generate_all([prompt], options)?.remove(0))
+    }
+
+    /// [`Self::generate`] for each of `prompts`, up to 32 of them at once.
+    pub fn generate_all<'p>(
+        &self,
+        prompts: impl IntoIterator<Item = impl Into<Prompt<'p>>>,
+        options: &Generation,
+    ) -> Result<Vec<Completion>> {
+        let (mut batch, mut completions) = (self.batch(batch::MOST_ROWS)?, Vec::new());
+        for prompt in prompts {
+            batch.add(prompt, options)?;
+            completions.push(Completion::empty());
+        }
+        batch.try_for_each(|piece| piece.map(|piece| completions[piece.id].add(piece)))?;
+        Ok(completions)
+    }
+
+    /// What follows `prompt`, a piece at a time.
+    pub fn stream<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &Generation) -> Result<Batch<'_>> {
+        let mut batch = self.batch(1)?;
+        batch.add(prompt, options)?;
+        Ok(batch)
+    }
+
+    /// An empty batch that generates up to `rows` texts at once. Its cache has as much room for each as the longest needs.
+    pub fn batch(&self, rows: usize) -> Result<Batch<'_>> {
+        Batch::new(self, rows)
+    }
+
+    /// A new conversation.
+    pub fn chat(&self, options: Generation) -> Result<Chat<'_>> {
+        Chat::new(self, options)
+    }
+}

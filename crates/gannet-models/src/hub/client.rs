@@ -1,0 +1,223 @@
+//! Requests to the hub, and trying them again.
+
+use std::fmt::Display;
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use gannet_core::{Error, Result, error};
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::{Method, Request, Response};
+use ureq::tls::{RootCerts, TlsConfig, TlsConfigBuilder};
+use ureq::{Agent, Body};
+
+use super::cache::{home, is_plain, is_set, path_variable, variable};
+use super::{Access, Download};
+use crate::errors::READ;
+
+const MAX_REDIRECTS: u32 = 8;
+/// Tries in a row that bring nothing. The pause between them doubles.
+const MOST_TRIES: u32 = 6;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// The hub counts requests over five minutes, so it asks for no longer pause.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+pub(super) struct Client<'a> {
+    agent: Agent,
+    endpoint: String,
+    model: &'a str,
+    token: Option<String>,
+    access: &'a Access,
+    /// If not, a question about a file is asked only once.
+    is_patient: bool,
+}
+
+/// What the hub says of a file.
+pub(super) struct Description {
+    pub commit: String,
+    pub hash: String,
+    pub len: Option<u64>,
+}
+
+/// Why one try failed.
+pub(super) enum Failure {
+    Lasting(Error),
+    /// Another may succeed, after the pause that the hub has asked for, if any.
+    Passing(Error, Option<Duration>),
+    /// It brought part of what was wanted.
+    Partial(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Lasting(error)
+    }
+}
+
+/// Calls `attempt` until it succeeds or fails for good.
+pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+    let mut failures = 0;
+    loop {
+        let (error, asked) = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(Failure::Lasting(error)) => return Err(error),
+            Err(Failure::Passing(error, asked)) => (error, asked),
+            Err(Failure::Partial(error)) => {
+                failures = 0;
+                (error, None)
+            }
+        };
+        let pause = asked.unwrap_or(FIRST_PAUSE * (1 << failures));
+        failures += 1;
+        if failures == MOST_TRIES || pause > LONGEST_PAUSE {
+            return Err(error);
+        }
+        thread::sleep(pause);
+    }
+}
+
+impl<'a> Client<'a> {
+    pub fn new(model: &'a str, access: &'a Access, is_patient: bool) -> Result<Self> {
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u16>().ok());
+        let config = Agent::config_builder()
+            .tls_config(with_cryptography(tls)?)
+            .user_agent(concat!("gannet/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_connect(Some(Duration::from_secs(10)))
+            .timeout_per_read(Some(Duration::from_secs(timeout.unwrap_or(30).max(1).into())));
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let token = access.token.clone().or_else(implicit_token);
+        Ok(Self {
+            agent: config.build().into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            model,
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            access,
+            is_patient,
+        })
+    }
+
+    pub fn report(&self, download: Download) {
+        if let Some(report) = &self.access.report {
+            report(download);
+        }
+    }
+
+    /// An error whose sentence begins with the hub's address.
+    pub fn failure(&self, cause: impl Display) -> Error {
+        error!(Io, READ, "{} {cause}", self.endpoint)
+    }
+
+    /// `None` if there is no such file.
+    pub fn describe(&self, revision: &str, file: &str) -> Result<Option<Description>> {
+        retry(|| match self.describe_once(revision, file) {
+            Err(Failure::Passing(error, _)) if !self.is_patient => Err(Failure::Lasting(error)),
+            outcome => outcome,
+        })
+    }
+
+    /// The content of `file`, from the byte `start` on if the answer's status is 206.
+    pub fn get(&self, commit: &str, file: &str, start: u64) -> Result<Response<Body>, Failure> {
+        let response = self.ask(Method::GET, &self.url(commit, file), start)?;
+        Ok(response.ok_or_else(|| self.failure(format_args!("no longer has {file}")))?)
+    }
+
+    fn url(&self, revision: &str, file: &str) -> String {
+        format!("{}/{}/resolve/{}/{file}", self.endpoint, self.model, revision.replace('/', "%2F"))
+    }
+
+    fn ask(&self, method: Method, url: &str, start: u64) -> Result<Option<Response<Body>>, Failure> {
+        let redirects = if method == Method::GET { MAX_REDIRECTS } else { 0 };
+        let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
+        if let Some(token) = &self.token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if start > 0 {
+            request = request.header("range", format!("bytes={start}-"));
+        }
+        let request = request.body(()).map_err(|_| error!(Io, READ, "HF_ENDPOINT or the token is not valid"))?;
+        let response = self.agent.run(self.agent.configure_request(request).max_redirects(redirects).build());
+        let response = response.map_err(|cause| {
+            let error = self.failure(format_args!("cannot be reached: {cause}"));
+            if is_broken_connection(&cause) { Failure::Passing(error, None) } else { Failure::Lasting(error) }
+        })?;
+        let status = response.status();
+        let refusal = |more: &str| self.failure(format_args!("answers {status}{more}"));
+        match status.as_u16() {
+            200..=399 | 416 => Ok(Some(response)),
+            404 => Ok(None),
+            401 | 403 => Err(refusal(": there is no such model, or it needs an HF_TOKEN with access").into()),
+            408 | 429 | 500 | 502..=504 => {
+                let seconds = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
+                Err(Failure::Passing(refusal(""), seconds.map(Duration::from_secs)))
+            }
+            _ => Err(refusal("").into()),
+        }
+    }
+
+    fn describe_once(&self, revision: &str, file: &str) -> Result<Option<Description>, Failure> {
+        let mut url = self.url(revision, file);
+        for _ in 0..=MAX_REDIRECTS {
+            let Some(response) = self.ask(Method::HEAD, &url, 0)? else { return Ok(None) };
+            let header = |name: &str| header(&response, name);
+            // A path leads to a renamed model. A whole URL leads to storage, and the hub has then said what is there.
+            if let Some(path) = header("location").filter(|path| path.starts_with('/') && !path.starts_with("//")) {
+                url = self.endpoint.split('/').take(3).collect::<Vec<_>>().join("/") + path;
+                continue;
+            }
+            let name = |text: Option<&str>| {
+                let name = text?.trim_start_matches("W/").trim_matches('"');
+                (is_plain(name) && !name.contains('/')).then(|| name.to_owned())
+            };
+            let names = name(header("x-repo-commit")).zip(name(header("x-linked-etag").or(header("etag"))));
+            let (commit, hash) = names.ok_or_else(|| self.failure("does not answer as a model hub does"))?;
+            let len = header("x-linked-size").or(header("content-length").filter(|_| response.status().is_success()));
+            return Ok(Some(Description { commit, hash, len: len.and_then(|len| len.parse().ok()) }));
+        }
+        Err(self.failure(format_args!("redirects more than {MAX_REDIRECTS} times")).into())
+    }
+}
+
+pub(super) fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The token that the user has set or saved for Hugging Face's tools.
+fn implicit_token() -> Option<String> {
+    if is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return None;
+    }
+    let saved = || fs::read_to_string(path_variable(&["HF_TOKEN_PATH"]).or_else(|| Some(home()?.join("token")))?).ok();
+    variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(saved)
+}
+
+/// As against a host that cannot be found or trusted, which another try would not mend.
+fn is_broken_connection(cause: &ureq::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    match cause {
+        ureq::Error::Io(cause) => {
+            [BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof].contains(&cause.kind())
+        }
+        _ => matches!(cause, ureq::Error::Timeout(_) | ureq::Error::Protocol(_)),
+    }
+}
+
+/// Graviola builds without a C compiler, but only for these processors, and panics on those that are too old.
+fn with_cryptography(tls: TlsConfigBuilder) -> Result<TlsConfig> {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    {
+        #[cfg(target_arch = "aarch64")]
+        let able = std::arch::is_aarch64_feature_detected!("aes") && std::arch::is_aarch64_feature_detected!("sha2");
+        #[cfg(target_arch = "x86_64")]
+        let able = is_x86_feature_detected!("aes")
+            && is_x86_feature_detected!("pclmulqdq")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("adx")
+            && is_x86_feature_detected!("avx2");
+        if able {
+            return Ok(tls.unversioned_rustls_crypto_provider(rustls_graviola::default_provider().into()).build());
+        }
+    }
+    Err(error!(Io, READ, "downloads are not supported on this processor; fetch the model with `hf download`"))
+}

@@ -1,0 +1,190 @@
+//! Between text and tokens.
+
+mod conversation;
+mod load;
+mod stream;
+mod template;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use gannet_core::{Error, ErrorKind, Result, Tensor, ensure, error};
+use tokenizers::utils::truncation::truncate_encodings;
+use tokenizers::{Encoding, ModelWrapper, PostProcessor, TruncationParams};
+
+pub(crate) use self::conversation::ASSISTANT;
+pub use self::conversation::Message;
+pub(crate) use self::stream::TextStream;
+use self::template::Template;
+use crate::Source;
+use crate::config::Config;
+use crate::errors::{fault, write_file};
+use crate::hub::Files;
+
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+const WORD_PIECES: &str = "vocab.txt";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
+
+/// A model's tokenizer, with its chat template.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    config: Config,
+    /// The names of the special tokens by their roles, such as `eos_token`.
+    roles: Vec<(String, String)>,
+    template: Option<Template>,
+    /// A copy that takes control tokens as text.
+    literal: OnceLock<tokenizers::Tokenizer>,
+    folder: PathBuf,
+}
+
+/// Texts as an [`Encoder`](crate::Encoder) takes them. Each tensor is `[batch, length]`.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Encoded {
+    /// Padded at their ends.
+    pub tokens: Tensor,
+    /// `Bool`: false at the padding.
+    pub present: Tensor,
+    /// The token types, which tell the second text of a pair from the first.
+    pub types: Tensor,
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("folder", &self.folder).finish_non_exhaustive()
+    }
+}
+
+/// An error of the `tokenizers` crate as one of `op`.
+fn failed(op: &'static str) -> impl Fn(tokenizers::Error) -> Error {
+    move |cause| error!(Format, op, "{cause}")
+}
+
+impl Tokenizer {
+    /// Loads a model's tokenizer alone.
+    pub fn load(source: impl Into<Source>) -> Result<Self> {
+        source.into().read("Tokenizer::load", Self::read)
+    }
+
+    pub(crate) fn read(files: &Files) -> Result<Self> {
+        let config = files.config_or_empty(TOKENIZER_CONFIG)?;
+        let inner = load::read(files, &config)?;
+        let mut roles = Vec::new();
+        for source in [&config, &files.config_or_empty(SPECIAL_TOKENS)?] {
+            let name = |key: &str| Some((key.to_owned(), load::token_name(source.value(key)?)?.to_owned()));
+            roles.extend(source.keys().filter(|key| key.ends_with("_token")).filter_map(name));
+        }
+        let template = Template::read(files.find(CHAT_TEMPLATE)?, &config)?;
+        Ok(Self { inner, config, roles, template, literal: OnceLock::new(), folder: files.folder() })
+    }
+
+    /// The tokens of `text`, with those that the model puts around each text. The name of a special token in `text` becomes
+    /// that token.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokens(text, true)
+    }
+
+    pub(crate) fn tokens(&self, text: &str, is_whole: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, is_whole).map_err(failed("Tokenizer::encode"))?.get_ids().to_vec())
+    }
+
+    /// The text of `tokens`, without the special ones.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        if tokens.is_empty() {
+            return Ok(String::new());
+        }
+        self.inner.decode(tokens, true).map_err(failed("Tokenizer::decode"))
+    }
+
+    /// The number of the token with this name, such as `[MASK]`.
+    pub fn token(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(name)
+    }
+
+    /// The token that has a `role`, such as `eos_token`.
+    pub(crate) fn token_for(&self, role: &str) -> Option<u32> {
+        self.token(&self.roles.iter().find(|(known, _)| known == role)?.1)
+    }
+
+    /// The most tokens that its files allow a text, if they say.
+    pub(crate) fn longest_text(&self) -> Option<usize> {
+        // Where there is no limit, transformers writes a number that no integer holds.
+        self.config.value("model_max_length")?.as_u64()?.try_into().ok()
+    }
+
+    pub(crate) fn is_special(&self, token: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token).is_some_and(|token| token.special)
+    }
+
+    /// `texts`, each cut to `most_tokens`, on the default device.
+    pub fn encode_batch(&self, texts: &[impl AsRef<str>], most_tokens: usize) -> Result<Encoded> {
+        let rows = texts.iter().map(|text| self.row(text.as_ref(), None, most_tokens));
+        self.padded(&rows.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// [`Self::encode_batch`] for pairs, such as a question and a passage. The longer of the two is cut first.
+    pub fn encode_pairs(&self, pairs: &[[impl AsRef<str>; 2]], most_tokens: usize) -> Result<Encoded> {
+        let rows = pairs.iter().map(|[first, second]| self.row(first.as_ref(), Some(second.as_ref()), most_tokens));
+        self.padded(&rows.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// One row of a batch: its tokens and their types.
+    pub(crate) fn row(&self, first: &str, second: Option<&str>, most_tokens: usize) -> Result<[Vec<u32>; 2]> {
+        let op = "Tokenizer::encode_batch";
+        let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
+        ensure!(most_tokens > added, Domain, op, "{most_tokens} tokens leave no room beside the {added} special ones");
+        let encode = |text: &str, kind: u32| {
+            let mut encoding = self.inner.encode_fast(text, false).map_err(failed(op))?;
+            encoding.set_type_ids(vec![kind; encoding.len()]);
+            Result::<Encoding>::Ok(encoding)
+        };
+        let limit = TruncationParams { max_length: most_tokens - added, ..TruncationParams::default() };
+        let cut = truncate_encodings(encode(first, 0)?, second.map(|text| encode(text, 1)).transpose()?, &limit);
+        let (mut first, mut second) = cut.map_err(failed(op))?;
+        // What was cut off would be processed too, in every combination.
+        first.take_overflowing();
+        second.as_mut().map(Encoding::take_overflowing);
+        let whole = self.inner.post_process(first, second, true).map_err(failed(op))?;
+        Ok([whole.get_ids().to_vec(), whole.get_type_ids().to_vec()])
+    }
+
+    pub(crate) fn padded(&self, rows: &[[Vec<u32>; 2]]) -> Result<Encoded> {
+        let length = rows.iter().map(|[tokens, _]| tokens.len()).max().unwrap_or(0);
+        let padding = self.token_for("pad_token").or(self.token("[PAD]")).or(self.token("<pad>")).unwrap_or(0);
+        let table = |which: usize, filler: u32| {
+            let row =
+                |row: &[Vec<u32>; 2]| row[which].clone().into_iter().chain(std::iter::repeat(filler)).take(length);
+            Tensor::from_vec([rows.len(), length], rows.iter().flat_map(row).map(i64::from).collect())
+        };
+        let present = rows.iter().flat_map(|[tokens, _]| (0..length).map(|position| position < tokens.len()));
+        let present = Tensor::from_vec([rows.len(), length], present.collect())?;
+        Ok(Encoded { tokens: table(0, padding)?, present, types: table(1, 0)? })
+    }
+
+    /// Refuses to tidy the spaces of generated text, which transformers would do only afterwards.
+    pub(crate) fn expect_streamable(&self) -> Result<()> {
+        // transformers does not clean up after byte-pair encoding, unless it is told twice.
+        let insists =
+            self.config.flag("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", false)?;
+        if insists || !matches!(self.inner.get_model(), ModelWrapper::BPE(_)) {
+            self.config.refuse_other_than(&serde_json::json!({"clean_up_tokenization_spaces": false}))?;
+        }
+        Ok(())
+    }
+
+    /// Copies its files into `folder`.
+    pub(crate) fn copy_files(&self, folder: &Path) -> Result<()> {
+        for name in [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE] {
+            let path = self.folder.join(name);
+            if path.is_file() || name == TOKENIZER {
+                let content = std::fs::read(&path).map_err(|cause| fault(ErrorKind::Io, &path, cause))?;
+                write_file(&folder.join(name), &content)?;
+            }
+        }
+        Ok(())
+    }
+}

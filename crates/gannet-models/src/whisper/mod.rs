@@ -1,0 +1,156 @@
+//! Whisper (Radford and others, 2022).
+
+mod features;
+mod load;
+mod session;
+mod timestamps;
+mod transcriber;
+
+use gannet_core::{Dtype, Generator, Result, Tensor, ensure};
+
+pub use self::transcriber::{Segment, Transcriber, Transcript, Transcription};
+use crate::Source;
+use crate::block::{Attention, Block, Residual, dropped, positions};
+use crate::nn::{Conv1d, Dropout, Embedding, KvCache, LayerNorm, Module};
+
+/// The network of a Whisper model: an encoder of sound and a decoder of text. It is loaded in evaluation mode.
+#[derive(Debug, Clone, Module)]
+pub struct Whisper {
+    encoder: Listener,
+    decoder: Writer,
+    dropout: Option<Dropout>,
+    generator: Generator,
+}
+
+#[derive(Debug, Clone, Module)]
+struct Listener {
+    convolutions: [Conv1d; 2],
+    /// Sines and cosines, which are not trained.
+    #[module(buffer)]
+    positions: Embedding,
+    blocks: Vec<Block>,
+    norm: LayerNorm,
+}
+
+#[derive(Debug, Clone, Module)]
+struct Writer {
+    tokens: Embedding,
+    positions: Embedding,
+    blocks: Vec<CrossBlock>,
+    norm: LayerNorm,
+    head: Embedding,
+}
+
+/// A block that attends to the sound between its two halves.
+#[derive(Debug, Clone, Module)]
+struct CrossBlock {
+    #[module(rename = "")]
+    own: Block,
+    cross: Residual<Attention>,
+}
+
+/// What a [`Whisper`] has heard and what it has written so far, for each block of its decoder.
+#[derive(Debug, Clone, Module)]
+pub struct WhisperCache {
+    heard: Vec<KvCache>,
+    written: Vec<KvCache>,
+}
+
+impl WhisperCache {
+    /// Forgets the text, and keeps the sound.
+    pub fn clear_text(&self) -> Result<()> {
+        self.written.iter().try_for_each(KvCache::clear)
+    }
+}
+
+fn rows(table: &Embedding) -> usize {
+    table.weight.get().shape().first().copied().unwrap_or(0)
+}
+
+impl Whisper {
+    /// Loads a model.
+    pub fn load(source: impl Into<Source>) -> Result<Self> {
+        source.into().read("Whisper::load", load::read)
+    }
+
+    /// The logits of the token after each of `tokens`, `[batch, length]`, for the `features` of 30 s of sound.
+    pub fn forward(&self, features: &Tensor, tokens: &Tensor) -> Result<Tensor> {
+        let heard = self.encode(features)?;
+        let mut x = self.embed(tokens, None)?;
+        for CrossBlock { own, cross } in &self.decoder.blocks {
+            x = own.attention.forward(&x, |attention, x| attention.forward(x))?;
+            x = own.feed_forward(&cross.forward(&x, |attention, x| attention.forward_cross(x, &heard, None))?)?;
+        }
+        self.decoder.head.logits(&self.decoder.norm.forward(&x)?)
+    }
+
+    /// The encoder's `[batch, 1500, width]` for log-mel `features`, `[batch, bands, 3000]`, as
+    /// [`Transcriber::features`] gives them.
+    pub fn encode(&self, features: &Tensor) -> Result<Tensor> {
+        let Listener { convolutions, positions, blocks, norm } = &self.encoder;
+        let (shape, frames) = (features.shape_dims(), self.frames());
+        let fits = shape.len() == 3 && shape[2].known().is_none_or(|given| given == frames);
+        ensure!(fits, Shape, "Whisper", "the features are {shape:?}, not [batch, bands, {frames}]");
+        let x = convolutions.iter().try_fold(features.clone(), |x, layer| layer.forward(&x)?.gelu_erf())?;
+        let x = x.swap_axes(1, 2)?.add(&positions.weight.get().detach().cast(x.dtype())?)?;
+        norm.forward(&blocks.iter().try_fold(dropped(&self.dropout, x)?, |x, block| block.forward(&x, None))?)
+    }
+
+    /// An empty cache for `batch` recordings.
+    pub fn cache(&self, batch: usize) -> Result<WhisperCache> {
+        let (sound, text, dtype) = (rows(&self.encoder.positions), self.context(), self.dtype());
+        let blocks = || self.decoder.blocks.iter();
+        Ok(WhisperCache {
+            heard: blocks().map(|block| block.cross.layer.cache_of(batch, sound, dtype)).collect::<Result<_>>()?,
+            written: blocks()
+                .map(|block| block.own.attention.layer.cache_of(batch, text, dtype))
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// Makes `cache` hold the sound with these `features`, and no text.
+    pub fn listen(&self, features: &Tensor, cache: &WhisperCache) -> Result<()> {
+        self.expect_own(cache)?;
+        let heard = self.encode(features)?;
+        let mut blocks = self.decoder.blocks.iter().zip(&cache.heard);
+        blocks.try_for_each(|(block, cache)| block.cross.layer.cache_context(&heard, cache))?;
+        cache.clear_text()
+    }
+
+    /// The logits, `[batch, vocabulary]`, after `tokens` that follow those in `cache`, to which they are added.
+    pub fn forward_cached(&self, tokens: &Tensor, cache: &WhisperCache) -> Result<Tensor> {
+        self.expect_own(cache)?;
+        let mut x = self.embed(tokens, Some(&cache.written[0].lengths()?))?;
+        for (index, CrossBlock { own, cross }) in self.decoder.blocks.iter().enumerate() {
+            x = own.attention.forward(&x, |attention, x| attention.forward_cached(x, &cache.written[index]))?;
+            x = cross.forward(&x, |attention, x| attention.forward_cross_cached(x, &cache.heard[index]))?;
+            x = own.feed_forward(&x)?;
+        }
+        self.decoder.head.logits(&self.decoder.norm.forward(&x.select(1, -1)?)?)
+    }
+
+    fn embed(&self, tokens: &Tensor, starts: Option<&Tensor>) -> Result<Tensor> {
+        ensure!(tokens.rank() == 2, Shape, "Whisper", "the tokens are {:?}, not [batch, length]", tokens.shape_dims());
+        let places = self.decoder.positions.forward(&positions(tokens, starts)?)?.cast(self.dtype())?;
+        dropped(&self.dropout, self.decoder.tokens.forward(tokens)?.cast(self.dtype())?.add(&places)?)
+    }
+
+    fn expect_own(&self, cache: &WhisperCache) -> Result<()> {
+        ensure!(cache.heard.len() == self.decoder.blocks.len(), Shape, "Whisper", "the cache is another model's");
+        Ok(())
+    }
+
+    fn dtype(&self) -> Dtype {
+        self.decoder.norm.weight.get().dtype()
+    }
+
+    /// The frames of features that it hears at once.
+    fn frames(&self) -> usize {
+        2 * rows(&self.encoder.positions)
+    }
+
+    /// The most tokens that it writes for them.
+    fn context(&self) -> usize {
+        rows(&self.decoder.positions)
+    }
+}
