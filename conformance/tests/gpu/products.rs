@@ -93,6 +93,23 @@ fn attention_with_masks() {
 }
 
 #[test]
+fn rows_of_a_half_cache_slide_each_at_its_own_length() {
+    let device = device!();
+    let generate = |device: Device| {
+        let cache = with_default_device(device, || KvCache::new([3, 2, 200, 8], F16)).unwrap();
+        [(&[2i64][..], 150, true), (&[0, 2], 1, true), (&[2, 1, 0], 40, false)].map(|(rows, count, causal)| {
+            let (wide, narrow) = ([rows.len(), 4, count, 8], [rows.len(), 2, count, 8]);
+            let [q, k, v] = values(F32, [&wide, &narrow, &narrow]).map(|x| x.to(device).unwrap());
+            let chosen = cache.rows(&Tensor::from_slice(&[rows.len()], rows).unwrap().to(device).unwrap()).unwrap();
+            chosen.attend(&q, &k, &v, AttentionOptions::default().causal(causal).window(21)).unwrap()
+        })
+    };
+    for (found, expected) in generate(device).iter().zip(generate(Device::Cpu)) {
+        assert_same("cached attention", device, found, &expected, false);
+    }
+}
+
+#[test]
 fn a_cache_attends_to_the_length_in_use() {
     let device = device!();
     let generate = |device: Device| {

@@ -6,6 +6,7 @@ use std::path::Path;
 use gannet_core::{ErrorKind, Result, ensure, error};
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Async, FixedAsync, Resampler, SincInterpolationParameters, WindowFunction};
+use symphonia::core::codecs::audio::well_known::CODEC_ID_FLAC;
 use symphonia::core::errors::Error as DecodeError;
 use symphonia::core::formats::TrackType;
 use symphonia::core::io::MediaSourceStream;
@@ -72,6 +73,7 @@ fn decode(path: &Path) -> Result<Audio> {
     let mut decoder = symphonia::default::get_codecs()
         .make_audio_decoder(parameters, &Default::default())
         .map_err(|cause| foreign(&cause))?;
+    let announced = track.num_frames.filter(|_| parameters.codec == CODEC_ID_FLAC);
     let (track, rate) = (track.id, parameters.sample_rate.unwrap_or(0));
     let (mut converter, mut interleaved) = (Converter::new(rate).map_err(in_file)?, Vec::new());
     loop {
@@ -93,6 +95,10 @@ fn decode(path: &Path) -> Result<Audio> {
         converter
             .push(interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32))
             .map_err(in_file)?;
+    }
+    // Only FLAC's count is exact. MP3's may be an estimate, and a WAV that went through a pipe has none that is true.
+    if announced.is_some_and(|announced| converter.received < announced) {
+        return Err(fault(ErrorKind::Format, path, "it is cut short or damaged, and has fewer samples than it says"));
     }
     converter.finish().map_err(in_file)
 }

@@ -16,6 +16,7 @@ mod errors;
 mod finetune;
 mod generate;
 mod hub;
+mod pages;
 mod tokenizer;
 mod vision;
 mod weights;

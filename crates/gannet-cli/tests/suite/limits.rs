@@ -1,4 +1,4 @@
-//! The command's limits in `docs/limits.md`. Those of pretrained models' files are in `pretrained`.
+//! The command's limits in `docs/limits.md`. Those of pretrained models' files are in `models`.
 
 use std::fs::File;
 

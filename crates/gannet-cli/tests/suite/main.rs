@@ -6,19 +6,18 @@ mod cluster;
 mod destinations;
 mod devices;
 mod faults;
-#[cfg(feature = "hub")]
-mod generate;
 mod limits;
+#[cfg(feature = "hub")]
+mod models;
 #[cfg(feature = "onnx")]
 mod onnx;
-mod pretrained;
-#[cfg(feature = "hub")]
-mod tokenizer;
 mod train;
 
 use std::fs;
 use std::process::{Command, Output};
 
+use gannet::io::{Archive, save_safetensors};
+use gannet::{Dtype, Result, Tensor};
 use tempfile::TempDir;
 
 /// A scratch folder in which the command runs.
@@ -66,6 +65,21 @@ fn assert_refused(command: &mut Command, cause: &str) {
     let message = String::from_utf8(stderr).unwrap();
     let clear = matches!(status.code(), Some(1 | 2)) && message.lines().count() == 1 && message.contains(cause);
     assert!(clear, "{command:?}: {status}: {message}");
+}
+
+#[test]
+fn inspect_lists_tensors_and_notes() -> Result<()> {
+    let folder = Folder::new();
+    let x = Tensor::zeros(&[2, 3], Dtype::F16)?;
+    let mut archive = Archive::from_iter([("h.10", x.clone()), ("h.2", x.cast(Dtype::Bool)?)]);
+    archive.metadata.insert("note".into(), "two\nlines\u{1b}".into());
+    save_safetensors(folder.0.path().join("file"), &archive)?;
+    let listing =
+        "h.2   bool  [2, 3]\nh.10  f16   [2, 3]\nnote = two\\nlines\\u{1b}\ntensors: 2, elements: 12, size: 18 B\n";
+    assert_eq!(folder.run("inspect file"), listing);
+    folder.write("file", "<html>");
+    folder.refuses("inspect file", "web page");
+    Ok(())
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub(super) fn run(schedule: &mut Schedule, takes_back: bool) {
     if schedule.updates.is_empty() {
         return;
     }
-    let slots = slots_to_overwrite(schedule);
+    let slots = slots_to_overwrite(schedule, takes_back);
     if schedule.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu) {
         postpone_writes(schedule);
     }
@@ -62,7 +62,7 @@ pub(super) fn run(schedule: &mut Schedule, takes_back: bool) {
 }
 
 /// For each written input its buffer, unless the new value cannot go there and replaces the tensor instead.
-fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
+fn slots_to_overwrite(schedule: &mut Schedule, are_vars: bool) -> Vec<Option<usize>> {
     // A routine may keep its inputs, or give them back as its outputs.
     let mut is_lent = vec![false; schedule.buffers.len()];
     let routines = schedule.steps.iter().filter(|step| matches!(step.work, Work::Routine(..)));
@@ -72,7 +72,9 @@ fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
         let Home::Written(place) = schedule.buffers[slot].home else { continue };
         let (old, new) = (schedule.buffers[slot].spec, schedule.updates[place]);
         let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
-        if !is_alike || !old.layout.is_dense() || is_lent {
+        // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each step.
+        let is_repacked = are_vars && !old.layout.is_contiguous() && schedule.is_whole_in_order(&new);
+        if !is_alike || !old.layout.is_dense() || is_lent || is_repacked {
             schedule.updates[place] = own_tensor(schedule, new);
             continue;
         }

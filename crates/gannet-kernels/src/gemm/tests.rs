@@ -276,3 +276,25 @@ fn an_infinity_reaches_only_its_own_row_and_column() {
         }
     }
 }
+
+#[test]
+fn a_row_times_contiguous_columns_has_the_same_bits_among_any_others() {
+    let random = &mut Random(5);
+    for (left, right) in [(Dtype::F32, Dtype::F32), (Dtype::F32, Dtype::BF16), (Dtype::BF16, Dtype::BF16)] {
+        for (k, n) in [(128, 131), (150, 258), (4200, 128)] {
+            let a = Owned::new(random, left, Layout::contiguous(&[32, k]).unwrap());
+            let b = Owned::new(random, right, Layout::contiguous(&[n, k]).unwrap().swap_axes(0, 1));
+            let last_row = |random: &mut Random, rows: usize| {
+                let mut out = Owned::new(random, Dtype::F32, Layout::contiguous(&[rows, n]).unwrap());
+                let part = a.layout.slice(0, 32 - rows, rows, 1);
+                matmul(a.view().with_layout(&part), b.view(), out.view_mut(), Options::default()).unwrap();
+                out.values().split_off((rows - 1) * n)
+            };
+            let alone = last_row(random, 1);
+            assert!(
+                [2, 3, 5, 6, 16, 32].iter().all(|&rows| last_row(random, rows) == alone),
+                "{left} by {right}, {k} by {n}"
+            );
+        }
+    }
+}

@@ -89,6 +89,7 @@ impl Decoder {
             "gpt2" => (gpt2::load(&config, &weights)?, gpt2::BACKBONE),
             _ => (llama::load(kind, &config, &weights)?, llama::BACKBONE),
         };
+        crate::pages::gather(layers.parameters())?;
         let (name, commit) = base.address();
         let unused = weights.finish(backbone)?;
         let provenance = Provenance { name, commit, config, origins: weights.origins(), unused, is_merged: false };

@@ -24,7 +24,7 @@ const FIRST_CAPACITY: usize = 128;
 pub struct Batch<'a> {
     model: &'a LanguageModel,
     caches: Vec<KvCache>,
-    /// From tokens and the rows that they go into, to the logits after each row's last.
+    /// [`next_logits`], planned.
     step: Compiled<'a>,
     rows: Vec<Row<'a>>,
     most_rows: usize,
@@ -51,6 +51,13 @@ impl Row<'_> {
     }
 }
 
+/// The logits after the last of `tokens`, which go into these `rows` of the `caches`.
+fn next_logits(model: &LanguageModel, caches: &[KvCache], tokens: &Tensor, rows: &Tensor) -> Result<Tensor> {
+    let caches = caches.iter().map(|cache| cache.rows(rows)).collect::<Result<Vec<_>>>()?;
+    let logits = || no_grad(|| model.decoder.forward_cached(tokens, &caches));
+    model.precision.map_or_else(logits, |dtype| mixed_precision(dtype, logits))
+}
+
 impl fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch")
@@ -63,14 +70,9 @@ impl fmt::Debug for Batch<'_> {
 impl<'a> Batch<'a> {
     pub(super) fn new(model: &'a LanguageModel, most_rows: usize) -> Result<Self> {
         ensure!(most_rows > 0, Domain, "LanguageModel::batch", "a batch of no rows generates nothing");
-        let (decoder, precision) = (&model.decoder, model.precision);
-        let caches = decoder.caches(0, 0, precision.unwrap_or(decoder.dtype()))?;
+        let caches = model.decoder.caches(0, 0, model.precision.unwrap_or(model.decoder.dtype()))?;
         let shared = caches.clone();
-        let step = compile(move |inputs| {
-            let caches = shared.iter().map(|cache| cache.rows(inputs[1])).collect::<Result<Vec<_>>>()?;
-            let logits = || no_grad(|| decoder.forward_cached(inputs[0], &caches));
-            Ok(vec![precision.map_or_else(logits, |dtype| mixed_precision(dtype, logits))?])
-        });
+        let step = compile(move |inputs| Ok(vec![next_logits(model, &shared, inputs[0], inputs[1])?]));
         let (waiting, ready) = (VecDeque::new(), VecDeque::new());
         Ok(Self { model, caches, step, rows: Vec::new(), most_rows, waiting, ready, added: 0, reuses_starts: false })
     }
@@ -187,7 +189,13 @@ impl<'a> Batch<'a> {
                 let fed = self.text(row).fed;
                 self.caches.iter().try_for_each(|cache| cache.rows(&numbers)?.truncate(&[fed]))?;
             }
-            self.step.call(&[&Tensor::from_vec([rows.len(), count], tokens)?, &numbers])?[0].to(Device::Cpu)
+            let tokens = Tensor::from_vec([rows.len(), count], tokens)?;
+            // Other lengths seldom come again, and planning one costs more than it saves.
+            let logits = match count {
+                1 | PIECE_TOKENS => self.step.call(&[&tokens, &numbers])?.remove(0),
+                _ => next_logits(self.model, &self.caches, &tokens, &numbers)?,
+            };
+            logits.to(Device::Cpu)
         })
     }
 

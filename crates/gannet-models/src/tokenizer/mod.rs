@@ -4,6 +4,8 @@ mod conversation;
 mod load;
 mod stream;
 mod template;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -118,6 +118,7 @@ impl Transcriber {
                 }
             }
         }
+        crate::pages::gather(model.decoder.parameters())?;
         gannet_core::release_memory();
         Ok(Self { model, tokenizer, settings, timestamps, bands })
     }

@@ -1,5 +1,6 @@
 //! The keys and values of earlier tokens.
 
+use gannet_core::ir::base::dtype::is_half;
 use gannet_core::ir::kernels::attention::Params;
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::{apply, apply_multi, is_tracing, update_vars};
@@ -148,7 +149,8 @@ impl KvCache {
         let reserved = apply_multi(Reserve { count, capacity }, &[&self.all_lengths()?, &rows])?;
         for (var, new) in [(&self.keys, keys), (&self.values, values)] {
             let by_head = new.detach().swap_axes(0, 1)?.reshape_to(&[heads, batch * count, width])?;
-            update_vars(WriteCache, &[var], &[&reserved[0], &rounded_factor(&by_head)?.cast(room.dtype)?])?;
+            let rounded = if is_half(room.dtype) { by_head } else { rounded_factor(&by_head)? };
+            update_vars(WriteCache, &[var], &[&reserved[0], &rounded.cast(room.dtype)?])?;
         }
         self.length.replace(&reserved[1]).map(drop)
     }

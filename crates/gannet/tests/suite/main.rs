@@ -1,6 +1,8 @@
 //! The library's integration tests, in one binary because linking is most of the wait.
 
+mod adapting;
 mod advice;
+mod attention;
 mod checkpoints;
 mod compiled;
 mod complex;

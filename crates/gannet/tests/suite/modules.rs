@@ -118,7 +118,7 @@ fn a_cache_gives_what_the_whole_sequence_does_in_place() -> Result<()> {
     let (whole, cache) = (block.forward(&x)?, block.attention.cache(2, 9)?);
     let eager = |x: &[&Tensor]| no_grad(|| Ok(vec![block.forward_cached(x[0], &cache)?]));
     let compiled = compile(eager);
-    let address = || cache.named_state()[0].1.get().as_slice::<f32>().map(<[f32]>::as_ptr);
+    let address = || cache.named_state()[0].1.get().swap_axes(0, 1)?.as_slice::<f32>().map(<[f32]>::as_ptr);
     for use_compiled in [false, true] {
         let call = |x: Tensor| if use_compiled { compiled.call(&[&x]) } else { eager(&[&x]) };
         let before = address()?;

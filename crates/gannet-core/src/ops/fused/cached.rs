@@ -85,7 +85,9 @@ unsafe impl Kernel for Reserve {
 
 /// The layout in which a head's tokens of all rows lie one after another.
 fn by_head(shape: &[usize]) -> Layout {
-    Layout::ordered(shape, &[1, 0, 2, 3]).expect("it is the shape of a tensor")
+    let layout = Layout::ordered(shape, &[1, 0, 2, 3]).expect("it is the shape of a tensor");
+    // With one row, that is row-major. A plan updates in place only what keeps its very strides.
+    if layout.is_contiguous() { layout.packed() } else { layout }
 }
 
 /// Such a cache as `[heads, places, width]`.

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use gannet::io::{Archive, save_safetensors};
+use gannet::models::{Decoder, Encoder, Generation, ImageModel, LanguageModel, Stop};
+use gannet::nn::Module;
 use gannet::{Dtype, Tensor};
-use gannet_cli::{Bert, Generation, ResNet, Sampling, load_language_model};
 use serde_json::{Value, json};
 
 use crate::Folder;
@@ -94,7 +95,7 @@ impl Model {
 fn a_tied_model_uses_the_head_in_its_file() {
     let mut model = Model::new("a→b b→c");
     assert_eq!(model.configure(json!({"tie_word_embeddings": true})).greedy(), "abc");
-    let parameters = |model: &Model| load_language_model(model.folder.0.path()).unwrap().parameters().len();
+    let parameters = |model: &Model| Decoder::load(model.folder.0.path()).unwrap().parameters().len();
     let untied = parameters(&model);
 
     // An equal copy, or either of the two alone, is one shared table.
@@ -161,27 +162,60 @@ fn flags_overrule_the_models_length() {
 }
 
 #[test]
-fn flags_overrule_the_models_sampling() {
-    let model = Model::new("");
-    let logits = Tensor::from_slice(&[4], &[0.1f32, 0.4, 0.2, 0.3]).unwrap().log().unwrap();
-    let open = Sampling::default();
-    let cases: [(Value, Sampling, f64, &[i64]); 9] = [
-        (json!({}), open, 0.8, &[0, 1, 2, 3]),
-        (json!({"do_sample": false, "temperature": 2, "typical_p": 0.5}), open, 0.0, &[1]),
-        (json!({"do_sample": false}), Sampling { top_k: Some(2), ..open }, 0.8, &[1, 3]),
-        (json!({"do_sample": true, "top_k": 0}), open, 1.0, &[0, 1, 2, 3]),
-        (json!({"do_sample": true, "top_k": 3, "temperature": 2}), open, 2.0, &[1, 2, 3]),
-        (json!({"do_sample": true, "top_p": 0.6}), open, 1.0, &[1, 3]),
-        (json!({"do_sample": true, "min_p": 0.4}), open, 1.0, &[1, 2, 3]),
-        (json!({"do_sample": true, "top_p": 0.1}), Sampling { top_p: Some(1.0), ..open }, 1.0, &[0, 1, 2, 3]),
-        (json!({"do_sample": true, "temperature": 2}), Sampling { temperature: Some(0.0), ..open }, 0.0, &[1]),
-    ];
-    for (settings, asked, temperature, kept) in cases {
-        model.generating(settings.clone());
-        let sampler = Generation::load(model.folder.0.path()).unwrap().sampler(asked).unwrap();
-        let drawn: BTreeSet<_> = (0..400).map(|_| sampler.pick(&logits).unwrap()).collect();
-        assert!(sampler.temperature == temperature && drawn.iter().eq(kept), "{settings}: {sampler:?} drew {drawn:?}");
+fn options_overrule_the_models_sampling() {
+    let mut model = Model::new("");
+    // After `a`, the four letters have these probabilities, and the other tokens none.
+    let mut head = vec![-99f32; WIDTH * WIDTH];
+    for (letter, probability) in [("a", 0.1f32), ("b", 0.4), ("c", 0.2), ("x", 0.3)] {
+        head[id(letter) * WIDTH + id("a")] = probability.ln() / (WIDTH as f32).sqrt();
     }
+    model.weights.tensors.insert("lm_head.weight".into(), Tensor::from_vec([WIDTH, WIDTH], head).unwrap());
+    model.save();
+    let open = || Generation::default().max_tokens(1);
+    // The last is the share of `b`, the likeliest.
+    let cases = [
+        (json!({}), open(), "abcx", 0.43),
+        (json!({"do_sample": false, "temperature": 2, "typical_p": 0.5}), open(), "b", 1.0),
+        (json!({"do_sample": false}), open().top_k(2), "bx", 0.59),
+        (json!({"do_sample": true, "top_k": 0, "temperature": 0.4}), open(), "abcx", 0.59),
+        (json!({"do_sample": true, "top_k": 3, "temperature": 2}), open(), "bcx", 0.39),
+        (json!({"do_sample": true, "top_p": 0.6}), open(), "bx", 0.57),
+        (json!({"do_sample": true, "min_p": 0.4}), open(), "bcx", 0.44),
+        (json!({"do_sample": true}), open().min_p(0.7), "bx", 0.57),
+        (json!({"do_sample": true, "top_p": 0.1}), open().top_p(1.0), "abcx", 0.4),
+        (json!({"do_sample": true, "temperature": 2}), open().temperature(0.0), "b", 1.0),
+    ];
+    for (settings, asked, kept, share) in cases {
+        let loaded = LanguageModel::load(model.generating(settings.clone()).folder.0.path()).unwrap();
+        let mut batch = loaded.batch(1).unwrap();
+        (0..500).for_each(|seed| drop(batch.add("a", &asked.clone().seed(seed)).unwrap()));
+        let drawn: String = batch.map(|piece| piece.unwrap().text).collect();
+        assert_eq!(String::from_iter(BTreeSet::from_iter(drawn.chars())), kept, "{settings}");
+        assert!((drawn.matches('b').count() as f64 / 500.0 - share).abs() < 0.06, "{settings}: {drawn}");
+    }
+}
+
+#[test]
+fn a_text_says_why_it_has_stopped() {
+    let model = Model::new("a→b b→c c→<0x0A> <0x0A>→x");
+    let ended = |model: &Model, options: Generation| {
+        let loaded = LanguageModel::load(model.folder.0.path()).unwrap();
+        let pieces: Vec<_> = loaded.stream("a", &options).unwrap().map(Result::unwrap).collect();
+        let texts: Vec<_> = pieces.iter().map(|piece| &*piece.text).collect();
+        (texts.join("|"), pieces.last().unwrap().stop.clone().unwrap())
+    };
+    let (greedy, string) = (Generation::greedy, |text: &str| Stop::String(text.into()));
+    assert_eq!(ended(&model, greedy()), ("b|c||\nx|".into(), Stop::End));
+    assert_eq!(ended(&model, greedy().max_tokens(2)), ("b|c".into(), Stop::Length));
+    assert_eq!(ended(&model, greedy().max_tokens(0)), ("".into(), Stop::Length));
+    assert_eq!(ended(&model, greedy().stop("\n")), ("b|c|".into(), string("\n")));
+    // What might begin a stop string waits until that is known.
+    assert_eq!(ended(&model, greedy().stop("bx").stop("c\nx")), ("|b||".into(), string("c\nx")));
+    assert_eq!(ended(model.generating(json!({"stop_strings": ["c"]})), greedy()), ("b|".into(), string("c")));
+    model.generating(json!({})).configure(json!({"max_position_embeddings": 2}));
+    assert_eq!(ended(&model, greedy()), ("b|c".into(), Stop::Context));
+    assert_eq!(model.configure(json!({})).text("--prompt a --temperature 0 --stop c"), "ab");
+    assert_eq!(Model::new("a→a a→b").text("--prompt a --temperature 0 --repetition-penalty 1.3"), "ab");
 }
 
 /// Each entry of `settings` as an object of its own, with its name.
@@ -193,18 +227,20 @@ fn one_by_one(settings: &Value) -> impl Iterator<Item = (&str, Value)> {
 fn what_is_not_applied_is_refused_by_name() {
     let model = Model::new("a→b");
     let of_model = json!({
-        "is_causal": false, "partial_rotary_factor": 0.5, "quantization_config": {"bits": 4}, "hidden_act": "gelu",
+        "is_causal": false, "partial_rotary_factor": 0.5, "quantization_config": {"bits": 4}, "hidden_act": "mish",
         "per_layer_config": {"0": {}}, "layer_types": ["linear_attention"], "rope_scaling": "linear", "num_beams": 2,
     });
     for (name, setting) in one_by_one(&of_model) {
         model.configure(setting).folder.refuses("generate .", name);
     }
-    for (name, setting) in one_by_one(&json!({"rope_type": "yarn", "type": "dynamic", "partial_rotary_factor": 0.5})) {
+    for (name, setting) in
+        one_by_one(&json!({"rope_type": "longrope", "type": "proportional", "partial_rotary_factor": 0.5}))
+    {
         model.configure(json!({"rope_scaling": {}, "rope_parameters": setting})).folder.refuses("generate .", name);
     }
     let of_generation = json!({
         "num_beams": 4, "penalty_alpha": 0.6, "guidance_scale": 2, "sequence_bias": [[[2], 1.0]], "typical_p": 0.9,
-        "forced_bos_token_id": 0, "forced_eos_token_id": 1, "stop_strings": ["b"], "token_healing": true, "top_p": 2,
+        "forced_bos_token_id": 0, "forced_eos_token_id": 1, "token_healing": true, "top_p": 2,
         "eta_cutoff": 0.1, "cache_implementation": "quantized", "watermarking_config": {"bias": 2}, "max_time": 1,
     });
     for (name, setting) in one_by_one(&of_generation) {
@@ -225,23 +261,11 @@ fn broken_weights_are_an_error_and_not_a_text() {
 }
 
 #[test]
-fn a_sliding_window_that_cuts_the_context_is_named() {
-    let model = Model::new("a→a");
-    for (settings, context, setting) in [
-        (json!({"model_type": "mistral"}), 4096, "sliding_window"),
-        (json!({"model_type": "mistral", "sliding_window": 2, "use_sliding_window": false}), 2, "sliding_window"),
-        (json!({"model_type": "mistral", "sliding_window": null}), 131_072, "max_position_embeddings"),
-        (json!({"sliding_window": 9, "max_position_embeddings": 5}), 5, "max_position_embeddings"),
-    ] {
-        let sizes = load_language_model(model.configure(settings).folder.0.path()).unwrap().sizes();
-        assert_eq!((sizes.context, sizes.context_setting), (context, setting));
-    }
-    model.configure(json!({"model_type": "mistral", "sliding_window": 2}));
-    assert_eq!(model.text("--prompt a --temperature 0 --tokens 2"), "aaa");
-    model.folder.refuses("generate . --prompt a --temperature 0 --tokens 3", "sliding_window");
-    let tokens = Tensor::zeros(&[1, 3], Dtype::I64).unwrap();
-    let refusal = load_language_model(model.folder.0.path()).unwrap().hidden(&tokens, &[]).unwrap_err();
-    assert!(refusal.to_string().contains("sliding_window"));
+fn a_prompt_comes_from_a_pipe_and_the_speed_goes_to_standard_error() {
+    let model = Model::new("a→b b→c");
+    let [text, notes] = model.folder.pipe("generate . --temperature 0", "xa\r\n");
+    assert!(text == "xabc\n" && notes.contains("tokens/s"), "{text}{notes}");
+    assert_eq!(model.folder.pipe("generate . --temperature 0 --prompt b", "a")[0], "bc\n");
 }
 
 #[test]
@@ -255,18 +279,19 @@ fn stray_bytes_and_a_last_character_that_is_cut_off_are_shown() {
 #[test]
 fn encoders_refuse_settings_by_name() {
     let folder = Folder::new();
-    let refusal = |mut config: Value, setting: Value, load: fn(&Folder) -> Option<anyhow::Error>| {
+    let refusal = |mut config: Value, setting: Value, load: fn(&Folder) -> Option<gannet::Error>| {
         config.as_object_mut().unwrap().extend(setting.as_object().unwrap().clone());
         folder.write("config.json", config.to_string());
         format!("{:#}", load(&folder).unwrap())
     };
     for (name, setting) in one_by_one(&json!({"is_decoder": true, "is_causal": true, "quantization_config": {}})) {
-        let message = refusal(json!({"model_type": "bert"}), setting, |folder| Bert::load(folder.0.path()).err());
+        let message = refusal(json!({"model_type": "bert"}), setting, |folder| Encoder::load(folder.0.path()).err());
         assert!(message.contains(name), "{message}");
     }
+    save_safetensors(folder.0.path().join("model.safetensors"), &Archive::default()).unwrap();
     for (name, setting) in one_by_one(&json!({"global_pool": "max", "model_args": {"act_layer": "gelu"}})) {
         let message =
-            refusal(json!({"architecture": "resnet18"}), setting, |folder| ResNet::load(folder.0.path()).err());
+            refusal(json!({"architecture": "resnet18"}), setting, |folder| ImageModel::load(folder.0.path()).err());
         assert!(message.contains(name), "{message}");
     }
 }

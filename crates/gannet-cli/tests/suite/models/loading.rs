@@ -1,11 +1,11 @@
-//! `inspect`, and `generate` with a tiny model in Hugging Face's layout. Nothing here uses the network.
+//! Reading a language model's folder.
 
-use std::collections::BTreeSet;
 use std::fs;
 
 use gannet::io::{Archive, save_safetensors};
+use gannet::models::Decoder;
+use gannet::nn::Module;
 use gannet::{Dtype, Generator, Result, Tensor};
-use gannet_cli::{Decoder, Sampler, load_language_model};
 
 use crate::Folder;
 
@@ -34,30 +34,28 @@ fn model_in(path: &str, noise: f64) -> Result<Folder> {
 }
 
 #[test]
-fn inspect_lists_tensors_and_notes() -> Result<()> {
-    let folder = Folder::new();
-    let x = Tensor::zeros(&[2, 3], Dtype::F16)?;
-    let mut archive = Archive::from_iter([("h.10", x.clone()), ("h.2", x.cast(Dtype::Bool)?)]);
-    archive.metadata.insert("note".into(), "two\nlines\u{1b}".into());
-    save_safetensors(folder.0.path().join("file"), &archive)?;
-    let listing =
-        "h.2   bool  [2, 3]\nh.10  f16   [2, 3]\nnote = two\\nlines\\u{1b}\ntensors: 2, elements: 12, size: 18 B\n";
-    assert_eq!(folder.run("inspect file"), listing);
-    folder.write("file", "<html>");
-    folder.refuses("inspect file", "web page");
+fn matrices_stay_half_floats() -> Result<()> {
+    let model = Decoder::load(model_in(".", 1.0)?.0.path())?;
+    assert!(model.parameters().iter().map(|var| var.get()).all(|x| x.rank() == 1 || x.dtype() == Dtype::BF16));
     Ok(())
 }
 
 #[test]
-fn cached_steps_give_the_logits_of_a_whole_pass_and_weights_stay_half() -> anyhow::Result<()> {
-    let model = load_language_model(model_in(".", 1.0)?.0.path())?;
-    assert!(model.parameters().iter().map(|var| var.get()).all(|x| x.rank() == 1 || x.dtype() == Dtype::BF16));
-    let tokens = [2, 0, 1, 1, 3];
-    let whole = model.logits(&model.hidden(&Tensor::from_slice(&[1, 5], &tokens)?, &[])?)?;
-    let decoder = Decoder::new(model, 5)?;
-    for range in [0..3, 3..4, 4..5] {
-        let expected = whole.select(1, range.end as isize - 1)?;
-        assert!(decoder.feed(&tokens[range])?.sub(&expected)?.norm(None, false, 2.0)?.item_f32()? < 1e-5);
+fn another_head_is_named_and_a_stray_layer_is_refused() -> Result<()> {
+    let folder = model_in(".", 0.01)?;
+    let with = |name: &str| {
+        let mut weights = gannet::io::load(model_in(".", 0.01)?.0.path())?;
+        weights.tensors.insert(name.into(), Tensor::ones(&[4], Dtype::F32)?);
+        save_safetensors(folder.0.path().join("model.safetensors"), &weights)
+    };
+    with("v_head.summary.weight")?;
+    let output = folder.command("generate . --prompt a --top-k 1").output().unwrap();
+    assert!(
+        output.stdout == b"a b c\n" && String::from_utf8_lossy(&output.stderr).contains("not used: v_head.summary")
+    );
+    for name in ["model.layers.1.input_layernorm.weight", "model.layers.0.self_attn.q_proj.bias"] {
+        with(name)?;
+        folder.refuses("generate .", name);
     }
     Ok(())
 }
@@ -68,7 +66,7 @@ fn rotary_settings_mean_the_same_under_each_name() -> anyhow::Result<()> {
     let hidden = |settings: &str| {
         folder.write("config.json", CONFIG.replacen('{', &format!("{{{settings},"), 1));
         let tokens = Tensor::from_slice(&[1, 4], &[2i64, 0, 1, 1])?;
-        anyhow::Ok(load_language_model(folder.0.path())?.hidden(&tokens, &[])?.to_vec_f32()?)
+        anyhow::Ok(Decoder::load(folder.0.path())?.hidden(&tokens)?.to_vec_f32()?)
     };
     let slowed = r#"{"rope_type": "linear", "factor": 4}"#;
     let expected = hidden(&format!(r#""rope_scaling": {slowed}"#))?;
@@ -108,7 +106,7 @@ fn gpt2_states(settings: &str, factors: [f32; 2]) -> anyhow::Result<Tensor> {
     save_safetensors(folder.0.path().join("model.safetensors"), &weights)?;
     let sizes = r#""vocab_size": 4, "n_embd": 4, "n_inner": 4, "n_head": 1, "n_layer": 2, "n_positions": 4"#;
     folder.write("config.json", format!(r#"{{{settings} "model_type": "gpt2", {sizes}}}"#));
-    Ok(load_language_model(folder.0.path())?.hidden(&Tensor::from_slice(&[1, 4], &[2i64, 0, 1, 3])?, &[])?)
+    Ok(Decoder::load(folder.0.path())?.hidden(&Tensor::from_slice(&[1, 4], &[2i64, 0, 1, 3])?)?)
 }
 
 #[test]
@@ -125,26 +123,6 @@ fn gpt2_scales_its_scores_as_it_is_told() -> anyhow::Result<()> {
 }
 
 #[test]
-fn top_k_and_top_p_keep_the_likeliest() -> Result<()> {
-    let logits = Tensor::from_slice(&[4], &[0.1f32, 0.4, 0.2, 0.3])?.log()?;
-    let cases: [(f64, Option<usize>, f64, &[i64]); 6] = [
-        (1.0, None, 1.0, &[0, 1, 2, 3]),
-        (1.0, Some(3), 1.0, &[1, 2, 3]),
-        (1.0, Some(9), 0.6, &[1, 3]),
-        (1.0, Some(2), 0.5, &[1]),
-        (1.0, None, 0.0, &[1]),
-        (1e-300, None, 1.0, &[1]),
-    ];
-    for (temperature, top_k, top_p, kept) in cases {
-        let sampler = Sampler { top_k, top_p, ..Sampler::new(temperature, 1) };
-        let drawn = (0..200).map(|_| sampler.pick(&logits)).collect::<Result<BTreeSet<_>>>()?;
-        assert!(drawn.iter().eq(kept), "{sampler:?} drew {drawn:?}");
-    }
-    Ok(())
-}
-
-#[cfg(feature = "hub")]
-#[test]
 fn generate_from_a_folder_or_the_cache() -> Result<()> {
     let snapshot = "cache/models--me--tiny/snapshots/abc";
     let folder = model_in(snapshot, 0.01)?;
@@ -159,7 +137,7 @@ fn generate_from_a_folder_or_the_cache() -> Result<()> {
     let offline = |model: &str| {
         let mut command = folder.command(&format!("generate {model} --prompt b --temperature 0"));
         let output = command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", "cache").output().unwrap();
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+        String::from_utf8(if output.status.success() { output.stdout } else { output.stderr }).unwrap()
     };
     assert_eq!(offline("me/tiny"), "b c\n");
     assert!(offline("me/tiny@other").contains("HF_HUB_OFFLINE is set"));
@@ -169,12 +147,12 @@ fn generate_from_a_folder_or_the_cache() -> Result<()> {
 #[test]
 fn a_wrong_configuration_is_named() -> Result<()> {
     let folder = model_in(".", 0.01)?;
-    let refusal = || format!("{:#}", load_language_model(folder.0.path()).err().unwrap());
+    let refusal = || format!("{:#}", Decoder::load(folder.0.path()).err().unwrap());
     for (old, new, cause) in [
         ("\"llama\"", "\"t5\"", "model_type is \"t5\", and only gpt2, llama"),
         ("layers\": 1", "layers\": 16000000", "the weights are only 12 tensors"),
-        ("layers\": 1", "layers\": 2", "missing: layers.1."),
-        ("vocab_size\": 4", "vocab_size\": 16777216", "mis-shaped: embed_tokens.weight"),
+        ("layers\": 1", "layers\": 2", "missing: model.layers.1."),
+        ("vocab_size\": 4", "vocab_size\": 16777216", "mis-shaped: model.embed_tokens.weight"),
         ("vocab_size\": 4", "vocab_size\": 16777217", "not a whole number from 1 to 16777216"),
         ("}", "", "it is not JSON"),
     ] {
@@ -182,7 +160,7 @@ fn a_wrong_configuration_is_named() -> Result<()> {
         assert!(refusal().contains(cause), "{}", refusal());
     }
     folder.write("config.json", format!("\u{feff}{CONFIG}"));
-    assert!(load_language_model(folder.0.path()).is_ok());
+    assert!(Decoder::load(folder.0.path()).is_ok());
     fs::File::create(folder.0.path().join("config.json")).unwrap().set_len((64 << 20) + 1).unwrap();
     assert!(refusal().contains("longer than 67108864 bytes"));
     Ok(())
