@@ -60,6 +60,7 @@ FILES = model_files()
 class Hub(BaseHTTPRequestHandler):
     """Has `me/tiny`, once named `me/old`, which needs a token. Its weights are in storage, under another host name."""
 
+    # Whether the next transfer of weights breaks off.
     cut = False
     requests: list[str] = []
 
@@ -72,7 +73,9 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:-9] if self.cut and self.path.startswith("/storage") else body)
+            if Hub.cut and self.path.startswith("/storage"):
+                Hub.cut, body = False, body[:-9]
+            self.wfile.write(body)
 
     def do_GET(self) -> None:
         name, token = self.path.rsplit("/", 1)[1], self.headers["authorization"]
@@ -113,10 +116,8 @@ def check(command: str, home: Path, server: ThreadingHTTPServer) -> None:
     assert not Hub.requests
     (home / "token").write_text(TOKEN + "\n")
     Hub.cut = True
-    expect("broke off")
-    assert not list(home.glob("**/.gannet-*")) and not list(home.glob("**/refs/*"))
-    Hub.cut = False
     expect("a b b b")
+    assert not Hub.cut and not list(home.glob("**/.gannet-*")) and not list(home.glob("**/*.incomplete"))
     expect("a b b b")
     assert all(request.startswith("HEAD") for request in Hub.requests)
     expect("a b b b", f"me/tiny@{COMMIT}", HF_HUB_OFFLINE="true")

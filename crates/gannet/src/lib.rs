@@ -123,6 +123,10 @@ struct Readme;
 #[doc = include_str!("../../../docs/files.md")]
 struct Files;
 
+#[cfg(all(doctest, feature = "models"))]
+#[doc = include_str!("../../../docs/models.md")]
+struct Models;
+
 #[cfg(all(doctest, feature = "science"))]
 #[doc = include_str!("../../../docs/science.md")]
 struct Science;
