@@ -117,6 +117,13 @@ impl Block {
         })?)
     }
 
+    /// [`Self::forward`] for the first token alone, `[batch, 1, width]`, in a block that has its norms after its sums.
+    pub fn forward_first(&self, x: &Tensor, present: &Tensor) -> Result<Tensor> {
+        let mask = present.unsqueeze(1)?.unsqueeze(1)?;
+        let first = x.narrow(1, 0, 1)?;
+        self.feed_forward(&self.attention.forward(&first, |layer, first| layer.forward_cross(first, x, Some(&mask)))?)
+    }
+
     pub fn feed_forward(&self, x: &Tensor) -> Result<Tensor> {
         self.mlp.forward(x, FeedForward::forward)
     }

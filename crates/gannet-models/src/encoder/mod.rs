@@ -58,14 +58,27 @@ impl Encoder {
 
     /// What its [`Head`] gives. The arguments are those of an [`Encoded`](crate::Encoded); without `types`, all are 0.
     pub fn forward(&self, tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
-        let hidden = self.hidden(tokens, present, types)?;
+        let hidden = match (&self.head, self.blocks.split_last()) {
+            // That head reads only the first token of the last block.
+            (Some(Output::Sequence { .. }), Some((last, earlier))) => {
+                last.forward_first(&self.through(earlier, tokens, present, types)?, present)?
+            }
+            _ => self.hidden(tokens, present, types)?,
+        };
         self.head.as_ref().map_or(Ok(hidden.clone()), |head| head.forward(&hidden))
     }
 
     /// The last layer's `[batch, length, width]`.
     pub fn hidden(&self, tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
+        self.through(&self.blocks, tokens, present, types)
+    }
+
+    fn through(&self, blocks: &[Block], tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
+        let (shape, dtype) = (present.shape_dims(), present.dtype());
+        let fits = shape.len() == 2 && dtype == Dtype::Bool;
+        ensure!(fits, Shape, "Encoder", "the tokens that are present are {shape:?} {dtype}, not [batch, length] bool");
         let x = self.embed(tokens, types)?;
-        self.blocks.iter().try_fold(x, |x, block| block.forward(&x, Some(present)))
+        blocks.iter().try_fold(x, |x, block| block.forward(&x, Some(present)))
     }
 
     fn embed(&self, tokens: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
