@@ -25,6 +25,7 @@ mod run;
 #[cfg(feature = "any-gpu")]
 mod script;
 mod stages;
+mod streams;
 mod updates;
 
 use std::sync::Arc;
@@ -147,6 +148,8 @@ pub(crate) struct Schedule {
     arena_bytes: usize,
     /// Empty if all steps are kernels of the CPU.
     stages: Vec<stages::Stage>,
+    /// For each step, the weight to fetch once it has run. Empty if there is none.
+    streams: Vec<Option<streams::Stream>>,
 }
 
 impl Schedule {
@@ -174,6 +177,7 @@ impl Schedule {
         updates::run(&mut schedule, roles.contains(&Role::Written));
         stages::divide(&mut schedule)?;
         arena::run(&mut schedule)?;
+        streams::run(&mut schedule);
         Ok(schedule)
     }
 

@@ -4,7 +4,7 @@ use gannet_core::ir::{self, Epilogue, Routine};
 use gannet_core::{Device, Result, Tensor, error, profile};
 use gannet_kernels::buffer::Buffer as Memory;
 use gannet_kernels::map::{self, Job};
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
+use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, pool};
 use smallvec::SmallVec;
 
 use super::stages::Task;
@@ -97,7 +97,12 @@ impl<'a> Frame<'a> {
     pub(super) fn run(&mut self) -> Result<()> {
         let (schedule, mut reached) = (self.schedule, 0);
         let outcome = if schedule.stages.is_empty() {
-            schedule.steps.iter().try_for_each(|step| self.run_kernel(step).map(|()| reached += 1))
+            schedule.steps.iter().try_for_each(|step| {
+                self.run_kernel(step)?;
+                self.look_ahead(reached);
+                reached += 1;
+                Ok(())
+            })
         } else {
             self.run_stages(&mut reached)
         };
@@ -107,6 +112,19 @@ impl<'a> Frame<'a> {
             }
         }
         outcome
+    }
+
+    /// Starts to fetch what the steps after `position` read.
+    fn look_ahead(&self, position: usize) {
+        let Some(stream) = self.schedule.streams.get(position) else { return };
+        if let Some(stream) = stream {
+            pool::expect_to_read(self.bases[stream.buffer].wrapping_add(stream.first_byte), stream.bytes);
+        }
+        // The weights drive even the plan out of the caches.
+        if let Some(later) = self.schedule.steps.get(position + 2) {
+            pool::fetch(&later.inputs);
+            pool::fetch(&later.outputs);
+        }
     }
 
     fn run_kernel(&self, step: &Step) -> Result<()> {

@@ -22,6 +22,9 @@ const AMPLE_ROWS: usize = 120;
 const AMPLE_COLUMNS: usize = 128;
 /// From this size on, `b` is in no core's cache, and so is better read once than by every thread.
 const LARGE_B_BYTES: usize = 512 << 10;
+/// The least of a matrix with contiguous columns that a task of a few rows reads, and the most such tasks of a thread.
+const STREAMED_PIECE_BYTES: usize = 64 << 10;
+const MOST_STREAMED_PIECES: usize = 5;
 /// From this many threads on, each has several blocks, and an operand that this many would each pack is packed for all.
 const MANY_THREADS: usize = 4;
 /// The largest block of a half-precision output that is held in `f32`.
@@ -177,8 +180,15 @@ impl<'a> Call<'a> {
             // Cuts between wide runs of columns cost nothing, and let a fast core relieve a slow one.
             grid.across *= (worthwhile / threads / 512).min(n / grid.across / 256).clamp(1, 4);
         }
+        let mut per_thread = (worthwhile / threads / 8).clamp(1, 4);
+        if parts > 1 && matches!(method, Method::FewRows(_)) && self.matrices[1].row_stride == 1 {
+            // A thread that has fetched its columns beforehand ends early, and takes some of another's.
+            per_thread = MOST_STREAMED_PIECES;
+            let pieces = n * k * self.matrices[1].dtype.size_of() / STREAMED_PIECE_BYTES;
+            grid.across = pieces.min(parts * per_thread).min(n.div_ceil(grid.width)).max(grid.across);
+        }
         let blocks = batch * grid.len();
-        let tasks = if threads == 1 { 1 } else { blocks.min(threads * (worthwhile / threads / 8).clamp(1, 4)) };
+        let tasks = if threads == 1 { 1 } else { blocks.min(threads * per_thread) };
         pool::try_run(tasks, |task| {
             for block in share(blocks, tasks, task) {
                 self.block(block / grid.len(), grid.block(block % grid.len()), method, bias, Ready::default())?;

@@ -6,12 +6,14 @@
 mod queues;
 mod record;
 mod sync;
+mod warming;
 mod workers;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 pub use record::{Recorded, record};
+pub use warming::{expect_to_read, fetch};
 
 use crate::{Error, Result, settings};
 

@@ -13,6 +13,7 @@ use super::share;
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use super::sync::{Padded, defaults, spin_loop, thread};
+use super::warming::Warmer;
 use crate::settings::{self, MAX_THREADS};
 
 /// Spins before a waiting thread starts to offer its core to other processes.
@@ -156,6 +157,7 @@ impl Pool {
 
     fn serve(&self, own: usize) {
         let (mut seen, mut spins, mut yielding_since) = (0, 0, None);
+        let mut warmer = Warmer::default();
         loop {
             let changes = self.changes.load(Acquire);
             if changes != std::mem::replace(&mut seen, changes) && self.visit(own, seen) {
@@ -163,7 +165,7 @@ impl Pool {
             } else if spins == SPINS_BEFORE_YIELD && yielding_since.get_or_insert_with(Instant::now).elapsed() > AWAKE {
                 self.sleep(own, seen);
                 (spins, yielding_since) = (0, None);
-            } else {
+            } else if !warmer.advance(own) {
                 pause(&mut spins);
             }
         }
