@@ -51,10 +51,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
             return language::generate(&model, &arguments.prompt()?, &arguments.flags.generation(&arguments.sampling));
         }
     }
+    gannet::set_default_device(arguments.device.open()?)?;
     ensure!(!matches!(arguments.model.try_exists(), Ok(false)), "{name}: there is no such file or folder");
     #[cfg(feature = "hub")]
     ensure!(!arguments.flags.are_given(), "--repetition-penalty, --stop and --precision are for pretrained models");
-    gannet::set_default_device(arguments.device.open()?)?;
     let checkpoint = Checkpoint::open(&arguments.model)?;
     let model = CharacterModel::load(&checkpoint).with_context(|| name.to_string())?;
     let (one_line, prompt) = (is_of_sums(&checkpoint), arguments.prompt()?);

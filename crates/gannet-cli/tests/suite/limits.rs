@@ -44,9 +44,10 @@ fn a_download_follows_eight_redirects() {
         let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let (folder, address) = (Folder::new(), hub.local_addr().unwrap());
         std::thread::spawn(move || {
-            for (number, stream) in hub.incoming().flatten().enumerate().take(redirects + 1) {
+            for (number, stream) in hub.incoming().flatten().enumerate() {
                 assert!(BufReader::new(&stream).lines().any(|line| line.unwrap().is_empty()));
-                let answer = if number < redirects { "302 Found\r\nlocation: /moved" } else { "404 Not Found" };
+                let is_moved = number % (redirects + 1) < redirects;
+                let answer = if is_moved { "302 Found\r\nlocation: /moved" } else { "404 Not Found" };
                 write!(&stream, "HTTP/1.1 {answer}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n").unwrap();
             }
         });

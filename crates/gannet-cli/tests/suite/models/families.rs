@@ -87,7 +87,7 @@ fn every_family_trains_and_resumes() -> Result<()> {
         case.network.to_dtype(Dtype::F32)?;
         case.network.train();
         // It is an error if a parameter gets no gradient.
-        let optimizer = AdamW::new(&case.network, 0.02)?;
+        let optimizer = AdamW::new(&case.network, 0.002)?;
         let step = compile(|x| Ok(vec![optimizer.step(case.forward(x)?[0].square()?.mean(None, false)?)?]));
         let losses = |count| (0..count).map(|_| step.call(&case.inputs())?[0].item_f32()).collect::<Result<Vec<_>>>();
         let first = losses(8)?;

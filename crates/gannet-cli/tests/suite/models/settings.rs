@@ -188,7 +188,7 @@ fn options_overrule_the_models_sampling() {
     for (settings, asked, kept, share) in cases {
         let loaded = LanguageModel::load(model.generating(settings.clone()).folder.0.path()).unwrap();
         let mut batch = loaded.batch(1).unwrap();
-        (0..500).for_each(|seed| drop(batch.add("a", &asked.clone().seed(seed)).unwrap()));
+        (0..500).for_each(|seed| _ = batch.add("a", &asked.clone().seed(seed)).unwrap());
         let drawn: String = batch.map(|piece| piece.unwrap().text).collect();
         assert_eq!(String::from_iter(BTreeSet::from_iter(drawn.chars())), kept, "{settings}");
         assert!((drawn.matches('b').count() as f64 / 500.0 - share).abs() < 0.06, "{settings}: {drawn}");

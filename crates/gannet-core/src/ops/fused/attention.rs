@@ -71,6 +71,7 @@ fn shared_product(by_query: &Tensor, by_key: &Tensor) -> Result<Tensor> {
 }
 
 /// The softmax of `scores`, or zeros where all are -∞; each query's largest score; and whether that is -∞.
+#[track_caller]
 fn weights_of(scores: &Tensor) -> Result<[Tensor; 3]> {
     let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
     let blind = largest.eq(&filled_like(&largest, f64::NEG_INFINITY)?)?;
@@ -78,6 +79,7 @@ fn weights_of(scores: &Tensor) -> Result<[Tensor; 3]> {
 }
 
 impl Attention {
+    #[track_caller]
     fn scores(&self, q: &Tensor, k: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
         let (queries, keys) = (q.lengths()[2], k.lengths()[2]);
         let scores = shared_product(q, &k.t()?)?.mul_scalar(self.0.scale)?;

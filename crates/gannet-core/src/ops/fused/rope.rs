@@ -307,9 +307,9 @@ impl Tensor {
         if scaling.gain() != 1.0 {
             tables = tables.iter().map(|table| table.mul_scalar(scaling.gain())).collect::<Result<_>>()?;
         }
-        let rotate = |x: &Self| apply(Rotate { interleaved }, &[x, &tables[0], &tables[1]]);
+        let (rotate, cos, sin) = (Rotate { interleaved }, &tables[0], &tables[1]);
         if shift.is_none_or(|shift| shift.lengths().iter().all(|&len| len == Length::ONE)) {
-            return rotate(&x)?.cast(self.dtype());
+            return apply(rotate, &[&x, cos, sin])?.cast(self.dtype());
         }
         // The items' rows follow one another in the tables, and so they must here.
         let by_item = x.swap_axes(0, -3)?;
@@ -317,6 +317,7 @@ impl Tensor {
         let items = joined.remove(joined.len() - 3);
         let rows = joined.len() - 2;
         joined[rows] = items * length;
-        rotate(&by_item.reshaped(&joined)?)?.reshaped(&by_item.lengths())?.swap_axes(0, -3)?.cast(self.dtype())
+        let rotated = apply(rotate, &[&by_item.reshaped(&joined)?, cos, sin])?;
+        rotated.reshaped(&by_item.lengths())?.swap_axes(0, -3)?.cast(self.dtype())
     }
 }

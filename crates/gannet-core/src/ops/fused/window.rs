@@ -4,6 +4,7 @@ use gannet_base::Length;
 use gannet_base::length::any_open;
 
 use super::{AttentionOptions, positions};
+use crate::ir::{Spec, allocate};
 use crate::ops::Count;
 use crate::{Device, Dtype, Result, Tensor};
 
@@ -46,9 +47,12 @@ pub(super) fn attend(
     if any_open(&[q.lengths()[2], k.lengths()[2]]) {
         return q.attention(k, v, Some(&whole_mask(q, k, mask, window)?), options);
     }
-    if window >= queries.max(keys) || queries == 0 {
+    let whole = Spec::packed(OP, &[q.sizes()[0], q.sizes()[1], queries, v.sizes()[3]], q.dtype())?;
+    if window >= queries.max(keys) || whole.layout.numel() == 0 {
         return q.attention(k, v, mask, options);
     }
+    // A result that cannot be held is refused at once, not after its pieces have filled the memory.
+    drop(allocate(OP, &whole)?);
     let key_at = |query: usize, shift: isize| (query + keys).saturating_add_signed(shift - queries as isize).min(keys);
     let reach = window as isize - 1;
     let mut pieces = Vec::new();
