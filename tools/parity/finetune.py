@@ -33,7 +33,12 @@ def conversations(path: Path, tokenizer: Any) -> list[Example]:
         for _ in range(random.randint(1, 2)):
             count, bird = random.randint(2, 99), random.choice(["gannets", "herons", "puffins", "arctic terns"])
             messages.append({"role": "user", "content": f"I saw {count} {bird}. What do I write down?"})
-            messages.append({"role": "assistant", "content": f"Log: {bird.upper()} x {count}." + " Well done!" * random.randint(0, 2)})
+            messages.append(
+                {
+                    "role": "assistant",
+                    "content": f"Log: {bird.upper()} x {count}." + " Well done!" * random.randint(0, 2),
+                }
+            )
         lines.append(json.dumps({"messages": messages}) + "\n")
         tokens = tokenizer.apply_chat_template(messages, return_dict=False)
         labels = [-100] * len(tokens)
@@ -61,9 +66,21 @@ def loss_of(model: Any, examples: list[Example]) -> torch.Tensor:
 
 def agrees(data: Path, examples: list[Example], folder: Path) -> bool:
     before, after = folder / f"{data.stem}-before", folder / f"{data.stem}-after"
-    ours = ask({"kind": "finetune", "model": MODEL, "data": data, "steps": STEPS, "length": LENGTH, "before": before, "after": after})
+    ours = ask(
+        {
+            "kind": "finetune",
+            "model": MODEL,
+            "data": data,
+            "steps": STEPS,
+            "length": LENGTH,
+            "before": before,
+            "after": after,
+        }
+    )
 
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), before, is_trainable=True).train()
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), before, is_trainable=True
+    ).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0.0, fused=True)
     warm_up = STEPS // 20
@@ -84,8 +101,13 @@ def agrees(data: Path, examples: list[Example], folder: Path) -> bool:
         loaded = loss_of(AutoModelForCausalLM.from_pretrained(after, dtype=torch.float32).eval(), held_out).item()
     errors = [max(abs(a - b) for a, b in zip(losses, ours["losses"], strict=True)), abs(loaded - ours["held_out"])]
     passed = max(errors) <= TOLERANCE
-    print("ok  " if passed else "FAIL", f"{data.name}: loss {losses[0]:.3f} to {losses[-1]:.3f}, within {errors[0]:.1e};", end=" ")
-    print(f"held out within {errors[1]:.1e}; {sum(ours['seconds']):.1f} s against {seconds:.1f} s, {seconds / sum(ours['seconds']):.2f} times as fast")
+    print(
+        "ok  " if passed else "FAIL",
+        f"{data.name}: loss {losses[0]:.3f} to {losses[-1]:.3f}, within {errors[0]:.1e};",
+        end=" ",
+    )
+    own = sum(ours["seconds"])
+    print(f"held out within {errors[1]:.1e}; {own:.1f} s against {seconds:.1f} s, {seconds / own:.2f} times as fast")
     return passed
 
 

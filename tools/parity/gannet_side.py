@@ -13,13 +13,25 @@ def command(program: str) -> list[str]:
     """What runs one of this folder's programs. GANNET_PARITY names a folder in which they are already built."""
     if "GANNET_PARITY" in os.environ:
         return [str(Path(os.environ["GANNET_PARITY"], program))]
-    return ["cargo", "run", "--quiet", "--release", "--manifest-path", str(ROOT / "tools/parity/Cargo.toml"), "--bin", program, "--"]
+    return [
+        "cargo",
+        "run",
+        "--quiet",
+        "--release",
+        "--manifest-path",
+        str(ROOT / "tools/parity/Cargo.toml"),
+        "--bin",
+        program,
+        "--",
+    ]
 
 
 def ask(request: dict[str, Any]) -> dict[str, Any]:
     """The answer of `parity-models`."""
     line = json.dumps(request, default=str)
-    answer: dict[str, Any] = json.loads(subprocess.run(command("parity-models"), input=line, stdout=subprocess.PIPE, text=True, check=True).stdout)
+    answer: dict[str, Any] = json.loads(
+        subprocess.run(command("parity-models"), input=line, stdout=subprocess.PIPE, text=True, check=True).stdout
+    )
     if "error" in answer:
         raise RuntimeError(answer["error"])
     return answer

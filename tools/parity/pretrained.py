@@ -29,8 +29,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageClas
 
 TOLERANCE = 1e-3
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXTS = ["The northern gannet is the largest seabird of the North Atlantic, and it hunts by", "Short.", "Ünï çödé 日本語,\n  and\tspaces "]
-TURNS = [("system", "Be brief."), ("user", "Name a seabird."), ("assistant", "The gannet."), ("user", "Where does it live?")]
+TEXTS = [
+    "The northern gannet is the largest seabird of the North Atlantic, and it hunts by",
+    "Short.",
+    "Ünï çödé 日本語,\n  and\tspaces ",
+]
+TURNS = [
+    ("system", "Be brief."),
+    ("user", "Name a seabird."),
+    ("assistant", "The gannet."),
+    ("user", "Where does it live?"),
+]
 CHATS = [[{"role": role, "content": content} for role, content in turns] for turns in (TURNS, TURNS[1:2])]
 Tensors = dict[str, Tensor]
 # A request, its arrays, and the arrays and further answers that are expected.
@@ -56,12 +65,24 @@ def language_case(name: str, tokens: Tensor, count: int) -> Case:
         steps.append(output.logits[:, -1])
     arrays = {"logits": model(tokens).logits, "cached_logits": torch.stack(steps, 1)}
     chats = CHATS if tokenizer.chat_template else []
-    chat_tokens: list[Any] = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    chat_tokens: list[Any] = [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats
+    ]
     greedy = []
     for prompt in [tokenizer(text).input_ids for text in TEXTS] + chat_tokens:
         model, ids = load() if "dynamic" in name else model, torch.tensor([prompt])
-        greedy.append(model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)[0, len(prompt) :].tolist())
-    request = {"kind": "language", "model": name, "texts": TEXTS, "chats": [{"messages": chat} for chat in chats], "count": count}
+        greedy.append(
+            model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count)[
+                0, len(prompt) :
+            ].tolist()
+        )
+    request = {
+        "kind": "language",
+        "model": name,
+        "texts": TEXTS,
+        "chats": [{"messages": chat} for chat in chats],
+        "count": count,
+    }
     return request, {"tokens": tokens}, arrays, {"alone": greedy, "together": greedy, "chat_tokens": chat_tokens}
 
 
@@ -72,14 +93,32 @@ def language(folder: Path) -> Iterator[Case]:
     first = {"original_max_position_embeddings": 16, "factor": 8.0}
     yarn = {"rope_type": "yarn", "rope_theta": 50.0} | first
     slides = {"sliding_window": 5}
-    by_kind = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_type": "default", "rope_theta": 30.0}}
+    by_kind = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    }
     settings: dict[str, dict[str, Any]] = {
         "gpt2": {"n_inner": 48, "activation_function": "gelu", "tie_word_embeddings": False},
-        "llama linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}, "attention_bias": True, "mlp_bias": True},
-        "llama llama3": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | first},
+        "llama linear": {
+            "rope_parameters": {"rope_type": "linear", "factor": 2.0},
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+        "llama llama3": {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            }
+            | first
+        },
         "llama dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 8.0}, "max_position_embeddings": 16},
         "llama yarn": {"rope_parameters": yarn, "max_position_embeddings": 128},
-        "llama yarn-tuned": {"rope_parameters": yarn | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.7}},
+        "llama yarn-tuned": {
+            "rope_parameters": yarn
+            | {"beta_fast": 2.0, "beta_slow": 0.5, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.7}
+        },
         "mistral": slides,
         "qwen2": slides | {"tie_word_embeddings": True, "use_sliding_window": True, "max_window_layers": 1},
         "qwen3": {"rope_parameters": yarn | {"attention_factor": 1.3}},
@@ -99,9 +138,13 @@ def language(folder: Path) -> Iterator[Case]:
 
 
 def encoder_case(name: str) -> Case:
-    model = getattr(transformers, (AutoConfig.from_pretrained(name).architectures or [""])[0]).from_pretrained(name).eval()
+    model = (
+        getattr(transformers, (AutoConfig.from_pretrained(name).architectures or [""])[0]).from_pretrained(name).eval()
+    )
     pairs = [[TEXTS[1], TEXTS[2]], [TEXTS[0], TEXTS[0]], ["Who?", "A bird."]]
-    batch = AutoTokenizer.from_pretrained(name)(*zip(*pairs), padding=True, truncation=True, max_length=24, return_tensors="pt")
+    batch = AutoTokenizer.from_pretrained(name)(
+        *zip(*pairs), padding=True, truncation=True, max_length=24, return_tensors="pt"
+    )
     if model.config.model_type == "distilbert":
         batch.pop("token_type_ids", None)
     output = model(**batch)
@@ -110,13 +153,29 @@ def encoder_case(name: str) -> Case:
 
 
 def encoder(folder: Path) -> Iterator[Case]:
-    real = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "dslim/bert-base-NER", "cross-encoder/ms-marco-MiniLM-L6-v2"]
-    real += ["distilbert/distilbert-base-uncased-finetuned-sst-2-english", "distilbert/distilbert-base-cased-distilled-squad"]
+    real = [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "dslim/bert-base-NER",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    ]
+    real += [
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "distilbert/distilbert-base-cased-distilled-squad",
+    ]
     yield from map(encoder_case, real)
     for family, relative in (("Bert", real[0]), ("Roberta", real[1]), ("DistilBert", real[4])):
-        sizes = {"dim": 32, "hidden_dim": 48} if family == "DistilBert" else {"hidden_size": 32, "intermediate_size": 48}
+        sizes = (
+            {"dim": 32, "hidden_dim": 48} if family == "DistilBert" else {"hidden_size": 32, "intermediate_size": 48}
+        )
         config = AutoConfig.from_pretrained(relative, **sizes, num_hidden_layers=2, num_attention_heads=4)
-        for head in ("Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"):
+        for head in (
+            "Model",
+            "ForMaskedLM",
+            "ForSequenceClassification",
+            "ForTokenClassification",
+            "ForQuestionAnswering",
+        ):
             path = folder / f"tiny {family}{head}"
             randomised(getattr(transformers, family + head)(config)).save_pretrained(path)
             AutoTokenizer.from_pretrained(relative).save_pretrained(path)
@@ -127,7 +186,9 @@ def embedder(folder: Path) -> Iterator[Case]:
     names = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", str(folder / "every pooling")]
     ways = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
     parts = [modules.Transformer(names[0], max_seq_length=20), modules.Pooling(384, ways), modules.Dense(6 * 384, 16)]
-    SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query", device="cpu").save(names[2])
+    SentenceTransformer(modules=parts, prompts={"query": "query: "}, default_prompt_name="query", device="cpu").save(
+        names[2]
+    )
     texts = [*TEXTS, "", "very " * 600]
     for name in names:
         vectors = SentenceTransformer(name, device="cpu").encode(texts, convert_to_tensor=True)
@@ -135,18 +196,36 @@ def embedder(folder: Path) -> Iterator[Case]:
 
 
 def image(folder: Path) -> Iterator[Case]:
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 53, 3), np.uint8)).resize((531, 400), Image.Resampling.BICUBIC)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 53, 3), np.uint8)).resize(
+        (531, 400), Image.Resampling.BICUBIC
+    )
     tiny = folder / "tiny resnet"
-    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2], "layer_type": "basic", "downsample_in_first_stage": True}
-    randomised(AutoModelForImageClassification.from_config(AutoConfig.for_model("resnet", **sizes))).save_pretrained(tiny)
+    sizes = {
+        "embedding_size": 8,
+        "hidden_sizes": [8, 16],
+        "depths": [1, 2],
+        "layer_type": "basic",
+        "downsample_in_first_stage": True,
+    }
+    randomised(AutoModelForImageClassification.from_config(AutoConfig.for_model("resnet", **sizes))).save_pretrained(
+        tiny
+    )
     shutil.copy(hf_hub_download("microsoft/resnet-50", "preprocessor_config.json"), tiny)
-    for name in ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "microsoft/resnet-50", "google/vit-base-patch16-224", str(tiny)):
+    for name in (
+        "timm/resnet18.a1_in1k",
+        "timm/resnet50.a1_in1k",
+        "microsoft/resnet-50",
+        "google/vit-base-patch16-224",
+        str(tiny),
+    ):
         if name.startswith("timm"):
             model: Any = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
             prepared = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture)  # type: ignore[attr-defined, no-untyped-call]
             logits = model(prepared[None])
         else:
-            prepared = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(picture, return_tensors="pt").pixel_values[0]
+            prepared = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")(
+                picture, return_tensors="pt"
+            ).pixel_values[0]
             logits = AutoModelForImageClassification.from_pretrained(name).eval()(prepared[None]).logits
         inputs = {"picture": torch.tensor(np.array(picture)), "pixels": prepared[None]}
         yield {"kind": "image", "model": name}, inputs, {"prepared": prepared, "logits": logits}, {}
@@ -157,9 +236,25 @@ def speech(folder: Path) -> Iterator[Case]:
     model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(name).eval()
     processor = transformers.WhisperProcessor.from_pretrained(name)
     sentence = "The quick brown fox jumps over the lazy dog."
-    story = " ".join(f"On {day} we walked to the harbour, watched the boats come in, and talked about the weather until it was dark."
-                     for day in ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday", "the first of May", "the last day"))
-    for title, voice, text in (("sentence", "en-us", sentence), ("story", "en-us", story), ("German", "de", "Guten Morgen, wie geht es dir heute?")):
+    story = " ".join(
+        f"On {day} we walked to the harbour, watched the boats come in, and talked about the weather until it was dark."
+        for day in (
+            "Monday",
+            "Tuesday",
+            "Wednesday",
+            "Thursday",
+            "Friday",
+            "Saturday",
+            "Sunday",
+            "the first of May",
+            "the last day",
+        )
+    )
+    for title, voice, text in (
+        ("sentence", "en-us", sentence),
+        ("story", "en-us", story),
+        ("German", "de", "Guten Morgen, wie geht es dir heute?"),
+    ):
         path = folder / f"{title}.wav"
         subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", path, text], check=True)
         samples, rate = soundfile.read(path)
@@ -171,8 +266,14 @@ def speech(folder: Path) -> Iterator[Case]:
         output = model.generate(**inputs, return_timestamps=is_long, return_segments=True)
         expected: dict[str, Any] = {"text": processor.decode(output["sequences"][0], skip_special_tokens=True).strip()}
         expected["starts"] = [round(100 * segment["start"].item()) for segment in output["segments"][0]]
-        given = {"window": inputs.input_features[..., :3000], "tokens": torch.tensor([[50258, 50259, 50359, 50363, 440]])}
-        arrays = {"features": inputs.input_features[0], "logits": model(given["window"], decoder_input_ids=given["tokens"]).logits}
+        given = {
+            "window": inputs.input_features[..., :3000],
+            "tokens": torch.tensor([[50258, 50259, 50359, 50363, 440]]),
+        }
+        arrays = {
+            "features": inputs.input_features[0],
+            "logits": model(given["window"], decoder_input_ids=given["tokens"]).logits,
+        }
         print(f"     {len(samples) / 16000:.0f} s: {expected['text']}")
         yield {"kind": "speech", "model": name, "audio": path}, given, arrays, expected
 
@@ -195,7 +296,9 @@ def agrees(case: Case, folder: Path) -> bool:
         return False
     with np.load(folder / "arrays.npz") as file:
         errors = {key: distance(key, torch.from_numpy(file[key]), theirs) for key, theirs in arrays.items()}
-    differences = [f"\n  {key}: {answer[key]!r}, not {value!r}" for key, value in expected.items() if answer[key] != value]
+    differences = [
+        f"\n  {key}: {answer[key]!r}, not {value!r}" for key, value in expected.items() if answer[key] != value
+    ]
     passed = all(error <= TOLERANCE for error in errors.values()) and not differences
     figures = [f"{key} {error:.1e}" for key, error in errors.items()]
     print("ok  " if passed else "FAIL", Path(request["model"]).name, *figures, *differences, flush=True)
@@ -203,7 +306,9 @@ def agrees(case: Case, folder: Path) -> bool:
 
 
 def main() -> None:
-    families: dict[str, Callable[[Path], Iterator[Case]]] = {cases.__name__: cases for cases in (language, encoder, embedder, image, speech)}
+    families: dict[str, Callable[[Path], Iterator[Case]]] = {
+        cases.__name__: cases for cases in (language, encoder, embedder, image, speech)
+    }
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
