@@ -143,7 +143,7 @@ fn lane_sums<V: Vector>([a, b, c, d]: [V; COLUMNS]) -> [V::Elem; COLUMNS] {
     while len > COLUMNS {
         len /= 2;
         for lane in 0..len {
-            lanes[lane] = lanes[lane] + lanes[len + lane];
+            lanes[lane] += lanes[len + lane];
         }
     }
     [lanes[0], lanes[1], lanes[2], lanes[3]]

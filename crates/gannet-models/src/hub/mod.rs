@@ -28,8 +28,10 @@ pub struct Source {
 #[derive(Clone, Default)]
 struct Access {
     token: Option<String>,
-    report: Option<Arc<dyn Fn(Download) + Send + Sync>>,
+    report: Option<Arc<Report>>,
 }
+
+type Report = dyn Fn(Download) + Send + Sync;
 
 /// How far the download of a file has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
