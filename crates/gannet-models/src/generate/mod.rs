@@ -32,8 +32,8 @@ pub struct LanguageModel {
     #[module(skip)]
     pub tokenizer: Tokenizer,
     /// The half float in which to take products and keep the cache, as under `mixed_precision`; none at first. For
-    /// `BF16` weights it doubles the speed of prompts where the processor has that arithmetic, and it changes the logits
-    /// as it does in other libraries.
+    /// `BF16` weights it speeds up prompts where the processor has that arithmetic, and it changes the logits as it
+    /// does in other libraries.
     pub precision: Option<Dtype>,
     #[module(skip)]
     pub(crate) settings: Settings,
