@@ -1,11 +1,8 @@
 //! Learning a text file.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use encoding_rs::{CoderResult, Encoding, UTF_8};
 use gannet::{Generator, Tensor};
 
 use super::Task;
@@ -16,8 +13,6 @@ use crate::output::printable;
 use crate::settings::Settings;
 
 const MOST_BYTES: u64 = 1 << 30;
-/// Read first, so that a large file that is no text is refused quickly.
-const HEAD_BYTES: u64 = 4096;
 const SAMPLE_LENGTH: usize = 300;
 
 pub struct Text {
@@ -29,58 +24,10 @@ pub struct Text {
     identity: String,
 }
 
-/// The file's text, with `\n` at the ends of its lines.
-fn read_text(path: &Path) -> Result<String> {
-    const TOO_LARGE: &str = "the file is larger than the limit of 1 GiB";
-    const BINARY: &str = "this is not text: it holds zero bytes (UTF-16 needs its byte-order mark)";
-    let (mut file, mut head) = (File::open(path)?, Vec::new());
-    let len = file.metadata()?.len();
-    ensure!(len <= MOST_BYTES, TOO_LARGE);
-    file.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
-    ensure!(!UTF_8.decode(&head).0.contains('\0'), BINARY);
-    let mut bytes = with_room(len as usize)?;
-    head.as_slice().chain(file).take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, TOO_LARGE);
-    let (text, encoding, malformed) = decode(&bytes)?;
-    ensure!(!text.contains('\0'), BINARY);
-    let line = || text.split('\u{fffd}').next().unwrap_or("").matches('\n').count() + 1;
-    ensure!(
-        !malformed,
-        "line {} is not {} text; if the file is text in another encoding, save it as UTF-8",
-        line(),
-        encoding.name()
-    );
-    ensure!(!text.is_empty(), "the file is empty");
-    let (mut text, mut after_return) = (text.into_bytes(), false);
-    text.retain_mut(|byte| {
-        let ends_pair = after_return && *byte == b'\n';
-        after_return = *byte == b'\r';
-        if after_return {
-            *byte = b'\n';
-        }
-        !ends_pair
-    });
-    Ok(String::from_utf8(text)?)
-}
-
-/// [`Encoding::decode`] from UTF-8 or after a byte-order mark, but a lack of memory is an error.
-fn decode(mut bytes: &[u8]) -> Result<(String, &'static Encoding, bool)> {
-    let (mut decoder, mut text, mut malformed) = (UTF_8.new_decoder(), String::new(), false);
-    loop {
-        // The decoder stops unless there is room for any character.
-        let room = bytes.len() + 16;
-        ensure!(text.try_reserve_exact(room).is_ok(), "{} bytes could not be allocated", text.len() + room);
-        let (outcome, read, replaced) = decoder.decode_to_string(bytes, &mut text, true);
-        (bytes, malformed) = (&bytes[read..], malformed || replaced);
-        if outcome == CoderResult::InputEmpty {
-            return Ok((text, decoder.encoding(), malformed));
-        }
-    }
-}
-
 impl Text {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
+        let text = gannet_fs::read_text_file(path, MOST_BYTES)?;
+        ensure!(!text.is_empty(), "the file is empty");
         let alphabet = Alphabet::of(&text)?;
         let tokens = alphabet.encode(&text)?;
         // FNV-1a, which no release of Rust can change.

@@ -80,5 +80,7 @@ fn the_command_writes_a_row_for_each_line_and_nothing_over_other_files() -> Resu
     folder.refuses("embed model lines.txt --out lines.txt", "would replace lines.txt");
     folder.write("latin.txt", b"fine\ncaf\xe9\n");
     folder.refuses("embed model latin.txt --out vectors.npy", "latin.txt: line 2 is not UTF-8");
+    folder.write("zero.txt", "one\0two");
+    folder.refuses("embed model zero.txt --out vectors.npy", "zero.txt: this is not text: it holds zero bytes");
     Ok(())
 }
