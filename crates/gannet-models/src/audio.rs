@@ -6,7 +6,7 @@ use std::path::Path;
 use gannet_core::{ErrorKind, Result, ensure, error};
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Async, FixedAsync, Resampler, SincInterpolationParameters, WindowFunction};
-use symphonia::core::codecs::audio::well_known::CODEC_ID_FLAC;
+use symphonia::core::codecs::audio::well_known::{CODEC_ID_FLAC, CODEC_ID_MP3};
 use symphonia::core::errors::Error as DecodeError;
 use symphonia::core::formats::TrackType;
 use symphonia::core::io::MediaSourceStream;
@@ -73,7 +73,9 @@ fn decode(path: &Path) -> Result<Audio> {
     let mut decoder = symphonia::default::get_codecs()
         .make_audio_decoder(parameters, &Default::default())
         .map_err(|cause| foreign(&cause))?;
-    let announced = track.num_frames.filter(|_| parameters.codec == CODEC_ID_FLAC);
+    // An MP3's count may be an estimate.
+    let announced = track.num_frames.filter(|_| parameters.codec != CODEC_ID_MP3).unwrap_or(0);
+    let (is_wav, mut stored_bytes) = (parameters.codec != CODEC_ID_FLAC, 0);
     let (track, rate) = (track.id, parameters.sample_rate.unwrap_or(0));
     let (mut converter, mut interleaved) = (Converter::new(rate).map_err(in_file)?, Vec::new());
     loop {
@@ -81,10 +83,11 @@ fn decode(path: &Path) -> Result<Audio> {
             Ok(Some(packet)) if packet.track_id == track => packet,
             Ok(Some(_)) => continue,
             Ok(None) => break,
-            // A recorder that writes to a pipe, or that is stopped, announces more than follows.
+            // Whether more should have followed is decided below.
             Err(DecodeError::IoError(cause)) if cause.kind() == std::io::ErrorKind::UnexpectedEof => break,
             Err(cause) => return Err(damaged(cause)),
         };
+        stored_bytes += packet.data.len() as u64;
         let sound = decoder.decode(&packet).map_err(damaged)?;
         if sound.spec().rate() != rate {
             return Err(fault(ErrorKind::Unsupported, path, "its rate changes on the way"));
@@ -96,11 +99,19 @@ fn decode(path: &Path) -> Result<Audio> {
             .push(interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32))
             .map_err(in_file)?;
     }
-    // Only FLAC's count is exact. MP3's may be an estimate, and a WAV that went through a pipe has none that is true.
-    if announced.is_some_and(|announced| converter.received < announced) {
+    if converter.received == 0 {
+        return Err(fault(ErrorKind::Format, path, "it has no samples, or its recorder did not write their number"));
+    }
+    let is_open_ended = is_wav && is_placeholder(announced.saturating_mul(stored_bytes / converter.received));
+    if converter.received < announced && !is_open_ended {
         return Err(fault(ErrorKind::Format, path, "it is cut short or damaged, and has fewer samples than it says"));
     }
     converter.finish().map_err(in_file)
+}
+
+/// Whether these are the `bytes` that a WAV announces when it is written to a pipe: about the most that 31 or 32 bits hold.
+fn is_placeholder(bytes: u64) -> bool {
+    matches!(bytes, 0x7fff_0000..=0x8000_0000 | 0xffff_0000..)
 }
 
 /// Brings samples to [`Audio::RATE`] as they come, so that only the result is held.

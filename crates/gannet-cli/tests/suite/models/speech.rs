@@ -51,6 +51,27 @@ fn any_rate_and_format_gives_the_same_sound() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_wav_that_lacks_samples_is_refused_unless_it_went_through_a_pipe() -> Result<()> {
+    let (folder, whole) = (Folder::new(), wav(&tone(16_000), 16_000));
+    let read = |bytes: &[u8]| {
+        folder.write("tone", bytes);
+        Audio::read(folder.at("tone"))
+    };
+    let announcing = |len: u32| {
+        let mut bytes = whole.clone();
+        bytes[4..8].copy_from_slice(&len.saturating_add(36).to_le_bytes());
+        bytes[40..44].copy_from_slice(&len.to_le_bytes());
+        bytes
+    };
+    assert!(read(&whole[..20_000]).unwrap_err().message().contains("cut short"));
+    assert!(read(&announcing(0)).unwrap_err().message().contains("no samples"));
+    for placeholder in [0x7fff_f000, 0x8000_0000, u32::MAX] {
+        assert_eq!(read(&announcing(placeholder))?, read(&whole)?, "{placeholder:#x}");
+    }
+    Ok(())
+}
+
 /// A Whisper that hears half a second at once, and knows two languages.
 fn with_whisper() -> Folder {
     let folder = Folder::with_model("whisper");
