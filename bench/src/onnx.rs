@@ -9,7 +9,8 @@ use gannet::{Dtype, Error, ErrorKind, Generator, Result, Tensor};
 use crate::{Entry, Workload, refs};
 
 pub const WORKLOADS: &[Entry] = &[
-    ("onnx_minilm", minilm),
+    ("onnx_minilm", || minilm("model")),
+    ("onnx_minilm_int8", || minilm("model_quantized")),
     ("onnx_minilm_lengths", minilm_lengths),
     ("onnx_resnet18", resnet18),
     ("onnx_piper", piper),
@@ -23,8 +24,8 @@ fn load(path: Option<PathBuf>) -> Result<Model> {
     Model::load(path.filter(|path| path.exists()).ok_or_else(absent)?)
 }
 
-fn load_minilm() -> Result<Model> {
-    Model::load(Source::from("Xenova/all-MiniLM-L6-v2").file("onnx/model.onnx")?)
+fn load_minilm(name: &str) -> Result<Model> {
+    Model::load(Source::from("Xenova/all-MiniLM-L6-v2").file(&format!("onnx/{name}.onnx"))?)
 }
 
 fn sentences(batch: usize, length: usize) -> Result<Vec<Tensor>> {
@@ -36,12 +37,12 @@ fn running(model: Model, inputs: Vec<Tensor>) -> Workload {
     Workload::Step("gannet", Box::new(move || model.call(&refs(&inputs)).map(drop)))
 }
 
-fn minilm() -> Result<Workload> {
-    Ok(running(load_minilm()?, sentences(8, 128)?))
+fn minilm(name: &str) -> Result<Workload> {
+    Ok(running(load_minilm(name)?, sentences(8, 128)?))
 }
 
 fn minilm_lengths() -> Result<Workload> {
-    let model = load_minilm()?;
+    let model = load_minilm("model")?;
     let requests = (0..64).map(|n| sentences(1, 8 + n * 37 % 64)).collect::<Result<Vec<_>>>()?;
     let step = move || requests.iter().try_for_each(|inputs| model.call(&refs(inputs)).map(drop));
     Ok(Workload::Step("gannet", Box::new(step)))
@@ -71,7 +72,7 @@ fn resnet18() -> Result<Workload> {
 
 /// Prints the resident memory while MiniLM serves 10,000 sentences of 1 to 64 tokens.
 pub fn report_memory() -> Result<()> {
-    let (model, lengths) = (load_minilm()?, Generator::new(1).integers(&[10_000], 1, 65)?.to_vec_i64()?);
+    let (model, lengths) = (load_minilm("model")?, Generator::new(1).integers(&[10_000], 1, 65)?.to_vec_i64()?);
     println!("| calls | resident memory |\n|---|---|");
     for (call, length) in (1..).zip(lengths) {
         model.call(&refs(&sentences(1, length as usize)?))?;

@@ -8,9 +8,15 @@ use crate::{Entry, Workload};
 
 pub const WORKLOADS: &[Entry] = &[
     ("decode_distilgpt2", || generating(language_model("distilbert/distilgpt2", None)?, 16, 64)),
-    ("prefill_smollm2_bf16", || generating(language_model(SMOLLM2, Some(Dtype::BF16))?, 256, 1)),
-    // The peer feeds its prompt and then 64 tokens, and picks one after each.
-    ("decode_smollm2_bf16", || generating(language_model(SMOLLM2, Some(Dtype::BF16))?, 1, 65)),
+    ("prefill_smollm2_bf16", || prefill("smollm2-bf16")),
+    ("decode_smollm2_bf16", || decode("smollm2-bf16")),
+    ("prefill_smollm2_q8_0", || prefill("smollm2-q8_0")),
+    ("decode_smollm2_q8_0", || decode("smollm2-q8_0")),
+    ("prefill_smollm2_q4_0", || prefill("smollm2-q4_0")),
+    ("decode_smollm2_q4_0", || decode("smollm2-q4_0")),
+    ("prefill_wide_q4_k_m", || prefill("wide-q4_k_m")),
+    ("decode_wide_q4_k_m", || decode("wide-q4_k_m")),
+    ("decode_smollm2_q4_0_16_prompts", || batching(from_gguf("smollm2-q4_0")?, 16)),
     ("prefill_smollm2_f32", || generating(language_model(SMOLLM2, None)?, 256, 1)),
     ("decode_smollm2_f32", || generating(language_model(SMOLLM2, None)?, 1, 65)),
     ("decode_smollm2_16_prompts", || batching(language_model(SMOLLM2, None)?, 16)),
@@ -25,6 +31,21 @@ fn language_model(name: &str, precision: Option<Dtype>) -> Result<&'static Langu
     let mut model = LanguageModel::load(name)?;
     model.precision = precision;
     Ok(Box::leak(Box::new(model)))
+}
+
+/// One of the files that `peers/llama_peer.py --files` writes. Like llama.cpp, it multiplies `bf16` weights in `bf16`.
+fn from_gguf(name: &str) -> Result<&'static LanguageModel> {
+    let path = std::env::home_dir().unwrap_or_default().join(format!(".cache/gannet-bench/{name}.gguf"));
+    language_model(&path.to_string_lossy(), name.ends_with("bf16").then_some(Dtype::BF16))
+}
+
+fn prefill(name: &str) -> Result<Workload> {
+    generating(from_gguf(name)?, 256, 1)
+}
+
+/// The peer feeds its prompt and then 64 tokens, and picks one after each.
+fn decode(name: &str) -> Result<Workload> {
+    generating(from_gguf(name)?, 1, 65)
 }
 
 /// Generates exactly `count` greedy tokens after each of `prompts`.

@@ -6,7 +6,7 @@ use gannet::{Dtype, Result, Tensor, bf16, f16};
 pub const FLOATS: [Dtype; 4] = [Dtype::F64, Dtype::F32, Dtype::F16, Dtype::BF16];
 
 /// The integer dtypes, and booleans.
-pub const WHOLES: [Dtype; 4] = [Dtype::I64, Dtype::I32, Dtype::U8, Dtype::Bool];
+pub const WHOLES: [Dtype; 5] = [Dtype::I64, Dtype::I32, Dtype::I8, Dtype::U8, Dtype::Bool];
 
 /// The dtype with this name.
 pub fn dtype_named(name: &str) -> Option<Dtype> {
@@ -50,6 +50,7 @@ impl Number {
             Dtype::F16 => Self::Float(f16::from_f64(self.float()).to_f64()),
             Dtype::BF16 => Self::Float(bf16::from_f64(self.float()).to_f64()),
             Dtype::I32 => Self::Whole((self.whole() as i32).into()),
+            Dtype::I8 => Self::Whole((self.whole() as i8).into()),
             Dtype::U8 => Self::Whole((self.whole() as u8).into()),
             Dtype::Bool => Self::Whole((self.float() != 0.0).into()),
             _ => Self::Whole(self.whole()),
@@ -106,6 +107,7 @@ impl Array {
             Dtype::F16 => read(tensor, |x: f16| Number::Float(x.into())),
             Dtype::BF16 => read(tensor, |x: bf16| Number::Float(x.into())),
             Dtype::I32 => read(tensor, |x: i32| Number::Whole(x.into())),
+            Dtype::I8 => read(tensor, |x: i8| Number::Whole(x.into())),
             Dtype::U8 => read(tensor, |x: u8| Number::Whole(x.into())),
             Dtype::Bool => read(tensor, |x: bool| Number::Whole(x.into())),
             _ => read(tensor, Number::Whole),
@@ -191,6 +193,7 @@ fn buffer(dtype: Dtype, shape: &[usize], values: &[Number]) -> Result<Tensor> {
         Dtype::F16 => with!(|x| f16::from_f64(x.float())),
         Dtype::BF16 => with!(|x| bf16::from_f64(x.float())),
         Dtype::I32 => with!(|x| x.whole() as i32),
+        Dtype::I8 => with!(|x| x.whole() as i8),
         Dtype::U8 => with!(|x| x.whole() as u8),
         Dtype::Bool => with!(|x| x.float() != 0.0),
         _ => with!(|x| x.whole()),

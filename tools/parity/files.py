@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
-WIDENED = dict.fromkeys((torch.int8, torch.int16, torch.uint16), torch.int32)
+WIDENED = dict.fromkeys((torch.int16, torch.uint16), torch.int32)
 WIDENED |= dict.fromkeys((torch.uint32, torch.uint64), torch.int64)
-DTYPES = [torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool, *WIDENED]
+DTYPES = [torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.int8, torch.uint8, torch.bool, *WIDENED]
 
 
 def samples(dtypes: list[torch.dtype]) -> Tensors:

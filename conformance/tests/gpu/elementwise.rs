@@ -1,11 +1,11 @@
 //! Maps, copies and folds.
 
-use gannet::Dtype::{self, BF16, Bool, F16, F32, F64, I32, I64, U8};
+use gannet::Dtype::{self, BF16, Bool, F16, F32, F64, I8, I32, I64, U8};
 use gannet::{Tensor, s};
 
 use crate::support::{agree, agree_exactly, has_f64, random};
 
-const DTYPES: [Dtype; 8] = [F32, F64, F16, BF16, I64, I32, U8, Bool];
+const DTYPES: [Dtype; 9] = [F32, F64, F16, BF16, I64, I32, I8, U8, Bool];
 
 #[test]
 fn every_half_float_converts_exactly() {

@@ -1,6 +1,6 @@
 //! Matrix products, convolutions and attention.
 
-use gannet::Dtype::{self, BF16, Bool, F16, F32, F64, I32, I64, U8};
+use gannet::Dtype::{self, BF16, Bool, F16, F32, F64, I8, I32, I64, U8};
 use gannet::nn::KvCache;
 use gannet::{AttentionOptions, ConvOptions, Device, Tensor, with_default_device};
 
@@ -38,7 +38,7 @@ fn products_of_each_dtype() {
         for dtype in [F64, F16, BF16] {
             agree(dtype.name(), &values(dtype, shapes), |x| x[0].matmul(&x[1]));
         }
-        for dtype in [I64, I32, U8] {
+        for dtype in [I64, I32, I8, U8] {
             agree_exactly(dtype.name(), &values(dtype, shapes), |x| x[0].matmul(&x[1]));
         }
         agree("mixed", &[random(shapes[0], F32, 0), random(shapes[1], BF16, 1)], |x| x[0].linear_mixed(&x[1], None));

@@ -47,7 +47,7 @@ fn hostile_attr(name: &str, value: &mut Value, random: &mut Random) {
 }
 
 fn any_dtype(random: &mut Random) -> Dtype {
-    random.pick(&[FLOATS, WHOLES].concat())
+    random.pick(&[&FLOATS[..], &WHOLES].concat())
 }
 
 /// Spoils shapes alike in all operands, which gets past the checks that they agree.

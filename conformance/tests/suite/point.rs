@@ -183,7 +183,7 @@ impl Point {
             let is_total = matches!(self.record.name, "sum" | "prod" | "cumsum" | "cumprod");
             let dtype = match self.dtype {
                 _ if oracle.dtype != Dtype::F64 || is_asked_for => oracle.dtype,
-                Dtype::U8 | Dtype::Bool if is_total => Dtype::I64,
+                Dtype::I8 | Dtype::U8 | Dtype::Bool if is_total => Dtype::I64,
                 own => own,
             };
             // Beyond 2^53 a float says nothing of an integer's low bits.

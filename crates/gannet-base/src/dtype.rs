@@ -26,6 +26,8 @@ pub enum Dtype {
     C64,
     /// Complex number with two `f64` parts.
     C128,
+    /// 8-bit signed integer.
+    I8,
 }
 
 /// What sort of number an element is.
@@ -81,6 +83,7 @@ pub const fn properties(dtype: Dtype) -> Properties {
         BF16 => ("bf16", Bits16, Float, F32),
         I64 => ("i64", Bits64, Integer, I64),
         I32 => ("i32", Bits32, Integer, I64),
+        I8 => ("i8", Bits8, Integer, I64),
         U8 => ("u8", Bits8, Integer, I64),
         Bool => ("bool", Bits8, Boolean, F32),
         C64 => ("c64", Bits64, Complex, F32),

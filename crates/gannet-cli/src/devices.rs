@@ -13,6 +13,11 @@ pub struct DeviceFlag {
 }
 
 impl DeviceFlag {
+    #[cfg(feature = "hub")]
+    pub fn cpu() -> Self {
+        Self { device: "cpu".into() }
+    }
+
     pub fn open(&self) -> Result<Device> {
         Ok(self.device.parse()?)
     }

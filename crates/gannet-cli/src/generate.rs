@@ -1,5 +1,7 @@
 //! `gannet generate`.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +19,7 @@ const DEFAULT_TOKENS: usize = 400;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A checkpoint that `gannet train` wrote, or a language model's Hugging Face name or folder
+    /// A checkpoint that `gannet train` wrote, or a language model's Hugging Face name, folder or GGUF file
     model: PathBuf,
     /// The text to continue [default: what is piped in, or nothing]
     #[arg(long, allow_hyphen_values = true)]
@@ -44,7 +46,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let name = arguments.model.display();
     if is_pretrained(&arguments.model) {
         #[cfg(not(feature = "hub"))]
-        anyhow::bail!("{name}: there is no such file, and this build lacks the feature `hub`");
+        anyhow::bail!("{name}: it is no checkpoint, and this build lacks the feature `hub`");
         #[cfg(feature = "hub")]
         {
             let model = arguments.flags.load(&arguments.model, &arguments.device)?;
@@ -69,9 +71,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     print("\n")
 }
 
-/// Whether `model` is a folder, or could be a name on the hub. What looks like a mistyped file is not sent there.
+/// Whether `model` is a folder or a GGUF file, or could be a name on the hub. What looks like a mistyped file is not sent there.
 fn is_pretrained(model: &Path) -> bool {
     let ending = model.extension().unwrap_or_default();
     let is_file = model.exists() || ["safetensors", "ckpt", "pt", "pth", "bin"].iter().any(|known| ending == *known);
-    model.is_dir() || !is_file
+    model.is_dir() || !is_file || is_gguf(model)
+}
+
+/// By its name, or else by its start: other programs keep such files under their hashes.
+fn is_gguf(file: &Path) -> bool {
+    let mut start = [0; 4];
+    let is_read = file.is_file() && File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok();
+    file.extension().is_some_and(|ending| ending == "gguf") || (is_read && start == *b"GGUF")
 }

@@ -13,7 +13,7 @@ const NOTE_WIDTH: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A safetensors, NumPy, PyTorch or ONNX file, a checkpoint, or a Hugging Face folder
+    /// A safetensors, GGUF, NumPy, PyTorch or ONNX file, a checkpoint, or a Hugging Face folder
     file: PathBuf,
 }
 
@@ -29,14 +29,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
     let archive = archive?;
-    let mut tensors: Vec<_> = archive.tensors.iter().collect();
-    tensors.sort_by_cached_key(|(name, _)| natural_order(name));
-    let width = tensors.iter().map(|(name, _)| name.chars().count()).fold(0, usize::max).min(80);
+    let plain =
+        archive.tensors.iter().map(|(name, x)| (name, x.dtype().name(), x.shape().to_vec(), [1, x.dtype().size_of()]));
+    let quantized = archive.quantized.iter().map(|(name, matrix)| {
+        let format = matrix.format();
+        (name, format.name(), matrix.shape().to_vec(), [format.block_len(), format.block_bytes()])
+    });
+    let mut tensors: Vec<_> = plain.chain(quantized).collect();
+    tensors.sort_by_cached_key(|(name, ..)| natural_order(name));
+    let width = tensors.iter().map(|(name, ..)| name.chars().count()).fold(0, usize::max).min(80);
     let (mut elements, mut bytes) = (0u64, 0u64);
-    for (name, x) in &tensors {
-        say!("{:width$}  {:4}  {:?}", one_line(name), x.dtype().name(), x.shape())?;
-        elements = elements.saturating_add(x.numel() as u64);
-        bytes = bytes.saturating_add((x.numel() as u64).saturating_mul(x.dtype().size_of() as u64));
+    for (name, kind, shape, [block_len, block_bytes]) in &tensors {
+        say!("{:width$}  {kind:4}  {shape:?}", one_line(name))?;
+        let count = shape.iter().fold(1u64, |count, &len| count.saturating_mul(len as u64));
+        elements = elements.saturating_add(count);
+        bytes = bytes.saturating_add((count / *block_len as u64).saturating_mul(*block_bytes as u64));
     }
     for (name, cause) in &archive.unloaded {
         say!("{:width$}  (not loaded: {})", one_line(name), one_line(cause))?;

@@ -65,6 +65,14 @@ enum Command {
     #[cfg(feature = "hub")]
     #[command(after_help = examples!("gannet finetune HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl --out tuned", "gannet finetune MODEL chats.jsonl --resume tuned", "gannet chat tuned"))]
     Finetune(Box<pretrained::finetune::Arguments>),
+    /// Store a language model in 4 to 8 bits for each weight, as a GGUF file
+    #[cfg(feature = "hub")]
+    #[command(after_help = examples!("gannet quantize HuggingFaceTB/SmolLM2-135M-Instruct --format q4_0 --out small.gguf", "gannet chat small.gguf"))]
+    Quantize(pretrained::quantize::Arguments),
+    /// Measure how well a language model predicts a text
+    #[cfg(feature = "hub")]
+    #[command(after_help = examples!("gannet perplexity small.gguf book.txt"))]
+    Perplexity(pretrained::perplexity::Arguments),
     /// List the tensors and notes in a file, or describe an ONNX model
     #[command(after_help = examples!("gannet inspect weights.pt", "gannet inspect model.onnx"))]
     Inspect(inspect::Arguments),
@@ -135,5 +143,9 @@ fn run() -> anyhow::Result<ExitCode> {
         Command::Transcribe(arguments) => pretrained::transcribe::run(arguments).map(|()| ExitCode::SUCCESS),
         #[cfg(feature = "hub")]
         Command::Finetune(arguments) => pretrained::finetune::run(*arguments),
+        #[cfg(feature = "hub")]
+        Command::Quantize(arguments) => pretrained::quantize::run(arguments).map(|()| ExitCode::SUCCESS),
+        #[cfg(feature = "hub")]
+        Command::Perplexity(arguments) => pretrained::perplexity::run(arguments).map(|()| ExitCode::SUCCESS),
     }
 }

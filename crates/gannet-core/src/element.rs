@@ -8,7 +8,7 @@ use num_complex::Complex;
 
 use crate::Dtype;
 
-/// A Rust type that tensors can hold: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], `i64`, `i32`, `u8`, `bool`,
+/// A Rust type that tensors can hold: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], `i64`, `i32`, `i8`, `u8`, `bool`,
 /// or a [`Complex`] of `f32` or `f64`.
 pub trait Element: sealed::Sealed + Copy + PartialEq + std::fmt::Debug + Send + Sync + 'static {
     /// The matching dtype.
@@ -67,6 +67,6 @@ macro_rules! elements {
     };
 }
 
-elements!(plain f32 => F32, f64 => F64, i64 => I64, i32 => I32, u8 => U8, bool => Bool);
+elements!(plain f32 => F32, f64 => F64, i64 => I64, i32 => I32, i8 => I8, u8 => U8, bool => Bool);
 elements!(plain Complex<f32> => C64, Complex<f64> => C128);
 elements!(halves f16 => F16, bf16 => BF16);

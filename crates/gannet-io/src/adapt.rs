@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use gannet_core::ir::array;
+use gannet_core::ir::{array, dense_shape};
 use gannet_core::{Device, Result, Tensor, Var, ensure, error};
 use gannet_nn::nn::{Module, without_memory};
 use gannet_nn::{aliases, transposed};
 
 use crate::file::Place;
+use crate::weight::Weight;
 use crate::{Archive, assign};
 
 impl Archive {
@@ -16,20 +17,25 @@ impl Archive {
     /// which that is `None`.
     pub fn rename(self, mut rename: impl FnMut(&str) -> Option<String>) -> Result<Self> {
         let mut transposed = BTreeSet::new();
-        let tensors = renamed(self.tensors, &mut |old| {
+        let mut noting = |old: &str| {
             let new = rename(old)?;
             if self.transposed.contains(old) {
                 transposed.insert(new.clone());
             }
             Some(new)
-        })?;
-        Ok(Self { tensors, unloaded: renamed(self.unloaded, &mut rename)?, transposed, ..self })
+        };
+        let (tensors, quantized) = (renamed(self.tensors, &mut noting)?, renamed(self.quantized, &mut noting)?);
+        Ok(Self { tensors, quantized, unloaded: renamed(self.unloaded, &mut rename)?, transposed, ..self })
     }
 
     /// Transposes the matrices whose names `selects`, as views. For PyTorch's layers, [`Self::transpose_for`] needs no list.
     pub fn transpose(mut self, mut selects: impl FnMut(&str) -> bool) -> Result<Self> {
         for (name, matrix) in self.tensors.iter_mut().filter(|(name, x)| x.rank() == 2 && selects(name)) {
             *matrix = matrix.t()?;
+            self.transposed.insert(name.clone());
+        }
+        for (name, matrix) in self.quantized.iter_mut().filter(|(name, _)| selects(name)) {
+            *matrix = matrix.t();
             self.transposed.insert(name.clone());
         }
         Ok(self)
@@ -63,14 +69,17 @@ impl Archive {
     fn fill(&mut self, path: &str, module: &dyn Module) -> Result<()> {
         let placed = BTreeMap::from([(path, module)]);
         let (tensors, unloaded) = (beneath(&self.tensors, path), beneath(&self.unloaded, path));
-        let part = Self { tensors, unloaded, ..Self::default() }.transpose_for(&placed)?;
+        let part = Self { tensors, quantized: beneath(&self.quantized, path), unloaded, ..Self::default() }
+            .transpose_for(&placed)?;
         part.assign("Archive::take_pytorch", &placed, &|old, new| new.to(old.device()))?;
         part.tensors.keys().for_each(|name| drop(self.tensors.remove(name)));
+        part.quantized.keys().for_each(|name| drop(self.quantized.remove(name)));
         Ok(())
     }
 
     /// Copies the tensors into the parameters and buffers of `module` that have their names, converting floats to
-    /// its dtypes. A tied weight may be under any or all of its names.
+    /// its dtypes. A tied weight may be under any or all of its names. A quantised matrix stays so if it is the weight of
+    /// a linear layer or an embedding.
     ///
     /// If any name is missing, unused or mis-shaped, the error lists them together and nothing changes.
     ///
@@ -101,7 +110,7 @@ impl Archive {
     ) -> Result<()> {
         module.named_state().iter().try_for_each(|(name, _)| self.expect_loaded(op, name))?;
         self.expect_none_forgotten(op, module)?;
-        let mut tensors = self.tensors.clone();
+        let mut tensors = self.weights(op)?;
         for (alias, name) in aliases(module) {
             let Some(tensor) = tensors.remove(&alias) else { continue };
             let first = tensors.entry(name.clone()).or_insert_with(|| tensor.clone());
@@ -113,18 +122,21 @@ impl Archive {
             );
         }
         let pairs = assign::pair(Place { op, path: Path::new("the file") }, module, tensors, true)?;
-        let fitted = |(_, var, new): &(String, Var, Tensor)| fit(&var.get(), &new.detach())?.to(var.get().device());
+        let fitted = |(_, var, new): &(String, Var, Weight)| match new {
+            Weight::Plain(new) => fit(&var.get(), &new.detach())?.to(var.get().device()).map(Weight::Plain),
+            Weight::Quantized(new) => new.to(var.get().device()).map(Weight::Quantized),
+        };
         let values = pairs.iter().map(fitted).collect::<Result<Vec<_>>>()?;
-        pairs.iter().zip(values).try_for_each(|((_, var, _), value)| var.replace(&value).map(drop))
+        pairs.iter().zip(values).try_for_each(|((_, var, _), value)| value.store_in(var))
     }
 
     /// A square weight fits either way round. So if the list given to [`Self::transpose`] has every oblong one, a square
     /// one that it lacks was forgotten.
     fn expect_none_forgotten(&self, op: &'static str, module: &dyn Module) -> Result<()> {
         let mut weights = transposed(module);
-        weights.retain(|(name, _)| self.tensors.contains_key(name));
+        weights.retain(|(name, _)| self.holds(name));
         let (listed, left): (Vec<_>, Vec<_>) = weights.iter().partition(|(name, _)| self.transposed.contains(name));
-        let is_square = |var: &Var| matches!(*var.get().shape(), [rows, columns] if rows == columns);
+        let is_square = |var: &Var| matches!(dense_shape(var)[..], [rows, columns] if rows == columns);
         match left.first() {
             Some((name, _)) if !listed.is_empty() && left.iter().all(|(_, var)| is_square(var)) => {
                 let fix = "use Archive::transpose_for, or load that layer on its own";
@@ -156,11 +168,11 @@ fn renamed<T>(
     Ok(result)
 }
 
-fn same(a: &Tensor, b: &Tensor) -> Result<bool> {
-    if (a.shape(), a.dtype()) != (b.shape(), b.dtype()) {
+fn same(a: &Weight, b: &Weight) -> Result<bool> {
+    if a.to_string() != b.to_string() {
         return Ok(false);
     }
-    let (a, b) = (a.detach().to_contiguous()?.to(Device::Cpu)?, b.detach().to_contiguous()?.to(Device::Cpu)?);
+    let (a, b) = (a.stored()?.to_contiguous()?.to(Device::Cpu)?, b.stored()?.to_contiguous()?.to(Device::Cpu)?);
     let (a, b) = (array("same", &a)?.as_bytes(), array("same", &b)?.as_bytes());
     Ok(std::ptr::eq(a, b) || a == b)
 }

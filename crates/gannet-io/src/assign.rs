@@ -2,44 +2,62 @@
 
 use std::collections::BTreeMap;
 
-use gannet_core::ir::transpose_hint;
-use gannet_core::{Dtype, ErrorKind, Result, Tensor, Var};
+use gannet_core::ir::{can_hold, transpose_hint};
+use gannet_core::{Dtype, ErrorKind, Result, Var};
 use gannet_nn::nn::Module;
 
 use crate::file::Place;
+use crate::weight::Weight;
 
 /// Names shown of each kind of mismatch.
 const SHOWN: usize = 8;
 
 /// Pairs each `Var` with the tensor of its name, or reports all missing, unused and mis-shaped names together.
 /// With `any_float`, a float fits a `Var` of another float dtype, and a complex tensor one of the other width.
+///
+/// A quantised matrix fits floats too, and is given as floats unless the `Var` can take it as it is.
 pub(crate) fn pair(
     place: Place,
     module: &dyn Module,
-    mut tensors: BTreeMap<String, Tensor>,
+    mut tensors: BTreeMap<String, Weight>,
     any_float: bool,
-) -> Result<Vec<(String, Var, Tensor)>> {
+) -> Result<Vec<(String, Var, Weight)>> {
     let (mut pairs, mut missing, mut unfit) = (Vec::new(), Vec::new(), Vec::new());
-    let describe = |x: &Tensor| format!("{:?} {}", x.shape(), x.dtype());
     for (name, default) in gannet_nn::defaults(module)? {
-        tensors.entry(name).or_insert(default);
+        tensors.entry(name).or_insert(Weight::Plain(default));
     }
-    let resizable = gannet_nn::resizable(module);
+    let (resizable, quantizable) = (gannet_nn::resizable(module), gannet_nn::quantizable(module));
     let mut any_transposed = false;
     for (name, var) in module.named_state() {
-        let value = var.get();
-        let held = describe(&value);
-        let fits = |x: &Tensor| {
-            let both = |test: fn(Dtype) -> bool| test(x.dtype()) && test(value.dtype());
+        let held = Weight::of(&var);
+        let fits = |x: &Weight| {
+            let both = |test: fn(Dtype) -> bool| test(x.dtype()) && test(held.dtype());
             let is_resizable = resizable.contains(&name);
             let converts = (any_float || is_resizable) && (both(Dtype::is_float) || both(Dtype::is_complex));
-            (x.shape() == value.shape() || is_resizable) && (x.dtype() == value.dtype() || converts)
+            let is_alike = match (x, &held) {
+                (Weight::Quantized(matrix), Weight::Quantized(_)) => can_hold(&var, matrix),
+                (Weight::Plain(_), Weight::Quantized(_)) => false,
+                (Weight::Quantized(_), Weight::Plain(_)) => both(Dtype::is_float),
+                (Weight::Plain(_), Weight::Plain(_)) => x.dtype() == held.dtype() || converts,
+            };
+            (x.shape() == held.shape() || is_resizable) && is_alike
         };
         match tensors.remove(&name) {
-            Some(tensor) if fits(&tensor) => pairs.push((name, var, tensor)),
-            Some(tensor) => {
-                any_transposed |= tensor.rank() == 2 && !transpose_hint(tensor.shape(), value.shape()).is_empty();
-                unfit.push(format!("{name} ({} in the file, {held} in the module)", describe(&tensor)));
+            Some(weight) if fits(&weight) => {
+                let weight = match (weight, &held) {
+                    (Weight::Quantized(matrix), Weight::Plain(_))
+                        if quantizable.get(&name) != Some(&matrix.is_transposed()) || !can_hold(&var, &matrix) =>
+                    {
+                        Weight::Plain(matrix.dequantize()?.cast(held.dtype())?)
+                    }
+                    (weight, _) => weight,
+                };
+                pairs.push((name, var, weight));
+            }
+            Some(weight) => {
+                any_transposed |=
+                    weight.shape().len() == 2 && !transpose_hint(&weight.shape(), &held.shape()).is_empty();
+                unfit.push(format!("{name} ({weight} in the file, {held} in the module)"));
             }
             None => missing.push(name),
         }

@@ -1,6 +1,5 @@
 //! Versioned snapshots of a training run.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gannet_core::ir::stored_untracked;
@@ -9,6 +8,7 @@ use gannet_nn::nn::Module;
 
 use crate::arrangement::Arrangement;
 use crate::file::Place;
+use crate::weight::Weight;
 use crate::{Archive, assign, safetensors};
 
 /// The note that marks a safetensors file as a checkpoint, and the newest format.
@@ -96,24 +96,27 @@ impl Checkpoint {
             "" => Some("value".to_owned()),
             rest => rest.strip_prefix('.').map(String::from),
         };
-        let mut tensors = BTreeMap::new();
-        tensors.extend(self.archive.tensors.iter().filter_map(|(name, x)| Some((within(name)?, x.clone()))));
+        let op = "Checkpoint::restore";
+        let tensors = self.archive.weights(op)?.into_iter().filter_map(|(name, x)| Some((within(&name)?, x))).collect();
         let saved_name = |name: &str| match path {
             "" => name.to_owned(),
             _ if self.archive.tensors.contains_key(path) => path.to_owned(),
             _ => format!("{path}.{name}"),
         };
-        let pairs = assign::pair(Place { op: "Checkpoint::restore", path: &self.path }, module, tensors, false)?;
+        let pairs = assign::pair(Place { op, path: &self.path }, module, tensors, false)?;
         // Copies can be updated in place.
         let mut copies = Vec::with_capacity(pairs.len());
-        for (name, var, tensor) in &pairs {
-            let moved = tensor.to(stored_untracked(var).device())?;
-            copies.push(match &self.arrangement {
-                Some(arrangement) => arrangement.copy(&saved_name(name), &moved)?,
-                None => moved.copy()?,
+        for (name, var, weight) in &pairs {
+            let device = stored_untracked(var).device();
+            copies.push(match (weight, &self.arrangement) {
+                (Weight::Quantized(matrix), _) => Weight::Quantized(matrix.to(device)?),
+                (Weight::Plain(x), Some(arrangement)) => {
+                    Weight::Plain(arrangement.copy(&saved_name(name), &x.to(device)?)?)
+                }
+                (Weight::Plain(x), None) => Weight::Plain(x.to(device)?.copy()?),
             });
         }
-        pairs.iter().zip(copies).try_for_each(|((_, var, _), copy)| var.replace(&copy).map(drop))?;
+        pairs.iter().zip(copies).try_for_each(|((_, var, _), copy)| copy.store_in(var))?;
         if let Some(Arrangement { frozen, .. }) = &self.arrangement {
             for (name, var) in module.named_parameters() {
                 var.set_trainable(!frozen.contains(&saved_name(&name)));

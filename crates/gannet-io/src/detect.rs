@@ -7,7 +7,7 @@ use gannet_core::{ErrorKind, Result};
 use crate::file::Place;
 use crate::input::{Access, Input};
 use crate::zip::Zip;
-use crate::{Archive, numpy, pytorch, safetensors};
+use crate::{Archive, gguf, numpy, pytorch, safetensors};
 
 /// The files in which a Hugging Face folder keeps its weights, the best first.
 const WEIGHTS: [&str; 4] =
@@ -16,7 +16,7 @@ const WEIGHTS: [&str; 4] =
 /// The name of a tensor that is alone in its file, and of a `Var` that is outside any field.
 pub(crate) const ALONE: &str = "value";
 
-/// Reads a safetensors, `.npy`, `.npz` or PyTorch file, whatever its name; the `.json` index of a sharded one; or the
+/// Reads a safetensors, `.npy`, `.npz`, GGUF or PyTorch file, whatever its name; the `.json` index of a sharded one; or the
 /// weights in a Hugging Face folder.
 ///
 /// No code in a PyTorch file is run. Its nested names are joined by dots, as in `model.layers.0.weight`, and its
@@ -30,7 +30,7 @@ pub fn load(path: impl AsRef<Path>) -> Result<Archive> {
 }
 
 /// [`load`] for a model that is larger than memory. The tensors are read-only views of the memory-mapped file, whose
-/// pages the system reads as they are used. Those that are compressed, unaligned or converted are copies.
+/// pages the system reads as they are used. Those that are compressed, unaligned, quantised or converted are copies.
 ///
 /// # Safety
 /// While any of the tensors or a view of one lives, no program may write to the file or its shards, or shorten them.
@@ -56,6 +56,9 @@ fn read(place: Place, access: Access) -> Result<Archive> {
         let text = input.head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&input.head);
         // The length of a safetensors header can begin with a brace too, but has zeros in it.
         let is_index = text.trim_ascii_start().starts_with(b"{") && !text.iter().take(8).any(|&byte| byte == 0);
+        if input.head.starts_with(gguf::MAGIC) {
+            return gguf::read(place, access).map(gguf::Gguf::into_archive);
+        }
         if is_index { safetensors::read_shards(input, read_file) } else { read_file(input) }
     })
 }
@@ -76,7 +79,9 @@ fn read_file(input: &Input) -> Result<Archive> {
     if matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\n', ..]) {
         return safetensors::read_file(input);
     }
-    Err(input.place.malformed(format_args!("this is not a safetensors, NumPy or PyTorch file: {}", mismatch(head))))
+    Err(input
+        .place
+        .malformed(format_args!("this is not a safetensors, GGUF, NumPy or PyTorch file: {}", mismatch(head))))
 }
 
 /// Why a file that is not of the wanted format is not.
@@ -91,7 +96,7 @@ pub fn resemblance(file: &[u8]) -> Option<&'static str> {
         [b'P', b'K', 3, 4, ..] => "it is a zip archive, such as PyTorch and NumPy write, which `load` reads",
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy array, which `load` reads",
         [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
-        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
+        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file, which `load` reads",
         [0x89, b'H', b'D', b'F', ..] => "it is an HDF5 file",
         [0x80, 2..=5, ..] => "it is a Python pickle",
         [b'<', ..] => "it looks like a web page, as from a failed download",

@@ -5,7 +5,6 @@ use gannet_core::ir::{Spec, allocate, array_mut};
 use gannet_core::{Dtype, ErrorKind, Result, Tensor};
 
 use crate::file::Place;
-use crate::input::Access;
 use crate::stream::{PIECE, Stream};
 
 /// An element type of a file, and the dtype that holds it.
@@ -19,15 +18,16 @@ pub(crate) struct Encoding {
 }
 
 impl Encoding {
-    pub fn of(dtype: Dtype) -> Self {
+    pub const fn of(dtype: Dtype) -> Self {
         Self { dtype, size: dtype.size_of(), unsigned: false, big_endian: false }
     }
 
     /// Integers of `size` bytes, in the narrowest dtype that holds them.
-    pub fn integer(size: usize, unsigned: bool) -> Option<Self> {
+    pub const fn integer(size: usize, unsigned: bool) -> Option<Self> {
         let dtype = match (size, unsigned) {
             (1, true) => return Some(Self::of(Dtype::U8)),
-            (1 | 2, _) | (4, false) => Dtype::I32,
+            (1, false) => return Some(Self::of(Dtype::I8)),
+            (2, _) | (4, false) => Dtype::I32,
             (4 | 8, _) => Dtype::I64,
             _ => return None,
         };
@@ -47,7 +47,7 @@ impl Encoding {
         require!(place, len <= left, "the file is truncated: {shape:?} takes {len} bytes, and {left} remain");
         let is_native = self == Self::of(self.dtype) && self.dtype != Dtype::Bool;
         let may_overflow = self.unsigned && self.size == 8;
-        if stream.input.access == Access::Outline && !may_overflow {
+        if stream.is_outline && !may_overflow {
             return stream.skip(len).and_then(|()| blank(place, spec));
         }
         if is_native && let Some(tensor) = stream.view(spec) {
@@ -79,7 +79,6 @@ impl Encoding {
             stream.read(source)?;
             match (self.dtype, self.size, wide) {
                 (Dtype::Bool, ..) => target.iter_mut().zip(source).for_each(|(slot, byte)| *slot = (*byte != 0).into()),
-                (_, 1, _) => self.convert::<1, 4>(source, target),
                 (_, 2, 2) => self.convert::<2, 2>(source, target),
                 (_, 2, _) => self.convert::<2, 4>(source, target),
                 (_, 4, 4) => self.convert::<4, 4>(source, target),

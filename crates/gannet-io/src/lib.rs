@@ -11,29 +11,37 @@ pub mod file;
 mod adapt;
 mod arrangement;
 mod assign;
+mod blocks;
 mod checkpoint;
 mod detect;
 mod encoding;
+mod gguf;
 mod input;
 mod numpy;
 mod pytorch;
 mod safetensors;
 mod stream;
+mod weight;
 mod zip;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gannet_core::{ErrorKind, Result, Tensor, error};
+use gannet_core::{ErrorKind, QuantizedMatrix, Result, Tensor, ensure, error};
 use gannet_nn::nn::Module;
 
 pub use checkpoint::Checkpoint;
 pub use detect::{load, load_mapped};
 #[doc(hidden)]
 pub use detect::{outline, resemblance};
+pub use gguf::{Gguf, GgufNote};
+#[doc(hidden)]
+pub use gguf::{gguf_parts, outline_gguf};
 #[doc(hidden)]
 pub use input::Input;
 pub use numpy::{load_npy, save_npy, save_npz, save_npz_compressed};
 pub use safetensors::{load_safetensors, save_safetensors, save_safetensors_sharded};
+
+use crate::weight::Weight;
 
 /// What a file holds: named tensors, and notes as text.
 #[derive(Debug, Clone, Default)]
@@ -41,6 +49,8 @@ pub use safetensors::{load_safetensors, save_safetensors, save_safetensors_shard
 pub struct Archive {
     /// The tensors by name.
     pub tensors: BTreeMap<String, Tensor>,
+    /// The quantised matrices by name.
+    pub quantized: BTreeMap<String, QuantizedMatrix>,
     /// Notes by name.
     pub metadata: BTreeMap<String, String>,
     /// The file's tensors that gannet cannot hold, such as complex ones, each with the cause. Saving the archive would
@@ -53,22 +63,51 @@ pub struct Archive {
 impl Archive {
     /// The present values of the parameters and buffers of `module`. It is an error if two have the same name.
     pub fn of(module: &impl Module) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
+        let mut archive = Self::default();
         for (name, var) in module.named_state() {
-            gannet_core::ensure!(!tensors.contains_key(&name), Domain, "Archive::of", "two Vars are named {name:?}");
-            tensors.insert(name, var.get().detach());
+            ensure!(!archive.has(&name), Domain, "Archive::of", "two Vars are named {name:?}");
+            match Weight::of(&var) {
+                Weight::Plain(tensor) => drop(archive.tensors.insert(name, tensor)),
+                Weight::Quantized(matrix) => drop(archive.quantized.insert(name, matrix)),
+            }
         }
-        Ok(Self { tensors, ..Self::default() })
+        Ok(archive)
     }
 
     /// The tensor of this name, or an error that says why there is none.
     pub fn tensor(&self, name: &str) -> Result<&Tensor> {
         let op = "Archive::tensor";
         self.expect_loaded(op, name)?;
+        ensure!(!self.quantized.contains_key(name), Dtype, op, "{name:?} is a quantised matrix; it is in `quantized`");
         self.tensors.get(name).ok_or_else(|| match self.metadata.get(name) {
             Some(note) => error!(Format, op, "{name:?} is not a tensor, but the note {note:.100}"),
             None => error!(Format, op, "none of the {} tensors is named {name:?}", self.tensors.len()),
         })
+    }
+
+    /// The names of its tensors, loaded or not, and of its quantised matrices.
+    #[doc(hidden)]
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.tensors.keys().chain(self.quantized.keys()).chain(self.unloaded.keys())
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.holds(name) || self.unloaded.contains_key(name)
+    }
+
+    fn holds(&self, name: &str) -> bool {
+        self.tensors.contains_key(name) || self.quantized.contains_key(name)
+    }
+
+    /// Its tensors and its quantised matrices together.
+    fn weights(&self, op: &'static str) -> Result<BTreeMap<String, Weight>> {
+        let mut weights: BTreeMap<_, _> =
+            self.tensors.iter().map(|(name, x)| (name.clone(), Weight::Plain(x.clone()))).collect();
+        for (name, matrix) in &self.quantized {
+            let other = weights.insert(name.clone(), Weight::Quantized(matrix.clone()));
+            ensure!(other.is_none(), Domain, op, "a tensor and a quantised matrix are both named {name:?}");
+        }
+        Ok(weights)
     }
 
     /// Adds a tensor of a file, or the cause for which it is left out.
@@ -81,11 +120,11 @@ impl Archive {
 
     /// The tensors that were left out, and that the user has not supplied since.
     fn lacking(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.unloaded.iter().filter(|(name, _)| !self.tensors.contains_key(*name))
+        self.unloaded.iter().filter(|(name, _)| !self.holds(name))
     }
 
     fn expect_loaded(&self, op: &'static str, name: &str) -> Result<()> {
-        match self.unloaded.get(name).filter(|_| !self.tensors.contains_key(name)) {
+        match self.unloaded.get(name).filter(|_| !self.holds(name)) {
             Some(cause) => Err(error!(Unsupported, op, "{name:?} is in the file, but was not loaded: {cause}")),
             None => Ok(()),
         }

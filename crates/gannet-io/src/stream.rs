@@ -10,7 +10,7 @@ use gannet_core::{Result, Tensor};
 use rawzip::{FileReader, RangeReader};
 
 use crate::file::Place;
-use crate::input::Input;
+use crate::input::{Access, Input};
 
 /// The bytes that are held at a time of what is converted, or only checked.
 pub(crate) const PIECE: usize = 1 << 20;
@@ -21,6 +21,8 @@ pub(crate) struct Stream<'a> {
     pub place: Place<'a>,
     /// The bytes that are yet to come.
     pub left: usize,
+    /// Whether a tensor in it gets no elements.
+    pub is_outline: bool,
     source: Source<'a>,
     /// The checksum so far, and what it must come to.
     checksum: Option<(Crc, u32)>,
@@ -37,14 +39,18 @@ enum Source<'a> {
 
 impl<'a> Stream<'a> {
     pub fn plain(input: &'a Input<'a>, range: Range<usize>) -> Self {
-        Self { input, place: input.place, left: range.len(), source: Source::Plain(range.start), checksum: None }
+        Self::new(input, range.len(), Source::Plain(range.start))
     }
 
     /// The `len` bytes that those in `range` expand to.
     pub fn deflated(input: &'a Input<'a>, range: Range<usize>, len: usize) -> Self {
         let stored = RangeReader::new(&input.reader, range.start as u64..range.end as u64);
         let decoder = Box::new(DeflateDecoder::new(BufReader::new(stored)));
-        Self { input, place: input.place, left: len, source: Source::Deflated { decoder, len }, checksum: None }
+        Self::new(input, len, Source::Deflated { decoder, len })
+    }
+
+    fn new(input: &'a Input<'a>, left: usize, source: Source<'a>) -> Self {
+        Self { input, place: input.place, left, is_outline: input.access == Access::Outline, source, checksum: None }
     }
 
     /// Makes [`Self::finish`] fail unless the bytes have this CRC-32.

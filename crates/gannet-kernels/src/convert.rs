@@ -6,7 +6,7 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::Dtype::{self, BF16, Bool, F16, F32, F64, I32, I64, U8};
+use crate::Dtype::{self, BF16, Bool, F16, F32, F64, I8, I32, I64, U8};
 use crate::simd::Vector;
 
 /// Converts `len` elements.
@@ -18,7 +18,7 @@ pub(crate) unsafe fn run(source: *const u8, from: Dtype, destination: *mut u8, t
     // SAFETY: the caller's promise.
     unsafe {
         match (from, to) {
-            (Bool, U8) => std::ptr::copy_nonoverlapping(source, destination, len),
+            (Bool | I8, U8) | (Bool | U8, I8) => std::ptr::copy_nonoverlapping(source, destination, len),
             _ if from == to => std::ptr::copy_nonoverlapping(source, destination, len * from.size_of()),
             (F16 | BF16, other) | (other, F16 | BF16) if other != F32 => {
                 through_f32(source, from, destination, to, len)
@@ -179,27 +179,33 @@ simd! {
             (F32, I64) => cast!(f32, i64, |x| saturating!(x as i64, 9_223_372_036_854_775_808f32)),
             (F32, I32) => cast!(f32, i32, |x| saturating!(x as i32, 2_147_483_648f32)),
             (F32, U8) => cast!(f32, u8, |x| saturating!(x as i32, 2_147_483_648f32).clamp(0, 255) as u8),
+            (F32, I8) => cast!(f32, i8, |x| saturating!(x as i32, 2_147_483_648f32).clamp(-128, 127) as i8),
             (F32, Bool) => cast!(f32, u8, |x| (x != 0.0).into()),
             (F64, F32) => cast!(f64, f32),
             (F64, I64) => cast!(f64, i64, |x| saturating!(x as i64, 9_223_372_036_854_775_808f64)),
             (F64, I32) => cast!(f64, i32, |x| saturating!(x as i32, 2_147_483_648f64)),
             (F64, U8) => cast!(f64, u8, |x| saturating!(x as i32, 2_147_483_648f64).clamp(0, 255) as u8),
+            (F64, I8) => cast!(f64, i8, |x| saturating!(x as i32, 2_147_483_648f64).clamp(-128, 127) as i8),
             (F64, Bool) => cast!(f64, u8, |x| (x != 0.0).into()),
             (I64, F32) => cast!(i64, f32),
             (I64, F64) => cast!(i64, f64),
             (I64, I32) => cast!(i64, i32),
-            (I64, U8) => cast!(i64, u8),
+            (I64, I8 | U8) => cast!(i64, u8),
             (I64, Bool) => cast!(i64, u8, |x| (x != 0).into()),
             (I32, F32) => cast!(i32, f32),
             (I32, F64) => cast!(i32, f64),
             (I32, I64) => cast!(i32, i64),
-            (I32, U8) => cast!(i32, u8),
+            (I32, I8 | U8) => cast!(i32, u8),
             (I32, Bool) => cast!(i32, u8, |x| (x != 0).into()),
             (U8 | Bool, F32) => cast!(u8, f32),
             (U8 | Bool, F64) => cast!(u8, f64),
             (U8 | Bool, I64) => cast!(u8, i64),
             (U8 | Bool, I32) => cast!(u8, i32),
-            (U8, Bool) => cast!(u8, u8, |x| (x != 0).into()),
+            (I8, F32) => cast!(i8, f32),
+            (I8, F64) => cast!(i8, f64),
+            (I8, I64) => cast!(i8, i64),
+            (I8, I32) => cast!(i8, i32),
+            (I8 | U8, Bool) => cast!(u8, u8, |x| (x != 0).into()),
             _ => unreachable!("no direct conversion from {from} to {to}"),
         }
     }

@@ -29,6 +29,7 @@ pub mod index;
 pub mod map;
 pub mod math;
 pub mod pool;
+pub mod quantized;
 pub mod ramp;
 pub mod random;
 pub mod recurrent;

@@ -36,7 +36,7 @@ pub enum Rule {
 }
 
 /// Writes the state after each element along `axis`, starting from its end if `reverse`. The inputs and `out` share
-/// a dense layout and a dtype, except that `U8` and `Bool` give `I64`.
+/// a dense layout and a dtype, except that bytes and booleans give `I64`.
 pub fn scan(rule: Rule, inputs: &[ArrayRef], axis: usize, reverse: bool, mut out: ArrayMut) -> Result {
     let (len, numel) = (out.shape()[axis], out.layout().numel());
     if numel == 0 {
@@ -50,6 +50,7 @@ pub fn scan(rule: Rule, inputs: &[ArrayRef], axis: usize, reverse: bool, mut out
         Dtype::F32 => scan_as::<f32>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::F64 => scan_as::<f64>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::U8 | Dtype::Bool => scan_as::<u8>(rule, inputs, shape, out.as_mut_slice()),
+        Dtype::I8 => scan_as::<i8>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::I32 => scan_as::<i32>(rule, inputs, shape, out.as_mut_slice()),
         Dtype::I64 => scan_as::<i64>(rule, inputs, shape, out.as_mut_slice()),
         _ => Err(crate::Error::Domain("this dtype has no running totals")),
@@ -113,6 +114,7 @@ elements! {
     i16: BF16 => f64 => i16: BF16, |bits| bf16::from_bits(bits as u16).into(), |state| bf16::from_f64(state).to_bits() as i16;
     f32: F32 => f64 => f32: F32, From::from, |state| state as f32;
     f64: F64 => f64 => f64: F64, From::from, |state| state;
+    i8: I8 => i64 => i64: I64, From::from, |state| state;
     u8: U8 => i64 => i64: I64, From::from, |state| state;
     i32: I32 => i64 => i32: I32, From::from, |state| state as i32;
     i64: I64 => i64 => i64: I64, From::from, |state| state;

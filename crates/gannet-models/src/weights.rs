@@ -65,12 +65,11 @@ impl Weights {
 
     /// Whether any name that is left starts with `start`.
     pub fn has(&self, start: &str) -> bool {
-        let archive = self.archive.borrow();
-        archive.tensors.keys().chain(archive.unloaded.keys()).any(|name| name.starts_with(start))
+        self.archive.borrow().names().any(|name| name.starts_with(start))
     }
 
     pub fn count(&self) -> usize {
-        self.archive.borrow().tensors.len()
+        self.archive.borrow().names().count()
     }
 
     /// The tensor of this name, which stays in the file.
@@ -149,8 +148,8 @@ impl Weights {
             (Some(input), Some(output)) => are_equal(&input, &output)?.then_some(input),
             (input, output) => input.or(output),
         };
-        let is_shared = shared.is_some();
-        if is_shared {
+        let is_shared = shared.is_some() || (tied && !self.has(&output_name));
+        if shared.is_some() {
             self.put(&input_name, shared);
             self.put(&output_name, None);
         }
@@ -202,8 +201,7 @@ impl Weights {
     /// The names that no layer has taken, such as those of another head. Any that start with `backbone` are an error:
     /// the file then has a model that its configuration does not describe.
     pub fn finish(&self, backbone: &str) -> Result<Vec<String>> {
-        let Archive { tensors, unloaded, .. } = self.archive.take();
-        let unused: Vec<_> = tensors.into_keys().chain(unloaded.into_keys()).collect();
+        let unused: Vec<_> = self.archive.take().names().cloned().collect();
         if let Some(name) = unused.iter().find(|name| name.starts_with(backbone)) {
             return Err(self.error(&format!("it has {name:?}, for which the configuration has no place")));
         }

@@ -11,5 +11,5 @@ pub mod data;
 pub mod nn;
 pub mod optim;
 
-pub use nn::module::{aliases, defaults, resizable, transposed};
+pub use nn::module::{aliases, defaults, quantizable, resizable, transposed};
 pub use optim::stages::Stages;

@@ -45,7 +45,7 @@ const TYPES: [(&str, Option<Kind>); 29] = [
     ("undefined", None),
     ("float", Some(Kind::Native(Dtype::F32))),
     ("uint8", Some(Kind::Native(Dtype::U8))),
-    ("int8", integer(8, true)),
+    ("int8", Some(Kind::Native(Dtype::I8))),
     ("uint16", integer(16, false)),
     ("int16", integer(16, true)),
     ("int32", Some(Kind::Native(Dtype::I32))),
@@ -113,6 +113,7 @@ impl Kind {
     /// The least and the greatest value of an integer type of up to 32 bits.
     pub(crate) fn range(self) -> Option<(f64, f64)> {
         let (count, signed) = match self {
+            Self::Native(Dtype::I8) => (256.0, true),
             Self::Native(Dtype::U8) => (256.0, false),
             Self::Native(Dtype::I32) => (2f64.powi(32), true),
             Self::Integer { bits: bits @ ..=32, signed } => (2f64.powi(bits as i32), signed),

@@ -37,6 +37,7 @@ pub use gannet_core::ops::{Exponents, PadMode};
 pub use gannet_core::profile::{Profile, profile};
 #[cfg(feature = "cuda")]
 pub use gannet_core::set_tf32;
+pub use gannet_core::{BlockFormat, QuantizedMatrix};
 #[doc(no_inline)]
 pub use gannet_core::{Complex, bf16, f16};
 pub use gannet_core::{
@@ -72,7 +73,7 @@ pub mod graph {
 ///
 /// Files are written under a temporary name and then renamed, so an existing one is never left half written.
 pub mod io {
-    pub use gannet_io::{Archive, Checkpoint, load, load_mapped, load_npy, load_safetensors};
+    pub use gannet_io::{Archive, Checkpoint, Gguf, GgufNote, load, load_mapped, load_npy, load_safetensors};
     pub use gannet_io::{save_npy, save_npz, save_npz_compressed, save_safetensors, save_safetensors_sharded};
 }
 
@@ -85,7 +86,7 @@ pub mod io {
 pub mod models {
     pub use gannet_models::{Audio, Segment, Transcriber, Transcript, Transcription, Whisper, WhisperCache};
     pub use gannet_models::{Batch, Chat, Completion, Decoder, Generation, LanguageModel, Piece, Prompt, Stop};
-    pub use gannet_models::{DataSummary, FineTuning, FineTuningOptions};
+    pub use gannet_models::{DataSummary, FineTuning, FineTuningOptions, Quantization};
     pub use gannet_models::{Download, Embedder, Encoded, Encoder, Head, ImageModel, Message, Source, Tokenizer};
 }
 

@@ -22,7 +22,7 @@ impl Dice<'_> {
     }
 
     pub fn dtype(&mut self) -> Dtype {
-        self.pick(&[FLOATS, WHOLES].concat())
+        self.pick(&[&FLOATS[..], &WHOLES].concat())
     }
 
     /// `array` in any layout.

@@ -16,7 +16,7 @@ use crate::sampling::Sampling;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face name or a folder, of a model with a chat template
+    /// A Hugging Face name, a folder or a GGUF file, of a model with a chat template
     model: PathBuf,
     /// Instructions that begin the conversation [default: the model's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

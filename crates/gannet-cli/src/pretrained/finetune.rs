@@ -23,7 +23,7 @@ const LINES: u64 = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A Hugging Face name or a folder, of a language model
+    /// A Hugging Face name, a folder or a GGUF file, of a language model
     model: PathBuf,
     /// A text, or JSON Lines such as {"messages": [{"role": "user", "content": ...}, {"role": "assistant", ...}]}
     data: PathBuf,

@@ -5,6 +5,8 @@ pub mod embed;
 pub mod finetune;
 pub mod language;
 mod meter;
+pub mod perplexity;
+pub mod quantize;
 pub mod transcribe;
 
 use std::path::Path;

@@ -41,8 +41,9 @@ pub use crate::kernel::{Epilogue, Kernel, Routine};
 pub use crate::nan_check::checks_nan;
 pub use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
 pub use crate::state::{
-    Flag, Taken, all_or_nothing, inspect_var, is_generator, is_intercepted, is_leaf_in_use, is_sole_handle,
-    modify_vars, prepared, stored_generation, stored_leaf, stored_untracked, stored_value, update_vars, var_id,
+    Flag, Taken, all_or_nothing, can_hold, dense_shape, dense_value, inspect_var, is_generator, is_intercepted,
+    is_leaf_in_use, is_sole_handle, modify_vars, prepared, stored_generation, stored_leaf, stored_untracked,
+    stored_value, update_vars, var_id,
 };
 pub use crate::storage::{
     Symbol, allocate, array, array_mut, borrowing, is_unique, memory_id, moved, relaid, spec, symbol, symbolic, view,

@@ -14,6 +14,7 @@ macro_rules! blame {
 #[macro_use]
 pub mod elementwise;
 pub mod fused;
+pub mod quantized;
 pub mod update;
 
 mod assemble;

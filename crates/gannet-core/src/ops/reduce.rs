@@ -28,7 +28,7 @@ pub struct Reduction {
 
 /// The dtype of the sums and products of `dtype`.
 pub(super) fn total_dtype(dtype: Dtype) -> Dtype {
-    if matches!(dtype, Dtype::U8 | Dtype::Bool) { Dtype::I64 } else { dtype }
+    if matches!(dtype, Dtype::I8 | Dtype::U8 | Dtype::Bool) { Dtype::I64 } else { dtype }
 }
 
 impl Reduction {
@@ -280,7 +280,7 @@ unsafe impl Kernel for Extreme {
 }
 
 impl Tensor {
-    /// The sum over `axes`, or over all if `None`. An empty sum is 0. `U8` and `Bool` give `I64`; wider integers
+    /// The sum over `axes`, or over all if `None`. An empty sum is 0. `I8`, `U8` and `Bool` give `I64`; wider integers
     /// keep their dtype and wrap.
     #[track_caller]
     pub fn sum(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 mod flag;
 pub(crate) mod journal;
+mod quantized;
 mod undo;
 mod var;
 
@@ -10,6 +11,7 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use flag::Flag;
+pub use quantized::{can_hold, dense_shape, dense_value};
 pub use undo::all_or_nothing;
 pub use var::*;
 

@@ -1,7 +1,7 @@
 //! Shared slots: the only state in a program.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gannet_base::{Layout, sort_by_number};
 use smallvec::SmallVec;
@@ -11,6 +11,7 @@ use crate::apply::apply_in_place;
 use crate::autograd::{Edge, no_grad};
 use crate::axis::transpose_hint;
 use crate::op::Op;
+use crate::ops::quantized::Form;
 use crate::storage::{expect_values, relaid, view};
 use crate::{Result, Tensor, ir};
 
@@ -27,6 +28,8 @@ struct Slot {
     trainable: Flag,
     /// Whether it is the state of a `Generator`, which `vmap` may split.
     is_generator: bool,
+    /// What its value means, while that has the shape of this form's words. Plans count on it, so it never changes.
+    form: OnceLock<Form>,
 }
 
 struct Content {
@@ -57,10 +60,12 @@ impl Var {
 
     fn holding(value: &Tensor, trainable: Flag, is_generator: bool) -> Self {
         let content = Mutex::new(Content { value: Some(value.detach()), generation: 0, prepared: Vec::new() });
-        Self(Arc::new(Slot { id: new_id(), content, trainable, is_generator }))
+        Self(Arc::new(Slot { id: new_id(), content, trainable, is_generator, form: OnceLock::new() }))
     }
 
     /// The current value. Until the next update every read is the same leaf, so gradients can be asked for it.
+    ///
+    /// Of a [quantised](Self::quantized) slot it is the packed bits, as integers.
     pub fn get(&self) -> Tensor {
         if is_intercepted() { current().read(self) } else { Stored.read(self) }
     }
@@ -107,6 +112,10 @@ impl Var {
         self.0.trainable.set(trainable);
     }
 
+    pub(super) fn form(&self) -> &OnceLock<Form> {
+        &self.0.form
+    }
+
     pub(crate) fn trainable(&self) -> &Flag {
         &self.0.trainable
     }
@@ -139,6 +148,9 @@ impl std::hash::Hash for Var {
 impl fmt::Debug for Var {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let value = stored_value(self);
+        if let Some(form) = self.form().get().filter(|form| form.fits(&value)) {
+            return write!(f, "Var({form})");
+        }
         write!(f, "Var({:?}, {}{})", value.sizes(), value.dtype(), if value.requires_grad() { "" } else { ", frozen" })
     }
 }

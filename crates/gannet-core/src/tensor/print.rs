@@ -130,6 +130,7 @@ fn words(array: ArrayRef, axes: &[Vec<Option<usize>>], precision: Option<usize>)
     let values = match array.dtype() {
         Dtype::I64 => return each(array, axes, |x: i64| x.to_string()),
         Dtype::I32 => return each(array, axes, |x: i32| x.to_string()),
+        Dtype::I8 => return each(array, axes, |x: i8| x.to_string()),
         Dtype::U8 => return each(array, axes, |x: u8| x.to_string()),
         Dtype::Bool if axes.is_empty() => {
             return each(array, axes, |x: u8| if x == 0 { "False" } else { "True" }.into());

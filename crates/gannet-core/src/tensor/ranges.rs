@@ -19,6 +19,7 @@ fn spaced(op: &'static str, start: f64, step: f64, len: usize, dtype: Dtype) -> 
 fn check_ends(op: &'static str, ends: [f64; 2], dtype: Dtype) -> Result<()> {
     let range = match dtype {
         Dtype::Bool => return Err(error!(Dtype, op, "bool is not a number")),
+        Dtype::I8 => -128.0..128.0,
         Dtype::U8 => 0.0..256.0,
         Dtype::I32 => f64::from(i32::MIN)..-f64::from(i32::MIN),
         Dtype::I64 => i64::MIN as f64..-(i64::MIN as f64),

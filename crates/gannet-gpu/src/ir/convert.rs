@@ -32,6 +32,7 @@ impl Value {
 /// The element of `dtype` with the stored `bits`, as [`Type::of`] it.
 pub fn decode(bits: Value, dtype: Dtype) -> Value {
     match dtype {
+        Dtype::I8 => (bits ^ 0x80).bitcast(Type::I32) - 0x80,
         Dtype::BF16 => (bits << 16).bitcast(Type::F32),
         Dtype::F16 => {
             let size = bits & 0x7fff;
@@ -49,7 +50,8 @@ pub fn encode(value: Value, dtype: Dtype) -> Value {
     match (dtype, value.ty.is_float()) {
         (Dtype::Bool, _) => value.to(Type::Bool).to(Type::U32),
         (Dtype::U8, true) => value.saturated(Type::U32, 0, 255),
-        (Dtype::U8, false) => value.to(Type::U32) & 255,
+        (Dtype::I8, true) => value.saturated(Type::I32, -128, 127).to(Type::U32) & 255,
+        (Dtype::I8 | Dtype::U8, false) => value.to(Type::U32) & 255,
         (Dtype::I32, true) => value.saturated(Type::I32, i32::MIN.into(), i32::MAX.into()),
         (Dtype::I64, true) => value.saturated(Type::I64, i64::MIN, i64::MAX),
         (Dtype::BF16, _) => {

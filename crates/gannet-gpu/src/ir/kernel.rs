@@ -36,9 +36,13 @@ impl Type {
         }
     }
 
-    /// The type in which an element is loaded: `F32` for half floats, `U32` for bytes and booleans.
+    /// The type in which an element is loaded: `F32` for half floats, `I32` for signed bytes, `U32` for other ones.
     pub fn of(dtype: Dtype) -> Self {
-        if matches!(dtype, Dtype::F16 | Dtype::BF16) { Self::F32 } else { Self::stored(dtype) }
+        match dtype {
+            Dtype::F16 | Dtype::BF16 => Self::F32,
+            Dtype::I8 => Self::I32,
+            _ => Self::stored(dtype),
+        }
     }
 
     /// Whether it is `F32` or `F64`.

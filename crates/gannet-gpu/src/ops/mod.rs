@@ -9,6 +9,7 @@ pub mod index;
 pub mod lane;
 pub mod map;
 pub mod norm;
+pub mod quantized;
 pub mod random;
 pub mod reduce;
 pub mod rotary;

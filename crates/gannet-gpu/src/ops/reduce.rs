@@ -159,7 +159,7 @@ pub fn fold(
 ) -> Result {
     let wide = match dtype {
         Dtype::F16 | Dtype::BF16 => Dtype::F32,
-        Dtype::U8 | Dtype::Bool => Dtype::I32,
+        Dtype::I8 | Dtype::U8 | Dtype::Bool => Dtype::I32,
         _ => dtype,
     };
     let combine = |[a]: [Value; 1], [b]: [Value; 1]| match fold {

@@ -188,7 +188,7 @@ fn multiply_apart(a: [Value; 2], b: [Value; 2]) -> [Value; 2] {
 }
 
 /// Writes the state after each element along `axis`, starting from its end if `reverse`. The inputs and `output`
-/// share a dense layout and a dtype, except that `U8` and `Bool` give `I64`.
+/// share a dense layout and a dtype, except that bytes and booleans give `I64`.
 pub fn scan(script: &mut Script, rule: Rule, inputs: &[Array], axis: usize, reverse: bool, output: Array) -> Result {
     let (dtype, len) = (compute_type([output.dtype]), output.shape()[axis]);
     let inner = if len == 1 { output.numel() } else { output.layout.strides()[axis] as usize };

@@ -1,5 +1,8 @@
 //! Finding the products whose cost is reading their weight, so that it can be fetched while earlier steps run.
 
+use gannet_core::ops::MatMul;
+use gannet_core::ops::quantized::{ByteProduct, QuantizedProduct};
+
 use super::{Home, Schedule, Step, Work};
 
 /// A smaller weight is read on one thread.
@@ -35,7 +38,10 @@ fn stream_of(schedule: &Schedule, step: &Step) -> Option<Stream> {
     let (layout, size) = (&weight.spec.layout, weight.spec.dtype.size_of());
     let terms = *rows.spec.layout.shape().last()?;
     let is_given = matches!(schedule.buffers[weight.buffer].home, Home::Argument(_) | Home::Constant(_));
-    let is_streamed = op.name() == "matmul"
+    let is_product = op.downcast::<MatMul>().is_some()
+        || op.downcast::<QuantizedProduct>().is_some()
+        || op.downcast::<ByteProduct>().is_some();
+    let is_streamed = is_product
         && is_given
         && layout.is_dense()
         && layout.numel() * size >= LEAST_BYTES

@@ -35,6 +35,11 @@ pub fn save_npz_compressed(path: impl AsRef<Path>, archive: &Archive) -> Result<
 fn write_zip(place: Place, archive: &Archive, method: CompressionMethod) -> Result<()> {
     let failed = |cause: rawzip::Error| place.error(ErrorKind::Io, cause);
     archive.expect_whole(place)?;
+    if let Some(name) = archive.quantized.keys().next() {
+        return Err(
+            place.error(ErrorKind::Unsupported, format_args!("{name:?} is quantised, which the format cannot hold"))
+        );
+    }
     for name in archive.tensors.keys() {
         let plain = name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']));
         require!(place, plain, "{name:?} cannot be the name of a file in a zip archive");
@@ -85,6 +90,7 @@ fn write_array(place: Place, name: &str, tensor: &Tensor, file: &mut dyn Write) 
         Dtype::C128 => "<c16",
         Dtype::I32 => "<i4",
         Dtype::I64 => "<i8",
+        Dtype::I8 => "|i1",
         Dtype::U8 => "|u1",
         Dtype::Bool => "|b1",
         dtype => {

@@ -18,7 +18,7 @@ const METADATA: &str = "__metadata__";
 /// As in the format's own library, so that whatever it writes can be read.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 
-const DTYPES: [(&str, Dtype); 9] = [
+const DTYPES: [(&str, Dtype); 10] = [
     ("F32", Dtype::F32),
     ("F64", Dtype::F64),
     ("F16", Dtype::F16),
@@ -26,6 +26,7 @@ const DTYPES: [(&str, Dtype); 9] = [
     ("C64", Dtype::C64),
     ("I64", Dtype::I64),
     ("I32", Dtype::I32),
+    ("I8", Dtype::I8),
     ("U8", Dtype::U8),
     ("BOOL", Dtype::Bool),
 ];

@@ -3,20 +3,20 @@
 use std::ops::Range;
 use std::path::Path;
 
-use gannet_core::{ErrorKind, Result, Tensor};
+use gannet_core::{BlockFormat, ErrorKind, QuantizedMatrix, Result, Tensor};
 use serde_json::{Map, Value};
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA, read_shards};
-use crate::Archive;
 use crate::detect::mismatch;
 use crate::encoding::{Encoding, packed};
 use crate::file::Place;
 use crate::input::Input;
 use crate::stream::Stream;
+use crate::{Archive, blocks};
 
 /// Reads a safetensors file, the `.json` index of a sharded one, or a folder with `model.safetensors` or its index.
 ///
-/// The tensors are read as by [`load`](crate::load). `I8`, `I16` and `U16` load as `i32`, and `U32` and `U64` as `i64`.
+/// The tensors are read as by [`load`](crate::load). `I16` and `U16` load as `i32`, and `U32` and `U64` as `i64`.
 pub fn load_safetensors(path: impl AsRef<Path>) -> Result<Archive> {
     read(Place { op: "load_safetensors", path: path.as_ref() })
 }
@@ -60,6 +60,7 @@ pub(crate) fn read_file(input: &Input) -> Result<Archive> {
         let text = |note: Value| note.as_str().map_or_else(|| note.to_string(), String::from);
         archive.metadata.extend(notes.into_iter().map(|(name, note)| (name, text(note))));
     }
+    let forms = blocks::take_forms(place, &mut archive.metadata)?;
     let mut entries = Vec::with_capacity(header.len());
     for (name, entry) in &header {
         entries.push((name, Entry::parse(place, name, entry, &data)?));
@@ -68,7 +69,10 @@ pub(crate) fn read_file(input: &Input) -> Result<Archive> {
     // In the file's order, which a disk reads fastest.
     gannet_core::ir::base::sort_by_number(&mut entries, |(_, entry)| entry.bytes.start as u64);
     for (name, entry) in entries {
-        archive.add(name, place.or_lacking(entry.read(input))?);
+        match forms.get(name) {
+            Some(&form) => drop(archive.quantized.insert(name.clone(), entry.read_blocks(input, name, form)?)),
+            None => archive.add(name, place.or_lacking(entry.read(input))?),
+        }
     }
     Ok(archive)
 }
@@ -102,6 +106,20 @@ impl<'a> Entry<'a> {
         Ok(Self { dtype, shape, bytes: data.start + start..data.start + end })
     }
 
+    fn read_blocks(
+        self,
+        input: &Input,
+        name: &str,
+        (format, is_transposed): (BlockFormat, bool),
+    ) -> Result<QuantizedMatrix> {
+        let fits =
+            matches!(self.shape[..], [_, bytes] if bytes.is_multiple_of(format.block_bytes())) && self.dtype == "U8";
+        require!(input.place, fits, "{name:?} is not rows of {format} blocks, as a note says");
+        let shape = [self.shape[0], (self.shape[1] / format.block_bytes()).saturating_mul(format.block_len())];
+        let matrix = blocks::read(input, self.bytes.start, format, &shape)?;
+        Ok(if is_transposed { matrix.t() } else { matrix })
+    }
+
     fn read(self, input: &Input) -> Result<Tensor> {
         let place = input.place;
         let lacking =
@@ -113,7 +131,6 @@ impl<'a> Entry<'a> {
 
 fn encoding(dtype: &str) -> Option<Encoding> {
     match dtype {
-        "I8" => Encoding::integer(1, false),
         "I16" => Encoding::integer(2, false),
         "U16" => Encoding::integer(2, true),
         "U32" => Encoding::integer(4, true),

@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 
 use super::read::json_object;
 use super::write::{byte_len, stage};
-use crate::Archive;
 use crate::file::{Place, Staged};
 use crate::input::Input;
+use crate::{Archive, blocks};
 
 /// The ending of the second name that a shard has while its set is replaced.
 const SET_ASIDE: &str = ".gannet-old";
@@ -57,12 +57,12 @@ pub(crate) fn read_shards(index: &Input, read_file: fn(&Input) -> Result<Archive
         }
         let part = part?;
         whole.tensors.extend(part.tensors.into_iter().filter(|(name, _)| map.get(name) == Some(shard)));
+        whole.quantized.extend(part.quantized.into_iter().filter(|(name, _)| map.get(name) == Some(shard)));
         whole.unloaded.extend(part.unloaded.into_iter().filter(|(name, _)| map.get(name) == Some(shard)));
         whole.metadata.extend(part.metadata);
     }
     for (name, shard) in &map {
-        let is_held = whole.tensors.contains_key(name) || whole.unloaded.contains_key(name);
-        require!(place, is_held, "{name:?} is listed in {shard:?}, which does not hold it");
+        require!(place, whole.has(name), "{name:?} is listed in {shard:?}, which does not hold it");
     }
     Ok(whole)
 }
@@ -73,6 +73,7 @@ pub(crate) fn read_shards(index: &Input, read_file: fn(&Input) -> Result<Archive
 pub fn save_safetensors_sharded(folder: impl AsRef<Path>, archive: &Archive, shard_bytes: usize) -> Result<()> {
     let place = Place { op: "save_safetensors_sharded", path: folder.as_ref() };
     archive.expect_whole(place)?;
+    let archive = &blocks::as_bytes(place, archive)?;
     if place.path.join("model.safetensors").exists() {
         return Err(
             place.error(ErrorKind::Io, "the model.safetensors in this folder would be loaded instead of the shards")

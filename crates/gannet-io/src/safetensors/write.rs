@@ -8,8 +8,8 @@ use gannet_core::{Device, ErrorKind, Result, Tensor};
 use serde_json::json;
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA};
-use crate::Archive;
 use crate::file::{Place, Staged};
+use crate::{Archive, blocks};
 
 /// Writes a safetensors file, replacing any file at `path` in one step. The tensors may have any layout.
 ///
@@ -30,7 +30,7 @@ pub(super) fn byte_len(tensor: &Tensor) -> usize {
 }
 
 pub(crate) fn write(place: Place, archive: &Archive) -> Result<()> {
-    stage(place, archive)?.commit()
+    stage(place, &blocks::as_bytes(place, archive)?)?.commit()
 }
 
 pub(super) fn stage<'a>(place: Place<'a>, archive: &Archive) -> Result<Staged<'a>> {

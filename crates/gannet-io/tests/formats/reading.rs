@@ -13,7 +13,7 @@ fn numpy_in_every_order_and_type() -> Result<()> {
     let counting: Vec<f64> = (0..24).map(f64::from).collect();
     assert_holds(&load_npy(fixture("fortran_big.npy"))?, F32, &[2, 3, 4], &counting);
     let Archive { tensors, metadata, .. } = load(fixture("compressed.npz"))?;
-    for (code, dtype) in [("i1", I32), ("i2", I32), ("i4", I32), ("i8", I64), ("f2", F16), ("f4", F32), ("f8", F64)] {
+    for (code, dtype) in [("i1", I8), ("i2", I32), ("i4", I32), ("i8", I64), ("f2", F16), ("f4", F32), ("f8", F64)] {
         for order in ["le", "be"] {
             assert_holds(&tensors[&format!("{order}_{code}")], dtype, &[2, 3], &VALUES);
         }
@@ -34,7 +34,7 @@ fn what_is_written_is_read_back() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("file");
     let mut archive = Archive::default();
-    for dtype in [F16, F32, F64, I32, I64, U8, Bool] {
+    for dtype in [F16, F32, F64, I8, I32, I64, U8, Bool] {
         let x = Tensor::arange(0.0, 24.0, 1.0, F32)?.cast(dtype)?.reshape(&[2, 3, 4])?;
         let one = x.flatten()?.select(0, 5)?;
         let views = [
@@ -89,7 +89,7 @@ fn pytorch_views_nesting_and_notes() -> Result<()> {
         assert!(std::ptr::eq(shared.as_slice::<f32>()?, tensors["views.base"].as_slice()?));
         assert_holds(&tensors["others.0"], BF16, &[4], &[0.0, 1.0, 2.0, 3.0]);
         assert_holds(&tensors["others.1"], Bool, &[4], &[0.0, 0.0, 1.0, 1.0]);
-        assert_holds(&tensors["others.2"], I32, &[1], &[-3.0]);
+        assert_holds(&tensors["others.2"], I8, &[1], &[-3.0]);
         assert_holds(&tensors["others.3"], F32, &[0, 2], &[]);
         assert_holds(&tensors["parameter"], F64, &[4], &[4.0, 5.0, 6.0, 7.0]);
         assert_holds(&tensors["7"], I64, &[], &[5.0]);

@@ -83,7 +83,8 @@ pub fn matmul(a: ArrayRef, b: ArrayRef, out: ArrayMut, options: Options) -> Resu
         Dtype::F64 => call.run::<f64>(),
         Dtype::I64 => integer::run::<i64>(&call),
         Dtype::I32 => integer::run::<i32>(&call),
-        Dtype::U8 => integer::run::<u8>(&call),
+        // Products that wrap have the same bits with either sign.
+        Dtype::I8 | Dtype::U8 => integer::run::<u8>(&call),
         _ => Err(crate::Error::Domain("this dtype has no matrix product")),
     }
 }

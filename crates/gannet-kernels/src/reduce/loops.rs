@@ -236,4 +236,4 @@ macro_rules! foldable_integers {
     )*};
 }
 
-foldable_integers!(i64, i32, u8);
+foldable_integers!(i64, i32, i8, u8);

@@ -99,6 +99,7 @@ pub fn reduce(fold: Fold, input: ArrayRef, axes: u8, out: ArrayMut) -> Result {
         Dtype::F64 => typed::<f64>(fold, input, axes, out),
         Dtype::I64 => typed::<i64>(fold, input, axes, out),
         Dtype::I32 => typed::<i32>(fold, input, axes, out),
+        Dtype::I8 => typed::<i8>(fold, input, axes, out),
         // The least of no booleans is true, not 255.
         Dtype::Bool if input.layout().numel() == 0 && fold == Fold::Min => typed::<u8>(Fold::Product, input, axes, out),
         Dtype::U8 | Dtype::Bool => typed::<u8>(fold, input, axes, out),

@@ -25,13 +25,16 @@ pub(crate) fn with_base<T>(
     read: impl Fn(&Files, Option<&Files>) -> Result<T>,
 ) -> Result<T> {
     source.read(op, |files| {
+        if files.gguf()?.is_some() {
+            return read(files, None);
+        }
         let has_model = files.find(CONFIG)?.is_some();
         let Some(config) = files.optional_config(ADAPTER_CONFIG)? else { return read(files, None) };
         if has_model {
             return read(files, Some(files));
         }
         let name = config.text("base_model_name_or_path")?.ok_or_else(|| config.error("it names no base model"))?;
-        let revision = config.text("revision")?.filter(|_| !std::path::Path::new(name).is_dir());
+        let revision = config.text("revision")?.filter(|_| !std::path::Path::new(name).exists());
         let base = source.beside(&revision.map_or(name.into(), |revision| format!("{name}@{revision}")));
         base.read("its base model", |base| read(base, Some(files)))
     })

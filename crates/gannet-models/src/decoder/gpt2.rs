@@ -3,7 +3,7 @@
 use gannet_core::Result;
 use serde_json::json;
 
-use super::Layers;
+use super::{Heads, Layers};
 use crate::block::{Attention, Block, FeedForward, Norm, Residual, activation};
 use crate::config::Config;
 use crate::weights::Weights;
@@ -53,6 +53,7 @@ pub(super) fn load(config: &Config, weights: &Weights) -> Result<Layers> {
         blocks: (0..layers).map(block).collect::<Result<_>>()?,
         norm: norm("transformer.ln_f")?,
         head,
+        heads: Heads { count: heads, of_keys: heads, width: width / heads },
         logit_cap: None,
         context,
     })

@@ -4,7 +4,7 @@ use gannet_core::Result;
 use gannet_core::ops::fused::{RopeOptions, RopeScaling};
 use serde_json::json;
 
-use super::{Layers, rotary};
+use super::{Heads, Layers, rotary};
 use crate::block::{Activation, Attention, Block, FeedForward, Norm, Residual, activation};
 use crate::config::Config;
 use crate::nn::RmsNorm;
@@ -93,6 +93,7 @@ pub(super) fn load(kind: &str, config: &Config, weights: &Weights) -> Result<Lay
         blocks: windows.into_iter().enumerate().map(block).collect::<Result<_>>()?,
         norm: Norm::Rms(loader.norm("model.norm", width)?),
         head,
+        heads: Heads { count: heads, of_keys: loader.key_heads, width: loader.head_width },
         logit_cap: capped.map(|_| config.number("final_logit_softcapping", None)).transpose()?,
         context: match full.scaling {
             RopeScaling::Dynamic { factor, context } | RopeScaling::Yarn { factor, context, .. } => {

@@ -9,6 +9,7 @@ mod save;
 use std::sync::Arc;
 
 use gannet_core::autograd::checkpoint;
+use gannet_core::ir::{dense_shape, dense_value};
 use gannet_core::ops::fused::{CrossEntropyOptions, Reduce, RopeScaling};
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, ensure};
 
@@ -16,6 +17,7 @@ pub(crate) use self::adapters::with_base;
 use crate::Source;
 use crate::block::{Block, Norm, dropped, positions};
 use crate::config::Config;
+use crate::gguf::GgufModel;
 use crate::hub::{CONFIG, Files};
 use crate::nn::{Dropout, Embedding, KvCache, Module};
 use crate::weights::{Origin, Weights};
@@ -25,7 +27,7 @@ pub(crate) const IGNORED: i64 = -100;
 
 /// The network of a language model: Llama, Mistral, Qwen2, Qwen3, Gemma 3 or GPT-2.
 ///
-/// It is loaded in evaluation mode. Matrices of half floats stay so in memory, and it computes in `f32`.
+/// It is loaded in evaluation mode. Matrices of half floats and quantised ones stay so in memory, and it computes in `f32`.
 #[derive(Debug, Clone, Module)]
 pub struct Decoder {
     #[module(rename = "")]
@@ -39,18 +41,28 @@ pub struct Decoder {
 
 /// What a family's loader makes.
 #[derive(Debug, Clone, Module)]
-struct Layers {
+pub(crate) struct Layers {
     tokens: Embedding,
     /// The factor on the tokens' vectors.
     token_scale: f64,
     positions: Option<Embedding>,
     dropout: Option<Dropout>,
-    blocks: Vec<Block>,
-    norm: Norm,
+    pub blocks: Vec<Block>,
+    pub norm: Norm,
     head: Embedding,
     /// What the logits approach, through a tanh.
-    logit_cap: Option<f64>,
-    context: usize,
+    pub logit_cap: Option<f64>,
+    pub context: usize,
+    #[module(skip)]
+    pub heads: Heads,
+}
+
+/// Those of each block's attention.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Heads {
+    pub count: usize,
+    pub of_keys: usize,
+    pub width: usize,
 }
 
 /// Where a model came from, which is what saving it takes.
@@ -67,14 +79,14 @@ struct Provenance {
 }
 
 impl Decoder {
-    /// Loads a model, or LoRA adapters in PEFT's format with the model that they name.
+    /// Loads a model from its folder or its GGUF file, or LoRA adapters in PEFT's format with the model that they name.
     pub fn load(source: impl Into<Source>) -> Result<Self> {
         with_base("Decoder::load", &source.into(), Self::read)
     }
 
     /// The model's `config.json`, if it is of a known family.
     pub(crate) fn configuration(files: &Files) -> Result<Config> {
-        let config = files.config(CONFIG)?;
+        let config = files.gguf()?.map_or_else(|| files.config(CONFIG), GgufModel::config)?;
         config.choice("model_type", None, &[&["gpt2"][..], &llama::FAMILY].concat())?;
         config.refuse_variants(true)?;
         config.refuse_other_than(&serde_json::json!({"is_encoder_decoder": false}))?;
@@ -84,13 +96,16 @@ impl Decoder {
     pub(crate) fn read(base: &Files, adapters: Option<&Files>) -> Result<Self> {
         let config = Self::configuration(base)?;
         let kind = config.text("model_type")?.unwrap_or_default();
-        let weights = Weights::read(base)?;
+        let weights = match base.gguf()? {
+            Some(file) => Weights::new(file.weights(&config)?, file.path.clone())?,
+            None => Weights::read(base)?,
+        };
         let (layers, backbone) = match kind {
             "gpt2" => (gpt2::load(&config, &weights)?, gpt2::BACKBONE),
             _ => (llama::load(kind, &config, &weights)?, llama::BACKBONE),
         };
         crate::pages::gather(layers.parameters())?;
-        let (name, commit) = base.address();
+        let (name, commit) = base.address()?;
         let unused = weights.finish(backbone)?;
         let provenance = Provenance { name, commit, config, origins: weights.origins(), unused, is_merged: false };
         let mut decoder =
@@ -109,7 +124,7 @@ impl Decoder {
 
     /// How many tokens it has logits for.
     pub fn vocabulary(&self) -> usize {
-        self.layers.head.weight.get().shape().first().copied().unwrap_or(0)
+        dense_shape(&self.layers.head.weight).first().copied().unwrap_or(0)
     }
 
     /// The names of its file's tensors that are no part of it, such as those of a value head.
@@ -150,7 +165,7 @@ impl Decoder {
         if self.layers.logit_cap.is_some() {
             return self.logits(hidden)?.cross_entropy_with(targets, reduce, options);
         }
-        hidden.linear_cross_entropy(&self.layers.head.weight.get().t()?, None, targets, reduce, options)
+        hidden.linear_cross_entropy(&dense_value(&self.layers.head.weight)?.t()?, None, targets, reduce, options)
     }
 
     /// An empty cache for each block, for [`Self::forward_cached`].
@@ -186,6 +201,18 @@ impl Decoder {
             x = x.add(&table.forward(&positions(tokens, starts)?)?.cast(self.dtype())?)?;
         }
         dropped(dropout, x)
+    }
+
+    pub(crate) fn layers(&self) -> &Layers {
+        &self.layers
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.provenance.config
+    }
+
+    pub(crate) fn origins(&self) -> &[Origin] {
+        &self.provenance.origins
     }
 
     pub(crate) fn dtype(&self) -> Dtype {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use gannet_core::ir::dense_value;
 use gannet_core::{Dtype, ErrorKind, Result};
 use gannet_io::{Archive, save_safetensors};
 use serde_json::Value;
@@ -15,7 +16,8 @@ use crate::hub::CONFIG;
 const OP: &str = "Decoder::save";
 
 impl Decoder {
-    /// Writes into `folder` its adapters in PEFT's format if it has any, and otherwise the whole model in transformers'.
+    /// Writes into `folder` its adapters in PEFT's format if it has any, and otherwise the whole model in transformers',
+    /// where quantised weights are `f32`.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         self.write(folder.as_ref()).map_err(|error| blame(OP, error))
     }
@@ -42,7 +44,7 @@ impl Decoder {
     fn model_files(&self) -> Result<(Value, Archive)> {
         let mut weights = Archive::default();
         for origin in &self.provenance.origins {
-            let value = origin.var.get().detach();
+            let value = dense_value(&origin.var)?.detach();
             weights.tensors.insert(origin.name.clone(), if origin.is_transposed { value.t()? } else { value });
         }
         let mut matrices = weights.tensors.values().filter(|x| x.rank() == 2).map(|x| x.dtype());

@@ -1,6 +1,7 @@
 //! Sentence embeddings.
 
 use gannet_core::autograd::no_grad;
+use gannet_core::ir::dense_shape;
 use gannet_core::{Device, Dtype, ErrorKind, Result, Tensor, with_default_device};
 use gannet_graph::compile;
 use serde_json::{Value, json};
@@ -133,7 +134,7 @@ impl Embedder {
 
     fn width(&self) -> usize {
         let outputs = |step: &Step| match step {
-            Step::Dense { linear, .. } => linear.weight.get().shape().last().copied(),
+            Step::Dense { linear, .. } => dense_shape(&linear.weight).last().copied(),
             Step::Normalise => None,
         };
         self.steps.iter().rev().find_map(outputs).unwrap_or(self.encoder.width() * self.pooling.len())

@@ -5,6 +5,7 @@ mod heads;
 mod load;
 mod pooling;
 
+use gannet_core::ir::dense_shape;
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, ensure};
 
 pub use self::embedder::Embedder;
@@ -52,7 +53,7 @@ impl Encoder {
 
     /// The most tokens in a row.
     pub fn context(&self) -> usize {
-        let positions = self.positions.weight.get().shape().first().copied().unwrap_or(0);
+        let positions = dense_shape(&self.positions.weight).first().copied().unwrap_or(0);
         positions.saturating_sub(self.padding.map_or(0, |padding| padding + 1))
     }
 

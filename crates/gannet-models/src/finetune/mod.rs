@@ -230,6 +230,7 @@ fn prepare(decoder: &mut Decoder, options: &FineTuningOptions, steps: u64) -> Re
     let dropout = decoder.generator().clone();
     dropout.state().set(&Generator::new(options.seed).state().get())?;
     let usual_rate = if options.rank == 0 {
+        decoder.dequantize()?;
         decoder.to_dtype(Dtype::F32)?;
         decoder.unfreeze();
         2e-5

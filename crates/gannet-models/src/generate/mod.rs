@@ -3,6 +3,7 @@
 mod batch;
 mod chat;
 mod options;
+mod perplexity;
 mod settings;
 mod text;
 

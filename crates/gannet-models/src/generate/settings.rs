@@ -53,7 +53,10 @@ fn refuse_unsupported(config: &Config) -> Result<()> {
 impl Settings {
     /// A setting that gannet cannot apply is an error that names it.
     pub fn read(files: &Files) -> Result<Self> {
-        let config = files.optional_config(FILE)?.map_or_else(|| files.config(CONFIG), Ok)?;
+        let config = match files.gguf()? {
+            Some(file) => file.config()?,
+            None => files.optional_config(FILE)?.map_or_else(|| files.config(CONFIG), Ok)?,
+        };
         refuse_unsupported(&config)?;
         let ends = config.tokens("eos_token_id")?;
         let mut bad_words = config.token_lists("bad_words_ids")?;

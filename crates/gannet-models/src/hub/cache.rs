@@ -53,16 +53,18 @@ pub(super) struct Repository {
     pub name: String,
     pub revision: String,
     pub folder: PathBuf,
+    /// The name or the quantisation of the GGUF file that is wanted of it.
+    pub choice: Option<String>,
 }
 
 impl Repository {
-    pub fn new(model: &str) -> Result<Self> {
+    pub fn new(model: &str, choice: Option<&str>) -> Result<Self> {
         let (name, revision) = split(model);
         let cache = path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(home()?.join("hub")));
         let cache =
             cache.ok_or_else(|| fault(ErrorKind::Io, model.as_ref(), "there is no home folder; set HF_HOME"))?;
         let folder = cache.join(format!("models--{}", name.replace('/', "--")));
-        Ok(Self { name: name.into(), revision: revision.into(), folder })
+        Ok(Self { name: name.into(), revision: revision.into(), folder, choice: choice.map(String::from) })
     }
 
     /// The commit that the revision last named.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use gannet_core::{Error, Result, error};
+use serde_json::Value;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig, TlsConfigBuilder};
@@ -111,7 +112,27 @@ impl<'a> Client<'a> {
 
     /// `None` if there is no such file.
     pub fn describe(&self, revision: &str, file: &str) -> Result<Option<Description>> {
-        retry(|| match self.describe_once(revision, file) {
+        self.if_patient_again(|| self.describe_once(revision, file))
+    }
+
+    /// The names of the model's files.
+    pub fn list(&self, revision: &str) -> Result<Vec<String>> {
+        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.model, revision.replace('/', "%2F"));
+        self.if_patient_again(|| {
+            let mut response =
+                self.ask(Method::GET, &url, 0)?.ok_or_else(|| self.failure("has no such model or revision"))?;
+            let broken =
+                |cause| Failure::Passing(self.failure(format_args!("broke off its list of files: {cause}")), None);
+            let listing: Value =
+                serde_json::from_slice(&response.body_mut().read_to_vec().map_err(broken)?).unwrap_or_default();
+            let files =
+                listing["siblings"].as_array().ok_or_else(|| self.failure("does not answer as a model hub does"))?;
+            Ok(files.iter().filter_map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect())
+        })
+    }
+
+    fn if_patient_again<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> Result<T> {
+        retry(|| match attempt() {
             Err(Failure::Passing(error, _)) if !self.is_patient => Err(Failure::Lasting(error)),
             outcome => outcome,
         })

@@ -6,13 +6,14 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use gannet_core::{Error, ErrorKind, Result};
-use gannet_io::Archive;
+use gannet_io::{Archive, gguf_parts};
 
 use super::cache::{Repository, is_plain, make_folder_of};
 use super::client::Client;
-use super::{Access, blob};
+use super::{Access, blob, choice};
 use crate::config::Config;
 use crate::errors::fault;
+use crate::gguf::GgufModel;
 
 pub(crate) const CONFIG: &str = "config.json";
 
@@ -20,10 +21,14 @@ pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
-pub(crate) struct Files<'a>(Place<'a>);
+pub(crate) struct Files<'a> {
+    place: Place<'a>,
+    gguf: OnceCell<GgufModel>,
+}
 
 enum Place<'a> {
     Folder(&'a Path),
+    Gguf(&'a Path),
     Cache {
         repository: &'a Repository,
         commit: String,
@@ -37,22 +42,30 @@ enum Place<'a> {
 }
 
 impl<'a> Files<'a> {
+    fn new(place: Place<'a>) -> Self {
+        Self { place, gguf: OnceCell::new() }
+    }
+
+    pub(super) fn in_gguf(file: &'a Path) -> Self {
+        Self::new(Place::Gguf(file))
+    }
+
     pub(super) fn in_folder(folder: &'a Path) -> Self {
-        Self(Place::Folder(folder))
+        Self::new(Place::Folder(folder))
     }
 
     pub(super) fn in_cache(repository: &'a Repository) -> Self {
-        Self(Place::Cache { repository, commit: repository.latest_commit() })
+        Self::new(Place::Cache { repository, commit: repository.latest_commit() })
     }
 
     pub(super) fn on_hub(repository: &'a Repository, access: &'a Access, is_patient: bool) -> Result<Self> {
         let client = Client::new(&repository.name, access, is_patient)?;
-        Ok(Self(Place::Hub { repository, client, commit: OnceCell::new() }))
+        Ok(Self::new(Place::Hub { repository, client, commit: OnceCell::new() }))
     }
 
     /// The branch moves last, so that it never names a snapshot with files missing.
     pub(super) fn finish(&self) -> Result<()> {
-        match &self.0 {
+        match &self.place {
             Place::Hub { repository, commit, .. } => {
                 commit.get().map_or(Ok(()), |commit| repository.move_branch(commit))
             }
@@ -62,28 +75,83 @@ impl<'a> Files<'a> {
 
     /// Where the files lie that have been asked for.
     pub fn folder(&self) -> PathBuf {
-        match &self.0 {
-            Place::Folder(folder) => folder.into(),
+        match &self.place {
+            Place::Folder(path) | Place::Gguf(path) => path.into(),
             Place::Cache { repository, commit } => repository.snapshot(commit),
             Place::Hub { repository, commit, .. } => repository.snapshot(commit.get().unwrap_or(&repository.revision)),
         }
     }
 
     /// What finds this model again from anywhere: a whole path, or a name and a commit.
-    pub fn address(&self) -> (String, Option<String>) {
-        match &self.0 {
-            Place::Folder(folder) => (std::path::absolute(folder).unwrap_or(folder.into()).display().to_string(), None),
-            Place::Cache { repository, commit } => (repository.name.clone(), Some(commit.clone())),
-            Place::Hub { repository, commit, .. } => (repository.name.clone(), commit.get().cloned()),
+    pub fn address(&self) -> Result<(String, Option<String>)> {
+        let (repository, commit) = match &self.place {
+            Place::Folder(path) | Place::Gguf(path) => {
+                return Ok((std::path::absolute(path).unwrap_or(path.into()).display().to_string(), None));
+            }
+            Place::Cache { repository, commit } => (repository, Some(commit)),
+            Place::Hub { repository, commit, .. } => (repository, commit.get()),
+        };
+        let file = self.gguf()?.and_then(|model| model.path.strip_prefix(self.folder()).ok());
+        let file = file.map(|file| format!(":{}", file.display()).replace('\\', "/")).unwrap_or_default();
+        Ok((format!("{}{file}", repository.name), commit.cloned()))
+    }
+
+    /// The model's GGUF file, if it is one.
+    pub fn gguf(&self) -> Result<Option<&GgufModel>> {
+        if self.gguf.get().is_none() {
+            let path = match (&self.place, self.choice()) {
+                (Place::Gguf(path), _) => path.into(),
+                (_, Some(choice)) => self.fetch_gguf(choice)?,
+                (_, None) => return Ok(None),
+            };
+            let _ = self.gguf.set(GgufModel::open(&path)?);
         }
+        Ok(self.gguf.get())
+    }
+
+    fn choice(&self) -> Option<&str> {
+        match &self.place {
+            Place::Folder(_) | Place::Gguf(_) => None,
+            Place::Cache { repository, .. } | Place::Hub { repository, .. } => repository.choice.as_deref(),
+        }
+    }
+
+    /// The path of the repository's file of this name or quantisation, beside which any further parts then lie.
+    fn fetch_gguf(&self, choice: &str) -> Result<PathBuf> {
+        let file = match &self.place {
+            _ if choice::has_gguf_ending(choice) => choice.to_owned(),
+            Place::Hub { repository, client, .. } => {
+                let models = choice::models(client.list(&repository.revision)?);
+                let lack = || format!("it has no GGUF file for {choice}, but these: {}", models.join(", "));
+                let found = choice::with_quantization(&models, choice);
+                found.ok_or_else(|| fault(ErrorKind::Domain, repository.name.as_ref(), lack()))?.clone()
+            }
+            _ => {
+                let models = choice::models(choice::files_in(&self.folder()));
+                choice::with_quantization(&models, choice)
+                    .ok_or_else(|| self.lack(&format!("GGUF file for {choice}")))?
+                    .clone()
+            }
+        };
+        let fetch = |file: &String| self.locate(file)?.ok_or_else(|| self.lack(file));
+        gguf_parts(&file).into_iter().flatten().try_for_each(|part| fetch(&part).map(drop))?;
+        fetch(&file)
     }
 
     /// The path of `file`, if the model has it.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        if matches!(self.place, Place::Gguf(_)) || self.choice().is_some() {
+            let cause = "name the model's folder; only a language model can be one file, in GGUF";
+            return Err(fault(ErrorKind::Unsupported, &self.folder(), cause));
+        }
+        self.locate(file)
+    }
+
+    fn locate(&self, file: &str) -> Result<Option<PathBuf>> {
         if !is_plain(file) {
             return Err(fault(ErrorKind::Format, &self.folder(), format_args!("{file:?} cannot be a model's file")));
         }
-        if let Place::Hub { repository, client, commit } = &self.0 {
+        if let Place::Hub { repository, client, commit } = &self.place {
             fetch(repository, client, commit, file)?;
         }
         let path = self.folder().join(file);
@@ -97,7 +165,7 @@ impl<'a> Files<'a> {
 
     /// Whether the model is sure to lack `file`. The cache alone may not know.
     pub fn surely_lacks(&self, file: &str) -> Result<bool> {
-        match &self.0 {
+        match &self.place {
             Place::Cache { repository, commit } => Ok(repository.absence_mark(commit, file).is_file()),
             _ => Ok(self.find(file)?.is_none()),
         }
@@ -109,9 +177,14 @@ impl<'a> Files<'a> {
 
     /// The error for a model without `what`.
     pub fn lack(&self, what: &str) -> Error {
-        match &self.0 {
+        let hint = if what == CONFIG {
+            "; for a GGUF file, add its name or quantisation, as in owner/name:Q4_K_M"
+        } else {
+            ""
+        };
+        match &self.place {
             Place::Hub { client, commit, .. } if commit.get().is_none() => {
-                client.failure(format_args!("has no such model or revision, or it has no {what}"))
+                client.failure(format_args!("has no such model or revision, or it has no {what}{hint}"))
             }
             _ => fault(ErrorKind::Io, &self.folder(), format_args!("it has no {what}")),
         }
@@ -133,7 +206,7 @@ impl<'a> Files<'a> {
     pub fn weights(&self, within: &str) -> Result<(Archive, PathBuf)> {
         for name in WEIGHTS {
             let Some(path) = self.find(&format!("{within}{name}"))? else { continue };
-            if name.ends_with(".json") && matches!(self.0, Place::Hub { .. }) {
+            if name.ends_with(".json") && matches!(self.place, Place::Hub { .. }) {
                 let index = Config::read(&path)?;
                 let shards = index.value("weight_map").and_then(|map| map.as_object()).into_iter().flatten();
                 for shard in shards.filter_map(|(_, shard)| shard.as_str()).collect::<BTreeSet<_>>() {

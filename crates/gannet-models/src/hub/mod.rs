@@ -2,6 +2,7 @@
 
 mod blob;
 mod cache;
+mod choice;
 mod client;
 mod files;
 
@@ -11,11 +12,13 @@ use std::sync::Arc;
 
 use gannet_core::{Error, ErrorKind, Result};
 
-use self::cache::{Repository, is_name, offline_variable};
+use self::cache::{Repository, is_name, is_plain, offline_variable};
 pub(crate) use self::files::{CONFIG, Files};
 use crate::errors::{blame, fault};
 
 /// A model's folder, or its name on Hugging Face's hub, such as `openai/whisper-tiny` or `owner/name@revision`.
+///
+/// A language model may be a GGUF file too: its path, or on the hub `owner/name:Q4_K_M` or `owner/name:file.gguf`.
 ///
 /// Any path or string converts into one. What the cache lacks is downloaded when it is needed.
 #[derive(Clone)]
@@ -93,6 +96,9 @@ impl Source {
         if self.model.is_dir() {
             return read(&Files::in_folder(&self.model));
         }
+        if self.model.is_file() {
+            return read(&Files::in_gguf(&self.model));
+        }
         let repository = self.repository()?;
         let lacking = |cause: &str| {
             let cache = repository.folder.display();
@@ -125,15 +131,18 @@ impl Source {
     fn repository(&self) -> Result<Repository> {
         let missing =
             |more: &str| fault(ErrorKind::Io, &self.model, format_args!("there is no such file or folder{more}"));
-        if self.model.is_file() {
-            return Err(fault(ErrorKind::Io, &self.model, "this is a file; name the model's folder"));
+        let (model, choice) = choice::split(self.model.to_str().ok_or_else(|| missing(""))?);
+        if !is_name(&model) || !choice.map_or(!choice::has_gguf_ending(&model), is_plain) {
+            return Err(missing(""));
         }
-        let model = self.model.to_str().filter(|model| is_name(model)).ok_or_else(|| missing(""))?;
-        let repository = Repository::new(model)?;
+        let repository = Repository::new(&model, choice)?;
         // Beside a folder of its owner's name, it is likelier to be a mistyped path.
         let is_path = !model.contains('@') && model.split_once('/').is_some_and(|(owner, _)| Path::new(owner).is_dir());
         if is_path && !repository.folder.is_dir() {
-            return Err(missing(&format!("; for the Hugging Face model of that name, write {model}@main")));
+            return Err(missing(&format!(
+                "; for the Hugging Face model of that name, write {}@main",
+                self.model.display()
+            )));
         }
         Ok(repository)
     }

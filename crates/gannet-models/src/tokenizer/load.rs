@@ -137,16 +137,20 @@ fn mark_spaces_as_llama(tokenizer: &mut Tokenizer, config: &Config) -> Result<()
         (true, true) => "always",
     };
     let marker = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
-    let decoder = json!({"type": "Sequence", "decoders": [
+    tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(unfit(config))?;
+    tokenizer.with_pre_tokenizer(Some(from_value::<PreTokenizerWrapper>(marker).map_err(unfit(config))?));
+    tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(piece_decoder(adds_space)).map_err(unfit(config))?));
+    Ok(())
+}
+
+/// What turns SentencePiece's tokens back into text.
+pub(crate) fn piece_decoder(adds_space: bool) -> Value {
+    json!({"type": "Sequence", "decoders": [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": usize::from(adds_space), "stop": 0},
-    ]});
-    tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(unfit(config))?;
-    tokenizer.with_pre_tokenizer(Some(from_value::<PreTokenizerWrapper>(marker).map_err(unfit(config))?));
-    tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(decoder).map_err(unfit(config))?));
-    Ok(())
+    ]})
 }
 
 /// Adds the tokens that the files list by number, and then those that they only name as special.

@@ -17,7 +17,8 @@ use tokenizers::{Encoding, ModelWrapper, PostProcessor, TruncationParams};
 
 pub(crate) use self::conversation::ASSISTANT;
 pub use self::conversation::Message;
-pub(crate) use self::stream::TextStream;
+pub(crate) use self::load::piece_decoder;
+pub(crate) use self::stream::{TextStream, is_byte};
 use self::template::Template;
 use crate::Source;
 use crate::config::Config;
@@ -40,6 +41,7 @@ pub struct Tokenizer {
     template: Option<Template>,
     /// A copy that takes control tokens as text.
     literal: OnceLock<tokenizers::Tokenizer>,
+    /// The folder of its files, or its GGUF file.
     folder: PathBuf,
 }
 
@@ -73,15 +75,29 @@ impl Tokenizer {
     }
 
     pub(crate) fn read(files: &Files) -> Result<Self> {
+        if let Some(file) = files.gguf()? {
+            let (inner, config) = file.tokenizer()?;
+            return Self::new(inner, config, None, None, file.path.clone());
+        }
         let config = files.config_or_empty(TOKENIZER_CONFIG)?;
         let inner = load::read(files, &config)?;
+        Self::new(inner, config, files.optional_config(SPECIAL_TOKENS)?, files.find(CHAT_TEMPLATE)?, files.folder())
+    }
+
+    fn new(
+        inner: tokenizers::Tokenizer,
+        config: Config,
+        special_tokens: Option<Config>,
+        template: Option<PathBuf>,
+        folder: PathBuf,
+    ) -> Result<Self> {
         let mut roles = Vec::new();
-        for source in [&config, &files.config_or_empty(SPECIAL_TOKENS)?] {
+        for source in [&config].into_iter().chain(&special_tokens) {
             let name = |key: &str| Some((key.to_owned(), load::token_name(source.value(key)?)?.to_owned()));
             roles.extend(source.keys().filter(|key| key.ends_with("_token")).filter_map(name));
         }
-        let template = Template::read(files.find(CHAT_TEMPLATE)?, &config)?;
-        Ok(Self { inner, config, roles, template, literal: OnceLock::new(), folder: files.folder() })
+        let template = Template::read(template, &config)?;
+        Ok(Self { inner, config, roles, template, literal: OnceLock::new(), folder })
     }
 
     /// The tokens of `text`, with those that the model puts around each text. The name of a special token in `text` becomes
@@ -105,6 +121,25 @@ impl Tokenizer {
     /// The number of the token with this name, such as `[MASK]`.
     pub fn token(&self, name: &str) -> Option<u32> {
         self.inner.token_to_id(name)
+    }
+
+    pub(crate) fn name_of(&self, token: u32) -> Option<String> {
+        self.inner.id_to_token(token)
+    }
+
+    /// The token that [`Self::encode`] puts before each text, if any.
+    pub(crate) fn start_of_texts(&self) -> Result<Option<u32>> {
+        let bare = self.tokens("a", false)?;
+        Ok(self.encode("a")?.first().copied().filter(|first| bare.first() != Some(first)))
+    }
+
+    /// What its `tokenizer.json` would hold.
+    pub(crate) fn description(&self) -> Result<serde_json::Value> {
+        serde_json::to_value(&self.inner).map_err(|cause| fault(ErrorKind::Format, &self.folder, cause))
+    }
+
+    pub(crate) fn template_source(&self) -> Option<&str> {
+        self.template.as_ref().map(|template| &*template.source)
     }
 
     /// The token that has a `role`, such as `eos_token`.
@@ -178,8 +213,12 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// Copies its files into `folder`.
+    /// Copies its files into `folder`, or for one from a GGUF file makes them.
     pub(crate) fn copy_files(&self, folder: &Path) -> Result<()> {
+        if self.config.path() == self.folder {
+            write_file(&folder.join(TOKENIZER), self.description()?.to_string().as_bytes())?;
+            return write_file(&folder.join(TOKENIZER_CONFIG), format!("{:#}\n", self.config.object()).as_bytes());
+        }
         for name in [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE] {
             let path = self.folder.join(name);
             if path.is_file() || name == TOKENIZER {

@@ -56,7 +56,7 @@ impl<'a> TextStream<'a> {
 
     /// `None` for a token that is not shown.
     fn name_of(&self, token: u32) -> Option<String> {
-        self.tokenizer.inner.id_to_token(token).filter(|_| !self.tokenizer.is_special(token))
+        self.tokenizer.name_of(token).filter(|_| !self.tokenizer.is_special(token))
     }
 
     fn settle(&mut self) -> Result<()> {
@@ -67,6 +67,6 @@ impl<'a> TextStream<'a> {
     }
 }
 
-fn is_byte(name: &str) -> bool {
+pub(crate) fn is_byte(name: &str) -> bool {
     name.len() == "<0xFF>".len() && name.starts_with("<0x")
 }

@@ -6,6 +6,7 @@ mod session;
 mod timestamps;
 mod transcriber;
 
+use gannet_core::ir::{dense_shape, dense_value};
 use gannet_core::{Dtype, Generator, Result, Tensor, ensure};
 
 pub use self::transcriber::{Segment, Transcriber, Transcript, Transcription};
@@ -64,7 +65,7 @@ impl WhisperCache {
 }
 
 fn rows(table: &Embedding) -> usize {
-    table.weight.get().shape().first().copied().unwrap_or(0)
+    dense_shape(&table.weight).first().copied().unwrap_or(0)
 }
 
 impl Whisper {
@@ -92,7 +93,7 @@ impl Whisper {
         let fits = shape.len() == 3 && shape[2].known().is_none_or(|given| given == frames);
         ensure!(fits, Shape, "Whisper", "the features are {shape:?}, not [batch, bands, {frames}]");
         let x = convolutions.iter().try_fold(features.clone(), |x, layer| layer.forward(&x)?.gelu_erf())?;
-        let x = x.swap_axes(1, 2)?.add(&positions.weight.get().detach().cast(x.dtype())?)?;
+        let x = x.swap_axes(1, 2)?.add(&dense_value(&positions.weight)?.detach().cast(x.dtype())?)?;
         norm.forward(&blocks.iter().try_fold(dropped(&self.dropout, x)?, |x, block| block.forward(&x, None))?)
     }
 

@@ -88,9 +88,10 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
         Self { rotary: Some(options), ..self }
     }
 
-    /// An empty cache for [`Self::forward_cached`], in the dtype of the weights and on their device.
+    /// An empty cache for [`Self::forward_cached`], in the dtype of the weights, or `f32` for quantised ones, and on their device.
     pub fn cache(&self, batch: usize, capacity: usize) -> Result<KvCache> {
-        self.cache_of(batch, capacity, self.out.weight.get().dtype())
+        let weight = &self.out.weight;
+        self.cache_of(batch, capacity, if weight.quantized().is_some() { Dtype::F32 } else { weight.get().dtype() })
     }
 
     /// [`Self::cache`] in another `dtype`.

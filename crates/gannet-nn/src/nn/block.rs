@@ -1,5 +1,6 @@
 //! The transformer block.
 
+use gannet_core::ir::dense_shape;
 use gannet_core::{Generator, Result, Tensor};
 
 use super::{Dropout, KvCache, LayerNorm, Linear, Module, MultiHeadAttention};
@@ -28,7 +29,7 @@ pub struct TransformerBlock {
 impl TransformerBlock {
     /// A block around `attention`, whose width it takes.
     pub fn new(attention: MultiHeadAttention, generator: &Generator) -> Result<Self> {
-        let width = attention.qkv.weight.get().shape().first().copied().unwrap_or(0);
+        let width = dense_shape(&attention.qkv.weight).first().copied().unwrap_or(0);
         let hidden = width.saturating_mul(4);
         let (up, down) = (Linear::new(width, hidden, generator)?, Linear::new(hidden, width, generator)?);
         Self::from_parts(attention, up, down)
@@ -36,7 +37,7 @@ impl TransformerBlock {
 
     /// A block around layers that you made or loaded, with new norms.
     pub fn from_parts(attention: MultiHeadAttention, up: Linear, down: Linear) -> Result<Self> {
-        let norm = || LayerNorm::new(up.weight.get().shape().first().copied().unwrap_or(0));
+        let norm = || LayerNorm::new(dense_shape(&up.weight).first().copied().unwrap_or(0));
         Ok(Self { norm1: norm()?, attention, norm2: norm()?, up, activation: Tensor::gelu_erf, down, dropout: None })
     }
 

@@ -3,16 +3,22 @@
 use gannet_core::{Dtype, Generator, Result, Tensor, Var, ensure};
 
 use super::linear::product;
-use super::{Init, Module};
+use super::{Init, Module, Visitor};
 
-/// A table with one vector for each token.
-#[derive(Debug, Clone, Module)]
+/// A table with one vector for each token. It may be [quantised](Module::quantize).
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Embedding {
     /// `[tokens, width]`.
     pub weight: Var,
     /// The token whose vector gets no gradient from being looked up.
     pub padding_idx: Option<usize>,
+}
+
+impl Module for Embedding {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.matrix("weight", &self.weight, false);
+    }
 }
 
 impl Embedding {
@@ -29,6 +35,7 @@ impl Embedding {
     /// Makes `token` the [`padding_idx`](Self#structfield.padding_idx), and its vector zero.
     pub fn with_padding_idx(self, token: usize) -> Result<Self> {
         let (op, table) = ("Embedding::with_padding_idx", self.weight.get().detach());
+        ensure!(self.weight.quantized().is_none(), Dtype, op, "a quantised table cannot be changed; do this before");
         let fits = matches!(*table.shape(), [tokens, _] if token < tokens);
         ensure!(fits, Index, op, "a table of {:?} has no token {token}", table.shape());
         if !super::init::is_without_memory() {
@@ -38,9 +45,12 @@ impl Embedding {
         Ok(Self { padding_idx: Some(token), ..self })
     }
 
-    /// Maps integers of any shape to `[.., width]`, in the table's dtype.
+    /// Maps integers of any shape to `[.., width]`, in the table's dtype, or in `f32` if it is quantised.
     #[track_caller]
     pub fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
+        if let Some(table) = self.weight.quantized() {
+            return table.embedding(tokens);
+        }
         let vectors = self.weight.get().embedding(tokens)?;
         match self.padding_idx.filter(|_| vectors.requires_grad()) {
             Some(token) => tokens.eq_scalar(token as f64)?.unsqueeze(-1)?.where_cond(&vectors.detach(), &vectors),
@@ -52,7 +62,10 @@ impl Embedding {
     /// tied to the input.
     #[track_caller]
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
-        product(x, &self.weight.get().t()?, None)
+        match self.weight.quantized() {
+            Some(table) => table.t().linear(x, None),
+            None => product(x, &self.weight.get().t()?, None),
+        }
     }
 }
 

@@ -2,24 +2,32 @@
 
 use std::ops::Range;
 
+use gannet_core::ir::{dense_shape, dense_value};
 use gannet_core::{Generator, Result, Tensor, Var, ensure, error};
 
-use super::{Dropout, Init, Module};
+use super::{Dropout, Init, Module, Visitor};
 
 /// `x @ weight + bias` over the last axis.
 ///
 /// The result has the dtype of `x`, and the parameters may be of any float type. Beside `f32` values, half floats are
-/// widened as they are read.
-#[derive(Debug, Clone, Module)]
+/// widened as they are read. The weight may be [quantised](Module::quantize).
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Linear {
     /// `[in, out]`: the transpose of PyTorch's.
-    #[module(transposed)]
     pub weight: Var,
     /// `[out]`.
     pub bias: Option<Var>,
     /// What is trained in the weight's place, if anything.
     pub adapter: Option<Lora>,
+}
+
+impl Module for Linear {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.matrix("weight", &self.weight, true);
+        visitor.field("bias", &self.bias);
+        visitor.field("adapter", &self.adapter);
+    }
 }
 
 impl Linear {
@@ -58,28 +66,32 @@ impl Linear {
     /// [`Self::forward`] for some of the `outputs`, or for all.
     #[track_caller]
     pub(super) fn forward_part(&self, x: &Tensor, outputs: Option<Range<usize>>) -> Result<Tensor> {
-        let part = |whole: &Var| match &outputs {
-            Some(outputs) => whole.get().narrow(-1, outputs.start, outputs.len()),
-            None => Ok(whole.get()),
+        let part = |whole: Tensor| match &outputs {
+            Some(outputs) => whole.narrow(-1, outputs.start, outputs.len()),
+            None => Ok(whole),
         };
-        let y = product(x, &part(&self.weight)?, self.bias.as_ref().map(part).transpose()?.as_ref())?;
+        let bias = self.bias.as_ref().map(Var::get);
+        let y = match self.weight.quantized() {
+            Some(weight) => part(weight.linear(x, bias.as_ref())?)?,
+            None => product(x, &part(self.weight.get())?, bias.map(part).transpose()?.as_ref())?,
+        };
         let Some(Lora { down, up, scale, dropout }) = &self.adapter else { return Ok(y) };
         let kept = dropout.as_ref().map_or(Ok(x.clone()), |dropout| dropout.forward(x))?;
-        y.add(&product(&product(&kept, &down.get(), None)?.mul_scalar(*scale)?, &part(up)?, None)?)
+        y.add(&product(&product(&kept, &down.get(), None)?.mul_scalar(*scale)?, &part(up.get())?, None)?)
     }
 
     /// The weight with the adapter's product added.
     #[track_caller]
     pub(super) fn adapted_weight(&self) -> Result<Tensor> {
-        let Some(Lora { down, up, scale, .. }) = &self.adapter else { return Ok(self.weight.get()) };
+        let Some(Lora { down, up, scale, .. }) = &self.adapter else { return dense_value(&self.weight) };
         let change = down.get().matmul(&up.get())?.mul_scalar(*scale)?;
-        self.weight.get().cast(change.dtype())?.add(&change)
+        dense_value(&self.weight)?.cast(change.dtype())?.add(&change)
     }
 
     /// Its inputs and outputs.
     pub(super) fn sizes(&self, op: &'static str) -> Result<[usize; 2]> {
-        let weight = self.weight.get();
-        weight.shape().try_into().map_err(|_| error!(Shape, op, "a weight of {:?} is not [in, out]", weight.shape()))
+        let shape = dense_shape(&self.weight);
+        shape[..].try_into().map_err(|_| error!(Shape, op, "a weight of {shape:?} is not [in, out]"))
     }
 }
 

@@ -25,6 +25,7 @@ mod init;
 mod linear;
 pub(crate) mod module;
 mod norm;
+mod quantize;
 mod recurrent;
 mod sampler;
 mod sequential;

@@ -5,8 +5,10 @@ use std::fmt::{Display, Write};
 use std::sync::Arc;
 
 use gannet_core::ir::base::dtype::{Class, complex_type, is_differentiable, properties};
-use gannet_core::ir::{Flag, is_tracing, var_id};
-use gannet_core::{Device, Dtype, Generator, Result, Tensor, Var, ensure};
+use gannet_core::ir::{Flag, dense_shape, is_tracing, var_id};
+use gannet_core::{BlockFormat, Device, Dtype, Generator, Result, Tensor, Var, ensure};
+
+use super::quantize::{self, Matrix};
 
 /// Anything that holds named [`Var`]s: a layer, a model, an optimiser or a whole training run.
 ///
@@ -87,6 +89,30 @@ pub trait Module {
         self.to_dtype(dtype).map(|()| self)
     }
 
+    /// Stores the weights of its [`Linear`](super::Linear) layers and [`Embedding`](super::Embedding)s in `format`, after
+    /// which they are not trained. Make the optimiser afterwards.
+    ///
+    /// Where blocks of 256 do not fill a layer's inputs, it gets a format with blocks of 32 and no fewer bits. A weight that
+    /// those do not fill either, or that is quantised already, stays as it is. It is an error if none is left.
+    ///
+    /// ```
+    /// use gannet::nn::{Linear, Module};
+    /// use gannet::{BlockFormat, Generator, randn_f32};
+    ///
+    /// let layer = Linear::new(256, 8, &Generator::new(0))?;
+    /// layer.quantize(BlockFormat::Q4_K)?;
+    /// assert_eq!(layer.forward(&randn_f32(&[256], 0)?)?.shape(), [8]);
+    /// # gannet::Result::<()>::Ok(())
+    /// ```
+    fn quantize(&self, format: BlockFormat) -> Result<()> {
+        quantize::quantize(Visitor::of(self).matrices(), format)
+    }
+
+    /// Gives its quantised weights their values in `f32`, so that they can be trained.
+    fn dequantize(&self) -> Result<()> {
+        quantize::dequantize(self.named_state())
+    }
+
     /// Moves the parameters and buffers to `device`. Make the optimiser afterwards.
     fn to_device(&self, device: Device) -> Result<()> {
         transfer(Visitor::of(self), device)
@@ -105,7 +131,7 @@ fn without_names(named: Vec<(String, Var)>) -> Vec<Var> {
 }
 
 fn element_count(vars: Vec<Var>) -> usize {
-    vars.iter().fold(0, |count, var| count.saturating_add(var.get().numel()))
+    vars.iter().fold(0, |count, var| count.saturating_add(dense_shape(var).iter().product()))
 }
 
 fn set_trainable(vars: Vec<Var>, trainable: bool) {
@@ -139,8 +165,9 @@ fn summary(visitor: Visitor) -> String {
     let (mut total, mut trainable, mut bytes) = (0u128, 0u128, 0u128);
     for Entry { name, var, role, .. } in &visitor.entries {
         let buffer = *role != Role::Parameter;
-        let value = var.get();
-        let (count, first_name) = (value.numel() as u128, *first_names.entry(var_id(var)).or_insert(name));
+        let (value, shape) = (var.get(), dense_shape(var));
+        let count = shape.iter().product::<usize>() as u128;
+        let first_name = *first_names.entry(var_id(var)).or_insert(name);
         let note = match (buffer, value.requires_grad()) {
             _ if first_name != name => format!("tied to {first_name}"),
             (true, _) => "buffer".into(),
@@ -148,11 +175,12 @@ fn summary(visitor: Visitor) -> String {
             (false, true) => String::new(),
         };
         if first_name == name {
-            bytes += count * value.dtype().size_of() as u128;
+            bytes += value.numel() as u128 * value.dtype().size_of() as u128;
             total += if buffer { 0 } else { count };
             trainable += if note.is_empty() { count } else { 0 };
         }
-        rows.push([name.clone(), format!("{:?}", value.shape()), value.dtype().to_string(), count.to_string(), note]);
+        let kind = var.quantized().map_or(value.dtype().name(), |matrix| matrix.format().name());
+        rows.push([name.clone(), format!("{shape:?}"), kind.into(), count.to_string(), note]);
     }
     let [a, b, c, d] =
         [0, 1, 2, 3].map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(200));
@@ -178,6 +206,11 @@ pub fn aliases(module: &dyn Module) -> Vec<(String, String)> {
 pub fn transposed(module: &dyn Module) -> Vec<(String, Var)> {
     let entries = Visitor::of(module).entries.into_iter();
     entries.filter(|entry| entry.is_transposed).map(|entry| (entry.name, entry.var)).collect()
+}
+
+/// The names of the weights that may be quantised, each with whether its blocks then run down its columns.
+pub fn quantizable(module: &dyn Module) -> HashMap<String, bool> {
+    Visitor::of(module).matrices().into_iter().map(|matrix| (matrix.name, matrix.is_transposed)).collect()
 }
 
 /// The names of the buffers that take the shape and the float type of what is loaded into them.
@@ -213,6 +246,8 @@ struct Entry {
     var: Var,
     role: Role,
     is_transposed: bool,
+    /// Whether its layer takes it quantised too.
+    is_matrix: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -236,6 +271,14 @@ impl Visitor {
         self.field(name, matrix);
         if let Some(entry) = self.entries.last_mut() {
             entry.is_transposed = true;
+        }
+    }
+
+    /// [`Self::field`] for a weight that may be quantised: along its columns if it `is_transposed`, and else along its rows.
+    pub(super) fn matrix(&mut self, name: &str, matrix: &Var, is_transposed: bool) {
+        self.field(name, matrix);
+        if let Some(entry) = self.entries.last_mut() {
+            (entry.is_transposed, entry.is_matrix) = (is_transposed, true);
         }
     }
 
@@ -293,6 +336,17 @@ impl Visitor {
         listed.map(|entry| (entry.name, entry.var)).collect()
     }
 
+    /// The weights that all their users take quantised in one way.
+    fn matrices(self) -> Vec<Matrix> {
+        let mut ways = HashMap::new();
+        for entry in &self.entries {
+            let way = entry.is_matrix.then_some(entry.is_transposed);
+            ways.entry(var_id(&entry.var)).and_modify(|known| *known = way.filter(|_| *known == way)).or_insert(way);
+        }
+        let matrix = |Entry { name, var, .. }| Some(Matrix { is_transposed: ways[&var_id(&var)]?, name, var });
+        self.distinct().filter_map(matrix).collect()
+    }
+
     fn set_modes(self, training: bool) {
         self.modes.iter().for_each(|mode| mode.0.set(training));
     }
@@ -330,7 +384,13 @@ impl Module for Mode {
 impl Module for Var {
     fn visit(&self, visitor: &mut Visitor) {
         let name = visitor.path.strip_prefix('.').unwrap_or("value").to_owned();
-        visitor.entries.push(Entry { name, var: self.clone(), role: visitor.role, is_transposed: false });
+        visitor.entries.push(Entry {
+            name,
+            var: self.clone(),
+            role: visitor.role,
+            is_transposed: false,
+            is_matrix: false,
+        });
     }
 }
 

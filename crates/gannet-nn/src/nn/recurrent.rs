@@ -1,7 +1,7 @@
 //! Recurrent layers, with PyTorch's gates in PyTorch's order. For depth put several in a `Vec`; for the other
 //! direction, `flip` the input and the output.
 
-use gannet_core::ir::spec;
+use gannet_core::ir::{dense_shape, spec};
 use gannet_core::{Generator, Result, Tensor, ensure, error, with_default_device};
 use gannet_graph::Cell;
 
@@ -28,7 +28,7 @@ fn recur(
     let &[batch, _, _] = &x.shape_dims()[..] else {
         return Err(error!(Shape, op, "{:?} is not [batch, length, inputs]", x.shape_dims()));
     };
-    let width = hidden.weight.get().shape().first().copied().unwrap_or(0);
+    let width = dense_shape(&hidden.weight).first().copied().unwrap_or(0);
     // The input's share of the gates is one product for all steps.
     let driven = input.forward(x)?;
     let zeros =

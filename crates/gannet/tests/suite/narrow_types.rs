@@ -18,7 +18,7 @@ fn sums_and_products_of_bytes_and_booleans_do_not_wrap() -> Result<()> {
             x[0].narrow(0, 0, 5)?.cumprod(0)?,
         ])
     };
-    for (dtype, value) in [(Dtype::U8, 200i64), (Dtype::Bool, 1)] {
+    for (dtype, value) in [(Dtype::U8, 200i64), (Dtype::I8, -100), (Dtype::Bool, 1)] {
         let x = Tensor::full(&[300], value as f64, dtype)?;
         let mapped = vmap(totals, &[&x.unsqueeze(0)?], &[Some(0)])?;
         for found in [totals(&[&x])?, compile(totals).call(&[&x])?, mapped] {
@@ -48,7 +48,7 @@ fn a_reduction_gives_what_it_would_on_a_wider_copy_but_makes_none() -> Result<()
         ("cumprod", |x, axis| x.cumprod(axis)),
         ("logcumsumexp", |x, axis| x.logcumsumexp(axis)),
     ];
-    let narrow = [Dtype::U8, Dtype::Bool, Dtype::I32, Dtype::F16, Dtype::BF16];
+    let narrow = [Dtype::I8, Dtype::U8, Dtype::Bool, Dtype::I32, Dtype::F16, Dtype::BF16];
     for (shape, axis) in [([1, 1 << 22], 1), ([1 << 13, 512], 1), ([1025, 4097], 0), ([1 << 20, 3], 0)] {
         let whole_numbers = Generator::new(0).integers(&shape, 0, 4)?;
         for dtype in narrow {

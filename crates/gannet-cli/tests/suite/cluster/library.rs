@@ -65,7 +65,7 @@ fn check_collectives(world: &World, shape: &[usize], dtype: Dtype) -> Result<()>
 fn collectives_give_what_one_process_computes() {
     on_ranks(&[1, 3], |world| {
         use Dtype::*;
-        for dtype in [F32, F64, F16, BF16, I64, I32, U8, Bool, C64, C128] {
+        for dtype in [F32, F64, F16, BF16, I64, I32, I8, U8, Bool, C64, C128] {
             [&[][..], &[0, 3], &[1], &[7, 5]].iter().try_for_each(|shape| check_collectives(&world, shape, dtype))?;
         }
         // More than goes into one call of MPI.

@@ -102,6 +102,7 @@ impl Tensor {
         // Narrow integers saturate as in a cast, where the formula alone would wrap.
         let value = match self.dtype() {
             Dtype::I32 => f64::from(value as i32),
+            Dtype::I8 => f64::from(value as i8),
             Dtype::U8 => f64::from(value as u8),
             _ => value,
         };

@@ -32,7 +32,7 @@ pub use loss::{Reduce, SquaredError};
 pub use norm::Norm;
 pub use projected_loss::loss_in_chunks;
 pub use rope::{RopeOptions, Rotate};
-pub use rope_scaling::RopeScaling;
+pub use rope_scaling::{RopeScaling, rope_slowing};
 pub use scan::{GatedScan, GatedScanBackward};
 pub use softmax::{Softmax, SoftmaxBackward};
 

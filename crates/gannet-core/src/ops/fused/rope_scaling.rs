@@ -86,3 +86,10 @@ impl RopeScaling {
         plain * (1.0 - slowed + slowed / factor)
     }
 }
+
+/// How many times as slowly each pair in a row of `width` turns under `scaling`.
+pub fn rope_slowing(scaling: RopeScaling, base: f64, width: usize) -> Vec<f32> {
+    (0..width / 2)
+        .map(|pair| (RopeScaling::None.rate(base, pair, width) / scaling.rate(base, pair, width)) as f32)
+        .collect()
+}
