@@ -39,11 +39,15 @@ enum Role {
 fn special_roles(graph: &Graph) -> HashMap<Slot, Role> {
     let mut roles = HashMap::new();
     graph.each_node(&mut |node| {
-        let (role, first) = match &*node.op {
+        let (role, first) = match node.op.trim_start_matches("com.microsoft.") {
             "BatchNormalization" => (Role::Buffer, 3),
             "Range" | "OneHot" | "NonMaxSuppression" => (Role::Setting, 0),
             "Resize" | "Upsample" | "Clip" | "Pow" | "Pad" | "Dropout" | "RotaryEmbedding" => (Role::Setting, 1),
-            "QuantizeLinear" | "DequantizeLinear" | "QLinearMatMul" | "QLinearConv" => (Role::Setting, 1),
+            "QuantizeLinear" | "DequantizeLinear" | "MatMulNBits" | "GatherBlockQuantized" | "QGemm" => {
+                (Role::Setting, 1)
+            }
+            name if name.starts_with("QLinear") => (Role::Setting, 1),
+            "GroupQueryAttention" => (Role::Setting, 7),
             _ => return,
         };
         roles.extend(node.inputs.iter().skip(first).flatten().map(|&slot| (slot, role)));

@@ -1,6 +1,6 @@
-//! gannet's side of `pretrained.py` and `finetune.py`. It answers each line of JSON with a line of JSON.
+//! gannet's side of `pretrained.py`, `finetune.py` and `quantized.py`. It answers each line of JSON with a line of JSON.
 
-use gannet::io::{Archive, load, save_npz};
+use gannet::io::{Archive, Gguf, load, save_npz};
 use gannet::models::*;
 use gannet::{Result, Tensor, no_grad};
 use serde_json::{Value, json};
@@ -23,9 +23,30 @@ fn list<'a>(request: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> {
 
 /// Tensors come and go in the file that the request names as `arrays`.
 fn answer(request: &Value) -> Result<Value> {
-    if text(request, "kind") == "finetune" {
-        return finetune(request);
+    match text(request, "kind") {
+        "finetune" => finetune(request),
+        "blocks" => blocks(request),
+        "save_gguf" => {
+            LanguageModel::load(text(request, "model"))?.save_gguf(text(request, "copy"), None).map(|()| json!({}))
+        }
+        "tokens" => {
+            let tokenizer = Tokenizer::load(text(request, "model"))?;
+            let tokens = list(request, "texts").map(|text| tokenizer.encode(text.as_str().unwrap_or_default()));
+            Ok(json!({"tokens": tokens.collect::<Result<Vec<_>>>()?}))
+        }
+        _ => on_arrays(request),
     }
+}
+
+/// Writes a file's quantised matrices again, and as floats.
+fn blocks(request: &Value) -> Result<Value> {
+    let file = Gguf::load(text(request, "model"))?;
+    file.save(text(request, "copy"))?;
+    let floats = file.weights.quantized.iter().map(|(name, matrix)| Ok((name, matrix.dequantize()?)));
+    save_npz(text(request, "arrays"), &floats.collect::<Result<Archive>>()?).map(|()| json!({}))
+}
+
+fn on_arrays(request: &Value) -> Result<Value> {
     let (inputs, mut outputs) = (load(text(request, "arrays"))?, Archive::default());
     let mut give = |name: &str, tensor: Tensor| drop(outputs.tensors.insert(name.into(), tensor));
     let answer = no_grad(|| match text(request, "kind") {
@@ -101,6 +122,7 @@ fn finetune(request: &Value) -> Result<Value> {
     options.length = request["length"].as_u64().map(|length| length as usize);
     let mut tuning = FineTuning::new(LanguageModel::load(text(request, "model"))?, text(request, "data"), options)?;
     tuning.model().save(text(request, "before"))?;
+    let first_held_out = tuning.held_out_loss()?;
     let (mut losses, mut seconds) = (Vec::new(), Vec::new());
     for _ in 0..tuning.steps() {
         let start = std::time::Instant::now();
@@ -108,5 +130,7 @@ fn finetune(request: &Value) -> Result<Value> {
         seconds.push(start.elapsed().as_secs_f64());
     }
     tuning.model().save(text(request, "after"))?;
-    Ok(json!({"losses": losses, "seconds": seconds, "held_out": tuning.held_out_loss()?}))
+    Ok(
+        json!({"losses": losses, "seconds": seconds, "first_held_out": first_held_out, "held_out": tuning.held_out_loss()?}),
+    )
 }

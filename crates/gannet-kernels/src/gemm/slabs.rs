@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use gannet_base::dtype::is_half;
+
 use super::blocked::{even_step, steps};
 use super::product::Sink;
 use super::{Ahead, Matrix, Product, Strip, Words, panel_width};
@@ -18,6 +20,10 @@ const BAND: usize = 48;
 /// With a single band, `b` is only streamed: a slab is then this small and this shallow, so that its rows are long.
 const STREAMED_BYTES: usize = 128 << 10;
 const STREAMED_DEPTH: usize = 64;
+/// With up to this many rows, a weight of half floats comes in slabs of this width, each of which is fetched while the one
+/// before it is multiplied (`prefill_smollm2_bf16`).
+const PROMPT_ROWS: usize = 512;
+const PROMPT_SLAB_WIDTH: usize = 128;
 /// The most that a task keeps of its packed rows of `a`, and of sums that wait for further slabs.
 const KEPT_BYTES: usize = 2 << 20;
 
@@ -100,6 +106,7 @@ struct Walk {
     run: usize,
     slab_depth: usize,
     slab_width: usize,
+    fetches_slabs: bool,
 }
 
 impl Walk {
@@ -109,8 +116,10 @@ impl Walk {
         let run = if depth <= longest + longest / 3 { depth } else { even_step(depth, longest, 16) };
         let slab_depth = if is_streamed { run } else { depth.min(run * (SLAB_DEPTH / words.depth())) };
         let bytes = if is_streamed { STREAMED_BYTES } else { host::second_cache_bytes() / 2 };
-        let slab_width = even_step(product.n, (bytes / size_of::<T>() / slab_depth).next_multiple_of(64), 64);
-        Self { words, run, slab_depth, slab_width }
+        let fetches_slabs = product.m <= PROMPT_ROWS && product.b.row_stride == 1 && is_half(product.b.dtype);
+        let widest =
+            if fetches_slabs { PROMPT_SLAB_WIDTH } else { (bytes / size_of::<T>() / slab_depth).next_multiple_of(64) };
+        Self { words, run, slab_depth, slab_width: even_step(product.n, widest, 64), fetches_slabs }
     }
 }
 
@@ -186,7 +195,18 @@ pub(super) unsafe fn run<T: Float>(
                     let mut ahead = Ahead::new();
                     if own.end < block.len() {
                         ahead.push(rows.at(own.end, terms.start), band.min(block.len() - own.end), terms.len());
-                    } else if is_streamed {
+                    }
+                    if walk.fetches_slabs && ready.panels.is_none() {
+                        // Each band fetches a share of the next slab's columns.
+                        let [term, column] =
+                            if terms.end < depth { [terms.end, columns.start] } else { [0, columns.end] };
+                        let next = walk.slab_width.min(n - column);
+                        let share = next * own.start / block.len()..next * own.end / block.len();
+                        let len = walk.slab_depth.min(depth - term) * words.terms();
+                        if !share.is_empty() {
+                            ahead.push(b.at(term * words.terms(), column + share.start), len, share.len());
+                        }
+                    } else if is_streamed && own.end == block.len() {
                         ahead.push(
                             source.at(terms.len() * words.terms(), 0),
                             terms.len() * words.terms(),

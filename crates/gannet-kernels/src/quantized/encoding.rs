@@ -92,10 +92,3 @@ impl Values {
         }
     }
 }
-
-/// The scale of [`Scales::Exponent`].
-#[inline(always)]
-pub(super) fn power_of_two(byte: u8) -> f32 {
-    let byte = u32::from(byte);
-    f32::from_bits(if byte < 2 { (byte + 1) << 21 } else { (byte - 1) << 23 })
-}

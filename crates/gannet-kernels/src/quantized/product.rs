@@ -20,7 +20,7 @@ const MOST_ROWS: usize = 264;
 /// Threads take rows of their own if each gets this many, which repay widening the codes once more.
 const FEWEST_OWN_ROWS: usize = 96;
 /// The columns that are finished between two calls of an epilogue.
-const REPORTED_COLUMNS: usize = 256;
+const REPORTED_COLUMNS: usize = 384;
 /// What the pool counts as one unit of work: bytes that are read, or terms that are added.
 const BYTES_PER_UNIT: usize = 2;
 const TERMS_PER_UNIT: usize = 24;
@@ -118,21 +118,6 @@ impl Job<'_> {
         }
     }
 
-    /// Writes `columns` of a `row` of the output: the total of the `sums` of its digits, which are `width` apart.
-    ///
-    /// # Safety
-    /// No other task has them.
-    #[inline]
-    unsafe fn store(&self, row: usize, columns: Range<usize>, sums: &[f32], width: usize) {
-        // SAFETY: the caller's promise, and they lie inside the output.
-        let out = unsafe { self.out.slice(row * self.product.panels.rows + columns.start, columns.len()) };
-        out.copy_from_slice(&sums[..out.len()]);
-        let bias = self.product.bias.map(|bias| &bias[columns]);
-        for addend in (1..self.digits).map(|digit| &sums[digit * width..]).chain(bias) {
-            out.iter_mut().zip(addend).for_each(|(x, addend)| *x += addend);
-        }
-    }
-
     fn one_row(&self, own: Range<usize>) {
         let (panels, size) = (&self.product.panels, self.product.panels.panel_bytes());
         for panel in own.clone() {
@@ -140,7 +125,7 @@ impl Job<'_> {
             // SAFETY: the processor has the kernels, the panel is whole, and its outputs are this task's.
             unsafe {
                 let sums = (self.kernels.row)(&Row { panels, codes: &self.codes, memory, factors: self.factors });
-                self.store(0, self.columns(panel..panel + 1), &sums, PANEL);
+                store::<f32>(self, 0..1, self.columns(panel..panel + 1), &sums, PANEL);
             }
         }
         self.report(0..1, own);
@@ -209,9 +194,26 @@ impl Job<'_> {
                 (self.kernels.sweep)(&Sweep { codes: &self.codes, terms, bytes, widened, factors, sums, next });
             }
         }
-        for (row, sums) in rows.zip(sums.chunks(self.digits * width)) {
-            // SAFETY: they are this task's.
-            unsafe { self.store(row, self.columns(panels.clone()), sums, width) };
+        // SAFETY: they are this task's.
+        unsafe { store::<f32>(self, rows, self.columns(panels), sums, width) };
+    }
+}
+
+simd! {
+    /// Writes a block of the output from lines of `width` `sums`, one for each digit of each of its `rows`.
+    ///
+    /// # Safety
+    /// No other task has that block, and `T` is `f32`.
+    unsafe fn store<T, V>(job: &Job, rows: Range<usize>, columns: Range<usize>, sums: &[f32], width: usize) {
+        let sums: &[T] = bytemuck::cast_slice(sums);
+        let bias: Option<&[T]> = job.product.bias.map(|bias| bytemuck::cast_slice(&bias[columns.clone()]));
+        for (row, sums) in rows.zip(sums.chunks(job.digits * width)) {
+            // SAFETY: the caller's promise, and they lie inside the output.
+            let out = unsafe { job.out.slice(row * job.product.panels.rows + columns.start, columns.len()) };
+            for at in (0..columns.len()).step_by(V::LANES) {
+                let total = (1..job.digits).fold(V::read(sums, at), |total, digit| total + V::read(sums, digit * width + at));
+                bias.map_or(total, |bias| total + V::read(bias, at)).write(bytemuck::cast_slice_mut(out), at);
+            }
         }
     }
 }

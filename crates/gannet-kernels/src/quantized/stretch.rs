@@ -2,7 +2,6 @@
 
 use half::f16;
 
-use super::encoding::power_of_two;
 use super::{Encoding, GROUP, PANEL, STRETCH, Scales, VECTOR_BYTES, Values};
 
 /// The most fields of one kind in a head, and the most groups in a stretch.
@@ -150,4 +149,11 @@ fn write_group<const LOW: usize, const HIGH: usize>(codes: &[u8; GROUP], lane: u
     for (vector, word) in words[..LOW + HIGH].iter().enumerate() {
         group[vector * VECTOR_BYTES + 4 * lane..][..4].copy_from_slice(&word.to_le_bytes());
     }
+}
+
+/// The scale of [`Scales::Exponent`].
+#[inline(always)]
+fn power_of_two(byte: u8) -> f32 {
+    let byte = u32::from(byte);
+    f32::from_bits(if byte < 2 { (byte + 1) << 21 } else { (byte - 1) << 23 })
 }

@@ -17,7 +17,7 @@ use super::{Encoding, GROUP, PANEL, Panels, STRETCH, VECTOR_BYTES, Values};
 use crate::simd::{Cache, LINE, Real, Vector, prefetch};
 
 /// The most panels that a sweep covers.
-pub(super) const MOST_PANELS: usize = 4;
+pub(super) const MOST_PANELS: usize = 3;
 /// How far ahead one row fetches its codes (`decode_smollm2_q4_0`).
 const LEAD_BYTES: usize = 4096;
 
@@ -219,7 +219,7 @@ pub(super) struct Sweep<'a> {
     pub widened: *const Widened,
     /// An even number of rows.
     pub factors: &'a [Factors],
-    /// What it adds to: for each row, the lanes of all the panels.
+    /// What it adds to: for each row, the lanes of all the panels. It is aligned for vectors.
     pub sums: *mut f32,
     /// For each panel, where the stretch that comes next begins.
     pub next: [*const u8; MOST_PANELS],
@@ -328,8 +328,14 @@ unsafe fn tile<D: Dots, const BITS: u32, const ROWS: usize, const VECTORS: usize
                 for vector in 0..VECTORS {
                     let sum =
                         if D::HAS_PLAIN_SUMS { sums[row][vector] } else { D::add(sums[row][vector], starts[row]) };
-                    let place = totals.add(row * width + vector * D::LANES);
-                    (D::to_floats(sum) * own_scale).mul_add(scales[vector], D::Floats::load(place)).store(place);
+                    let term = D::to_floats(sum) * own_scale;
+                    let place = totals.add(row * width + vector * D::LANES).cast::<D::Floats>();
+                    if D::HAS_ROOM_FOR_TOTALS {
+                        *place = term.mul_add(scales[vector], *place);
+                    } else {
+                        // Left to itself, the compiler would move them to registers, and then spill them.
+                        place.write_volatile(term.mul_add(scales[vector], place.read_volatile()));
+                    }
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! Loads that widen half floats.
+//! Loads that widen half floats and bytes.
 //!
 //! A vector's size names its instruction set, so each function picks its instructions when it is compiled.
 
@@ -86,6 +86,26 @@ impl<T: Float> Stored<T> for bf16 {
         (16, 4) => cast(&_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadl_epi64(source.cast()))),
         #[cfg(target_arch = "aarch64")]
         (16, 4) => cast(&vshll_n_u16::<16>(vld1_u16(source.cast()))),
+        _ => load_each(source),
+    }}
+}
+
+impl<T: Float> Stored<T> for u8 {
+    #[inline(always)]
+    fn widen(self) -> T {
+        T::from_f64(self.into())
+    }
+
+    intrinsics_of! { V: load(source: *const u8) = match (size_of::<V>(), V::LANES) {
+        #[cfg(target_arch = "x86_64")]
+        (64, 16) => cast(&_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(source.cast())))),
+        #[cfg(target_arch = "x86_64")]
+        (32, 8) => cast(&_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(source.cast())))),
+        #[cfg(target_arch = "aarch64")]
+        (16, 4) => {
+            let bytes = vreinterpret_u8_u32(vdup_n_u32(source.cast::<u32>().read_unaligned()));
+            cast(&vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes)))))
+        }
         _ => load_each(source),
     }}
 }

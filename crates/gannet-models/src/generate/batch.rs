@@ -9,12 +9,14 @@ use gannet_graph::{Compiled, compile};
 
 use super::text::Text;
 use super::{Generation, LanguageModel, Piece, Prompt, Stop};
-use crate::nn::KvCache;
+use crate::nn::{KvCache, Module};
 
 /// The tokens of prompts that are fed at once. That bounds a step's memory, and the wait of the running texts.
 const PIECE_TOKENS: usize = 512;
 /// The most rows that one product takes. Up to this many, a row's result has the bits that it has alone.
 pub(super) const MOST_ROWS: usize = 32;
+/// A prompt's length seldom comes again, so it is planned only if its tokens times the model's weights repay that at once.
+const PLANNED_WORK: u64 = 1 << 34;
 const FIRST_CAPACITY: usize = 128;
 
 /// Prompts that are generated at once, which reads the weights once for all of them: continuous batching.
@@ -26,6 +28,8 @@ pub struct Batch<'a> {
     caches: Vec<KvCache>,
     /// [`next_logits`], planned.
     step: Compiled<'a>,
+    /// How many the model has.
+    weights: u64,
     rows: Vec<Row<'a>>,
     most_rows: usize,
     waiting: VecDeque<Text<'a>>,
@@ -74,7 +78,19 @@ impl<'a> Batch<'a> {
         let shared = caches.clone();
         let step = compile(move |inputs| Ok(vec![next_logits(model, &shared, inputs[0], inputs[1])?]));
         let (waiting, ready) = (VecDeque::new(), VecDeque::new());
-        Ok(Self { model, caches, step, rows: Vec::new(), most_rows, waiting, ready, added: 0, reuses_starts: false })
+        let weights = model.parameter_count() as u64;
+        Ok(Self {
+            model,
+            caches,
+            step,
+            weights,
+            rows: Vec::new(),
+            most_rows,
+            waiting,
+            ready,
+            added: 0,
+            reuses_starts: false,
+        })
     }
 
     /// Adds a prompt, which starts when a row is free, and returns the [`id`](Piece::id) of its pieces. Those count from 0.
@@ -190,10 +206,12 @@ impl<'a> Batch<'a> {
                 self.caches.iter().try_for_each(|cache| cache.rows(&numbers)?.truncate(&[fed]))?;
             }
             let tokens = Tensor::from_vec([rows.len(), count], tokens)?;
-            // Other lengths seldom come again, and planning one costs more than it saves.
-            let logits = match count {
-                1 | PIECE_TOKENS => self.step.call(&[&tokens, &numbers])?.remove(0),
-                _ => next_logits(self.model, &self.caches, &tokens, &numbers)?,
+            let is_planned =
+                count == 1 || count == PIECE_TOKENS || (count as u64).saturating_mul(self.weights) >= PLANNED_WORK;
+            let logits = if is_planned {
+                self.step.call(&[&tokens, &numbers])?.remove(0)
+            } else {
+                next_logits(self.model, &self.caches, &tokens, &numbers)?
             };
             logits.to(Device::Cpu)
         })

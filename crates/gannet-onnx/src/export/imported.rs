@@ -17,7 +17,7 @@ use crate::kind::Kind;
 use crate::model::Function;
 use crate::program::{self, Attribute, Graph, Node, Slot};
 use crate::proto::{AttributeProto, attribute_type};
-use crate::rewrite::uncentred;
+use crate::rewrite::unpacked;
 use crate::{Dimension, INTERNAL, Port, within};
 
 /// A whole model as one op, on its inputs and then the values of its variables.
@@ -216,7 +216,7 @@ impl Writer<'_> {
         for slot in &node.inputs {
             written.inputs.push(slot.map_or_else(|| Ok(self.to.absent()), |slot| self.value(slot))?);
         }
-        for (index, original) in uncentred(node, self.constants)? {
+        for (index, original) in unpacked(node, self.constants)? {
             written.inputs.resize_with(written.inputs.len().max(index + 1), || self.to.absent());
             written.inputs[index] = self.constant(&original)?;
         }

@@ -171,7 +171,8 @@ impl<'a> Loader<'a> {
             return self.inline(function, proto, scope, [&inputs, &outputs], nodes);
         }
         let mut attributes = Vec::new();
-        for written in &proto.attribute {
+        // No operator has an attribute with a space in its name, and a file must not pass for a rewrite.
+        for written in proto.attribute.iter().filter(|written| !written.name.contains(' ')) {
             let Some(attribute) = scope.resolve(written) else { continue };
             if !written.ref_attr_name.is_empty() {
                 self.expand(attribute.encoded_len())?;

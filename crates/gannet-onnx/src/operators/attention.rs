@@ -17,11 +17,11 @@ pub(super) const OPERATORS: Table = &[
 ];
 
 /// `[batch, length, heads * width]` as `[batch, heads, length, width]`.
-fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
+pub(super) fn split_heads(x: &Tensor, heads: usize) -> Result<Tensor> {
     unflattened(x, 2, &[heads, dims::<3>(x)?[2] / heads])?.swap_axes(1, 2)
 }
 
-fn join_heads(x: &Tensor) -> Result<Tensor> {
+pub(super) fn join_heads(x: &Tensor) -> Result<Tensor> {
     let [batch, heads, length, width] = dims(x)?;
     reshaped(&x.swap_axes(1, 2)?, &[batch, length, product(&[heads, width])])
 }
@@ -156,16 +156,21 @@ fn rotary_embedding(call: &Call) -> Result<Tensor> {
     let table = |index| {
         let table = call.tensor(index)?;
         expect_rank(&table, 2)?;
-        let table = call.optional(3)?.map_or(Ok(table.clone()), |places| take_slices(&table, 0, &places))?;
-        table.narrow(-1, 0, turned / 2)?.unsqueeze(-3)
+        call.optional(3)?.map_or(Ok(table.clone()), |places| take_slices(&table, 0, &places))
     };
-    let (cos, sin) = (table(1)?, table(2)?);
+    let y = rotated(&x, [&table(1)?, &table(2)?], turned, call.flag("interleaved", false)?)?;
+    if call.tensor(0)?.rank() == 3 { join_heads(&y) } else { Ok(y) }
+}
+
+/// `[batch, heads, length, width]` with the first so many of each head `turned` by each token's cosines and sines.
+pub(super) fn rotated(x: &Tensor, tables: [&Tensor; 2], turned: usize, is_interleaved: bool) -> Result<Tensor> {
+    let [cos, sin] = tables.map(|table| table.narrow(-1, 0, turned / 2)?.unsqueeze(-3));
+    let (cos, sin, width) = (cos?, sin?, x.shape()[3]);
     // The two numbers of a pair are neighbours, or half the turned width apart.
-    let (pair_axis, pairs) = if call.flag("interleaved", false)? { (4, [turned / 2, 2]) } else { (3, [2, turned / 2]) };
+    let (pair_axis, pairs) = if is_interleaved { (4, [turned / 2, 2]) } else { (3, [2, turned / 2]) };
     let pairs = unflattened(&x.narrow(3, 0, turned)?, 3, &pairs)?;
     let (a, b) = (pairs.select(pair_axis, 0)?, pairs.select(pair_axis, 1)?);
     let pairs = stack(&[a.mul(&cos)?.sub(&b.mul(&sin)?)?, a.mul(&sin)?.add(&b.mul(&cos)?)?], pair_axis as usize)?;
     let y = reshaped(&pairs, &[&x.shape()[..3], &[turned]].concat())?;
-    let y = if turned == width { y } else { cat(&[y, x.narrow(3, turned, width - turned)?], 3)? };
-    if call.tensor(0)?.rank() == 3 { join_heads(&y) } else { Ok(y) }
+    if turned == width { Ok(y) } else { cat(&[y, x.narrow(3, turned, width - turned)?], 3) }
 }

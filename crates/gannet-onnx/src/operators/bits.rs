@@ -1,9 +1,9 @@
 //! Operators on bits. Those that reinterpret or pack them have no form in tensor ops, and so run on the host.
 
-use gannet_core::{Dtype, Result, Tensor, f16, ir};
+use gannet_core::{BlockFormat, Dtype, QuantizedMatrix, Result, Tensor, ir};
 
 use super::Operator::{Computes, Plain, Values};
-use super::{Table, axis_of, length, lengths, moved, product};
+use super::{Table, axis_of, cat, length, lengths, moved, product, reshaped};
 use crate::call::Call;
 use crate::host;
 use crate::kind::Kind;
@@ -131,59 +131,20 @@ fn unpack(call: &Call) -> Result<Tensor> {
     map_rows(call, len, code)?.cast(Dtype::U8)
 }
 
-/// A format's name, the elements and bytes of a block, and the element at a place of a block.
-type BlockFormat = (&'static str, usize, usize, fn(&[u8], usize) -> f32);
-
-/// GGUF's formats, but for those that need its codebooks.
-const BLOCK_FORMATS: &[BlockFormat] = &[
-    ("q4_0", 32, 18, |block, at| half(block, 0) * (field(&block[2..], 4, 16, at) - 8.0)),
-    ("q4_1", 32, 20, |block, at| half(block, 0) * field(&block[4..], 4, 16, at) + half(block, 2)),
-    ("q5_0", 32, 22, |block, at| half(block, 0) * (five_bits(&block[2..], at) - 16.0)),
-    ("q5_1", 32, 24, |block, at| half(block, 0) * five_bits(&block[4..], at) + half(block, 2)),
-    ("q8_0", 32, 34, |block, at| half(block, 0) * f32::from(block[2 + at] as i8)),
-    ("q8_1", 32, 36, |block, at| half(block, 0) * f32::from(block[4 + at] as i8)),
-    ("q2_k", 256, 84, |block, at| {
-        let [scale, least] = [0, 1].map(|nibble| field(&block[at / 16..], 4, 1, nibble));
-        half(block, 80) * scale * field(&block[16..], 2, 32, at) - half(block, 82) * least
-    }),
-    ("q6_k", 256, 210, |block, at| {
-        let code = field(block, 4, 64, at) + 16.0 * field(&block[128..], 2, 32, at);
-        half(block, 208) * f32::from(block[192 + at / 16] as i8) * (code - 32.0)
-    }),
-    ("iq4_nl", 32, 18, |block, at| {
-        const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-        half(block, 0) * f32::from(LEVELS[field(&block[2..], 4, 16, at) as usize])
-    }),
-    ("mxfp4", 32, 17, |block, at| {
-        let code = field(&block[1..], 4, 16, at) as usize;
-        let size = [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0][code % 8] * 2f64.powi(i32::from(block[0]) - 128);
-        (if code < 8 { size } else { 0.0 - size }) as f32
-    }),
-];
-
-fn half(block: &[u8], start: usize) -> f32 {
-    f16::from_le_bytes([block[start], block[start + 1]]).to_f32()
-}
-
-/// Field `at` of `bits` bits, where each `run` of bytes holds a run of fields in its lowest bits, the next above those,
-/// and so on.
-fn field(bytes: &[u8], bits: usize, run: usize, at: usize) -> f32 {
-    let per_byte = 8 / bits;
-    f32::from(bytes[at / (run * per_byte) * run + at % run] >> (at / run % per_byte * bits) & ((1 << bits) - 1))
-}
-
-fn five_bits(bytes: &[u8], at: usize) -> f32 {
-    16.0 * field(bytes, 1, 1, at) + field(&bytes[4..], 4, 16, at)
-}
-
 fn dequantize_blocks(call: &Call) -> Result<Tensor> {
     let (name, shape) = (call.text("format", "")?, lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?);
-    let format = BLOCK_FORMATS.iter().find(|format| Some(format.0) == name.strip_prefix("gguf:"));
-    let &(_, elements, size, element) =
-        format.ok_or_else(|| fault!(Unsupported, "the format {name:?} is not supported"))?;
-    let bytes = call.on_host::<u8>(&call.tensor(0)?)?;
-    let fits = product(&shape).is_multiple_of(elements) && product(&[product(&shape) / elements, size]) == bytes.len();
-    require!(fits, Shape, "{} bytes of {name} do not hold {shape:?}", bytes.len());
-    let values = host::table(&shape, |place| element(&bytes[place / elements * size..], place % elements))?;
+    let own = name.strip_prefix("gguf:").unwrap_or_default();
+    // A block of `q8_1` is one of `q8_0` with its sum after the scale.
+    let spare = if own == "q8_1" { 2 } else { 0 };
+    let format = BlockFormat::ALL.iter().find(|format| format.name() == if spare > 0 { "q8_0" } else { own });
+    let &format = format.ok_or_else(|| fault!(Unsupported, "the format {name:?} is not supported"))?;
+    let (bytes, size) = (call.observed(&call.tensor(0)?)?, format.block_bytes() + spare);
+    let count = product(&shape) / format.block_len();
+    let fits = product(&shape).is_multiple_of(format.block_len()) && product(&[count, size]) == bytes.numel();
+    require!(fits, Shape, "{} bytes of {name} do not hold {shape:?}", bytes.numel());
+    let blocks = reshaped(&bytes, &[count, size])?;
+    let blocks = cat(&[blocks.narrow(1, 0, 2)?, blocks.narrow(1, 2 + spare, size - 2 - spare)?], 1)?;
+    let values = if count == 0 { blocks } else { QuantizedMatrix::from_blocks(&blocks, format)?.dequantize()? };
+    let values = reshaped(&values, &shape)?;
     values.cast(call.kind("output_dtype")?.map_or(Dtype::F32, Kind::dtype))?.to(call.device())
 }

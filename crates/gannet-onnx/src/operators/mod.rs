@@ -9,7 +9,9 @@ mod elementwise;
 mod factorise;
 mod generate;
 mod index;
+mod integer;
 mod linear;
+mod microsoft;
 mod norm;
 mod pool;
 mod quantize;
@@ -22,8 +24,10 @@ mod shape;
 mod signal;
 mod window;
 
+pub(crate) use integer::{pack_weight, unpacked_weight};
+pub(crate) use microsoft::{DOMAIN as MICROSOFT, pack_blocks, packed_fields, unpacked_blocks};
 pub(crate) use norm::batch_norm_as_affine;
-pub(crate) use quantize::centred;
+pub(crate) use quantize::GIVES_FLOATS;
 
 use gannet_core::{Dtype, Result, Tensor};
 
@@ -65,7 +69,7 @@ const DOMAINS: &[(&str, i64, &[Table])] = &[
             sequence::OPERATORS,
         ],
     ),
-    ("com.microsoft", 1, &[norm::MICROSOFT_OPERATORS]),
+    (MICROSOFT, 1, microsoft::TABLES),
     (own::NAME, own::VERSION, &[own::OPERATORS, factorise::OPERATORS]),
 ];
 

@@ -15,18 +15,20 @@ struct Folder<'a> {
     /// The slot to read in place of each.
     aliases: Vec<Slot>,
     elements_left: usize,
+    may_fold: fn(&Node) -> bool,
     generator: Generator,
 }
 
-pub(super) fn run(graph: &mut Graph, constants: &mut [Option<Value>]) {
+/// Only the nodes that `may_fold` are computed.
+pub(super) fn run(graph: &mut Graph, constants: &mut [Option<Value>], may_fold: fn(&Node) -> bool) {
     let stored: usize = constants.iter().flatten().filter_map(|value| value.tensor().ok()).map(Tensor::numel).sum();
     let (aliases, elements_left) = ((0..constants.len()).collect(), GROWTH * stored + SPARE_ELEMENTS);
-    Folder { constants, aliases, elements_left, generator: Generator::new(0) }.graph(graph);
+    Folder { constants, aliases, elements_left, may_fold, generator: Generator::new(0) }.graph(graph);
 }
 
 /// The most elements that `node` makes from `inputs`, if their shapes alone tell.
 fn most_elements(node: &Node, inputs: &[&Tensor]) -> Option<usize> {
-    match &*node.op {
+    match node.op.trim_start_matches("com.microsoft.") {
         "Constant" | "Shape" | "Size" | "Transpose" | "Squeeze" | "Unsqueeze" | "Slice" | "Split" => Some(0),
         "Reshape" | "Flatten" | "Cast" | "CastLike" | "Sqrt" | "Neg" | "Exp" | "Reciprocal" | "Not" | "Concat"
         | "QuantizeLinear" | "DequantizeLinear" => Some(inputs.iter().map(|input| input.numel()).sum()),
@@ -59,7 +61,7 @@ impl Folder<'_> {
     /// A node that fails is left in place, as it may be in a branch that never runs.
     fn fold(&mut self, node: &Node) -> Option<()> {
         let inputs = node.inputs.iter().flatten().map(|&slot| self.constants[slot].as_ref()?.tensor().ok());
-        let elements = most_elements(node, &inputs.collect::<Option<Vec<_>>>()?)?;
+        let elements = most_elements(node, &inputs.collect::<Option<Vec<_>>>()?).filter(|_| (self.may_fold)(node))?;
         self.elements_left = self.elements_left.checked_sub(elements)?;
         let outputs = Interpreter::new(self.constants, &self.generator, Device::Cpu, 0).node(node).ok()?;
         let outputs: Vec<_> =

@@ -2,6 +2,7 @@
 
 mod fold;
 mod liveness;
+mod quantized;
 mod weights;
 
 use std::sync::Arc;
@@ -9,11 +10,14 @@ use std::sync::Arc;
 use crate::load::Loaded;
 use crate::program::Program;
 
-pub(crate) use weights::uncentred;
+pub(crate) use weights::unpacked;
 
 pub(crate) fn run(loaded: Loaded) -> Program {
     let Loaded { mut graph, mut constants, inputs, outputs, .. } = loaded;
-    fold::run(&mut graph, &mut constants);
+    fold::run(&mut graph, &mut constants, |node| !quantized::is_dequantizing(node));
+    quantized::run(&mut graph, &mut constants);
+    liveness::prune(&mut graph, &mut constants);
+    fold::run(&mut graph, &mut constants, |_| true);
     liveness::prune(&mut graph, &mut constants);
     weights::run(&mut graph, &mut constants);
     liveness::prune(&mut graph, &mut constants);

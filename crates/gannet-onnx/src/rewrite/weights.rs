@@ -6,31 +6,12 @@ use gannet_core::ir::kernels::Layout;
 use gannet_core::ir::kernels::conv::WEIGHT_ORDER;
 use gannet_core::{Dtype, Result, Tensor};
 
-use crate::host;
-use crate::operators::{along, batch_norm_as_affine, centred};
-use crate::program::{Attribute, Graph, Node, Slot, Value};
+use crate::operators::{along, batch_norm_as_affine, pack_blocks, pack_weight, unpacked_blocks, unpacked_weight};
+use crate::program::{Graph, Node, Slot, Value};
 
-/// The attribute for the zero point that has been taken from a quantised weight.
-const TAKEN: &str = "zero point";
-
-/// The places of the weight and of its zero point among the inputs of a quantised product.
-fn quantized_weight(node: &Node) -> Option<(usize, usize)> {
-    match &*node.op {
-        "MatMulInteger" => Some((1, 3)),
-        "QLinearMatMul" => Some((3, 5)),
-        _ => None,
-    }
-}
-
-/// The inputs of `node` that have been changed in type, each with its place and as the file had it.
-pub(crate) fn uncentred(node: &Node, constants: &[Option<Value>]) -> Result<Vec<(usize, Value)>> {
-    let (Some((index, zero_index)), Some(Attribute::Tensor(zero))) = (quantized_weight(node), node.attribute(TAKEN))
-    else {
-        return Ok(Vec::new());
-    };
-    let wide = node.input(index).and_then(|slot| constants[slot].as_ref()).unwrap_or(&Value::Nothing).tensor()?;
-    let weight = host::like(&wide.add(&host::like(zero.tensor()?, wide)?)?, zero.tensor()?)?;
-    Ok(vec![(index, zero.lend_kind(weight)), (zero_index, zero.clone())])
+/// The inputs of `node` that have been packed for the integer kernels, each with its place and as the file had it.
+pub(crate) fn unpacked(node: &Node, constants: &[Option<Value>]) -> Result<Vec<(usize, Value)>> {
+    Ok(unpacked_blocks(node, constants)?.into_iter().chain(unpacked_weight(node, constants)?).collect())
 }
 
 struct Weights<'a> {
@@ -61,7 +42,7 @@ impl Weights<'_> {
             kept.push(node);
         }
         for node in &mut kept {
-            self.store_for_kernel(node).or_else(|| self.centre_quantized(node));
+            self.store_for_kernel(node).or_else(|| self.pack(node));
         }
         graph.nodes = kept;
     }
@@ -97,17 +78,18 @@ impl Weights<'_> {
         Some(())
     }
 
-    /// Stores the weight of a quantised product as its operator computes with it: in floats, less its zero point.
-    fn centre_quantized(&mut self, node: &mut Node) -> Option<()> {
-        let (index, zero_index) = quantized_weight(node)?;
-        let (slot, weight) = (node.input(index).filter(|&slot| self.uses[slot] == 1)?, self.constant(node, index)?);
-        let zero = if node.input(zero_index).is_some() { Some(self.constant(node, zero_index)?) } else { None };
-        let fits = |zero: &Tensor| zero.broadcast_to(weight.shape()).is_ok();
-        let wide = centred(&weight, zero.as_ref().is_none_or(fits).then_some(zero.clone())?, Dtype::F32).ok()?;
-        let zero = zero.or_else(|| host::number(0.0, &weight).ok())?;
-        let taken = self.constants[slot].replace(wide.into())?.lend_kind(zero);
-        node.attributes.push((TAKEN.into(), Attribute::Tensor(taken)));
-        node.inputs.get_mut(zero_index).map(Option::take);
+    /// Gives a quantised product its weight as the integer kernels read it.
+    fn pack(&mut self, node: &mut Node) -> Option<()> {
+        let (index, packed) =
+            pack_weight(node, self.constants).or_else(|| Some((1, pack_blocks(node, self.constants)?)))?;
+        let slot = node.input(index)?;
+        if self.uses[slot] == 1 {
+            self.constants[slot] = Some(packed);
+        } else {
+            node.inputs[index] = Some(self.constants.len());
+            self.constants.push(Some(packed));
+            self.uses.push(1);
+        }
         Some(())
     }
 

@@ -79,6 +79,8 @@ pub(super) trait Dots {
     const IS_SIGNED: bool = false;
     /// Whether sums are plain integers all along, so that they can start from any.
     const HAS_PLAIN_SUMS: bool = true;
+    /// Whether the registers hold a tile's totals in floats beside its sums.
+    const HAS_ROOM_FOR_TOTALS: bool = false;
 
     unsafe fn load(source: *const u8) -> Self::Words;
     unsafe fn splat(word: i32) -> Self::Words;

@@ -9,7 +9,7 @@ use crate::settings::Isa;
 use crate::simd::Float;
 
 static AVX512_VNNI: Kernels =
-    kernels!(Avx512Vnni, 6 x 4, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx2,fma,f16c");
+    kernels!(Avx512Vnni, 4 x 3, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx2,fma,f16c");
 static AVX_VNNI: Kernels = kernels!(AvxVnni, 6 x 2, "avxvnni,avx2,fma,f16c");
 static AVX2: Kernels = kernels!(Avx2, 4 x 2, "avx2,fma,f16c");
 pub(super) static BASELINE: Kernels = kernels!(Sse2, 2 x 4);
@@ -62,6 +62,8 @@ macro_rules! widening_dot {
 struct Avx512Vnni;
 
 impl Dots for Avx512Vnni {
+    const HAS_ROOM_FOR_TOTALS: bool = true;
+
     common!(__m512i, Avx512, _mm512, si512, |table, codes| {
         _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), codes)
     });

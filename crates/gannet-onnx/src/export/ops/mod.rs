@@ -4,6 +4,7 @@ mod convolution;
 mod elementwise;
 mod fused;
 mod image;
+mod quantized;
 mod science;
 mod shape;
 
@@ -17,6 +18,7 @@ use gannet_core::ir::kernels::window::Sampling;
 use gannet_core::ir::{self, Op, Spec};
 use gannet_core::ops::elementwise::Map;
 use gannet_core::ops::fused::{Attention, GatedScan, Norm, Softmax};
+use gannet_core::ops::quantized::{Dequantize, QuantizedProduct};
 use gannet_core::ops::update::GlobalNorm;
 use gannet_core::ops::*;
 use gannet_core::{Dtype, Result, Tensor};
@@ -69,6 +71,8 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], outputs: &[Spec]) 
         view = View => [shape::view(to, view, &x[0])?];
         whole = Assemble => [shape::assemble(to, whole, x)?];
         _ = MatMul => [product(to, x, out.dtype)?];
+        product = QuantizedProduct => [quantized::product(to, product, x)?];
+        rows = Dequantize => [quantized::rows(to, *rows, x)?];
         reduction = Reduction => [reduce(to, reduction, &x[0], out.dtype)?];
         extreme = Extreme, if !extreme.position => [reduce(to, &extreme.reduction, &x[0], out.dtype)?];
         extreme = Extreme => [position(to, &extreme.reduction, &x[0])?];
