@@ -27,7 +27,7 @@ MIXES = ["q4_0", "q8_0", "q4_k_m", "q5_k_m", "q6_k"]
 WINDOW = 512
 TEXTS = [
     "", " ", "   ", "\n\n\t x", " leading and trailing  ", "a" + " " * 37 + "b", "I'VE said: don't, we'll\r\nsee.", "12345678 3.14 1e-9",
-    "naïve café — ½ ²", "日本語のテキスト、한국어", "नमस्ते привет", "🙂👩‍👩‍👧 x🚀", "def f(x):\n    return x**2  # so\n", "<|im_start|>user\nhi<s> a</s>b",
+    "naïve café — ½ ²", "日本語のテキスト、한국어", "नमस्ते привет", "🙂👩‍👩‍👧 x🚀", "def f(x):\n    return x**2  # so\n", "<|im_start|>user\nhi<s> a<s>b",
 ]  # fmt: skip
 # What is checked, whether it holds, and its figures.
 Checks = Iterator[tuple[str, bool, str]]
@@ -96,8 +96,12 @@ def families(folder: Path, _: argparse.Namespace) -> Checks:
     """Each tiny model gives transformers' logits in llama.cpp, whose cache and attention have half floats."""
     for kind in ["gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3_text"]:
         config = transformers.AutoConfig.from_pretrained(TINY / kind)
-        config.update({"query_pre_attn_scalar": config.head_dim} if kind == "gemma3_text" else {})
-        model = transformers.AutoModelForCausalLM.from_pretrained(TINY / kind, config=config, dtype=torch.float32)
+        # llama.cpp has no settings for these.
+        config.update({"gemma3_text": {"query_pre_attn_scalar": 8}, "qwen2": {"head_dim": 4}}.get(kind, {}))
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        for parameter in model.parameters():
+            parameter.detach().normal_(0.0, 0.7)
         model.save_pretrained(folder / kind)
         (folder / kind / "tokenizer.json").write_bytes((TINY / "tokenizer.json").read_bytes())
         ask({"kind": "save_gguf", "model": folder / kind, "copy": folder / f"{kind}.gguf"})

@@ -16,6 +16,7 @@ mod plans;
 mod products;
 #[path = "../../../crates/gannet/tests/suite/programs.rs"]
 mod programs;
+mod quantized;
 mod random;
 mod records;
 mod rows;

@@ -16,6 +16,14 @@ use crate::{Device, Dtype, Result, Tensor, backend, profile};
 /// The most elements that a kernel reads from a broadcast view. Memory bounds the work on any other input.
 const MOST_REPEATED: u64 = 1 << 42;
 
+/// Fails for a broadcast view that would take too long to read.
+#[inline]
+pub(crate) fn refuse_endless(op: &'static str, input: &Tensor) -> Result<()> {
+    let endless = input.size() as u64 > MOST_REPEATED && spec(input).layout.is_broadcast();
+    ensure!(!endless, OutOfMemory, op, "a view broadcast to {:?} has too many elements", input.sizes());
+    Ok(())
+}
+
 /// A value that a trace knows by number, with no elements behind it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Symbol {
@@ -334,8 +342,7 @@ unsafe fn fill(
     }
     let mut sources = SmallVec::<[ArrayRef; 4]>::new();
     for input in inputs {
-        let endless = input.size() as u64 > MOST_REPEATED && spec(input).layout.is_broadcast();
-        ensure!(!endless, OutOfMemory, name, "a view broadcast to {:?} has too many elements", input.sizes());
+        refuse_endless(name, input)?;
         sources.push(array(name, input)?);
     }
     let mut targets = SmallVec::<[ArrayMut; 4]>::new();

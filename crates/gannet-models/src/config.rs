@@ -196,7 +196,9 @@ impl Config {
     /// Refuses the settings of any transformer that would change its results and are not applied.
     pub fn refuse_variants(&self, is_causal: bool) -> Result<()> {
         if self.value("quantization_config").is_some() {
-            return Err(self.refusal("it has a quantization_config, and quantised weights cannot be run"));
+            return Err(
+                self.refusal("it has a quantization_config, and quantised weights are read only from GGUF files")
+            );
         }
         self.refuse_other_than(&json!({
             "is_causal": is_causal, "add_cross_attention": false, "pruned_heads": null,

@@ -5,7 +5,7 @@ use gannet_core::{Device, Result, Tensor, Var, release_memory};
 /// A buffer of this size gets huge pages, which are read a fifth faster (`decode_smollm2_bf16`).
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// The most that is copied at once.
-const SLAB_BYTES: usize = 32 << 20;
+const SLAB_BYTES: usize = 16 << 20;
 
 fn bytes(x: &Tensor) -> usize {
     x.numel() * x.dtype().size_of()
@@ -18,7 +18,7 @@ pub(crate) fn gather(parameters: Vec<Var>) -> Result<()> {
     while let Some(dtype) = small.first().map(|var| var.get().dtype()) {
         let mut total = 0;
         let joins = |var: &Var| {
-            let fits = total < SLAB_BYTES && var.get().dtype() == dtype;
+            let fits = total + bytes(&var.get()) <= SLAB_BYTES && var.get().dtype() == dtype;
             total += if fits { bytes(&var.get()) } else { 0 };
             fits
         };

@@ -8,6 +8,7 @@ mod dice;
 mod einsum;
 mod files;
 mod findings;
+mod gguf;
 mod npy;
 mod onnx;
 mod ops;
@@ -26,10 +27,11 @@ struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-const TARGETS: [Target; 6] = [
+const TARGETS: [Target; 7] = [
     Target { name: "pytorch", run: pytorch::run, seeds: pytorch::seeds },
     Target { name: "onnx", run: onnx::run, seeds: onnx::seeds },
     Target { name: "npy", run: npy::run, seeds: npy::seeds },
+    Target { name: "gguf", run: gguf::run, seeds: gguf::seeds },
     Target { name: "einsum", run: einsum::run, seeds: einsum::seeds },
     Target { name: "checkpoint", run: checkpoint::run, seeds: checkpoint::seeds },
     Target { name: "ops", run: ops::run, seeds: ops::seeds },

@@ -3,7 +3,10 @@
 use gannet::data::{Loader, LoaderOptions};
 use gannet::nn::{Linear, Module};
 use gannet::onnx::{Export, LoadOptions, Model};
-use gannet::{AdamW, Generator, Reduce, Result, Tensor, compile, io, profile, randn_f32, set_threads};
+use gannet::{
+    AdamW, BlockFormat, Generator, QuantizedMatrix, Reduce, Result, Tensor, compile, io, profile, randn_f32,
+    set_threads,
+};
 
 #[derive(Module)]
 struct Mlp {
@@ -52,6 +55,17 @@ pub fn check() -> crate::Report {
     let loaded = Model::from_bytes(&exported, LoadOptions::default())?.call(&[&x])?.remove(0);
     let gap: f32 = loaded.sub(&mlp.forward(&x)?)?.abs()?.flatten()?.amax(0, false)?.item()?;
     assert!(gap < 1e-4, "the loaded model is off by {gap}");
+
+    let (layer, hidden) = (Linear::new(256, 20, generator)?, randn_f32(&[5, 256], 2)?);
+    for &format in BlockFormat::ALL {
+        let weight = QuantizedMatrix::new(&layer.weight.get().t()?, format)?.t();
+        let (together, alone) = (weight.linear(&hidden, None)?, weight.linear(&hidden.select(0, 4)?, None)?);
+        let gap: f32 = together.sub(&hidden.matmul(&weight.dequantize()?)?)?.abs()?.max_all()?.item()?;
+        assert!(
+            gap < 0.02 && alone.to_vec::<f32>()? == together.select(0, 4)?.to_vec::<f32>()?,
+            "{format} is off by {gap}"
+        );
+    }
 
     let sliced = Model::from_bytes(&slice_to_the_end(), LoadOptions::default())?.call(&[&x])?;
     assert_eq!(sliced[0].shape(), [1023, 4]);

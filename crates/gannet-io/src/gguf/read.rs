@@ -76,7 +76,7 @@ fn bytes_of(input: &Input, header: &Header, entry: &Entry) -> Result<Range<usize
     let end = start.saturating_add((elements / block_len).saturating_mul(block_bytes));
     require!(
         place,
-        end <= input.len || start == end,
+        end <= input.len || elements == 0,
         "the file is truncated or corrupt: {name:.100} ends at byte {end} of {}",
         input.len
     );

@@ -1,7 +1,8 @@
-//! NumPy's and PyTorch's formats. `tools/parity/fixtures.py` wrote the files in `data`.
+//! GGUF, and NumPy's and PyTorch's formats. `tools/parity/fixtures.py` wrote the files in `data`.
 
 mod adapting;
 mod faults;
+mod gguf;
 mod lacking;
 mod reading;
 mod rewriting;

@@ -97,6 +97,12 @@ pub(super) fn give_back(block: Block) {
 /// Returns the cached large blocks to the system.
 pub fn release_cached() {
     trim_to(0);
+    // glibc keeps what is freed in the middle of its heap.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only gives back pages that no allocation has.
+    unsafe {
+        libc::malloc_trim(0);
+    }
     PEAK.store(IN_USE.load(Relaxed), Relaxed);
     ALLOWANCE.store(FIRST_ALLOWANCE, Relaxed);
     REFUSED.store(0, Relaxed);

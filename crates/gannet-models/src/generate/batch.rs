@@ -15,8 +15,9 @@ use crate::nn::{KvCache, Module};
 const PIECE_TOKENS: usize = 512;
 /// The most rows that one product takes. Up to this many, a row's result has the bits that it has alone.
 pub(super) const MOST_ROWS: usize = 32;
-/// A prompt's length seldom comes again, so it is planned only if its tokens times the model's weights repay that at once.
-const PLANNED_WORK: u64 = 1 << 34;
+/// A prompt's length seldom comes again, so it is planned only if its tokens times the model's weights repay that at once:
+/// with SmolLM2, from some 220 tokens on.
+const PLANNED_WORK: u64 = 30_000_000_000;
 const FIRST_CAPACITY: usize = 128;
 
 /// Prompts that are generated at once, which reads the weights once for all of them: continuous batching.

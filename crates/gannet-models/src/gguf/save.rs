@@ -52,7 +52,6 @@ impl Quantization {
             [_, layer, "attn_v" | "ffn_down" | "attn_qkv", _] if is_mixed && layer.parse().is_ok_and(is_sensitive) => {
                 BlockFormat::Q6_K
             }
-            [_, _, "attn_qkv", _] if self == Self::Q4_K_M => BlockFormat::Q5_K,
             _ => self.format_and_code().0,
         }
     }

@@ -9,8 +9,10 @@ mod fusion;
 mod halves;
 mod limits;
 mod masks;
+mod microsoft;
 mod operators;
 mod positions;
+mod quantized;
 mod serving;
 
 use gannet_core::{Dtype, Generator, Result, Tensor};

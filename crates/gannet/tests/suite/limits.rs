@@ -36,6 +36,10 @@ fn a_view_has_more_elements_than_an_op_will_read() -> Result<()> {
     );
     let row = one.broadcast_to(&[1, (1 << 42) + 1])?;
     assert_refused(row.matmul(&row.t()?), "too many elements");
+    let (rows, weight) = (row.t()?.cast(Dtype::F32)?, ones(&[1, 5], Dtype::F32)?);
+    let targets = zeros(&[1], Dtype::I64)?.broadcast_to(&[(1 << 42) + 1])?;
+    let loss = rows.linear_cross_entropy(&weight, None, &targets, gannet::Reduce::Sum, Default::default());
+    assert_refused(loss, "too many elements");
     Ok(())
 }
 

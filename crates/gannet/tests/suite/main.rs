@@ -28,6 +28,7 @@ mod optimizers;
 mod panics;
 mod printing;
 mod programs;
+mod quantized;
 mod random;
 mod random_programs;
 mod ranked;

@@ -1,5 +1,6 @@
 //! Downloads, from a hub of the test's own.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::tiny;
@@ -32,6 +34,8 @@ struct State {
     /// The byte from which each download of the weights was asked for.
     starts: Vec<usize>,
     saw_token: bool,
+    /// The model's further files.
+    others: BTreeMap<String, Vec<u8>>,
 }
 
 /// It has the one model `me/tiny`.
@@ -49,6 +53,14 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
     let name = path.rsplit('/').next().unwrap();
     let file = if name == "tokenizer.json" { tiny(name) } else { tiny("llama").join(name) };
     let mut content = fs::read(file).ok().filter(|_| path.starts_with("/me/tiny/")).unwrap_or_default();
+    let others = state.lock().unwrap().others.clone();
+    if path == "/api/models/me/tiny/revision/main" {
+        content = json!({"siblings": others.keys().map(|name| json!({"rfilename": name})).collect::<Vec<_>>()})
+            .to_string()
+            .into();
+    } else if let Some(other) = path.splitn(6, '/').nth(5).and_then(|file| others.get(file)) {
+        content = other.clone();
+    }
     let hash: String = Sha256::digest(&content).iter().map(|byte| format!("{byte:02x}")).collect();
     let mut start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
     let mut fault = None;
@@ -181,4 +193,38 @@ fn the_users_token_can_be_kept_back() {
         assert!(hub.command("me/tiny").envs(variables.iter().copied()).output().unwrap().status.success());
         assert_eq!(hub.state.lock().unwrap().saw_token, is_sent);
     }
+}
+
+#[test]
+fn a_gguf_file_is_found_by_its_name_or_its_quantisation() {
+    let Some(hub) = Hub::start() else { return };
+    let source = super::gguf::with_wide_model();
+    source.run("quantize model --out small.gguf");
+    fs::create_dir(source.at("parts")).unwrap();
+    gannet::io::Gguf::load(source.at("small.gguf"))
+        .unwrap()
+        .save_split(source.at("parts/tiny-Q4_K_M"), 20_000)
+        .unwrap();
+    let parts = fs::read_dir(source.at("parts"))
+        .unwrap()
+        .map(|entry| format!("parts/{}", entry.unwrap().file_name().display()));
+    let mut files: BTreeMap<_, _> =
+        parts.chain(["small.gguf".into()]).map(|name| (name.clone(), source.read(&name))).collect();
+    files.extend(["mmproj-Q4_K_M.gguf", "tiny-IQ4_K_M.gguf"].map(|name| (name.into(), b"another".to_vec())));
+    assert!(files.len() > 4);
+    hub.state.lock().unwrap().others = files;
+
+    let expected = source.run("generate small.gguf --prompt a --tokens 1");
+    for is_offline in ["0", "1"] {
+        for model in ["me/tiny:q4_k_m", "me/tiny:small.gguf@main", "me/tiny@main:small.gguf", "me/tiny/small.gguf"] {
+            let output = hub.command(model).env("HF_HUB_OFFLINE", is_offline).output().unwrap();
+            assert_eq!(output.stdout, expected.as_bytes(), "{model}: {}", String::from_utf8_lossy(&output.stderr));
+        }
+    }
+    crate::assert_refused(
+        &mut hub.command("me/tiny:Q8_0"),
+        "no GGUF file for Q8_0, but these: parts/tiny-Q4_K_M-00001-of",
+    );
+    crate::assert_refused(&mut hub.command("me/tiny:../small.gguf"), "no such file");
+    assert!(hub.state.lock().unwrap().starts.is_empty());
 }

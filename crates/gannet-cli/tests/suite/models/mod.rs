@@ -7,6 +7,7 @@ mod embedding;
 mod families;
 mod finetuning;
 mod generating;
+mod gguf;
 mod loading;
 mod settings;
 mod speech;

@@ -8,6 +8,7 @@ use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grads, checkpoint, is_recording, refs, will_record};
 use crate::op::{Op, Slot};
 use crate::ops::precision::Rounded;
+use crate::storage::refuse_endless;
 use crate::{Dtype, Result, Tensor};
 
 /// The logits in a chunk: 64 MiB in `f32`.
@@ -141,6 +142,8 @@ pub fn loss_in_chunks(
     if count < 2 || !loss.params.logits || any_open(&x.lengths()) || any_open(&weight.lengths()) {
         return Ok(None);
     }
+    // The kernels see only a chunk each.
+    [x, targets].into_iter().try_for_each(|input| refuse_endless(loss.name, input))?;
     let (x, flat, chunk) = (x.as_rows()?, targets.flatten()?, rows.div_ceil(count));
     let inputs: Vec<_> = [&x, weight, &flat].into_iter().chain(bias).collect();
     // Slopes in `f16` would underflow before a loss scale reached them.
