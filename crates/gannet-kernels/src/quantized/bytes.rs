@@ -9,6 +9,7 @@ use crate::Result;
 use crate::buffer::Scratch;
 use crate::gemm::{Block, steps};
 use crate::pool::{self, Shared};
+use crate::simd::{Cache, prefetch};
 
 /// The terms of a panel of bytes are padded to a multiple of this.
 pub const BYTE_DEPTH: usize = 8;
@@ -71,10 +72,18 @@ pub(super) fn multiply_bytes_by(kernels: &'static Kernels, product: ByteProduct,
                     factors: factors.as_ptr(),
                     sums: sums.as_mut_ptr(),
                 };
+                let first = out.get().wrapping_add(own_rows.start * columns + swept.start);
+                // The lines for the results arrive while the sweep computes.
+                for row in 0..own_rows.len() {
+                    prefetch(
+                        Cache::Second,
+                        first.wrapping_add(row * columns).cast::<u8>(),
+                        size_of::<i32>() * swept.len(),
+                    );
+                }
                 // SAFETY: the processor has the kernels, all lies inside its slice, and this part of `out` is this task's.
                 unsafe {
                     (kernels.sweep_bytes)(&sweep);
-                    let first = out.get().add(own_rows.start * columns + swept.start);
                     let flip = if kernels.is_signed { 128 } else { 0 };
                     finish::<f32>(&product, &sums, [width, flip], &corrections[..own_rows.len()], swept, first);
                 }
