@@ -35,7 +35,7 @@ def main() -> None:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 12}" font-family="sans-serif" font-size="12">',
         f'<rect width="{WIDTH}" height="{bottom + 12}" fill="white"/>',
-        text(12, 20, "Times faster than the fastest of PyTorch, torch.compile, JAX, SciPy, OpenBLAS and ONNX Runtime (logarithmic)"),
+        text(12, 20, "Times faster than the best of PyTorch, torch.compile, JAX, SciPy, OpenBLAS, ONNX Runtime and llama.cpp (log scale)"),
     ]
     for tick in (1, 2, 4, 8, 16, 32):
         parts.append(f'<path d="M{position(tick):.0f} {TOP - 6}V{bottom}" stroke="{"#444" if tick == 1 else "#e4e4e4"}"/>')

@@ -155,6 +155,7 @@ def pairs() -> tuple[list[Any], dict[str, np.ndarray], dict[str, np.ndarray]]:
     op, kind, own = pick(["MatMul", "Gemm", "Conv", "Gather", "blocks"]), pick([np.int8, np.uint8]), pick([np.int8, np.uint8])
     x, shape, axis = {"Conv": ((2, 3, 6, 6), (5, 3, 3, 3), 0), "Gemm": ((4, 40), (5, 40), 0)}.get(op, ((2, 4, 40), (40, 5), 1))
     sizes: tuple[int, ...] = () if op == "Gather" else pick([(), (5,)])
+    spread: dict[str, Any]
     spread = {"axis": axis}
     if op == "blocks":
         kind, sizes, spread = pick([ml_dtypes.int4, ml_dtypes.uint4]), (3, 5), {"axis": 0, "block_size": 16}
@@ -165,7 +166,7 @@ def pairs() -> tuple[list[Any], dict[str, np.ndarray], dict[str, np.ndarray]]:
     if op == "blocks":
         return [*nodes, helper.make_node("MatMul", ["x", "weight"], ["y"])], {"x": normal(*x)}, stored
     stored |= {"scale": scales(), "zero": codes(own)} | ({} if op == "MatMul" else {"bias": normal(5)})
-    attributes: dict[str, Any] = {"Conv": {"pads": [1, 0, 1, 2]}, "Gemm": {"transB": 1}, "MatMul": {}}[op]
+    attributes: dict[str, Any] = {"pads": [1, 0, 1, 2]} if op == "Conv" else {"transB": 1} if op == "Gemm" else {}
     nodes.append(helper.make_node("DequantizeLinear", ["x", "scale", "zero"], ["floats"]))
     nodes.append(helper.make_node(op, ["floats", "weight", *(["bias"] if "bias" in stored else [])], ["y"], **attributes))
     return nodes, {"x": codes(own, *x)}, stored

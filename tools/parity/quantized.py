@@ -27,7 +27,8 @@ MIXES = ["q4_0", "q8_0", "q4_k_m", "q5_k_m", "q6_k"]
 WINDOW = 512
 TEXTS = [
     "", " ", "   ", "\n\n\t x", " leading and trailing  ", "a" + " " * 37 + "b", "I'VE said: don't, we'll\r\nsee.", "12345678 3.14 1e-9",
-    "naïve café — ½ ²", "日本語のテキスト、한국어", "नमस्ते привет", "🙂👩‍👩‍👧 x🚀", "def f(x):\n    return x**2  # so\n", "<|im_start|>user\nhi<s> a<s>b",
+    "naïve café — ½ ²", "日本語のテキスト、한국어", "नमस्ते привет", "🙂👩‍👩‍👧 x🚀",
+    "def f(x):\n    return x**2  # so\n", "<|im_start|>user\nhi<s> a<s>b",
 ]  # fmt: skip
 # What is checked, whether it holds, and its figures.
 Checks = Iterator[tuple[str, bool, str]]

@@ -62,7 +62,7 @@ fn weights(panels: Panels, words: &Buffer, row: Value, run: Value) -> Vec<Value>
         let quad = run % 2 * 4 + quad;
         let field = |first: u32, bits: u32| {
             let word = load(planes + (quad % bits + first) * LANES);
-            (word >> (quad / bits * bits) & ((1 << bits) - 1) * 0x0101_0101) << first
+            ((word >> (quad / bits * bits)) & (((1 << bits) - 1) * 0x0101_0101)) << first
         };
         let codes = if high > 0 { field(0, low) | field(low, high) } else { field(0, low) };
         let weight = |place: u32| scale * value_of(encoding.values, codes >> (8 * place) & 0xff);

@@ -65,7 +65,7 @@ impl Form {
     fn build(
         self,
         op: &'static str,
-        fill: &mut dyn FnMut(usize, &Panels, &mut [u8]) -> Result<()>,
+        fill: &mut impl FnMut(usize, &Panels, &mut [u8]) -> Result<()>,
     ) -> Result<QuantizedMatrix> {
         let mut words = allocate(op, &Spec::packed(op, &self.panels.words(), Dtype::I32)?)?;
         let count = (PIECE_WEIGHTS / PANEL / self.panels.columns).max(1);

@@ -88,7 +88,7 @@ impl QuantizedProduct {
 pub(super) unsafe fn with_epilogue(
     output: ArrayMut,
     epilogue: Epilogue,
-    multiply: &dyn Fn(&mut ArrayMut, &(dyn Fn(Block) + Sync)) -> kernels::Result,
+    multiply: &impl Fn(&mut ArrayMut, &(dyn Fn(Block) + Sync)) -> kernels::Result,
 ) -> kernels::Result {
     let stride = output.shape()[output.shape().len() - 1];
     let kernel = |mut output: ArrayMut, finished: &Finished| {
