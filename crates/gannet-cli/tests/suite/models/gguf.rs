@@ -88,6 +88,8 @@ fn each_family_means_the_same_in_a_file() -> Result<()> {
 #[test]
 fn a_quantised_file_is_the_quantised_model() -> Result<()> {
     let folder = with_wide_model();
+    // A file has Llama 3's scaling as a rounded table, which moves the last bits.
+    configure(&folder, json!({"rope_parameters": {"rope_type": "default", "rope_theta": 50}}));
     let model = LanguageModel::load(folder.model())?;
     let floats = model.decoder.forward(&tokens())?;
     let power = floats.mul(&floats)?.mean(None, false)?.item_f32()?;
