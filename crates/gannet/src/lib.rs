@@ -128,6 +128,10 @@ struct Files;
 #[doc = include_str!("../../../docs/models.md")]
 struct Models;
 
+#[cfg(all(doctest, feature = "models"))]
+#[doc = include_str!("../../../docs/quantized.md")]
+struct Quantized;
+
 #[cfg(all(doctest, feature = "science"))]
 #[doc = include_str!("../../../docs/science.md")]
 struct Science;
