@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use gannet_base::program::Program;
+use gannet_kernels::gemm::Block;
 use gannet_kernels::map::Job;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
@@ -147,5 +148,25 @@ impl Epilogue<'_, '_> {
             }
         })?;
         failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// [`Self::follow`] for a `kernel` that reports blocks of matrices, whose starts and rows are so many elements apart.
+    ///
+    /// # Safety
+    /// It reports each element once, when it has finished that.
+    pub(crate) unsafe fn follow_blocks(
+        self,
+        output: ArrayMut,
+        [matrix_stride, stride]: [usize; 2],
+        kernel: impl Fn(&mut ArrayMut, &(dyn Fn(Block) + Sync)) -> kernels::Result,
+    ) -> kernels::Result {
+        let in_runs = |mut output: ArrayMut, finished: &Finished| {
+            kernel(&mut output, &|Block { batch, rows, columns }| {
+                let start = batch * matrix_stride + rows.start * stride + columns.start;
+                finished(Runs { start, len: columns.len(), count: rows.len(), stride });
+            })
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.follow(output, &in_runs) }
     }
 }

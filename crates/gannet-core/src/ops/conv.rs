@@ -3,7 +3,6 @@
 use gannet_base::length::any_open;
 use gannet_base::{Length, Lengths};
 use gannet_kernels::conv::{self, Geometry, Options, WEIGHT_ORDER};
-use gannet_kernels::gemm::Block;
 use gannet_kernels::image::CHANNELS_LAST;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::{SmallVec, smallvec};
@@ -13,7 +12,7 @@ use super::precision::Rounded;
 use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grad, Grads};
 use crate::ir::{Batch, fixed_length};
-use crate::kernel::{Epilogue, Finished, Kernel, Runs};
+use crate::kernel::{Epilogue, Kernel};
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Result, Tensor};
 
@@ -249,20 +248,9 @@ unsafe impl Kernel for Convolution {
     }
 
     fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
-        let stride = output.shape()[1];
-        let kernel = |mut output: ArrayMut, finished: &Finished| {
-            let report = |Block { rows, columns, .. }| {
-                finished(Runs {
-                    start: rows.start * stride + columns.start,
-                    len: columns.len(),
-                    count: rows.len(),
-                    stride,
-                });
-            };
-            self.convolve(inputs, &mut output, Some(&report))
-        };
+        let strides = [0, output.shape()[1]];
         // SAFETY: a convolution reports each block of pixels and channels once, when it has finished that.
-        unsafe { epilogue.follow(output, &kernel) }
+        unsafe { epilogue.follow_blocks(output, strides, |out, report| self.convolve(inputs, out, Some(report))) }
     }
 }
 

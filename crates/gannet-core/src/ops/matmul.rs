@@ -17,7 +17,7 @@ use crate::autograd::{Backward, Grads};
 use crate::backend::offload::matmul;
 use crate::context::product_dtype;
 use crate::ir::Batch;
-use crate::kernel::{Epilogue, Finished, Kernel, Runs};
+use crate::kernel::{Epilogue, Kernel};
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
@@ -161,15 +161,11 @@ unsafe impl Kernel for MatMul {
 
     fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
         let [m, n] = last_two(output.shape());
-        let kernel = |mut output: ArrayMut, finished: &Finished| {
-            let report = |Block { batch, rows, columns }| {
-                let start = (batch * m + rows.start) * n + columns.start;
-                finished(Runs { start, len: columns.len(), count: rows.len(), stride: n });
-            };
-            Self::multiply(inputs, &mut output, Options { epilogue: Some(&report), ..Options::default() })
+        let kernel = |output: &mut ArrayMut, report: &(dyn Fn(Block) + Sync)| {
+            Self::multiply(inputs, output, Options { epilogue: Some(report), ..Options::default() })
         };
         // SAFETY: `matmul` reports each block once, when it has finished that.
-        unsafe { epilogue.follow(output, &kernel) }
+        unsafe { epilogue.follow_blocks(output, [m * n, n], kernel) }
     }
 }
 

@@ -5,7 +5,7 @@ use gannet_kernels::gemm::Block;
 use gannet_kernels::quantized::{self, BYTE_DEPTH, PANEL};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 
-use super::product::{ending_in, with_epilogue};
+use super::product::ending_in;
 use crate::apply::apply;
 use crate::kernel::{Epilogue, Kernel};
 use crate::op::{Op, Spec, Specs};
@@ -133,7 +133,8 @@ unsafe impl Kernel for ByteProduct {
     }
 
     fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
+        let strides = [0, inputs[2].shape()[0]];
         // SAFETY: the kernel reports each block once, when it has finished that.
-        unsafe { with_epilogue(output, epilogue, &|out, report| self.multiply(inputs, out, Some(report))) }
+        unsafe { epilogue.follow_blocks(output, strides, |out, report| self.multiply(inputs, out, Some(report))) }
     }
 }

@@ -11,7 +11,7 @@ use super::Dequantize;
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, refs};
 use crate::ir::Batch;
-use crate::kernel::{Epilogue, Finished, Kernel, Runs};
+use crate::kernel::{Epilogue, Kernel};
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
@@ -79,30 +79,6 @@ impl QuantizedProduct {
         let product = Product { panels: self.panels, memory, x, bias, is_exact: self.is_exact, epilogue };
         quantized::multiply(product, out.as_mut_slice())
     }
-}
-
-/// Runs `multiply` on a row-major `output`, with `epilogue` on each block that it reports.
-///
-/// # Safety
-/// It reports each element once, when it has finished that.
-pub(super) unsafe fn with_epilogue(
-    output: ArrayMut,
-    epilogue: Epilogue,
-    multiply: &impl Fn(&mut ArrayMut, &(dyn Fn(Block) + Sync)) -> kernels::Result,
-) -> kernels::Result {
-    let stride = output.shape()[output.shape().len() - 1];
-    let kernel = |mut output: ArrayMut, finished: &Finished| {
-        multiply(&mut output, &|Block { rows, columns, .. }| {
-            finished(Runs {
-                start: rows.start * stride + columns.start,
-                len: columns.len(),
-                count: rows.len(),
-                stride,
-            });
-        })
-    };
-    // SAFETY: the caller's promise.
-    unsafe { epilogue.follow(output, &kernel) }
 }
 
 /// `shape` with `len` as its last length.
@@ -184,7 +160,8 @@ unsafe impl Kernel for QuantizedProduct {
     }
 
     fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
+        let strides = [0, self.panels.rows];
         // SAFETY: the kernel reports each block once, when it has finished that.
-        unsafe { with_epilogue(output, epilogue, &|out, report| self.multiply(inputs, out, Some(report))) }
+        unsafe { epilogue.follow_blocks(output, strides, |out, report| self.multiply(inputs, out, Some(report))) }
     }
 }
