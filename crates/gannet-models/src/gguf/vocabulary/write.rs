@@ -126,20 +126,12 @@ fn describe_roles(notes: &mut Notes, model: &LanguageModel) -> Result<()> {
     let mut roles: HashMap<_, _> =
         ROLES.iter().filter_map(|[role, key]| Some((*role, tokenizer.token_for(key)?))).collect();
     let (bare, whole) = (tokenizer.tokens("a", false)?, tokenizer.tokens("a", true)?);
-    let starts = whole.first() != bare.first();
-    let ends = whole.last() != bare.last();
+    let start = tokenizer.start_of_texts()?;
+    let (starts, ends) = (start.is_some(), whole.last() != bare.last());
     if whole.len() != bare.len() + usize::from(starts) + usize::from(ends) {
         return Err(refusal("post-processor"));
     }
-    roles.extend(
-        whole
-            .first()
-            .filter(|_| starts)
-            .copied()
-            .or(roles.get("bos").copied())
-            .or(settings.start)
-            .map(|token| ("bos", token)),
-    );
+    roles.extend(start.or(roles.get("bos").copied()).or(settings.start).map(|token| ("bos", token)));
     roles.extend(whole.last().filter(|_| ends).map(|&token| ("eos", token)));
     let others: Vec<_> = settings.ends.iter().filter(|token| roles.get("eos") != Some(token)).collect();
     let free: Vec<_> = ENDS.into_iter().filter(|role| !roles.contains_key(role)).collect();
