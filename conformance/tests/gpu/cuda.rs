@@ -2,16 +2,21 @@
 
 use conformance::evaluate::refs;
 use gannet::nn::Linear;
-use gannet::{AdamW, Device, Dtype, ErrorKind, Generator, Reduce, Result, Tensor, compile, with_default_device};
+use gannet::{
+    AdamW, ConvOptions, Device, Dtype, ErrorKind, Generator, Reduce, Result, Tensor, compile, with_default_device,
+};
 
-use crate::support::{agree, assert_same, random};
+use crate::support::{agree, agree_exactly, agree_within, assert_same, random, tracked, values};
 
 /// The device under test if it is a CUDA card, or else a return from the test.
 macro_rules! card {
-    () => {
-        match device!() {
+    ($($result:expr)?) => {
+        match device!($($result)?) {
             device @ Device::Cuda { .. } => device,
-            device => return eprintln!("skipped: {device} is not a CUDA card"),
+            device => {
+                eprintln!("skipped: {device} is not a CUDA card");
+                return $($result)?;
+            }
         }
     };
 }
@@ -66,6 +71,73 @@ fn a_training_step_replays() {
     let (found, expected) = (losses(card!()).unwrap(), losses(Device::Cpu).unwrap());
     assert!(found[39] < 0.5 * found[0], "{found:?}");
     assert!(found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() < 1e-4), "{found:?}");
+}
+
+#[test]
+fn a_training_step_never_waits() -> Result<()> {
+    let device = card!(Ok(()));
+    let model = with_default_device(device, || gannet::nn::Embedding::new(16, 16, &Generator::new(0)))?;
+    let optimizer = AdamW::options(0.01).clip(1.0).build(&model)?;
+    let step = |x: &[&Tensor]| {
+        let tokens = x[0].to(device)?;
+        Ok(vec![optimizer.step(model.logits(&model.forward(&tokens)?)?.cross_entropy(&tokens, Reduce::Mean)?)?])
+    };
+    let (compiled, mut losses) = (compile(step), Vec::new());
+    for _ in 0..20 {
+        let tokens = Generator::new(0).integers(&[8], 0, 16)?;
+        losses.extend([step(&[&tokens])?.remove(0), compiled.call(&[&tokens])?.remove(0)]);
+    }
+    assert!(losses[39].sub(&losses[0])?.item::<f32>()? < 0.0);
+    Ok(())
+}
+
+#[test]
+fn elementwise_ops_move_16_bytes_where_they_can() {
+    card!();
+    for dtype in [Dtype::F32, Dtype::BF16, Dtype::U8, Dtype::I64] {
+        // Rows that are aligned, a vector and a column that repeat, a transpose, and rows that are not aligned.
+        let inputs = values(dtype, [&[264, 264], &[256], &[264, 1], &[256, 264]]);
+        agree_exactly(dtype.name(), &inputs, |x| {
+            let [aligned, shifted] = [8, 3].map(|first| x[0].narrow(1, first, 256));
+            aligned?.maximum(&x[1])?.minimum(&x[2])?.maximum(&x[3].t()?)?.minimum(&shifted?)
+        });
+        agree_exactly("a ragged end", &values(dtype, [&[70_003]]), |x| x[0].cast(Dtype::F16)?.gt_scalar(0.5));
+    }
+    let trained = |device| -> Result<Tensor> {
+        let weights = gannet::Var::new(random(&[70_003], Dtype::F32, 0).to(device)?);
+        AdamW::new(&weights, 0.01)?.step(weights.get().exp()?.sum(None, false)?)?;
+        Ok(weights.get())
+    };
+    assert_same("a step", card!(), &trained(card!()).unwrap(), &trained(Device::Cpu).unwrap(), false);
+}
+
+#[test]
+fn odd_and_mixed_products_reach_the_library() {
+    card!();
+    agree("odd", &values(Dtype::BF16, [&[65, 67], &[67, 69]]), |x| x[0].matmul(&x[1]));
+    agree("aligned", &values(Dtype::BF16, [&[16, 16], &[16, 16]]), |x| x[0].matmul(&x[1]));
+    let mixed = [random(&[64, 64], Dtype::F32, 0), random(&[64, 64], Dtype::F16, 1)];
+    agree("mixed", &mixed, |x| x[0].linear_mixed(&x[1], None));
+    agree("residual", &values(Dtype::F32, [&[16, 16]]), |x| x[0].matmul(&x[0])?.add(&x[0]));
+}
+
+#[test]
+fn a_convolution_of_many_pixels_takes_the_taller_tile() {
+    card!();
+    let inputs = values(Dtype::F16, [&[2, 8, 128, 130], &[16, 8, 1, 3]]);
+    agree_within(2e-3, "tall", &inputs, |x| x[0].conv2d(&x[1], None, ConvOptions::default().padding([0, 1])));
+}
+
+#[test]
+fn half_attention_and_convolutions_are_right() {
+    card!();
+    agree_within(1.6e-2, "attention", &tracked(Dtype::BF16, [&[1, 2, 20, 16]]), |x| {
+        x[0].attention(&x[0].sin()?, &x[0].cos()?, None, Default::default())
+    });
+    agree_within(1.6e-2, "convolution", &values(Dtype::BF16, [&[1, 16, 6, 6], &[16, 16, 3, 3]]), |x| {
+        x[0].conv2d(&x[1], None, ConvOptions::default())
+    });
+    agree_exactly("conversion", &values(Dtype::F32, [&[100]]), |x| x[0].cast(Dtype::BF16));
 }
 
 #[test]
@@ -143,6 +215,33 @@ fn tf32_is_used_only_on_request() {
             let found = product.to_vec::<f32>().unwrap()[0];
             assert!(found == near_one || (allow && found == 1.0), "{found} with TF32 {allow}");
         }
+    }
+}
+
+#[test]
+#[ignore = "it changes a setting of the whole process, so it runs alone"]
+fn tf32_takes_convolutions_and_odd_products_to_tensor_cores() {
+    card!();
+    gannet::set_tf32(true);
+    let options = ConvOptions::default().padding([1, 1]).stride([1, 2]);
+    agree_within(2e-3, "convolution", &tracked(Dtype::F32, [&[2, 12, 9, 10], &[20, 12, 3, 3]]), |x| {
+        x[0].conv2d(&x[1], None, options)
+    });
+    agree_within(2e-3, "product", &values(Dtype::F32, [&[65, 67], &[67, 69]]), |x| x[0].matmul(&x[1]));
+    gannet::set_tf32(false);
+}
+
+#[test]
+#[ignore = "it takes most of the card's memory, so it runs alone"]
+fn idle_memory_of_many_sizes_does_not_overfill_a_card() {
+    let gpu = card!();
+    let memory = gannet::devices().into_iter().find(|info| info.device == gpu).unwrap().memory.unwrap();
+    // Each size fits, but not beside the two before it.
+    for tenths in [3, 4, 5, 6] {
+        let piece = 1 << 22;
+        let count = (memory / 10 * tenths / (8 * tenths * piece)) as usize;
+        let take = |_| with_default_device(gpu, || Tensor::empty(&[(tenths * piece) as usize], Dtype::I64)).unwrap();
+        drop((0..count).map(take).collect::<Vec<_>>());
     }
 }
 

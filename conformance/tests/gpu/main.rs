@@ -10,6 +10,9 @@ mod support;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod elementwise;
+mod epilogues;
+mod failures;
+mod halves;
 mod indexing;
 mod loops;
 mod plans;

@@ -1,18 +1,10 @@
 //! Matrix products, convolutions and attention.
 
-use gannet::Dtype::{self, BF16, Bool, F16, F32, F64, I8, I32, I64, U8};
+use gannet::Dtype::{BF16, Bool, F16, F32, F64, I8, I32, I64, U8};
 use gannet::nn::KvCache;
 use gannet::{AttentionOptions, ConvOptions, Device, Tensor, with_default_device};
 
-use crate::support::{agree, agree_exactly, assert_same, random};
-
-fn values<const N: usize>(dtype: Dtype, shapes: [&[usize]; N]) -> [Tensor; N] {
-    std::array::from_fn(|at| random(shapes[at], dtype, at as u64))
-}
-
-fn tracked<const N: usize>(dtype: Dtype, shapes: [&[usize]; N]) -> [Tensor; N] {
-    values(dtype, shapes).map(|x| x.with_requires_grad())
-}
+use crate::support::{agree, agree_exactly, assert_same, random, tracked, values};
 
 #[test]
 fn products_of_each_size_class() {

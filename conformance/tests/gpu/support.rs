@@ -37,11 +37,31 @@ pub fn random(shape: &[usize], dtype: Dtype, seed: u64) -> Tensor {
     .unwrap()
 }
 
+/// [`random`] tensors of these shapes.
+pub fn values<const N: usize>(dtype: Dtype, shapes: [&[usize]; N]) -> [Tensor; N] {
+    std::array::from_fn(|at| random(shapes[at], dtype, at as u64))
+}
+
+pub fn tracked<const N: usize>(dtype: Dtype, shapes: [&[usize]; N]) -> [Tensor; N] {
+    values(dtype, shapes).map(|x| x.with_requires_grad())
+}
+
 /// Panics unless `found` is on `device` and equals `expected`: exactly, or within the tolerance of its dtype.
 #[track_caller]
 pub fn assert_same(what: &str, device: Device, found: &Tensor, expected: &Tensor, exact: bool) {
     assert_eq!(found.device(), device, "{what}");
     let tolerance = if exact { Tolerance::Exact } else { Tolerance::Scaled(precision(expected.dtype())) };
+    assert_close(what, found, expected, tolerance);
+}
+
+/// Panics if `found` is off by more than this `share` of the scale of `expected`.
+#[track_caller]
+pub fn assert_within(share: f64, what: &str, found: &Tensor, expected: &Tensor) {
+    assert_close(what, found, expected, Tolerance::Scaled(share));
+}
+
+#[track_caller]
+fn assert_close(what: &str, found: &Tensor, expected: &Tensor, tolerance: Tolerance) {
     let [found, expected] = [found, expected].map(|x| Array::of(x).unwrap_or_else(|error| panic!("{what}: {error}")));
     compare::arrays(&found, &expected, tolerance).unwrap_or_else(|cause| panic!("{what}: {cause}"));
 }
@@ -50,17 +70,28 @@ pub fn assert_same(what: &str, device: Device, found: &Tensor, expected: &Tensor
 /// gradients of those that are tracked. `f` takes whatever views it wants to test, as a move packs its tensor.
 #[track_caller]
 pub fn agree(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync) {
-    check(what, inputs, f, false);
+    check(what, inputs, f, |dtype| Tolerance::Scaled(precision(dtype)));
+}
+
+/// [`agree`] within this `share` of each result's scale, whatever its dtype.
+#[track_caller]
+pub fn agree_within(share: f64, what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync) {
+    check(what, inputs, f, |_| Tolerance::Scaled(share));
 }
 
 /// [`agree`] to the last bit.
 #[track_caller]
 pub fn agree_exactly(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync) {
-    check(what, inputs, f, true);
+    check(what, inputs, f, |_| Tolerance::Exact);
 }
 
 #[track_caller]
-fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync, exact: bool) {
+fn check(
+    what: &str,
+    inputs: &[Tensor],
+    f: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync,
+    tolerance: impl Fn(Dtype) -> Tolerance,
+) {
     let device = device!();
     if inputs.iter().any(|input| input.dtype() == Dtype::F64) && !has_f64(device) {
         return eprintln!("skipped {what}: the device has no f64");
@@ -84,7 +115,9 @@ fn check(what: &str, inputs: &[Tensor], f: impl Fn(&[Tensor]) -> Result<Tensor> 
     {
         let found = found.unwrap_or_else(|error| panic!("{what}, {mode}: {error}"));
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
-            assert_same(&format!("{what}, {mode}, result {index}"), device, found, expected, exact);
+            let what = format!("{what}, {mode}, result {index}");
+            assert_eq!(found.device(), device, "{what}");
+            assert_close(&what, found, expected, tolerance(expected.dtype()));
         }
     }
 }

@@ -51,6 +51,29 @@ pub unsafe trait Kernel: Sync {
         Err(gannet_gpu::Error::NoKernel)
     }
 
+    /// [`Self::run_on_gpu`] for its one output, and then `epilogue`, which a kernel may run on each element as it has it.
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu_with_epilogue(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        output: gannet_gpu::Array,
+        epilogue: &gannet_gpu::ops::gemm::Epilogue,
+    ) -> gannet_gpu::Result {
+        self.run_on_gpu(script, inputs, &[output])?;
+        epilogue.run(script)
+    }
+
+    /// A half float in which the GPU kernels take this `f32` input as well, in any layout.
+    fn half_factor(&self, _index: usize) -> Option<Dtype> {
+        None
+    }
+
+    /// For an op that can fail, whether its GPU kernels can even if no earlier op's have.
+    fn fails_alone_on_gpu(&self) -> bool {
+        true
+    }
+
     /// Whether it has [`Self::run_with_epilogue`].
     fn has_epilogue(&self) -> bool {
         false

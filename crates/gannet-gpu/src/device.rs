@@ -1,13 +1,15 @@
 //! A device: its memory, and the few things that a runtime does for it.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gannet_kernels::{Dtype, Layout};
 
 use crate::fault::{self, Checks, RECORD_BYTES, RECORD_WORDS, RECORDS};
-use crate::{Error, MOST_ELEMENTS, Product, Result, Script};
+use crate::ir::Cooperative;
+use crate::{ALIGNMENT, Error, MOST_ELEMENTS, Product, Result, Script};
 
 /// What sort of hardware an adapter is, best first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +48,19 @@ pub struct Capabilities {
     pub bindings: usize,
     /// The bytes in one binding. A larger slot takes several.
     pub binding_bytes: usize,
+    /// Whether a thread can load or store up to 16 aligned bytes at once.
+    pub wide_accesses: bool,
+    /// Whether an instruction widens `f16`.
+    pub widens_halves: bool,
+    /// Whether one rounds to either half float.
+    pub narrows_to_halves: bool,
+    /// Whether it has the tensor cores of NVIDIA's Ampere, or later ones.
+    pub tensor_cores: bool,
+    /// The cooperative matrices that it has, with factors of `f16` and of `f32`. If there are any, each subgroup has
+    /// exactly [`Self::subgroup`] threads.
+    pub cooperative: [Option<Cooperative>; 2],
+    /// Whether its maker's library multiplies matrices.
+    pub library: bool,
 }
 
 impl Capabilities {
@@ -130,6 +145,11 @@ pub struct Region<'a> {
 }
 
 impl<'a> Region<'a> {
+    /// Whether it starts at a multiple of [`ALIGNMENT`].
+    pub fn is_aligned(self) -> bool {
+        self.offset.is_multiple_of(ALIGNMENT)
+    }
+
     /// Its start, after checking that `bytes` lie in it on `gpu`: kernels check nothing.
     fn binding(self, gpu: &Gpu, bytes: usize) -> Binding<'a> {
         assert!(
@@ -149,6 +169,10 @@ pub struct Gpu {
     checks: Mutex<Checks>,
     /// One bit for each record that a check has been given.
     watched: AtomicU64,
+    /// Likewise, but only since its thread last found it empty.
+    unread: AtomicU64,
+    /// Whether each fast kernel that has been tried gave the plain one's results.
+    verdicts: Mutex<HashMap<String, bool>>,
 }
 
 static OPENED: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
@@ -158,8 +182,9 @@ impl Gpu {
     pub fn new(adapter: Adapter, capabilities: Capabilities, runtime: Box<dyn Runtime>) -> Result<&'static Self> {
         let records = runtime.allocate(RECORDS * RECORD_BYTES)?;
         runtime.upload(Binding { block: &*records, offset: 0 }, &[0; RECORDS * RECORD_BYTES])?;
-        let (checks, watched) = Default::default();
-        let gpu = &*Box::leak(Box::new(Self { adapter, capabilities, runtime, records, checks, watched }));
+        let (checks, watched, unread, verdicts) = Default::default();
+        let gpu =
+            &*Box::leak(Box::new(Self { adapter, capabilities, runtime, records, checks, watched, unread, verdicts }));
         OPENED.lock().unwrap_or_else(PoisonError::into_inner).push(gpu);
         Ok(gpu)
     }
@@ -225,8 +250,31 @@ impl Gpu {
         self.read(None, 0)
     }
 
+    /// [`Self::download`] that leaves a failed check for a later read to report.
+    pub(crate) fn download_unchecked(&self, source: Region, bytes: &mut [u8]) -> Result {
+        self.runtime.download(&mut [(source.binding(self, bytes.len()), bytes)])
+    }
+
+    /// Whether this thread has started checks whose outcome it has not seen.
+    pub fn may_have_failed(&self) -> bool {
+        self.unread.load(Ordering::Relaxed) >> fault::own_record() & 1 == 1
+    }
+
+    /// Waits for such checks, if there are any, and fails if one did.
+    pub fn await_checks(&self) -> Result {
+        if self.may_have_failed() { self.read(None, 0) } else { Ok(()) }
+    }
+
     fn read(&self, wanted: Option<(Binding, &mut [u8])>, doubts: u64) -> Result {
-        let doubts = (doubts | 1 << fault::own_record()) & self.watched.load(Ordering::Relaxed);
+        let own = 1 << fault::own_record();
+        let was_unread = self.unread.fetch_and(!own, Ordering::Relaxed) & own;
+        // The error may be that of another thread's record.
+        self.read_with_records(wanted, doubts | own)
+            .inspect_err(|_| _ = self.unread.fetch_or(was_unread, Ordering::Relaxed))
+    }
+
+    fn read_with_records(&self, wanted: Option<(Binding, &mut [u8])>, doubts: u64) -> Result {
+        let doubts = doubts & self.watched.load(Ordering::Relaxed);
         let mut records = [[0u32; RECORD_WORDS]; RECORDS];
         let mut reads: Vec<_> =
             wanted.into_iter().filter(|read| !read.1.is_empty()).map(|(at, bytes)| (at, &mut *bytes)).collect();
@@ -250,6 +298,10 @@ impl Gpu {
         self.checks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn verdicts(&self) -> MutexGuard<'_, HashMap<String, bool>> {
+        self.verdicts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Starts `script` on a region for each slot that it is given. A written one shares its memory with no other.
     pub fn run(&self, script: &Script, given: &[Region]) -> Result {
         if script.commands().is_empty() {
@@ -261,11 +313,15 @@ impl Gpu {
         if !script.checks.is_empty() {
             self.checks().remember(&script.checks);
             self.watched.fetch_or(1 << own, Ordering::Relaxed);
-            doubts |= 1 << own;
+            self.unread.fetch_or(1 << own, Ordering::Relaxed);
+        }
+        if script.uses_record {
+            doubts |= 1 << own & self.watched.load(Ordering::Relaxed);
         }
         let (mut bindings, mut regions, mut given) = (vec![Some(self.record(own))], vec![None], given.iter());
         for (slot, block) in script.slots().iter().zip(&packing.block_of).skip(1) {
             let region = (!slot.scratch).then(|| given.next().expect("each given slot has a region"));
+            assert!(!slot.aligned || region.is_none_or(|region| region.is_aligned()), "a region is not aligned");
             let scratch = block.map(|block| Binding { block: &*blocks[block], offset: 0 });
             bindings.push(region.map(|region| region.binding(self, slot.bytes)).or(scratch));
             regions.push(region);

@@ -12,6 +12,7 @@ mod error;
 mod fault;
 mod folders;
 mod script;
+mod trial;
 
 pub mod ir;
 pub mod offload;
@@ -21,4 +22,4 @@ pub mod runtime;
 
 pub use device::{Adapter, AdapterKind, Binding, Block, Capabilities, Gpu, Memory, Region, Runtime};
 pub use error::{Error, Result};
-pub use script::{Array, Command, Launch, MOST_ELEMENTS, Product, Script, Slot};
+pub use script::{ALIGNMENT, Array, Command, Launch, MOST_ELEMENTS, Product, Script, Slot, Writes, set_tf32, tf32};

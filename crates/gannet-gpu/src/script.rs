@@ -1,6 +1,7 @@
 //! Scripts: launches on numbered slots of memory, written once and run on any memory of the right sizes.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use gannet_kernels::{Dims, Dtype, Layout};
@@ -13,8 +14,34 @@ use crate::{Capabilities, Error, Gpu, Result};
 /// The most elements that an array on a GPU has or spans, as kernels count in 32 bits.
 pub const MOST_ELEMENTS: usize = i32::MAX as usize;
 
+/// The bytes in the widest access, to a multiple of which all memory is aligned.
+pub const ALIGNMENT: usize = 16;
+
 /// The threads in a group of [`Script::for_each`].
 const THREADS: u32 = 256;
+
+static TF32: AtomicBool = AtomicBool::new(false);
+
+/// Sets [`Script::tf32`] for the scripts that are made from now on.
+pub fn set_tf32(allow: bool) {
+    TF32.store(allow, Ordering::Relaxed);
+}
+
+/// What [`set_tf32`] was last given.
+pub fn tf32() -> bool {
+    TF32.load(Ordering::Relaxed)
+}
+
+/// When stores to an array take effect. A failure is one that [`ir::has_failed`] tells of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Writes {
+    /// Whatever has happened.
+    Always,
+    /// Not after a failure: the array is state that a failed step must leave alone.
+    UnlessFailed,
+    /// Only after a failure, so as to put back what was there.
+    IfFailed,
+}
 
 /// Some elements of a slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,12 +52,15 @@ pub struct Array {
     pub dtype: Dtype,
     /// Where they lie in the slot.
     pub layout: Layout,
+    /// When stores to them take effect.
+    pub writes: Writes,
 }
 
 impl Array {
     /// The record in which checks leave their failures.
     pub(crate) fn faults() -> Self {
-        Self { slot: 0, dtype: Dtype::I32, layout: Layout::contiguous(&[RECORD_WORDS]).expect("it is small") }
+        let layout = Layout::contiguous(&[RECORD_WORDS]).expect("it is small");
+        Self { slot: 0, dtype: Dtype::I32, layout, writes: Writes::Always }
     }
 
     /// The same slot under a layout derived from this one.
@@ -56,6 +86,8 @@ pub struct Slot {
     pub bytes: usize,
     /// Whether the script has it to itself, rather than being given it with each run.
     pub scratch: bool,
+    /// Whether it starts at a multiple of [`ALIGNMENT`].
+    pub aligned: bool,
     /// Whether it starts a block of memory whose rest, up to a multiple of 16 bytes, nothing else uses.
     whole: bool,
 }
@@ -73,9 +105,17 @@ pub struct Launch {
     pub slots: Vec<usize>,
     /// Its parameters.
     pub parameters: Vec<u32>,
+    work: OnceLock<u64>,
 }
 
-/// `out = a @ b + bias` by the vendor's library. The three have the axes `[batch, rows, columns]` and are not empty.
+impl Launch {
+    /// About how much each of its groups does, in multiplications.
+    pub fn work_of_group(&self) -> u64 {
+        *self.work.get_or_init(|| ir::work_of_group(&self.kernel, &self.parameters, self.groups))
+    }
+}
+
+/// `out = a @ b + bias + addend` by the vendor's library. The matrices have the axes `[batch, rows, columns]` and are not empty.
 #[derive(Debug, Clone, Copy)]
 pub struct Product {
     /// The left factor.
@@ -84,8 +124,14 @@ pub struct Product {
     pub b: Array,
     /// A vector added to each row.
     pub bias: Option<Array>,
+    /// Matrices of the result's dtype and strides, which may be the result.
+    pub addend: Option<Array>,
     /// The result.
     pub out: Array,
+    /// Whether the slots of `a`, of `b`, and of both `addend` and `out` are [aligned](Slot::aligned).
+    pub aligned: [bool; 3],
+    /// Whether factors of `f32` may be rounded to TF32.
+    pub tf32: bool,
 }
 
 /// A step of a script.
@@ -103,7 +149,8 @@ impl Command {
         match self {
             Self::Launch(launch) => launch.slots[..].into(),
             Self::Product(product) => {
-                [product.a, product.b, product.out].iter().chain(&product.bias).map(|x| x.slot).collect()
+                let added = product.bias.iter().chain(&product.addend);
+                [product.a, product.b, product.out].iter().chain(added).map(|x| x.slot).collect()
             }
         }
     }
@@ -134,7 +181,14 @@ pub struct Script {
     /// The op and shapes that checks written from now on are blamed on.
     blamed: (&'static str, SmallVec<[Dims; 4]>),
     pub(crate) checks: Arc<Vec<Check>>,
+    /// Whether a kernel reads or writes the record of failed checks.
+    pub(crate) uses_record: bool,
+    pub(crate) has_halves: bool,
+    /// The fast kernel that it is written to try, and whether it uses that or the plain one.
+    pub(crate) on_trial: Option<(String, bool)>,
     packing: OnceLock<Packing>,
+    /// Whether the products written from now on may round factors of `f32` to TF32, on a device with tensor cores.
+    pub tf32: bool,
     /// Whether it will run many times, so that preparing it further pays.
     pub replayed: bool,
     /// What the runtime keeps between runs.
@@ -146,11 +200,15 @@ impl Script {
     pub fn new(gpu: &'static Gpu) -> Self {
         Self {
             gpu,
-            slots: vec![Slot { bytes: RECORD_BYTES, scratch: false, whole: false }],
+            slots: vec![Slot { bytes: RECORD_BYTES, scratch: false, aligned: true, whole: false }],
             commands: Vec::new(),
             blamed: ("gpu", SmallVec::new()),
             checks: Arc::default(),
+            uses_record: false,
+            has_halves: false,
+            on_trial: None,
             packing: OnceLock::new(),
+            tf32: tf32(),
             replayed: false,
             prepared: OnceLock::new(),
         }
@@ -181,25 +239,31 @@ impl Script {
         self.blamed = (op, inputs.iter().take(4).map(|input| input.shape().into()).collect());
     }
 
-    fn add_slot(&mut self, dtype: Dtype, layout: Layout, scratch: bool, whole: bool) -> Result<Array> {
+    fn add_slot(&mut self, dtype: Dtype, layout: Layout, scratch: bool) -> Result<Array> {
         self.gpu.check_array(dtype, &layout)?;
-        self.slots.push(Slot { bytes: layout.extent() * dtype.size_of(), scratch, whole });
-        Ok(Array { slot: self.slots.len() - 1, dtype, layout })
+        self.has_halves |= matches!(dtype, Dtype::F16 | Dtype::BF16);
+        self.slots.push(Slot { bytes: layout.extent() * dtype.size_of(), scratch, aligned: true, whole: scratch });
+        Ok(Array { slot: self.slots.len() - 1, dtype, layout, writes: Writes::Always })
     }
 
-    /// An array in the next of the regions given with each run.
+    /// An array in the next of the regions given with each run, which will always be [aligned](crate::Region::is_aligned).
     pub fn given(&mut self, dtype: Dtype, layout: Layout) -> Result<Array> {
-        self.add_slot(dtype, layout, false, false)
+        self.add_slot(dtype, layout, false)
+    }
+
+    /// [`Self::given`] for a region that may start at any element.
+    pub fn given_unaligned(&mut self, dtype: Dtype, layout: Layout) -> Result<Array> {
+        self.given(dtype, layout).inspect(|array| self.slots[array.slot].aligned = false)
     }
 
     /// [`Self::given`] for a region that will always be all of a [`Memory`](crate::Memory).
     pub fn given_whole(&mut self, dtype: Dtype, layout: Layout) -> Result<Array> {
-        self.add_slot(dtype, layout, false, true)
+        self.given(dtype, layout).inspect(|array| self.slots[array.slot].whole = true)
     }
 
     /// A new array of unspecified content that lives from its first use to its last. The layout starts at 0.
     pub fn scratch_in(&mut self, dtype: Dtype, layout: Layout) -> Result<Array> {
-        self.add_slot(dtype, layout, true, true)
+        self.add_slot(dtype, layout, true)
     }
 
     /// [`Self::scratch_in`] row-major order.
@@ -214,6 +278,20 @@ impl Script {
         slot.whole && layout.is_contiguous() && layout.numel() * array.dtype.size_of() == slot.bytes
     }
 
+    /// Whether the first element of `array` is at a multiple of `count` elements, which are at most [`ALIGNMENT`] bytes.
+    pub fn starts_aligned(&self, array: &Array, count: usize) -> bool {
+        self.slots[array.slot].aligned && array.layout.offset().is_multiple_of(count)
+    }
+
+    /// Whether one kernel can bind all of `arrays`, beside the record of failed checks.
+    pub fn can_bind<'a>(&self, arrays: impl Iterator<Item = &'a Array>) -> bool {
+        let mut slots: Vec<_> = arrays.map(|array| array.slot).collect();
+        slots.sort_unstable();
+        slots.dedup();
+        let bindings = slots.iter().map(|&slot| self.capabilities().bindings_for(self.slots[slot].bytes));
+        bindings.sum::<usize>() < self.capabilities().bindings
+    }
+
     /// Appends a launch of `groups` groups of `threads` threads, at most 256, of the kernel that `write` writes.
     pub fn launch(&mut self, name: &'static str, groups: usize, threads: u32, write: impl FnOnce()) -> Result {
         if groups == 0 {
@@ -222,14 +300,20 @@ impl Script {
         if groups > MOST_ELEMENTS {
             return Err(Error::Unsupported(format!("a kernel of {groups} groups is past a GPU's {MOST_ELEMENTS}")));
         }
-        let (mut recording, ()) = ir::record(*self.capabilities(), threads, write);
+        let mut capabilities = *self.capabilities();
+        if !(capabilities.widens_halves && self.has_halves && self.trusts_conversions()) {
+            capabilities.widens_halves = false;
+            capabilities.narrows_to_halves = false;
+        }
+        let (mut recording, ()) = ir::record(capabilities, threads, write);
+        self.uses_record |= recording.slots.contains(&Array::faults().slot);
         for &(tag, complaint) in &recording.complaints {
             let (op, shapes) = (self.blamed.0, self.blamed.1.to_vec());
             Arc::make_mut(&mut self.checks).push(Check { tag, complaint, op, shapes });
         }
         let (kernel, groups) = (Arc::new(recording.take_kernel()), groups as u32);
-        let launch = Launch { name, kernel, groups, slots: recording.slots, parameters: recording.parameters };
-        self.commands.push(Command::Launch(launch));
+        let (slots, parameters) = (recording.slots, recording.parameters);
+        self.commands.push(Command::Launch(Launch { name, kernel, groups, slots, parameters, work: OnceLock::new() }));
         Ok(())
     }
 
@@ -244,11 +328,18 @@ impl Script {
         })
     }
 
-    /// Appends `product` and returns true, if the device has a library that takes it.
-    pub fn try_product(&mut self, product: Product) -> bool {
-        let accepted = self.gpu.runtime().multiplies(&product);
-        self.commands.extend(accepted.then(|| Command::Product(Box::new(product))));
-        accepted
+    /// Appends a `product` that [`Runtime::multiplies`](crate::Runtime::multiplies) has accepted.
+    pub fn multiply(&mut self, product: Product) {
+        self.commands.push(Command::Product(Box::new(product)));
+    }
+
+    /// Its launches, for a test to tamper with.
+    #[cfg(test)]
+    pub(crate) fn launches_mut(&mut self) -> impl Iterator<Item = &mut Launch> {
+        self.commands.iter_mut().filter_map(|command| match command {
+            Command::Launch(launch) => Some(launch),
+            Command::Product(_) => None,
+        })
     }
 
     /// The bytes of scratch memory that a run holds.

@@ -112,10 +112,23 @@ Status check(CUcontext handle, const Operation& operation, const Layout& a, cons
     return operation.epilogue == with_bias && a.type == f64 ? not_supported : success;
 }
 
-void multiply(const Operation& operation, const Layout (&layouts)[3], const CUdeviceptr (&starts)[3]) {
+// Whether every column of a matrix at an address of this alignment has it too.
+bool keeps(const Layout& layout, uint32_t alignment) {
+    return (layout.leading | layout.batch_stride) * size_of(layout.type) % alignment == 0;
+}
+
+// The manual's conditions for the fastest kernels on tensor cores.
+bool suits_tensor_cores(const Preference& algorithm, std::initializer_list<Layout> layouts) {
+    return std::ranges::all_of(algorithm.alignments, [](uint32_t alignment) { return alignment >= 16; }) &&
+           std::ranges::all_of(layouts, [](const Layout& layout) { return layout.rows * size_of(layout.type) % 16 == 0; });
+}
+
+// The `addend` is laid out as D, or is 0.
+void multiply(const Operation& operation, const Layout (&layouts)[3], const CUdeviceptr (&starts)[3], CUdeviceptr addend) {
     auto& d = layouts[2];
     for (int which = 0; which < 3; which++) end_of_allocation(starts[which], layouts[which].bytes());
     if (operation.epilogue == with_bias) end_of_allocation(operation.bias, d.rows * size_of(d.type));
+    if (addend) end_of_allocation(addend, d.bytes());
     auto factor = [&](int which, size_t batch, size_t row, size_t column) {
         if (operation.transposed[which]) std::swap(row, column);
         double x = load(layouts[which].type, starts[which], layouts[which].at(batch, row, column));
@@ -126,6 +139,7 @@ void multiply(const Operation& operation, const Layout (&layouts)[3], const CUde
         for (size_t column = 0; column < d.columns; column++) {
             for (size_t row = 0; row < d.rows; row++) {
                 double sum = operation.epilogue == with_bias ? load(d.type, operation.bias, row) : 0;
+                if (addend) sum += load(d.type, addend, d.at(batch, row, column));
                 for (size_t k = 0; k < depth; k++) sum += factor(0, batch, row, k) * factor(1, batch, k, column);
                 store(d.type, starts[2], d.at(batch, row, column), sum);
             }
@@ -187,6 +201,10 @@ Status cublasLtMatmulAlgoGetHeuristic(CUcontext handle, Operation* operation, La
                                       Layout* d, Preference* preference, int wanted, Heuristic* results, int* found) {
     REQUIRE(wanted > 0);
     if (Status status = check(handle, *operation, *a, *b, *c, *d)) return status;
+    auto [a_alignment, b_alignment, c_alignment, d_alignment] = preference->alignments;
+    REQUIRE(keeps(*a, a_alignment) && keeps(*b, b_alignment) && keeps(*c, c_alignment) && keeps(*d, d_alignment));
+    long refuses = setting("STAND_IN_REFUSE", 0);
+    if (refuses == 4 || (refuses == 3 && !suits_tensor_cores(*preference, {*a, *b, *d}))) return not_supported;
     results->algorithm = *preference;
     results->workspace = preference->workspace;
     results->state = success;
@@ -201,14 +219,16 @@ Status cublasLtMatmul(CUcontext handle, Operation* operation, const void* alpha,
     std::lock_guard lock(calling);
     REQUIRE(check(handle, *operation, *a_layout, *b_layout, *c_layout, *d_layout) == success);
     Type scale = operation->compute == compute_f64 ? f64 : f32;
-    REQUIRE(load(scale, CUdeviceptr(alpha), 0) == 1 && load(scale, CUdeviceptr(beta), 0) == 0);
+    double factor_of_c = load(scale, CUdeviceptr(beta), 0);
+    REQUIRE(load(scale, CUdeviceptr(alpha), 0) == 1 && (factor_of_c == 0 || factor_of_c == 1));
     auto [a_alignment, b_alignment, c_alignment, d_alignment] = algorithm->alignments;
     REQUIRE(a % a_alignment == 0 && b % b_alignment == 0 && c % c_alignment == 0 && d % d_alignment == 0);
     REQUIRE(workspace % 256 == 0 && workspace_bytes >= algorithm->workspace);
     end_of_allocation(workspace, workspace_bytes);
     count(operation->compute == compute_tf32 ? "product_tf32" : "product");
+    if (factor_of_c == 1) count("product_adding");
     enqueue(stream, [=, operation = *operation, first = *a_layout, second = *b_layout, result = *d_layout] {
-        multiply(operation, {first, second, result}, {a, b, d});
+        multiply(operation, {first, second, result}, {a, b, d}, factor_of_c == 1 ? c : 0);
     });
     return success;
 }

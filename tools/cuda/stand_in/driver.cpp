@@ -199,6 +199,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 CUresult cuStreamSynchronize(CUstream stream) {
     std::lock_guard lock(calling);
     REQUIRE(stream->context == current_context() && !stream->capture);
+    count("wait");
     stream->run_until(stream->end());
     return CUDA_SUCCESS;
 }
@@ -234,6 +235,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuEventSynchronize(CUevent event) {
     std::lock_guard lock(calling);
+    count("wait");
     if (event->stream) event->stream->run_until(event->position);
     return CUDA_SUCCESS;
 }

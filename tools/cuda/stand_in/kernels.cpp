@@ -64,6 +64,8 @@ const std::string prelude = R"(
 #define __double_as_longlong(x) __builtin_bit_cast(long long, x)
 #define __umulhi(a, b) (unsigned)((unsigned long long)(a) * (b) >> 32)
 #define __log2f log2f
+#define __cvta_generic_to_shared(pointer) ((char*)(pointer) - __bss_start)
+#define __cvta_generic_to_global(pointer) (unsigned long long)(pointer)
 #define __shfl_xor_sync(mask, x, distance) \
     __builtin_bit_cast(decltype(x), shuffle(mask, __builtin_bit_cast(unsigned, x), distance))
 #define FLOATS(name, ...) float name##f(__VA_ARGS__(float)); double name(__VA_ARGS__(double));
@@ -74,12 +76,13 @@ const std::string prelude = R"(
 extern "C" {
 struct Index { unsigned x; };
 extern Index threadIdx, blockIdx;
-FLOATS(fabs, ONE) FLOATS(sqrt, ONE) FLOATS(floor, ONE) FLOATS(rint, ONE) FLOATS(exp2, ONE) FLOATS(log2, ONE)
+FLOATS(fabs, ONE) FLOATS(sqrt, ONE) FLOATS(floor, ONE) FLOATS(rint, ONE) FLOATS(log2, ONE)
 FLOATS(fmin, TWO) FLOATS(fmax, TWO) FLOATS(fma, THREE)
 TRUNCATE(int, int) TRUNCATE(unsigned, uint) TRUNCATE(long long, ll) TRUNCATE(unsigned long long, ull)
 void __syncthreads();
 unsigned shuffle(unsigned mask, unsigned x, int distance);
 int atomicMax(int*, int);
+void ptx(const char* text, unsigned long long* registers, char* shared, unsigned thread);
 extern char __bss_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
 void spoil_shared() { __builtin_memset(__bss_start, 0xff, _end - __bss_start); }
 }
@@ -105,8 +108,8 @@ std::string wrapped(const CUfunc_st& kernel) {
         arguments += (at ? ", " : "") + cast + "all.words[" + std::to_string(at) + "]";
     }
     std::string size = std::to_string(kernel.is_pointer.size() + 1);
-    return "namespace of_" + kernel.id + " {\n#define " + kernel.name + " " + kernel.id + "_kernel\n" + kernel.source +
-           "struct All { unsigned long long words[" + size + "]; };\nextern \"C\" void " + kernel.id +
+    return "namespace of_" + kernel.id + " {\n#define " + kernel.name + " " + kernel.id + "_kernel\n" +
+           without_assembly(kernel.source) + "struct All { unsigned long long words[" + size + "]; };\nextern \"C\" void " + kernel.id +
            "(const All* given) { All all = *given; " + kernel.name + "(" + arguments + "); }\n#undef " + kernel.name +
            "\n}\n";
 }
@@ -144,15 +147,16 @@ void build() {
     unbuilt.clear();
 }
 
-enum class State { ready, at_barrier, at_shuffle, ended };
+enum class State { ready, at_barrier, in_warp_instruction, ended };
 
 struct Fiber {
     jmp_buf resume;
     bool exists;
     State state;
-    // Where in the kernel it waits, and what it gives to and gets from a shuffle.
+    // Where in the kernel it waits, and what its warp is to do there.
     void* place;
-    unsigned given, distance, got;
+    void (*work)(void* const* operands);
+    void* operands;
 };
 
 Fiber fibers[1024];
@@ -170,6 +174,7 @@ void pause_fiber(State state, void* place) {
 void fiber_main() {
     for (;;) {
         running->run(running_arguments);
+        if (has_copies_under_way(threadIdx.x)) misuse(running->name, "it ends with copies under way");
         pause_fiber(State::ended, nullptr);
     }
 }
@@ -194,7 +199,7 @@ bool all_wait(Fiber* first, Fiber* end, State state) {
     auto waits = [&](Fiber& fiber) { return fiber.state == state; };
     if (std::none_of(first, end, waits)) return false;
     if (!std::all_of(first, end, [&](Fiber& fiber) { return waits(fiber) && fiber.place == first->place; })) {
-        misuse(running->name, "only some threads reach a barrier or a shuffle");
+        misuse(running->name, "only some threads reach a barrier or an instruction of their warp");
     }
     std::for_each(first, end, [](Fiber& fiber) { fiber.state = State::ready; });
     return true;
@@ -209,11 +214,11 @@ void run_block(unsigned threads, bool backwards) {
             unsigned first = 32 * in_order(turn, warps), lanes = std::min(32u, threads - first);
             for (Fiber* warp = fibers + first;;) {
                 for (unsigned lane = 0; lane < lanes; lane++) resume_fiber(first + in_order(lane, lanes));
-                if (!all_wait(warp, warp + lanes, State::at_shuffle)) break;
-                for (unsigned lane = 0; lane < lanes; lane++) {
-                    REQUIRE((lane ^ warp[lane].distance) < lanes);
-                    warp[lane].got = warp[lane ^ warp[lane].distance].given;
-                }
+                if (!all_wait(warp, warp + lanes, State::in_warp_instruction)) break;
+                REQUIRE(lanes == 32);
+                void* operands[32];
+                for (unsigned lane = 0; lane < lanes; lane++) operands[lane] = warp[lane].operands;
+                warp->work(operands);
             }
         }
     } while (all_wait(fibers, fibers + threads, State::at_barrier));
@@ -243,6 +248,18 @@ void run_grid(CUfunction kernel, unsigned blocks, unsigned threads, const std::v
     running = nullptr;
 }
 
+struct Shuffle {
+    unsigned given, distance, got;
+};
+
+void exchange(void* const* lanes) {
+    for (unsigned lane = 0; lane < 32; lane++) {
+        auto own = static_cast<Shuffle*>(lanes[lane]);
+        REQUIRE(own->distance < 32);
+        own->got = static_cast<Shuffle*>(lanes[lane ^ own->distance])->given;
+    }
+}
+
 template <class Integer>
 Integer truncated(double x) {
     using Limits = std::numeric_limits<Integer>;
@@ -251,17 +268,21 @@ Integer truncated(double x) {
 
 }  // namespace
 
+void with_whole_warp(void (*work)(void* const* operands), void* operands, void* place) {
+    fibers[threadIdx.x].work = work;
+    fibers[threadIdx.x].operands = operands;
+    pause_fiber(State::in_warp_instruction, place);
+}
+
 extern "C" {
 
 void __syncthreads() { pause_fiber(State::at_barrier, __builtin_return_address(0)); }
 
 unsigned shuffle(unsigned mask, unsigned x, int distance) {
     REQUIRE(mask == ~0u);
-    Fiber& fiber = fibers[threadIdx.x];
-    fiber.given = x;
-    fiber.distance = distance;
-    pause_fiber(State::at_shuffle, __builtin_return_address(0));
-    return fiber.got;
+    Shuffle own{x, unsigned(distance), 0};
+    with_whole_warp(exchange, &own, __builtin_return_address(0));
+    return own.got;
 }
 
 int atomicMax(int* cell, int least) {

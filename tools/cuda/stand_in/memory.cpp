@@ -29,6 +29,7 @@ const std::string* running;
 // Inlined, so that each hook divides by a constant.
 [[gnu::always_inline]] inline void check_access(CUdeviceptr address, size_t bytes) {
     if (address - arena >= arena_bytes) return;
+    if (bytes == 16) count("wide_access");
     if (address % bytes) return refuse_access("a misaligned access");
     for (Range* range = allowed; range < allowed + allowed_count; range++) {
         if (range->start <= address && address + bytes <= range->end) return;
@@ -56,6 +57,11 @@ HOOKS(8, , 8)
 HOOKS(16, , 16)
 HOOKS(N, bytes, bytes)
 
+void check_wide_access(CUdeviceptr address) {
+    REQUIRE(address - arena < arena_bytes);
+    check_access(address, 16);
+}
+
 size_t total_memory() { return size_t(setting("STAND_IN_MEMORY", 4096)) << 20; }
 
 CUdeviceptr end_of_allocation(CUdeviceptr start, size_t bytes) {
@@ -75,7 +81,10 @@ void allow(const std::string& kernel, const std::vector<CUdeviceptr>& buffers) {
 CUresult cuMemAlloc(CUdeviceptr* start, size_t bytes) {
     std::lock_guard lock(calling);
     REQUIRE(current_context() && bytes > 0 && arena != CUdeviceptr(MAP_FAILED) && used_addresses < arena_bytes / 2);
-    if (bytes > total_memory() - used_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (used_bytes + bytes > total_memory()) {
+        if (!setting("STAND_IN_OVERCOMMIT", 0)) return CUDA_ERROR_OUT_OF_MEMORY;
+        REQUIRE(used_bytes + bytes <= total_memory() / 4 * 5);
+    }
     count("allocation");
     *start = arena + used_addresses;
     allocations[*start] = bytes;

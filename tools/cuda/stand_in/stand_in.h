@@ -8,7 +8,10 @@
 //   STAND_IN_CARDS       how many cards there are
 //   STAND_IN_CAPABILITY  their compute capability, as 90
 //   STAND_IN_MEMORY      their memory in MiB, all together
-//   STAND_IN_REFUSE      1 to refuse stream capture, 2 to refuse updates of child graphs
+//   STAND_IN_OVERCOMMIT  1 to hand out more than that, as Windows does
+//   STAND_IN_REFUSE      1 to refuse stream capture, 2 updates of child graphs, 3 products that are not aligned to 16
+//                        bytes, 4 all products
+//   STAND_IN_SPOIL       1 for tensor cores that mix up two terms, 2 for a conversion to bf16 that does not round
 //   STAND_IN_COUNTS      a file that gets how often each counted thing happened, at exit
 #pragma once
 
@@ -61,9 +64,22 @@ CUdeviceptr end_of_allocation(CUdeviceptr start, size_t bytes);
 // Lets the kernel that runs next touch these buffers only, each up to the end of its allocation.
 void allow(const std::string& kernel, const std::vector<CUdeviceptr>& buffers);
 
+// Checks an access of 16 bytes by the kernel that runs.
+void check_wide_access(CUdeviceptr address);
+
 size_t total_memory();
 
 // kernels.cpp
 
 // A launch, with its arguments copied.
 Work launch_of(const CUDA_KERNEL_NODE_PARAMS& launch);
+
+// Waits until all 32 threads of the warp are at this `place`. Then `work` gets the `operands` of each.
+void with_whole_warp(void (*work)(void* const* operands), void* operands, void* place);
+
+// ptx.cpp
+
+// A kernel's source with each `asm` statement, which ends its line, as a call.
+std::string without_assembly(const std::string& source);
+
+bool has_copies_under_way(unsigned thread);

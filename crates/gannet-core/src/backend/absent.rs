@@ -46,3 +46,16 @@ pub(crate) fn run(_: &'static str, _: &dyn Kernel, _: &[&Tensor], _: &[Spec], _:
 pub(crate) fn run_into(_: &'static str, _: &dyn Kernel, _: &[&Tensor], _: &[Tensor]) -> Result<()> {
     unreachable!("{UNREACHABLE}")
 }
+
+pub(crate) fn may_have_failed(_: Device) -> bool {
+    false
+}
+
+/// No kernel reports late.
+pub fn await_checks(_: &'static str, _: Device) -> Result<()> {
+    Ok(())
+}
+
+pub(crate) fn unless_failed(_: &'static str, _: &Tensor, _: &Tensor) -> Result<Tensor> {
+    unreachable!("{UNREACHABLE}")
+}

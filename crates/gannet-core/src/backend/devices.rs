@@ -76,11 +76,11 @@ pub(crate) fn best() -> Option<Device> {
     real.find(|&device| gpu_of(device).is_ok())
 }
 
-/// Whether `f32` products on CUDA cards may round their factors to TF32, which has 11 significant bits and runs on
+/// Whether `f32` products and convolutions on CUDA cards may round their factors to TF32, which has 11 significant bits and runs on
 /// tensor cores. It starts off, and holds for all threads and for functions that are already compiled.
 #[cfg(feature = "cuda")]
 pub fn set_tf32(allow: bool) {
-    cuda::set_tf32(allow);
+    gannet_gpu::set_tf32(allow);
 }
 
 /// Whether there is a real Metal, Vulkan or DirectX GPU. A software device does not count.

@@ -15,7 +15,7 @@ pub use devices::{
 };
 pub(crate) use gannet_gpu::Memory;
 pub use run::run_script;
-pub(crate) use run::{has_kernel, run, run_into};
+pub(crate) use run::{has_kernel, run, run_into, unless_failed};
 
 use crate::apply::{kernel_error, shapes_of};
 use crate::op::Spec;
@@ -62,6 +62,20 @@ pub(crate) fn download(op: &'static str, spec: &Spec, memory: &Memory, bytes: &m
 
 pub(crate) fn synchronize(device: Device) -> Result<()> {
     gpu_of(device)?.synchronize().map_err(|error| gpu_error("synchronize", &[], error))
+}
+
+/// Whether this thread has started kernels on `device` that check their data, and has not seen the outcome.
+pub(crate) fn may_have_failed(device: Device) -> bool {
+    !device.is_cpu() && gpu_of(device).is_ok_and(gannet_gpu::Gpu::may_have_failed)
+}
+
+/// Waits for such kernels, if there are any, and returns their error.
+pub fn await_checks(op: &'static str, device: Device) -> Result<()> {
+    if may_have_failed(device) {
+        gpu_of(device)?.await_checks().map_err(|error| gpu_error(op, &[], error))
+    } else {
+        Ok(())
+    }
 }
 
 pub(crate) fn release_memory() {

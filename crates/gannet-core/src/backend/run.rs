@@ -1,6 +1,7 @@
 //! One op as one script.
 
-use gannet_gpu::{self as gpu, Array, Memory, Region, Script};
+use gannet_gpu::ops::copy::copy;
+use gannet_gpu::{self as gpu, Array, Memory, Region, Script, Writes};
 use gannet_kernels::Layout;
 use smallvec::SmallVec;
 
@@ -30,22 +31,40 @@ pub(crate) fn run(
     donated: usize,
 ) -> Result<Option<Outputs>> {
     let outputs = storage::outputs_for(op, kernel, inputs, specs, donated)?;
-    Ok(start(op, kernel, inputs, &outputs)?.then_some(outputs))
+    Ok(start(op, &launches_of(kernel), inputs, &outputs)?.then_some(outputs))
 }
 
 /// Starts `op` on outputs that nothing else can see but inputs that it may overwrite.
 pub(crate) fn run_into(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<()> {
-    start(op, kernel, inputs, outputs)?.then_some(()).ok_or_else(|| gpu_error(op, &[], gpu::Error::NoKernel))
+    let has_kernel = start(op, &launches_of(kernel), inputs, outputs)?;
+    if has_kernel { Ok(()) } else { Err(gpu_error(op, &[], gpu::Error::NoKernel)) }
 }
 
-/// The positions of one memory that operands reach.
+/// A copy of `new`, or of `old` if this thread has a failure on their device that no read has reported yet.
+pub(crate) fn unless_failed(op: &'static str, old: &Tensor, new: &Tensor) -> Result<Tensor> {
+    let chosen = storage::allocate(op, &Spec { layout: new.layout().packed_in_order(), ..*spec(new) })?;
+    let choose = |script: &mut Script, inputs: &[Array], outputs: &[Array]| {
+        copy(script, inputs[1], outputs[0])?;
+        copy(script, inputs[0], Array { writes: Writes::IfFailed, ..outputs[0] })
+    };
+    start(op, &choose, &[old, new], std::slice::from_ref(&chosen)).map(|_| chosen)
+}
+
+/// Appends launches, given the inputs and the outputs.
+type Launches<'a> = dyn Fn(&mut Script, &[Array], &[Array]) -> gpu::Result + 'a;
+
+fn launches_of(kernel: &dyn Kernel) -> impl Fn(&mut Script, &[Array], &[Array]) -> gpu::Result {
+    |script, inputs, outputs| kernel.run_on_gpu(script, inputs, outputs)
+}
+
+/// The positions of one memory that operands reach, from an aligned one.
 struct Span<'a> {
     memory: &'a Memory,
     positions: std::ops::Range<usize>,
     array: Option<Array>,
 }
 
-fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
+fn start(op: &'static str, launches: &Launches, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
     if outputs.iter().all(|output| output.size() == 0) {
         return Ok(true);
     }
@@ -53,7 +72,8 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
     let mut operands = SmallVec::<[(usize, &Spec); 8]>::new();
     for tensor in inputs.iter().copied().chain(outputs) {
         let memory = storage::device_memory(op, tensor)?;
-        let (low, high) = (spec(tensor).lowest(), spec(tensor).layout.extent());
+        let aligned = gpu::ALIGNMENT / tensor.dtype().size_of();
+        let (low, high) = (spec(tensor).lowest() / aligned * aligned, spec(tensor).layout.extent());
         // Complex numbers and their parts may share memory, but are counted differently.
         let place = *places.entry((std::ptr::from_ref(memory), tensor.dtype())).or_insert(spans.len());
         if place == spans.len() {
@@ -81,7 +101,7 @@ fn start(op: &'static str, kernel: &dyn Kernel, inputs: &[&Tensor], outputs: &[T
             script.gpu().check_array(dtype, &arrays[arrays.len() - 1].layout)?;
         }
         script.blame(op, &arrays[..inputs.len()]);
-        kernel.run_on_gpu(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
+        launches(&mut script, &arrays[..inputs.len()], &arrays[inputs.len()..])
     };
     let specs = || inputs.iter().map(|input| spec(input)).collect::<Vec<_>>();
     let label = || profile::describe(op, &specs(), &outputs.iter().map(spec).collect::<Vec<_>>());

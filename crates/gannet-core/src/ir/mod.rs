@@ -33,6 +33,7 @@ pub use tracer::{Argument, Function, Observer, Options, Trace, is_tracing, node_
 
 pub use crate::apply::{apply, apply_in_place, apply_multi, apply_shared, composite, kernel_error};
 pub use crate::axis::transpose_hint;
+pub use crate::backend::await_checks;
 pub use crate::context::{Context, Entered, exact, product_dtype};
 pub use crate::dim::{dim_of, length_of};
 pub use crate::element::bytes_of;
@@ -42,8 +43,8 @@ pub use crate::nan_check::checks_nan;
 pub use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
 pub use crate::state::{
     Flag, Taken, all_or_nothing, can_hold, dense_shape, dense_value, inspect_var, is_generator, is_intercepted,
-    is_leaf_in_use, is_sole_handle, modify_vars, prepared, stored_generation, stored_leaf, stored_untracked,
-    stored_value, update_vars, var_id,
+    is_leaf_in_use, is_sole_handle, modify_vars, modify_vars_in_place, prepared, stored_generation, stored_leaf,
+    stored_untracked, stored_value, update_vars, var_id,
 };
 pub use crate::storage::{
     Symbol, allocate, array, array_mut, borrowing, is_unique, memory_id, moved, relaid, spec, symbol, symbolic, view,

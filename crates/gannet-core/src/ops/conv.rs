@@ -2,19 +2,21 @@
 
 use gannet_base::length::any_open;
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::conv::{self, Geometry, Options, WEIGHT_ORDER};
 use gannet_kernels::image::CHANNELS_LAST;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::{SmallVec, smallvec};
 
 use super::image::{channels_last, check_option, on_all_images, ordered, size_of_image};
-use super::precision::Rounded;
+use super::precision::{Rounded, half_of_factor};
 use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grad, Grads};
 use crate::ir::{Batch, fixed_length};
 use crate::kernel::{Epilogue, Kernel};
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
-use crate::{Result, Tensor};
+use crate::{Dtype, Result, Tensor};
 
 /// How a filter moves along `N` axes: along a sequence, down and across an image, or through a volume.
 ///
@@ -107,6 +109,8 @@ pub struct Convolution {
     pub geometry: Geometry,
     /// The last two lengths of the first output. They set the padding at the far edges.
     pub size: [Length; 2],
+    /// The half float that the user's operands were widened from. A GPU may round both factors to it.
+    pub halves: Option<Dtype>,
 }
 
 impl Convolution {
@@ -118,6 +122,23 @@ impl Convolution {
     pub fn convolve(&self, inputs: &[ArrayRef], out: &mut ArrayMut, epilogue: conv::Epilogue) -> kernels::Result {
         let kernel = if self.role == ConvRole::Forward { conv::forward } else { conv::transposed };
         kernel(inputs[0], inputs[1], out.reborrow(), self.geometry, Options { bias: inputs.get(2).copied(), epilogue })
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn convolve_on_gpu(
+        &self,
+        script: &mut gpu::Script,
+        inputs: &[gpu::Array],
+        outputs: &[gpu::Array],
+        epilogue: Option<&gpu::ops::gemm::Epilogue>,
+    ) -> gpu::Result {
+        use gpu::ops::conv::{Options, forward, transposed, weight_gradient};
+        let options = Options { geometry: self.geometry, halves: self.halves, epilogue };
+        if !self.gives_images() {
+            return weight_gradient(script, inputs[0], inputs[1], outputs[0], outputs.get(1).copied(), options);
+        }
+        let kernel = if self.role == ConvRole::Forward { forward } else { transposed };
+        kernel(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0], options)
     }
 
     /// The op in another role, which gives the gradient of `input`.
@@ -229,18 +250,23 @@ unsafe impl Kernel for Convolution {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        self.convolve_on_gpu(script, inputs, outputs, None)
+    }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu_with_epilogue(
         &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        use gannet_gpu::ops::conv::{forward, transposed, weight_gradient};
-        if !self.gives_images() {
-            return weight_gradient(script, inputs[0], inputs[1], outputs[0], outputs.get(1).copied(), self.geometry);
-        }
-        let kernel = if self.role == ConvRole::Forward { forward } else { transposed };
-        kernel(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0], self.geometry)
+        script: &mut gpu::Script,
+        inputs: &[gpu::Array],
+        output: gpu::Array,
+        epilogue: &gpu::ops::gemm::Epilogue,
+    ) -> gpu::Result {
+        self.convolve_on_gpu(script, inputs, &[output], Some(epilogue))
+    }
+
+    fn half_factor(&self, index: usize) -> Option<Dtype> {
+        self.halves.filter(|_| index < 2)
     }
 
     fn has_epilogue(&self) -> bool {
@@ -305,7 +331,7 @@ impl Tensor {
         geometry.stride[2 - N..].copy_from_slice(&stride);
         geometry.padding[2 - N..].copy_from_slice(&padding);
         geometry.dilation[2 - N..].copy_from_slice(&dilation);
-        let op = Convolution { name, role, geometry, size };
+        let op = Convolution { name, role, geometry, size, halves: half_of_factor(self.dtype()) };
         let (x, mut weight) = (blame!(name, self.as_images(N)), blame!(name, weight.as_images(N)));
         // Copied here, the weight serves the backward pass too, and a constant one is copied once for a whole graph.
         if op.relayout(1, weight.layout()).is_some() {

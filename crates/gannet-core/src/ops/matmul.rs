@@ -155,6 +155,19 @@ unsafe impl Kernel for MatMul {
         gannet_gpu::ops::gemm::matmul(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0])
     }
 
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu_with_epilogue(
+        &self,
+        script: &mut gannet_gpu::Script,
+        inputs: &[gannet_gpu::Array],
+        output: gannet_gpu::Array,
+        epilogue: &gannet_gpu::ops::gemm::Epilogue,
+    ) -> gannet_gpu::Result {
+        use gannet_gpu::ops::gemm::Multiplication;
+        let product = Multiplication::of(inputs[0], inputs[1], inputs.get(2).copied(), output)?;
+        Multiplication { epilogue: Some(epilogue), ..product }.run(script)
+    }
+
     fn has_epilogue(&self) -> bool {
         true
     }

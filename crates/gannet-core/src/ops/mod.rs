@@ -55,7 +55,7 @@ pub use grid_sample::GridPadding;
 pub use index::{Aggregate, Gather, IndexAdd, IndexCopy, IndexSelect, Scatter};
 pub use matmul::MatMul;
 pub use pooling::{MaxPool, PoolOptions, PoolRole};
-pub use precision::rounded_factor;
+pub use precision::{half_of_factor, rounded_factor};
 pub use random::{Distribution, Draw, Dropout, Generator, seeded_normal, split_generator};
 pub use rearrange::PadMode;
 pub use reduce::{Extreme, Reduction};

@@ -29,6 +29,11 @@ impl Rounded {
     }
 }
 
+/// The half float that holds the values of [`rounded_factor`] of a tensor of `dtype`, if one does.
+pub fn half_of_factor(dtype: Dtype) -> Option<Dtype> {
+    Some(product_dtype(dtype).unwrap_or(dtype)).filter(|&dtype| gannet_base::dtype::is_half(dtype))
+}
+
 /// `x` in the dtype that it is computed in, with the values that the precision of the context can hold. Gradients pass
 /// as they are.
 #[track_caller]

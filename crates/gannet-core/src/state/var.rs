@@ -13,7 +13,7 @@ use crate::axis::transpose_hint;
 use crate::op::Op;
 use crate::ops::quantized::Form;
 use crate::storage::{expect_values, relaid, view};
-use crate::{Result, Tensor, ir};
+use crate::{Result, Tensor, backend, ir};
 
 /// A shared slot that holds a [`Tensor`]: a parameter, an optimiser's moment, a running statistic or a cache.
 ///
@@ -245,17 +245,54 @@ impl Content {
     }
 }
 
-/// Replaces the values of distinct `vars` by the outputs of `op` on them and `others`, in place where possible.
+/// Replaces the values of distinct `vars` by the outputs of `op` on them and `others`, in place where possible. See
+/// [`modify_vars_in_place`] for what `op` must do on a GPU.
 #[track_caller]
 pub fn update_vars(op: impl Op, vars: &[&Var], others: &[&Tensor]) -> Result<()> {
-    modify_vars(op.name(), vars, |state| apply_in_place(op, state, others))
+    modify_vars_in_place(op.name(), vars, |state| apply_in_place(op, state, others))
 }
 
 /// Lets `modify` change the untracked values of distinct `vars` as one step that no other thread sees half done.
 /// It must not touch these slots in any other way. What it leaves in the slice is stored even if it fails; a value that
 /// it leaves alone stays the leaf that it was.
+///
+/// A GPU reports a failed op only later, when code that the failure should have stopped has run on. So until then, values
+/// on that device stay as they are.
 #[inline]
 pub fn modify_vars<R>(op: &'static str, vars: &[&Var], modify: impl FnOnce(&mut [Tensor]) -> Result<R>) -> Result<R> {
+    modify_vars_in_place(op, vars, |state| {
+        // A plan sees to that itself.
+        let is_in_doubt = state.iter().any(|value| backend::may_have_failed(value.device())) && !ir::is_tracing();
+        if !is_in_doubt {
+            return modify(state);
+        }
+        let mut new = state.to_vec();
+        let result = modify(&mut new)?;
+        state.iter().zip(&mut new).try_for_each(|(old, new)| hold_back(op, old, new))?;
+        state.swap_with_slice(&mut new);
+        Ok(result)
+    })
+}
+
+/// Makes `new` equal `old` if a failure on the device of that is yet to be reported, or else reports it now.
+fn hold_back(op: &'static str, old: &Tensor, new: &mut Tensor) -> Result<()> {
+    if Arc::ptr_eq(&old.value, &new.value) || !backend::may_have_failed(old.device()) {
+        return Ok(());
+    }
+    if (old.device(), old.dtype(), old.sizes()) != (new.device(), new.dtype(), new.sizes()) {
+        return backend::await_checks(op, old.device());
+    }
+    *new = backend::unless_failed(op, old, new)?;
+    Ok(())
+}
+
+/// [`modify_vars`] for an op whose GPU kernels themselves change nothing after a failure, and so may write in place.
+#[inline]
+pub fn modify_vars_in_place<R>(
+    op: &'static str,
+    vars: &[&Var],
+    modify: impl FnOnce(&mut [Tensor]) -> Result<R>,
+) -> Result<R> {
     let (mut modify, mut result) = (Some(modify), None);
     modify_distinct(op, vars, &mut |state| {
         result = modify.take().map(|modify| modify(state)).transpose()?;

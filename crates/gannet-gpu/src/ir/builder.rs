@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use gannet_kernels::Dtype;
 
-use super::{Buffer, BufferUse, Expression, Kernel, Operand, Shared, Source, Statement, Type, Value};
+use super::{Buffer, BufferUse, Expression, Kernel, Operand, Place, Shared, Source, Statement, Type, Value};
 use crate::fault::{self, Complaint};
 use crate::{Array, Capabilities};
 
@@ -57,10 +57,26 @@ pub(super) fn push(statement: Statement) {
     with(|recording| recording.body.push(statement));
 }
 
-pub(super) fn new_name(ty: Type) -> Value {
+pub(super) fn new_number() -> u32 {
     with(|recording| {
         recording.names += 1;
-        Value { ty, source: Source::Named(recording.names) }
+        recording.names
+    })
+}
+
+pub(super) fn new_name(ty: Type) -> Value {
+    Value { ty, source: Source::Named(new_number()) }
+}
+
+/// The kernel's buffer for the slot of `array`.
+pub(super) fn buffer_of(array: &Array) -> u32 {
+    with(|recording| {
+        let known = recording.slots.iter().position(|&slot| slot == array.slot);
+        known.unwrap_or_else(|| {
+            recording.slots.push(array.slot);
+            recording.buffers.push(BufferUse { dtype: array.dtype, written: false, atomic: false });
+            recording.slots.len() - 1
+        }) as u32
     })
 }
 
@@ -160,7 +176,7 @@ pub fn branch(condition: Value, then: impl FnOnce(), otherwise: impl FnOnce()) {
 /// Keep a thread's turns, of all its loops together, under 65,000 whatever the operands' sizes: Mesa's software
 /// device stops there without a word, and a desktop's watchdog ends kernels that run for seconds.
 pub fn repeat(body: impl FnOnce()) {
-    push(Statement::Loop);
+    push(Statement::Loop(None));
     body();
     push(Statement::End);
 }
@@ -172,13 +188,14 @@ pub fn leave_if(condition: Value) {
 
 /// Runs `body` for the `U32`s `start`, `start + step` and so on below `end`. See [`repeat`] for the limit.
 pub fn for_range(start: impl Operand, end: impl Operand, step: impl Operand, body: impl FnOnce(Value)) {
-    let counter = Local::new(start.of_type(Type::U32));
-    repeat(|| {
-        let index = counter.get();
-        leave_if(index.ge(end));
-        body(index);
-        counter.set(index + step);
-    });
+    let range @ [start, end, step] = [start.of_type(Type::U32), end.of_type(Type::U32), step.of_type(Type::U32)];
+    let counter = Local::new(start);
+    push(Statement::Loop(Some(range)));
+    let index = counter.get();
+    leave_if(index.ge(end));
+    body(index);
+    counter.set(index + step);
+    push(Statement::End);
 }
 
 /// Waits for the whole group, and for its writes to shared memory. Every thread of the group must reach it.
@@ -199,6 +216,11 @@ fn complain_unless(holds: Value, complaint: Complaint, found: Value) {
             }
         });
     });
+}
+
+/// Whether a check in an earlier kernel of this host thread has failed, and no read has reported that yet.
+pub fn has_failed() -> Value {
+    emit(Type::I32, Expression::Load(Place::Buffer(buffer_of(&Array::faults())), fault::TAKEN.into())).ne(0)
 }
 
 /// Unless `holds`, makes the next read from the device fail with a domain error that says `cause`.

@@ -2,7 +2,8 @@
 
 use gannet_kernels::Dtype;
 
-use super::{Type, Unary, Value};
+use super::builder::{emit, with};
+use super::{Expression, Type, Unary, Value};
 
 impl Value {
     /// As `ty`. Integers wrap, anything but 0 is true, and a float, which is truncated, must fit its integer type.
@@ -34,6 +35,7 @@ pub fn decode(bits: Value, dtype: Dtype) -> Value {
     match dtype {
         Dtype::I8 => (bits ^ 0x80).bitcast(Type::I32) - 0x80,
         Dtype::BF16 => (bits << 16).bitcast(Type::F32),
+        Dtype::F16 if with(|recording| recording.capabilities.widens_halves) => bits.unary(Unary::Widen, Type::F32),
         Dtype::F16 => {
             let size = bits & 0x7fff;
             let rebias = size.ge(0x7c00).select((224 << 23).into(), 112 << 23);
@@ -54,6 +56,7 @@ pub fn encode(value: Value, dtype: Dtype) -> Value {
         (Dtype::I8 | Dtype::U8, false) => value.to(Type::U32) & 255,
         (Dtype::I32, true) => value.saturated(Type::I32, i32::MIN.into(), i32::MAX.into()),
         (Dtype::I64, true) => value.saturated(Type::I64, i64::MIN, i64::MAX),
+        (Dtype::F16 | Dtype::BF16, _) if narrows() => encode_pair([value, Value::constant(0.0, Type::F32)], dtype),
         (Dtype::BF16, _) => {
             let bits = single();
             (bits & 0x7fff_ffff).gt(0x7f80_0000).select(bits | 0x0040_0000, bits + 0x7fff + ((bits >> 16) & 1)) >> 16
@@ -69,4 +72,17 @@ pub fn encode(value: Value, dtype: Dtype) -> Value {
         }
         _ => value.to(Type::stored(dtype)),
     }
+}
+
+/// The word that stores two neighbours of a half float `dtype`.
+pub fn encode_pair(values: [Value; 2], dtype: Dtype) -> Value {
+    if !narrows() {
+        return encode(values[0], dtype) | (encode(values[1], dtype) << 16);
+    }
+    let [low, high] = values.map(|value| value.to(Type::F32));
+    emit(Type::U32, Expression::Narrow(dtype, low, high))
+}
+
+fn narrows() -> bool {
+    with(|recording| recording.capabilities.narrows_to_halves)
 }

@@ -5,6 +5,8 @@ use std::hash::{Hash, Hasher};
 use gannet_kernels::Dtype;
 use gannet_kernels::math::Function;
 
+use super::{CooperativeStatement, CudaStatement};
+
 /// The type of a value. Integers wrap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Type {
@@ -96,6 +98,8 @@ pub enum Unary {
     Bitcast,
     Pin,
     High,
+    /// The `F32` of the `f16` whose bits are the lower half of a `U32`.
+    Widen,
 }
 
 /// An operation on two values of one type, but for shifts, whose count is a `U32` below the width.
@@ -146,6 +150,8 @@ pub enum Expression {
     Binary(Binary, Value, Value),
     /// `a * b + c` of floats, rounded once or twice.
     MulAdd(Value, Value, Value),
+    /// The `U32` whose lower and upper halves are two `F32`s, rounded to this half float.
+    Narrow(Dtype, Value, Value),
     /// The second if the first holds, else the third.
     Select(Value, Value, Value),
     /// The element at an index.
@@ -159,7 +165,7 @@ pub enum Expression {
 }
 
 /// One line of a kernel. Blocks are closed by [`Self::End`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Statement {
     /// Names a result.
     Let(Value, Expression),
@@ -179,14 +185,18 @@ pub enum Statement {
     If(Value),
     /// Closes that block and opens its alternative.
     Else,
-    /// Opens a block that repeats.
-    Loop,
+    /// Opens a block that repeats. If it counts, its start, end and step are given, for the estimate of its work.
+    Loop(Option<[Value; 3]>),
     /// Leaves the innermost loop if the condition holds.
     LeaveIf(Value),
     /// Closes a block.
     End,
     /// Waits for the whole group, and for its writes to shared memory.
     Barrier,
+    /// What only CUDA has.
+    Cuda(Box<CudaStatement>),
+    /// What only WGSL has.
+    Cooperative(CooperativeStatement),
 }
 
 /// How a kernel uses a buffer.
@@ -245,7 +255,20 @@ impl Kernel {
 
     /// Whether this entry of [`Self::shared`] is read and written four values at a time.
     pub fn holds_quads(&self, shared: u32) -> bool {
-        self.body.iter().any(|statement| matches!(*statement, Statement::StoreQuad(array, ..) if array == shared))
+        self.body.iter().any(|statement| match statement {
+            Statement::StoreQuad(array, ..) => *array == shared,
+            Statement::Cuda(statement) => {
+                matches!(**statement, CudaStatement::Copy { target, .. } if target.0 == shared)
+            }
+            _ => false,
+        })
+    }
+
+    /// Whether this entry of [`Self::shared`] holds its `F32`s as `f16`.
+    pub fn holds_halves(&self, shared: u32) -> bool {
+        self.body.iter().any(|statement| {
+            matches!(*statement, Statement::Cooperative(CooperativeStatement::StoreHalf(array, ..)) if array == shared)
+        })
     }
 
     /// The routines that it calls, each once.

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use gannet_kernels::math::{Function, Mask, Real};
 
 use super::builder::new_name;
-use super::{Local, Routine, Type, Value, for_range, leave_if, record, when};
+use super::{Binary, Local, Routine, Type, Value, for_range, leave_if, record, when};
 use crate::Capabilities;
 
 /// The definition of `function` for `F32` or `F64`.
@@ -81,7 +81,7 @@ macro_rules! arithmetic {
 
 arithmetic! {
     Add add Value::add;
-    Sub sub Value::sub;
+    Sub sub |a, b| a.binary(Binary::Sub, b);
     Mul mul Value::mul;
     // A known divisor would become a product with its rounded reciprocal.
     Div div |a, b| a / if b.bits().is_some() { b.pin() } else { b };

@@ -3,9 +3,9 @@
 use gannet_kernels::{Dtype, Layout, MAX_RANK};
 use smallvec::SmallVec;
 
-use super::builder::{emit, new_name, push, with};
-use super::{BufferUse, Expression, Operand, Place, Statement, Type, Value, decode, encode, size, word};
-use crate::Array;
+use super::builder::{buffer_of, emit, new_name, push, with};
+use super::{Expression, Operand, Place, Statement, Type, Value, decode, encode, has_failed, size, when, word};
+use crate::{Array, Writes};
 
 /// The row-major indices of the `flat`-th element of `shape`, whose lengths are given with the launch.
 pub fn unravel(flat: Value, shape: &[usize]) -> SmallVec<[Value; MAX_RANK]> {
@@ -19,29 +19,49 @@ pub fn unravel(flat: Value, shape: &[usize]) -> SmallVec<[Value; MAX_RANK]> {
     indices
 }
 
+/// Where the elements of a layout lie, by their rank in row-major order. One serves any number of them.
+#[derive(Clone)]
+pub struct RowMajor {
+    /// The length and the stride of each axis.
+    axes: SmallVec<[[Value; 2]; MAX_RANK]>,
+}
+
+impl RowMajor {
+    /// Gives the lengths and strides of `layout` with the launch.
+    pub fn new(layout: &Layout) -> Self {
+        let [merged] = Layout::merge_axes([layout]);
+        // A few ranks stand for all, so that there are few kernels to compile.
+        let padding = std::iter::repeat_n((1, 0), merged.rank().next_power_of_two() - merged.rank());
+        Self { axes: merged.axes().chain(padding).map(|(len, stride)| [size(len), word(stride as u32)]).collect() }
+    }
+
+    /// The position of the element that comes `flat`-th.
+    pub fn nth(&self, flat: Value) -> Value {
+        let (mut position, mut rest) = (Value::from(0), flat);
+        for &[len, stride] in self.axes[1..].iter().rev() {
+            let outer = rest / len;
+            (position, rest) = (position + (rest - outer * len) * stride, outer);
+        }
+        position + rest * self.axes[0][1]
+    }
+}
+
 /// An [`Array`] bound to the kernel being written.
 ///
 /// A *position* is a `U32` count of elements from the one whose indices are all 0; a negative stride wraps. Nothing
 /// checks positions: a kernel stays inside its arrays, also in loads whose result it discards.
 #[derive(Clone)]
 pub struct Buffer {
-    number: u32,
+    pub(super) number: u32,
     array: Array,
-    offset: Value,
+    pub(super) offset: Value,
     strides: std::cell::OnceCell<SmallVec<[Value; MAX_RANK]>>,
 }
 
 impl Buffer {
     /// Binds `array`. Arrays of one slot share a binding, so a kernel may write over what it reads.
     pub fn new(array: Array) -> Self {
-        let number = with(|recording| {
-            recording.slots.iter().position(|&slot| slot == array.slot).unwrap_or_else(|| {
-                recording.slots.push(array.slot);
-                recording.buffers.push(BufferUse { dtype: array.dtype, written: false, atomic: false });
-                recording.slots.len() - 1
-            })
-        });
-        Self { number: number as u32, array, offset: size(array.layout.offset()), strides: Default::default() }
+        Self { number: buffer_of(&array), array, offset: size(array.layout.offset()), strides: Default::default() }
     }
 
     /// The type of its elements.
@@ -62,12 +82,7 @@ impl Buffer {
 
     /// The position of the element that comes `flat`-th in row-major order.
     pub fn nth(&self, flat: Value) -> Value {
-        let [merged] = Layout::merge_axes([&self.array.layout]);
-        // A few ranks stand for all, so that there are few kernels to compile.
-        let padding = std::iter::repeat_n((1, 0), merged.rank().next_power_of_two() - merged.rank());
-        let axes: SmallVec<[_; MAX_RANK]> = merged.axes().chain(padding).collect();
-        let indices = unravel(flat, &axes.iter().map(|axis| axis.0).collect::<SmallVec<[_; MAX_RANK]>>());
-        indices.into_iter().zip(axes).fold(0.into(), |sum, (index, (_, stride))| sum + index * word(stride as u32))
+        RowMajor::new(&self.array.layout).nth(flat)
     }
 
     /// The bits at `position`, as [`Type::stored`].
@@ -80,6 +95,16 @@ impl Buffer {
         decode(self.load_bits(position), self.dtype())
     }
 
+    /// Records `store`, under the array's condition for writing.
+    pub(super) fn write(&self, atomic: bool, store: impl FnOnce()) {
+        self.mark_written(atomic);
+        match self.array.writes {
+            Writes::Always => store(),
+            Writes::UnlessFailed => when(!has_failed(), store),
+            Writes::IfFailed => when(has_failed(), store),
+        }
+    }
+
     fn mark_written(&self, atomic: bool) {
         with(|recording| {
             let buffer = &mut recording.buffers[self.number as usize];
@@ -87,11 +112,16 @@ impl Buffer {
         });
     }
 
+    /// The word of as many elements' bits as fill one.
+    pub(super) fn word_of(&self, parts: &[Value]) -> Value {
+        let bits = 8 * self.dtype().size_of() as u32;
+        (0..).zip(parts).fold(0.into(), |word: Value, (at, part)| word | (part.bitcast(Type::U32) << (bits * at)))
+    }
+
     /// Writes `bits`, which are [`Type::stored`], at `position`.
     pub fn store_bits(&self, position: impl Operand, bits: Value) {
-        self.mark_written(self.dtype().size_of() < 4);
-        let bits = bits.of_type(Type::stored(self.dtype()));
-        push(Statement::Store(Place::Buffer(self.number), self.offset + position, bits));
+        let (index, bits) = (self.offset + position, bits.of_type(Type::stored(self.dtype())));
+        self.write(self.dtype().size_of() < 4, || push(Statement::Store(Place::Buffer(self.number), index, bits)));
     }
 
     /// Writes `value`, of any type, at `position`, converted as `cast` does.
@@ -109,15 +139,13 @@ impl Buffer {
                 self.store_bits(position + start, *whole);
                 continue;
             }
-            self.mark_written(false);
-            let packed =
-                (0..).zip(parts).fold(Value::from(0), |packed, (at, &part)| packed | (part << (8 * width * at)));
-            push(Statement::StoreWord(self.number, self.offset + position + start, packed));
+            let (index, word) = (self.offset + position + start, self.word_of(parts));
+            self.write(false, || push(Statement::StoreWord(self.number, index, word)));
         }
     }
 
     /// Raises the `I32` at `position` to at least `value`, atomically, and returns what was there.
-    pub fn atomic_max(&self, position: impl Operand, value: Value) -> Value {
+    pub(super) fn atomic_max(&self, position: impl Operand, value: Value) -> Value {
         self.mark_written(true);
         emit(Type::I32, Expression::AtomicMax(self.number, self.offset + position, value.of_type(Type::I32)))
     }
@@ -126,7 +154,7 @@ impl Buffer {
 /// An array that the threads of a group share. It starts with unspecified content.
 #[derive(Clone, Copy)]
 pub struct Shared {
-    number: u32,
+    pub(super) number: u32,
     pub(super) ty: Type,
 }
 
@@ -152,7 +180,7 @@ impl Shared {
 
 /// A shared array of runs of four values. A run of 32-bit values moves in one instruction.
 #[derive(Clone, Copy)]
-pub struct Quads(Shared);
+pub struct Quads(pub(super) Shared);
 
 impl Quads {
     /// A new array of `len` runs.

@@ -44,7 +44,7 @@ impl From<bool> for Value {
 }
 
 /// `op` where an operand or both are known, so that index arithmetic specialises.
-fn simplified(op: Binary, a: Value, b: Value) -> Option<Value> {
+pub(super) fn simplified(op: Binary, a: Value, b: Value) -> Option<Value> {
     use Binary::*;
     match (a.ty, op, a.bits(), b.bits()) {
         (Type::U32, _, Some(x), Some(y)) => {
@@ -60,6 +60,8 @@ fn simplified(op: Binary, a: Value, b: Value) -> Option<Value> {
                 Xor => (x ^ y).into(),
                 Shl => x.checked_shl(y)?.into(),
                 Shr => x.checked_shr(y)?.into(),
+                Min => x.min(y).into(),
+                Max => x.max(y).into(),
                 Eq => (x == y).into(),
                 Lt => (x < y).into(),
                 Le => (x <= y).into(),
@@ -110,7 +112,7 @@ impl Value {
     }
 
     #[track_caller]
-    fn binary(self, op: Binary, other: impl Operand) -> Self {
+    pub(super) fn binary(self, op: Binary, other: impl Operand) -> Self {
         let other = other.of_type(if matches!(op, Binary::Shl | Binary::Shr) { Type::U32 } else { self.ty });
         let ty = match op {
             Binary::Eq | Binary::Lt | Binary::Le => Type::Bool,
@@ -239,7 +241,8 @@ impl Value {
         self.unary(Unary::Round, self.ty)
     }
 
-    /// `2^self`. For `F32` it is the hardware's, which is good to a few ulps near 0 and only for finite arguments.
+    /// `2^self`. For `F32` it is the hardware's, which is good to a few ulps near 0, and in WGSL only for finite
+    /// arguments.
     pub fn quick_exp2(self) -> Self {
         if self.ty == Type::F32 { self.unary(Unary::Exp2, self.ty) } else { self.call(Function::Exp2, &[]) }
     }
@@ -271,8 +274,21 @@ macro_rules! operators {
     )*};
 }
 
-operators!(Add add Add, Sub sub Sub, Mul mul Mul, Div div Div, Rem rem Rem);
+operators!(Add add Add, Mul mul Mul, Div div Div, Rem rem Rem);
 operators!(BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor, Shl shl Shl, Shr shr Shr);
+
+impl<Other: Operand> std::ops::Sub<Other> for Value {
+    type Output = Self;
+    /// Floats are subtracted so that a mean or a maximum cancels, which it would not if a compiler multiplied out the
+    /// difference or fused it with what made its operands. So it sees neither.
+    #[track_caller]
+    fn sub(self, other: Other) -> Self {
+        if !self.ty.is_float() {
+            return self.binary(Binary::Sub, other);
+        }
+        self.pin().binary(Binary::Sub, other.of_type(self.ty).pin()).pin()
+    }
+}
 
 impl std::ops::Neg for Value {
     type Output = Self;

@@ -3,12 +3,38 @@
 //! Images are `[batch, channels, height, width]`, fastest with their channels last. Weights are
 //! `[outputs, inputs / groups, height, width]`.
 
+use gannet_kernels::Dtype;
 use gannet_kernels::conv::Geometry;
 use gannet_kernels::reduce::Fold;
 
-use super::gemm::{Digit, Matrices, Multiplication, Window};
-use super::reduce;
+use super::gemm::{Digit, Epilogue, Matrices, Multiplication, THIN, Window};
+use super::{map, reduce};
 use crate::{Array, Result, Script};
+
+/// How to convolve.
+#[derive(Clone, Copy)]
+pub struct Options<'a> {
+    /// How the filter moves.
+    pub geometry: Geometry,
+    /// A half float to which both factors may be rounded.
+    pub halves: Option<Dtype>,
+    /// What follows a convolution that gives images.
+    pub epilogue: Option<&'a Epilogue<'a>>,
+}
+
+impl Options<'_> {
+    /// The two factors, as half floats if a matrix unit can then multiply them. `weights` tell how wide a group is.
+    fn factors(&self, script: &mut Script, weights: Array, [first, second]: [Array; 2]) -> Result<[Array; 2]> {
+        let capabilities = script.capabilities();
+        let has_unit = |&dtype: &Dtype| {
+            capabilities.tensor_cores || (dtype == Dtype::F16 && capabilities.cooperative[0].is_some())
+        };
+        match self.halves.filter(has_unit).filter(|_| weights.shape()[0] / self.geometry.groups > THIN) {
+            Some(dtype) => Ok([map::converted(script, first, dtype)?, map::converted(script, second, dtype)?]),
+            None => Ok([first, second]),
+        }
+    }
+}
 
 /// Evenly spaced positions along one side of an image or a filter.
 #[derive(Clone, Copy)]
@@ -98,11 +124,12 @@ pub fn forward(
     weights: Array,
     bias: Option<Array>,
     y: Array,
-    geometry: Geometry,
+    options: Options,
 ) -> Result {
+    let ([x, weights], Options { geometry, epilogue, .. }) = (options.factors(script, weights, [x, weights])?, options);
     let (left, groups) = (patches_under(x, weights, y, geometry), geometry.groups);
     let (right, out) = (filters(weights, whole(weights), groups, false), pixels(y, whole(y), groups));
-    Multiplication { left, right, bias: biases(bias, &out, groups), out }.run(script)
+    Multiplication { left, right, bias: biases(bias, &out, groups), out, epilogue }.run(script)
 }
 
 /// The gradients of [`forward`]'s weights and bias, given that of its output as `y`.
@@ -112,11 +139,12 @@ pub fn weight_gradient(
     y: Array,
     weights: Array,
     bias: Option<Array>,
-    geometry: Geometry,
+    options: Options,
 ) -> Result {
+    let ([x, factor], geometry) = (options.factors(script, weights, [x, y])?, options.geometry);
     let (left, groups) = (patches_under(x, weights, y, geometry).transposed(), geometry.groups);
-    let (right, out) = (pixels(y, whole(y), groups), filters(weights, whole(weights), groups, false));
-    Multiplication { left, right, bias: None, out }.run(script)?;
+    let (right, out) = (pixels(factor, whole(y), groups), filters(weights, whole(weights), groups, false));
+    Multiplication { left, right, bias: None, out, epilogue: None }.run(script)?;
     bias.filter(|bias| bias.numel() > 0).map_or(Ok(()), |bias| reduce::reduce(script, Fold::Sum, y, 0b1101, bias))
 }
 
@@ -156,21 +184,25 @@ pub fn transposed(
     weights: Array,
     bias: Option<Array>,
     x: Array,
-    geometry: Geometry,
+    options: Options,
 ) -> Result {
+    let ([y, weights], geometry) = (options.factors(script, weights, [y, weights])?, options.geometry);
     let [downs, acrosses] = [0, 1].map(|side| phases(x.shape()[2 + side], weights.shape()[2 + side], geometry, side));
+    let reached = |phases: &[Phase]| phases.iter().map(|phase| phase.pixels.len).sum::<usize>();
+    let reaches_all = [reached(&downs), reached(&acrosses)] == x.shape()[2..];
+    let is_one_product = reaches_all && downs.len() * acrosses.len() == 1;
     let mut convolve = |phase: [Phase; 2]| {
-        let groups = geometry.groups;
+        let (groups, epilogue) = (geometry.groups, options.epilogue.filter(|_| is_one_product));
         let left = patches(y, phase.map(|side| side.corners), phase.map(|side| side.reach), groups);
         let right = filters(weights, phase.map(|side| side.taps), groups, true);
         let out = pixels(x, phase.map(|side| side.pixels), groups);
-        Multiplication { left, right, bias: biases(bias, &out, groups), out }.run(script)
+        Multiplication { left, right, bias: biases(bias, &out, groups), out, epilogue }.run(script)
     };
-    let reached = |phases: &[Phase]| phases.iter().map(|phase| phase.pixels.len).sum::<usize>();
-    if [reached(&downs), reached(&acrosses)] != x.shape()[2..] {
+    if !reaches_all {
         // Pixels that no tap reaches hold only the bias.
         let none = Steps { first: 0, step: 1, len: 0 };
         convolve(whole(x).map(|pixels| Phase { pixels, taps: none, corners: pixels, reach: none }))?;
     }
-    downs.iter().try_for_each(|&down| acrosses.iter().try_for_each(|&across| convolve([down, across])))
+    downs.iter().try_for_each(|&down| acrosses.iter().try_for_each(|&across| convolve([down, across])))?;
+    options.epilogue.filter(|_| !is_one_product).map_or(Ok(()), |epilogue| epilogue.run(script))
 }

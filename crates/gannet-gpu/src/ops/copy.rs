@@ -3,6 +3,7 @@
 use gannet_kernels::map::in_order_of;
 use gannet_kernels::{Layout, part_type};
 
+use super::elementwise::elementwise;
 use crate::ir::{self, Buffer, Shared, Type, Value};
 use crate::{Array, Error, Result, Script};
 
@@ -55,10 +56,7 @@ pub fn copy(script: &mut Script, source: Array, target: Array) -> Result {
     {
         return transpose(script, source, target, across);
     }
-    generate(script, "copy", target.numel(), &[target], |flat| {
-        let source = Buffer::new(source);
-        vec![source.load_bits(source.nth(flat))]
-    })
+    elementwise(script, "copy", target.numel(), [&[source], &[target]], || <[Value]>::to_vec)
 }
 
 /// The reals that a complex array consists of.
@@ -100,8 +98,9 @@ fn transpose(script: &mut Script, source: Array, target: Array, across: usize) -
 /// Sets every element of `target` to `value`, converted as `cast` does.
 pub fn fill(script: &mut Script, value: f64, target: Array) -> Result {
     let target = target.with_layout(in_order_of(&target.layout, &target.layout));
-    generate(script, "fill", target.numel(), &[target], |_| {
-        vec![ir::encode(ir::number(value, Type::of(target.dtype)), target.dtype)]
+    elementwise(script, "fill", target.numel(), [&[], &[target]], || {
+        let bits = ir::encode(ir::number(value, Type::of(target.dtype)), target.dtype);
+        move |_: &[Value]| vec![bits]
     })
 }
 

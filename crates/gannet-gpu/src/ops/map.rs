@@ -1,10 +1,10 @@
 //! Elementwise programs, each as one kernel.
 
 use gannet_kernels::Dtype;
-use gannet_kernels::map::{Instruction, Opcode, Program, compute_type, in_order_of};
+use gannet_kernels::map::{Builder, Instruction, Opcode, Program, compute_type, in_order_of};
 use gannet_kernels::math::Real;
 
-use super::copy::generate;
+use super::elementwise::elementwise;
 use crate::ir::{self, Buffer, Exact, Type, Value};
 use crate::{Array, Result, Script};
 
@@ -21,34 +21,52 @@ pub struct Job<'a> {
     pub inputs: &'a [Array],
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
     /// The program's outputs for the elements that come `flat`-th.
     pub fn at(&self, flat: Value) -> Vec<Value> {
-        self.on(|input| {
-            let buffer = Buffer::new(self.inputs[input]);
+        let load = |&input: &Array| {
+            let buffer = Buffer::new(input);
             buffer.load(buffer.nth(flat))
-        })
+        };
+        self.formula()(&self.inputs.iter().map(load).collect::<Vec<_>>())
     }
 
-    /// The program's outputs, given the element of each input.
-    pub fn on(&self, mut input: impl FnMut(usize) -> Value) -> Vec<Value> {
-        let (ty, mut values) = (Type::of(self.compute), Vec::<Value>::new());
-        for &instruction in self.program.instructions() {
-            // Constants are given with the launch too: kernels are then shared, and the compiler cannot fold them.
-            values.push(match instruction {
-                Instruction::Input(number) => input(number).to(ty),
-                Instruction::Parameter(number) => ir::number(self.parameters[number], ty),
-                Instruction::Constant(bits) => ir::number(f64::from_bits(bits), ty),
-                Instruction::Apply(opcode, arguments) => apply(opcode, arguments.map(|argument| values[argument])),
-            });
+    /// Binds the program to the kernel being written, as a function of an element of each input.
+    pub fn formula(&self) -> impl Fn(&[Value]) -> Vec<Value> + use<'a> {
+        let (ty, program) = (Type::of(self.compute), self.program);
+        // Constants are given with the launch too: kernels are then shared, and the compiler cannot fold them.
+        let number = |instruction: &Instruction| match *instruction {
+            Instruction::Parameter(number) => Some(ir::number(self.parameters[number], ty)),
+            Instruction::Constant(bits) => Some(ir::number(f64::from_bits(bits), ty)),
+            _ => None,
+        };
+        let numbers: Vec<_> = program.instructions().iter().map(number).collect();
+        move |inputs| {
+            let mut values = Vec::<Value>::new();
+            for (&instruction, number) in program.instructions().iter().zip(&numbers) {
+                values.push(match instruction {
+                    Instruction::Input(number) => inputs[number].to(ty),
+                    Instruction::Apply(opcode, arguments) => apply(opcode, arguments.map(|argument| values[argument])),
+                    _ => number.expect("the rest are numbers"),
+                });
+            }
+            program.outputs().iter().map(|&output| values[output]).collect()
         }
-        self.program.outputs().iter().map(|&output| values[output]).collect()
     }
 
     /// Stores the program's outputs for `len` elements. An output may be the very same array as an input.
     pub fn run(&self, script: &mut Script, len: usize, outputs: &[Array]) -> Result {
-        generate(script, "map", len, outputs, |flat| {
-            self.at(flat).into_iter().zip(outputs).map(|(value, output)| ir::encode(value, output.dtype)).collect()
+        elementwise(script, "map", len, [self.inputs, outputs], || {
+            let formula = self.formula();
+            move |bits: &[Value]| {
+                let inputs: Vec<_> =
+                    bits.iter().zip(self.inputs).map(|(&bits, input)| ir::decode(bits, input.dtype)).collect();
+                formula(&inputs)
+                    .into_iter()
+                    .zip(outputs)
+                    .map(|(value, output)| ir::encode(value, output.dtype))
+                    .collect()
+            }
         })
     }
 }
@@ -65,8 +83,27 @@ pub fn run(script: &mut Script, program: &Program, parameters: &[f64], inputs: &
 
 /// Adds `source`, broadcast if need be, to `total`.
 pub fn add_into(script: &mut Script, source: Array, total: Array) -> Result {
-    let builder = gannet_kernels::map::Builder::default();
+    let builder = Builder::default();
     run(script, &builder.finish(&[builder.input(0) + builder.input(1)]), &[], &[total, source], &[total])
+}
+
+/// Casts `source`, broadcast if need be, to `target`.
+pub fn convert(script: &mut Script, source: Array, target: Array) -> Result {
+    let builder = Builder::default();
+    run(script, &builder.finish(&[builder.input(0)]), &[], &[source], &[target])
+}
+
+/// `array` if it is of `dtype`, and else a cast of it that lies in the same order and repeats what it repeats.
+pub fn converted(script: &mut Script, array: Array, dtype: Dtype) -> Result<Array> {
+    if array.dtype == dtype {
+        return Ok(array);
+    }
+    let repeated =
+        (0..array.layout.rank()).filter(|&axis| array.layout.strides()[axis] == 0 && array.shape()[axis] > 1);
+    let distinct = repeated.fold(array.layout, |layout, axis| layout.slice(axis, 0, 1, 1));
+    let copy = script.scratch_in(dtype, distinct.packed_in_order())?;
+    convert(script, array.with_layout(distinct), copy)?;
+    Ok(copy.with_layout(copy.layout.broadcast_to(array.shape()).expect("it was cut from that")))
 }
 
 /// `opcode` on values of one type, with the meaning that it has on the CPU. Arguments past its arity are ignored.

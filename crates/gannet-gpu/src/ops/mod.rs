@@ -4,6 +4,9 @@ pub mod attention;
 pub mod class_loss;
 pub mod conv;
 pub mod copy;
+mod elementwise;
+#[cfg(test)]
+mod fast_math_tests;
 pub mod gemm;
 pub mod index;
 pub mod lane;

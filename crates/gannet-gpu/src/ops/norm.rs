@@ -71,7 +71,7 @@ impl Norm {
             let x = Buffer::new(self.x);
             let [centre, scale] = self.centre_and_scale(row, &x);
             row.each(output, |column| {
-                let scaled = self.gained((row.load(&x, column) - centre) * scale, column);
+                let scaled = self.gained(((row.load(&x, column) - centre) * scale).pin(), column);
                 bias.map_or(scaled, |bias| scaled + Buffer::new(bias).load(column))
             });
         })
@@ -100,7 +100,7 @@ impl Norm {
             let (shift, slope) = (self.mean(row, total), self.mean(row, along * scale));
             row.each(dx, |column| {
                 let (centred, g) = terms(row, column);
-                (if self.params.centred { g - shift } else { g } - centred * scale * slope) * scale
+                (if self.params.centred { g - shift } else { g } - (centred * scale).pin() * slope) * scale
             });
         })
     }
@@ -118,7 +118,7 @@ impl Norm {
         let terms = |column: Value, row: Value| {
             let [centre, scale] = [0, 1].map(|at| Buffer::new(moments).load(row * 2 + at));
             let [x, dy] = [self.x, dy].map(|array| Buffer::new(array).load(row * ir::size(width) + column));
-            [(x - centre) * scale * dy, dy]
+            [((x - centre) * scale).pin() * dy, dy]
         };
         let folder = Folder { dtypes: [dtype; 2], identity: [0.0; 2], combine: &|a, b| [a[0] + b[0], a[1] + b[1]] };
         folder.run(script, lanes_of([1, count, width]), &terms, &|column, sums| {

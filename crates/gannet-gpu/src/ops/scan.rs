@@ -34,6 +34,11 @@ pub struct Scanner<'a, const N: usize> {
 type Finish<'a, L, const N: usize> = &'a dyn Fn(&L, Value, [[Value; N]; 2]);
 
 impl<const N: usize> Scanner<'_, N> {
+    /// `combine`, whose tree a compiler must not rearrange: another could lose a small term between two that cancel.
+    fn join(&self, first: [Value; N], second: [Value; N]) -> [Value; N] {
+        (self.combine)(first, second).map(|value| if value.ty.is_float() { value.pin() } else { value })
+    }
+
     /// Scans the states `element(lane, index)`, where `lane` is what `open` makes of a lane's number, and calls
     /// `finish` once for each. That may overwrite what `element` reads at the same index.
     pub fn run<L>(
@@ -87,7 +92,7 @@ impl<const N: usize> Scanner<'_, N> {
                     if team > 1 {
                         return set(self.team_turn([identity, before], index..end, &element, finish));
                     }
-                    let after = (self.combine)(before, element(index));
+                    let after = self.join(before, element(index));
                     finish.inspect(|finish| finish(index, [before, after]));
                     set(after);
                 });
@@ -135,10 +140,10 @@ impl<const N: usize> Scanner<'_, N> {
             let cell = member.max(distance) - distance + half * TEAM;
             or_identity(member.ge(distance), arrays.map(|array| array.load(cell)))
         };
-        let mut total = elements.iter().copied().reduce(self.combine).expect("there are elements");
+        let mut total = elements.iter().copied().reduce(|a, b| self.join(a, b)).expect("there are elements");
         for step in 0..TEAM.ilog2() {
             share(step % 2, total);
-            total = (self.combine)(behind(step % 2, 1 << step), total);
+            total = self.join(behind(step % 2, 1 << step), total);
         }
         let half = TEAM.ilog2() % 2;
         share(half, total);
@@ -146,14 +151,14 @@ impl<const N: usize> Scanner<'_, N> {
         ir::barrier();
 
         if let Some(finish) = finish {
-            let mut before = (self.combine)(carried, earlier);
+            let mut before = self.join(carried, earlier);
             for (index, element) in own.into_iter().zip(elements) {
-                let after = (self.combine)(before, element);
+                let after = self.join(before, element);
                 ir::when(index.lt(end), || finish(index, [before, after]));
                 before = after;
             }
         }
-        (self.combine)(carried, whole)
+        self.join(carried, whole)
     }
 }
 

@@ -19,8 +19,7 @@ pub fn forward(script: &mut Script, logarithm: bool, x: Array, width: usize, out
         let (largest, sum) = normaliser(row, &x);
         let of_sum = if logarithm { sum.call(Function::Log, &[]) } else { row.float(1.0) / sum };
         row.each(output, |column| {
-            // Adding the logarithm to a large logit first would lose it.
-            let shifted = (row.load(&x, column) - largest).pin();
+            let shifted = row.load(&x, column) - largest;
             if logarithm { shifted - of_sum } else { probability(shifted) * of_sum }
         });
     })

@@ -5,6 +5,7 @@ use std::ops::Range;
 use gannet_kernels::math::Function;
 use gannet_kernels::update::{Rule, second_moment};
 
+use super::elementwise::elementwise;
 use super::{copy, reduce};
 use crate::ir::{self, Buffer, Exact, Local, Type, Value};
 use crate::{Array, Result, Script};
@@ -51,7 +52,7 @@ pub struct Parameter<'a> {
 }
 
 /// Raises count 0 and those of `parameters`, which rise, and updates each parameter. If a gradient is not finite, it
-/// only counts the step as skipped.
+/// only counts the step as skipped. After a [failure](ir::has_failed) it changes nothing.
 pub fn update(script: &mut Script, shared: &Shared, parameters: &[Parameter]) -> Result {
     let [old, new] = shared.counts;
     let factors = script.scratch(shared.rate.dtype, &[old.numel(), FACTORS as usize])?;
@@ -73,14 +74,15 @@ fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, norm: Arr
         let norm = Buffer::new(norm).load(0);
         let is_finite = norm.lt(f64::INFINITY);
         let is_used = shared.used.map_or(true.into(), |used| Buffer::new(used).load(counter.max(1) - 1).to(ty).ne(0));
-        let is_due = is_finite & (is_used | counter.eq(0));
+        let goes_on = !ir::has_failed();
+        let is_due = goes_on & is_finite & (is_used | counter.eq(0));
         let raised = |[old, new]: [Array; 2], at: Value, by: Value| {
             let count = Buffer::new(old).load(at).min(Value::constant(f64::MAX, Type::I64) - 1) + by.to(Type::I64);
             Buffer::new(new).store(at, count);
             count
         };
         let count = raised(shared.counts, counter, is_due);
-        ir::when(counter.eq(0), || _ = raised(shared.skipped, counter, !is_finite));
+        ir::when(counter.eq(0), || _ = raised(shared.skipped, counter, goes_on & !is_finite));
         let one = Value::constant(1.0, ty);
         let clipping = shared.clip.map_or(one, |limit| {
             let share = ir::number(limit, ty) / (norm + 1e-6);
@@ -104,46 +106,58 @@ fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, norm: Arr
 }
 
 fn step(script: &mut Script, rule: &Rule, parameter: &Parameter, factors: Array) -> Result {
-    script.for_each("update", parameter.gradient.numel(), |index| {
+    let inputs = [parameter.old, &[parameter.gradient]].concat();
+    elementwise(script, "update", parameter.gradient.numel(), [&inputs, parameter.new], || {
+        let (factors, first) = (Buffer::new(factors), ir::size(parameter.counter) * FACTORS);
         let ty = Type::of(parameter.gradient.dtype);
-        let (factors, first_factor) = (Buffer::new(factors), ir::size(parameter.counter) * FACTORS);
-        let (factor, number) = (|at: u32| factors.load(first_factor + at).to(ty), |value: f64| ir::number(value, ty));
-        let old: Vec<_> = parameter.old.iter().map(|&array| Buffer::new(array).load(index)).collect();
-        let (rate, decay) = (factor(RATE) * number(parameter.rate_scale), number(parameter.decay));
-        let master = old.get(1 + rule.moments());
-        // A master that does not round to its value is out of date, as the parameter has been set since.
-        let is_current = |master: Value| master.cast(parameter.gradient.dtype).to(ty).eq(old[0]);
-        let value = master.map_or(old[0], |&master| is_current(master).select(master, old[0]));
-        let mut gradient = Buffer::new(parameter.gradient).load(index) * factor(CLIPPING);
-        if parameter.decay != 0.0 && !matches!(rule, Rule::Adam { decoupled: true, .. }) {
-            gradient = value.mul_add(decay, gradient);
-        }
-        let mut new = match *rule {
-            Rule::Sgd { momentum: 0.0, .. } => vec![gradient.mul_add(-rate, value)],
-            Rule::Sgd { momentum, nesterov } => {
-                let velocity = old[1].mul_add(number(momentum), gradient);
-                let direction = if nesterov { velocity.mul_add(number(momentum), gradient) } else { velocity };
-                vec![direction.mul_add(-rate, value), velocity]
-            }
-            Rule::Adam { betas: [beta1, beta2], epsilon, decoupled } => {
-                let first = old[1].mul_add(number(beta1), gradient * number(1.0 - beta1));
-                let operands = [old[2], gradient, number(beta2), number(1.0 - beta2)];
-                let [second, size] =
-                    if ty == Type::F64 { second_as::<true>(operands) } else { second_as::<false>(operands) };
-                let root = factor(ROOT_OF_SECOND_CORRECTION);
-                let direction = first / number(epsilon).mul_add(root, size);
-                let kept = if decoupled { value.mul_add(-rate * decay, value) } else { value };
-                vec![direction.mul_add(-rate * root / factor(FIRST_CORRECTION), kept), first, second]
-            }
-        };
-        if master.is_some() {
-            new.push(new[0]);
-        }
-        let is_due = factor(IS_DUE).ne(0);
-        for ((&array, new), old) in parameter.new.iter().zip(new).zip(old) {
-            Buffer::new(array).store(index, is_due.select(new, old));
+        let factors: [_; FACTORS as usize] = std::array::from_fn(|at| factors.load(first + at as u32).to(ty));
+        let inputs = &inputs;
+        move |bits: &[Value]| {
+            let values: Vec<_> = bits.iter().zip(inputs).map(|(&bits, input)| ir::decode(bits, input.dtype)).collect();
+            let (&gradient, old) = values.split_last().expect("there is the gradient");
+            let (new, is_due) = (moved(rule, parameter, &factors, gradient, old), factors[IS_DUE as usize].ne(0));
+            let kept =
+                |((new, array), &old): ((Value, &Array), &Value)| is_due.select(ir::encode(new, array.dtype), old);
+            new.into_iter().zip(parameter.new).zip(bits).map(kept).collect()
         }
     })
+}
+
+/// An element of a parameter, of its moments and of its master copy after a step.
+fn moved(rule: &Rule, parameter: &Parameter, factors: &[Value], gradient: Value, old: &[Value]) -> Vec<Value> {
+    let ty = gradient.ty;
+    let (factor, number) = (|at: u32| factors[at as usize], |value: f64| ir::number(value, ty));
+    let (rate, decay) = (factor(RATE) * number(parameter.rate_scale), number(parameter.decay));
+    let master = old.get(1 + rule.moments());
+    // A master that does not round to its value is out of date, as the parameter has been set since.
+    let is_current = |master: Value| master.cast(parameter.gradient.dtype).to(ty).eq(old[0]);
+    let value = master.map_or(old[0], |&master| is_current(master).select(master, old[0]));
+    let mut gradient = gradient * factor(CLIPPING);
+    if parameter.decay != 0.0 && !matches!(rule, Rule::Adam { decoupled: true, .. }) {
+        gradient = value.mul_add(decay, gradient);
+    }
+    let mut new = match *rule {
+        Rule::Sgd { momentum: 0.0, .. } => vec![gradient.mul_add(-rate, value)],
+        Rule::Sgd { momentum, nesterov } => {
+            let velocity = old[1].mul_add(number(momentum), gradient);
+            let direction = if nesterov { velocity.mul_add(number(momentum), gradient) } else { velocity };
+            vec![direction.mul_add(-rate, value), velocity]
+        }
+        Rule::Adam { betas: [beta1, beta2], epsilon, decoupled } => {
+            let first = old[1].mul_add(number(beta1), gradient * number(1.0 - beta1));
+            let operands = [old[2], gradient, number(beta2), number(1.0 - beta2)];
+            let [second, size] =
+                if ty == Type::F64 { second_as::<true>(operands) } else { second_as::<false>(operands) };
+            let root = factor(ROOT_OF_SECOND_CORRECTION);
+            let direction = first / number(epsilon).mul_add(root, size);
+            let kept = if decoupled { value.mul_add(-rate * decay, value) } else { value };
+            vec![direction.mul_add(-rate * root / factor(FIRST_CORRECTION), kept), first, second]
+        }
+    };
+    if master.is_some() {
+        new.push(new[0]);
+    }
+    new
 }
 
 fn second_as<const DOUBLE: bool>(operands: [Value; 4]) -> [Value; 2] {

@@ -5,6 +5,7 @@
 
 use gannet_kernels::Dtype;
 
+use super::ptx;
 use crate::ir::{self, Binary, Expression, Kernel, Place, Source, Statement, Type, Unary, Value};
 
 /// What the compiler must be told for arithmetic to be done as written. The source's first line repeats them.
@@ -28,11 +29,14 @@ pub fn print(kernel_name: &str, kernel: &Kernel) -> String {
     if kernel.body.iter().any(|statement| matches!(statement, Statement::StoreWord(..))) {
         lines.push(WORDS.into());
     }
+    if kernel.body.iter().any(|statement| matches!(statement, Statement::Cuda(_))) {
+        lines.push(ptx::TYPES.into());
+    }
     for (function, ty) in kernel.calls() {
         let (routine, ty) = (ir::routine(function, ty), name(ty));
         let arguments: Vec<_> = routine.arguments.iter().map(|&x| format!("{ty} {}", value(x))).collect();
         lines.push(format!("static __device__ {ty} {}_{ty}({}) {{", function.name(), arguments.join(", ")));
-        lines.extend(routine.body.iter().map(|&line| statement(kernel, line)));
+        lines.extend(routine.body.iter().map(|line| statement(kernel, line)));
         lines.push(format!("return {};\n}}", value(routine.result)));
     }
     // A written buffer is not `__restrict__`, which would let its loads move past a barrier.
@@ -57,7 +61,7 @@ pub fn print(kernel_name: &str, kernel: &Kernel) -> String {
             false => format!("__shared__ {ty} shared{number}[{}];", len.max(1)),
         });
     }
-    lines.extend(kernel.body.iter().map(|&line| statement(kernel, line)));
+    lines.extend(kernel.body.iter().map(|line| statement(kernel, line)));
     lines.push("}\n".into());
     lines.join("\n")
 }
@@ -109,7 +113,7 @@ fn bitcast(x: &str, from: Type, to: Type) -> String {
     }
 }
 
-fn value(value: Value) -> String {
+pub(super) fn value(value: Value) -> String {
     match value.source {
         Source::Constant(bits) => constant(bits, value.ty),
         Source::Parameter(number) => format!("p{number}"),
@@ -126,8 +130,11 @@ fn cell(place: Place, index: Value) -> String {
     }
 }
 
-fn statement(kernel: &Kernel, statement: Statement) -> String {
-    match statement {
+fn statement(kernel: &Kernel, statement: &Statement) -> String {
+    match *statement {
+        Statement::Let(result, Expression::Unary(Unary::Widen, bits)) => ptx::widen(result, bits),
+        Statement::Let(result, Expression::Unary(Unary::Exp2, x)) => ptx::exp2(result, x),
+        Statement::Let(result, Expression::Narrow(dtype, low, high)) => ptx::narrow(result, dtype, [low, high]),
         Statement::Let(result, computed) => {
             format!("{} {} = {};", name(result.ty), value(result), expression(computed, result.ty))
         }
@@ -151,10 +158,12 @@ fn statement(kernel: &Kernel, statement: Statement) -> String {
         }
         Statement::If(condition) => format!("if ({}) {{", value(condition)),
         Statement::Else => "} else {".into(),
-        Statement::Loop => "for (;;) {".into(),
+        Statement::Loop(_) => "for (;;) {".into(),
         Statement::LeaveIf(condition) => format!("if ({}) break;", value(condition)),
         Statement::End => "}".into(),
         Statement::Barrier => "__syncthreads();".into(),
+        Statement::Cuda(ref statement) => ptx::statement(statement),
+        Statement::Cooperative(_) => unreachable!("a CUDA card offers no cooperative matrices"),
     }
 }
 
@@ -164,6 +173,7 @@ fn expression(expression: Expression, ty: Type) -> String {
         Expression::Unary(op, x) => unary(op, x, ty),
         Expression::Binary(op, a, b) => binary(op, a, b),
         Expression::MulAdd(a, b, c) => format!("{}({}, {}, {})", of_floats("fma", ty), value(a), value(b), value(c)),
+        Expression::Narrow(..) => unreachable!("it is printed as PTX"),
         Expression::Select(condition, a, b) => format!("{} ? {} : {}", value(condition), value(a), value(b)),
         Expression::Load(place, index) => cell(place, index),
         Expression::AtomicMax(buffer, index, least) => {
@@ -190,7 +200,7 @@ fn unary(op: Unary, operand: Value, ty: Type) -> String {
         Unary::Abs => call("fabs"),
         Unary::Sqrt => call("sqrt"),
         Unary::Round => call("rint"),
-        Unary::Exp2 => call("exp2"),
+        Unary::Exp2 | Unary::Widen => unreachable!("they are printed as PTX"),
         Unary::Log2 => call("__log2"),
         Unary::High => format!("(u32)((u64){x} >> 32)"),
         Unary::Bitcast => bitcast(&x, operand.ty, ty),

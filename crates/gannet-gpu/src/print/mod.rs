@@ -1,6 +1,7 @@
 //! Kernels as the source text of each target. No text of a user's reaches it.
 
 pub mod cuda;
+mod ptx;
 pub mod wgsl;
 
 use std::hash::{DefaultHasher, Hash, Hasher};

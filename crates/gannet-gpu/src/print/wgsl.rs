@@ -1,14 +1,20 @@
 //! Kernels as WGSL, which has no bytes, no portable halves or 64-bit integers, and a limit on a binding's size.
 //!
-//! Binding 0 is a uniform array of words: a zero that the compiler cannot see, the number of groups, the element at
-//! which each buffer starts in its first binding, and then the kernel's parameters. The buffers' bindings follow.
+//! Binding 0 is a uniform array of words: a zero that the compiler cannot see, the first group of the dispatch and the
+//! end of its groups, the element at which each buffer starts in its first binding, and then the kernel's parameters. The
+//! buffers' bindings follow.
 
 use std::fmt::Write;
 
-use crate::ir::{self, Binary, BufferUse, Expression, Kernel, Place, Source, Statement, Type, Unary, Value};
+use crate::ir::{
+    self, Binary, BufferUse, Cooperative, CooperativeStatement, Expression, InShared, Kernel, Place, Source, Statement,
+    Type, Unary, Value,
+};
 
 /// The words before the buffers' starts.
-pub const HEADER_WORDS: usize = 2;
+pub const HEADER_WORDS: usize = 3;
+/// Those of them that say which groups run.
+pub const GROUP_WORDS: std::ops::Range<usize> = 1..3;
 
 /// Named once in each function, as translation takes time quadratic in a function's expressions.
 const HIDDEN_ZERO: &str = "zero";
@@ -26,6 +32,7 @@ pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
     for (number, &(ty, len)) in kernel.shared.iter().enumerate() {
         let (element, len) = match kernel.holds_quads(number as u32) {
             true => (format!("vec4<{}>", name(ty)), len / 4),
+            false if kernel.holds_halves(number as u32) => ("f16".to_owned(), len),
             false => (name(ty).to_owned(), len),
         };
         printer.line(format_args!("var<workgroup> shared{number}: array<{element}, {len}>;"));
@@ -40,13 +47,19 @@ pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
     printer.line(format_args!(
         "@compute @workgroup_size({})\nfn main(@builtin(local_invocation_index) thread: u32, \
          @builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u) {{\n\
-         let group = id.y * grid.x + id.x;\nif group >= words[0].y {{ return; }}",
+         let group = words[0].y + id.y * grid.x + id.x;\nif group >= words[0].z {{ return; }}",
         kernel.threads
     ));
     printer.statements(&kernel.body);
     printer.line(format_args!("}}"));
-    let text = with_helpers(printer.text);
-    if text.contains("f64") || text.contains("lf)") { format!("enable wgpu_f64;\n{text}") } else { text }
+    with_extensions(with_helpers(printer.text))
+}
+
+fn with_extensions(text: String) -> String {
+    let extensions: [(&str, &[&str]); 3] =
+        [("wgpu_f64", &["f64", "lf)"]), ("f16", &["<f16"]), ("wgpu_cooperative_matrix", &["coop_mat"])];
+    let used = extensions.into_iter().filter(|(_, signs)| signs.iter().any(|sign| text.contains(sign)));
+    used.map(|(extension, _)| format!("enable {extension};\n")).collect::<String>() + &text
 }
 
 /// A helper calls only those above it, so one pass upwards finds all that are needed.
@@ -184,9 +197,9 @@ impl Printer<'_> {
 
     fn statements(&mut self, statements: &[Statement]) {
         self.line(format_args!("let {HIDDEN_ZERO} = {};", word(0)));
-        for &statement in statements {
+        for statement in statements {
             let v = |value| self.value(value);
-            let line = match statement {
+            let line = match *statement {
                 Statement::Let(result, expression) => {
                     format!("let {} = {};", v(result), self.expression(expression, result.ty))
                 }
@@ -213,12 +226,34 @@ impl Printer<'_> {
                 }
                 Statement::If(condition) => format!("if {} {{", v(condition)),
                 Statement::Else => "} else {".into(),
-                Statement::Loop => "loop {".into(),
+                Statement::Loop(_) => "loop {".into(),
                 Statement::LeaveIf(condition) => format!("if {} {{ break; }}", v(condition)),
                 Statement::End => "}".into(),
                 Statement::Barrier => "workgroupBarrier();".into(),
+                Statement::Cooperative(statement) => self.cooperative(statement),
+                Statement::Cuda(_) => unreachable!("only a CUDA card offers these"),
             };
             self.line(format_args!("{line}"));
+        }
+    }
+
+    fn cooperative(&self, statement: CooperativeStatement) -> String {
+        let place = |InShared { array, start, stride }| format!("&shared{array}[{}], {stride}u", self.value(start));
+        match statement {
+            CooperativeStatement::Declare(sums, Cooperative { side, .. }) => {
+                format!("var m{sums} = coop_mat{side}x{side}<f32, C>();")
+            }
+            CooperativeStatement::Load(factor, Cooperative { side, halves }, is_left, source) => {
+                let (element, role) = (if halves { "f16" } else { "f32" }, if is_left { "A" } else { "B" });
+                format!("let m{factor} = coopLoadT<coop_mat{side}x{side}<{element}, {role}>>({});", place(source))
+            }
+            CooperativeStatement::MultiplyAdd(sums, left, right) => {
+                format!("m{sums} = coopMultiplyAdd(m{left}, m{right}, m{sums});")
+            }
+            CooperativeStatement::Store(sums, target) => format!("coopStoreT(m{sums}, {});", place(target)),
+            CooperativeStatement::StoreHalf(array, index, value) => {
+                format!("shared{array}[{}] = f16({});", self.value(index), self.value(value))
+            }
         }
     }
 
@@ -229,6 +264,7 @@ impl Printer<'_> {
             Expression::Unary(op, x) => self.unary(op, x, ty),
             Expression::Binary(op, a, b) => self.binary(op, a, b),
             Expression::MulAdd(a, b, c) => format!("fma({}, {}, {})", v(a), v(b), v(c)),
+            Expression::Narrow(..) => unreachable!("WGSL does not say how it rounds"),
             Expression::Select(condition, a, b) => format!("select({}, {}, {})", v(b), v(a), v(condition)),
             Expression::Load(Place::Buffer(buffer), index) => format!("load{buffer}({})", v(index)),
             Expression::Load(Place::Shared(array), index) => format!("shared{array}[{}]", v(index)),
@@ -250,6 +286,7 @@ impl Printer<'_> {
             (Unary::Round, ..) => format!("round({x})"),
             (Unary::Exp2, ..) => format!("exp2({x})"),
             (Unary::Log2, ..) => format!("log2({x})"),
+            (Unary::Widen, ..) => format!("unpack2x16float({x}).x"),
             (Unary::High, ..) => format!("{x}.y"),
             (Unary::Bitcast, ..) => format!("bitcast<{}>({x})", name(ty)),
             (Unary::Pin, ..) => match (operand.bits(), ty) {

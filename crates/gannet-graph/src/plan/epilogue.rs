@@ -1,6 +1,6 @@
-//! Epilogues: a fused group runs on each block of a product or convolution while that block is in cache.
+//! Epilogues: a fused group runs on each block of a product or convolution while that block is in cache, or on
+//! a GPU in registers.
 
-use gannet_core::Device;
 use gannet_core::ir::Effects;
 use gannet_kernels::map::Builder;
 
@@ -27,12 +27,8 @@ pub(super) fn run(schedule: &mut Schedule) {
                 true => producer,
                 false => first_read[input.buffer].filter(|&first| first == position)?,
             };
-            (kernel_of(op).has_epilogue()
-                && input.spec.device == Device::Cpu
-                && read_once
-                && is_sure
-                && schedule.is_whole_in_order(input))
-            .then_some((producer, index, place))
+            (kernel_of(op).has_epilogue() && read_once && is_sure && schedule.is_whole_in_order(input))
+                .then_some((producer, index, place))
         };
         let Some((producer, index, place)) = inputs.iter().enumerate().filter_map(candidate).max() else { continue };
         let joined =

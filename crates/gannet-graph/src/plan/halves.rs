@@ -28,7 +28,7 @@ struct Kept {
 }
 
 /// The half float that holds the output of `step`, if that only widens or rounds to one.
-fn half_of(step: &Step) -> Option<(Map, Dtype)> {
+pub(super) fn half_of(step: &Step) -> Option<(Map, Dtype)> {
     let (map, &[input]) = (map_of(step)?, &step.inputs[..]) else { return None };
     let dtype = match map.formula.program().instructions() {
         [Instruction::Input(0)] if is_half(input.spec.dtype) => input.spec.dtype,
@@ -36,7 +36,7 @@ fn half_of(step: &Step) -> Option<(Map, Dtype)> {
         [Instruction::Input(0), Instruction::Apply(Opcode::RoundToF16, _)] => Dtype::F16,
         _ => return None,
     };
-    (map.dtype == Dtype::F32 && step.device() == Device::Cpu).then_some((*map, dtype))
+    (map.dtype == Dtype::F32).then_some((*map, dtype))
 }
 
 pub(super) fn run(schedule: &mut Schedule) {
@@ -54,7 +54,7 @@ pub(super) fn run(schedule: &mut Schedule) {
             let is_late = |(_, last): (usize, usize)| last != usize::MAX && last - position > LONG_WAIT;
             schedule.buffers[output.buffer].bytes() >= LARGE_BYTES && readers[output.buffer].is_some_and(is_late)
         };
-        let chosen = half_of(&step).filter(|_| waits(step.outputs[0]));
+        let chosen = half_of(&step).filter(|_| step.device() == Device::Cpu && waits(step.outputs[0]));
         for input in &mut step.inputs {
             let Some(value) = &mut kept[input.buffer] else { continue };
             if position - value.used > LONG_WAIT {

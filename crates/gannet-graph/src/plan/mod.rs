@@ -31,7 +31,7 @@ mod updates;
 use std::sync::Arc;
 
 use gannet_core::ir::{Effects, Func, Kernel, Op, Spec};
-use gannet_core::{Dtype, Result, Tensor};
+use gannet_core::{Device, Dtype, Result, Tensor};
 use gannet_kernels::copy::Rotation;
 use gannet_kernels::map::{Instruction, Opcode, Program};
 use gannet_kernels::reduce::Fold;
@@ -144,10 +144,16 @@ pub(crate) struct Schedule {
     updates: Vec<Value>,
     /// Steps that take back a write in place if a later step fails, each with the position of that write.
     undo: Vec<(usize, Step)>,
+    /// Whether the written inputs are `Var`s, which a run that fails must leave as they were.
+    writes_vars: bool,
+    /// The GPUs whose checks a run must wait for, before it replaces the tensor of such an input.
+    awaited: Vec<Device>,
     preparations: Vec<Preparation>,
     arena_bytes: usize,
     /// Empty if all steps are kernels of the CPU.
     stages: Vec<stages::Stage>,
+    /// If there are stages, whether a routine makes each buffer.
+    from_routine: Vec<bool>,
     /// For each step, the weight to fetch once it has run. Empty if there is none.
     streams: Vec<Option<streams::Stream>>,
 }
@@ -174,7 +180,8 @@ impl Schedule {
             results::run,
         ];
         passes.iter().for_each(|pass| pass(&mut schedule));
-        updates::run(&mut schedule, roles.contains(&Role::Written));
+        schedule.writes_vars = roles.contains(&Role::Written);
+        updates::run(&mut schedule);
         stages::divide(&mut schedule)?;
         arena::run(&mut schedule)?;
         streams::run(&mut schedule);
@@ -221,6 +228,19 @@ impl Schedule {
         copy
     }
 
+    /// The steps that take back the writes on `device` before the position `reached`, the last first.
+    fn undoing(&self, device: Device, reached: usize) -> impl Iterator<Item = &Step> {
+        let wanted =
+            self.undo.iter().rev().filter(move |(position, step)| *position < reached && step.device() == device);
+        wanted.map(|(_, step)| step)
+    }
+
+    /// The GPUs that have writes to take back.
+    #[cfg(feature = "any-gpu")]
+    fn undoing_gpus(&self) -> Vec<Device> {
+        gpus_of(self.undo.iter().map(|(_, step)| step.device()))
+    }
+
     /// The step that writes each buffer.
     fn producers(&self) -> Vec<Option<usize>> {
         let mut producers = vec![None; self.buffers.len()];
@@ -254,6 +274,17 @@ impl Buffer {
     fn bytes(&self) -> usize {
         self.spec.layout.extent() * self.spec.dtype.size_of()
     }
+}
+
+/// Each of `devices` that is a GPU, once.
+fn gpus_of(devices: impl Iterator<Item = Device>) -> Vec<Device> {
+    let mut gpus = Vec::new();
+    for device in devices {
+        if device != Device::Cpu && !gpus.contains(&device) {
+            gpus.push(device);
+        }
+    }
+    gpus
 }
 
 /// The kernel of an op that lowering has found to have one.

@@ -7,6 +7,8 @@ use gannet_kernels::map::{self, Job};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout, pool};
 use smallvec::SmallVec;
 
+#[cfg(feature = "any-gpu")]
+use super::script::{Part, Scripted};
 use super::stages::Task;
 use super::{Group, Home, Schedule, Step, Value, Work, kernel_of};
 use crate::refs;
@@ -106,12 +108,24 @@ impl<'a> Frame<'a> {
         } else {
             self.run_stages(&mut reached)
         };
+        let outcome =
+            outcome.and_then(|()| schedule.awaited.iter().try_for_each(|&device| ir::await_checks(OP, device)));
         if outcome.is_err() {
-            for (_, undo) in schedule.undo.iter().rev().filter(|(position, _)| *position < reached) {
-                self.run_kernel(undo)?;
-            }
+            self.undo(reached)?;
         }
         outcome
+    }
+
+    /// Puts back what the steps before the position `reached` have overwritten.
+    fn undo(&self, reached: usize) -> Result<()> {
+        let schedule = self.schedule;
+        #[cfg(feature = "any-gpu")]
+        for device in schedule.undoing_gpus().into_iter().filter(|&gpu| schedule.undoing(gpu, reached).next().is_some())
+        {
+            Scripted::new(schedule, Part::Undo(device, reached, ir::gpu::Writes::Always))?
+                .run(schedule, &self.tensors)?;
+        }
+        schedule.undoing(Device::Cpu, reached).try_for_each(|undo| self.run_kernel(undo))
     }
 
     /// Starts to fetch what the steps after `position` read.
@@ -146,10 +160,10 @@ impl<'a> Frame<'a> {
         self.tensors = schedule.buffers.iter().map(given).collect();
         self.fresh.iter().for_each(|(number, tensor)| self.tensors[*number] = Some(tensor.clone()));
         for stage in &schedule.stages {
-            *reached = match stage.task {
-                Task::Step(position) => position,
+            *reached = match &stage.task {
+                &Task::Step(position) => position,
                 #[cfg(feature = "any-gpu")]
-                _ => *reached,
+                Task::Script(script) => script.part.start(),
             };
             for &buffer in &stage.begins {
                 let mut tensor = ir::allocate(OP, &schedule.buffers[buffer].spec)?;
@@ -164,10 +178,11 @@ impl<'a> Frame<'a> {
                     step => self.run_kernel(step)?,
                 },
                 #[cfg(feature = "any-gpu")]
-                Task::Script(ref script) => script.run(&self.tensors)?,
+                Task::Script(ref script) => script.run(schedule, &self.tensors)?,
             }
             stage.ends.iter().for_each(|&buffer| self.tensors[buffer] = None);
         }
+        *reached = schedule.steps.len();
         Ok(())
     }
 

@@ -2,15 +2,19 @@
 //!
 //! Routines and scripts take and give tensors. Each is made by the stage that writes it, and let go after its last use.
 
+#[cfg(feature = "any-gpu")]
+use gannet_core::ir::gpu::Writes;
 use gannet_core::{Device, Result};
 
+#[cfg(feature = "any-gpu")]
+use super::script::{Part, Scripted};
 use super::{Home, Schedule, Step, Work};
 
 pub(super) enum Task {
     /// The step at this position.
     Step(usize),
     #[cfg(feature = "any-gpu")]
-    Script(Box<super::script::Scripted>),
+    Script(Box<Scripted>),
 }
 
 pub(super) struct Stage {
@@ -86,11 +90,12 @@ pub(super) fn divide(schedule: &mut Schedule) -> Result<()> {
         }
     }
 
+    schedule.from_routine = from_routine;
     let (mut stages, mut position) = (Vec::new(), 0);
     for steps in schedule.steps.chunk_by(together) {
         let task = match steps[0].is_scripted() {
             #[cfg(feature = "any-gpu")]
-            true => Task::Script(Box::new(super::script::write(schedule, steps, &from_routine)?)),
+            true => Task::Script(Box::new(Scripted::new(schedule, Part::Steps(position..position + steps.len()))?)),
             _ => Task::Step(position),
         };
         stages.push(Stage { task, begins: Vec::new(), ends: Vec::new() });
@@ -102,12 +107,17 @@ pub(super) fn divide(schedule: &mut Schedule) -> Result<()> {
             continue;
         }
         let (first, last) = span.unwrap_or((last_stage, last_stage));
-        if !from_routine[buffer] {
+        if !schedule.from_routine[buffer] {
             stages[first].begins.push(buffer);
         }
         if readers[buffer].is_none_or(|(_, reader)| reader != usize::MAX) {
             stages[last].ends.push(buffer);
         }
+    }
+    #[cfg(feature = "any-gpu")]
+    for device in schedule.undoing_gpus() {
+        let undo = Scripted::new(schedule, Part::Undo(device, usize::MAX, Writes::IfFailed))?;
+        stages.push(Stage { task: Task::Script(Box::new(undo)), begins: Vec::new(), ends: Vec::new() });
     }
     schedule.stages = stages;
     Ok(())

@@ -2,6 +2,9 @@
 //!
 //! So a step writes in place only if no later one can fail, or if what it replaces is first set aside to be put back.
 //! Any other new value is copied in at the end.
+//!
+//! A GPU's kernels run on after one has failed. There a write to a `Var` looks for a failure first, and so does the step
+//! that puts back what was set aside. A `Var` that cannot be written so is replaced, once the run has waited for the GPU.
 
 use std::cell::OnceCell;
 
@@ -10,18 +13,17 @@ use gannet_core::Device;
 use gannet_core::ir::{Effects, Spec};
 
 use super::results::own_tensor;
-use super::{Home, Schedule, Step, Value, Work, kernel_of};
+use super::{Home, Schedule, Step, Value, Work, gpus_of, kernel_of};
 
 /// The buffer and the place of each of a step's inputs, sorted by buffer.
 pub(super) struct Reads(Vec<(usize, usize)>);
 
-/// Unless `takes_back`, it does not matter what a run that fails leaves.
-pub(super) fn run(schedule: &mut Schedule, takes_back: bool) {
+pub(super) fn run(schedule: &mut Schedule) {
     if schedule.updates.is_empty() {
         return;
     }
-    let slots = slots_to_overwrite(schedule, takes_back);
-    if schedule.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu) {
+    let (slots, takes_back) = (slots_to_overwrite(schedule), schedule.writes_vars);
+    if takes_back || schedule.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu) {
         postpone_writes(schedule);
     }
     let (producers, readers) = (schedule.producers(), schedule.readers());
@@ -50,7 +52,7 @@ pub(super) fn run(schedule: &mut Schedule, takes_back: bool) {
         });
         if let Some(position) = writer {
             schedule.buffers[new.buffer].home = Home::Same(slot);
-            if last_fallible.is_some_and(|last| position < last) && old.spec.device == Device::Cpu {
+            if last_fallible.is_some_and(|last| position < last) {
                 undone.push(position);
             }
         } else if new != old {
@@ -62,7 +64,9 @@ pub(super) fn run(schedule: &mut Schedule, takes_back: bool) {
 }
 
 /// For each written input its buffer, unless the new value cannot go there and replaces the tensor instead.
-fn slots_to_overwrite(schedule: &mut Schedule, are_vars: bool) -> Vec<Option<usize>> {
+fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
+    let are_vars = schedule.writes_vars;
+    let checking = gpus_of(schedule.steps.iter().filter(|step| are_vars && fails_late(step)).map(Step::device));
     // A routine may keep its inputs, or give them back as its outputs.
     let mut is_lent = vec![false; schedule.buffers.len()];
     let routines = schedule.steps.iter().filter(|step| matches!(step.work, Work::Routine(..)));
@@ -74,7 +78,11 @@ fn slots_to_overwrite(schedule: &mut Schedule, are_vars: bool) -> Vec<Option<usi
         let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
         // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each step.
         let is_repacked = are_vars && !old.layout.is_contiguous() && schedule.is_whole_in_order(&new);
-        if !is_alike || !old.layout.is_dense() || is_lent || is_repacked {
+        let sees_all_failures = checking.iter().all(|&device| device == old.device);
+        if !is_alike || !old.layout.is_dense() || is_lent || is_repacked || !sees_all_failures {
+            if are_vars {
+                schedule.awaited = gpus_of(schedule.awaited.iter().chain(&checking).copied().chain([old.device]));
+            }
             schedule.updates[place] = own_tensor(schedule, new);
             continue;
         }
@@ -86,9 +94,15 @@ fn slots_to_overwrite(schedule: &mut Schedule, are_vars: bool) -> Vec<Option<usi
     slots
 }
 
-/// A GPU's kernels report their faults only later, so there only the host's steps stop a run.
+/// Whether it can leave a failure on a GPU, for a later read to report.
+fn fails_late(step: &Step) -> bool {
+    let follows_a_failure = matches!(&step.work, Work::Op(op) if !kernel_of(op).fails_alone_on_gpu());
+    step.device() != Device::Cpu && step.effects() >= Effects::CanFail && !follows_a_failure
+}
+
 fn can_fail(step: &Step) -> bool {
-    matches!(step.work, Work::Routine(..)) || (step.device() == Device::Cpu && step.effects() > Effects::None)
+    let is_on_host = step.device() == Device::Cpu;
+    matches!(step.work, Work::Routine(..)) || (is_on_host && step.effects() > Effects::None) || fails_late(step)
 }
 
 /// Whether `step` has not touched `slot` if it fails.
@@ -139,6 +153,12 @@ fn set_aside(schedule: &mut Schedule, mut positions: Vec<usize>) {
                 outputs: vec![others[0]],
                 ..step
             };
+            // That runs in a script of its own.
+            for input in undo.inputs.iter().filter(|input| input.spec.device != Device::Cpu) {
+                if let home @ Home::Temporary = &mut schedule.buffers[input.buffer].home {
+                    *home = Home::Passed;
+                }
+            }
             schedule.undo.push((schedule.steps.len(), undo));
         }
         schedule.steps.push(step);

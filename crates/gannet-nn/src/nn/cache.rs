@@ -5,7 +5,7 @@ use gannet_core::ir::kernels::attention::Params;
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::{apply, apply_multi, is_tracing, update_vars};
 use gannet_core::ops::fused::{AttentionOptions, CachedAttention, Reserve, WriteCache};
-use gannet_core::ops::{PadMode, rounded_factor};
+use gannet_core::ops::{PadMode, half_of_factor, rounded_factor};
 use gannet_core::{Dtype, Result, Tensor, Var, ensure, error};
 
 use super::{Module, Visitor};
@@ -188,7 +188,8 @@ impl KvCache {
         let scale = options.scale.unwrap_or(1.0 / (width.max(1) as f64).sqrt());
         ensure!(scale.is_finite(), Domain, OP, "the scale is {scale}");
         ensure!(options.window != Some(0), Domain, OP, "a window of 0 holds no key");
-        Ok(CachedAttention { params: Params { causal: options.causal, scale }, window: options.window })
+        let params = Params { causal: options.causal, scale };
+        Ok(CachedAttention { params, window: options.window, halves: half_of_factor(queries.dtype()) })
     }
 
     /// `sources` are what a gradient would have to reach.

@@ -5,7 +5,7 @@ use std::fmt;
 use gannet_core::autograd::refs;
 use gannet_core::ir::base::dtype::is_differentiable;
 use gannet_core::ir::kernels::update::{has_master, state_len, working_dtype};
-use gannet_core::ir::{apply_in_place, inspect_var, modify_vars};
+use gannet_core::ir::{apply_in_place, inspect_var, modify_vars, modify_vars_in_place};
 use gannet_core::ops::update::{COUNTERS, Member, Update, scalar_dtype};
 use gannet_core::ops::{from_parts, to_parts};
 use gannet_core::{Device, Dtype, Result, Tensor, Var, ensure, error, with_default_device};
@@ -197,7 +197,7 @@ impl Optimizer {
         let others: SmallVec<[&Tensor; 10]> = inputs.iter().chain([&rate]).chain(&used).collect();
         let members = updated.iter().map(|parameter| parameter.member).collect();
         let update = Update { rule, clip, members, state_len: vars.len() };
-        modify_vars(op, &vars, |state| {
+        modify_vars_in_place(op, &vars, |state| {
             let count = self.parameters.len();
             let is = |x: &Tensor, dtype, shape: &[usize]| x.dtype() == dtype && x.shape() == shape;
             let fits = is(&state[0], Dtype::I64, &[count + 1])

@@ -3,7 +3,7 @@
 use gannet_core::ir::kernels::conv::Geometry;
 
 use gannet_core::ops::{ConvOptions, ConvRole, Convolution};
-use gannet_core::{Result, Tensor, ir};
+use gannet_core::{Dtype, Result, Tensor, ir};
 
 use super::Operator::{Plain, Several};
 use super::index::take_slices;
@@ -39,7 +39,8 @@ pub(super) fn convolution(call: &Call, x: &Tensor, weight: &Tensor, bias: Option
     let groups = checked_groups(call, x, weight, bias.as_ref())?;
     let (slides, bias) =
         (slides(call, &x.shape()[2..], &weight.shape()[2..])?, bias.as_ref().map(widened).transpose()?);
-    convolve(call, &widened(x)?, &widened(weight)?, bias.as_ref(), &slides, groups)?.cast(x.dtype())
+    let halves = Some(x.dtype()).filter(|dtype| matches!(dtype, Dtype::F16 | Dtype::BF16));
+    convolve(call, &widened(x)?, &widened(weight)?, bias.as_ref(), &slides, groups, halves)?.cast(x.dtype())
 }
 
 /// `x` with its first spatial axis joined to the batch.
@@ -60,10 +61,12 @@ fn convolve(
     bias: Option<&Tensor>,
     slides: &[Slide],
     groups: usize,
+    halves: Option<Dtype>,
 ) -> Result<Tensor> {
     match *slides {
         [across] => {
-            convolve(call, &x.unsqueeze(2)?, &weight.unsqueeze(2)?, bias, &[Slide::UNIT, across], groups)?.squeeze(2)
+            convolve(call, &x.unsqueeze(2)?, &weight.unsqueeze(2)?, bias, &[Slide::UNIT, across], groups, halves)?
+                .squeeze(2)
         }
         [down, across] => {
             let pair = |field: fn(Slide) -> usize| [down, across].map(field);
@@ -79,6 +82,7 @@ fn convolve(
                 role: ConvRole::Forward,
                 geometry,
                 size: pair(|s| s.count).map(Into::into),
+                halves,
             };
             ir::apply(op, &[x, weight].into_iter().chain(bias).collect::<Vec<_>>())
         }
@@ -89,8 +93,15 @@ fn convolve(
             let (padded, sources) = (padded_with(x, 2, [0, 1], 0.0)?, depth.positions()?);
             for tap in 0..depth.taps as isize {
                 let input = planes(&take_slices(&padded, 2, &sources.select(1, tap)?)?)?;
-                let part =
-                    convolve(call, &input, &weight.select(2, tap)?, bias.filter(|_| tap == 0), &slides[1..], groups)?;
+                let part = convolve(
+                    call,
+                    &input,
+                    &weight.select(2, tap)?,
+                    bias.filter(|_| tap == 0),
+                    &slides[1..],
+                    groups,
+                    halves,
+                )?;
                 total = Some(plus(part, total.as_ref())?);
             }
             volumes(&total.expect("a kernel has taps"), x.shape()[0], depth.count)

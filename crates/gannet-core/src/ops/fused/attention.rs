@@ -14,7 +14,7 @@ use crate::autograd::{Backward, Grads};
 use crate::ir::fixed_length;
 use crate::kernel::Kernel;
 use crate::op::{Op, Slot, Spec, Specs};
-use crate::ops::{Count, Generator, rounded_factor};
+use crate::ops::{Count, Generator, half_of_factor, rounded_factor};
 use crate::{Dtype, Result, Tensor};
 
 /// The options of [`Tensor::attention`]. The default is not causal, and scales by `1 / sqrt(width)`.
@@ -49,7 +49,12 @@ impl AttentionOptions {
 /// Attention of queries, keys, values and, if given, a mask as large as the scores. Its second output, which has
 /// no gradient, is each query's log-sum-exp.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Attention(pub Params);
+pub struct Attention {
+    /// How scores are made.
+    pub params: Params,
+    /// A half float that holds the queries, keys and values. A GPU may round the weights and gradients to it too.
+    pub halves: Option<Dtype>,
+}
 
 /// `[batch, heads, length, width]` with each position's heads side by side in memory, as a projection has them.
 fn heads_side_by_side(shape: &[usize]) -> Layout {
@@ -82,13 +87,13 @@ impl Attention {
     #[track_caller]
     fn scores(&self, q: &Tensor, k: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
         let (queries, keys) = (q.lengths()[2], k.lengths()[2]);
-        let scores = shared_product(q, &k.t()?)?.mul_scalar(self.0.scale)?;
+        let scores = shared_product(q, &k.t()?)?.mul_scalar(self.params.scale)?;
         let scores = match mask {
             Some(mask) if mask.dtype() == Dtype::Bool => scores.mask_fill(&mask.not()?, f64::NEG_INFINITY)?,
             Some(mask) => scores.add(mask)?,
             None => scores,
         };
-        if !self.0.causal || scores.is_empty() {
+        if !self.params.causal || scores.is_empty() {
             return Ok(scores);
         }
         let before = Count::Scalar(keys - queries).tensor("attention", Dtype::I64, scores.device())?;
@@ -155,12 +160,16 @@ unsafe impl Kernel for Attention {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         let (&[q, k, v, ref mask @ ..], [out, log_sum_exp]) = (inputs, outputs) else { unreachable!() };
-        attention::forward(q, k, v, mask.first().copied(), self.0, out.reborrow(), log_sum_exp.reborrow())
+        attention::forward(q, k, v, mask.first().copied(), self.params, out.reborrow(), log_sum_exp.reborrow())
     }
 
     #[cfg(feature = "any-gpu")]
     fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::attention::forward(script, &Problem::new(inputs, self.0), outputs[0], outputs[1])
+        gpu::ops::attention::forward(script, &Problem::new(inputs, self.params, self.halves), outputs[0], outputs[1])
+    }
+
+    fn half_factor(&self, index: usize) -> Option<Dtype> {
+        self.halves.filter(|_| index < 3)
     }
 }
 
@@ -172,7 +181,7 @@ unsafe impl Fused for Attention {
     fn run_backward(&self, grad: ArrayRef, saved: &[ArrayRef], _: u8, out: &mut [ArrayMut]) -> kernels::Result {
         let (&[q, k, v, ref mask @ .., y, log_sum_exp], [dq, dk, dv]) = (saved, out) else { unreachable!() };
         let (dq, dk, dv) = (dq.reborrow(), dk.reborrow(), dv.reborrow());
-        attention::backward(q, k, v, mask.first().copied(), self.0, y, log_sum_exp, grad, dq, dk, dv)
+        attention::backward(q, k, v, mask.first().copied(), self.params, y, log_sum_exp, grad, dq, dk, dv)
     }
 
     #[cfg(feature = "any-gpu")]
@@ -185,7 +194,13 @@ unsafe impl Fused for Attention {
         out: &[gpu::Array],
     ) -> gpu::Result {
         let (&[ref inputs @ .., y, log_sum_exp], &[dq, dk, dv]) = (saved, out) else { unreachable!() };
-        gpu::ops::attention::backward(script, &Problem::new(inputs, self.0), [y, log_sum_exp], grad, [dq, dk, dv])
+        gpu::ops::attention::backward(
+            script,
+            &Problem::new(inputs, self.params, self.halves),
+            [y, log_sum_exp],
+            grad,
+            [dq, dk, dv],
+        )
     }
 
     fn backward_can_write(layout: &Layout) -> bool {
@@ -288,7 +303,8 @@ impl Tensor {
         };
         ensure!(scale.is_finite(), Domain, op, "queries {q:?}: the scale is {scale}");
         ensure!(options.window != Some(0), Domain, op, "queries {q:?}: a window of 0 holds no key");
-        let checked = Attention(Params { causal: options.causal, scale });
+        let checked =
+            Attention { params: Params { causal: options.causal, scale }, halves: half_of_factor(self.dtype()) };
         let Some(mask) = mask else { return Ok((checked, None)) };
 
         let (given, dtype) = (mask.sizes(), mask.dtype());

@@ -145,6 +145,11 @@ unsafe impl Kernel for WriteCache {
         gpu::ops::index::scatter_slices(script, false, [old, inputs[1], inputs[2]], 1, new)
     }
 
+    /// The places are those that [`Reserve`] has found.
+    fn fails_alone_on_gpu(&self) -> bool {
+        false
+    }
+
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
         input == 0
     }
@@ -154,7 +159,7 @@ unsafe impl Kernel for WriteCache {
     }
 }
 
-/// What [`WriteCache`] would replace. Plans set it aside on the CPU, to undo a step that fails.
+/// What [`WriteCache`] would replace. Plans set it aside, to undo a step that fails.
 #[derive(Debug, PartialEq)]
 struct ReadCache;
 
@@ -187,6 +192,12 @@ unsafe impl Kernel for ReadCache {
         let cache = by_place(inputs[0].layout()).expect(LAID_OUT);
         kernels::index::select_slices(inputs[0].with_layout(&cache), 1, inputs[1], false, outputs[0].reborrow())
     }
+
+    #[cfg(feature = "any-gpu")]
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        let cache = inputs[0].with_layout(by_place(&inputs[0].layout).expect(LAID_OUT));
+        gpu::ops::index::select(script, cache, 1, inputs[1], false, outputs[0])
+    }
 }
 
 /// Attention of queries to the keys and values of a cache. The fourth input has the row of each item of the batch, and
@@ -197,6 +208,8 @@ pub struct CachedAttention {
     pub params: Params,
     /// See [`AttentionOptions::window`](super::AttentionOptions::window).
     pub window: Option<usize>,
+    /// A half float that holds the queries. If the cache is of it too, a GPU may round the weights to it.
+    pub halves: Option<Dtype>,
 }
 
 impl Op for CachedAttention {
@@ -247,7 +260,16 @@ unsafe impl Kernel for CachedAttention {
     fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         use gpu::ops::attention::{Cached, Problem, forward};
         let cached = Cached { rows: inputs[3], lengths: inputs[4], window: self.window };
-        let problem = Problem { cached: Some(cached), ..Problem::new(&inputs[..3], self.params) };
+        let problem = Problem { cached: Some(cached), ..Problem::new(&inputs[..3], self.params, self.halves) };
         forward(script, &problem, outputs[0], outputs[1])
+    }
+
+    fn half_factor(&self, index: usize) -> Option<Dtype> {
+        self.halves.filter(|_| index == 0)
+    }
+
+    /// Its kernels clamp the rows and the lengths.
+    fn fails_alone_on_gpu(&self) -> bool {
+        false
     }
 }

@@ -162,6 +162,10 @@ unsafe impl<F: Fused> Kernel for Gradient<F> {
         self.of.relayout(index.saturating_sub(1), input)
     }
 
+    fn half_factor(&self, index: usize) -> Option<Dtype> {
+        self.of.half_factor(index.saturating_sub(1))
+    }
+
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let wanted = inputs[1..].iter().enumerate().filter(|&(index, _)| is_set(self.wanted, index));
         Ok(wanted.map(|(_, input)| Spec::new(input.dtype, F::gradient_layout(&input.layout))).collect())

@@ -162,7 +162,7 @@ fn rotations_match_their_definition() {
 #[test]
 fn attention_matches_its_definition() {
     for (causal, queries, keys) in [(true, 5, 3), (false, 1, 9), (true, 37, 70)] {
-        let op = Attention(attention::Params { causal, scale: 0.3 });
+        let op = Attention { params: attention::Params { causal, scale: 0.3 }, halves: None };
         let mut inputs = vec![random(&[2, 4, queries, 5], 1), random(&[2, 2, keys, 5], 2), random(&[2, 2, keys, 3], 3)];
         check(op, &inputs, 3);
         inputs.push(random(&[2, 4, queries, keys], 4));

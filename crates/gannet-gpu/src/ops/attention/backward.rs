@@ -3,7 +3,7 @@
 use gannet_kernels::reduce::Fold;
 
 use super::sweep::{Plan, Square, Sweep, square};
-use super::{Problem, level, weight};
+use super::{Problem, level, tensor, weight};
 use crate::ir::{self, Buffer, Value};
 use crate::ops::gemm::Matrices;
 use crate::ops::reduce::{self, Folds};
@@ -13,34 +13,29 @@ use crate::{Array, Result, Script};
 pub fn backward(
     script: &mut Script,
     problem: &Problem,
-    [out, log_sum_exp]: [Array; 2],
+    results: [Array; 2],
     d_out: Array,
     [dq, dk, dv]: [Array; 3],
 ) -> Result {
+    if let Some(form) = tensor::Form::of(script, problem, true) {
+        return tensor::backward(script, form, problem, results, d_out, [dq, dk, dv]);
+    }
     let plan = |owns_keys, gradient: Array| Plan::new(script, problem, owns_keys, gradient.shape()[3], 0);
     let plans = [plan(false, dq)?, plan(true, dk)?, plan(true, dv)?];
-    let [q, out, logs, d_out] = [problem.q, out, log_sum_exp, d_out].map(|array| problem.by_query(array));
-    let ([k, v], [batch, rows, width]) = ([problem.k, problem.v].map(Matrices::of), out.shape());
-
-    // For each query, the mean of its weights' gradients under those weights.
-    let means = script.scratch(problem.q.dtype, &[batch, rows, 1])?;
-    let term = |query: Value, column: Value| {
-        let place = ir::unravel(query, &[batch, rows]);
-        let [a, b] = [out.bind(), d_out.bind()].map(|x| x.fetch(x.element(&[place[0], place[1], column]), true.into()));
-        a.value() * b.value()
-    };
-    let folds = Folds { count: batch * rows, len: width, along_memory: true };
-    reduce::fold(script, (Fold::Sum, means.dtype), folds, &term, &|query, mean| Buffer::new(means).store(query, mean))?;
+    let [q, d_out] = [problem.q, d_out].map(|array| problem.by_query(array));
+    let ([k, v], statistics) =
+        ([problem.k, problem.v].map(Matrices::of), row_statistics(script, problem, results, &d_out)?);
+    let [levels, means] = [0, 1].map(|at| Matrices::of(statistics.with_layout(statistics.layout.slice(2, at, 1, 1))));
 
     let weights = |sweep: &Sweep, block: Value| -> Square {
-        let (scores, logs) = (sweep.scores(block), sweep.gather(block, &logs));
-        square(|own, swept| weight(scores[own][swept], level(logs[own][swept])))
+        let (scores, levels) = (sweep.scores(block), sweep.gather(block, &levels));
+        square(|own, swept| weight(scores[own][swept], levels[own][swept]))
     };
     for (plan, factor, gradient) in [(plans[0], &k, problem.by_query(dq)), (plans[1], &q, Matrices::of(dk))] {
         plan.launch(script, "attention_backward", problem, |sweep| {
             sweep.for_blocks(|block| {
                 let (weights, d_weights) = (weights(sweep, block), sweep.dots(block, &d_out, &v));
-                let means = sweep.gather(block, &Matrices::of(means));
+                let means = sweep.gather(block, &means);
                 let d_scores = square(|own, swept| weights[own][swept] * (d_weights[own][swept] - means[own][swept]));
                 sweep.add(block, d_scores, factor);
             });
@@ -52,4 +47,28 @@ pub fn backward(
         sweep.for_blocks(|block| sweep.add(block, weights(sweep, block), &d_out));
         sweep.store(&Matrices::of(dv));
     })
+}
+
+/// `[batch, rows, 2]`: for each query, the level of its scores, and the mean of its weights' gradients under those weights.
+pub(super) fn row_statistics(
+    script: &mut Script,
+    problem: &Problem,
+    results: [Array; 2],
+    d_out: &Matrices,
+) -> Result<Array> {
+    let [out, logs] = results.map(|array| problem.by_query(array));
+    let [batch, rows, width] = out.shape();
+    let statistics = script.scratch(problem.dtype(), &[batch, rows, 2])?;
+    let load = |matrices: &Matrices, query: Value, column: Value| {
+        let (place, bound) = (ir::unravel(query, &[batch, rows]), matrices.bind());
+        bound.fetch(bound.element(&[place[0], place[1], column]), true.into()).value()
+    };
+    let term = |query: Value, column: Value| load(&out, query, column) * load(d_out, query, column);
+    let folds = Folds { count: batch * rows, len: width, along_memory: true };
+    reduce::fold(script, (Fold::Sum, statistics.dtype), folds, &term, &|query, mean| {
+        let statistics = Buffer::new(statistics);
+        statistics.store(query * 2, level(load(&logs, query, 0.into())));
+        statistics.store(query * 2 + 1, mean);
+    })?;
+    Ok(statistics)
 }

@@ -1,7 +1,7 @@
 //! The forward kernel, which keeps a running softmax. With few queries, the keys are cut into parts for many groups.
 
 use super::sweep::{Plan, Sweep, square};
-use super::{Problem, larger, level, minus_infinity, weight};
+use super::{Problem, larger, level, minus_infinity, tensor, weight};
 use crate::ir::{self, Buffer, Local, Value};
 use crate::ops::gemm::Matrices;
 use crate::{Array, Result, Script};
@@ -15,18 +15,33 @@ pub fn forward(script: &mut Script, problem: &Problem, out: Array, log_sum_exp: 
         return Ok(());
     }
     let (out, logs) = (problem.by_query(out), problem.by_query(log_sum_exp));
-    let [batch, rows, width] = out.shape();
-    let plan = Plan::new(script, problem, false, width, BUSY_GROUPS)?;
-    if plan.parts == 1 {
-        return plan.launch(script, "attention", problem, |sweep| attend(sweep, problem, &out, &logs));
+    if let Some(form) = tensor::Form::of(script, problem, false) {
+        return tensor::forward(script, form, problem, [&out, &logs]);
     }
-    let part_outs = script.scratch(problem.q.dtype, &[plan.parts, batch, rows, width])?;
-    let part_logs = script.scratch(problem.q.dtype, &[plan.parts, batch, rows, 1])?;
-    plan.launch(script, "attention", problem, |sweep| {
-        attend(sweep, problem, &Matrices::of(part_outs), &Matrices::of(part_logs));
-    })?;
+    let plan = Plan::new(script, problem, false, out.shape()[2], BUSY_GROUPS)?;
+    in_parts(script, problem, plan.parts, [&out, &logs], |script, [out, logs]| {
+        plan.launch(script, "attention", problem, |sweep| attend(sweep, problem, out, logs))
+    })
+}
+
+/// Has `launch` write the result and the log-sum-exps, or a batch of them for each of several `parts` of the keys, which
+/// are then joined.
+pub(super) fn in_parts(
+    script: &mut Script,
+    problem: &Problem,
+    parts: usize,
+    [out, logs]: [&Matrices; 2],
+    launch: impl FnOnce(&mut Script, [&Matrices; 2]) -> Result,
+) -> Result {
+    if parts == 1 {
+        return launch(script, [out, logs]);
+    }
+    let [batch, rows, width] = out.shape();
+    let part_outs = script.scratch(problem.dtype(), &[parts, batch, rows, width])?;
+    let part_logs = script.scratch(problem.dtype(), &[parts, batch, rows, 1])?;
+    launch(script, [&Matrices::of(part_outs), &Matrices::of(part_logs)])?;
     script.for_each("attention_parts", batch * rows * width, |flat| {
-        let (place, parts, ty) = (ir::unravel(flat, &[batch, rows, width]), ir::size(plan.parts), problem.ty());
+        let (place, parts, ty) = (ir::unravel(flat, &[batch, rows, width]), ir::size(parts), problem.ty());
         let load = |array: Array, part: Value, column: Value| {
             let buffer = Buffer::new(array);
             buffer.load(buffer.position(&[part, place[0], place[1], column]))
@@ -70,12 +85,12 @@ fn attend(sweep: &Sweep, problem: &Problem, out: &Matrices, logs: &Matrices) {
 }
 
 /// One over the total of a query's weights, or 0 if it has none.
-fn inverse(total: Value) -> Value {
+pub(super) fn inverse(total: Value) -> Value {
     total.eq(0).select(total, Value::constant(1.0, total.ty) / total)
 }
 
 /// The log-sum-exp of scores whose weights at `level` have this total.
-fn logarithm(total: Value, level: Value) -> Value {
+pub(super) fn logarithm(total: Value, level: Value) -> Value {
     let finite = total.quick_log2().mul_add(std::f64::consts::LN_2, level);
     total.gt(0).select(finite, total.eq(0).select(minus_infinity(total.ty), total))
 }

@@ -6,19 +6,23 @@
 
 mod backward;
 mod forward;
+mod reach;
 mod reserve;
 mod sweep;
+mod tensor;
 
 pub use backward::backward;
 pub use forward::forward;
+use gannet_kernels::Dtype;
 use gannet_kernels::attention::Params;
+use gannet_kernels::map::compute_type;
 pub use reserve::reserve;
 
 use super::gemm::{Digit, Matrices};
 use crate::Array;
 use crate::ir::{Type, Value};
 
-/// The inputs of attention, in `F32` or `F64`, shaped as for the CPU's kernel. None is empty.
+/// The inputs of attention, shaped as for the CPU's kernel. None is empty. They are `F64`, or `F32` and half floats.
 #[derive(Clone, Copy)]
 pub struct Problem {
     /// The queries.
@@ -33,6 +37,8 @@ pub struct Problem {
     pub cached: Option<Cached>,
     /// How scores are made.
     pub params: Params,
+    /// A half float that holds the queries, keys and values, and to which the other factors may be rounded.
+    pub halves: Option<Dtype>,
 }
 
 /// The part of a cache that each item of a batch attends to. Its keys and values may be half floats.
@@ -48,18 +54,17 @@ pub struct Cached {
 
 impl Problem {
     /// Attention of the queries, keys, values and, if there is one, the mask in `inputs`.
-    pub fn new(inputs: &[Array], params: Params) -> Self {
-        Self { q: inputs[0], k: inputs[1], v: inputs[2], mask: inputs.get(3).copied(), cached: None, params }
+    pub fn new(inputs: &[Array], params: Params, halves: Option<Dtype>) -> Self {
+        Self { q: inputs[0], k: inputs[1], v: inputs[2], mask: inputs.get(3).copied(), cached: None, params, halves }
     }
 
     fn ty(&self) -> Type {
         Type::of(self.q.dtype)
     }
 
-    /// The window, if it can hide a key.
-    fn window(&self) -> Option<Value> {
-        let longest = self.k.shape()[2].max(self.q.shape()[2]);
-        self.cached?.window.filter(|&window| window < longest).map(crate::ir::size)
+    /// The dtype of sums and results.
+    fn dtype(&self) -> Dtype {
+        compute_type([self.q.dtype])
     }
 
     /// The query heads that share a key head.
@@ -73,6 +78,12 @@ impl Problem {
         let key_head = Digit::plain((axes[1].len / sharing, axes[1].stride * sharing as isize));
         Matrices::new(array, 0, [&[axes[0], key_head], &[axes[2], Digit { len: sharing, ..axes[1] }], &axes[3..]], None)
     }
+}
+
+/// The number of parts of a sweep over so many `lines`, which is at most `wanted`, and the lines in each: whole blocks.
+fn cut_sweep(lines: usize, block: usize, wanted: usize) -> (usize, usize) {
+    let span = lines.div_ceil(wanted.min(lines / (2 * block)).clamp(1, 256)).next_multiple_of(block);
+    (lines.div_ceil(span), span)
 }
 
 fn minus_infinity(ty: Type) -> Value {

@@ -5,6 +5,7 @@ use crate::{Array, Result, Script};
 
 /// Writes the places, `row * capacity + position`, of `count` more tokens in each of `rows`, and the lengths of all rows
 /// with them. It fails with `full` if they do not fit, and with `bad_row` if a row is missing or is named twice.
+/// After any [failure](ir::has_failed), it finds no room.
 pub fn reserve(
     script: &mut Script,
     [lengths, rows]: [Array; 2],
@@ -22,19 +23,15 @@ pub fn reserve(
         uses.get()
     };
 
-    let faults = script.scratch(gannet_kernels::Dtype::I32, &[items])?;
     script.for_each("reserve_check", items, |item| {
-        let (row, faults) = (row_of(item), Buffer::new(faults));
+        let row = row_of(item);
         let exists = row.ge(0) & row.lt(long(all)) & uses(row).eq(1);
         let fits = length_of(row).ge(0) & length_of(row).le(long(capacity - count));
         ir::check_with(exists, bad_row);
         ir::check_with(fits, full);
-        faults.store(item, (exists & fits).select(Value::constant(0.0, Type::I32), Value::constant(1.0, Type::I32)));
     })?;
     script.for_each("reserve", places.numel() + all, |index| {
-        let failed = Local::new(Value::constant(0.0, Type::I32));
-        ir::for_range(0, ir::size(items), 1, |item| failed.set(failed.get() + Buffer::new(faults).load(item)));
-        let fits = failed.get().eq(0);
+        let fits = !ir::has_failed();
         let store_place = || {
             let (row, token) = (row_of(index / ir::size(count.max(1))), index % ir::size(count.max(1)));
             // The steps after this one cannot be stopped, so they are sent past the end, where they write nothing.

@@ -1,11 +1,8 @@
 //! What the forward and backward kernels share: a group's square of scores, and its sums.
 
-use std::ops::Range;
-
-use gannet_kernels::Dtype;
-
-use super::{Problem, minus_infinity};
-use crate::ir::{self, Buffer, Local, Type, Value};
+use super::reach::{Reach, masked};
+use super::{Problem, cut_sweep};
+use crate::ir::{self, Local, Type, Value};
 use crate::ops::gemm::{COLUMN, Loader, Matrices, Panel, ROW};
 use crate::{Error, Result, Script};
 
@@ -45,22 +42,13 @@ impl Plan {
             if single && rows.min(keys) > 32 && script.capabilities().shared_bytes >= 32 << 10 { 64 } else { 32 };
         let columns = width.next_power_of_two().clamp(side, if single { 128 } else { 64 });
         let blocks = [batch, own.div_ceil(side), width.div_ceil(columns)];
-        let parts = (busy_groups / blocks.iter().product::<usize>()).min(swept / (2 * side)).clamp(1, 256);
-        let span = swept.div_ceil(parts).next_multiple_of(side);
+        let (parts, span) = cut_sweep(swept, side, busy_groups / blocks.iter().product::<usize>());
         let (unrolled, steps) = (Panel::unrolled_on(script.gpu()), (depth + problem.v.shape()[3]) / (side / 4) + 8);
         let turns_in_step = if side / 4 > unrolled as usize { side / 4 / unrolled as usize + 2 } else { 1 };
         if span / side * steps * turns_in_step > MOST_TURNS {
             return Err(Error::NoKernel);
         }
-        Ok(Self {
-            owns_keys,
-            side: side as u32,
-            width: columns as u32,
-            blocks,
-            parts: swept.div_ceil(span),
-            span,
-            unrolled,
-        })
+        Ok(Self { owns_keys, side: side as u32, width: columns as u32, blocks, parts, span, unrolled })
     }
 
     fn threads(self) -> u32 {
@@ -92,8 +80,7 @@ pub(super) struct Sweep<'a> {
     problem: &'a Problem,
     part: Value,
     batch: Value,
-    /// The matrix of keys and of values that goes with it.
-    key_batch: Value,
+    reach: Reach,
     /// The group's first line and first column.
     corner: [Value; 2],
     /// The thread's row and column in the group.
@@ -102,10 +89,6 @@ pub(super) struct Sweep<'a> {
     own: [Value; 4],
     /// For the own lines and the swept ones, and then for the columns of the sums.
     panels: [Panel; 3],
-    keys: Value,
-    /// A query sees a key if `key + lead <= query + keys`.
-    lead: Value,
-    swept: Range<Value>,
     sums: Vec<Local>,
 }
 
@@ -114,45 +97,25 @@ impl<'a> Sweep<'a> {
         let (Plan { side, width, blocks, .. }, ty, quads) = (plan, problem.ty(), plan.side / 4);
         let group = ir::unravel(ir::group(), &[plan.parts, blocks[0], blocks[1], blocks[2]]);
         let (corner, place) = ([group[2] * side, group[3] * width], [ir::thread() / quads, ir::thread() % quads]);
-        let (queries, sharing, room) =
-            (problem.q.shape()[2], ir::size(problem.sharing()), ir::size(problem.k.shape()[2]));
-        let (keys, key_batch) = problem.cached.map_or((room, group[1]), |cached| {
-            let key_heads = ir::size(problem.k.shape()[1]);
-            let of_item = |numbers| Buffer::new(numbers).load(group[1] / key_heads).to(Type::U32);
-            let row = of_item(cached.rows).min(ir::size(problem.k.shape()[0] - 1));
-            (of_item(cached.lengths).min(room), row * key_heads + group[1] % key_heads)
-        });
-        let lead = ir::size(if problem.params.causal { queries } else { 0 });
-        let less = |a: Value, b: Value| a.max(b) - b;
-        let first_in_window = |window: Value| less(corner[0] / sharing + keys + 1, ir::size(queries) + window);
-        let (first, end) = match plan.owns_keys {
-            true => (less(corner[0] + lead, keys) * sharing, ir::size(queries) * sharing),
-            false => (
-                problem.window().map_or(0.into(), first_in_window),
-                less((corner[0] + (side - 1)) / sharing + keys + 1, lead).min(keys),
-            ),
-        };
-        let (start, span) = (group[0] * ir::size(plan.span), ir::size(plan.span));
+        let span = ir::size(plan.span);
+        let part = group[0] * span..(group[0] + 1) * span;
         Self {
             plan,
             problem,
             part: group[0],
             batch: group[1],
-            key_batch,
+            reach: Reach::new(problem, plan.owns_keys, group[1], corner[0]..corner[0] + side, part),
             corner,
             place,
             own: [0, 1, 2, 3].map(|at| corner[0] + place[0] + at * quads),
             panels: [side, side, width].map(|size| Panel::new(ty, size, size / quads, quads, 1)),
-            keys,
-            lead,
-            swept: start.max(first)..end.min(start + span),
             sums: (0..4 * width / quads).map(|_| Local::new(Value::constant(0.0, ty))).collect(),
         }
     }
 
     /// Runs `body` with the first line of each block that is swept, leaving out those that causality hides.
     pub(super) fn for_blocks(&self, body: impl FnOnce(Value)) {
-        ir::for_range(self.swept.start, self.swept.end, self.plan.side, body);
+        ir::for_range(self.reach.swept.start, self.reach.swept.end, self.plan.side, body);
     }
 
     /// What belongs to the queries and what to the keys, from what belongs to the own and the swept lines; or the reverse.
@@ -184,7 +147,7 @@ impl<'a> Sweep<'a> {
     /// The dot products of the rows of `by_query` with those of `by_key`.
     pub(super) fn dots(&self, block: Value, by_query: &Matrices, by_key: &Matrices) -> Square {
         let (factors, firsts) = (self.sorted(by_query, by_key), [self.corner[0], block]);
-        let batches = self.sorted(self.batch, self.key_batch);
+        let batches = self.sorted(self.batch, self.reach.key_batch);
         let loader =
             |at: usize| Loader::new(self.panels[at], factors[at], batches[at], firsts[at], self.plan.threads());
         let (loaders, end) = ([0, 1].map(loader), ir::size(by_key.shape()[COLUMN]));
@@ -204,24 +167,13 @@ impl<'a> Sweep<'a> {
         let (problem, lines) = (self.problem, self.swept_lines(block));
         let dots = self.dots(block, &problem.by_query(problem.q), &Matrices::of(problem.k));
         let mask = problem.mask.map(|mask| (mask.dtype, self.gather(block, &problem.by_query(mask))));
-        let (scale, sharing) = (ir::number(problem.params.scale, problem.ty()), ir::size(problem.sharing()));
-        let [rows, keys] = self.sorted(self.own, lines);
-        let horizons = rows.map(|row| row / sharing + self.keys);
-        let queries = ir::size(problem.q.shape()[2]);
-        let exists = lines.map(|line| line.lt(self.swept.end));
+        let (scale, [rows, keys]) = (ir::number(problem.params.scale, problem.ty()), self.sorted(self.own, lines));
+        let horizons = rows.map(|row| self.reach.horizon(row));
+        let exists = lines.map(|line| line.lt(self.reach.swept.end));
         square(|own, swept| {
             let [row, key] = self.sorted(own, swept);
-            let (key, horizon, score) = (keys[key], horizons[row], dots[own][swept] * scale);
-            let mut seen = exists[swept] & (key + self.lead).le(horizon);
-            if let Some(window) = problem.window() {
-                seen = seen & (key + queries + window).gt(horizon) & (key + queries).lt(horizon + window);
-            }
-            let (seen, score) = match mask {
-                Some((Dtype::Bool, mask)) => (seen & mask[own][swept].ne(0), score),
-                Some((_, mask)) => (seen, score + mask[own][swept]),
-                None => (seen, score),
-            };
-            seen.select(score, minus_infinity(score.ty))
+            let seen = exists[swept] & self.reach.sees(horizons[row], keys[key]);
+            masked(dots[own][swept] * scale, seen, mask.map(|(dtype, mask)| (dtype, mask[own][swept])))
         })
     }
 
@@ -240,11 +192,11 @@ impl<'a> Sweep<'a> {
     /// Adds the product of `weights` with the swept rows of `factor` to the sums.
     pub(super) fn add(&self, block: Value, weights: Square, factor: &Matrices) {
         let ([panel, _, wide], quads) = (self.panels, self.plan.side / 4);
-        let [_, batch] = self.sorted(self.batch, self.key_batch);
+        let [_, batch] = self.sorted(self.batch, self.reach.key_batch);
         let loader = Loader::new(wide, &factor.clone().transposed(), batch, self.corner[1], self.plan.threads());
         // Each thread has one quad of each quarter of the square.
         ir::for_range(0, 4, 1, |quarter| {
-            let fetched = loader.fetch(block + quarter * quads, self.swept.end);
+            let fetched = loader.fetch(block + quarter * quads, self.reach.swept.end);
             let chosen = |row: [Value; 4]| (1..4).fold(row[0], |x, at| quarter.eq(at).select(row[at as usize], x));
             ir::barrier();
             panel.store(0.into(), self.place[1], self.place[0], weights.map(chosen));
@@ -266,16 +218,6 @@ impl<'a> Sweep<'a> {
     }
 
     fn store_block(&self, out: &Matrices, columns: &[Value], value: impl Fn(usize, usize) -> Value) {
-        let (bound, [_, height, width]) = (out.bind(), out.shape().map(ir::size));
-        let corner = bound.matrix(self.part * ir::size(self.plan.blocks[0]) + self.batch);
-        let columns: Vec<_> = columns.iter().map(|&column| (column.lt(width), bound.along(COLUMN, column))).collect();
-        for (own, &line) in self.own.iter().enumerate() {
-            ir::when(line.lt(height), || {
-                let row = corner + bound.along(ROW, line);
-                for (at, &(exists, column)) in columns.iter().enumerate() {
-                    ir::when(exists, || bound.store(row + column, value(own, at)));
-                }
-            });
-        }
+        out.store_grid(self.part * ir::size(self.plan.blocks[0]) + self.batch, [&self.own, columns], value);
     }
 }

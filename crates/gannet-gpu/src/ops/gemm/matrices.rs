@@ -3,8 +3,9 @@
 use gannet_kernels::{Dtype, Layout};
 use smallvec::{SmallVec, smallvec};
 
-use crate::Array;
-use crate::ir::{self, Buffer, Value};
+use crate::ir::{self, Buffer, Quads, Value};
+use crate::ops::copy::generate;
+use crate::{ALIGNMENT, Array, Result, Script};
 
 pub(crate) const BATCH: usize = 0;
 pub(crate) const ROW: usize = 1;
@@ -75,6 +76,14 @@ impl Matrices {
         self.indices.each_ref().map(|digits| digits.iter().map(|digit| digit.len).product())
     }
 
+    pub(crate) fn numel(&self) -> usize {
+        self.shape().into_iter().fold(1, usize::saturating_mul)
+    }
+
+    pub(crate) fn array(&self) -> &Array {
+        &self.array
+    }
+
     pub(crate) fn dtype(&self) -> Dtype {
         self.array.dtype
     }
@@ -120,6 +129,53 @@ impl Matrices {
         Some(self.array.with_layout(Layout::strided(&self.shape(), &strides, offset)?))
     }
 
+    /// Whether its rows are made of runs: aligned 16 bytes, which are wholly inside the window or outside.
+    pub(crate) fn has_runs(&self, script: &Script) -> bool {
+        let (unit, [batch, rows, columns]) = (ALIGNMENT / self.dtype().size_of(), &self.indices);
+        let (fastest, slower) = columns.split_last().expect("an index has a digit");
+        let steps = batch.iter().chain(rows).chain(slower).map(|digit| digit.stride);
+        (fastest.stride, fastest.moves, fastest.len % unit) == (1, [0; 2], 0)
+            && steps.chain([self.start]).all(|step| step % unit as isize == 0)
+            && script.starts_aligned(&self.array, unit)
+    }
+
+    /// Itself if it [has runs](Self::has_runs), and else a copy that has, whose rows are padded with zeros.
+    pub(crate) fn in_runs(self, script: &mut Script) -> Result<Self> {
+        if self.has_runs(script) {
+            return Ok(self);
+        }
+        let [batch, rows, columns] = self.shape();
+        let copy = script
+            .scratch(self.dtype(), &[batch, rows, columns.next_multiple_of(ALIGNMENT / self.dtype().size_of())])?;
+        generate(script, "gather_runs", copy.numel(), &[copy], |flat| {
+            let (place, bound, width) = (ir::unravel(flat, copy.shape()), self.bind(), ir::size(columns));
+            let cursor = bound.element(&[place[BATCH], place[ROW], place[COLUMN].min(width - 1)]);
+            let Fetched { bits, counts, .. } = bound.fetch(cursor, place[COLUMN].lt(width));
+            vec![counts.select(bits, 0)]
+        })?;
+        Ok(Self::of(copy))
+    }
+
+    /// In a kernel, stores `value(row, column)` at each of these rows and columns of the matrix `batch` that it has.
+    pub(crate) fn store_grid(
+        &self,
+        batch: Value,
+        [rows, columns]: [&[Value]; 2],
+        value: impl Fn(usize, usize) -> Value,
+    ) {
+        let (bound, [_, height, width]) = (self.bind(), self.shape().map(ir::size));
+        let corner = bound.matrix(batch);
+        let columns: Vec<_> = columns.iter().map(|&column| (column.lt(width), bound.along(COLUMN, column))).collect();
+        for (row, &line) in rows.iter().enumerate() {
+            ir::when(line.lt(height), || {
+                let start = corner + bound.along(ROW, line);
+                for (column, &(exists, cursor)) in columns.iter().enumerate() {
+                    ir::when(exists, || bound.store(start + cursor, value(row, column)));
+                }
+            });
+        }
+    }
+
     /// Binds it to the kernel being written.
     pub(crate) fn bind(&self) -> Bound {
         let word = |number: isize| ir::word(number as u32);
@@ -154,6 +210,12 @@ fn merged(digits: &[Digit], keeps_moves: bool) -> Digits {
 /// A position, and a place down and across the window. Those of an element's three indices add up.
 #[derive(Clone, Copy)]
 pub(crate) struct Cursor([Value; 3]);
+
+impl Cursor {
+    pub(crate) fn position(self) -> Value {
+        self.0[0]
+    }
+}
 
 impl std::ops::Add for Cursor {
     type Output = Self;
@@ -207,14 +269,30 @@ impl Bound {
         cursor
     }
 
+    fn is_inside(&self, Cursor([_, down, across]): Cursor) -> Value {
+        self.window.map_or(true.into(), |[height, width]| down.lt(height) & across.lt(width))
+    }
+
     /// The element at `cursor`; zero if that is outside the window, or unless it `counts`.
-    pub(crate) fn fetch(&self, Cursor([position, down, across]): Cursor, counts: Value) -> Fetched {
-        let inside = self.window.map_or(true.into(), |[height, width]| down.lt(height) & across.lt(width));
-        let bits = self.buffer.load_bits(inside.select(position, 0));
+    pub(crate) fn fetch(&self, cursor: Cursor, counts: Value) -> Fetched {
+        let inside = self.is_inside(cursor);
+        let bits = self.buffer.load_bits(inside.select(cursor.position(), 0));
         Fetched { bits, dtype: self.buffer.dtype(), counts: counts & inside }
     }
 
+    /// The aligned word at `cursor`; likewise zero, and then the cursor may be out of range.
+    pub(crate) fn fetch_word(&self, cursor: Cursor, counts: Value) -> Value {
+        let counts = counts & self.is_inside(cursor);
+        counts.select(self.buffer.load_words(counts.select(cursor.position(), 0), 1)[0], 0)
+    }
+
+    /// Starts to copy the run at `cursor` to the quad at `index` of `target`; likewise zeros.
+    pub(crate) fn copy_quad(&self, cursor: Cursor, counts: Value, target: Quads, index: Value) {
+        let counts = counts & self.is_inside(cursor);
+        target.copy_from(index, &self.buffer, counts.select(cursor.position(), 0), counts);
+    }
+
     pub(crate) fn store(&self, cursor: Cursor, value: Value) {
-        self.buffer.store(cursor.0[0], value);
+        self.buffer.store(cursor.position(), value);
     }
 }

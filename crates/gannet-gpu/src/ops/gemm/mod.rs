@@ -2,35 +2,46 @@
 //!
 //! | Product | Kernel |
 //! |---|---|
-//! | One that the vendor's library takes | The library's |
+//! | One that the vendor's library takes | `library` |
 //! | At most 8 rows or columns | `thin`: a team of threads streams each line of the large factor |
+//! | Half floats or TF32, with NVIDIA's tensor cores | `tensor` |
+//! | Floats, with cooperative matrices | `cooperative` |
 //! | Any other | `tiled`: panels in shared memory and sums in registers, in a tile that `tune` picks |
 //!
 //! When there is too little output to fill a card, the depth is cut into parts whose sums a second pass adds. The
 //! order of an element's terms follows from the shapes and layouts alone.
 
+mod cooperative;
+mod epilogue;
+mod fragments;
+mod library;
 mod matrices;
 mod panel;
+mod target;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod thin;
 mod tiled;
 mod tune;
 
+pub use epilogue::Epilogue;
+pub(crate) use fragments::{Copier, SharedTile, Side, WarpSums, pipeline};
 use gannet_kernels::reduce::Fold;
-use gannet_kernels::{Dims, Dtype};
-use matrices::{BATCH, Bound, Cursor};
+use gannet_kernels::{Dims, Dtype, Layout};
+use matrices::BATCH;
 pub(crate) use matrices::{COLUMN, ROW};
 pub use matrices::{Digit, Matrices, Window};
 pub(crate) use panel::{Loader, Panel};
+use target::Target;
 use tiled::{TILES, Tile};
 
 use super::reduce::{self, Folds};
 use crate::ir::{self, Type, Value};
-use crate::{Array, Error, Product, Result, Script};
+use crate::{Array, Error, Result, Script};
 
 /// The most rows or columns of a product that gains nothing from tiles.
-const THIN: usize = 8;
+pub(super) const THIN: usize = 8;
 
 /// `out = a @ b + bias` over the last two axes, with the others broadcast.
 pub fn matmul(script: &mut Script, a: Array, b: Array, bias: Option<Array>, out: Array) -> Result {
@@ -38,8 +49,8 @@ pub fn matmul(script: &mut Script, a: Array, b: Array, bias: Option<Array>, out:
 }
 
 /// `out = left @ right + bias`, for batches of one size. Half floats are summed in `f32`.
-#[derive(Debug, Clone)]
-pub struct Multiplication {
+#[derive(Clone)]
+pub struct Multiplication<'a> {
     /// The left factor.
     pub left: Matrices,
     /// The right factor.
@@ -48,9 +59,11 @@ pub struct Multiplication {
     pub bias: Option<Matrices>,
     /// The result.
     pub out: Matrices,
+    /// What follows. The result is then all of its array.
+    pub epilogue: Option<&'a Epilogue<'a>>,
 }
 
-impl Multiplication {
+impl Multiplication<'_> {
     /// The work of [`matmul`].
     pub fn of(a: Array, b: Array, bias: Option<Array>, out: Array) -> Result<Self> {
         let stretched = |x: Array, matrix: &[usize]| {
@@ -64,9 +77,9 @@ impl Multiplication {
         Ok(match right.repeats(BATCH) {
             true => {
                 let bias = bias.as_ref().map(Matrices::stacked);
-                Self { left: left.stacked(), right: right.first(), bias, out: out.stacked() }
+                Self { left: left.stacked(), right: right.first(), bias, out: out.stacked(), epilogue: None }
             }
-            false => Self { left, right, bias, out },
+            false => Self { left, right, bias, out, epilogue: None },
         })
     }
 
@@ -76,15 +89,24 @@ impl Multiplication {
         if batch * rows * columns == 0 {
             return Ok(());
         }
+        if let Some(epilogue) = self.epilogue {
+            let own = [&self.left, &self.right].into_iter().chain(&self.bias).map(Matrices::array);
+            if !script.can_bind(own.chain(epilogue.arrays())) {
+                return Self { epilogue: None, ..self }.run(script).and_then(|()| epilogue.run(script));
+            }
+        }
         if self.left.is_empty() || self.right.is_empty() {
             let zero = Value::constant(0.0, self.sum_type());
             return script.for_each("empty_product", batch * rows * columns, |flat| self.finish(flat, zero));
         }
-        if self.as_product().is_some_and(|product| script.try_product(product)) {
+        if library::run(script, &self)? {
             return Ok(());
         }
         if rows.min(columns) <= THIN {
             return thin::run(script, self);
+        }
+        if tensor::run(script, &self)? || cooperative::run(script, &self)? {
+            return Ok(());
         }
         let tile = tune::tile_for(script.gpu(), &self);
         self.run_tiled(script, tile, Panel::unrolled_on(script.gpu()))
@@ -99,31 +121,24 @@ impl Multiplication {
         self.left.shape()[COLUMN]
     }
 
+    /// Both factors with their terms as columns.
+    fn factors(&self) -> [Matrices; 2] {
+        [self.left.clone(), self.right.clone().transposed()]
+    }
+
     fn sum_type(&self) -> Type {
         Type::of(self.out.dtype())
     }
 
     fn transposed(self) -> Self {
         let (left, right) = (self.right.transposed(), self.left.transposed());
-        Self { left, right, bias: self.bias.map(Matrices::transposed), out: self.out.transposed() }
-    }
-
-    /// As a vendor's library takes it.
-    fn as_product(&self) -> Option<Product> {
-        let bias = match &self.bias {
-            Some(bias) => {
-                let bias = bias.as_array().filter(|_| bias.repeats(BATCH) && bias.repeats(ROW))?;
-                Some(bias.with_layout(bias.layout.permute(&[COLUMN])))
-            }
-            None => None,
-        };
-        Some(Product { a: self.left.as_array()?, b: self.right.as_array()?, bias, out: self.out.as_array()? })
+        Self { left, right, bias: self.bias.map(Matrices::transposed), out: self.out.transposed(), ..self }
     }
 
     /// Stores the result that comes `flat`-th in row-major order.
     fn finish(&self, flat: Value, sum: Value) {
-        let (place, target) = (ir::unravel(flat, &self.out.shape()), Target::new(self));
-        target.store(target.row(target.matrix(place[BATCH]), place[ROW]), target.column(place[COLUMN]), sum);
+        let place = ir::unravel(flat, &self.out.shape());
+        Target::new(self).store_grid(place[BATCH], [&[place[ROW]], &[place[COLUMN]]], |_, _| sum);
     }
 
     /// Has `launch` sum each `span` of the depth apart, and adds those sums if there are several.
@@ -137,7 +152,7 @@ impl Multiplication {
             dtype => dtype,
         };
         let sums = script.scratch(dtype, &[count, batch, rows, columns])?;
-        let product = &Self { bias: None, out: Matrices::of(sums), ..self.clone() };
+        let product = &Self { bias: None, out: Matrices::of(sums), epilogue: None, ..self.clone() };
         launch(script, &Parts { product, span, count })?;
         let folds = Folds { count: batch * rows * columns, len: count, along_memory: false };
         let sum = |flat: Value, part: Value| ir::Buffer::new(sums).load(part * ir::size(folds.count) + flat);
@@ -149,7 +164,7 @@ impl Multiplication {
 
 /// A product whose depth is cut into parts. Its output has a batch for each part, one after another.
 struct Parts<'a> {
-    product: &'a Multiplication,
+    product: &'a Multiplication<'a>,
     span: usize,
     count: usize,
 }
@@ -163,42 +178,29 @@ impl Parts<'_> {
     }
 }
 
-/// The output and the bias in a kernel. Its cursors come in pairs, one for each.
-struct Target {
-    out: Bound,
-    bias: Option<Bound>,
-}
-
-type Cursors = (Cursor, Option<Cursor>);
-
-impl Target {
-    fn new(product: &Multiplication) -> Self {
-        Self { out: product.out.bind(), bias: product.bias.as_ref().map(Matrices::bind) }
-    }
-
-    fn both(&self, cursor: impl Fn(&Bound) -> Cursor) -> Cursors {
-        (cursor(&self.out), self.bias.as_ref().map(cursor))
-    }
-
-    fn matrix(&self, batch: Value) -> Cursors {
-        self.both(|bound| bound.matrix(batch))
-    }
-
-    fn row(&self, matrix: Cursors, row: Value) -> Cursors {
-        Self::joined(matrix, self.both(|bound| bound.along(ROW, row)))
-    }
-
-    fn column(&self, column: Value) -> Cursors {
-        self.both(|bound| bound.along(COLUMN, column))
-    }
-
-    fn joined(first: Cursors, second: Cursors) -> Cursors {
-        (first.0 + second.0, first.1.zip(second.1).map(|(first, second)| first + second))
-    }
-
-    fn store(&self, row: Cursors, column: Cursors, sum: Value) {
-        let (place, in_bias) = Self::joined(row, column);
-        let bias = self.bias.as_ref().zip(in_bias).map(|(bias, cursor)| bias.fetch(cursor, true.into()).value());
-        self.out.store(place, bias.map_or(sum, |bias| sum + bias.to(sum.ty)));
-    }
+/// Whether to use the kernel that `fast` writes: it must give the tiled kernel's bits on a product that is exact. The
+/// terms of each factor are neighbours if `along_depth`, and the left one's elements are multiples of `unit`.
+fn trusts(
+    script: &Script,
+    name: &str,
+    (dtype, unit): (Dtype, f64),
+    along_depth: [bool; 2],
+    fast: &dyn Fn(&mut Script, &Multiplication) -> Result,
+) -> bool {
+    // No size is a multiple of a tile's.
+    let [rows, depth, columns] = [136, 104, 72];
+    let layout =
+        |shape: [usize; 2], row_major: bool| Layout::ordered(&shape, if row_major { &[0, 1] } else { &[1, 0] });
+    script.trusts(name, 0.0, &|script| {
+        let a = script.sample(dtype, layout([rows, depth], along_depth[0]), unit)?;
+        let b = script.sample(dtype, layout([depth, columns], !along_depth[1]), 1.0)?;
+        let out = script.scratch(Dtype::F32, &[rows, columns])?;
+        let product = Multiplication::of(a, b, None, out)?;
+        if trusts(script, name, (dtype, unit), along_depth, fast) {
+            fast(script, &product)?;
+        } else {
+            product.run_tiled(script, TILES[1], Panel::unrolled_on(script.gpu()))?;
+        }
+        Ok(vec![out])
+    })
 }

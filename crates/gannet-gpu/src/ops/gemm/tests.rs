@@ -6,7 +6,11 @@ use crate::Gpu;
 use crate::ops::testing::{logical_device, whole_numbers};
 
 /// A script with the product of two factors that lie in one slot, each in row-major order or not.
-fn product(gpu: &'static Gpu, [rows, columns, depth]: [usize; 3], row_major: [bool; 2]) -> (Script, Multiplication) {
+fn product(
+    gpu: &'static Gpu,
+    [rows, columns, depth]: [usize; 3],
+    row_major: [bool; 2],
+) -> (Script, Multiplication<'static>) {
     let (mut script, packed) = (Script::new(gpu), |shape: &[usize]| Layout::contiguous(shape).unwrap());
     let factors = script.given(Dtype::F32, packed(&[rows.max(columns) * depth])).unwrap();
     let factor = |shape: [usize; 2], row_major: bool| {

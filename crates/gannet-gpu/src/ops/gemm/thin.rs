@@ -92,11 +92,8 @@ fn launch(script: &mut Script, parts: &Parts, teams: Teams) -> Result {
         let total = |sum: &Local| ir::across(members, apart, [sum.get()], |[a], [b]| [a + b])[0];
         let totals: Vec<_> = sums.iter().map(total).collect();
         ir::when(team.lt(count) & member.eq(0), || {
-            let target = Target::new(product);
-            let (matrix, column) = (target.matrix(group[0] * ir::size(batch) + matrix), target.column(place[2]));
-            for (row, total) in rows.into_iter().zip(totals) {
-                ir::when(row.lt(height), || target.store(target.row(matrix, row), column, total));
-            }
+            Target::new(product)
+                .store_grid(group[0] * ir::size(batch) + matrix, [&rows, &[place[2]]], |row, _| totals[row]);
         });
     })
 }

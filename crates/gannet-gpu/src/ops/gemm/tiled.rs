@@ -66,10 +66,10 @@ pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile, unrolled: u
     script.launch("product", tiles.iter().product(), tile.threads(), || {
         let place = ir::unravel(ir::group(), &tiles);
         let (corner, (first, end)) = ([place[2] * size[0], place[3] * size[1]], parts.range(place[0]));
-        let factors = [&product.left, &product.right.clone().transposed()];
+        let factors = product.factors();
         let panels = [0, 1].map(|side| Panel::new(ty, size[side], block[side], depth, stages));
         let loaders =
-            [0, 1].map(|side| Loader::new(panels[side], factors[side], place[1], corner[side], tile.threads()));
+            [0, 1].map(|side| Loader::new(panels[side], &factors[side], place[1], corner[side], tile.threads()));
         let own = [ir::thread() / (size[1] / block[1]), ir::thread() % (size[1] / block[1])];
         let sums: Vec<_> = (0..block[0] * block[1]).map(|_| Local::new(Value::constant(0.0, ty))).collect();
 
@@ -89,17 +89,8 @@ pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile, unrolled: u
             ir::barrier();
         });
 
-        let (target, height, width) = (Target::new(product), ir::size(rows), ir::size(columns));
-        let matrix = target.matrix(place[0] * ir::size(batch) + place[1]);
         let [rows, columns] = [0, 1].map(|side| panels[side].lines(corner[side] + own[side]));
-        let columns: Vec<_> = columns.into_iter().map(|column| (column.lt(width), target.column(column))).collect();
-        for (row, sums) in rows.into_iter().zip(sums.chunks(columns.len())) {
-            ir::when(row.lt(height), || {
-                let row = target.row(matrix, row);
-                for (&(exists, column), sum) in columns.iter().zip(sums) {
-                    ir::when(exists, || target.store(row, column, sum.get()));
-                }
-            });
-        }
+        let sum = |row: usize, column: usize| sums[row * columns.len() + column].get();
+        Target::new(product).store_grid(place[0] * ir::size(batch) + place[1], [&rows, &columns], sum);
     })
 }

@@ -236,7 +236,23 @@ impl Driver {
 impl Nvrtc {
     pub(super) fn load(major: c_int) -> Result<Self, String> {
         let file = if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") };
-        Self::from_file(&file, true)
+        let nvrtc = Self::from_file(&file, true)?;
+        let [major, minor] = nvrtc.version().map_err(|failure| failure.message)?;
+        // NVRTC 13.0 opens its builtins by their bare name, which in a toolkit's folder finds them only if they are
+        // loaded already. Other versions find their own, and one that cannot says so when it compiles.
+        let builtins = if cfg!(windows) {
+            format!("nvrtc-builtins64_{major}{minor}.dll")
+        } else {
+            format!("libnvrtc-builtins.so.{major}.{minor}")
+        };
+        let _ = open(&builtins, true);
+        Ok(nvrtc)
+    }
+
+    pub(super) fn version(&self) -> Outcome<[c_int; 2]> {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it takes places for two numbers.
+        unsafe { self.nvrtcVersion(&raw mut major, &raw mut minor) }.map(|()| [major, minor])
     }
 
     fn explain(&self, code: c_int) -> String {

@@ -8,20 +8,31 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 use super::api::{Blas, Driver, Failure, Nvrtc, Outcome, made};
 use super::compiler::Compiler;
 use super::{Card, Context};
+use crate::ir::WARP;
 use crate::{Adapter, AdapterKind, Capabilities, Error, Gpu, Result};
 
 /// The major versions of CUDA that are known to have our functions, newest first.
 const MAJORS: [c_int; 2] = [13, 12];
 
-const CAPABILITIES: Capabilities = Capabilities {
-    f64: true,
-    subgroup: 32,
-    // The limit for arrays whose size is part of the kernel.
-    shared_bytes: 48 << 10,
-    // So many buffers, each with the lengths and strides of eight axes, fit in a launch's arguments.
-    bindings: 48,
-    binding_bytes: 1 << 40,
-};
+/// What kernels may use if they are compiled for this compute capability.
+fn capabilities(architecture: c_int) -> Capabilities {
+    let is_ampere_or_later = architecture >= 80;
+    Capabilities {
+        f64: true,
+        subgroup: WARP,
+        // The limit for arrays whose size is part of the kernel.
+        shared_bytes: 48 << 10,
+        // So many buffers, each with the lengths and strides of eight axes, fit in a launch's arguments.
+        bindings: 48,
+        binding_bytes: 1 << 40,
+        wide_accesses: true,
+        widens_halves: true,
+        narrows_to_halves: is_ampere_or_later,
+        tensor_cores: is_ampere_or_later,
+        cooperative: [None; 2],
+        library: true,
+    }
+}
 
 struct Found {
     device: CUdevice,
@@ -98,8 +109,10 @@ pub fn device(number: usize) -> Result<&'static Gpu> {
     let card = system.cards.get(number).ok_or_else(|| Error::Device(format!("there is no CUDA card {number}")))?;
     let open = || {
         let (compiler, blas) = toolkit(system.major, card.architecture)?;
-        let runtime = Context::new(&system.driver, card.device).and_then(|context| Card::new(context, compiler, blas));
-        Gpu::new(card.adapter.clone(), CAPABILITIES, Box::new(runtime.map_err(Failure::into_error)?))
+        let capabilities = capabilities(compiler.architecture);
+        let runtime = Context::new(&system.driver, card.device)
+            .and_then(|context| Card::new(context, compiler, blas, card.adapter.memory));
+        Gpu::new(card.adapter.clone(), capabilities, Box::new(runtime.map_err(Failure::into_error)?))
     };
     card.opened.get_or_init(open).clone()
 }

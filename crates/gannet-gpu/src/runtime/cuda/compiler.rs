@@ -19,6 +19,8 @@ pub(super) struct Compiler {
     nvrtc: Nvrtc,
     /// Whether NVRTC knows the card. If not, it writes PTX for an older one, and the driver translates that.
     native: bool,
+    /// The compute capability that it compiles for.
+    pub(super) architecture: c_int,
     options: Vec<CString>,
     /// All that an image depends on besides its source.
     identity: String,
@@ -34,8 +36,7 @@ impl Compiler {
     pub(super) fn new(nvrtc: Nvrtc, card: c_int) -> std::result::Result<Self, String> {
         // SAFETY: each call gets places for as many numbers as it writes.
         let ask = || unsafe {
-            let (mut major, mut minor) = (0, 0);
-            nvrtc.nvrtcVersion(&raw mut major, &raw mut minor)?;
+            let [major, minor] = nvrtc.version()?;
             let mut known = vec![0; made(|count| nvrtc.nvrtcGetNumSupportedArchs(count))?.max(0) as usize];
             nvrtc.nvrtcGetSupportedArchs(known.as_mut_ptr())?;
             Outcome::Ok((format!("NVRTC {major}.{minor}"), known))
@@ -46,7 +47,7 @@ impl Compiler {
         let target = format!("--gpu-architecture={}_{nearest}", if nearest == card { "sm" } else { "compute" });
         let options = cuda::OPTIONS.into_iter().chain([&*target]).map(c_string).collect();
         let identity = format!("{version} {target}");
-        Ok(Self { nvrtc, native: nearest == card, options, identity, cache: Cache::of_user() })
+        Ok(Self { nvrtc, native: nearest == card, architecture: nearest, options, identity, cache: Cache::of_user() })
     }
 
     /// What the driver loads for the kernel of each launch. Those not on disk are compiled on all cores.

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUgraph, CUgraphExec, CUgraphNode, CUstre
 
 use super::api::{Driver, Outcome, Shared, made};
 use super::launch::{Function, describe};
-use super::products::{Products, tf32};
+use super::products::Products;
 use super::{Card, Context, lock};
 use crate::{Command, Product, Result, Script};
 
@@ -31,7 +31,6 @@ struct Executable {
     nodes: Vec<Shared<CUgraphNode>>,
     /// Where its nodes take each slot to be.
     addresses: Vec<CUdeviceptr>,
-    tf32: bool,
 }
 
 impl Drop for Executable {
@@ -74,9 +73,8 @@ impl Card {
             let products = &mut lock(&self.products);
             refusal = self.enter(|driver| {
                 let mut run = Run { card: self, driver, products, commands: script.commands(), functions, addresses };
-                // The driver may refuse to update a product, as cuBLASLt's launches depend on alignment.
-                let old = executable.take().filter(|old| old.tf32 == tf32());
-                match old.and_then(|old| run.update(old).ok()).map_or_else(|| run.build(), Ok) {
+                // The driver may refuse to update a product, whose launches are cuBLASLt's to choose.
+                match executable.take().and_then(|old| run.update(old).ok()).map_or_else(|| run.build(), Ok) {
                     // SAFETY: its nodes hold this run's addresses, which `Gpu` has checked.
                     Ok(ready) => unsafe { driver.cuGraphLaunch(executable.insert(ready).handle.0, self.stream.0) }?,
                     Err(failure) => return Ok(Some(failure)),
@@ -118,7 +116,7 @@ impl Run<'_> {
     }
 
     fn build(&mut self) -> Outcome<Executable> {
-        let (driver, tf32, mut nodes) = (self.driver, tf32(), Vec::<Shared<CUgraphNode>>::new());
+        let (driver, mut nodes) = (self.driver, Vec::<Shared<CUgraphNode>>::new());
         // SAFETY: the graph is this thread's own, and the driver copies the arguments and child graphs that it is given.
         unsafe {
             let graph = Graph(self.card.context, Shared(made(|graph| driver.cuGraphCreate(graph, 0))?));
@@ -136,7 +134,7 @@ impl Run<'_> {
                 nodes.push(Shared(node));
             }
             let handle = Shared(made(|executable| driver.cuGraphInstantiateWithFlags(executable, graph.1.0, 0))?);
-            Ok(Executable { handle, graph, nodes, addresses: self.addresses.to_vec(), tf32 })
+            Ok(Executable { handle, graph, nodes, addresses: self.addresses.to_vec() })
         }
     }
 

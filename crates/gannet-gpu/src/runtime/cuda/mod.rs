@@ -21,7 +21,6 @@ use compiler::Compiler;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUresult, CUstream, CUstream_flags};
 use launch::Functions;
 use products::Products;
-pub use products::set_tf32;
 use staging::Staging;
 
 use super::lock;
@@ -70,7 +69,7 @@ fn address(binding: Binding) -> CUdeviceptr {
 }
 
 impl Card {
-    fn new(context: Context, compiler: Compiler, blas: Blas) -> Outcome<Self> {
+    fn new(context: Context, compiler: Compiler, blas: Blas, memory: Option<u64>) -> Outcome<Self> {
         context.enter(|driver| {
             let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             // SAFETY: the context is current.
@@ -79,7 +78,7 @@ impl Card {
                 context,
                 stream: stream()?,
                 recorder: stream()?,
-                pool: Pool::new(16, usize::MAX / 4),
+                pool: Pool::new(16, usize::MAX / 4, memory),
                 functions: Functions::new(context, compiler),
                 staging: Mutex::new(Staging::new(driver)?),
                 products: Mutex::new(Products::new(driver, blas)?),
@@ -113,7 +112,7 @@ fn lacking(bytes: usize) -> impl Fn(Failure) -> Error {
 
 impl Runtime for Card {
     fn allocate(&self, bytes: usize) -> Result<Box<Block>> {
-        if self.pool.is_bloated() {
+        if self.pool.should_clear_for(bytes) {
             self.release_memory();
         }
         // SAFETY: the context is current, and the size is not 0.

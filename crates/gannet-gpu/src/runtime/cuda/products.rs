@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::cublaslt::sys::{
     self as lt, cublasComputeType_t as Compute, cublasLtMatmulDescAttributes_t as Attribute,
@@ -14,7 +13,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use gannet_kernels::Dtype;
 
 use super::api::{Blas, Driver, Failure, Outcome, Shared, made};
-use crate::{Array, Product};
+use crate::{ALIGNMENT, Array, Product};
 
 /// What NVIDIA recommends for Hopper, and more than for older cards.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -22,25 +21,14 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// Room for a copy of a bias, and so the largest that is taken.
 const BIAS_BYTES: usize = 4 << 20;
 
-/// The alignment in bytes that tensor cores need, and that some epilogues assume of a bias without asking.
-const ALIGNED: u64 = 16;
+/// What tensor cores need, and what some epilogues assume of a bias without asking.
+const ALIGNED: u64 = ALIGNMENT as u64;
 
 /// A batch is an axis of a grid, and some of cuBLASLt's kernels fail on more.
 const MOST_BATCHES: usize = 65_535;
 
 /// Plans that are kept. Past this, all are dropped and those in use are made again.
 const MOST_PLANS: usize = 4096;
-
-static TF32: AtomicBool = AtomicBool::new(false);
-
-/// Whether products of `f32` may round their factors to TF32 from now on.
-pub fn set_tf32(allow: bool) {
-    TF32.store(allow, Ordering::Relaxed);
-}
-
-pub(super) fn tf32() -> bool {
-    TF32.load(Ordering::Relaxed)
-}
 
 /// A batch of column-major matrices, which stand for their transposes if `transposed`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -76,18 +64,20 @@ impl Matrix {
         stored(rows, columns, false).or_else(|| stored(columns, rows, true))
     }
 
-    /// The alignment in bytes of every column, up to what matters, if the first is at `address`.
-    fn alignment(&self, address: CUdeviceptr) -> u32 {
-        let steps = (self.leading | self.batch_stride) as u64 * self.dtype.size_of() as u64;
-        1 << (address | steps | ALIGNED).trailing_zeros()
+    /// The alignment in bytes of every column, up to what matters, if the first is so many elements past an aligned one.
+    fn alignment(&self, offset: usize) -> u32 {
+        let steps = ((self.leading | self.batch_stride) as u64 | offset as u64) * self.dtype.size_of() as u64;
+        1 << (steps | ALIGNED).trailing_zeros()
     }
 }
 
-/// A product in cuBLASLt's terms: `D = op(A) op(B)`, plus a bias in each column.
+/// A product in cuBLASLt's terms: `D = op(A) op(B)`, plus a bias in each column. C, if it is added, is laid out as D.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Problem {
     /// A, B and D.
     matrices: [Matrix; 3],
+    /// Theirs in bytes, wherever their slots will lie.
+    alignments: [u32; 3],
     batches: i32,
     bias: bool,
     tf32: bool,
@@ -105,7 +95,7 @@ fn data_type(dtype: Dtype) -> DataType {
 impl Problem {
     /// `product` and the arrays that are A, B and D, if its types and layouts have a description.
     fn of(product: &Product) -> Option<(Self, [&Array; 3])> {
-        let Product { a, b, bias, out } = product;
+        let Product { a, b, bias, addend, out, aligned, tf32 } = product;
         let widens = a.dtype.size_of() == 2 && out.dtype == Dtype::F32 && bias.is_none();
         let packed = |bias: Array| {
             let fits = bias.numel() == out.shape()[2] && bias.numel() * bias.dtype.size_of() <= BIAS_BYTES;
@@ -116,18 +106,18 @@ impl Problem {
         if !typed || !bias.is_none_or(packed) || batches > MOST_BATCHES || [a.slot, b.slot].contains(&out.slot) {
             return None;
         }
-        let describe = |arrays: [_; 3], swap| {
-            let [a, b, d] = arrays.map(|array| Matrix::of(array, swap));
+        // In a slot that is not aligned, an array may start at any element.
+        let first = |array: &Array, aligned: bool| if aligned { array.layout.offset() } else { 1 };
+        let first_of_result = addend.iter().fold(first(out, aligned[2]), |bits, addend| bits | addend.layout.offset());
+        let (a, b, out) = ((a, first(a, aligned[0])), (b, first(b, aligned[1])), (out, first_of_result));
+        let describe = |operands: [(_, usize); 3], swap| {
+            let [a, b, d] = operands.map(|(array, _)| Matrix::of(array, swap));
             let matrices = [a?, b?, d.filter(|d| !d.transposed)?];
-            let tf32 = matrices[0].dtype == Dtype::F32 && tf32();
-            Some((Self { matrices, batches: batches as i32, bias: bias.is_some(), tf32 }, arrays))
+            let alignments = [0, 1, 2].map(|at| matrices[at].alignment(operands[at].1));
+            let problem = Self { matrices, alignments, batches: batches as i32, bias: bias.is_some(), tf32: *tf32 };
+            Some((problem, operands.map(|(array, _)| array)))
         };
         describe([b, a, out], true).or_else(|| describe([a, b, out], false).filter(|_| bias.is_none()))
-    }
-
-    /// The alignment that A, B and D have wherever they lie.
-    fn least_alignments(&self) -> [u32; 3] {
-        self.matrices.map(|matrix| matrix.dtype.size_of() as u32)
     }
 }
 
@@ -244,7 +234,7 @@ pub(super) struct Products {
     /// Aligned to 256 bytes, as cuBLASLt needs. All products share it, as they run one after another.
     workspace: CUdeviceptr,
     bias_copy: CUdeviceptr,
-    plans: HashMap<(Problem, [u32; 3]), Plan>,
+    plans: HashMap<Problem, Plan>,
 }
 
 impl Products {
@@ -262,12 +252,12 @@ impl Products {
         }
     }
 
-    fn plan(&mut self, problem: Problem, alignments: [u32; 3]) -> Outcome<&mut Plan> {
+    fn plan(&mut self, problem: Problem) -> Outcome<&mut Plan> {
         use std::collections::hash_map::Entry;
         if self.plans.len() >= MOST_PLANS {
             self.plans.clear();
         }
-        Ok(match self.plans.entry((problem, alignments)) {
+        Ok(match self.plans.entry(problem) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let mut plan = Plan::describe(self.blas, &problem)?;
@@ -275,16 +265,16 @@ impl Products {
                     // The choice depends on the pointer's alignment.
                     plan.set_bias(self.bias_copy + ALIGNED)?;
                 }
-                plan.choose(self.handle.0, alignments)?;
+                plan.choose(self.handle.0, problem.alignments)?;
                 place.insert(plan)
             }
         })
     }
 
-    /// Whether `product` can be computed wherever its slots will lie, with or without TF32.
+    /// Whether `product` can be computed wherever its slots will lie.
     pub(super) fn accepts(&mut self, product: &Product) -> Outcome<bool> {
         let Some((problem, _)) = Problem::of(product) else { return Ok(false) };
-        Ok(self.plan(Problem { tf32: false, ..problem }, problem.least_alignments())?.algorithm.is_some())
+        Ok(self.plan(problem)?.algorithm.is_some())
     }
 
     /// Starts a product that was accepted, given the address of each slot.
@@ -300,15 +290,11 @@ impl Products {
     ) -> Outcome {
         let declined =
             || Failure { code: 0, message: "cuBLASLt has no algorithm for a product that it accepted".into() };
-        let (mut problem, arrays) = Problem::of(product).ok_or_else(declined)?;
+        let (problem, arrays) = Problem::of(product).ok_or_else(declined)?;
         let place = |array: &Array| addresses[array.slot] + (array.layout.offset() * array.dtype.size_of()) as u64;
         let places = arrays.map(place);
-        let mut alignments = [0, 1, 2].map(|at| problem.matrices[at].alignment(places[at]));
-        if self.plan(problem, alignments)?.algorithm.is_none() {
-            (problem.tf32, alignments) = (false, problem.least_alignments());
-        }
         let Self { blas, handle, workspace, bias_copy, .. } = *self;
-        let plan = self.plan(problem, alignments)?;
+        let plan = self.plan(problem)?;
         if let Some(bias) = &product.bias {
             let aligned = place(bias) % ALIGNED == 0;
             if !aligned {
@@ -325,10 +311,11 @@ impl Products {
             _ => (std::ptr::from_ref(&1f32).cast(), std::ptr::from_ref(&0f32).cast()),
         };
         let ([a, b, d], workspace) = (places.map(|place| place as *mut c_void), workspace as *mut c_void);
+        let (c, beta) = product.addend.map_or((d, zero), |addend| (place(&addend) as *mut c_void, one));
         let [a_layout, b_layout, d_layout] = plan.layouts.map(|layout| layout.0);
         let (operation, algorithm, stream) = (plan.operation.0, &raw const algorithm, stream.cast());
         // SAFETY: the layouts describe the arrays, and the algorithm was chosen for their alignment and this workspace.
-        // C is D, and is not read as its factor is zero.
+        // Without an addend, C is D and is not read.
         unsafe {
             blas.cublasLtMatmul(
                 handle.0,
@@ -338,8 +325,8 @@ impl Products {
                 a_layout,
                 b,
                 b_layout,
-                zero,
-                d,
+                beta,
+                c,
                 d_layout,
                 d,
                 d_layout,

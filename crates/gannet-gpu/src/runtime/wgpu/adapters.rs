@@ -3,9 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
-use wgpu::{AdapterInfo, Backend, DeviceType, Features};
+use wgpu::{AdapterInfo, Backend, CooperativeScalarType, DeviceType, Features};
 
+use super::subgroups::Subgroups;
 use super::{Driver, Guarded};
+use crate::ir::Cooperative;
 use crate::{Adapter, AdapterKind, Capabilities, Error, Gpu, Result};
 
 static INCLUDE_INTEGRATED: AtomicBool = AtomicBool::new(false);
@@ -112,7 +114,8 @@ fn found(number: usize) -> Result<&'static Found> {
 
 /// The device on this one of the [`adapters`], opened on first use.
 ///
-/// With `GANNET_GPU_MINIMAL=1` it has only what every adapter has: no `f64`, no subgroups, and the lowest limits.
+/// With `GANNET_GPU_MINIMAL=1` it has only what every adapter has: no `f64`, no subgroups, no matrix units, and the
+/// lowest limits.
 pub fn device(number: usize) -> Result<&'static Gpu> {
     let minimal = || std::env::var_os("GANNET_GPU_MINIMAL").is_some_and(|value| value == "1");
     found(number)?.opened.get_or_init(|| open(number, minimal())).clone()
@@ -120,7 +123,8 @@ pub fn device(number: usize) -> Result<&'static Gpu> {
 
 /// A further device on this one of the [`adapters`], which has only what every adapter has if `minimal`.
 pub fn open(number: usize, minimal: bool) -> Result<&'static Gpu> {
-    open_guarded(number, minimal).map(|(gpu, _)| gpu)
+    let (driver, capabilities) = open_driver(number, minimal)?;
+    Gpu::new(found(number)?.described.clone(), capabilities, Box::new(driver))
 }
 
 /// WebGPU's defaults for computing, and nothing that `adapter` lacks for drawing.
@@ -137,32 +141,70 @@ fn least_limits(adapter: &wgpu::Adapter) -> wgpu::Limits {
     }
 }
 
-fn open_guarded(number: usize, minimal: bool) -> Result<(&'static Gpu, Guarded)> {
+fn open_driver(number: usize, minimal: bool) -> Result<(Driver, Capabilities)> {
     let Found { adapter, described, .. } = found(number)?;
     // An `f64` is taken apart through 64-bit integers.
     let doubles = Features::SHADER_F64 | Features::SHADER_INT64;
+    let matrices = Features::EXPERIMENTAL_COOPERATIVE_MATRIX | Features::SUBGROUP;
     let offered = |wanted: Features| !minimal && adapter.features().contains(wanted);
-    let features = [doubles, Features::SUBGROUP].into_iter().filter(|&wanted| offered(wanted));
-    let features = features.fold(Features::empty(), |all, feature| all | feature);
+    let wanted = [doubles, Features::SUBGROUP, matrices, matrices | Features::SHADER_F16];
+    let features = wanted.into_iter().filter(|&wanted| offered(wanted)).fold(Features::empty(), Features::union);
     let limits = if minimal { least_limits(adapter) } else { adapter.limits() };
     let bindings = limits.max_buffers_and_acceleration_structures_per_shader_stage - 1;
-    let capabilities = Capabilities {
+    let mut capabilities = Capabilities {
         f64: offered(doubles),
-        subgroup: if offered(Features::SUBGROUP) { adapter.get_info().subgroup_min_size } else { 0 },
         shared_bytes: limits.max_compute_workgroup_storage_size,
         bindings: bindings.min(limits.max_storage_buffers_per_shader_stage).min(64) as usize,
         binding_bytes: 1 << limits.max_storage_buffer_binding_size.ilog2().min(31),
+        widens_halves: !minimal,
+        ..Capabilities::default()
     };
-    let descriptor =
-        wgpu::DeviceDescriptor { required_features: features, required_limits: limits, ..Default::default() };
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: features,
+        required_limits: limits,
+        // SAFETY: the only such feature is cooperative matrices, which our kernels load and store within shared arrays.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+        ..Default::default()
+    };
     let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
         .map_err(|cause| Error::Device(format!("{} could not be opened: {cause}", described.name)))?;
-    let guarded = Guarded::new(device, queue);
-    let driver = Box::new(Driver::new(guarded.clone(), capabilities)?);
-    Ok((Gpu::new(described.clone(), capabilities, driver)?, guarded))
+    let driver = Driver::new(Guarded::new(device, queue), described, capabilities)?;
+    if offered(Features::SUBGROUP) {
+        let AdapterInfo { subgroup_min_size, subgroup_max_size, name, .. } = adapter.get_info();
+        // A device that cannot compile the probe does without subgroups.
+        let found = driver.probe_subgroups().unwrap_or(0);
+        let subgroups = Subgroups::new(found, [subgroup_min_size, subgroup_max_size], name.starts_with("Apple"));
+        capabilities.subgroup = subgroups.width;
+        if subgroups.is_exact && offered(matrices) {
+            let halves = cooperative(adapter, CooperativeScalarType::F16).filter(|_| offered(Features::SHADER_F16));
+            capabilities.cooperative = [halves, cooperative(adapter, CooperativeScalarType::F32)];
+        }
+    }
+    Ok((driver, capabilities))
 }
 
-/// The card's own memory, or main memory if it has none. `wgpu` does not tell, so Vulkan is asked.
+/// The largest square matrices of these `factors` that `adapter` multiplies with sums in `f32`.
+fn cooperative(adapter: &wgpu::Adapter, factors: CooperativeScalarType) -> Option<Cooperative> {
+    let fitting = adapter.cooperative_matrix_properties().into_iter().filter(|offer| {
+        (offer.ab_type, offer.cr_type) == (factors, CooperativeScalarType::F32)
+            && [offer.n_size, offer.k_size] == [offer.m_size; 2]
+            && [8, 16].contains(&offer.m_size)
+    });
+    let side = fitting.map(|offer| offer.m_size).max()?;
+    Some(Cooperative { side, halves: factors == CooperativeScalarType::F16 })
+}
+
+/// A driver of its own on the best adapter, if there is one.
+#[cfg(test)]
+pub(super) fn test_driver() -> Option<(Driver, Capabilities)> {
+    if adapters().is_empty() {
+        eprintln!("skipped: there is no GPU adapter");
+        return None;
+    }
+    Some(open_driver(0, false).unwrap())
+}
+
+/// The card's own memory, or main memory if it has none. `wgpu` does not tell, so Vulkan or DirectX is asked.
 fn memory(adapter: &wgpu::Adapter) -> Option<u64> {
     #[cfg(any(windows, target_os = "linux"))]
     // SAFETY: the handles are only queried, while `adapter` keeps them alive.
@@ -175,7 +217,15 @@ fn memory(adapter: &wgpu::Adapter) -> Option<u64> {
             return own.map(|heap| heap.size).max();
         }
     }
-    gannet_kernels::host::memory().filter(|_| adapter.get_info().device_type != DeviceType::DiscreteGpu)
+    let is_discrete = adapter.get_info().device_type == DeviceType::DiscreteGpu;
+    #[cfg(windows)]
+    // SAFETY: as above.
+    unsafe {
+        if let Some(direct) = adapter.as_hal::<wgpu::hal::api::Dx12>().filter(|_| is_discrete) {
+            return direct.as_raw().GetDesc2().ok().map(|description| description.DedicatedVideoMemory as u64);
+        }
+    }
+    gannet_kernels::host::memory().filter(|_| !is_discrete)
 }
 
 #[cfg(test)]
@@ -218,10 +268,9 @@ mod tests {
 
     #[test]
     fn a_lost_device_gives_errors() {
-        if adapters().is_empty() {
-            return eprintln!("skipped: there is no GPU adapter");
-        }
-        let (gpu, guarded) = open_guarded(0, false).unwrap();
+        let Some((driver, capabilities)) = test_driver() else { return };
+        let guarded = driver.guarded.clone();
+        let gpu = Gpu::new(adapters()[0].clone(), capabilities, Box::new(driver)).unwrap();
         let memory = gpu.upload(&[1; 8]).unwrap();
         guarded.device.destroy();
         let error = gpu.download(memory.at(0), &mut [0; 8]).unwrap_err();

@@ -5,16 +5,18 @@ mod adapters;
 mod batch;
 #[allow(unsafe_code)]
 mod pipelines;
+mod subgroups;
+mod tally;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub use adapters::{adapters, device, in_use, open, set_include_integrated};
 use batch::Batch;
-use pipelines::Pipelines;
+use pipelines::{Pipelines, Window};
 
 use super::lock;
 use super::pool::Pool;
-use crate::{Binding, Block, Capabilities, Command, Error, Result, Runtime, Script};
+use crate::{Adapter, AdapterKind, Binding, Block, Capabilities, Command, Error, Result, Runtime, Script};
 
 /// The most bytes that are staged at once on their way to or from the device.
 const STAGED_BYTES: usize = 32 << 20;
@@ -90,12 +92,15 @@ impl Driver {
     /// The size of a mailbox.
     const SMALL_READ: usize = 64 << 10;
 
-    fn new(guarded: Guarded, capabilities: Capabilities) -> Result<Self> {
+    fn new(guarded: Guarded, adapter: &Adapter, capabilities: Capabilities) -> Result<Self> {
+        // An integrated GPU goes on into main memory when its own share is full.
+        let memory =
+            if adapter.kind == AdapterKind::Discrete { adapter.memory } else { gannet_kernels::host::memory() };
         let largest = usize::try_from(guarded.device.limits().max_buffer_size).unwrap_or(usize::MAX / 2) / 16 * 16;
         Ok(Self {
-            pool: Pool::new(256, largest),
+            pool: Pool::new(256, largest, memory),
             pipelines: Pipelines::new(guarded.clone(), capabilities),
-            batch: Mutex::new(Batch::new(guarded.clone())?),
+            batch: Mutex::new(Batch::new(guarded.clone(), adapter.kind)?),
             mailboxes: Mutex::default(),
             guarded,
         })
@@ -104,17 +109,17 @@ impl Driver {
     /// Reads up to [`STAGED_BYTES`] and a little, in one round trip.
     fn read(&self, reads: &mut [(Binding, &mut [u8])]) -> Result {
         // Copies move whole words.
-        let span = |(source, bytes): &(Binding, &mut [u8])| (source.offset % 4 + bytes.len()).next_multiple_of(4);
-        let total = reads.iter().map(span).sum::<usize>();
+        let window = |(source, bytes): &(Binding, &mut [u8])| {
+            let bytes = source.offset / 4 * 4..(source.offset + bytes.len()).next_multiple_of(4);
+            Window { buffer: Pooled::of(*source).buffer.clone(), bytes }
+        };
+        let sources: Vec<_> = reads.iter().map(window).collect();
+        let total = sources.iter().map(|source| source.bytes.len()).sum::<usize>() + size_of::<u32>();
         let kept = if total <= Self::SMALL_READ { lock(&self.mailboxes).pop() } else { None };
         let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
         let mailbox = kept.map_or_else(|| self.guarded.buffer(total.max(Self::SMALL_READ), usage), Ok)?;
-        let (mut batch, mut start) = (lock(&self.batch), 0);
-        for read in reads.iter() {
-            batch.copy((&Pooled::of(read.0).buffer, read.0.offset / 4 * 4), (&mailbox, start), span(read));
-            start += span(read);
-        }
-        let submission = batch.submit()?;
+        let mut batch = lock(&self.batch);
+        let (tally, submission) = (batch.read(&sources, &mailbox), batch.submit()?);
         drop(batch);
 
         let (sender, mapped) = std::sync::mpsc::channel();
@@ -123,9 +128,12 @@ impl Driver {
         self.guarded.drive(|| {
             mapped.recv().map_err(|cause| cause.to_string())?.map_err(|cause| cause.to_string())?;
             let (view, mut start) = (mailbox.get_mapped_range(..total as u64).map_err(|cause| cause.to_string())?, 0);
-            for read in reads.iter_mut() {
+            if !view.ends_with(&tally.to_ne_bytes()) {
+                return Err("it did not finish some of its work; it may have run out of memory or of time".into());
+            }
+            for (read, source) in reads.iter_mut().zip(&sources) {
                 read.1.copy_from_slice(&view[start + read.0.offset % 4..][..read.1.len()]);
-                start += span(read);
+                start += source.bytes.len();
             }
             drop(view);
             mailbox.unmap();
@@ -139,17 +147,17 @@ impl Driver {
 impl Runtime for Driver {
     fn allocate(&self, bytes: usize) -> Result<Box<Block>> {
         self.guarded.healthy()?;
-        if self.pool.is_bloated() {
+        // The device lets go of a buffer only when the commands that use it have ended.
+        let make_room = || {
             self.release_memory();
+            self.synchronize()
+        };
+        if self.pool.should_clear_for(bytes) {
+            make_room()?;
         }
         let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
         let take = || self.pool.take(bytes, |size| self.guarded.buffer(size, usage));
-        let again = |_| {
-            self.synchronize()?;
-            self.release_memory();
-            take()
-        };
-        Ok(Box::new(take().or_else(again)?))
+        Ok(Box::new(take().or_else(|_| make_room().and_then(|()| take()))?))
     }
 
     fn upload(&self, target: Binding, bytes: &[u8]) -> Result {
@@ -181,10 +189,11 @@ impl Runtime for Driver {
                 let binding = bindings[slot].expect("each slot that is used is bound");
                 (Pooled::of(binding), binding.offset..binding.offset + script.slots()[slot].bytes)
             };
-            dispatches.push(self.pipelines.dispatch(launch, &launch.slots.iter().map(window).collect::<Vec<_>>())?);
+            let dispatch = self.pipelines.dispatch(launch, &launch.slots.iter().map(window).collect::<Vec<_>>())?;
+            dispatches.push((dispatch, launch.work_of_group()));
         }
         let mut batch = lock(&self.batch);
-        dispatches.into_iter().try_for_each(|dispatch| batch.dispatch(dispatch))?;
+        dispatches.into_iter().try_for_each(|(dispatch, work)| batch.dispatch(dispatch, work))?;
         if script.replayed {
             batch.submit()?;
         }
@@ -192,8 +201,7 @@ impl Runtime for Driver {
     }
 
     fn synchronize(&self) -> Result {
-        let submission = lock(&self.batch).submit()?;
-        self.guarded.wait(submission)
+        self.read(&mut [])
     }
 
     fn release_memory(&self) {

@@ -55,7 +55,7 @@ impl Pipelines {
 
     /// `launch` on these bytes of a buffer for each of its kernel's.
     pub(super) fn dispatch(&self, launch: &Launch, slots: &[(&Pooled, Range<usize>)]) -> Result<Dispatch> {
-        let (mut windows, mut pieces, mut words) = (Vec::new(), Pieces::new(), vec![0, launch.groups]);
+        let (mut windows, mut pieces, mut words) = (Vec::new(), Pieces::new(), vec![0, 0, launch.groups]);
         for ((pooled, bytes), buffer) in slots.iter().zip(&launch.kernel.buffers) {
             let end = bytes.end.max(1).next_multiple_of(16);
             let (first, step) =
@@ -94,9 +94,17 @@ impl Pipelines {
     fn compile(&self, Launch { name, kernel, .. }: &Launch, pieces: &[usize]) -> Result<Pipeline> {
         let source = wgsl::print(kernel, pieces, self.capabilities.binding_bytes);
         print::dump(name, "wgsl", &source)?;
-        let storage = kernel.buffers.iter().zip(pieces).flat_map(|(buffer, &pieces)| {
-            std::iter::repeat_n(wgpu::BufferBindingType::Storage { read_only: !buffer.written }, pieces)
-        });
+        let bindings = kernel.buffers.iter().zip(pieces);
+        let written: Vec<_> =
+            bindings.flat_map(|(buffer, &pieces)| std::iter::repeat_n(buffer.written, pieces)).collect();
+        Pipeline::compile(&self.guarded, name, source, &written)
+    }
+}
+
+impl Pipeline {
+    /// The shader `source`, whose binding 0 is its words. Each further one is storage, which is `written` or only read.
+    pub(super) fn compile(guarded: &Guarded, name: &str, source: String, written: &[bool]) -> Result<Self> {
+        let storage = written.iter().map(|written| wgpu::BufferBindingType::Storage { read_only: !written });
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -111,10 +119,10 @@ impl Pipelines {
             (0..).zip([wgpu::BufferBindingType::Uniform].into_iter().chain(storage)).map(entry).collect();
         // A software device runs in this process, so there a stray access must not get through.
         let mut checks = wgpu::ShaderRuntimeChecks::unchecked();
-        checks.bounds_checks = self.guarded.device.adapter_info().device_type == wgpu::DeviceType::Cpu;
+        checks.bounds_checks = guarded.device.adapter_info().device_type == wgpu::DeviceType::Cpu;
 
-        let (label, mut messages) = (Some(*name), Vec::new());
-        let pipeline = self.guarded.attempt(|device| {
+        let (label, mut messages) = (Some(name), Vec::new());
+        let pipeline = guarded.attempt(|device| {
             let module = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
             // SAFETY: our kernels check users' indices and divisors, stay inside their arrays, and bound their loops.
             let module = unsafe { device.create_shader_module_trusted(module, checks) };
@@ -133,9 +141,9 @@ impl Pipelines {
                 },
                 cache: None,
             });
-            Pipeline { pipeline, layout }
+            Self { pipeline, layout }
         });
-        self.guarded.healthy()?;
+        guarded.healthy()?;
         pipeline.map_err(|cause| {
             let cause = messages.into_iter().next().map_or_else(|| cause.to_string(), |first| first.message);
             Error::Device(format!("the GPU's compiler refused the {name} kernel: {}", cause.trim()))

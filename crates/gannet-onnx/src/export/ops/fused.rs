@@ -27,7 +27,7 @@ pub(super) fn rms_norm(to: &Recorder, norm: &Norm, inputs: &[Tensor]) -> Result<
 }
 
 /// The result, and each query's log-sum-exp.
-pub(super) fn attention(to: &Recorder, Attention(params): &Attention, x: &[Tensor]) -> Result<Vec<Value>> {
+pub(super) fn attention(to: &Recorder, Attention { params, .. }: &Attention, x: &[Tensor]) -> Result<Vec<Value>> {
     let (dtype, sharers) = (x[0].dtype(), fixed_length(lengths(&x[0])[1] / lengths(&x[1])[1]));
     let (keys, values) = (x[1].repeat_interleave(1, sharers)?.t()?, x[2].repeat_interleave(1, sharers)?);
     let products = to.node("MatMul", &[to.value(&x[0])?, to.value(&keys)?]);

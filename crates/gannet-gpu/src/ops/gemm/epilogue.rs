@@ -1,0 +1,61 @@
+//! Elementwise programs that run on each result of a product while it is still in a register.
+
+use gannet_kernels::Layout;
+use gannet_kernels::map::{Instruction, Opcode};
+
+use crate::ir::{Buffer, RowMajor, Value};
+use crate::ops::map::Job;
+use crate::{Array, Result, Script, Writes};
+
+/// A program that follows a kernel whose output is dense and starts its slot. Elements correspond in that output's memory
+/// order.
+#[derive(Clone, Copy)]
+pub struct Epilogue<'a> {
+    /// Its last input is the kernel's output, as one row.
+    pub job: Job<'a>,
+    /// Its outputs, which are contiguous.
+    pub outputs: &'a [Array],
+    /// Whether anything else reads the kernel's output. If not, that need not be written.
+    pub keeps_result: bool,
+}
+
+impl<'a> Epilogue<'a> {
+    /// Runs it as a kernel of its own, on an output that has been written.
+    pub fn run(&self, script: &mut Script) -> Result {
+        self.job.run(script, self.outputs[0].numel(), self.outputs)
+    }
+
+    /// Its inputs and outputs.
+    pub(super) fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.job.inputs.iter().chain(self.outputs)
+    }
+
+    /// If all that it does is add an array of the same type: that and the sum, laid out as the kernel's `result`.
+    pub(super) fn as_addition(&self, result: &Array) -> Option<[Array; 2]> {
+        let (&[addend, _], &[sum], program) = (self.job.inputs, self.outputs, self.job.program) else { return None };
+        let adds = matches!(
+            program.instructions(),
+            [Instruction::Input(_), Instruction::Input(_), Instruction::Apply(Opcode::Add, [0, 1, _] | [1, 0, _])]
+        );
+        let is_alike = addend.layout.is_contiguous() && [addend.dtype, sum.dtype] == [result.dtype; 2];
+        let like_result = |array: Array| {
+            Layout::strided(result.shape(), result.layout.strides(), array.layout.offset())
+                .map(|to| array.with_layout(to))
+        };
+        let fits = adds && program.outputs() == [2] && is_alike && !self.keeps_result && sum.writes == Writes::Always;
+        Some([like_result(addend)?, like_result(sum)?]).filter(|_| fits)
+    }
+
+    /// Binds it to the kernel being written, as a function of a result's position and its value.
+    pub(super) fn bind(&self) -> Box<dyn Fn(Value, Value) + 'a> {
+        let others = &self.job.inputs[..self.job.inputs.len() - 1];
+        let others: Vec<_> = others.iter().map(|&input| (Buffer::new(input), RowMajor::new(&input.layout))).collect();
+        let (outputs, formula): (Vec<_>, _) =
+            (self.outputs.iter().copied().map(Buffer::new).collect(), self.job.formula());
+        Box::new(move |position, result| {
+            let loaded = others.iter().map(|(buffer, order)| buffer.load(order.nth(position)));
+            let values = formula(&loaded.chain([result]).collect::<Vec<_>>());
+            outputs.iter().zip(values).for_each(|(output, value)| output.store(position, value));
+        })
+    }
+}
