@@ -27,11 +27,33 @@ pub fn within<T: FromStr + PartialOrd + Display + Clone>(
     }
 }
 
-pub fn precision(text: &str) -> Result<Dtype, String> {
-    [Dtype::F32, Dtype::BF16]
-        .into_iter()
-        .find(|dtype| dtype.name() == text)
-        .ok_or_else(|| "expected f32 or bf16".into())
+/// How products are taken.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Precision {
+    F32,
+    /// As `F32`, except on a CUDA card that has TF32.
+    Tf32,
+    Bf16,
+}
+
+impl Precision {
+    /// Switches TF32 on or off, and returns the dtype for mixed precision if that is wanted.
+    pub fn select(self) -> Option<Dtype> {
+        #[cfg(feature = "cuda")]
+        gannet::set_tf32(self == Self::Tf32);
+        (self == Self::Bf16).then_some(Dtype::BF16)
+    }
+}
+
+impl Display for Precision {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+pub fn precision(text: &str) -> Result<Precision, String> {
+    let known = [Precision::F32, Precision::Tf32, Precision::Bf16];
+    known.into_iter().find(|precision| precision.to_string() == text).ok_or_else(|| "expected f32, tf32 or bf16".into())
 }
 
 macro_rules! settings {
@@ -100,5 +122,5 @@ settings! {
     decay: f64 = "0.1" | "0.1", within(0.0..=100f64), "Weight decay, on matrices only";
     clip: f64 = "1" | "1", within(0.0..=1e9f64), "Limit on the gradients' norm, or 0 for none";
     seed: u64 = "0" | "0", within(0..=u64::MAX), "Seed of the weights and of the batches";
-    precision: Dtype = "f32" | "f32", precision, "f32, or bf16 products with f32 master weights";
+    precision: Precision = "f32" | "f32", precision, "Of products: f32, bf16, or on a CUDA card tf32; the weights stay f32";
 }

@@ -6,7 +6,6 @@ use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use gannet::Dtype;
 use gannet::models::{DataSummary, FineTuning, FineTuningOptions};
 use gannet::nn::Module;
 use gannet_fs::Unnamed;
@@ -15,7 +14,7 @@ use super::meter::{Meter, note};
 use super::{language, plainly};
 use crate::devices::DeviceFlag;
 use crate::interrupt::{self, INTERRUPTED};
-use crate::settings::{precision, within};
+use crate::settings::{Precision, precision, within};
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 /// The lines with the loss that a whole run prints.
@@ -72,9 +71,9 @@ pub struct Arguments {
     /// Seed of the adapters and of the examples' order [default: 0]
     #[arg(long, value_parser = within(0..=u64::MAX), allow_negative_numbers = true, help_heading = "Training")]
     seed: Option<u64>,
-    /// f32, or bf16 products [default: f32]
+    /// Of products: f32, bf16, or on a CUDA card tf32 [default: f32]
     #[arg(long, value_parser = precision, help_heading = "Training")]
-    precision: Option<Dtype>,
+    precision: Option<Precision>,
 }
 
 impl Arguments {
@@ -88,7 +87,7 @@ impl Arguments {
         options.length = self.length.or(options.length);
         options.held_out = self.held_out.unwrap_or(options.held_out);
         options.seed = self.seed.unwrap_or(options.seed);
-        options.bf16 = self.precision.map_or(options.bf16, |dtype| dtype == Dtype::BF16);
+        options.bf16 = self.precision.map_or(options.bf16, |precision| precision.select().is_some());
         options
     }
 

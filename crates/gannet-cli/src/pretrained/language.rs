@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use gannet::Dtype;
 use gannet::models::{Generation, LanguageModel, Stop};
 
 use super::meter::note;
@@ -12,7 +11,7 @@ use super::plainly;
 use crate::devices::DeviceFlag;
 use crate::output::{complain, print, printable};
 use crate::sampling::Sampling;
-use crate::settings::{precision, within};
+use crate::settings::{Precision, precision, within};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pretrained models")]
@@ -23,9 +22,9 @@ pub struct Flags {
     /// End the text before this string; may be given several times
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// f32, or bf16 products and cache, which are faster where the processor has them [default: f32]
+    /// f32; bf16 products and cache, which are faster where the processor has them; or on a CUDA card tf32 [default: f32]
     #[arg(long, value_parser = precision)]
-    precision: Option<Dtype>,
+    precision: Option<Precision>,
 }
 
 impl Flags {
@@ -35,7 +34,7 @@ impl Flags {
 
     pub fn load(&self, model: &Path, device: &DeviceFlag) -> Result<LanguageModel> {
         let mut model = load(model, device)?;
-        model.precision = self.precision.filter(|&dtype| dtype != Dtype::F32);
+        model.precision = self.precision.and_then(Precision::select);
         Ok(model)
     }
 

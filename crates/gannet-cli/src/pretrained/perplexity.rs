@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gannet::Dtype;
 
 use super::meter::{Meter, note};
 use super::{language, plainly};
 use crate::devices::DeviceFlag;
-use crate::settings::precision;
+use crate::settings::{Precision, precision};
 
 /// Tokenising takes some hundred times the memory of its text.
 const MOST_BYTES: u64 = 16 << 20;
@@ -22,9 +21,9 @@ pub struct Arguments {
     /// Stop after this many windows [default: all]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     windows: Option<u32>,
-    /// f32, or bf16 products [default: f32]
+    /// Of products: f32, bf16, or on a CUDA card tf32 [default: f32]
     #[arg(long, value_parser = precision)]
-    precision: Option<Dtype>,
+    precision: Option<Precision>,
     #[command(flatten)]
     device: DeviceFlag,
 }
@@ -33,7 +32,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let name = || arguments.text.display().to_string();
     let text = gannet_fs::read_text_file(&arguments.text, MOST_BYTES).with_context(name)?;
     let mut model = language::load(&arguments.model, &arguments.device)?;
-    model.precision = arguments.precision.filter(|&dtype| dtype != Dtype::F32);
+    model.precision = arguments.precision.and_then(Precision::select);
     let losses = model.window_losses(&text).map_err(plainly).with_context(name)?;
     let losses = losses.take(arguments.windows.map_or(usize::MAX, |count| count as usize));
     let count = losses.len() as u64;

@@ -6,13 +6,14 @@ mod run;
 mod sums;
 mod team;
 mod text;
+mod unread;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use gannet::io::Checkpoint;
 use gannet::nn::Module;
 use gannet::{Device, Generator, Tensor};
@@ -22,13 +23,14 @@ use crate::devices::DeviceFlag;
 use crate::gpt::CharacterModel;
 use crate::interrupt::{self, INTERRUPTED};
 use crate::output::{self, complain};
-use crate::settings::{Flags, Settings, note, within};
+use crate::settings::{Flags, Precision, Settings, note, within};
 use destination::Destination;
 use progress::Progress;
 use run::Run;
 use sums::Sums;
 use team::Team;
 use text::Text;
+use unread::Unread;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -122,12 +124,11 @@ fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
     if team.leads() {
         destination.check(file.as_deref())?;
     }
-    let mut run = match resumed.zip(arguments.resume.as_ref()) {
-        Some((checkpoint, path)) => Run::resume(&checkpoint, &arguments.flags, &*task, team)
+    let run = match resumed.zip(arguments.resume.as_ref()) {
+        Some((checkpoint, path)) => Run::resume(&checkpoint, &arguments.flags, &*task, team, device)
             .with_context(|| format!("cannot resume {}", path.display()))?,
-        None => Run::start(arguments.flags.or_defaults(file.is_some())?, &*task, team)?,
+        None => Run::start(arguments.flags.or_defaults(file.is_some())?, &*task, team, device)?,
     };
-    run.move_to(device)?;
     team.ensure_same(|| run.describe(&*task))?;
     train(&run, &*task, &arguments, file.and_then(|file| fs::canonicalize(file).ok()).as_deref(), destination)
 }
@@ -143,6 +144,8 @@ fn train(
     let stop = interrupt::watch()?;
     let (model, team, mut done) = (&run.model, &run.team, run.steps_done()?);
     let Settings { steps, precision, .. } = model.settings;
+    let has_tf32 = matches!(model.device(), Device::Cuda { .. });
+    let precision = if precision == Precision::Tf32 && !has_tf32 { Precision::F32 } else { precision };
     let (threads, instructions, parameters) =
         (gannet::threads(), gannet::instruction_set(), model.gpt.parameter_count());
     say!("learning {}", task.description())?;
@@ -163,17 +166,21 @@ fn train(
 
     let step = run.stepper(arguments.eager)?;
     let (mut progress, mut printed) = (Progress::new(done, steps, team.size > 1), Ok(()));
+    let (mut unread, mut tokens) = (Unread::new(), 0);
     while done < steps && !team.any(printed.is_err() || stop.load(Ordering::Relaxed))? {
         let batch = task.batch(&model.settings, &run.data)?;
-        let loss = step(&batch)?;
-        done += 1;
-        ensure!(loss.is_finite(), "the loss became {loss} in step {done}; try a lower --rate");
-        ensure!(!run.has_skipped_a_step()?, "the gradients were not finite in step {done}; try a lower --rate");
-        if done < steps && team.leads() && arguments.save_every.is_some_and(|every| done.is_multiple_of(every)) {
+        let is_time_to_read = unread.push(step(&batch)?);
+        (done, tokens) = (done + 1, batch[0].numel());
+        let saves =
+            done < steps && team.leads() && arguments.save_every.is_some_and(|every| done.is_multiple_of(every));
+        let losses = if is_time_to_read || saves { unread.read(done)? } else { Vec::new() };
+        if saves {
             destination.save(false, |path| run.save(path, task, file))?;
         }
-        printed = progress.record(loss, batch[0].numel());
+        printed = losses.into_iter().try_for_each(|loss| progress.record(loss, tokens));
     }
+    let last_losses = unread.read(done)?;
+    printed = printed.and_then(|()| last_losses.into_iter().try_for_each(|loss| progress.record(loss, tokens)));
     drop(step);
     // A finished checkpoint does not say where the text was, so its bytes depend on the text alone.
     let save = |path: &Path| run.save(path, task, file.filter(|_| done < steps));

@@ -7,14 +7,17 @@ use anyhow::{Result, ensure};
 use gannet::io::Checkpoint;
 use gannet::nn::{Module, Visitor, mixed_precision};
 use gannet::optim::{Group, Schedule, global_norm};
-use gannet::{AdamW, Device, Dtype, Generator, Reduce, Tensor};
+use gannet::{AdamW, Device, DeviceKind, Generator, Reduce, Tensor};
 
+use super::unread::Outcome;
 use super::{Task, Team};
 use crate::gpt::{CharacterModel, Gpt};
 use crate::settings::{Flags, Settings, note};
 
-/// One step on a batch, giving its loss.
-type Stepper<'a> = Box<dyn Fn(&[Tensor; 2]) -> Result<f32> + 'a>;
+const GIBIBYTE: f64 = (1 << 30) as f64;
+
+/// Starts one step on a batch.
+type Stepper<'a> = Box<dyn Fn(&[Tensor; 2]) -> Result<Outcome> + 'a>;
 
 pub struct Run {
     pub model: CharacterModel,
@@ -34,35 +37,42 @@ impl Module for Run {
 }
 
 impl Run {
-    pub fn start(settings: Settings, task: &dyn Task, team: &Team) -> Result<Self> {
+    pub fn start(settings: Settings, task: &dyn Task, team: &Team, device: Device) -> Result<Self> {
         let (alphabet, generator) = (task.alphabet().clone(), Generator::new(settings.seed));
-        check(&settings, task, team)?;
+        check(&settings, task, team, device)?;
         Self::around(
             CharacterModel { gpt: Gpt::new(&settings, alphabet.len(), &generator)?, alphabet, settings },
             generator,
             team,
-        )
+        )?
+        .moved_to(device)
     }
 
-    pub fn resume(checkpoint: &Checkpoint, flags: &Flags, task: &dyn Task, team: &Team) -> Result<Self> {
+    pub fn resume(
+        checkpoint: &Checkpoint,
+        flags: &Flags,
+        task: &dyn Task,
+        team: &Team,
+        device: Device,
+    ) -> Result<Self> {
         let saved = CharacterModel::load(checkpoint)?;
         let same =
             note(&checkpoint.archive().metadata, "task")? == task.identity() && saved.alphabet == *task.alphabet();
         ensure!(same, "it was trained on another text");
         let model = CharacterModel { settings: flags.or_saved(saved.settings)?, ..saved };
-        check(&model.settings, task, team)?;
+        check(&model.settings, task, team, device)?;
         let run = Self::around(model, Generator::new(0), team)?;
         checkpoint.restore(&run)?;
         let (done, steps) = (run.steps_done()?, run.model.settings.steps);
         ensure!(done <= steps, "it has had {done} steps, more than --steps {steps}");
-        Ok(run)
+        run.moved_to(device)
     }
 
     /// Moves the model and its optimiser. Weights and batches are drawn on the CPU, so they are the same anywhere.
-    pub fn move_to(&mut self, device: Device) -> Result<()> {
-        self.device = device;
+    fn moved_to(self, device: Device) -> Result<Self> {
         self.model.gpt.to_device(device)?;
-        Ok(self.optimizer.to_device(device)?)
+        self.optimizer.to_device(device)?;
+        Ok(Self { device, ..self })
     }
 
     fn around(model: CharacterModel, data: Generator, team: &Team) -> Result<Self> {
@@ -94,10 +104,6 @@ impl Run {
         Ok(self.optimizer.steps()?.item::<i64>()?.cast_unsigned())
     }
 
-    pub fn has_skipped_a_step(&self) -> Result<bool> {
-        Ok(self.optimizer.skipped_steps()?.item::<i64>()? > 0)
-    }
-
     /// The mean loss on the last tokens of each row, for which there are `targets`.
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> gannet::Result<Tensor> {
         let logits = self.model.gpt.forward(tokens)?;
@@ -116,20 +122,23 @@ impl Run {
     /// Every rank is given the whole batch, and works on its share.
     pub fn stepper(&self, eager: bool) -> Result<Stepper<'_>> {
         let Settings { batch, precision, .. } = self.model.settings;
+        let halves = precision.select();
         let update = self.team.update_by(self.optimizer.clone().into())?;
         // The ranks' losses are averaged, so a larger share must count for more.
         let weight = (self.team.share(batch).len() * self.team.size) as f64 / batch as f64;
         let step = move |batch: &[&Tensor]| {
             let [tokens, targets] = self.share_of(batch)?;
             let loss = || self.loss(&tokens, &targets);
-            let loss = if precision == Dtype::F32 { loss() } else { mixed_precision(precision, loss) }?;
-            Ok(vec![update(if weight == 1.0 { loss } else { loss.mul_scalar(weight)? })?])
+            let loss = halves.map_or_else(loss, |dtype| mixed_precision(dtype, loss))?;
+            let loss = update(if weight == 1.0 { loss } else { loss.mul_scalar(weight)? })?;
+            Ok(vec![loss, self.optimizer.skipped_steps()?])
         };
+        let outcome = |results: Vec<Tensor>| Outcome { loss: results[0].clone(), skipped: results[1].clone() };
         if eager {
-            return Ok(Box::new(move |batch| Ok(step(&batch.each_ref())?[0].item()?)));
+            return Ok(Box::new(move |batch| Ok(outcome(step(&batch.each_ref())?))));
         }
         let compiled = gannet::compile(step);
-        Ok(Box::new(move |batch| Ok(compiled.call(&batch.each_ref())?[0].item()?)))
+        Ok(Box::new(move |batch| Ok(outcome(compiled.call(&batch.each_ref())?))))
     }
 
     /// The mean loss on every held-out token.
@@ -158,20 +167,31 @@ impl Run {
 }
 
 /// Refuses a run that cannot work, before the system would kill it for its memory.
-fn check(settings: &Settings, task: &dyn Task, team: &Team) -> Result<()> {
+fn check(settings: &Settings, task: &dyn Task, team: &Team, device: Device) -> Result<()> {
     task.check(settings)?;
     let (batch, ranks) = (settings.batch, team.size);
     ensure!(batch >= ranks, "--batch {batch} is shared by all ranks, and is too small for {ranks}; raise it");
     let (vocabulary, tokens) = (task.alphabet().len(), team.share(batch).len() as f64 * settings.context as f64);
     // Weights, gradients and two moments; and the activations that a backward pass reads.
-    let numbers = 4.0 * Gpt::size(settings, vocabulary)
-        + tokens * (16 * settings.layers * settings.width + 2 * vocabulary) as f64;
-    let (needed, present) = (4.0 * numbers / f64::from(1 << 30), installed_gibibytes().unwrap_or(4096.0));
-    ensure!(
-        needed <= present,
-        "this run needs about {needed:.0} GiB of memory, and there are {present:.0}; lower --width, --layers, --batch or --context"
-    );
-    Ok(())
+    let weights = Gpt::size(settings, vocabulary);
+    let numbers = 4.0 * weights + tokens * (16 * settings.layers * settings.width + 2 * vocabulary) as f64;
+    let fits = |numbers: f64, gibibytes: Option<f64>, memory: &str| {
+        let (needed, present) = (4.0 * numbers / GIBIBYTE, gibibytes.unwrap_or(4096.0));
+        ensure!(
+            needed <= present,
+            "this run needs about {needed:.0} GiB of {memory}, and there are {present:.0}; lower --width, --layers, --batch or --context"
+        );
+        Ok(())
+    };
+    let listed = if device == Device::Cpu { Vec::new() } else { gannet::devices() };
+    match listed.iter().find(|info| info.device == device && info.kind == DeviceKind::Discrete) {
+        Some(card) => {
+            fits(numbers, card.memory.map(|bytes| bytes as f64 / GIBIBYTE), &format!("memory on {device}"))?;
+            // The weights and their moments are made in main memory.
+            fits(3.0 * weights, installed_gibibytes(), "memory")
+        }
+        None => fits(numbers, installed_gibibytes(), "memory"),
+    }
 }
 
 /// Where the system tells it.

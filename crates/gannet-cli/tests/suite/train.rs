@@ -107,7 +107,7 @@ fn bad_files_and_flags_get_one_clear_line() {
         ("--stesp 3", "--steps"),
         ("--heads 3", "does not divide"),
         ("--width 65536 --layers 1000", "GiB"),
-        ("--precision f8", "f32 or bf16"),
+        ("--precision f8", "f32, tf32 or bf16"),
         ("--out no/such/folder", "cannot write"),
         ("--out .", "folder"),
         ("birds.txt --out ./birds.txt", "training text"),
