@@ -25,6 +25,7 @@ const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [--c
        gannet-bench --scaling | --neighbours | --serving | --batching
 Prints the seconds that a call of each workload takes; with no names, of all. A row of the survey is a workload too.
   --device D    compute on D, such as gpu or cuda:0, in a build with that feature
+  --tf32        let a CUDA card round the factors of f32 products to TF32
   --quick       time for a fifth as long
   --profile     also print each workload's time per op, on standard error
   --compiled    leave out the eager form of what can be compiled
@@ -35,7 +36,8 @@ Prints the seconds that a call of each workload takes; with no names, of all. A 
   --serving     print the memory of an ONNX model over 10,000 calls of varying length
   --batching    print the tokens a second of one prompt, and of sixteen at once";
 
-const FLAGS: [&str; 9] = [
+const FLAGS: [&str; 10] = [
+    "--tf32",
     "--quick",
     "--profile",
     "--compiled",
@@ -168,6 +170,8 @@ fn main() -> ExitCode {
         eprintln!("{USAGE}");
         return ExitCode::from(if has("--help") || has("-h") { 0 } else { 2 });
     }
+    #[cfg(feature = "cuda")]
+    gannet::set_tf32(has("--tf32"));
     let scale = if has("--quick") { 0.2 } else { 1.0 };
     let options = Options { scale, profile: has("--profile"), eager: !has("--compiled") };
     let outcome = if has("--turns") {
