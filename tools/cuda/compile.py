@@ -1,6 +1,6 @@
-"""Compiles every saved kernel with a real NVRTC for sm_80 and sm_90: compile.py LIBNVRTC NVDISASM SOURCES PASSED.
+"""Compiles every saved kernel with a real NVRTC: compile.py LIBNVRTC ARCHITECTURE NVDISASM SOURCES PASSED.
 
-SOURCES is a folder that GANNET_DUMP_KERNELS filled. The file PASSED remembers which sources this library has compiled.
+SOURCES is a folder that GANNET_DUMP_KERNELS filled. The file PASSED remembers which sources have passed so.
 The kernels that are written for tensor cores or for accesses of 16 bytes are also disassembled, to see that they use them.
 """
 
@@ -14,7 +14,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ARCHITECTURES = ["sm_80", "sm_90"]
 # Starting a program costs more than a small kernel does, so many share one.
 KERNELS_PER_PROGRAM = 40
 # What a source has, and the machine instruction that must come of it.
@@ -47,10 +46,10 @@ def cubin(nvrtc: ctypes.CDLL, sources: list[str], architecture: str) -> bytes:
     nvrtc[f"nvrtcGet{result}"](program, content)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     if status:
-        raise Refused(f"{architecture}: status {status}: {content.value.decode()}")
+        raise Refused(f"status {status}: {content.value.decode()}")
     image = content.raw[:-1]
     if not all(f"gannet_{at}_".encode() in image for at in range(len(sources))):
-        raise Refused(f"{architecture}: a kernel is not in the cubin")
+        raise Refused("a kernel is not in the cubin")
     return image
 
 
@@ -65,18 +64,16 @@ def disassembled(nvdisasm: str, image: bytes) -> str:
         return subprocess.run([nvdisasm, "--print-code", file.name], capture_output=True, text=True, check=True).stdout
 
 
-def objection(nvrtc: ctypes.CDLL, nvdisasm: str, sources: list[str]) -> str:
+def objection(nvrtc: ctypes.CDLL, architecture: str, nvdisasm: str, sources: list[str]) -> str:
     """What is wrong with these kernels, or nothing. One that must have certain instructions comes alone."""
     wanted = wanted_instructions(sources[0])
     try:
-        for architecture in ARCHITECTURES:
-            image = cubin(nvrtc, sources, architecture)
-            code = disassembled(nvdisasm, image) if wanted else ""
-            if missing := [instruction for instruction in wanted if not re.search(instruction, code)]:
-                return f"{architecture}: its code has no {', '.join(missing)}"
+        image = cubin(nvrtc, sources, architecture)
     except Refused as refusal:
         return str(refusal)
-    return ""
+    code = disassembled(nvdisasm, image) if wanted else ""
+    missing = [instruction for instruction in wanted if not re.search(instruction, code)]
+    return f"its code has no {', '.join(missing)}" if missing else ""
 
 
 def load_nvrtc(library: Path) -> ctypes.CDLL:
@@ -87,7 +84,7 @@ def load_nvrtc(library: Path) -> ctypes.CDLL:
 
 
 def main() -> int:
-    library, nvdisasm, folder, record = sys.argv[1:]
+    library, architecture, nvdisasm, folder, record = sys.argv[1:]
     nvrtc, passed = load_nvrtc(Path(library)), Path(record)
     sources = {path: path.read_text() for path in sorted(Path(folder).glob("*.cu"))}
     digests = {path: hashlib.sha256(source.encode()).hexdigest() for path, source in sources.items()}
@@ -98,8 +95,8 @@ def main() -> int:
     batches += [plain[start : start + KERNELS_PER_PROGRAM] for start in range(0, len(plain), KERNELS_PER_PROGRAM)]
 
     def check(batch: list[Path]) -> bool:
-        if together := objection(nvrtc, nvdisasm, [sources[path] for path in batch]):
-            alone = [f"{path.name}: {said}" for path in batch if (said := objection(nvrtc, nvdisasm, [sources[path]]))]
+        if together := objection(nvrtc, architecture, nvdisasm, [sources[path] for path in batch]):
+            alone = [f"{path.name}: {said}" for path in batch if (said := objection(nvrtc, architecture, nvdisasm, [sources[path]]))]
             print("\n".join(alone) or together, file=sys.stderr)
             return False
         with passed.open("a") as file:
@@ -110,7 +107,8 @@ def main() -> int:
         failures = list(pool.map(check, batches)).count(False)
     on_tensor_cores = sum("mma.sync" in source for source in sources.values())
     outcome = "not all pass" if failures or not on_tensor_cores else "all pass"
-    print(f"{len(sources)} kernels, {on_tensor_cores} of them for tensor cores and {len(new)} new to {Path(library).name}: {outcome}")
+    counts = f"{len(sources)} kernels, {on_tensor_cores} of them for tensor cores and {len(new)} new"
+    print(f"{Path(library).name} for {architecture}: {counts}: {outcome}")
     return int(outcome != "all pass")
 
 

@@ -112,6 +112,17 @@ fn elementwise_ops_move_16_bytes_where_they_can() {
 }
 
 #[test]
+fn rows_move_16_bytes_wherever_they_start() {
+    card!();
+    // A row for each warp, and one that is cut into parts.
+    for (offset, [rows, width]) in [(0, [3, 132]), (1, [3, 132]), (0, [1, 16_396])] {
+        agree(&format!("{rows} by {width} from {offset}"), &tracked(Dtype::F32, [&[rows, width], &[width]]), |x| {
+            shifted(&x[0], offset)?.layer_norm_with(Some(&x[1]), None, 1e-5)?.log_softmax(1)
+        });
+    }
+}
+
+#[test]
 fn odd_and_mixed_products_reach_the_library() {
     card!();
     agree("odd", &values(Dtype::BF16, [&[65, 67], &[67, 69]]), |x| x[0].matmul(&x[1]));

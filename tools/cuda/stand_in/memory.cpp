@@ -83,7 +83,8 @@ CUresult cuMemAlloc(CUdeviceptr* start, size_t bytes) {
     REQUIRE(current_context() && bytes > 0 && arena != CUdeviceptr(MAP_FAILED) && used_addresses < arena_bytes / 2);
     if (used_bytes + bytes > total_memory()) {
         if (!setting("STAND_IN_OVERCOMMIT", 0)) return CUDA_ERROR_OUT_OF_MEMORY;
-        REQUIRE(used_bytes + bytes <= total_memory() / 4 * 5);
+        count("overcommitted");
+        REQUIRE(used_bytes + bytes <= 2 * total_memory());
     }
     count("allocation");
     *start = arena + used_addresses;

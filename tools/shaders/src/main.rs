@@ -13,6 +13,10 @@ fn translate(source: &str) -> Result<(), Box<dyn Error>> {
     let metal = msl::Options { lang_version: (2, 4), ..Default::default() };
     let info = validated(msl::supported_capabilities())?;
     msl::write_string(&module, &info, &metal, &Default::default())?;
+    // DirectX offers wgpu no cooperative matrices.
+    if source.contains("enable wgpu_cooperative_matrix") {
+        return Ok(());
+    }
     let direct = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
     let info = validated(hlsl::supported_capabilities())?;
     hlsl::Writer::new(String::new(), &direct, &Default::default()).write(&module, &info, None)?;

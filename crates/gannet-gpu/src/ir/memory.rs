@@ -64,6 +64,11 @@ impl Buffer {
         Self { number: buffer_of(&array), array, offset: size(array.layout.offset()), strides: Default::default() }
     }
 
+    /// What it binds.
+    pub fn array(&self) -> &Array {
+        &self.array
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> Dtype {
         self.array.dtype

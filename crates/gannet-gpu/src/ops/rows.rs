@@ -4,6 +4,7 @@
 //! or long and few, are cut into parts. The kernel is then written once for each fold, which reads the parts' results
 //! of the folds before it and leaves its own.
 
+use std::cell::RefCell;
 use std::f64::consts::LOG2_E;
 
 use gannet_kernels::Dtype;
@@ -16,6 +17,8 @@ const THREADS: u32 = 256;
 /// The fewest and the most elements in a part, until there is a part for each thread of a group.
 const SHORTEST_PART: usize = 8192;
 const LONGEST_PART: usize = 1 << 17;
+/// The neighbouring columns that a thread takes in one turn, where 16 bytes move at once.
+const RUN: usize = 4;
 /// The most values that all the folds of a row give.
 const MOST_RESULTS: usize = 4;
 
@@ -37,14 +40,26 @@ struct Partials {
     known: usize,
 }
 
+/// The columns of the turn that is being written, and the runs that have been loaded for them.
+#[derive(Default)]
+struct Turn {
+    columns: Vec<Value>,
+    loaded: Vec<(Array, Vec<Value>)>,
+}
+
 /// A thread's share of a row.
-pub struct Row {
+pub struct Row<'a> {
     /// The row's number.
     pub number: Value,
     /// The position of its first element.
     pub start: Value,
     ty: Type,
     team: u32,
+    /// The columns of a turn: 1 or [`RUN`].
+    run: usize,
+    /// Whether each of the script's slots is aligned.
+    aligned: &'a [bool],
+    turn: RefCell<Turn>,
     part: Value,
     /// The first of the thread's columns and the end of its part.
     columns: [Value; 2],
@@ -74,20 +89,27 @@ impl Rows {
         let parts = (BUSY_GROUPS / count.max(1)).min(width / SHORTEST_PART).max(width.div_ceil(LONGEST_PART));
         let (parts, in_group) = (parts.clamp(1, THREADS as usize), THREADS / team);
         let array = (parts > 1).then(|| script.scratch(dtype, &[count, MOST_RESULTS, parts])).transpose()?;
+        let has_runs = script.capabilities().wide_accesses && dtype == Dtype::F32 && width.is_multiple_of(RUN);
+        let run = if has_runs && width >= RUN * team as usize { RUN } else { 1 };
+        let aligned: Vec<_> = script.slots().iter().map(|slot| slot.aligned).collect();
         let (mut partials, mut finished) = (array.map(|array| Partials { array, known: 0 }), true);
         loop {
             script.launch(name, count.div_ceil(in_group as usize) * parts, THREADS, || {
                 let place = ir::unravel(ir::group(), &[count, parts]);
                 let (number, member) = (place[0] * in_group + ir::thread() / team, ir::thread() % team);
-                let (exists, span) = (number.lt(ir::size(count)), ir::size(width.div_ceil(parts)));
+                let (exists, span) =
+                    (number.lt(ir::size(count)), ir::size(width.div_ceil(parts).next_multiple_of(run)));
                 let (number, first) = (exists.select(number, 0), place[1] * span);
                 let mut row = Row {
                     number,
                     start: number * ir::size(width),
                     ty: Type::of(dtype),
                     team,
+                    run,
+                    aligned: &aligned,
+                    turn: RefCell::default(),
                     part: place[1],
-                    columns: [first + member, exists.select((first + span).min(ir::size(width)), 0)],
+                    columns: [first + member * run as u32, exists.select((first + span).min(ir::size(width)), 0)],
                     leads: exists & member.eq(0),
                     partials,
                     results: 0,
@@ -103,7 +125,7 @@ impl Rows {
     }
 }
 
-impl Row {
+impl Row<'_> {
     fn knows_all(&self) -> bool {
         self.partials.is_none_or(|partials| self.results <= partials.known)
     }
@@ -115,7 +137,30 @@ impl Row {
 
     /// The row's element of `buffer` in `column`.
     pub fn load(&self, buffer: &Buffer, column: Value) -> Value {
-        buffer.load(self.start + column)
+        let (Turn { columns, loaded }, array) = (&mut *self.turn.borrow_mut(), *buffer.array());
+        let Some(at) = columns.iter().position(|&own| own == column).filter(|_| self.moves_runs(&array)) else {
+            return buffer.load(self.start + column);
+        };
+        let known = loaded.iter().position(|(other, _)| *other == array).unwrap_or(loaded.len());
+        if known == loaded.len() {
+            loaded.push((array, buffer.load_run(self.start + columns[0], RUN)));
+        }
+        loaded[known].1[at]
+    }
+
+    fn moves_runs(&self, array: &Array) -> bool {
+        let is_aligned = self.aligned[array.slot] && array.layout.offset().is_multiple_of(RUN);
+        self.run == RUN && array.dtype == Dtype::F32 && is_aligned
+    }
+
+    /// Runs `body` with the columns of each of the thread's turns.
+    fn for_turns(&self, body: impl FnOnce(&[Value])) {
+        ir::for_range(self.columns[0], self.columns[1], self.team * self.run as u32, |first| {
+            let columns: Vec<_> = (0..self.run as u32).map(|at| first + at).collect();
+            self.turn.replace(Turn { columns: columns.clone(), loaded: Vec::new() });
+            body(&columns);
+            self.turn.take();
+        });
     }
 
     fn fold<const N: usize>(
@@ -143,7 +188,7 @@ impl Row {
                     take_in(std::array::from_fn(|at| Buffer::new(array).load(cell(array, at, ir::thread()))));
                 });
             }
-            _ => ir::for_range(self.columns[0], self.columns[1], self.team, |column| take_in(element(self, column))),
+            _ => self.for_turns(|columns| columns.iter().for_each(|&column| take_in(element(self, column)))),
         }
         let totals = ir::across(self.team, 1, state.map(Local::get), combine);
         if let Some(Partials { array, .. }) = self.partials.filter(|_| !self.knows_all()) {
@@ -166,12 +211,19 @@ impl Row {
     }
 
     /// Writes `element(column)` to each column of the row in `output`, which may be an array that is read.
-    pub fn each(&self, output: Array, element: impl FnOnce(Value) -> Value) {
-        if self.knows_all() {
-            ir::for_range(self.columns[0], self.columns[1], self.team, |column| {
-                Buffer::new(output).store(self.start + column, element(column));
-            });
+    pub fn each(&self, output: Array, element: impl Fn(Value) -> Value) {
+        if !self.knows_all() {
+            return;
         }
+        self.for_turns(|columns| {
+            let (buffer, values): (_, Vec<_>) =
+                (Buffer::new(output), columns.iter().map(|&column| element(column)).collect());
+            if self.moves_runs(&output) {
+                buffer.store_run(self.start + columns[0], &values);
+            } else {
+                columns.iter().zip(values).for_each(|(&column, value)| buffer.store(self.start + column, value));
+            }
+        });
     }
 
     /// Runs `body` in one of the row's threads.
