@@ -6,6 +6,7 @@ The most telling parts come first, and a failure does not stop the rest. It leav
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -23,6 +24,11 @@ PACK = Path(__file__).resolve().parent
 PART_SECONDS = 480
 HEADLINE_WORKLOADS = ["train_gpt", "train_llama_bf16"]
 LARGER_WORKLOADS = ["gemm_bf16", "train_llama", "train_lstm"]
+TF32_WORKLOADS = ["train_gpt", "train_llama", "train_cnn", "gemm_1024"]
+# The tests of what only a real GPU has.
+TELLING_TESTS = ["halves::", "epilogues::", "failures::"]
+# What gannet says when a fast kernel fails its trial, or a step runs without a CUDA graph. The values are right even so.
+NOTES = r"gannet: (on .* is not used|a compiled step runs without)"
 # Each process has a context of its own on the card.
 MOST_PROCESSES = 8
 REPORTED_LINES = 30
@@ -68,22 +74,24 @@ def other_workloads() -> list[str]:
 
 
 def parts_for(device: str, programs: Path, cases: list[Path], out: Path) -> list[Part]:
-    def timing(name: str, turns: int, workloads: list[str]) -> Part:
+    def timing(name: str, turns: int, workloads: list[str], *flags: str) -> Part:
         saved = out / f"{file_name(device, name)}.json"
-        options: Command = ["--device", device, "--turns", str(turns), "--save", saved]
+        options: Command = ["--device", device, "--turns", str(turns), "--save", saved, *flags]
         return Part(name, [[sys.executable, PACK / "peers/compare.py", *options, *workloads]], matching(r"^\||targets met"), True)
 
     runner: Command = [programs / "conformance", "--device", device]
     test_results = matching(r"FAILED|^test result")
     training: Command = [programs / "gannet", "train", "--device", device]
     return [
-        Part("eager cases", [[*runner, file] for file in cases], total_of_cases),
-        Part("tests", [[programs / "tests"]], test_results),
+        Part("first tests", [[programs / "tests", *TELLING_TESTS]], test_results),
         timing("headline speed", 5, HEADLINE_WORKLOADS),
+        Part("eager cases", [[*runner, file] for file in cases], total_of_cases),
+        Part("other tests", [[programs / "tests", *(f"--skip={tests}" for tests in TELLING_TESTS)]], test_results),
         Part("compiled cases", [[*runner, "--compiled", file] for file in cases], total_of_cases),
         Part("command", [training], lambda lines: lines[-2:]),
         Part("lone tests", [[programs / "tests", "--ignored", "--test-threads=1"]], test_results),
         timing("other speed", 2, other_workloads()),
+        *([timing("TF32 speed", 3, TF32_WORKLOADS, "--tf32")] if device.startswith("cuda") else []),
     ]
 
 
@@ -115,6 +123,8 @@ def run_part(part: Part, log: Path, folder: Path, seconds: float) -> tuple[str, 
     statuses = run_side_by_side(part.commands, log, folder, seconds)
     lines = log.read_text(errors="replace").splitlines()
     digest = part.digest(lines)
+    if notes := sorted({line[note.start() :] for line in lines if (note := re.search(NOTES, line))}):
+        return "FAILED to use a fast path", notes + digest
     if None in statuses:
         return "FAILED by running out of time", digest or lines[-3:]
     if part.is_timing and digest:
@@ -171,9 +181,9 @@ def main() -> int:
         os.environ["GANNET_BENCH"] = str(scratch / "gannet-bench")
         say("The machine", describe_machine(scratch))
         cases = share_out_cases(scratch, args.every)
-        for same_parts in zip(*(parts_for(device, scratch, cases, logs) for device in args.devices)):
+        for same_parts in itertools.zip_longest(*(parts_for(device, scratch, cases, logs) for device in args.devices)):
             for device, part in zip(args.devices, same_parts):
-                if not re.search(args.only, f"{device} {part.name}"):
+                if not part or not re.search(args.only, f"{device} {part.name}"):
                     continue
                 os.environ["GANNET_TEST_DEVICE"] = device
                 start = time.monotonic()
