@@ -12,6 +12,13 @@ fn snapshot(state: &impl Module) -> Result<Vec<(String, Tensor)>> {
     state.named_state().into_iter().map(|(name, var)| Ok((name, var.get().detach().to(Device::Cpu)?.copy()?))).collect()
 }
 
+fn assert_unchanged(state: &impl Module, before: &[(String, Tensor)]) -> Result<()> {
+    for ((name, found), (_, expected)) in snapshot(state)?.iter().zip(before) {
+        assert_same(name, Device::Cpu, found, expected, true);
+    }
+    Ok(())
+}
+
 /// Checks that `step` on an index that is out of range changes nothing of `state`, nor does a good step that follows before
 /// the error is seen; and that the next one does.
 fn assert_holds_back(device: Device, state: &impl Module, step: Step) -> Result<()> {
@@ -21,9 +28,7 @@ fn assert_holds_back(device: Device, state: &impl Module, step: Step) -> Result<
     let before = snapshot(state)?;
     let error = step(&[&bad]).and_then(|_| step(&[&good])).and_then(|_| device.synchronize()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Index, "{error}");
-    for ((name, found), (_, expected)) in snapshot(state)?.iter().zip(&before) {
-        assert_same(name, Device::Cpu, found, expected, true);
-    }
+    assert_unchanged(state, &before)?;
     step(&[&good])?;
     let changed = snapshot(state)?.iter().zip(&before).any(|(new, old)| new.1.to_string() != old.1.to_string());
     assert!(changed, "the next step did nothing");
@@ -108,4 +113,19 @@ fn a_var_takes_another_shape_only_after_the_checks() -> Result<()> {
     assert_eq!(var.replace(&picked).unwrap_err().kind(), ErrorKind::Index);
     assert_eq!(var.get().shape(), [5]);
     Ok(())
+}
+
+#[test]
+fn a_later_cache_that_is_full_stops_an_earlier_one_in_a_plan() -> Result<()> {
+    let device = device!(Ok(()));
+    let cache = |capacity| with_default_device(device, || KvCache::new([1, 1, capacity, 4], F32));
+    let (caches, token) = ([cache(8)?, cache(2)?], random(&[1, 1, 1, 4], F32, 0).to(device)?);
+    let step = compile(|x| {
+        let attend = |x: Tensor, cache: &KvCache| cache.attend(&x, &x, &x, AttentionOptions::default());
+        Ok(vec![caches.iter().try_fold(x[0].clone(), attend)?])
+    });
+    (0..2).try_for_each(|_| step.call(&[&token]).map(drop))?;
+    let before = snapshot(&caches)?;
+    assert_eq!(step.call(&[&token])?[0].to(Device::Cpu).unwrap_err().kind(), ErrorKind::Domain);
+    assert_unchanged(&caches, &before)
 }

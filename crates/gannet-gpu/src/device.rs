@@ -316,7 +316,7 @@ impl Gpu {
             self.unread.fetch_or(1 << own, Ordering::Relaxed);
         }
         if script.uses_record {
-            doubts |= 1 << own & self.watched.load(Ordering::Relaxed);
+            doubts |= (1 << own) & self.watched.load(Ordering::Relaxed);
         }
         let (mut bindings, mut regions, mut given) = (vec![Some(self.record(own))], vec![None], given.iter());
         for (slot, block) in script.slots().iter().zip(&packing.block_of).skip(1) {

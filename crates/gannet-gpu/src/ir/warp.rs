@@ -13,6 +13,7 @@ pub const WARP: u32 = 32;
 
 /// A statement that has no form in WGSL.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[expect(clippy::large_enum_variant, reason = "a `Statement` holds it in a box")]
 pub enum CudaStatement {
     /// Names the words of this buffer from the element at the index on: 1, 2 or 4, and aligned to their size.
     LoadWords(Vec<Value>, u32, Value),
