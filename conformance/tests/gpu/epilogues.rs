@@ -20,11 +20,20 @@ fn after_products_of_each_size_class() {
     for [m, k, n] in [[65, 33, 67], [20, 1100, 24], [1, 2100, 70], [90, 40, 3], [9, 0, 9]] {
         let inputs = tracked(F32, [&[m, k], &[k, n], &[n], &[n, m]]);
         agree(&format!("{m} by {k} by {n}"), &inputs, |x| {
-            x[0].linear(&x[1], Some(&x[2]))?.mul_scalar(0.1)?.sin()?.mul(&x[3].t()?)?.add(&x[2])
+            x[0].linear(&x[1], Some(&x[2]))?.mul_scalar(0.1)?.tanh()?.mul(&x[3].t()?)?.add(&x[2])
         });
     }
     let integers = [0, 1].map(|seed| random(&[2, 17, 17], I32, seed));
     agree_exactly("integers", &integers, |x| x[0].matmul(&x[1])?.sub(&x[1])?.lt_scalar(40_000.0));
+}
+
+#[test]
+fn short_and_long_functions_follow_a_product() {
+    let functions: [fn(&Tensor) -> Result<Tensor>; 5] =
+        [Tensor::gelu_erf, Tensor::silu, Tensor::exp, Tensor::sin, Tensor::cos];
+    for (number, function) in functions.into_iter().enumerate() {
+        agree(&format!("function {number}"), &tracked(F32, [&[40, 16], &[16, 40]]), |x| function(&x[0].matmul(&x[1])?));
+    }
 }
 
 #[test]
@@ -64,7 +73,7 @@ fn a_product_or_its_epilogue_may_be_a_vars_new_value() -> Result<()> {
             let square = x[0].matmul(x[0])?;
             product.set(&square)?;
             total.set(&total.get().add(&x[0].t()?.matmul(x[0])?)?)?;
-            Ok(vec![square.sin()?])
+            Ok(vec![square.tanh()?])
         });
         step.call(&[&x])?;
         Ok([step.call(&[&x])?.remove(0), product.get(), total.get()])

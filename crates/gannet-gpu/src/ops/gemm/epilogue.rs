@@ -3,9 +3,13 @@
 use gannet_kernels::Layout;
 use gannet_kernels::map::{Instruction, Opcode};
 
-use crate::ir::{Buffer, RowMajor, Value};
+use crate::ir::{self, Buffer, RowMajor, Type, Value};
 use crate::ops::map::Job;
 use crate::{Array, Result, Script, Writes};
+
+/// The most statements for one element, with its functions inlined. A longer program gains little beside its arithmetic,
+/// takes seconds to compile, and Mesa 22.3 miscompiles a tile of 16 sines.
+const MOST_STATEMENTS: usize = 400;
 
 /// A program that follows a kernel whose output is dense and starts its slot. Elements correspond in that output's memory
 /// order.
@@ -23,6 +27,15 @@ impl<'a> Epilogue<'a> {
     /// Runs it as a kernel of its own, on an output that has been written.
     pub fn run(&self, script: &mut Script) -> Result {
         self.job.run(script, self.outputs[0].numel(), self.outputs)
+    }
+
+    /// Whether it is short enough to be written out for each of a thread's sums.
+    pub(super) fn is_short(&self) -> bool {
+        let statements = |instruction: &Instruction| match *instruction {
+            Instruction::Apply(Opcode::Math(function), _) => ir::routine(function, Type::F32).body.len(),
+            _ => 1,
+        };
+        self.job.program.instructions().iter().map(statements).sum::<usize>() <= MOST_STATEMENTS
     }
 
     /// Its inputs and outputs.

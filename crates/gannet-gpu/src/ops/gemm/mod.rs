@@ -91,7 +91,7 @@ impl Multiplication<'_> {
         }
         if let Some(epilogue) = self.epilogue {
             let own = [&self.left, &self.right].into_iter().chain(&self.bias).map(Matrices::array);
-            if !script.can_bind(own.chain(epilogue.arrays())) {
+            if !script.can_bind(own.chain(epilogue.arrays())) || !epilogue.is_short() {
                 return Self { epilogue: None, ..self }.run(script).and_then(|()| epilogue.run(script));
             }
         }
