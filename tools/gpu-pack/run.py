@@ -127,8 +127,9 @@ def run_part(part: Part, log: Path, folder: Path, seconds: float) -> tuple[str, 
         return "FAILED to use a fast path", notes + digest
     if None in statuses:
         return "FAILED by running out of time", digest or lines[-3:]
-    if part.is_timing and digest:
-        return "measured", digest
+    if part.is_timing:
+        is_whole = any(line.endswith("targets met") for line in digest)
+        return ("measured", digest) if is_whole else ("FAILED", digest + lines[-3:])
     return ("FAILED", digest or lines[-3:]) if any(statuses) else ("passed", digest)
 
 
