@@ -72,8 +72,8 @@ pub fn elementwise<F: Fn(&[Value]) -> Vec<Value>>(
 
 /// The elements for each thread, if it can store them at once.
 fn run_length(script: &Script, len: usize, inputs: &[Array], outputs: &[Array]) -> Option<usize> {
-    let varying = inputs.iter().filter(|input| !input.layout.repeats_one_element()).chain(outputs);
-    let run = if varying.clone().all(|array| array.dtype.size_of() <= 2) { 8 } else { 4 };
+    let mut varying = inputs.iter().filter(|input| !input.layout.repeats_one_element()).chain(outputs);
+    let run = if varying.all(|array| array.dtype.size_of() <= 2) { 8 } else { 4 };
     let is_worth_it = script.capabilities().wide_accesses && len >= LEAST_FOR_RUNS;
     (is_worth_it && outputs.iter().all(|output| Run::of(script, output, run) == Run::Packed)).then_some(run)
 }

@@ -216,8 +216,8 @@ impl Row<'_> {
             return;
         }
         self.for_turns(|columns| {
-            let (buffer, values): (_, Vec<_>) =
-                (Buffer::new(output), columns.iter().map(|&column| element(column)).collect());
+            let buffer = Buffer::new(output);
+            let values: Vec<_> = columns.iter().map(|&column| element(column)).collect();
             if self.moves_runs(&output) {
                 buffer.store_run(self.start + columns[0], &values);
             } else {

@@ -26,7 +26,7 @@ pub(super) struct Pooled<Buffer: Handle> {
 pub(super) struct Pool<Buffer> {
     /// The least and the most bytes in a buffer. The least is a power of two.
     sizes: [usize; 2],
-    /// The device's memory. Windows never says that this is full, and pages what is past it at a hundredth of the speed.
+    /// The device's memory. Windows never says that this is full, and pages what is past it, which is far slower.
     capacity: usize,
     state: Mutex<State<Buffer>>,
 }

@@ -51,6 +51,11 @@ fn inner_axis(array: &Array) -> usize {
     if array.layout.strides()[ROW] == 1 && array.layout.strides()[COLUMN] != 1 { ROW } else { COLUMN }
 }
 
+/// Its axes from the outermost in memory to the innermost.
+fn memory_order(array: &Array) -> [usize; 3] {
+    if inner_axis(array) == ROW { [BATCH, COLUMN, ROW] } else { [BATCH, ROW, COLUMN] }
+}
+
 fn is_aligned(script: &Script, array: &Array) -> bool {
     let (unit, inner) = (ALIGNMENT / array.dtype.size_of(), inner_axis(array));
     let fits = |(axis, (len, stride)): (usize, (usize, isize))| {
@@ -124,8 +129,7 @@ impl Call<'_> {
                 (true, None) => array.dtype,
             };
             let (batch, repeats) = (array.shape()[BATCH], array.layout.strides()[BATCH] == 0);
-            let order = if inner_axis(array) == ROW { [BATCH, COLUMN, ROW] } else { [BATCH, ROW, COLUMN] };
-            let layout = Layout::ordered(&[if repeats { 1 } else { batch }, rows, columns], &order);
+            let layout = Layout::ordered(&[if repeats { 1 } else { batch }, rows, columns], &memory_order(array));
             let Some(layout) = layout.filter(|layout| layout.numel() < MOST_BYTES / dtype.size_of()) else {
                 return Ok(None);
             };
@@ -143,7 +147,7 @@ fn cut_to(layout: Layout, shape: &[usize]) -> Layout {
 /// Converts `source` into the corner of `target`, whose rest becomes zeros.
 fn copy_padded(script: &mut Script, source: Array, target: Array) -> Result {
     let batch = if target.layout.strides()[BATCH] == 0 { 1 } else { target.shape()[BATCH] };
-    let order = if inner_axis(&target) == ROW { [BATCH, COLUMN, ROW] } else { [BATCH, ROW, COLUMN] };
+    let order = memory_order(&target);
     let [source, target] = [source, target].map(|x| x.with_layout(x.layout.slice(BATCH, 0, batch, 1).permute(&order)));
     if source.shape() == target.shape() {
         return map::convert(script, source, target);

@@ -156,26 +156,6 @@ impl Matrices {
         Ok(Self::of(copy))
     }
 
-    /// In a kernel, stores `value(row, column)` at each of these rows and columns of the matrix `batch` that it has.
-    pub(crate) fn store_grid(
-        &self,
-        batch: Value,
-        [rows, columns]: [&[Value]; 2],
-        value: impl Fn(usize, usize) -> Value,
-    ) {
-        let (bound, [_, height, width]) = (self.bind(), self.shape().map(ir::size));
-        let corner = bound.matrix(batch);
-        let columns: Vec<_> = columns.iter().map(|&column| (column.lt(width), bound.along(COLUMN, column))).collect();
-        for (row, &line) in rows.iter().enumerate() {
-            ir::when(line.lt(height), || {
-                let start = corner + bound.along(ROW, line);
-                for (column, &(exists, cursor)) in columns.iter().enumerate() {
-                    ir::when(exists, || bound.store(start + cursor, value(row, column)));
-                }
-            });
-        }
-    }
-
     /// Binds it to the kernel being written.
     pub(crate) fn bind(&self) -> Bound {
         let word = |number: isize| ir::word(number as u32);

@@ -28,15 +28,33 @@ impl std::ops::Add for Cursors {
     }
 }
 
+impl Matrices {
+    /// In a kernel, stores `value(row, column)` at each of these rows and columns of the matrix `batch` that it has.
+    pub(crate) fn store_grid(&self, batch: Value, lines: [&[Value]; 2], value: impl Fn(usize, usize) -> Value) {
+        Target::plain(self).store_grid(batch, lines, value);
+    }
+}
+
 impl<'a> Target<'a> {
     pub(super) fn new(product: &Multiplication<'a>) -> Self {
+        let plain = Self::plain(&product.out);
         Self {
-            out: product.out.bind(),
-            dtype: product.out.dtype(),
-            size: [ROW, COLUMN].map(|index| ir::size(product.out.shape()[index])),
             bias: product.bias.as_ref().map(Matrices::bind),
             epilogue: product.epilogue.map(|epilogue| epilogue.bind()),
             keeps_result: product.epilogue.is_none_or(|epilogue| epilogue.keeps_result),
+            ..plain
+        }
+    }
+
+    /// One that stores its sums as they are.
+    fn plain(out: &Matrices) -> Self {
+        Self {
+            out: out.bind(),
+            dtype: out.dtype(),
+            size: [ROW, COLUMN].map(|index| ir::size(out.shape()[index])),
+            bias: None,
+            epilogue: None,
+            keeps_result: true,
         }
     }
 

@@ -35,7 +35,8 @@ pub(super) fn run(script: &mut Script, product: &Multiplication) -> Result<bool>
     if !(script.capabilities().tensor_cores && is_offered && dtype == product.right.dtype()) {
         return Ok(false);
     }
-    let (factors, tall_groups) = (product.factors(), batch * rows.div_ceil(128) * columns.div_ceil(COLUMNS as usize));
+    let factors = product.factors();
+    let tall_groups = batch * rows.div_ceil(128) * columns.div_ceil(COLUMNS as usize);
     let form = Form {
         dtype,
         along_depth: factors.each_ref().map(|factor| factor.is_closer_along(COLUMN, ROW)),
@@ -67,7 +68,9 @@ impl Form {
     }
 
     fn launch(self, script: &mut Script, parts: &Parts, stored: &[Matrices; 2]) -> Result {
-        let (product, size, depth) = (parts.product, [self.rows, COLUMNS], 2 * STEPS * in_quad(self.dtype));
+        let product = parts.product;
+        let size = [self.rows, COLUMNS];
+        let depth = 2 * STEPS * in_quad(self.dtype);
         let (batch, [_, rows, columns]) = (product.left.shape()[BATCH], product.out.shape());
         let tiles = [parts.count, batch, rows.div_ceil(size[0] as usize), columns.div_ceil(size[1] as usize)];
         script.launch("tensor_product", tiles.iter().product(), THREADS, || {
