@@ -29,6 +29,8 @@ pub(crate) struct Thread {
     pub(crate) is_profiling: Cell<bool>,
     /// The latest trace, on any thread, during which this one has touched a `Var`.
     pub(crate) stamp: Cell<u64>,
+    /// Says whether the user wants long work to stop.
+    is_interrupted: Cell<Option<fn() -> bool>>,
 }
 
 thread_local! {
@@ -39,6 +41,7 @@ thread_local! {
             is_intercepted: Cell::new(false),
             is_profiling: Cell::new(false),
             stamp: Cell::new(0),
+            is_interrupted: Cell::new(None),
         }
     };
 }
@@ -85,6 +88,19 @@ impl Drop for Entered {
     fn drop(&mut self) {
         THREAD.with(|thread| thread.context.set(self.earlier));
     }
+}
+
+/// Has this thread's plans and imported models ask `is_interrupted` between their steps, and gives the earlier function.
+pub fn set_interrupt(is_interrupted: Option<fn() -> bool>) -> Option<fn() -> bool> {
+    THREAD.with(|thread| thread.is_interrupted.replace(is_interrupted))
+}
+
+/// Fails as `op` if the function given to [`set_interrupt`] says so. The caller holds no lock.
+#[inline]
+pub fn check_interrupt(op: &'static str) -> Result<()> {
+    let is_interrupted = THREAD.with(|thread| thread.is_interrupted.get());
+    ensure!(!is_interrupted.is_some_and(|ask| ask()), Graph, op, "it was interrupted");
+    Ok(())
 }
 
 /// Ends mixed precision for ops that stand for one which has been applied already: its parts, or its derivative.

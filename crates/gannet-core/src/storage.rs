@@ -197,12 +197,13 @@ pub(crate) fn expect_values(op: &'static str, tensor: &Tensor) -> Result<()> {
 }
 
 /// A read-only tensor over the bytes of `owner` from `start` on, which must not change while it lives. It is
-/// `None` if they are too few or misaligned, or are booleans, whose bytes have to be checked.
+/// `None` if they are too few or misaligned, or stand for booleans and are not all 0 or 1.
 pub fn borrowing(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, start: usize, spec: &Spec) -> Option<Tensor> {
     let (bytes, size) = ((*owner).as_ref().get(start..)?, spec.dtype.size_of());
     let fits = spec.layout.extent().checked_mul(size)? <= bytes.len() && bytes.as_ptr().addr().is_multiple_of(size);
     let base = bytes.as_ptr().cast_mut();
-    (fits && spec.dtype != Dtype::Bool && spec.device.is_cpu())
+    let is_valid = || spec.dtype != Dtype::Bool || bytes[..spec.layout.extent()].iter().fold(0, |a, b| a | b) <= 1;
+    (fits && spec.device.is_cpu() && is_valid())
         .then(|| Tensor::untracked(Value::new(spec, base, Owner::Foreign(owner))))
 }
 

@@ -45,6 +45,7 @@ impl<'a> Interpreter<'a> {
         require!(wanted == given, Format, "its subgraph takes {wanted} inputs, but there are {given}");
         graph.inputs.iter().zip(arguments).for_each(|(&slot, value)| self.set(slot, value));
         for node in &graph.nodes {
+            ir::check_interrupt(INTERNAL)?;
             for (slot, value) in node.outputs.iter().zip(self.node(node)?) {
                 slot.inspect(|&slot| self.set(slot, value));
             }

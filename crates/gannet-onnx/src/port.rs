@@ -68,6 +68,11 @@ impl Port {
     }
 }
 
+/// The standard's name for the type of a port's elements, such as `int64`.
+pub fn element_type(port: &Port) -> &'static str {
+    type_name(port.code.into())
+}
+
 impl fmt::Display for Dimension {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -80,7 +85,7 @@ impl fmt::Display for Dimension {
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} {}", self.name, type_name(self.code.into()), self.shape_text())
+        write!(f, "{}: {} {}", self.name, element_type(self), self.shape_text())
     }
 }
 

@@ -34,7 +34,7 @@ pub use tracer::{Argument, Function, Observer, Options, Trace, is_tracing, node_
 pub use crate::apply::{apply, apply_in_place, apply_multi, apply_shared, composite, kernel_error};
 pub use crate::axis::transpose_hint;
 pub use crate::backend::await_checks;
-pub use crate::context::{Context, Entered, exact, product_dtype};
+pub use crate::context::{Context, Entered, check_interrupt, exact, product_dtype, set_interrupt};
 pub use crate::dim::{dim_of, length_of};
 pub use crate::element::bytes_of;
 pub use crate::error::formatted;

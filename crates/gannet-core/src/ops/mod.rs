@@ -52,7 +52,7 @@ pub use complex::{Reinterpret, from_parts, on_each_part, to_parts};
 pub use conv::{ConvOptions, ConvRole, Convolution};
 pub use count::Count;
 pub use grid_sample::GridPadding;
-pub use index::{Aggregate, Gather, IndexAdd, IndexCopy, IndexSelect, Scatter};
+pub use index::{Aggregate, Gather, IndexAdd, IndexCopy, IndexSelect, Scatter, checked_positions};
 pub use matmul::MatMul;
 pub use pooling::{MaxPool, PoolOptions, PoolRole};
 pub use precision::{half_of_factor, rounded_factor};

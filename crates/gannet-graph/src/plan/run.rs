@@ -98,8 +98,10 @@ impl<'a> Frame<'a> {
     /// Runs every step once. If one fails, what earlier ones have overwritten is put back.
     pub(super) fn run(&mut self) -> Result<()> {
         let (schedule, mut reached) = (self.schedule, 0);
+        self.check_interrupt()?;
         let outcome = if schedule.stages.is_empty() {
             schedule.steps.iter().try_for_each(|step| {
+                self.check_interrupt()?;
                 self.run_kernel(step)?;
                 self.look_ahead(reached);
                 reached += 1;
@@ -114,6 +116,12 @@ impl<'a> Frame<'a> {
             self.undo(reached)?;
         }
         outcome
+    }
+
+    /// A plan that writes `Var`s is all or nothing, and can be undone only up to its last step that may fail.
+    #[inline]
+    fn check_interrupt(&self) -> Result<()> {
+        if self.schedule.writes_vars { Ok(()) } else { ir::check_interrupt(OP) }
     }
 
     /// Puts back what the steps before the position `reached` have overwritten.
@@ -165,6 +173,7 @@ impl<'a> Frame<'a> {
                 #[cfg(feature = "any-gpu")]
                 Task::Script(script) => script.part.start(),
             };
+            self.check_interrupt()?;
             for &buffer in &stage.begins {
                 let mut tensor = ir::allocate(OP, &schedule.buffers[buffer].spec)?;
                 self.bases[buffer] = write_address(&mut tensor)?;

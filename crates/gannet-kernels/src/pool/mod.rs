@@ -3,6 +3,7 @@
 //! How work is split may depend on the thread count only where that cannot change a result. Whatever is summed
 //! across tasks is cut by its shape alone and combined in a fixed order.
 
+mod borrowed;
 mod queues;
 mod record;
 mod sync;
@@ -12,8 +13,10 @@ mod workers;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+pub use borrowed::{serve_until, with_borrowed_threads};
 pub use record::{Recorded, record};
 pub use warming::{expect_to_read, fetch};
+pub use workers::forget_workers;
 
 use crate::{Error, Result, settings};
 

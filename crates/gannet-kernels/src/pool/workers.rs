@@ -5,15 +5,16 @@
 //! running, and one stands back for each caller after the first.
 
 use std::panic::resume_unwind;
-use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::atomic::AtomicPtr;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::queues::{self, Job, Posting, Queues};
-use super::share;
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use super::sync::{Padded, defaults, spin_loop, thread};
 use super::warming::Warmer;
+use super::{borrowed, share};
 use crate::settings::{self, MAX_THREADS};
 
 /// Spins before a waiting thread starts to offer its core to other processes.
@@ -43,34 +44,56 @@ pub(super) struct Pool {
     pub workers: Box<[Padded<Worker>]>,
 }
 
-static POOL: LazyLock<Pool> = LazyLock::new(|| Pool::new(MAX_THREADS));
+/// Null until it is needed. A pool is never freed.
+static POOL: AtomicPtr<Pool> = AtomicPtr::new(std::ptr::null_mut());
+
+#[inline]
+pub(super) fn pool() -> &'static Pool {
+    // SAFETY: it is null or a leaked pool.
+    unsafe { POOL.load(Acquire).as_ref() }.unwrap_or_else(new_pool)
+}
+
+#[cold]
+fn new_pool() -> &'static Pool {
+    static CREATING: Mutex<()> = Mutex::new(());
+    let _alone = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
+    if POOL.load(Acquire).is_null() {
+        POOL.store(Box::into_raw(Box::new(Pool::new(MAX_THREADS))), Release);
+    }
+    pool()
+}
+
+/// Has later jobs start new workers. The child of a `fork` has none of the old ones.
+pub fn forget_workers() {
+    POOL.store(std::ptr::null_mut(), Release);
+}
 
 /// How many callers have a job running.
 pub(super) fn callers() -> usize {
-    POOL.held.load(Relaxed).count_ones() as usize
+    pool().held.load(Relaxed).count_ones() as usize
 }
 
 /// Runs `tasks` tasks on up to `threads` threads.
 pub(super) fn run(tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
-    let limit = settings::threads();
+    let (pool, limit) = (pool(), settings::threads());
     let needed = if callers() == 0 { threads.min(tasks) } else { limit };
-    if POOL.workers[needed - 1].thread.get().is_none() {
-        start_workers(needed);
+    if pool.workers[needed - 1].thread.get().is_none() && !borrowed::is_in_use() {
+        start_workers(pool, needed);
     }
-    POOL.run(tasks, threads, limit, task);
+    pool.run(tasks, threads, limit, task);
 }
 
 #[cold]
-fn start_workers(threads: usize) {
+fn start_workers(pool: &'static Pool, threads: usize) {
     static STARTING: Mutex<()> = Mutex::new(());
     let _alone = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
-    for number in (1..threads).filter(|&number| POOL.workers[number].thread.get().is_none()) {
+    for number in (1..threads).filter(|&number| pool.workers[number].thread.get().is_none()) {
         // Where threads cannot be made, the ones that exist do the work.
-        let Ok(handle) = thread::Builder::new().name(format!("gannet-{number}")).spawn(move || POOL.serve(number))
+        let Ok(handle) = thread::Builder::new().name(format!("gannet-{number}")).spawn(move || pool.serve(number))
         else {
             return;
         };
-        POOL.workers[number].thread.get_or_init(|| handle.thread().clone());
+        pool.workers[number].thread.get_or_init(|| handle.thread().clone());
     }
 }
 
@@ -122,6 +145,7 @@ impl Pool {
         fence(SeqCst);
         for worker in self.workers[..=last].iter().skip(own * FAN_OUT + 1).take(FAN_OUT) {
             if worker.is_asleep.load(Relaxed)
+                && !borrowed::is_in_use()
                 && let Some(thread) = worker.thread.get()
                 && worker.is_asleep.swap(false, Relaxed)
             {
@@ -156,14 +180,19 @@ impl Pool {
     }
 
     fn serve(&self, own: usize) {
+        self.serve_until(own, || false, |seen| self.sleep(own, seen));
+    }
+
+    /// Works as number `own`. After a while without work it calls `rest`, with the last change that it has seen.
+    pub(super) fn serve_until(&self, own: usize, is_done: impl Fn() -> bool, rest: impl Fn(usize)) {
         let (mut seen, mut spins, mut yielding_since) = (0, 0, None);
         let mut warmer = Warmer::default();
-        loop {
+        while !is_done() {
             let changes = self.changes.load(Acquire);
             if changes != std::mem::replace(&mut seen, changes) && self.visit(own, seen) {
                 (spins, yielding_since) = (0, None);
             } else if spins == SPINS_BEFORE_YIELD && yielding_since.get_or_insert_with(Instant::now).elapsed() > AWAKE {
-                self.sleep(own, seen);
+                rest(seen);
                 (spins, yielding_since) = (0, None);
             } else if !warmer.advance(own) {
                 pause(&mut spins);
@@ -215,7 +244,7 @@ mod tests {
         // Other tests keep the pool busy for a while.
         let started = Instant::now();
         settings::with_threads(4, || run(4, 4, &|_| {}));
-        for worker in &POOL.workers[1..4] {
+        for worker in &pool().workers[1..4] {
             while !worker.is_asleep.load(SeqCst) {
                 assert!(started.elapsed() < Duration::from_secs(600), "a worker is still awake");
                 thread::sleep(AWAKE);

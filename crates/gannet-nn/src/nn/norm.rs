@@ -2,7 +2,7 @@
 
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::{modify_vars, spec};
-use gannet_core::ops::fused::batch_norm;
+use gannet_core::ops::fused::channel_norm;
 use gannet_core::{Dtype, Result, Tensor, Var, ensure};
 
 use super::init::constant;
@@ -165,7 +165,7 @@ impl BatchNorm {
             op,
             "training needs more than one value per channel, but {shape:?} was given; use eval"
         );
-        let [y, mean, variance] = batch_norm(&x, &per_channel(&weight)?, &bias, self.eps)?;
+        let [y, mean, variance] = channel_norm([&x, &per_channel(&weight)?, &bias], None, self.eps)?;
         self.track(&mean.detach().flatten()?, &variance.detach().flatten()?.mul_scalar(count / (count - 1.0))?)?;
         y.cast(dtype)
     }

@@ -20,12 +20,60 @@ struct ChannelNorm {
     groups: Option<usize>,
 }
 
-/// Normalises `x` over all axes but axis 1, and returns the result, the mean and the population variance. `x` is `F32`
-/// or `F64` and is not empty; the others have its dtype and rank, and a length of 1 on all axes but that one.
+/// Normalises `x`, and returns the result, and the mean and the population variance that each channel was given. These
+/// are of each item's `groups` of channels, or with `None` of each channel over the batch. `x` is `F32` or `F64` and is
+/// not empty; the others have its dtype and rank, and a length of 1 on all axes but axis 1.
 #[track_caller]
-pub fn batch_norm(x: &Tensor, gain: &Tensor, bias: &Tensor, eps: f64) -> Result<[Tensor; 3]> {
-    let outputs = apply_multi(ChannelNorm { eps, groups: None }, &[x, gain, bias])?;
+pub fn channel_norm([x, gain, bias]: [&Tensor; 3], groups: Option<usize>, eps: f64) -> Result<[Tensor; 3]> {
+    let outputs = apply_multi(ChannelNorm { eps, groups }, &[x, gain, bias])?;
     Ok([0, 1, 2].map(|port| outputs[port].clone()))
+}
+
+/// What the derivative of a [`channel_norm`] reads.
+pub struct ChannelNormBackward<'a> {
+    /// As in the forward pass.
+    pub groups: Option<usize>,
+    /// The gradient of the normalised `x`.
+    pub grad: &'a Tensor,
+    /// The input.
+    pub x: &'a Tensor,
+    /// The mean that each channel was given.
+    pub mean: &'a Tensor,
+    /// The reciprocal of its standard deviation.
+    pub scale: &'a Tensor,
+}
+
+impl ChannelNormBackward<'_> {
+    fn op(&self) -> ChannelNorm {
+        ChannelNorm { eps: 0.0, groups: self.groups }
+    }
+
+    /// The gradients of the gain and the bias, which a group norm has yet to sum over the items.
+    pub fn for_gain_and_bias(&self) -> Result<[Tensor; 2]> {
+        let name = if self.groups.is_some() { "group_norm_backward" } else { "batch_norm_backward" };
+        let [for_bias, centred] = weighted_sums(name, [self.x, self.grad, self.mean], self.op().axes(self.x))?;
+        Ok([centred.mul(self.scale)?, for_bias])
+    }
+
+    /// The gradient of `x`, given those and what other readers of the mean and the variance have sent back.
+    pub fn for_input(
+        &self,
+        gain: &Tensor,
+        [for_gain, for_bias]: &[Tensor; 2],
+        [for_mean, for_variance]: &[Tensor; 2],
+    ) -> Result<Tensor> {
+        let Self { grad, x, mean, scale, .. } = *self;
+        let lengths = x.lengths();
+        let factor = scale.mul(gain)?;
+        let count = product(&lengths[2..]) * if self.groups.is_some() { Length::ONE } else { lengths[0] };
+        // What reaches the mean and the variance is spread over `x`.
+        let shift = for_mean.sub(&for_bias.mul(&factor)?)?.div_count(count)?;
+        let slope = for_variance.mul_scalar(2.0)?.sub(&for_gain.mul(scale)?.mul(&factor)?)?.div_count(count)?;
+        let means = |parts: &[Tensor]| parts.iter().map(|part| part.mean(Some(&[2]), true)).collect();
+        let [shift, slope] = self.op().by_group([shift, slope], &means)?;
+        formula!("normalise_backward", |x, mean, slope, shift, g, factor| (x - mean) * slope + shift + g * factor)
+            .apply(&[x, mean, &slope, &shift, grad, &factor], &[], x.dtype())
+    }
 }
 
 impl ChannelNorm {
@@ -83,22 +131,11 @@ impl Op for ChannelNorm {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, x, mean, scale) = (cx.grad()?, cx.input(0)?, cx.output(1)?, self.scale(&cx.output(2)?)?);
-        let name = if self.groups.is_some() { "group_norm_backward" } else { "batch_norm_backward" };
-        let [for_bias, centred] = weighted_sums(name, [&x, &grad, &mean], self.axes(&x))?;
-        let for_gain = centred.mul(&scale)?;
-        cx.each(|input| {
-            if input > 0 {
-                return if input == 1 { &for_gain } else { &for_bias }.sum_as(cx.spec(input));
-            }
-            // What reaches the mean and the variance, from the result and from their own readers, is spread over `x`.
-            let (lengths, factor) = (x.lengths(), scale.mul(&cx.input(1)?)?);
-            let count = product(&lengths[2..]) * if self.groups.is_some() { Length::ONE } else { lengths[0] };
-            let shift = cx.grad_of(1)?.sub(&for_bias.mul(&factor)?)?.div_count(count)?;
-            let slope = cx.grad_of(2)?.mul_scalar(2.0)?.sub(&for_gain.mul(&scale)?.mul(&factor)?)?.div_count(count)?;
-            let means = |parts: &[Tensor]| parts.iter().map(|part| part.mean(Some(&[2]), true)).collect();
-            let [shift, slope] = self.by_group([shift, slope], &means)?;
-            formula!("normalise_backward", |x, mean, slope, shift, g, factor| (x - mean) * slope + shift + g * factor)
-                .apply(&[&x, &mean, &slope, &shift, &grad, &factor], &[], x.dtype())
+        let backward = ChannelNormBackward { groups: self.groups, grad: &grad, x: &x, mean: &mean, scale: &scale };
+        let sums = backward.for_gain_and_bias()?;
+        cx.each(|input| match input {
+            0 => backward.for_input(&cx.input(1)?, &sums, &[cx.grad_of(1)?, cx.grad_of(2)?]),
+            _ => sums[input - 1].sum_as(cx.spec(input)),
         })
     }
 }

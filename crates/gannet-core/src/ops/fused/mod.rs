@@ -26,7 +26,7 @@ use smallvec::SmallVec;
 pub use attention::{Attention, AttentionOptions};
 pub use block::FusedBlock;
 pub use cached::{CachedAttention, Reserve, WriteCache};
-pub use channel_norm::batch_norm;
+pub use channel_norm::{ChannelNormBackward, channel_norm};
 pub use class_loss::{ClassLoss, CrossEntropyOptions};
 pub use loss::{Reduce, SquaredError};
 pub use norm::Norm;

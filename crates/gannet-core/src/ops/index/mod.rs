@@ -28,6 +28,12 @@ fn check_reachable(op: &'static str, shape: &[usize], axis: usize, index: &Layou
     Ok(())
 }
 
+/// `index` as `I64` positions in `0..len`. One outside is `op`'s error, though a negative one counts from the end if it
+/// `wraps`.
+pub fn checked_positions(op: &'static str, index: &Tensor, len: usize, wraps: bool) -> Result<Tensor> {
+    index.checked_positions(op, len.into(), wraps)
+}
+
 impl Tensor {
     /// The rows of this `[count, width]` table that `index` names, as `[..index.shape(), width]`. An index outside
     /// `0..count` is an error.

@@ -1,0 +1,18 @@
+//! Matrix products with a term added.
+
+use gannet_core::{Result, Tensor};
+
+use super::call::{Call, working_dtype};
+
+/// `beta * first + alpha * (second @ third)`.
+pub fn scaled_product_plus(call: &Call) -> Result<Tensor> {
+    let (term, a, b) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?);
+    let (beta, alpha) = (call.float(3)?, call.float(4)?);
+    if (beta, alpha) == (1.0, 1.0) {
+        return a.linear(b, Some(term));
+    }
+    let dtype = working_dtype(call.dtype());
+    let product = a.matmul(b)?.cast(dtype)?.mul(&call.operand(4, dtype)?)?;
+    // Without weight the term is not read, so that its NaNs do not count.
+    if beta == 0.0 { Ok(product) } else { product.add(&term.cast(dtype)?.mul(&call.operand(3, dtype)?)?) }
+}
