@@ -3,8 +3,8 @@
 use gannet_core::ir::kernels::math::Function::{Fmod, GeluErfSlope, GeluSlope};
 use gannet_core::{Dtype, Result, Tensor};
 
-use super::Number;
 use super::call::{Call, unsupported, working_dtype};
+use super::{Number, shapes};
 
 /// The dtype in which arithmetic that gives the call's result is done. Booleans count as 0 and 1.
 pub fn arithmetic_dtype(call: &Call) -> Dtype {
@@ -56,7 +56,7 @@ fn terms(call: &Call) -> Result<[Tensor; 2]> {
 
 pub fn add(call: &Call) -> Result<Tensor> {
     let [first, second] = terms(call)?;
-    first.add(&second)
+    shapes::joined_slices(&first, &second).unwrap_or_else(|| first.add(&second))
 }
 
 pub fn sub(call: &Call) -> Result<Tensor> {

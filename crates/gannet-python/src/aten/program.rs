@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gannet_core::autograd::refs;
+use gannet_core::autograd::{no_grad, refs};
 use gannet_core::ir::base::Layout;
 use gannet_core::ir::{self, Argument, Spec};
 use gannet_core::ops::View;
@@ -105,7 +105,8 @@ impl Graph {
             values.push(Value { tensor: tensor.clone(), declared });
         }
         for node in &self.nodes {
-            node.lower(numbers, &mut values)?;
+            // PyTorch differentiates, so the gradients that a lowering takes need no record of their own.
+            no_grad(|| node.lower(numbers, &mut values))?;
         }
         self.outputs.iter().map(|output| output.laid_out(&values[output.value])).collect()
     }

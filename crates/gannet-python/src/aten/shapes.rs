@@ -3,10 +3,15 @@
 use gannet_core::autograd::refs;
 use gannet_core::ir::base::Layout;
 use gannet_core::ir::base::length::fixed;
-use gannet_core::ops::{PadMode, View, Window, assemble};
+use gannet_core::ir::{self, Op};
+use gannet_core::ops::{Assemble, PadMode, View, Window, assemble};
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::call::{Call, unsupported};
+
+const SLICE_BACKWARD: &str = "slice_backward";
+/// Each sum on the way is traced with all its parts, which takes quadratic time too, if much less.
+const MOST_JOINED: usize = 256;
 
 /// `x` broadcast to `shape`, which may lack leading axes of length 1 that `x` has.
 pub fn stretched(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
@@ -51,7 +56,7 @@ impl Slice {
         if part.shape() == shape {
             return Ok(part.clone());
         }
-        assemble("slice_backward", &fixed(shape), vec![Window::of([self.view()])], &[part])
+        assemble(SLICE_BACKWARD, &fixed(shape), vec![Window::of([self.view()])], &[part])
     }
 
     /// `whole` with `part` here.
@@ -66,6 +71,33 @@ impl Slice {
         let after = whole.narrow(axis, end, whole.shape()[self.axis] - end)?;
         Tensor::cat(&[&whole.narrow(axis, 0, self.start)?, &part, &after], axis)
     }
+}
+
+/// The windows of `x` and what is in them, if it is the gradient of slices.
+fn slices_in(x: &Tensor) -> Option<(Vec<Window>, Vec<Tensor>)> {
+    let producer = ir::producer(x)?;
+    let padded = producer.op.downcast::<Assemble>().filter(|padded| padded.name() == SLICE_BACKWARD)?;
+    Some((padded.windows.clone(), producer.inputs))
+}
+
+/// `a + b` as one op, if both are the gradients of slices. PyTorch pads each with zeros and adds them up, so a loop over
+/// the parts of a tensor would pass over all of it for each.
+pub fn joined_slices(a: &Tensor, b: &Tensor) -> Option<Result<Tensor>> {
+    let (first, second) = (slices_in(a)?, slices_in(b)?);
+    let (windows, parts) = ([first.0, second.0].concat(), [first.1, second.1].concat());
+    (a.shape() == b.shape() && parts.len() <= MOST_JOINED)
+        .then(|| assemble(SLICE_BACKWARD, &fixed(a.shape()), windows, &refs(&parts)))
+}
+
+/// The gradient of slices is put together in the new order, as that is the order of the tensor that was cut.
+pub fn permute(call: &Call) -> Result<Tensor> {
+    let (x, axes) = (call.tensor(0)?, call.integers::<isize>(1)?);
+    let permuted = x.permute(&axes)?;
+    let Some((windows, parts)) = slices_in(x) else { return Ok(permuted) };
+    let order: Vec<_> = axes.iter().map(|axis| axis.rem_euclid(x.rank() as isize) as usize).collect();
+    let back = View::Permute(Layout::inverse_order(&order));
+    let through = |window: &Window| Window::of([&back].into_iter().chain(window.views()).cloned());
+    assemble(SLICE_BACKWARD, &fixed(permuted.shape()), windows.iter().map(through).collect(), &refs(&parts))
 }
 
 pub fn slice(call: &Call) -> Result<Tensor> {

@@ -32,7 +32,7 @@ const TABLE: &[(&str, Rule)] = &[
     ("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims", One(|c| c.tensor(0)?.reshape_to(c.shape()))),
     ("expand", One(|c| c.tensor(0)?.broadcast_to(c.shape()))),
     ("copy", One(|c| shapes::stretched(c.tensor(1)?, c.shape()))),
-    ("permute", One(|c| c.tensor(0)?.permute(&c.integers(1)?))),
+    ("permute", One(shapes::permute)),
     ("t", One(|c| shapes::swapped(c.tensor(0)?, 0, -1))),
     ("transpose.int", One(|c| shapes::swapped(c.tensor(0)?, c.integer(1)?, c.integer(2)?))),
     ("select.int", One(|c| c.tensor(0)?.select(c.integer(1)?, c.integer(2)?))),

@@ -1,0 +1,83 @@
+"""Whole models against eager PyTorch, in training, with their dropout."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from architectures import OTHERS, TWENTY
+
+import gannet
+
+TOLERANCE = 1e-3
+LEAST_SHARE = 0.95
+STEPS = 20
+ALWAYS_RUN = ("resnet", "llama")
+
+
+def logits_of(model, batch):
+    result = model(**batch)
+    return getattr(result, "logits", result)
+
+
+def loss_of(logits):
+    rows = logits.flatten(0, -2)
+    return F.cross_entropy(rows, torch.arange(len(rows)) % rows.shape[1])
+
+
+def distance(ours, theirs, floor=0.0):
+    """The largest error, against the largest value."""
+    return ((ours - theirs).abs().max() / max(theirs.abs().max(), floor)).item()
+
+
+def train(model, batches):
+    """The first step's logits and gradients, and each step's loss."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    losses, first = [], None
+    torch.manual_seed(1)
+    for batch in batches:
+        optimizer.zero_grad()
+        logits = logits_of(model, batch)
+        loss = loss_of(logits)
+        loss.backward()
+        first = first or (logits.detach(), [None if each.grad is None else each.grad.clone() for each in model.parameters()])
+        optimizer.step()
+        losses.append(loss.item())
+    return *first, losses
+
+
+CASES = [pytest.param(build, id=name, marks=[] if name in ALWAYS_RUN else pytest.mark.slow) for name, build in TWENTY.items()]
+CASES += [pytest.param(build, id=name, marks=pytest.mark.release) for name, build in OTHERS.items()]
+
+
+@pytest.mark.parametrize("build", CASES)
+def test_it_follows_eager_pytorch(build):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    eager, make_batch = build()
+    model = copy.deepcopy(eager.train())
+    compiled = torch.compile(model, backend="gannet", fullgraph=True)
+    batches = [make_batch() for _ in range(STEPS)]
+
+    expected_logits, expected_gradients, expected_losses = train(eager, batches)
+    logits, gradients, losses = train(compiled, batches)
+    assert [each is None for each in gradients] == [each is None for each in expected_gradients]
+    pairs = [pair for pair in zip(gradients, expected_gradients) if pair[0] is not None]
+    # A gradient that is 0 in exact arithmetic, as of a bias before a norm, is all rounding.
+    floor = 1e-3 * max(theirs.abs().max() for _, theirs in pairs)
+    errors = {
+        "logits": distance(logits, expected_logits),
+        "gradients": max(distance(ours, theirs, floor) for ours, theirs in pairs),
+        "losses": max(abs(ours / theirs - 1) for ours, theirs in zip(losses, expected_losses)),
+    }
+    # The best of a few, as another process may take a core in the middle of one.
+    explanation = max((gannet.explain(model, **batches[0]) for _ in range(5)), key=lambda each: each.share)
+
+    model.load_state_dict(eager.state_dict())
+    model.eval(), eager.eval()
+    with torch.no_grad():
+        errors["inference"] = distance(logits_of(compiled, batches[0]), logits_of(eager, batches[0]))
+    print(*(f"{name} {error:.1e}" for name, error in errors.items()), explanation)
+    assert max(errors.values()) < TOLERANCE, errors
+    assert all("generator" in fallback.reason for fallback in explanation.fallbacks), str(explanation)
+    assert explanation.share >= LEAST_SHARE, str(explanation)
