@@ -12,7 +12,7 @@ from torch._functorch.partitioners import default_partition
 from gannet import _native
 from gannet._decompositions import decompositions
 from gannet._explain import RECORDING, Explanation
-from gannet._host import FALLBACK, IS_PLAN, host_module
+from gannet._host import FALLBACK, IS_GANNETS, IS_PLAN, host_module
 from gannet._operators import keep_rms_norms_whole, use_own_gradients
 from gannet._placement import IN_ANY_LAYOUT, Placement
 
@@ -36,6 +36,7 @@ def _partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **op
         node.meta[_JOINT_PLACE] = place
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
+    _declare_repeated_draws(backward.graph)
     placement = Placement(backward.graph)
     private = {node.meta.get(_JOINT_PLACE) for node in backward.graph.find_nodes(op="placeholder") if node not in placement.visible}
     outputs = forward.graph.output_node().args[0]
@@ -45,6 +46,13 @@ def _partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **op
         if isinstance(saved, fx.Node) and saved not in returned:
             saved.meta[IN_ANY_LAYOUT] = saved.meta.get(_JOINT_PLACE, -1) in private
     return forward, backward
+
+
+def _declare_repeated_draws(backward: fx.Graph) -> None:
+    """A checkpointed block draws its masks again, and the partitioner leaves those nodes without examples."""
+    for node in backward.find_nodes(op="call_function", target=torch._prims.rng_prims.run_with_rng_state):
+        if node.args[1] is torch.ops.aten.bernoulli.p:
+            node.meta.setdefault("val", node.args[2].meta["val"])
 
 
 def _compile(module: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
@@ -76,7 +84,7 @@ class _Timer(fx.Interpreter):
         start = time.perf_counter()
         result = node.target(*args, **kwargs)
         seconds = time.perf_counter() - start
-        if IS_PLAN in node.meta:
+        if IS_GANNETS in node.meta:
             self.explanation.gannet_seconds += seconds
         else:
             self.explanation.pytorch_seconds += seconds

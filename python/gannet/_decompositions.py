@@ -10,6 +10,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
+from gannet import _dropout
 from gannet._encoding import LOWERED, table_name
 from gannet._operators import REPLACED
 
@@ -35,7 +36,7 @@ def decompositions() -> dict[OpOverload, Decomposition]:
         for operator, decomposition in (dict(core_aten_decompositions()) | get_decompositions(_FURTHER)).items()
         if table_name(operator) not in LOWERED and operator not in REPLACED and torch.Tag.nondeterministic_seeded not in operator.tags
     }
-    chosen |= {aten.native_dropout.default: _dropout, aten.rand_like.default: _rand_like, aten.randn_like.default: _randn_like}
+    chosen |= {aten.native_dropout.default: _dropout.decomposed, aten.rand_like.default: _rand_like, aten.randn_like.default: _randn_like}
     return {operator: _on_the_cpu(decomposition) for operator, decomposition in chosen.items()}
 
 
@@ -51,15 +52,6 @@ def _on_the_cpu(decomposition: Decomposition) -> Decomposition:
 
 
 # These draws read only the shape of `x`. Said so, they can be made before a plan runs, and do not split it.
-
-
-def _dropout(x: Tensor, probability: float, train: bool | None) -> Any:
-    if train is False:
-        return NotImplemented
-    if probability == 1:
-        return x * 0, torch.zeros_like(x, dtype=torch.bool)
-    kept = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - probability)
-    return x * kept * (1 / (1 - probability)), kept
 
 
 def _rand_like(x: Tensor, **options: Any) -> Any:

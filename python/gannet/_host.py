@@ -10,11 +10,13 @@ from torch import Tensor, fx
 from torch.utils.dlpack import to_dlpack
 
 from gannet import _native
+from gannet._dropout import draw_mask, is_drawn_by_gannet
 from gannet._encoding import is_tensor, tensor_inputs
 from gannet._placement import Placement, Segment
 
-# Keys in the `meta` of its nodes: that one runs a plan, and why one runs in PyTorch.
+# Keys in the `meta` of its nodes: that one runs a plan, that its time is gannet's, and why one runs in PyTorch.
 IS_PLAN = "gannet_is_plan"
+IS_GANNETS = "gannet_is_own"
 FALLBACK = "gannet_fallback"
 
 
@@ -89,7 +91,7 @@ class _Builder:
         operators = [node for node in nodes if node.target is not operator.getitem]
         program = self.placement.encoder.program(inputs, operators, [(node, node in self.placement.visible) for node in outputs])
         plan = self.host.call_function(_runner(program), (self.numbers, *map(self._on_host, inputs)))
-        plan.meta[IS_PLAN] = True
+        plan.meta = {IS_PLAN: True, IS_GANNETS: True}
         for place, node in enumerate(outputs):
             self.copies[node] = self.host.call_function(operator.getitem, (plan, place))
 
@@ -123,7 +125,10 @@ class _Builder:
                 return number
             return self.host.call_function(operator.getitem, (self.numbers, self.placement.numbers.place(number)))
         copy = self.host.node_copy(node, self.copies.__getitem__)
-        copy.meta = {FALLBACK: self.placement.reasons[node]} if node in self.placement.reasons else {}
+        if is_drawn_by_gannet(node):
+            copy.target, copy.meta = draw_mask, {IS_GANNETS: True}
+        else:
+            copy.meta = {FALLBACK: self.placement.reasons[node]} if node in self.placement.reasons else {}
         return copy
 
 

@@ -97,8 +97,10 @@ class Placement:
 
     def _refusal(self, node: fx.Node) -> str | None:
         """Why gannet cannot run `node`, if it cannot."""
-        if not isinstance(node.target, OpOverload) or "val" not in node.meta:
+        if not isinstance(node.target, OpOverload):
             return "gannet lacks this operator"
+        if any("val" not in each.meta for each in (node, *node.all_input_nodes)):
+            return "PyTorch does not say what it takes or gives"
         examples = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
         for tensor in (example for example in examples if isinstance(example, torch.Tensor)):
             if not tensor.is_cpu:

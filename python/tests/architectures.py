@@ -55,7 +55,7 @@ def hub(kind, auto, batch=padded, **options):
 TWENTY = {
     "resnet": images("resnet10t"),
     "resnext": images("resnext26ts"),
-    "vgg": images("vgg11_bn", 32),
+    "vgg": images("vgg11", 32, mlp_ratio=1 / 16),
     "densenet": images("densenet121", block_config=(2, 2, 2, 2)),
     "mobilenet_v3": images("mobilenetv3_small_050"),
     "efficientnet": images("test_efficientnet"),

@@ -55,6 +55,10 @@ def test_it_follows_eager_pytorch(build):
     torch.compiler.reset()
     torch.manual_seed(0)
     eager, make_batch = build()
+    # Some layers start at zero, which would hide the gradients beneath them.
+    for parameter in eager.parameters():
+        if not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.05)
     model = copy.deepcopy(eager.train())
     compiled = torch.compile(model, backend="gannet", fullgraph=True)
     batches = [make_batch() for _ in range(STEPS)]
@@ -78,6 +82,6 @@ def test_it_follows_eager_pytorch(build):
     with torch.no_grad():
         errors["inference"] = distance(logits_of(compiled, batches[0]), logits_of(eager, batches[0]))
     print(*(f"{name} {error:.1e}" for name, error in errors.items()), explanation)
-    assert max(errors.values()) < TOLERANCE, errors
+    assert all(error < TOLERANCE for error in errors.values()), errors
     assert all("generator" in fallback.reason for fallback in explanation.fallbacks), str(explanation)
     assert explanation.share >= LEAST_SHARE, str(explanation)

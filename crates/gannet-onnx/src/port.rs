@@ -33,6 +33,8 @@ pub struct Port {
     pub shape: Option<Vec<Dimension>>,
     /// ONNX's code for the element type.
     code: i32,
+    /// The shape with the file's names, which `check_names(false)` takes out of the other.
+    declared: Option<Vec<Dimension>>,
 }
 
 impl Port {
@@ -47,7 +49,8 @@ impl Port {
                 (_, Some(name)) => Dimension::Named(name.into()),
             };
         let shape = declared.and_then(|declared| Some(declared.shape.as_ref()?.dim.iter().map(dimension).collect()));
-        Self { name: info.name.clone(), dtype: Kind::from_code(code.into()).ok().map(Kind::dtype), shape, code }
+        let dtype = Kind::from_code(code.into()).ok().map(Kind::dtype);
+        Self { name: info.name.clone(), dtype, declared: Option::clone(&shape), shape, code }
     }
 
     pub(crate) fn kind(&self) -> Result<Kind> {
@@ -68,9 +71,9 @@ impl Port {
     }
 }
 
-/// The standard's name for the type of a port's elements, such as `int64`.
-pub fn element_type(port: &Port) -> &'static str {
-    type_name(port.code.into())
+/// A port as its file declares it: the standard's name for its element type, such as `int64`, and its shape.
+pub fn declaration(port: &Port) -> (&'static str, Option<&[Dimension]>) {
+    (type_name(port.code.into()), port.declared.as_deref())
 }
 
 impl fmt::Display for Dimension {
@@ -85,7 +88,7 @@ impl fmt::Display for Dimension {
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} {}", self.name, element_type(self), self.shape_text())
+        write!(f, "{}: {} {}", self.name, type_name(self.code.into()), self.shape_text())
     }
 }
 

@@ -95,6 +95,15 @@ pub fn working_dtype(dtype: Dtype) -> Dtype {
     if dtype.is_float() { properties(dtype).compute } else { dtype }
 }
 
+/// PyTorch wraps a float that does not fit a byte, where a cast of gannet's would saturate.
+pub fn converted(x: &Tensor, dtype: Dtype) -> Result<Tensor> {
+    if x.dtype().is_float() && matches!(dtype, Dtype::U8 | Dtype::I8) {
+        x.cast(Dtype::I64)?.cast(dtype)
+    } else {
+        x.cast(dtype)
+    }
+}
+
 impl Call<'_> {
     fn arg(&self, place: usize) -> &Arg {
         self.args.get(place).unwrap_or(&Arg::None)
@@ -147,7 +156,7 @@ impl Call<'_> {
     pub fn operand(&self, place: usize, dtype: Dtype) -> Result<Tensor> {
         match self.arg(place).number(self.numbers) {
             Some(number) => number.to_tensor(dtype),
-            None => self.tensor(place)?.cast(dtype),
+            None => converted(self.tensor(place)?, dtype),
         }
     }
 

@@ -11,10 +11,12 @@ mod program;
 mod reduce;
 mod shapes;
 mod table;
+mod twister;
 
 pub use call::{Arg, Number};
 pub use program::{Declaration, Node, Output, Program};
 pub use table::operators;
+pub use twister::bernoulli;
 
 /// The name in errors that belong to no op of gannet's.
 const OP: &str = "torch.compile";

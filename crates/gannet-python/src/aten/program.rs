@@ -10,7 +10,7 @@ use gannet_core::ops::View;
 use gannet_core::{Dtype, Result, Tensor};
 use gannet_graph::{Compiled, compile};
 
-use super::call::{Call, Value};
+use super::call::{Call, Value, converted};
 use super::{Arg, Number, OP, table};
 
 /// How many sets of shapes keep their plans.
@@ -88,7 +88,7 @@ impl Node {
             let tensor = tensor.ok_or_else(|| error!(Unsupported, OP, "gannet lacks its result {place}"))?;
             let (ours, theirs) = (tensor.shape(), declared.shape());
             ensure!(ours == theirs, Shape, OP, "{} gives {ours:?} in gannet, and {theirs:?} in PyTorch", self.operator);
-            values.push(Value { tensor: tensor.cast(declared.dtype)?, declared });
+            values.push(Value { tensor: converted(&tensor, declared.dtype)?, declared });
         }
         Ok(())
     }

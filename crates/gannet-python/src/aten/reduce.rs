@@ -14,7 +14,7 @@ fn with_an_axis(x: Tensor) -> Result<Tensor> {
 }
 
 /// The first argument in the dtype of the result, which PyTorch rounds it to first.
-fn converted(call: &Call) -> Result<Tensor> {
+fn in_result_dtype(call: &Call) -> Result<Tensor> {
     with_an_axis(call.operand(0, call.dtype())?.cast(working_dtype(call.dtype()))?)
 }
 
@@ -25,7 +25,7 @@ fn axes(call: &Call, place: usize, x: &Tensor) -> Result<Vec<isize>> {
 }
 
 pub fn over_axes(call: &Call, reduce: OverAxes) -> Result<Tensor> {
-    let x = converted(call)?;
+    let x = in_result_dtype(call)?;
     reduce(&x, Some(&axes(call, 1, &x)?), true)?.reshape_to(call.shape())
 }
 
@@ -62,7 +62,7 @@ pub fn extreme_and_position(call: &Call, value: OverAxis, position: OverAxis) ->
 }
 
 pub fn variance_and_mean(call: &Call) -> Result<Vec<Option<Tensor>>> {
-    let x = converted(call)?;
+    let x = in_result_dtype(call)?;
     let axes = axes(call, 1, &x)?;
     let mean = x.mean(Some(&axes), true)?;
     let count = x.numel().checked_div(mean.numel()).unwrap_or(0) as f64;
@@ -75,18 +75,18 @@ pub fn variance_and_mean(call: &Call) -> Result<Vec<Option<Tensor>>> {
 }
 
 pub fn norm(call: &Call) -> Result<Tensor> {
-    let x = converted(call)?;
+    let x = in_result_dtype(call)?;
     x.norm(Some(&axes(call, 2, &x)?), true, call.float(1)?)?.reshape_to(call.shape())
 }
 
 /// An op that keeps the shape, along the axis that is the second argument.
 pub fn along(call: &Call, op: fn(&Tensor, isize) -> Result<Tensor>) -> Result<Tensor> {
-    op(&converted(call)?, call.integer(1)?)?.reshape_to(call.shape())
+    op(&in_result_dtype(call)?, call.integer(1)?)?.reshape_to(call.shape())
 }
 
 /// A softmax that is 0 where all scores are -∞.
 pub fn safe_softmax(call: &Call) -> Result<Tensor> {
-    let (scores, axis) = (converted(call)?, call.integer(1)?);
+    let (scores, axis) = (in_result_dtype(call)?, call.integer(1)?);
     let is_blind = scores.amax(axis, true)?.eq_scalar(f64::NEG_INFINITY)?;
     scores.softmax(axis)?.mask_fill(&is_blind, 0.0)?.reshape_to(call.shape())
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gannet_core::autograd::refs;
 use gannet_core::ir::kernels::settings::default_threads;
 use gannet_core::{Dtype, Result, Tensor, ir};
-use gannet_onnx::{Dimension, LoadOptions, Port, element_type};
+use gannet_onnx::{Dimension, LoadOptions, Port, declaration};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCapsule};
 
@@ -28,7 +28,8 @@ fn described(port: &Port) -> Described {
         Dimension::Named(name) => Some(Length::Named(name.clone())),
         _ => None,
     };
-    (port.name.clone(), element_type(port), port.shape.as_ref().map(|shape| shape.iter().map(length).collect()))
+    let (element_type, shape) = declaration(port);
+    (port.name.clone(), element_type, shape.map(|shape| shape.iter().map(length).collect()))
 }
 
 /// `output` as ONNX Runtime gives it: row-major, in memory of its own. NumPy has no `bf16`.
