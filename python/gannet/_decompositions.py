@@ -20,9 +20,7 @@ Decomposition = Callable[..., Any]
 # PyTorch has decompositions of these too, outside its core set.
 _FURTHER: list[Any] = [
     aten.addmv,
-    aten.hardtanh_backward,
     aten.native_batch_norm,
-    aten._native_batch_norm_legit_no_training,
     aten.upsample_bilinear2d,
     aten.upsample_bicubic2d,
 ]
@@ -36,7 +34,10 @@ def decompositions() -> dict[OpOverload, Decomposition]:
         for operator, decomposition in (dict(core_aten_decompositions()) | get_decompositions(_FURTHER)).items()
         if table_name(operator) not in LOWERED and operator not in REPLACED and torch.Tag.nondeterministic_seeded not in operator.tags
     }
-    chosen |= {aten.native_dropout.default: _dropout.decomposed, aten.rand_like.default: _rand_like, aten.randn_like.default: _randn_like}
+    chosen[aten.native_dropout.default] = _dropout.decomposed
+    chosen[aten.rand_like.default] = _rand_like
+    chosen[aten.randn_like.default] = _randn_like
+    chosen[aten.new_empty_strided.default] = _new_empty_strided
     return {operator: _on_the_cpu(decomposition) for operator, decomposition in chosen.items()}
 
 
@@ -51,7 +52,7 @@ def _on_the_cpu(decomposition: Decomposition) -> Decomposition:
     return decompose
 
 
-# These draws read only the shape of `x`. Said so, they can be made before a plan runs, and do not split it.
+# These read no element of `x`. Said so, they can be made before a plan runs, and do not split it.
 
 
 def _rand_like(x: Tensor, **options: Any) -> Any:
@@ -60,3 +61,7 @@ def _rand_like(x: Tensor, **options: Any) -> Any:
 
 def _randn_like(x: Tensor, **options: Any) -> Any:
     return aten.normal_functional.default(torch.empty_like(x, **options))
+
+
+def _new_empty_strided(x: Tensor, shape: list[int], strides: list[int], **options: Any) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=options.get("dtype") or x.dtype, device=options.get("device") or x.device)

@@ -51,13 +51,9 @@ class _Builder:
         placement = self.placement
         members = {step: self._with_floating(step.nodes) for step in placement.steps if isinstance(step, Segment)}
         inputs = {segment: self._inputs(segment, nodes) for segment, nodes in members.items()}
-        for node in placement.visible.union(*inputs.values()):
-            if node in placement.segment_of and is_tensor(node):
-                self.outputs[placement.segment_of[node]].add(node)
-        for saved in self.graph.output_node().all_input_nodes:
-            base = placement.base(saved)
-            if base in placement.segment_of and base not in placement.visible and is_tensor(saved):
-                self.outputs[placement.segment_of[base]].add(saved)
+        for node in placement.visible.union(self.graph.output_node().all_input_nodes, *inputs.values()):
+            if node in placement.handed_over or (node in placement.segment_of and is_tensor(node)):
+                self.outputs[placement.segment_of[placement.base(node)]].add(node)
 
         given = self.host.placeholder("inputs")
         self.numbers = self.host.call_function(_numbers_of(placement), (given,))

@@ -1,12 +1,14 @@
 """Deciding which nodes of a graph run in gannet, and in which plan."""
 
 import operator
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from gannet._encoding import LOWERED, Encoder, is_tensor, table_name, tensor_inputs
@@ -47,15 +49,33 @@ class Placement:
         if current.nodes:
             self.steps.append(current)
 
+        outputs = graph.output_node().all_input_nodes
+        read = {source for step in self.steps if isinstance(step, fx.Node) for source in self.value_inputs(step)}
+        read.update(output for output in outputs if not output.meta.get(IN_ANY_LAYOUT))
+        # The views that a plan hands over as they are, without their bases.
+        self.handed_over = self._views_to_hand_over(read.union(outputs), read)
         # The values that PyTorch reads, which must lie in memory as it expects.
         self.visible: set[fx.Node] = set()
-        pending = [source for step in self.steps if isinstance(step, fx.Node) for source in self.value_inputs(step)]
-        pending += [output for output in graph.output_node().all_input_nodes if not output.meta.get(IN_ANY_LAYOUT)]
+        pending = list(read)
         while pending:
             node = pending.pop()
-            if node in self.floating and node not in self.visible:
+            if node in self.floating and node not in self.visible and node not in self.handed_over:
                 pending += node.all_input_nodes
             self.visible.add(node)
+
+    def _views_to_hand_over(self, leaving: set[fx.Node], read: set[fx.Node]) -> set[fx.Node]:
+        """Those of the values `leaving` gannet whose base nobody could miss: it has no other view, or PyTorch reads none."""
+        sharing: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        for node in leaving:
+            if self.base(node) in self.segment_of and is_tensor(node):
+                sharing[self.base(node)].append(node)
+        views: set[fx.Node] = set()
+        reads_storage = any("as_strided" in str(node.target) for node in self.reasons)
+        for base, nodes in sharing.items():
+            is_alone = len(nodes) == 1 and _is_whole(nodes[0]) and not reads_storage
+            if is_alone or read.isdisjoint(nodes):
+                views.update(node for node in nodes if node is not base)
+        return views
 
     def is_known_number(self, node: fx.Node) -> bool:
         """Whether it is arithmetic on the inputs' shapes, which needs no tensor that the graph computes."""
@@ -126,9 +146,13 @@ class Placement:
             return False
         if "as_strided" in str(node.target):
             return self.base(tensor_inputs(node)[0]).op == "placeholder"
-        example = node.meta["val"]
-        is_whole = is_non_overlapping_and_dense_or_false(example) and repr(example.storage_offset()) == "0"
-        return not is_whole and not _is_view(node)
+        return not _is_whole(node) and not _is_view(node)
+
+
+def _is_whole(node: fx.Node) -> bool:
+    """Whether its elements lie without gaps from the start of their storage."""
+    example = node.meta["val"]
+    return is_non_overlapping_and_dense_or_false(example) and statically_known_true(example.storage_offset() == 0)
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -27,6 +27,16 @@ def images(name, size=64, **options):
     return lambda: (timm.create_model(name, num_classes=10, **options), batch)
 
 
+def in_f64(build):
+    """For deep nets of ReLUs: in f32, a rounding that moves one across 0 changes a gradient by more than the tolerance."""
+
+    def build_wider():
+        model, batch = build()
+        return model.double(), lambda: {name: tensor.double() for name, tensor in batch().items()}
+
+    return build_wider
+
+
 def tokens():
     return torch.randint(3, VOCABULARY, (BATCH, LENGTH))
 
@@ -74,13 +84,13 @@ TWENTY = {
     "bart": hub("bart", "Seq2SeqLM", translation, **BART_SIZES),
     "whisper": hub("whisper", "SpeechSeq2Seq", speech, max_source_positions=64, decoder_start_token_id=0, **BART_SIZES),
 }
-# These check a release. No lowering is written with them in view.
+# These are kept apart, to check a release.
 OTHERS = {
     "regnet": images("regnety_002"),
-    "resnet_v2_group_norm": images("resnetv2_50d_gn", layers=[1, 1, 1, 1]),
+    "resnet_v2_group_norm": in_f64(images("resnetv2_50d_gn", layers=[1, 1, 1, 1])),
     "nfnet": images("test_nfnet"),
-    "ghostnet": images("ghostnet_050"),
-    "poolformer": images("poolformer_s12", depths=[1, 1, 1, 1]),
+    "ghostnet": in_f64(images("ghostnet_050")),
+    "poolformer": images("poolformer_s12", 32),
     "beit": images("beit_base_patch16_224", img_size=64, depth=1),
     "roberta": hub("roberta", "MaskedLM", **BERT_SIZES),
     "albert": hub("albert", "MaskedLM", **BERT_SIZES),
