@@ -28,17 +28,19 @@ _FURTHER: list[Any] = [
 
 @cache
 def decompositions() -> dict[OpOverload, Decomposition]:
-    """PyTorch's, for what gannet has no lowering of. Random operators stay whole, so that they draw what eager code draws."""
-    chosen: dict[Any, Decomposition] = {
-        operator: decomposition
-        for operator, decomposition in (dict(core_aten_decompositions()) | get_decompositions(_FURTHER)).items()
-        if table_name(operator) not in LOWERED and operator not in REPLACED and torch.Tag.nondeterministic_seeded not in operator.tags
-    }
+    """PyTorch's, for what gannet has no lowering of."""
+    offered: dict[Any, Decomposition] = dict(core_aten_decompositions()) | get_decompositions(_FURTHER)
+    chosen = {operator: decomposition for operator, decomposition in offered.items() if not _stays_whole(operator)}
     chosen[aten.native_dropout.default] = _dropout.decomposed
     chosen[aten.rand_like.default] = _rand_like
     chosen[aten.randn_like.default] = _randn_like
     chosen[aten.new_empty_strided.default] = _new_empty_strided
     return {operator: _on_the_cpu(decomposition) for operator, decomposition in chosen.items()}
+
+
+def _stays_whole(operator: OpOverload) -> bool:
+    """A random operator does, so that it draws what eager code draws."""
+    return table_name(operator) in LOWERED or operator in REPLACED or torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _on_the_cpu(decomposition: Decomposition) -> Decomposition:

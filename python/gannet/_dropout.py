@@ -32,7 +32,8 @@ def is_drawn_by_gannet(node: fx.Node) -> bool:
     if node.target is not aten.bernoulli.p or node.kwargs:
         return False
     mask = node.meta["val"]
-    return mask.is_cpu and mask.dtype == torch.bool and mask.dim() <= _MOST_AXES and is_contiguous_or_false(mask) and _draws_as_pytorch_does()
+    fits = mask.is_cpu and mask.dtype == torch.bool and mask.dim() <= _MOST_AXES and is_contiguous_or_false(mask)
+    return fits and _draws_as_pytorch_does()
 
 
 def draw_mask(like: Tensor, probability: float) -> Tensor:

@@ -99,7 +99,7 @@ def keep_rms_norms_whole(module: fx.GraphModule) -> None:
     for part, node in norms:
         given = dict(zip(("input", "normalized_shape", "weight", "eps"), node.args)) | dict(node.kwargs)
         x, shape, weight, eps = given["input"], given["normalized_shape"], given.get("weight"), given.get("eps")
-        examples = [each.meta.get("example_value") for each in (node, x, weight) if isinstance(each, fx.Node)]
+        examples: list[Any] = [each.meta.get("example_value") for each in (node, x, weight) if isinstance(each, fx.Node)]
         if all(_is_plain(example, like=examples[0]) for example in examples) and not isinstance(eps, fx.Node):
             default_eps = torch.finfo(torch.promote_types(examples[0].dtype, torch.float32)).eps
             node.target = torch.ops.gannet.rms_norm.default

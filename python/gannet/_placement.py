@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
@@ -41,6 +41,7 @@ class Placement:
         # Why each operator that runs in PyTorch does.
         self.reasons: dict[fx.Node, str] = {}
         self._reads_storage = any("as_strided" in str(node.target) for node in graph.nodes)
+        self._mutates = any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in graph.nodes)
 
         current = Segment()
         for node in graph.nodes:
@@ -100,11 +101,11 @@ class Placement:
         elif node.target is operator.getitem and node.args[0] in self.segment_of:
             self.segment_of[node] = self.segment_of[node.all_input_nodes[0]]
         elif reason := self._refusal(node):
-            if isinstance(node.target, torch._ops.OperatorBase) and (is_tensor(node) or tensor_inputs(node) or _has_operands(node)):
+            if isinstance(node.target, OperatorBase) and _example_tensors(node):
                 self.reasons[node] = reason
             # A node that needs nothing of the open segment runs before it, and does not split it.
             waits = any(self.segment_of.get(self.base(source)) is current for source in self.value_inputs(node))
-            if current.nodes and (waits or _mutates(node)):
+            if waits:
                 self.steps.append(current)
                 current = Segment()
             self.steps.append(node)
@@ -121,8 +122,9 @@ class Placement:
             return "gannet lacks this operator"
         if any("val" not in each.meta for each in (node, *node.all_input_nodes)):
             return "PyTorch does not say what it takes or gives"
-        examples = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-        for tensor in (example for example in examples if isinstance(example, torch.Tensor)):
+        if self._mutates:
+            return "the graph has a write in place that PyTorch could not take out"
+        for tensor in _example_tensors(node):
             if not tensor.is_cpu:
                 return f"a tensor is on {tensor.device}"
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor():
@@ -149,6 +151,12 @@ class Placement:
         return not _is_whole(node) and not _is_view(node)
 
 
+def _example_tensors(node: fx.Node) -> list[torch.Tensor]:
+    """Those that it takes and gives."""
+    examples = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return [example for example in examples if isinstance(example, torch.Tensor)]
+
+
 def _is_whole(node: fx.Node) -> bool:
     """Whether its elements lie without gaps from the start of their storage."""
     example = node.meta["val"]
@@ -161,11 +169,3 @@ def _is_view(node: fx.Node) -> bool:
 
 def _viewed(node: fx.Node) -> list[fx.Node]:
     return node.all_input_nodes[:1] if node.target is operator.getitem else tensor_inputs(node)
-
-
-def _has_operands(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), list | tuple)
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable

@@ -139,7 +139,7 @@ class InferenceSession:
 
 
 def _pytorch_threads() -> int:
-    torch = sys.modules.get("torch")
+    torch: Any = sys.modules.get("torch")
     return torch.get_num_threads() if hasattr(torch, "get_num_threads") else 0
 
 

@@ -15,13 +15,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
-from gannet._encoding import LOWERED, Encoder, table_name
 from opinfo_exceptions import EXCEPTIONS
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
 
 import gannet
+from gannet._encoding import LOWERED, Encoder, table_name
 
 OPS = {op.full_name: op for op in op_db}
 # Relative and absolute. For float32 they are those of PyTorch's tests of its own compiler.

@@ -87,7 +87,10 @@ impl Arguments {
         options.length = self.length.or(options.length);
         options.held_out = self.held_out.unwrap_or(options.held_out);
         options.seed = self.seed.unwrap_or(options.seed);
-        options.bf16 = self.precision.map_or(options.bf16, |precision| precision.select().is_some());
+        if let Some(precision) = self.precision {
+            options.bf16 = precision == Precision::Bf16;
+            options.tf32 = precision == Precision::Tf32;
+        }
         options
     }
 
@@ -125,6 +128,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let resumed = arguments.resumed()?.map(|folder| folder.join(CHECKPOINT));
     let saved = resumed.as_ref().map(FineTuningOptions::of_checkpoint).transpose().map_err(plainly)?;
     let options = arguments.over(saved.unwrap_or_default());
+    if options.tf32 {
+        Precision::Tf32.select();
+    }
     arguments.destination()?;
     fs::metadata(&arguments.data).with_context(|| arguments.data.display().to_string())?;
     let mut model = language::load(&arguments.model, &arguments.device)?;

@@ -58,6 +58,8 @@ options! {
     seed: u64 = 0,
     /// Whether products are taken in `bf16`, as under `mixed_precision`; not at first.
     bf16: bool = false,
+    /// Whether the run uses TF32 on a CUDA card; not at first. It is only kept for a resume, which calls `set_tf32` too.
+    tf32: bool = false,
 }
 
 impl FineTuningOptions {

@@ -100,9 +100,10 @@ impl Graph {
         let mut values = Vec::new();
         for (&tensor, declaration) in inputs.iter().zip(&self.inputs) {
             let declared = declaration.spec(numbers)?;
-            let (given, traced) = ((tensor.dtype(), tensor.shape()), (declared.dtype, declared.shape()));
+            let (given, traced) = (tensor.shape(), declared.shape());
             ensure!(given == traced, Shape, OP, "an input is {given:?}, but PyTorch traced it as {traced:?}");
-            values.push(Value { tensor: tensor.clone(), declared });
+            // A few of PyTorch's ops give statistics in another dtype than they declare.
+            values.push(Value { tensor: tensor.cast(declared.dtype)?, declared });
         }
         for node in &self.nodes {
             // PyTorch differentiates, so the gradients that a lowering takes need no record of their own.

@@ -150,5 +150,9 @@ fn the_command_learns_a_text_and_never_writes_over_another_run() -> Result<()> {
     assert_eq!(folder.read("birds-tuned/adapter_model.safetensors"), first);
     assert!(folder.pipe("finetune model birds.txt --resume birds-tuned --steps 10", "")[1].contains("step 9/10"));
     assert_ne!(folder.read("birds-tuned/adapter_model.safetensors"), first);
+
+    folder.run(&format!("{flags} --steps 1 --precision tf32 --out rounded"));
+    folder.run("finetune model birds.txt --resume rounded --steps 2");
+    folder.refuses("finetune model birds.txt --resume rounded --steps 3 --precision f32", "its tf32 is true");
     Ok(())
 }
