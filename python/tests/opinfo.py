@@ -15,7 +15,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
-from opinfo_exceptions import EXCEPTIONS
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves
@@ -28,6 +27,9 @@ OPS = {op.full_name: op for op in op_db}
 TOLERANCES = {torch.float32: (1.3e-5, 1.5e-5), torch.float64: (1e-7, 1e-7), torch.bfloat16: (2e-2, 2e-2), torch.float16: (3e-3, 3e-3)}
 SAMPLED_OPS, SAMPLES_OF_EACH = slice(0, None, 7), 2
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# No sample in float32 reaches these, so test_backend.py has them.
+WITHOUT_SAMPLES = {"div.Scalar_mode", "fmod.Scalar", "remainder.Scalar_Tensor", "bitwise_xor.Tensor"}
+WITHOUT_SAMPLES |= {f"bitwise_{name}.Scalar" for name in ("and", "or", "xor")}
 PLANNED = set()
 
 
@@ -147,7 +149,7 @@ def main():
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)
     note_planned_operators()
-    total, failed, excepted = Outcome("all"), [], []
+    total, failed = Outcome("all"), []
     with multiprocessing.get_context("fork").Pool(os.cpu_count()) as pool:
         for outcome in pool.imap_unordered(check_op, [(name, dtype, args.most) for name in names]):
             total.samples += outcome.samples
@@ -157,18 +159,16 @@ def main():
             total.unchecked += outcome.unchecked
             if outcome.unchecked:
                 print(f"eager PyTorch fails on {outcome.unchecked} samples of {outcome.name}")
-            known, cause = EXCEPTIONS.get(outcome.name, ((), ""))
             for number, failure in outcome.failures.items():
-                (excepted if number in known else failed).append((outcome.name, number))
-                verdict = f"excepted: {cause}" if number in known else f"FAILED: {failure}"
-                print(f"{outcome.name}, sample {number}, {verdict}", flush=True)
+                failed.append(f"{outcome.name}, sample {number}")
+                print(f"FAILED {failed[-1]}: {failure}", flush=True)
 
     for (operator, reason), count in sorted(total.refused.items()):
-        if operator in LOWERED:
+        if operator in LOWERED and "complex" not in reason:
             print(f"left to PyTorch in {count} samples: {operator}: {reason}")
     if not args.ops and not args.most and dtype == torch.float32:
-        failed += [f"{operator} never ran in gannet" for operator in sorted(LOWERED - total.planned)]
-    print(f"{len(names)} ops and {total.samples} samples, {total.with_gradients} with gradients; {len(excepted)} excepted")
+        failed += [f"{operator} never ran in gannet" for operator in sorted(LOWERED - total.planned - WITHOUT_SAMPLES)]
+    print(f"{len(names)} ops and {total.samples} samples, {total.with_gradients} with gradients")
     print(f"{len(total.planned)} of {len(LOWERED)} lowered operators ran; {len(failed)} failures", *failed[-20:], sep="\n")
     return bool(failed)
 

@@ -219,7 +219,8 @@ simd! {
                             let (normal, dy) = ((lanes[i] - mean[i]) * scale[i], grads[i]);
                             (for_gain, for_bias) = (dy.mul_add(normal, for_gain), dy + for_bias);
                             if dx.is_some() {
-                                span.store(target[i], normal.mul_add(slope[i], dy.mul_add(gain, shift[i])) * scale[i]);
+                                // Rounded as in the sum behind `shift`, so that the two cancel where they should.
+                                span.store(target[i], normal.mul_add(slope[i], dy * gain + shift[i]) * scale[i]);
                             }
                         }
                         if let Some(sums) = sums {

@@ -288,3 +288,13 @@ fn each_fused_op_is_one_node_in_every_dtype() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_layer_norm_of_one_element_passes_exactly_no_gradient() -> Result<()> {
+    let x = vector(&[-8.4784]).with_requires_grad();
+    for isa in Isa::available() {
+        let loss = x.layer_norm_with(Some(&vector(&[-8.4784])), None, 1e-5)?.mul_scalar(1.37)?;
+        assert_eq!(values(&with_isa(isa, || grad(&loss, &[&x]))?[0]), [0.0]);
+    }
+    Ok(())
+}
