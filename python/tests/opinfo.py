@@ -30,6 +30,9 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 # No sample in float32 reaches these, so test_backend.py has them.
 WITHOUT_SAMPLES = {"div.Scalar_mode", "fmod.Scalar", "remainder.Scalar_Tensor", "bitwise_xor.Tensor"}
 WITHOUT_SAMPLES |= {f"bitwise_{name}.Scalar" for name in ("and", "or", "xor")}
+ONE_ELEMENT = "a row of one element has a gradient of exactly 0, which gannet gives; PyTorch gives rounding over sqrt(eps)"
+# The samples that may differ, each with the cause.
+EXCEPTIONS = dict.fromkeys([("native_layer_norm", 8), ("native_layer_norm", 10), ("nn.functional.layer_norm", 2)], ONE_ELEMENT)
 PLANNED = set()
 
 
@@ -160,8 +163,10 @@ def main():
             if outcome.unchecked:
                 print(f"eager PyTorch fails on {outcome.unchecked} samples of {outcome.name}")
             for number, failure in outcome.failures.items():
-                failed.append(f"{outcome.name}, sample {number}")
-                print(f"FAILED {failed[-1]}: {failure}", flush=True)
+                name, cause = f"{outcome.name}, sample {number}", EXCEPTIONS.get((outcome.name, number))
+                print(f"excepted {name}: {cause}" if cause else f"FAILED {name}: {failure}", flush=True)
+                if not cause:
+                    failed.append(name)
 
     for (operator, reason), count in sorted(total.refused.items()):
         if operator in LOWERED and "complex" not in reason:

@@ -419,7 +419,7 @@ def test_promotion_and_large_integers():
 def test_operators_that_opinfo_has_no_float_samples_of():
     def function(x, whole):
         rounded = [torch.ops.aten.div.Scalar_mode(each, -2, rounding_mode=mode) for each in (x, whole) for mode in ("floor", "trunc")]
-        return *rounded, x.fmod(0.3), whole.fmod(-3), torch.remainder(2.5, x), whole & 5, whole | 6, whole ^ 3, whole ^ whole.flip(0)
+        return *rounded, x.fmod(0.3), whole.fmod(-3), torch.remainder(7, whole), whole & 5, whole | 6, whole ^ 3, whole ^ whole.flip(0)
 
     inputs = tracked(8), torch.arange(-4, 4) * 3 + 1
     assert not gannet.explain(function, *inputs).fallbacks
