@@ -153,6 +153,8 @@ def _capsule(name: str, given: Any, element: str) -> object:
     if isinstance(given, np.ndarray):
         if given.dtype.name != element or (element not in _NATIVE and element not in _CARRIERS):
             raise GannetError(f"input {name!r} is {given.dtype.name}, but the model takes {element}")
+        if element == "uint64" and (given > np.iinfo(np.int64).max).any():
+            raise GannetError(f"input {name!r} holds {given.max()}, and gannet takes no integer above 2**63 - 1")
         # This copies only what DLPack cannot describe: a carried type, swapped bytes, or strides that split an element.
         given = np.require(given, _CARRIERS.get(element, element), "A")
     return given.__dlpack__(max_version=(1, 0))

@@ -30,7 +30,7 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 # No sample in float32 reaches these, so test_backend.py has them.
 WITHOUT_SAMPLES = {"div.Scalar_mode", "fmod.Scalar", "remainder.Scalar_Tensor", "bitwise_xor.Tensor"}
 WITHOUT_SAMPLES |= {f"bitwise_{name}.Scalar" for name in ("and", "or", "xor")}
-ONE_ELEMENT = "a row of one element has a gradient of exactly 0, which gannet gives; PyTorch gives rounding over sqrt(eps)"
+ONE_ELEMENT = "over rows of one element the gain's gradient is 0, which gannet gives; PyTorch gives up to 2e-4 of rounding"
 # The samples that may differ, each with the cause.
 EXCEPTIONS = dict.fromkeys([("native_layer_norm", 8), ("native_layer_norm", 10), ("nn.functional.layer_norm", 2)], ONE_ELEMENT)
 PLANNED = set()

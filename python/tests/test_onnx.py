@@ -85,12 +85,17 @@ LAYOUTS = [
 @pytest.mark.parametrize("dtype", "float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool".split())
 def test_every_dtype_in_any_strides(dtype):
     session = ort.InferenceSession(onnx_models.identity(dtype, 2))
-    values = (X > 0) if dtype == "bool" else (X * 40).astype(np.int64).astype(dtype)
+    values = (X > 0) if dtype == "bool" else (abs(X) * 40 if dtype.startswith("u") else X * 40).astype(dtype)
     for layout in LAYOUTS:
         x = layout(values)
         (y,) = session.run(None, {"x": x})
         np.testing.assert_array_equal(y, x.astype(dtype), strict=True)
         assert not np.shares_memory(x, y)
+
+
+def test_an_integer_past_the_limit_is_refused():
+    with pytest.raises(gannet.GannetError, match="9223372036854775808"):
+        ort.InferenceSession(onnx_models.identity("uint64", 1)).run(None, {"x": np.array([1, 1 << 63], np.uint64)})
 
 
 def test_booleans_among_other_bytes():

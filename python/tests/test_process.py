@@ -19,7 +19,7 @@ from gannet.onnx import InferenceSession
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks and reads /proc, which takes Linux")
 # Only a test that is about to fail waits this long.
-PATIENCE = 120
+PATIENCE = 60
 ONES = np.ones((400, 400), np.float32)
 
 
@@ -101,9 +101,11 @@ def test_a_session_takes_tensors(layer):
 
 def assert_interrupted(long_call):
     """The signal comes from a thread that needs the GIL, and only once the call has had time to begin."""
-    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
+    start = time.monotonic()
     with pytest.raises(KeyboardInterrupt) as raised:
         long_call()
+    assert time.monotonic() - start < PATIENCE, "the call has run to its end"
     return raised.traceback[-1].name
 
 
@@ -115,13 +117,13 @@ def test_ctrl_c_stops_a_session():
 
 def test_ctrl_c_stops_a_plan():
     def power(x):
-        for _ in range(150):
+        for _ in range(400):
             x = x @ x
         return x
 
     compiled = torch.compile(power, backend="gannet", dynamic=True)
     assert_close(compiled(torch.eye(2)), torch.eye(2))
-    # Whole, this would be 20 TFLOP.
+    # Whole, this would be 55 TFLOP.
     large = torch.eye(4096)
     assert assert_interrupted(lambda: compiled(large)) == "run_plan"
     assert_close(compiled(torch.eye(3)), torch.eye(3))

@@ -228,7 +228,14 @@ impl Call<'_> {
 
     /// Each of `results` that is used, in the shape that PyTorch gives it.
     pub fn reshaped<const N: usize>(&self, results: [Tensor; N]) -> Result<Vec<Option<Tensor>>> {
-        let reshape = |(result, spec): (Tensor, &Option<Spec>)| spec.map(|spec| result.reshape_to(spec.shape()));
-        results.into_iter().zip(self.results).map(|pair| reshape(pair).transpose()).collect()
+        self.reshaped_if_present(results.map(Some).into())
+    }
+
+    pub fn reshaped_if_present(&self, results: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+        let reshape = |(result, spec): (Option<Tensor>, &Option<Spec>)| match (result, spec) {
+            (Some(result), Some(spec)) => result.reshape_to(spec.shape()).map(Some),
+            _ => Ok(None),
+        };
+        results.into_iter().zip(self.results).map(reshape).collect()
     }
 }

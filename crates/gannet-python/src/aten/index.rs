@@ -4,7 +4,7 @@ use gannet_core::ops::checked_positions;
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::call::{Call, unsupported, working_dtype};
-use super::shapes::stretched;
+use super::shapes::{stretched, with_an_axis};
 
 pub fn embedding(call: &Call) -> Result<Tensor> {
     call.tensor(0)?.embedding(call.tensor(1)?)
@@ -25,10 +25,9 @@ pub fn embedding_backward(call: &Call) -> Result<Tensor> {
 
 /// The tensor, the axis and the positions along it, which are the first three arguments. Each tensor has an axis.
 fn indexed(call: &Call, op: &'static str) -> Result<(Tensor, isize, Tensor)> {
-    let with_an_axis = |x: &Tensor| if x.rank() == 0 { x.unsqueeze(0) } else { Ok(x.clone()) };
-    let x = with_an_axis(call.tensor(0)?)?;
+    let x = with_an_axis(call.tensor(0)?.clone())?;
     let axis = call.axis(1, x.rank())?;
-    let positions = checked_positions(op, &with_an_axis(call.tensor(2)?)?, x.shape()[axis], false)?;
+    let positions = checked_positions(op, &with_an_axis(call.tensor(2)?.clone())?, x.shape()[axis], false)?;
     Ok((x, axis as isize, positions))
 }
 

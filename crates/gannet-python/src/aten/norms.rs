@@ -32,8 +32,8 @@ pub fn rms_norm(call: &Call) -> Result<Tensor> {
     x.rms_norm_with(per_column(call, 2, &x)?.as_ref(), call.float(3)?)?.reshape_to(call.shape())
 }
 
-/// The gradients of the input, the gain and the bias of a `norm` of those, given the gradient, the input, its normalised
-/// shape and the gain. The plan drops the forward pass that this traces.
+/// The gradients of the input, the gain and the bias of a `norm` of those, given the gradient, the input, its
+/// normalised shape and the gain. The plan drops the forward pass that this traces.
 fn row_norm_backward(call: &Call, norm: &dyn Fn(&[&Tensor]) -> Result<Tensor>) -> Result<Vec<Option<Tensor>>> {
     let x = rows(call, 1)?;
     let uniform = |value| Tensor::full(&x.shape()[x.rank() - 1..], value, x.dtype());
@@ -41,10 +41,7 @@ fn row_norm_backward(call: &Call, norm: &dyn Fn(&[&Tensor]) -> Result<Tensor>) -
     let grad = call.operand(0, x.dtype())?.reshape_to(x.shape())?;
     let wanted = [0, 1, 2].map(|result| call.wants(result));
     let grads = pull_back(&[&x, &gain, &uniform(0.0)?], &wanted, &[Some(grad)], &|inputs| Ok(vec![norm(inputs)?]))?;
-    let reshape = |(grad, spec): (Option<Tensor>, &Option<_>)| {
-        grad.zip(*spec).map(|(grad, spec): (_, gannet_core::ir::Spec)| grad.reshape_to(spec.shape())).transpose()
-    };
-    grads.into_iter().zip(call.results).map(reshape).collect()
+    call.reshaped_if_present(grads)
 }
 
 pub fn layer_norm_backward(call: &Call) -> Result<Vec<Option<Tensor>>> {

@@ -206,8 +206,8 @@ impl Specialised {
     }
 }
 
-/// `tensor` with the `declared` strides on its axes of length 1. They reach no other element, but PyTorch reads a memory
-/// format from them.
+/// `tensor` with the `declared` strides on its axes of length 1. They reach no other element, but PyTorch reads a
+/// memory format from them.
 fn with_strides_of(tensor: &Tensor, declared: &Layout) -> Tensor {
     let own = &ir::spec(tensor).layout;
     let stride = |((len, own), &declared): ((usize, isize), &isize)| if len > 1 { own } else { declared };

@@ -4,14 +4,10 @@ use gannet_core::ops::fused::{Softmax, SoftmaxBackward};
 use gannet_core::{Dtype, Result, Tensor, ir};
 
 use super::call::{Call, unsupported, working_dtype};
+use super::shapes::with_an_axis;
 
 type OverAxes = fn(&Tensor, Option<&[isize]>, bool) -> Result<Tensor>;
 type OverAxis = fn(&Tensor, isize, bool) -> Result<Tensor>;
-
-/// PyTorch takes a tensor without axes for one with a single element.
-fn with_an_axis(x: Tensor) -> Result<Tensor> {
-    if x.rank() == 0 { x.unsqueeze(0) } else { Ok(x) }
-}
 
 /// The first argument in the dtype of the result, which PyTorch rounds it to first.
 fn in_result_dtype(call: &Call) -> Result<Tensor> {

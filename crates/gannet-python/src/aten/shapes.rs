@@ -18,6 +18,11 @@ pub fn stretched(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
     x.reshape_to(&x.shape()[x.rank().saturating_sub(shape.len())..])?.broadcast_to(shape)
 }
 
+/// PyTorch takes a tensor without axes for one with a single element.
+pub fn with_an_axis(x: Tensor) -> Result<Tensor> {
+    if x.rank() == 0 { x.unsqueeze(0) } else { Ok(x) }
+}
+
 pub fn swapped(x: &Tensor, a: isize, b: isize) -> Result<Tensor> {
     if x.rank() < 2 { Ok(x.clone()) } else { x.swap_axes(a, b) }
 }
@@ -80,8 +85,8 @@ fn slices_in(x: &Tensor) -> Option<(Vec<Window>, Vec<Tensor>)> {
     Some((padded.windows.clone(), producer.inputs))
 }
 
-/// `a + b` as one op, if both are the gradients of slices. PyTorch pads each with zeros and adds them up, so a loop over
-/// the parts of a tensor would pass over all of it for each.
+/// `a + b` as one op, if both are the gradients of slices. PyTorch pads each with zeros and adds them up, so a loop
+/// over the parts of a tensor would pass over all of it for each.
 pub fn joined_slices(a: &Tensor, b: &Tensor) -> Option<Result<Tensor>> {
     let (first, second) = (slices_in(a)?, slices_in(b)?);
     let (windows, parts) = ([first.0, second.0].concat(), [first.1, second.1].concat());
@@ -215,6 +220,10 @@ pub fn roll(call: &Call) -> Result<Tensor> {
         return x.flatten()?.roll(0, *shift)?.reshape_to(x.shape());
     }
     axes.into_iter().zip(shifts).try_fold(x.clone(), |x, (axis, shift)| x.roll(axis, shift))
+}
+
+pub fn zeros(call: &Call) -> Result<Tensor> {
+    Tensor::zeros(&[], call.dtype())?.broadcast_to(call.shape())
 }
 
 pub fn arange(call: &Call) -> Result<Tensor> {

@@ -24,7 +24,7 @@ enum Rule {
     Many(fn(&Call) -> Result<Vec<Option<Tensor>>>),
 }
 
-/// Names are those of PyTorch without `aten.` and `.default`. The ones that begin with `gannet.` are in `_operators.py`.
+/// Names are those of PyTorch without `aten.` and `.default`. Those with `gannet.` are in `_operators.py`.
 #[rustfmt::skip]
 const TABLE: &[(&str, Rule)] = &[
     // Views and copies. A plan chooses its own layouts, so a copy is the same value.
@@ -56,7 +56,7 @@ const TABLE: &[(&str, Rule)] = &[
     ("triu", One(|c| c.tensor(0)?.triu(c.integer(1)?))),
 
     // New tensors.
-    ("empty.memory_format empty_strided empty_permuted", One(|c| Tensor::scalar(false)?.cast(c.dtype())?.broadcast_to(c.shape()))),
+    ("empty.memory_format empty_strided empty_permuted", One(shapes::zeros)),
     ("scalar_tensor", One(|c| c.operand(0, c.dtype()))),
     ("full full_like", One(|c| c.operand(1, c.dtype())?.broadcast_to(c.shape()))),
     ("arange.start_step", One(shapes::arange)),

@@ -1,6 +1,7 @@
 //! A graph of ATen operators, from the plain data that `_encoding.py` makes of it.
 
 use gannet_core::Dtype;
+use gannet_core::ir::kernels::settings::with_threads;
 use gannet_core::profile::profile;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -79,7 +80,9 @@ impl Program {
 
     /// Why it cannot be lowered with these numbers, if it cannot.
     fn refusal(&self, numbers: Vec<Object>) -> PyResult<Option<String>> {
-        Ok(self.0.check(&each(&numbers, number)?).err().map(|error| error.message().into()))
+        let numbers = each(&numbers, number)?;
+        // Constants are computed on the way, which must not start a second pool.
+        Ok(with_threads(1, || self.0.check(&numbers)).err().map(|error| error.message().into()))
     }
 
     /// The outputs, and the table of its kernels' times if that is asked for.
