@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch import fx
 
-Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 class UnknownNumberError(Exception):
