@@ -101,6 +101,8 @@ def test_a_session_takes_tensors(layer):
 
 def assert_interrupted(long_call):
     """The signal comes from a thread that needs the GIL, and only once the call has had time to begin."""
+    # A job that a shell starts in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt) as raised:
@@ -111,7 +113,7 @@ def assert_interrupted(long_call):
 
 def test_ctrl_c_stops_a_session():
     session = InferenceSession(onnx_models.loop())
-    assert assert_interrupted(lambda: multiply(session, 900_000)) == "run"
+    assert assert_interrupted(lambda: multiply(session, 200_000)) == "run"
     np.testing.assert_array_equal(multiply(session, 2), ONES)
 
 
