@@ -26,7 +26,9 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: A
     """What `backend="gannet"` names. PyTorch warns of a `mode` or `options`, which are for its own compiler."""
     keep_rms_norms_whole(module)
     compiler = aot_autograd(fw_compiler=_compile, partition_fn=_partition, decompositions=decompositions())
-    return compiler(module, example_inputs, **settings)
+    # Where one output is a view of another, a replay would repeat the views that made the other. Strides cannot go wrong.
+    with torch._functorch.config.patch(view_replay_for_aliased_outputs=False):
+        return compiler(module, example_inputs, **settings)
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

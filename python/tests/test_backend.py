@@ -188,6 +188,14 @@ def test_outputs_alias_as_in_eager_code(requires_grad):
     assert sharing([x, *compiled(function)(x)]) == sharing([x, *function(x)])
 
 
+def test_an_output_that_is_a_view_of_another():
+    def function(x):
+        y = x.exp()[:, 1::2][1:2].expand(4, 4)
+        return y, y.detach()
+
+    assert_like_eager(function, tracked(4, 8))
+
+
 def test_writing_to_an_output_changes_neither_later_calls_nor_gradients():
     ours = compiled(lambda x: (torch.arange(4.0) * 2, x.clone(), x.exp().clone()))
     x = tracked(4)

@@ -69,7 +69,8 @@ def test_a_random_program(seed):
 
     torch.compiler.reset()
     # This back end runs the same functional graphs op by op. Like gannet it drops a draw that nothing uses.
-    expected_values, *expected_layouts = outcome(torch.compile(program, backend="aot_eager", fullgraph=True))
+    with torch._functorch.config.patch(view_replay_for_aliased_outputs=False):
+        expected_values, *expected_layouts = outcome(torch.compile(program, backend="aot_eager", fullgraph=True))
     values, *layouts = outcome(torch.compile(program, backend="gannet", fullgraph=True))
     assert_close(values, expected_values, rtol=1e-4, atol=1e-3)
     assert layouts == expected_layouts
