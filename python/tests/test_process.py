@@ -45,9 +45,9 @@ def multiply(session, rounds):
     return session.run(None, {"x": ONES, "rounds": np.array(rounds)})[0]
 
 
-def own_workers():
-    names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
-    return sum(name.startswith("gannet-") for name in names)
+def thread_count():
+    """Names would not do: a thread gives itself one only once it has had a core."""
+    return len(os.listdir("/proc/self/task"))
 
 
 def in_a_child(function):
@@ -77,14 +77,18 @@ def test_plans_work_on_pytorchs_threads(layer):
         others = (path for path in Path("/proc/self/task").iterdir() if int(path.name) != threading.get_native_id())
         return sum(int((path / "stat").read_text().rpartition(")")[2].split()[11]) for path in others)
 
+    def own_workers():
+        return sum(path.read_text().startswith("gannet-") for path in Path("/proc/self/task").glob("*/comm"))
+
     compiled, x, _ = layer
-    torch.set_num_threads(own_workers() + 2)
+    workers = own_workers()
+    torch.set_num_threads(workers + 2)
     compiled(x)
-    workers, ticks, deadline = own_workers(), ticks_of_others(), time.monotonic() + PATIENCE
-    assert workers == torch.get_num_threads() - 2, "gannet has started a thread"
+    ticks, deadline = ticks_of_others(), time.monotonic() + PATIENCE
     while ticks_of_others() < ticks + 20:
         assert time.monotonic() < deadline, "no other thread helps"
         compiled(x)
+    assert own_workers() == workers, "gannet has started a thread"
 
 
 def test_threads_share_a_compiled_model(layer):
@@ -138,8 +142,9 @@ def test_a_child_follows_the_thread_count_with_workers_of_its_own():
 
     def workers_with(threads):
         torch.set_num_threads(threads)
+        before = thread_count()
         assert (multiply(session, 2) == 1).all()
-        return own_workers()
+        return thread_count() - before
 
     assert in_a_child(lambda: [workers_with(threads) for threads in (1, 3)]) == [0, 2]
 
