@@ -40,7 +40,7 @@ class Placement:
         self.segment_of: dict[fx.Node, Segment] = {}
         # Why each operator that runs in PyTorch does.
         self.reasons: dict[fx.Node, str] = {}
-        self._reads_storage = any("as_strided" in str(node.target) for node in graph.nodes)
+        self._has_as_strided = any("as_strided" in str(node.target) for node in graph.nodes)
         self._mutates = any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in graph.nodes)
 
         current = Segment()
@@ -71,9 +71,9 @@ class Placement:
             if self.base(node) in self.segment_of and is_tensor(node):
                 sharing[self.base(node)].append(node)
         views: set[fx.Node] = set()
-        reads_storage = any("as_strided" in str(node.target) for node in self.reasons)
+        pytorch_reads_storage = any("as_strided" in str(node.target) for node in self.reasons)
         for base, nodes in sharing.items():
-            is_alone = len(nodes) == 1 and _is_whole(nodes[0]) and not reads_storage
+            is_alone = len(nodes) == 1 and _is_whole(nodes[0]) and not pytorch_reads_storage
             if is_alone or read.isdisjoint(nodes):
                 views.update(node for node in nodes if node is not base)
         return views
@@ -133,6 +133,8 @@ class Placement:
             return "it draws from PyTorch's generator, as eager code does"
         if table_name(node.target) not in LOWERED:
             return "gannet lacks this operator"
+        if _compares_in_another_default_dtype(node):
+            return "it compares integers with a float, and the default dtype is not float32"
         if self._depends_on_storage(node):
             return "it depends on memory beyond a tensor's elements"
         try:
@@ -144,7 +146,7 @@ class Placement:
 
     def _depends_on_storage(self, node: fx.Node) -> bool:
         """`as_strided` counts from the start of a storage, and can read what lies between a tensor's elements."""
-        if not self._reads_storage or not is_tensor(node):
+        if not self._has_as_strided or not is_tensor(node):
             return False
         if "as_strided" in str(node.target):
             return self.base(tensor_inputs(node)[0]).op == "placeholder"
@@ -155,6 +157,15 @@ def _example_tensors(node: fx.Node) -> list[torch.Tensor]:
     """Those that it takes and gives."""
     examples = tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
     return [example for example in examples if isinstance(example, torch.Tensor)]
+
+
+def _compares_in_another_default_dtype(node: fx.Node) -> bool:
+    """The result of a comparison does not show the dtype in which it is made, so gannet assumes the usual default."""
+    if torch.get_default_dtype() == torch.float32 or not is_tensor(node) or node.meta["val"].dtype != torch.bool:
+        return False
+    examples = [arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in node.args]
+    has_float = any(isinstance(example, float | torch.SymFloat) for example in examples)
+    return has_float and bool(tensor_inputs(node)) and not any(tensor.is_floating_point() for tensor in _example_tensors(node))
 
 
 def _is_whole(node: fx.Node) -> bool:

@@ -147,9 +147,16 @@ def _numpy_name(element: str) -> str:
     return _NUMPY_NAMES.get(element, element)
 
 
+def _from_list(name: str, given: Any, element: str) -> NDArray[Any]:
+    array = np.asarray(given, element)
+    if array.dtype.kind in "biu" and not np.array_equal(array, given):
+        raise GannetError(f"input {name!r} holds numbers that {element}, which the model takes, does not")
+    return array
+
+
 def _capsule(name: str, given: Any, element: str) -> object:
     if not hasattr(given, "__dlpack__"):
-        given = np.asarray(given) if isinstance(given, np.generic) else np.asarray(given, element)
+        given = np.asarray(given) if isinstance(given, np.generic) else _from_list(name, given, element)
     if isinstance(given, np.ndarray):
         if given.dtype.name != element or (element not in _NATIVE and element not in _CARRIERS):
             raise GannetError(f"input {name!r} is {given.dtype.name}, but the model takes {element}")

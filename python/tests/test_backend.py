@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from memory import sharing
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -181,11 +182,17 @@ def test_outputs_alias_as_in_eager_code(requires_grad):
         y = x.exp()
         return x[1], x.clone(), y, y.T, y.clone(), x.exp(), torch.zeros(2, 3), torch.zeros(2, 3), x.float() + 0
 
-    def sharing(tensors):
-        return [[a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a in tensors] for b in tensors]
-
     x = torch.randn(2, 3, requires_grad=requires_grad)
     assert sharing([x, *compiled(function)(x)]) == sharing([x, *function(x)])
+
+
+@pytest.mark.parametrize("default", [torch.float32, torch.float64, torch.bfloat16])
+def test_integers_are_compared_with_a_float_in_the_default_dtype(default):
+    torch.set_default_dtype(default)
+    try:
+        assert_like_eager(lambda x: (x == 2.0**24, x > 256.0), torch.tensor([257, 2**24, 2**24 + 1]))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_an_output_that_is_a_view_of_another():

@@ -98,6 +98,13 @@ def test_an_integer_past_the_limit_is_refused():
         ort.InferenceSession(onnx_models.identity("uint64", 1)).run(None, {"x": np.array([1, 1 << 63], np.uint64)})
 
 
+def test_a_list_is_not_truncated():
+    session = ort.InferenceSession(onnx_models.identity("int64", 1))
+    assert session.run(None, {"x": [1, 2.0, 2**53]})[0].tolist() == [1, 2, 2**53]
+    with pytest.raises(gannet.GannetError, match="'x' holds numbers that int64"):
+        session.run(None, {"x": [1, 2.5]})
+
+
 def test_booleans_among_other_bytes():
     nodes = [node("Cast", ["x"], ["y"], to=TensorProto.INT32)]
     session = ort.InferenceSession(onnx_models.model(nodes, [port("x", TensorProto.BOOL, [3])], [port("y", TensorProto.INT32, [3])]))

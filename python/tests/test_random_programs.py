@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import WHOLE
+from memory import sharing
 from torch.testing import assert_close
 
 # Each takes two tensors of 4 by 4, and gives one.
@@ -39,10 +40,6 @@ def with_a_row_of(a, b):
     a.T[1:3].mul_(0.5)
     a[2] = b[:, 1]
     return a
-
-
-def sharing(tensors):
-    return [[a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() for a in tensors] for b in tensors]
 
 
 @pytest.mark.parametrize("seed", range(300 if WHOLE else 10))

@@ -7,7 +7,7 @@ use gannet_core::ir::{self, Op};
 use gannet_core::ops::{Assemble, PadMode, View, Window, assemble};
 use gannet_core::{Dtype, Result, Tensor};
 
-use super::call::{Call, unsupported};
+use super::call::{Call, converted, unsupported};
 
 const SLICE_BACKWARD: &str = "slice_backward";
 /// Each sum on the way is traced with all its parts, which takes quadratic time too, if much less.
@@ -66,7 +66,7 @@ impl Slice {
 
     /// `whole` with `part` here.
     fn replaced(&self, whole: &Tensor, part: &Tensor) -> Result<Tensor> {
-        let (axis, part) = (self.axis as isize, part.cast(whole.dtype())?);
+        let (axis, part) = (self.axis as isize, converted(part, whole.dtype())?);
         if self.step > 1 {
             let end = self.start + self.len * self.step;
             let positions = Tensor::arange(self.start as f64, end as f64, self.step as f64, Dtype::I64)?;

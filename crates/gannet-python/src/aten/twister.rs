@@ -26,15 +26,15 @@ struct Twister {
 }
 
 fn twisted(own: u32, following: u32, distant: u32) -> u32 {
-    let joined = own & 0x8000_0000 | following & 0x7fff_ffff;
-    distant ^ joined >> 1 ^ (joined & 1).wrapping_neg() & 0x9908_b0df
+    let joined = (own & 0x8000_0000) | (following & 0x7fff_ffff);
+    distant ^ (joined >> 1) ^ ((joined & 1).wrapping_neg() & 0x9908_b0df)
 }
 
 fn tempered(mut word: u32) -> u32 {
     word ^= word >> 11;
-    word ^= word << 7 & 0x9d2c_5680;
-    word ^= word << 15 & 0xefc6_0000;
-    word ^ word >> 18
+    word ^= (word << 7) & 0x9d2c_5680;
+    word ^= (word << 15) & 0xefc6_0000;
+    word ^ (word >> 18)
 }
 
 impl Twister {

@@ -22,10 +22,12 @@ static PARALLEL: OnceLock<Parallel> = OnceLock::new();
 /// Each calling thread has a team of its own, and one team is enough for the cores.
 static IS_BORROWED: AtomicBool = AtomicBool::new(false);
 
-/// Has gannet use the OpenMP runtime of a library that is loaded, and says whether that has one.
+/// Has gannet use the OpenMP runtime of a library that is loaded, if that has one.
 #[pyfunction]
-pub fn share_threads_with(library: PathBuf) -> bool {
-    find_runtime(library).map(|parallel| PARALLEL.get_or_init(|| parallel)).is_some()
+pub fn share_threads_with(library: PathBuf) {
+    if let Some(parallel) = find_runtime(library) {
+        PARALLEL.get_or_init(|| parallel);
+    }
 }
 
 #[cfg(unix)]
