@@ -21,6 +21,16 @@ fn softmax_and_norms_take_rows_of_any_length() {
 }
 
 #[test]
+fn norms_take_rows_whose_squares_overflow() {
+    for shape @ [_, width] in [SHAPES[1], SHAPES[3]] {
+        let inputs = [tracked(&shape, 1), tracked(&[width], 2), tracked(&[width], 3)];
+        agree("layer_norm", &inputs, |x| x[0].mul_scalar(1e25)?.layer_norm_with(Some(&x[1]), Some(&x[2]), 1e-5));
+    }
+    let largest = Tensor::from_slice(&[2], &[f32::MAX, -f32::MAX]).unwrap();
+    agree("rms_norm", &[largest], |x| x[0].rms_norm(1e-5));
+}
+
+#[test]
 fn class_losses_take_rows_of_any_length() {
     for shape @ [count, width] in SHAPES {
         let targets = Generator::new(1).integers(&[count], 0, width as i64).unwrap();

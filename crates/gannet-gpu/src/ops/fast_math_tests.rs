@@ -11,8 +11,8 @@ use super::testing::logical_device;
 use crate::ir::{Binary, Expression, Source, Statement, Type, Unary, Value};
 use crate::{Array, Gpu, Result, Script};
 
-/// `body` with differences multiplied out, sums joined from the right, and chosen products fused into differences. If it
-/// `sees_through_pins`, it is as if there were none.
+/// `body` with differences multiplied out, sums and products joined from the right, and chosen products fused into
+/// differences. If it `sees_through_pins`, it is as if there were none.
 fn rearranged(body: &[Statement], sees_through_pins: bool) -> Vec<Statement> {
     use Binary::{Add, Mul, Sub};
     let (mut result, mut made) = (Vec::new(), HashMap::<Value, Expression>::new());
@@ -26,6 +26,11 @@ fn rearranged(body: &[Statement], sees_through_pins: bool) -> Vec<Statement> {
             result.push(Statement::Let(name, expression));
             name
         };
+        if let Expression::Binary(Mul, product, c) = expression
+            && let Some(&Expression::Binary(Mul, a, b)) = made.get(&product)
+        {
+            expression = Expression::Binary(Mul, a, emit(Expression::Binary(Mul, b, c)));
+        }
         let mut known = expression;
         match expression {
             Expression::Unary(Unary::Pin, x) if sees_through_pins => known = made.get(&x).copied().unwrap_or(known),

@@ -1,6 +1,6 @@
 //! Layer and RMS normalisation of the rows of row-major arrays.
 
-use gannet_kernels::fused::norm::Params;
+use gannet_kernels::fused::norm::{Params, shrink_factor};
 
 use super::copy::fill;
 use super::lane::lanes_of;
@@ -29,6 +29,25 @@ pub struct Norm {
     pub gain: Option<Array>,
 }
 
+/// What turns a row's elements into normalised ones.
+#[derive(Clone, Copy)]
+struct Moments {
+    centre: Value,
+    /// 1, or less if the row's squares overflow. Its product with the scale may be subnormal, which a GPU takes for 0.
+    shrink: Value,
+    scale: Value,
+}
+
+impl Moments {
+    fn scaled(self, value: Value) -> Value {
+        (value * self.shrink).pin() * self.scale
+    }
+
+    fn normalised(self, x: Value) -> Value {
+        self.scaled((x - self.centre).pin()).pin()
+    }
+}
+
 impl Norm {
     fn rows(&self) -> Rows {
         Rows::of(self.x, self.x.shape()[self.x.layout.rank() - 1])
@@ -47,18 +66,24 @@ impl Norm {
         self.mean(row, sum)
     }
 
-    /// The factor on a row whose squares, after centring, add up to `squares`.
-    fn scale(&self, row: &Row, squares: Value) -> Value {
-        row.float(1.0) / (self.mean(row, squares) + row.float(self.params.eps)).sqrt()
+    /// The square of an element after centring, and that of the same element shrunk.
+    fn squares(&self, centred: Value) -> [Value; 2] {
+        let shrunk = (centred.pin() * shrink_factor(self.x.dtype)).pin();
+        [centred * centred, shrunk * shrunk]
     }
 
-    fn centre_and_scale(&self, row: &mut Row, x: &Buffer) -> [Value; 2] {
+    /// For a row whose [`Self::squares`] have these sums.
+    fn moments(&self, row: &Row, centre: Value, [plain, shrunk]: [Value; 2]) -> Moments {
+        let fits = plain.lt(f64::INFINITY);
+        let shrink = fits.select(row.float(1.0), shrink_factor(self.x.dtype));
+        let eps = (row.float(self.params.eps) * shrink).pin() * shrink;
+        Moments { centre, shrink, scale: row.float(1.0) / (self.mean(row, fits.select(plain, shrunk)) + eps).sqrt() }
+    }
+
+    fn measure(&self, row: &mut Row, x: &Buffer) -> Moments {
         let centre = self.centre(row, x);
-        let [squares] = row.sums(|row, column| {
-            let centred = row.load(x, column) - centre;
-            [centred * centred]
-        });
-        [centre, self.scale(row, squares)]
+        let squares = row.sums(|row, column| self.squares(row.load(x, column) - centre));
+        self.moments(row, centre, squares)
     }
 
     fn gained(&self, value: Value, column: Value) -> Value {
@@ -69,9 +94,9 @@ impl Norm {
     pub fn forward(&self, script: &mut Script, bias: Option<Array>, output: Array) -> Result {
         self.rows().run(script, "norm", &|row| {
             let x = Buffer::new(self.x);
-            let [centre, scale] = self.centre_and_scale(row, &x);
+            let moments = self.measure(row, &x);
             row.each(output, |column| {
-                let scaled = self.gained(((row.load(&x, column) - centre) * scale).pin(), column);
+                let scaled = self.gained(moments.normalised(row.load(&x, column)), column);
                 bias.map_or(scaled, |bias| scaled + Buffer::new(bias).load(column))
             });
         })
@@ -91,16 +116,17 @@ impl Norm {
             // With n as the normalised row and g as its gradient, dx = (g - mean(g) - n mean(g n)) scale.
             let (x, dy) = (Buffer::new(self.x), Buffer::new(dy));
             let centre = self.centre(row, &x);
-            let terms = |row: &Row, column| (row.load(&x, column) - centre, self.gained(row.load(&dy, column), column));
-            let [squares, total, along] = row.sums(|row, column| {
-                let (centred, g) = terms(row, column);
-                [centred * centred, g, g * centred]
+            let gained = |row: &Row, column| self.gained(row.load(&dy, column), column);
+            let [plain, shrunk, total, along] = row.sums(|row, column| {
+                let (centred, g) = (row.load(&x, column) - centre, gained(row, column));
+                let [plain, shrunk] = self.squares(centred);
+                [plain, shrunk, g, g * centred]
             });
-            let scale = self.scale(row, squares);
-            let (shift, slope) = (self.mean(row, total), self.mean(row, along * scale));
+            let moments = self.moments(row, centre, [plain, shrunk]);
+            let (shift, slope) = (self.mean(row, total), self.mean(row, moments.scaled(along)));
             row.each(dx, |column| {
-                let (centred, g) = terms(row, column);
-                (if self.params.centred { g - shift } else { g } - (centred * scale).pin() * slope) * scale
+                let g = if self.params.centred { gained(row, column) - shift } else { gained(row, column) };
+                moments.scaled(g - moments.normalised(row.load(&x, column)) * slope)
             });
         })
     }
@@ -108,17 +134,19 @@ impl Norm {
     /// Writes those of the gain's and the bias's gradients that are wanted.
     fn sum_columns(&self, script: &mut Script, dy: Array, outputs: [Option<Array>; 2]) -> Result {
         let Rows { count, width, dtype } = self.rows();
-        let moments = script.scratch(dtype, &[count, 2])?;
+        let moments = script.scratch(dtype, &[count, 3])?;
         self.rows().run(script, "norm_moments", &|row| {
-            let values = self.centre_and_scale(row, &Buffer::new(self.x));
+            let Moments { centre, shrink, scale } = self.measure(row, &Buffer::new(self.x));
             row.once(|| {
-                (0..).zip(values).for_each(|(at, value)| Buffer::new(moments).store(row.number * 2 + at, value))
+                for (at, value) in (0..).zip([centre, shrink, scale]) {
+                    Buffer::new(moments).store(row.number * 3 + at, value);
+                }
             });
         })?;
         let terms = |column: Value, row: Value| {
-            let [centre, scale] = [0, 1].map(|at| Buffer::new(moments).load(row * 2 + at));
+            let [centre, shrink, scale] = [0, 1, 2].map(|at| Buffer::new(moments).load(row * 3 + at));
             let [x, dy] = [self.x, dy].map(|array| Buffer::new(array).load(row * ir::size(width) + column));
-            [((x - centre) * scale).pin() * dy, dy]
+            [Moments { centre, shrink, scale }.normalised(x) * dy, dy]
         };
         let folder = Folder { dtypes: [dtype; 2], identity: [0.0; 2], combine: &|a, b| [a[0] + b[0], a[1] + b[1]] };
         folder.run(script, lanes_of([1, count, width]), &terms, &|column, sums| {

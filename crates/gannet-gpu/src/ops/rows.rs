@@ -20,7 +20,7 @@ const LONGEST_PART: usize = 1 << 17;
 /// The neighbouring columns that a thread takes in one turn, where 16 bytes move at once.
 const RUN: usize = 4;
 /// The most values that all the folds of a row give.
-const MOST_RESULTS: usize = 4;
+const MOST_RESULTS: usize = 5;
 
 /// The rows of row-major arrays.
 #[derive(Clone, Copy)]

@@ -9,7 +9,9 @@ use super::rows::{GROUP, PerRow, QUAD, Rows, Span, ahead, groups, quads};
 use crate::buffer::Scratch;
 use crate::reduce::{Fold, reduce};
 use crate::simd::{Float, Vector};
-use crate::{ArrayMut, ArrayRef, Layout, Result, pool};
+use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, pool};
+
+mod overflow;
 
 /// The chunks of rows whose sums are kept apart, unless they would be long.
 const MOST_CHUNKS: usize = 256;
@@ -21,6 +23,11 @@ pub struct Params {
     pub centred: bool,
     /// What is added to the mean square, under the root.
     pub eps: f64,
+}
+
+/// A power of two that keeps the sum of the squares of any 2³¹ numbers of `dtype`, `F32` or `F64`, finite.
+pub fn shrink_factor(dtype: Dtype) -> f64 {
+    2f64.powi(if dtype == Dtype::F64 { -528 } else { -80 })
 }
 
 /// Where [`backward`] writes; what is `None` is not computed.
@@ -84,6 +91,12 @@ impl<T: Float> Problem<T> {
     }
 }
 
+#[inline(always)]
+fn are_finite<T: Float>(squares: &PerRow<T>) -> bool {
+    let infinity = T::from_f64(f64::INFINITY);
+    squares.iter().fold(true, |all, &sum| all & (sum < infinity))
+}
+
 /// This part of a gain or bias, or `neutral` if there is none.
 ///
 /// # Safety
@@ -122,6 +135,10 @@ simd! {
                         [centred.mul_add(centred, sum)]
                     });
                     quad.set(&mut squares, sums);
+                }
+                if !are_finite(&squares) {
+                    overflow::forward(problem, bias, group, out);
+                    continue;
                 }
                 let (scales, ahead) = (problem.scales::<V>(squares), ahead::<T>(&group, x.width));
                 for quad in quads(&group) {
@@ -203,6 +220,10 @@ simd! {
                     quad.set(&mut squares, sums[0]);
                     quad.set(&mut totals, sums[1]);
                     quad.set(&mut along, sums[2]);
+                }
+                if !are_finite(&squares) {
+                    overflow::backward(problem, dy, group, dx, sums);
+                    continue;
                 }
                 let scales = problem.scales::<V>(squares);
                 let shifts = if params.centred { per_row!(V, |totals| totals * -share) } else { [T::ZERO; GROUP] };

@@ -1,5 +1,6 @@
 //! Normalisations.
 
+use gannet_core::ops::fused::shrunk_to_square;
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::Operator::{Plain, Several};
@@ -57,6 +58,8 @@ fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
             let mixed = old.mul_scalar(momentum)?.add(&statistics[index].mul_scalar(1.0 - momentum)?)?;
             running.push(mixed.cast(call.kind_at(index + 1)?.dtype())?);
         }
+        // A variance that has overflowed would give a scale of 0, which would pass for a result.
+        statistics[3] = statistics[3].mask_fill(&statistics[3].eq_scalar(f64::INFINITY)?, f64::NAN)?;
     }
     let (scale, shift) = batch_norm_as_affine(call, &statistics)?;
     // Opsets before 9 can have statistics for each position as well.
@@ -164,9 +167,10 @@ fn group_norm(call: &Call, groups: Option<usize>) -> Result<Tensor> {
 }
 
 fn lp_norm(call: &Call) -> Result<Tensor> {
-    let x = call.tensor(0)?;
-    let norm = x.norm(Some(&[nearest(call.int("axis", -1)?)]), true, call.count("p", Some(2))? as f64)?;
-    x.div(&norm.mask_fill(&norm.eq(&number(0.0, &norm)?)?, 1.0)?)
+    let (input, axes) = (call.tensor(0)?, [nearest(call.int("axis", -1)?)]);
+    let [x, _] = shrunk_to_square(&input, Some(&axes))?;
+    let norm = x.norm(Some(&axes), true, call.count("p", Some(2))? as f64)?;
+    x.div(&norm.mask_fill(&norm.eq(&number(0.0, &norm)?)?, 1.0)?)?.cast(input.dtype())
 }
 
 fn standardise(call: &Call) -> Result<Tensor> {
@@ -175,9 +179,9 @@ fn standardise(call: &Call) -> Result<Tensor> {
     if axes.is_empty() {
         axes.extend(0..x.rank() as isize);
     }
-    let centred = centred(&widened(&x)?, &axes)?.1;
+    let [centred, factor] = shrunk_to_square(&centred(&widened(&x)?, &axes)?.1, Some(&axes))?;
     let deviation = centred.square()?.mean(Some(&axes), true)?.sqrt()?;
-    centred.div(&deviation.add_scalar(call.float("epsilon", 1e-9)?)?)?.cast(x.dtype())
+    centred.div(&deviation.add(&factor.mul_scalar(call.float("epsilon", 1e-9)?)?)?)?.cast(x.dtype())
 }
 
 fn local_response_norm(call: &Call) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! Norms of half floats whose squares are beyond their type, against the same nodes in `f64`.
+//! Norms of floats whose squares are beyond their type, against the same nodes in `f64`.
 
 use gannet_core::{Dtype, Tensor};
 use gannet_onnx::proto::{OperatorSetIdProto, data_type};
@@ -65,6 +65,19 @@ fn norm_operators_hold() {
         "f = Reshape x [2,-1]; y = Gemm f f : transB=1 alpha=1e-6",
     ] {
         assert_like_f64(nodes);
+    }
+}
+
+#[test]
+fn norm_operators_hold_where_f32_squares_overflow() {
+    let x = normal(&[2, 4, 3, 4], 1).mul_scalar(1e25).unwrap();
+    for nodes in ["y = LayerNormalization x gain", "y = MeanVarianceNormalization x", "y = LpNormalization x"] {
+        assert_close(&run(nodes, &x), &values(&run(nodes, &x.cast(Dtype::F64).unwrap())), nodes);
+    }
+    for nodes in
+        ["y = InstanceNormalization x gain gain", "y = BatchNormalization x gain gain gain gain : training_mode=1"]
+    {
+        assert!(values(&run(nodes, &x)).iter().all(|y| y.is_nan()), "{nodes}");
     }
 }
 

@@ -16,6 +16,7 @@ mod fourier;
 mod fused_forms;
 mod graph;
 mod growth;
+mod huge_norms;
 mod images;
 mod layouts;
 mod limits;

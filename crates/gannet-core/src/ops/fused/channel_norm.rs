@@ -100,12 +100,10 @@ impl ChannelNorm {
         Ok(spread)
     }
 
+    /// It is NaN for a variance that has overflowed, as 0 would pass for a result.
     fn scale(&self, variance: &Tensor) -> Result<Tensor> {
-        formula!("rsqrt", |variance; eps| 1.0 / (variance + eps).sqrt()).apply(
-            &[variance],
-            &[self.eps],
-            variance.dtype(),
-        )
+        let scale = formula!("rsqrt", |variance; eps| variance.lt(f64::INFINITY).select(1.0 / (variance + eps).sqrt(), f64::NAN));
+        scale.apply(&[variance], &[self.eps], variance.dtype())
     }
 
     fn forward(&self, x: &Tensor, gain: &Tensor, bias: &Tensor) -> Result<Vec<Tensor>> {

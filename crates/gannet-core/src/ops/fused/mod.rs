@@ -29,7 +29,7 @@ pub use cached::{CachedAttention, Reserve, WriteCache};
 pub use channel_norm::{ChannelNormBackward, channel_norm};
 pub use class_loss::{ClassLoss, CrossEntropyOptions};
 pub use loss::{Reduce, SquaredError};
-pub use norm::Norm;
+pub use norm::{Norm, shrunk_to_square};
 pub use projected_loss::loss_in_chunks;
 pub use rope::{RopeOptions, Rotate};
 pub use rope_scaling::{RopeScaling, rope_slowing};

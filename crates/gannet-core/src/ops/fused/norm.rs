@@ -1,7 +1,7 @@
 //! Normalisations.
 
 use gannet_base::Lengths;
-use gannet_kernels::fused::norm::{self, Gradients, Params};
+use gannet_kernels::fused::norm::{self, Gradients, Params, shrink_factor};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
 
@@ -57,7 +57,9 @@ impl Op for Norm {
         let (mean, (gain, bias)) = (|x: &Tensor| x.mean(Some(&[-1]), true), self.affine(inputs));
         decomposed(|| {
             let x = if self.params.centred { inputs[0].sub(&mean(inputs[0])?)? } else { inputs[0].clone() };
-            x.mul(&mean(&x.square()?)?.add_scalar(self.params.eps)?.rsqrt()?)?.scaled_and_shifted(gain, bias)
+            let [x, factor] = shrunk_to_square(&x, Some(&[-1]))?;
+            let eps = factor.mul_scalar(self.params.eps)?.mul(&factor)?;
+            x.mul(&mean(&x.square()?)?.add(&eps)?.rsqrt()?)?.scaled_and_shifted(gain, bias)
         })
     }
 
@@ -127,6 +129,17 @@ pub(super) fn check_eps(op: &'static str, x: &Tensor, eps: f64) -> Result<()> {
     Ok(())
 }
 
+/// The float `x` times a factor, and that factor: 1, or less where the squares over `axes` overflow. A quotient by their
+/// root would be 0 there.
+#[track_caller]
+pub fn shrunk_to_square(x: &Tensor, axes: Option<&[isize]>) -> Result<[Tensor; 2]> {
+    let x = x.widened()?;
+    let squares = x.detach().square()?.sum(axes, true)?;
+    let factor = formula!("shrink", |squares; shrink| squares.lt(f64::INFINITY).select(1.0, shrink));
+    let factor = factor.apply(&[&squares], &[shrink_factor(x.dtype())], x.dtype())?;
+    Ok([x.mul(&factor)?, factor])
+}
+
 impl Tensor {
     /// `(self - mean) / sqrt(variance + eps)` along the last axis.
     ///
@@ -163,10 +176,13 @@ impl Tensor {
     pub fn whiten(&self) -> Result<Self> {
         self.expect_float("whiten")?;
         let wide = self.widened()?;
-        let centred = wide.sub(&wide.mean(None, false)?)?;
+        let [centred, factor] = shrunk_to_square(&wide.sub(&wide.mean(None, false)?)?, None)?;
         // Equal values have no spread to divide by, and the root has no slope there.
-        let scale = formula!("whiten", |variance| 1.0 / (variance.eq(0.0).select(0.0, variance.sqrt()) + 1e-8));
-        centred.mul(&scale.apply(&[&centred.square()?.mean(None, false)?], &[], wide.dtype())?)?.cast(self.dtype())
+        let scale = formula!("whiten", |variance, factor| 1.0
+            / (variance.eq(0.0).select(0.0, variance.sqrt()) + factor * 1e-8));
+        centred
+            .mul(&scale.apply(&[&centred.square()?.mean(None, false)?, &factor], &[], wide.dtype())?)?
+            .cast(self.dtype())
     }
 
     #[track_caller]

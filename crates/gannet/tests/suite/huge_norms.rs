@@ -1,0 +1,112 @@
+//! Normalisations of numbers whose squares overflow.
+
+use gannet::{Dtype, Generator, Result, Tensor, compile, grad, grad_tracked, vmap};
+use gannet_kernels::settings::{Isa, with_isa, with_threads};
+
+type Norm = fn(&[&Tensor]) -> Result<Tensor>;
+
+/// Of an input, a gain and a bias. Without an `eps` they do not depend on the input's size.
+const NORMS: [Norm; 2] =
+    [|x| x[0].layer_norm_with(Some(x[1]), Some(x[2]), 0.0), |x| x[0].rms_norm_with(Some(x[1]), 0.0)?.add(x[2])];
+const ROWS: usize = 70;
+const WIDTH: usize = 19;
+
+fn normal(shape: &[usize], seed: u64, dtype: Dtype) -> Tensor {
+    Generator::new(seed).normal(shape, 0.0, 1.0, dtype).unwrap()
+}
+
+fn values(x: &Tensor) -> Vec<f64> {
+    x.cast(Dtype::F64).unwrap().to_vec().unwrap()
+}
+
+#[track_caller]
+fn assert_close(found: &[Tensor], expected: &[Tensor]) {
+    assert_eq!(found.len(), expected.len());
+    for (found, expected) in found.iter().zip(expected) {
+        assert_eq!(found.shape(), expected.shape());
+        for (a, b) in values(found).into_iter().zip(values(expected)) {
+            assert!((a - b).abs() <= 1e-4 * b.abs().max(1.0), "{a} is not {b}");
+        }
+    }
+}
+
+/// A factor for each row, which is huge for every seventh.
+fn sizes(rows: usize, dtype: Dtype) -> Result<Tensor> {
+    let huge = if dtype == Dtype::F64 { 1e200 } else { 1e25 };
+    Tensor::from_vec([rows, 1], (0..rows).map(|row| if row % 7 == 3 { huge } else { 1.0 }).collect())?.cast(dtype)
+}
+
+/// `norm` of the first input times the fourth, and the gradients of the first three.
+fn with_gradients(norm: Norm, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let [x, gain, bias] = [0, 1, 2].map(|place| inputs[place].with_requires_grad());
+    let y = norm(&[&x.mul(inputs[3])?, &gain, &bias])?;
+    let gradients = grad(&y.sin()?.sum(None, false)?, &[&x, &gain, &bias])?;
+    Ok([y.detach()].into_iter().chain(gradients).collect())
+}
+
+#[test]
+fn huge_rows_get_the_results_and_gradients_of_small_ones() -> Result<()> {
+    for (norm, dtype) in NORMS.into_iter().flat_map(|norm| [(norm, Dtype::F32), (norm, Dtype::F64)]) {
+        let (x, sizes) = (normal(&[ROWS, WIDTH], 1, dtype), sizes(ROWS, dtype)?);
+        let [gain, bias] = [2, 3].map(|seed| normal(&[WIDTH], seed, dtype));
+        let expected = with_gradients(norm, &[&x, &gain, &bias, &sizes.ones_like()?])?;
+        let inputs = [&x, &gain, &bias, &sizes];
+        for isa in Isa::available() {
+            assert_close(&with_isa(isa, || with_gradients(norm, &inputs))?, &expected);
+        }
+        assert_close(&compile(move |x: &[&Tensor]| with_gradients(norm, x)).call(&inputs)?, &expected);
+
+        let gains = gain.unsqueeze(0)?;
+        let mapped = vmap(|x| with_gradients(norm, x), &[&x, &gains, &bias, &sizes], &[None, Some(0), None, None])?;
+        assert_close(&mapped.iter().map(|x| x.select(0, 0)).collect::<Result<Vec<_>>>()?, &expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn huge_rows_have_second_derivatives() -> Result<()> {
+    let (x, sizes) = (normal(&[ROWS, WIDTH], 1, Dtype::F32).with_requires_grad(), sizes(ROWS, Dtype::F32)?);
+    let [gain, bias] = [2, 3].map(|seed| normal(&[WIDTH], seed, Dtype::F32));
+    for norm in NORMS {
+        let second = |sizes: &Tensor| {
+            let loss = norm(&[&x.mul(sizes)?, &gain, &bias])?.sin()?.sum(None, false)?;
+            grad(&grad_tracked(&loss, &[&x])?[0].square()?.sum(None, false)?, &[&x])
+        };
+        assert_close(&second(&sizes)?, &second(&sizes.ones_like()?)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_neighbours_of_a_huge_row_keep_their_bits_on_any_threads() -> Result<()> {
+    let rows = 5003;
+    let (x, sizes) = (normal(&[rows, WIDTH], 1, Dtype::F32), sizes(rows, Dtype::F32)?);
+    let [gain, bias] = [2, 3].map(|seed| normal(&[WIDTH], seed, Dtype::F32));
+    let on = |threads, sizes: &Tensor| {
+        let results = with_threads(threads, || with_gradients(NORMS[0], &[&x, &gain, &bias, sizes])).unwrap();
+        results.iter().map(values).collect::<Vec<_>>()
+    };
+    let (alone, small) = (on(1, &sizes), on(1, &sizes.ones_like()?));
+    assert!(alone == on(3, &sizes));
+    assert_eq!(alone[0][..3 * WIDTH], small[0][..3 * WIDTH]);
+    Ok(())
+}
+
+#[test]
+fn the_largest_numbers_are_normalised() -> Result<()> {
+    let x = Tensor::from_vec([2, 2], vec![-f32::MAX, f32::MAX, f32::MAX, f32::MAX])?;
+    for x in [&x, &x.mul_scalar(0.75)?.cast(Dtype::BF16)?] {
+        assert_eq!(values(&x.layer_norm(1e-5)?), [-1.0, 1.0, 0.0, 0.0]);
+        assert_eq!(values(&x.rms_norm(1e-5)?), [-1.0, 1.0, 1.0, 1.0]);
+    }
+    assert_close(&[x.select(0, 0)?.whiten()?], &[Tensor::from_vec([2], vec![-1f32, 1.0])?]);
+    assert!(values(&x.mul_scalar(2.0)?.layer_norm(1e-5)?).iter().all(|y| y.is_nan()));
+    Ok(())
+}
+
+#[test]
+fn a_group_whose_variance_overflows_is_nan() -> Result<()> {
+    let y = values(&Tensor::from_vec([1, 2, 2], vec![-1e20f32, 1e20, -1.0, 1.0])?.group_norm(2, 0.0)?);
+    assert!(y[0].is_nan() && y[1].is_nan() && y[2..] == [-1.0, 1.0], "{y:?}");
+    Ok(())
+}
