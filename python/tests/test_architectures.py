@@ -29,6 +29,14 @@ def distance(ours, theirs, floor=0.0):
     return ((ours - theirs).abs().max() / max(theirs.abs().max(), floor)).item()
 
 
+def drift(losses, expected):
+    return max(abs(ours / theirs - 1) for ours, theirs in zip(losses, expected))
+
+
+def widened(batch):
+    return {name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in batch.items()}
+
+
 def train(model, batches):
     """The first step's logits and gradients, and each step's loss."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
@@ -58,7 +66,7 @@ def test_it_follows_eager_pytorch(build):
     for parameter in eager.parameters():
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.05)
-    model = copy.deepcopy(eager.train())
+    model, untrained = copy.deepcopy(eager.train()), copy.deepcopy(eager)
     compiled = torch.compile(model, backend="gannet", fullgraph=True)
     batches = [make_batch() for _ in range(STEPS)]
 
@@ -71,8 +79,15 @@ def test_it_follows_eager_pytorch(build):
     errors = {
         "logits": distance(logits, expected_logits),
         "gradients": max(distance(ours, theirs, floor) for ours, theirs in pairs),
-        "losses": max(abs(ours / theirs - 1) for ours, theirs in zip(losses, expected_losses)),
+        "losses": drift(losses, expected_losses),
     }
+    if errors["losses"] >= TOLERANCE:
+        # Training can grow PyTorch's own rounding past the tolerance. Only then does its run in f64 decide.
+        *_, exact_losses = train(untrained.double(), map(widened, batches))
+        strayed = drift(expected_losses, exact_losses)
+        if strayed >= TOLERANCE:
+            print(f"PyTorch's losses are {strayed:.1e} from its own in f64, which are compared instead:", end=" ")
+            errors["losses"] = drift(losses, exact_losses)
     explanation = sorted((gannet.explain(model, **batches[0]) for _ in range(5)), key=lambda each: each.share)[2]
 
     model.load_state_dict(eager.state_dict())
