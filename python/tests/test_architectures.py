@@ -29,8 +29,18 @@ def distance(ours, theirs, floor=0.0):
     return ((ours - theirs).abs().max() / max(theirs.abs().max(), floor)).item()
 
 
-def drift(losses, expected):
-    return max(abs(ours / theirs - 1) for ours, theirs in zip(losses, expected))
+def distances(run, reference):
+    """Between two results of `train`."""
+    (logits, gradients, losses), (expected_logits, expected_gradients, expected_losses) = run, reference
+    assert [each is None for each in gradients] == [each is None for each in expected_gradients]
+    pairs = [pair for pair in zip(gradients, expected_gradients) if pair[0] is not None]
+    # A gradient that is 0 in exact arithmetic, as of a bias before a norm, is all rounding.
+    floor = 1e-3 * max(theirs.abs().max() for _, theirs in pairs)
+    return {
+        "logits": distance(logits, expected_logits),
+        "gradients": max(distance(ours, theirs, floor) for ours, theirs in pairs),
+        "losses": max(abs(ours / theirs - 1) for ours, theirs in zip(losses, expected_losses)),
+    }
 
 
 def widened(batch):
@@ -70,24 +80,15 @@ def test_it_follows_eager_pytorch(build):
     compiled = torch.compile(model, backend="gannet", fullgraph=True)
     batches = [make_batch() for _ in range(STEPS)]
 
-    expected_logits, expected_gradients, expected_losses = train(eager, batches)
-    logits, gradients, losses = train(compiled, batches)
-    assert [each is None for each in gradients] == [each is None for each in expected_gradients]
-    pairs = [pair for pair in zip(gradients, expected_gradients) if pair[0] is not None]
-    # A gradient that is 0 in exact arithmetic, as of a bias before a norm, is all rounding.
-    floor = 1e-3 * max(theirs.abs().max() for _, theirs in pairs)
-    errors = {
-        "logits": distance(logits, expected_logits),
-        "gradients": max(distance(ours, theirs, floor) for ours, theirs in pairs),
-        "losses": drift(losses, expected_losses),
-    }
-    if errors["losses"] >= TOLERANCE:
-        # Training can grow PyTorch's own rounding past the tolerance. Only then does its run in f64 decide.
-        *_, exact_losses = train(untrained.double(), map(widened, batches))
-        strayed = drift(expected_losses, exact_losses)
-        if strayed >= TOLERANCE:
-            print(f"PyTorch's losses are {strayed:.1e} from its own in f64, which are compared instead:", end=" ")
-            errors["losses"] = drift(losses, exact_losses)
+    theirs, ours = train(eager, batches), train(compiled, batches)
+    errors = distances(ours, theirs)
+    if max(errors.values()) >= TOLERANCE:
+        # A rounding can move a ReLU across 0. Where that takes PyTorch past the tolerance, its run in f64 decides.
+        exact = train(untrained.double(), map(widened, batches))
+        for name, strayed in distances(theirs, exact).items():
+            if strayed >= TOLERANCE:
+                print(f"PyTorch's {name} are {strayed:.1e} from its own in f64, which are compared instead.")
+                errors[name] = distances(ours, exact)[name]
     explanation = sorted((gannet.explain(model, **batches[0]) for _ in range(5)), key=lambda each: each.share)[2]
 
     model.load_state_dict(eager.state_dict())
