@@ -241,14 +241,18 @@ simd! {
         for (queries, keys) in block.runs() {
             for lanes in steps(queries.start, queries.end, V::LANES) {
                 let (shift, remainder) = (V::read(&rows.shifts, lanes.start), V::read(&rows.remainders, lanes.start));
-                let (places, mut mean) = ((0..keys).map(|key| key * QUERIES + lanes.start), V::constant(0.0));
+                let (places, zero) = ((0..keys).map(|key| key * QUERIES + lanes.start), V::constant(0.0));
+                let (mut weighted, mut total) = (zero, zero);
                 // SAFETY: the block has scores and slopes for these keys and lanes.
                 unsafe {
                     for at in places.clone() {
                         let weight = weight(V::load(scores.add(at)) - shift - remainder);
                         weight.store(scores.add(at));
-                        mean = weight.mul_add(V::load(slopes.add(at)), mean);
+                        weighted = weight.mul_add(V::load(slopes.add(at)), weighted);
+                        total = total + weight;
                     }
+                    // The shift's rounding keeps the total from 1, and the difference below would magnify that.
+                    let mean = weighted / V::select(total.eq(zero), V::constant(1.0), total);
                     let delta = if rows.has_deltas { V::read(&rows.deltas, lanes.start) } else { mean };
                     for at in places {
                         ((V::load(slopes.add(at)) - delta) * V::splat(scale) * V::load(scores.add(at))).store(slopes.add(at));

@@ -205,3 +205,19 @@ fn a_nan_reaches_the_queries_that_see_it() {
         }
     }
 }
+
+#[test]
+fn a_rounded_log_sum_exp_gives_equal_values_no_slope() {
+    let random = &mut Random(9);
+    let mut case = Case::new(random, Dtype::F32, [1, 1, 1, 64, 2, 1, 1]);
+    (case.mask, case.params) = (None, Params { causal: false, scale: 1.0 });
+    for query in 0..64 {
+        case.q.set(case.q.position(query), 1.0 + query as f64 / 64.0);
+        case.d_out.set(case.d_out.position(query), 1.0);
+    }
+    for key in 0..2 {
+        case.k.set(case.k.position(key), 60.0 - key as f64);
+        case.v.set(case.v.position(key), 3.0);
+    }
+    case.check(random);
+}
