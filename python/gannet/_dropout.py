@@ -1,5 +1,6 @@
 """Dropout with the masks that eager PyTorch would draw, and its generator left as that would leave it."""
 
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -13,6 +14,8 @@ from gannet import _native
 
 aten = torch.ops.aten
 _MOST_AXES = 8
+# `torch.compile` starts the first, and a `DataLoader` with workers the second.
+_THREADS_THAT_NEVER_DRAW = ("tqdm_monitor", "QueueFeederThread")
 
 
 def decomposed(x: Tensor, probability: float, train: bool | None) -> Any:
@@ -38,10 +41,13 @@ def is_drawn_by_gannet(node: fx.Node) -> bool:
 
 def draw_mask(like: Tensor, probability: float) -> Tensor:
     """`bernoulli.p` for booleans."""
+    # Only PyTorch can lock its generator, and setting the state would undo what another thread has just drawn.
+    if sum(thread.name not in _THREADS_THAT_NEVER_DRAW for thread in threading.enumerate()) > 1:
+        return aten.bernoulli.p(like, probability)
     generator = torch.default_generator
     before = generator.get_state()
     mask, after = _drawn(before, like.shape, probability)
-    # Another thread has drawn meanwhile, and its numbers must not come again.
+    # A thread that Python does not know has drawn meanwhile, and its numbers must not come again.
     if not torch.equal(generator.get_state(), before):
         return aten.bernoulli.p(like, probability)
     generator.set_state(after)

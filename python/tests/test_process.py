@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx_models
@@ -15,6 +16,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from gannet import _dropout
 from gannet.onnx import InferenceSession
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks and reads /proc, which takes Linux")
@@ -95,6 +97,39 @@ def test_threads_share_a_compiled_model(layer):
     compiled, x, expected = layer
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(result, expected) for result in pool.map(lambda _: compiled(x), range(60)))
+
+
+def test_gannet_draws_the_masks_of_a_lone_thread():
+    if not _dropout._draws_as_pytorch_does():
+        pytest.skip("this PyTorch draws masks with MKL")
+    with mock.patch.object(_dropout, "_drawn", wraps=_dropout._drawn) as drawn:
+        torch.compile(torch.nn.Dropout(), backend="gannet")(torch.ones(4))
+    assert drawn.call_count == 1, threading.enumerate()
+
+
+def test_dropout_does_not_undo_the_draws_of_another_thread():
+    dropout, x = torch.compile(torch.nn.Dropout(), backend="gannet"), torch.ones(4)
+    dropout(x)
+    rounds = 5000
+
+    def drop():
+        for _ in range(rounds):
+            dropout(x)
+
+    def draw():
+        for _ in range(rounds):
+            torch.rand(100)
+
+    torch.manual_seed(0)
+    drop(), draw()
+    expected = torch.get_rng_state()
+
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(1) as pool:
+        drawing = pool.submit(draw)
+        drop()
+        drawing.result()
+    assert torch.equal(torch.get_rng_state(), expected)
 
 
 def test_a_session_takes_tensors(layer):
