@@ -65,6 +65,21 @@ def test_attention_norms_and_convolutions_stay_whole():
     assert_like_eager(function, *inputs, tolerance=1e-3)
 
 
+@pytest.mark.parametrize("norm", [lambda x: F.group_norm(x, 1), lambda x: F.batch_norm(x, None, None, training=True)])
+def test_a_variance_that_overflows_gives_no_gradient_of_zero(norm):
+    x = (torch.randn(2, 2, 3) * 1e25).requires_grad_()
+    compiled(norm)(x).backward(torch.randn_like(x))
+    assert x.grad.isnan().all()
+
+
+def test_norms_hold_where_squares_overflow():
+    def function(x):
+        return torch.native_layer_norm(x, (3,), None, None, 1e-5)[2] * x, F.normalize(x)
+
+    x = torch.randn(2, 3) * 1e25
+    assert_close(compiled(function)(x), function(x.double()), rtol=1e-5, atol=1e-5, check_dtype=False)
+
+
 def test_an_op_that_gannet_lacks_splits_the_plan():
     def function(x):
         return torch.special.bessel_j0(x.detach() * 2).mul(x).exp(), x.sin()
@@ -408,12 +423,16 @@ def test_nan_and_infinity():
     def function(a, b):
         paired = (a.maximum(b), a.clamp(b, None), a % b, a.fmod(b), a // b, a**b, a.atan2(b), a > b, a.logical_and(b))
         both = torch.stack(torch.broadcast_tensors(a, b), -1)
-        reduced = (*both.max(-1), *both.min(-1), *both.sort(stable=True), both.softmax(-1), both.logsumexp(-1), both.norm(dim=-1))
+        reduced = (*both.max(-1), *both.min(-1), *both.sort(stable=True), both.softmax(-1), both.logsumexp(-1))
         return *paired, *reduced, a.sign(), a.relu(), a.round(), F.elu(a), F.hardtanh(a), F.leaky_relu(a), a**0, a**0.5, a**-2, a.bool()
 
     inputs = EDGES[:, None], EDGES
     for place, pair in enumerate(zip(compiled(function)(*inputs), function(*inputs))):
         assert_close(*pair, equal_nan=True, msg=lambda text, place=place: f"result {place}: {text}")
+
+    # PyTorch's own norm in f32 is infinite wherever a square is.
+    pairs = torch.cartesian_prod(EDGES, EDGES)
+    assert_close(compiled(lambda x: x.norm(dim=-1))(pairs), pairs.double().norm(dim=-1).float(), equal_nan=True)
 
 
 def test_promotion_and_large_integers():

@@ -8,8 +8,10 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use super::Reduction;
 use super::elementwise::Formula;
+use super::fused::shrink_for;
 use crate::apply::{apply, composite};
 use crate::autograd::{Backward, Grad, Grads, Masking};
+use crate::ir::is_tracing;
 use crate::kernel::Kernel;
 use crate::op::{Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
@@ -123,6 +125,17 @@ fn root_mean() -> &'static Formula {
     formula!("sqrt", |sum; count| (sum.eq(0.0).select(0.0, sum) / count).sqrt())
 }
 
+/// Only eager code on the CPU can look at the `F32` or `F64` elements without splitting a plan or waiting.
+fn is_known_to_be_finite(x: &Tensor) -> bool {
+    if is_tracing() || !x.device().is_cpu() {
+        return false;
+    }
+    match x.dtype() {
+        Dtype::F64 => x.as_slice::<f64>().is_ok_and(|values| values.iter().all(|value| value.is_finite())),
+        _ => x.as_slice::<f32>().is_ok_and(|values| values.iter().all(|value| value.is_finite())),
+    }
+}
+
 impl Reduction {
     /// Another fold of the same axes of `x`, which stay. Half floats give `F32`.
     #[track_caller]
@@ -197,11 +210,23 @@ impl Tensor {
         let norm = match p {
             0.0 => blame!(op, sum.kept(Fold::Sum, &formula!("norm", |x| x.ne(0.0)).apply(&[self], &[], self.dtype())?)),
             1.0 => apply(terms(Term::Abs), &[self, &zero])?,
-            2.0 => root_mean().apply(&[&apply(terms(Term::Square), &[self, &zero])?], &[1.0], dtype)?,
+            2.0 => self.euclidean_norm(terms(Term::Square), &zero)?,
             _ if p > 0.0 && self.is_empty() => apply(terms(Term::Abs), &[self, &zero])?,
             _ => blame!(op, self.abs()?.norm_of_magnitudes(sum, p)),
         };
         sum.finished(&norm, self.dtype())
+    }
+
+    #[track_caller]
+    fn euclidean_norm(&self, squares: SumOfTerms, zero: &Self) -> Result<Self> {
+        let root = |sums: &Self| root_mean().apply(&[sums], &[1.0], sums.dtype());
+        let sums = apply(squares, &[self, zero])?;
+        if is_known_to_be_finite(&sums) {
+            return root(&sums);
+        }
+        let factor = shrink_for(&sums)?;
+        let shrunk = self.mul(&factor.cast(self.dtype())?)?;
+        root(&apply(squares, &[&shrunk, zero])?)?.div(&factor)
     }
 
     #[track_caller]

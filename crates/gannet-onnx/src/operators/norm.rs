@@ -1,6 +1,6 @@
 //! Normalisations.
 
-use gannet_core::ops::fused::shrunk_to_square;
+use gannet_core::ops::fused::{norm_scale, shrunk_to_square};
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::Operator::{Plain, Several};
@@ -58,14 +58,18 @@ fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
             let mixed = old.mul_scalar(momentum)?.add(&statistics[index].mul_scalar(1.0 - momentum)?)?;
             running.push(mixed.cast(call.kind_at(index + 1)?.dtype())?);
         }
-        // A variance that has overflowed would give a scale of 0, which would pass for a result.
-        statistics[3] = statistics[3].mask_fill(&statistics[3].eq_scalar(f64::INFINITY)?, f64::NAN)?;
+        statistics[3] = nan_if_overflowed(&statistics[3])?;
     }
     let (scale, shift) = batch_norm_as_affine(call, &statistics)?;
     // Opsets before 9 can have statistics for each position as well.
     let per_channel = |x: &Tensor| if x.rank() == 1 && rank > 1 { along(x, 1, rank) } else { Ok(x.clone()) };
     running.insert(0, x.mul(&per_channel(&scale)?)?.add(&per_channel(&shift)?)?.cast(input.dtype())?);
     Ok(running)
+}
+
+/// Infinite `squares` would give a scale of 0, which would pass for a result.
+fn nan_if_overflowed(squares: &Tensor) -> Result<Tensor> {
+    squares.mask_fill(&squares.eq_scalar(f64::INFINITY)?, f64::NAN)
 }
 
 /// The mean over `axes`, and `x` less that.
@@ -101,7 +105,7 @@ fn statistics(call: &Call, x: &Tensor, axis: usize, epsilon: f64, centres: bool)
     let (x, axes): (_, Vec<_>) = (widened(x)?, (axis as isize..x.rank() as isize).collect());
     let mean = x.mean(Some(&axes), true)?;
     let mean = if centres { mean } else { mean.zeros_like()? };
-    let inverse = x.sub(&mean)?.square()?.mean(Some(&axes), true)?.add_scalar(epsilon)?.rsqrt()?;
+    let inverse = norm_scale(&x.sub(&mean)?, &axes, epsilon)?;
     let dtype = call.kind("stash_type")?.map_or(Dtype::F32, Kind::dtype);
     Ok([mean.cast(dtype)?, inverse.cast(dtype)?])
 }
@@ -189,6 +193,7 @@ fn local_response_norm(call: &Call) -> Result<Tensor> {
     expect_rank(&input, 2)?;
     let (x, len) = (widened(&input)?, input.shape()[1]);
     let slide = Slide { len, count: len, taps, stride: 1, dilation: 1, before: (taps - 1) / 2, after: taps / 2 };
-    let squares = window_sums(&x.square()?, 1, &slide)?.mul_scalar(call.float("alpha", 1e-4)? / taps as f64)?;
+    let sums = nan_if_overflowed(&window_sums(&x.square()?, 1, &slide)?)?;
+    let squares = sums.mul_scalar(call.float("alpha", 1e-4)? / taps as f64)?;
     x.mul(&squares.add_scalar(call.float("bias", 1.0)?)?.pow_scalar(-call.float("beta", 0.75)?)?)?.cast(input.dtype())
 }

@@ -71,12 +71,20 @@ fn norm_operators_hold() {
 #[test]
 fn norm_operators_hold_where_f32_squares_overflow() {
     let x = normal(&[2, 4, 3, 4], 1).mul_scalar(1e25).unwrap();
-    for nodes in ["y = LayerNormalization x gain", "y = MeanVarianceNormalization x", "y = LpNormalization x"] {
+    for nodes in [
+        "y = LayerNormalization x gain",
+        "y = MeanVarianceNormalization x",
+        "y = LpNormalization x",
+        "n = ReduceL2 x : axes=[1]; y = Div x n",
+        "n m i = LayerNormalization x gain; w = CastLike i x; y = Mul x w",
+    ] {
         assert_close(&run(nodes, &x), &values(&run(nodes, &x.cast(Dtype::F64).unwrap())), nodes);
     }
-    for nodes in
-        ["y = InstanceNormalization x gain gain", "y = BatchNormalization x gain gain gain gain : training_mode=1"]
-    {
+    for nodes in [
+        "y = InstanceNormalization x gain gain",
+        "y = BatchNormalization x gain gain gain gain : training_mode=1",
+        "y = LRN x : size=3",
+    ] {
         assert!(values(&run(nodes, &x)).iter().all(|y| y.is_nan()), "{nodes}");
     }
 }

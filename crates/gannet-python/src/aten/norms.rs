@@ -1,7 +1,7 @@
 //! Layer, RMS, group and batch norms. All compute half floats in `f32`, and their parameters may be of either.
 
 use gannet_core::autograd::pull_back;
-use gannet_core::ops::fused::{ChannelNormBackward, channel_norm};
+use gannet_core::ops::fused::{ChannelNormBackward, channel_norm, channel_scale, norm_scale};
 use gannet_core::{Result, Tensor};
 
 use super::call::{Call, unsupported};
@@ -24,7 +24,9 @@ pub fn layer_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
         return Err(unsupported("norms of nothing"));
     }
     let y = x.layer_norm_with(per_column(call, 2, &x)?.as_ref(), per_column(call, 3, &x)?.as_ref(), eps)?;
-    call.reshaped([y, x.mean(Some(&[-1]), true)?, x.variance(Some(&[-1]), true)?.add_scalar(eps)?.rsqrt()?])
+    let mean = x.mean(Some(&[-1]), true)?;
+    let scale = norm_scale(&x.sub(&mean)?, &[-1], eps)?;
+    call.reshaped([y, mean, scale])
 }
 
 pub fn rms_norm(call: &Call) -> Result<Tensor> {
@@ -114,7 +116,7 @@ pub fn group_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
     let grouped = channels.grouped(groups)?;
     let [y, mean, variance] = channels.normalised(call, Some(groups), eps)?;
     let per_group = |per_channel: &Tensor| per_channel.reshape_to(&grouped)?.select(2, 0);
-    call.reshaped([y, per_group(&mean)?, per_group(&variance)?.add_scalar(eps)?.rsqrt()?])
+    call.reshaped([y, per_group(&mean)?, channel_scale(&per_group(&variance)?, eps)?])
 }
 
 pub fn group_norm_backward(call: &Call) -> Result<Vec<Option<Tensor>>> {
@@ -146,7 +148,7 @@ pub fn batch_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
     };
     let running_mean = running(3, &mean)?;
     let running_variance = running(4, &variance.mul_scalar(count / (count - 1.0))?)?;
-    call.reshaped([y, mean, variance.add_scalar(eps)?.rsqrt()?, running_mean, running_variance])
+    call.reshaped([y, mean, channel_scale(&variance, eps)?, running_mean, running_variance])
 }
 
 pub fn batch_norm_without_statistics(call: &Call) -> Result<Vec<Option<Tensor>>> {
@@ -155,7 +157,7 @@ pub fn batch_norm_without_statistics(call: &Call) -> Result<Vec<Option<Tensor>>>
     }
     let eps = call.float(5)?;
     let [y, mean, variance] = Channels::at(call, 0)?.normalised(call, None, eps)?;
-    call.reshaped([y, mean, variance.add_scalar(eps)?.rsqrt()?])
+    call.reshaped([y, mean, channel_scale(&variance, eps)?])
 }
 
 /// The second and third results are empty.

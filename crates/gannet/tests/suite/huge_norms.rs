@@ -110,3 +110,24 @@ fn a_group_whose_variance_overflows_is_nan() -> Result<()> {
     assert!(y[0].is_nan() && y[1].is_nan() && y[2..] == [-1.0, 1.0], "{y:?}");
     Ok(())
 }
+
+#[test]
+fn a_length_is_finite_where_its_square_is_not() -> Result<()> {
+    fn length_and_gradient(inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let x = inputs[0].with_requires_grad();
+        let length = x.mul(inputs[1])?.norm(Some(&[-1]), true, 2.0)?.div(&inputs[1].detach())?;
+        let gradient = grad(&length.sum(None, false)?, &[&x])?.remove(0);
+        Ok(vec![length.detach(), gradient])
+    }
+    for dtype in [Dtype::F32, Dtype::F64] {
+        let (x, sizes) = (normal(&[ROWS, WIDTH], 1, dtype), sizes(ROWS, dtype)?);
+        let expected = length_and_gradient(&[&x, &sizes.ones_like()?])?;
+        assert_close(&length_and_gradient(&[&x, &sizes])?, &expected);
+        assert_close(&compile(length_and_gradient).call(&[&x, &sizes])?, &expected);
+        assert_close(&vmap(length_and_gradient, &[&x, &sizes], &[Some(0), Some(0)])?, &expected);
+    }
+    let huge = 2f64.powi(100);
+    let sides = Tensor::from_vec([2], vec![3.0 * huge, 4.0 * huge])?.cast(Dtype::BF16)?;
+    assert_eq!(values(&sides.norm(None, false, 2.0)?), [5.0 * huge]);
+    Ok(())
+}

@@ -5,6 +5,7 @@ use gannet_base::{Length, Lengths};
 
 use super::moments::{mean_and_variance, merged, weighted_sums};
 use super::norm::check_eps;
+use super::overflow::channel_scale;
 use crate::apply::apply_multi;
 use crate::autograd::{Backward, Grads};
 use crate::ir::fixed_length;
@@ -100,17 +101,12 @@ impl ChannelNorm {
         Ok(spread)
     }
 
-    /// It is NaN for a variance that has overflowed, as 0 would pass for a result.
-    fn scale(&self, variance: &Tensor) -> Result<Tensor> {
-        let scale = formula!("rsqrt", |variance; eps| variance.lt(f64::INFINITY).select(1.0 / (variance + eps).sqrt(), f64::NAN));
-        scale.apply(&[variance], &[self.eps], variance.dtype())
-    }
-
     fn forward(&self, x: &Tensor, gain: &Tensor, bias: &Tensor) -> Result<Vec<Tensor>> {
         let of_channels = mean_and_variance(self.name(), x, self.axes(x))?;
         let [mean, variance] = self.by_group(of_channels, &|parts| Ok(merged([&parts[0], &parts[1]], &[2])?.into()))?;
         let formula = formula!("normalise", |x, mean, factor, bias| (x - mean) * factor + bias);
-        Ok(vec![formula.apply(&[x, &mean, &self.scale(&variance)?.mul(gain)?, bias], &[], x.dtype())?, mean, variance])
+        let factor = channel_scale(&variance, self.eps)?.mul(gain)?;
+        Ok(vec![formula.apply(&[x, &mean, &factor, bias], &[], x.dtype())?, mean, variance])
     }
 }
 
@@ -128,7 +124,8 @@ impl Op for ChannelNorm {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, x, mean, scale) = (cx.grad()?, cx.input(0)?, cx.output(1)?, self.scale(&cx.output(2)?)?);
+        let (grad, x, mean, scale) =
+            (cx.grad()?, cx.input(0)?, cx.output(1)?, channel_scale(&cx.output(2)?, self.eps)?);
         let backward = ChannelNormBackward { groups: self.groups, grad: &grad, x: &x, mean: &mean, scale: &scale };
         let sums = backward.for_gain_and_bias()?;
         cx.each(|input| match input {

@@ -1,10 +1,11 @@
 //! Normalisations.
 
 use gannet_base::Lengths;
-use gannet_kernels::fused::norm::{self, Gradients, Params, shrink_factor};
+use gannet_kernels::fused::norm::{self, Gradients, Params};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
 
+use super::overflow::{scale_of_shrunk, shrunk_to_square};
 use super::{Fused, Gradient, apply_float, decomposed, is_set, wanted_bits};
 use crate::autograd::{Backward, Grads};
 use crate::ir::Batch;
@@ -54,12 +55,11 @@ impl Op for Norm {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (mean, (gain, bias)) = (|x: &Tensor| x.mean(Some(&[-1]), true), self.affine(inputs));
+        let (x, (gain, bias)) = (inputs[0], self.affine(inputs));
         decomposed(|| {
-            let x = if self.params.centred { inputs[0].sub(&mean(inputs[0])?)? } else { inputs[0].clone() };
+            let x = if self.params.centred { x.sub(&x.mean(Some(&[-1]), true)?)? } else { x.clone() };
             let [x, factor] = shrunk_to_square(&x, Some(&[-1]))?;
-            let eps = factor.mul_scalar(self.params.eps)?.mul(&factor)?;
-            x.mul(&mean(&x.square()?)?.add(&eps)?.rsqrt()?)?.scaled_and_shifted(gain, bias)
+            x.mul(&scale_of_shrunk([&x, &factor], &[-1], self.params.eps)?)?.scaled_and_shifted(gain, bias)
         })
     }
 
@@ -129,17 +129,6 @@ pub(super) fn check_eps(op: &'static str, x: &Tensor, eps: f64) -> Result<()> {
     Ok(())
 }
 
-/// The float `x` times a factor, and that factor: 1, or less where the squares over `axes` overflow. A quotient by their
-/// root would be 0 there.
-#[track_caller]
-pub fn shrunk_to_square(x: &Tensor, axes: Option<&[isize]>) -> Result<[Tensor; 2]> {
-    let x = x.widened()?;
-    let squares = x.detach().square()?.sum(axes, true)?;
-    let factor = formula!("shrink", |squares; shrink| squares.lt(f64::INFINITY).select(1.0, shrink));
-    let factor = factor.apply(&[&squares], &[shrink_factor(x.dtype())], x.dtype())?;
-    Ok([x.mul(&factor)?, factor])
-}
-
 impl Tensor {
     /// `(self - mean) / sqrt(variance + eps)` along the last axis.
     ///
@@ -177,12 +166,12 @@ impl Tensor {
         self.expect_float("whiten")?;
         let wide = self.widened()?;
         let [centred, factor] = shrunk_to_square(&wide.sub(&wide.mean(None, false)?)?, None)?;
+        let variance = centred.square()?.mean(None, false)?;
         // Equal values have no spread to divide by, and the root has no slope there.
-        let scale = formula!("whiten", |variance, factor| 1.0
-            / (variance.eq(0.0).select(0.0, variance.sqrt()) + factor * 1e-8));
-        centred
-            .mul(&scale.apply(&[&centred.square()?.mean(None, false)?, &factor], &[], wide.dtype())?)?
-            .cast(self.dtype())
+        let scale = formula!("whiten", |variance, factor| {
+            1.0 / (variance.eq(0.0).select(0.0, variance.sqrt()) + factor * 1e-8)
+        });
+        centred.mul(&scale.apply(&[&variance, &factor], &[], wide.dtype())?)?.cast(self.dtype())
     }
 
     #[track_caller]
