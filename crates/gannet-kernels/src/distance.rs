@@ -3,7 +3,6 @@
 //! Each difference is taken before anything is multiplied, so near points far from the origin lose no digits. The first
 //! set is `[..batch, n, d]` and the second `[..batch, d, m]`. All arrays are row-major, and `F32` or `F64`.
 
-use crate::image::for_float;
 use crate::simd::Float;
 use crate::{ArrayMut, ArrayRef, Result, pool};
 
@@ -26,7 +25,7 @@ pub fn squared_distances(points: ArrayRef, others: ArrayRef, out: ArrayMut) -> R
             Ok(())
         })
     }
-    for_float!(points.dtype(), typed(points, others, out))
+    by_float!(points.dtype(), typed(points, others, out))
 }
 
 /// `out[i, k] = Σ weights[i, j] (points[i, k] - others[k, j])`.
@@ -41,7 +40,7 @@ pub fn weighted_differences(points: ArrayRef, others: ArrayRef, weights: ArrayRe
             Ok(())
         })
     }
-    for_float!(points.dtype(), typed(points, others, weights, out))
+    by_float!(points.dtype(), typed(points, others, weights, out))
 }
 
 simd! {

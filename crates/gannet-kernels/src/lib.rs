@@ -14,6 +14,7 @@ mod array;
 mod convert;
 mod cores;
 mod error;
+mod ranges;
 
 pub mod attention;
 pub mod buffer;

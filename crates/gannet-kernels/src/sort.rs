@@ -180,7 +180,11 @@ fn sort_by_digits<K: Key>(entries: &mut [K::Entry]) -> Result<bool> {
     }
     let (mut from, mut to) = (&mut *entries, &mut spare[..]);
     for (place, next) in counts.iter_mut().enumerate().take(digits) {
-        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        // Each count becomes the place of the first entry with that digit.
+        let mut start = 0;
+        for count in next.iter_mut() {
+            start += std::mem::replace(count, start);
+        }
         for &entry in &*from {
             let next = &mut next[digit(entry, place)];
             to[*next as usize] = entry;
@@ -204,10 +208,11 @@ fn sort_in_parallel<E: Ord + Send>(entries: &mut [E]) {
         pool::run(parts, |part| {
             let start = len.min(part * span);
             // SAFETY: the parts of one level are disjoint.
-            match unsafe { all.slice(start, span.min(len - start)) } {
-                part if parts == most => part.sort_unstable(),
-                part if part.len() > span / 2 => _ = part.select_nth_unstable(span / 2),
-                _ => {}
+            let part = unsafe { all.slice(start, span.min(len - start)) };
+            if parts == most {
+                part.sort_unstable();
+            } else if part.len() > span / 2 {
+                part.select_nth_unstable(span / 2);
             }
         });
     }

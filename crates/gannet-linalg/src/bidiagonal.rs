@@ -9,12 +9,12 @@ use crate::matrix::Mat;
 use crate::reflectors::{Reflection, Reflectors};
 use crate::scalar::{CHUNK, Chunk, Scalar, add_multiple, copy_scaled, keep_chunks_apart, total};
 use crate::spectrum::Band;
-use crate::sweep::{Dealt, Rows};
+use crate::sweep::{CyclicRows, Rows};
 
 /// The band `B` and the reflectors `Q` and `P` with `Q B Pᴴ = a * scale`.
 pub(crate) fn reduce<T: Scalar>(a: Mat<T>, scale: f64) -> Result<(Band, [Reflectors<T>; 2])> {
     let (m, n) = (a.rows(), a.columns());
-    let mut matrix = Dealt::<T>::new([m, n])?;
+    let mut matrix = CyclicRows::<T>::new([m, n])?;
     (0..m).for_each(|row| copy_scaled(matrix.row(row), a.row(row), scale));
     let (mut left, mut right) = (Reflectors::new(n, m, 0)?, Reflectors::new(n - 1, n, 1)?);
     let (mut band, mut factors) = (Band::zeros(n), Vec::with_capacity(n));

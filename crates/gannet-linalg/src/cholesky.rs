@@ -4,39 +4,39 @@ use gannet_kernels::{ArrayMut, ArrayRef, Result};
 
 use crate::batch::{Share, cost, for_parts, for_shares, matrices};
 use crate::hermitian::hermitian_part;
-use crate::matrix::{Mat, MatMut, middle};
+use crate::matrix::{Mat, MatBuf, MatMut, middle};
 use crate::product::subtract_product;
 use crate::scalar::Scalar;
 use crate::triangular::{Triangle, solve};
-use crate::{NOISE, Verdict, tiny};
+use crate::{NOISE, Status, tiny};
 
 /// Up to this many rows are eliminated one by one.
 const UNBLOCKED: usize = 32;
 /// The rows of the triangle that one task updates (`cholesky`).
 const BAND: usize = 64;
 
-/// Writes the lower factors of `a`, by columns, and whether each matrix has one. A matrix without one is an error if that
-/// is `refused`, and otherwise gets the identity. One that is not finite gets NaN in place of the error.
-pub fn cholesky(a: ArrayRef, refused: bool, out: &mut [ArrayMut]) -> Result {
+/// Writes the lower factors of `a`, by columns, and whether each matrix has one. A matrix without one is an error if it
+/// `must_succeed`, and otherwise gets the identity. One that is not finite gets NaN in place of the error.
+pub fn cholesky(a: ArrayRef, must_succeed: bool, out: &mut [ArrayMut]) -> Result {
     let (count, shape @ [n, _]) = matrices(a);
     for_shares(count, cost(shape, n, 1), out, &|share| {
         if tiny::suits(a.dtype(), shape) {
-            return tiny::cholesky(a, refused, share);
+            return tiny::cholesky(a, must_succeed, share);
         }
-        by_scalar!(a.dtype(), factor_each(a, refused, share))
+        by_scalar!(a.dtype(), factor_each(a, must_succeed, share))
     })
 }
 
-/// Settles matrix `index`, whose transposed `factor` has been written, and returns whether it is fine.
-pub(crate) fn settle<T: Scalar>(
-    verdict: Verdict,
+/// Replaces the transposed `factor` of matrix `index` if its `status` is a fault, and returns whether it is fine.
+pub(crate) fn finish_factor<T: Scalar>(
+    status: Status,
     index: usize,
-    refused: bool,
+    must_succeed: bool,
     factor: &mut [T],
     n: usize,
 ) -> Result<u8> {
-    let is_fine = verdict.check(index, refused)?;
-    if !is_fine && refused {
+    let is_fine = status.check(index, must_succeed)?;
+    if !is_fine && must_succeed {
         (0..n).for_each(|row| factor[row * n..][row..n].fill(T::new(f64::NAN, f64::NAN)));
     } else if !is_fine {
         MatMut::new(factor, [n, n]).set_identity();
@@ -44,20 +44,20 @@ pub(crate) fn settle<T: Scalar>(
     Ok(is_fine.into())
 }
 
-fn factor_each<T: Scalar>(a: ArrayRef, refused: bool, mut share: Share) -> Result {
+fn factor_each<T: Scalar>(a: ArrayRef, must_succeed: bool, mut share: Share) -> Result {
     let shape @ [n, _] = matrices(a).1;
     let (inputs, factors, flags) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<u8>());
     for (at, (input, factor)) in inputs.chunks_exact(n * n).zip(factors.chunks_exact_mut(n * n)).enumerate() {
-        let mut verdict = hermitian_part(Mat::new(input, shape), MatMut::new(factor, shape))?.0;
-        if verdict == Verdict::Fine {
+        let mut status = hermitian_part(Mat::new(input, shape), MatMut::new(factor, shape))?.0;
+        if status == Status::Fine {
             eliminate(MatMut::new(factor, shape))?;
             let pivots = factor.iter().zip(input).step_by(n + 1);
             if !pivots.into_iter().all(|(root, given)| is_positive::<T>(root.re(), given.re())) {
-                verdict = Verdict::Indefinite;
+                status = Status::Indefinite;
             }
         }
         (0..n).for_each(|row| factor[row * n..][..row].fill(T::ZERO));
-        flags[at] = settle(verdict, share.items.start + at, refused, factor, n)?;
+        flags[at] = finish_factor(status, share.items.start + at, must_succeed, factor, n)?;
     }
     Ok(())
 }
@@ -97,7 +97,7 @@ fn subtract_gram<T: Scalar>(mut out: MatMut<T>, x: Mat<T>) -> Result {
         mixed.push(band);
         bands.reverse();
     }
-    let mut turned = crate::matrix::Work::new([n, x.rows()])?;
+    let mut turned = MatBuf::new([n, x.rows()])?;
     turned.view_mut().copy_from(x.adjoint());
     let turned = turned.view();
     for_parts(mixed, |(columns, band)| {

@@ -4,7 +4,7 @@ use gannet_kernels::{ArrayMut, ArrayRef, Result};
 
 use crate::batch::{Share, cost, for_shares, matrices};
 use crate::hermitian::hermitian_part;
-use crate::matrix::{Mat, MatMut, Work};
+use crate::matrix::{Mat, MatBuf, MatMut};
 use crate::scalar::{Scalar, normalising};
 use crate::spectrum::{ascending, copy_vectors, symmetric};
 use crate::{tiny, tridiagonal};
@@ -27,9 +27,9 @@ fn decompose_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
     for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
         let values = &mut all_values[at * n..][..n];
         let vectors = all_vectors.as_mut().map(|all| &mut all[at * n * n..][..n * n]);
-        let mut columns = Work::new(shape)?;
-        let (verdict, size) = hermitian_part(Mat::new(input, shape), columns.view_mut())?;
-        if !verdict.check(share.items.start + at, true)? {
+        let mut columns = MatBuf::new(shape)?;
+        let (status, size) = hermitian_part(Mat::new(input, shape), columns.view_mut())?;
+        if !status.check(share.items.start + at, true)? {
             values.fill(Scalar::real(f64::NAN));
             vectors.into_iter().for_each(|vectors| vectors.fill(T::new(f64::NAN, f64::NAN)));
             continue;

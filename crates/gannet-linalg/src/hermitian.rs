@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use gannet_kernels::Result;
 
-use crate::Verdict;
+use crate::Status;
 use crate::batch::for_parts;
 use crate::matrix::{Mat, MatMut};
 use crate::scalar::{CHUNK, Scalar, largest};
@@ -15,21 +15,21 @@ const TOLERANCE: f64 = 0.02;
 /// Smaller matrices are read by one thread.
 const SHARED_FROM: usize = 128;
 
-/// The verdict on a matrix, given its largest element and the largest difference of mirrored ones.
+/// The status of a matrix, given its largest element and the largest difference of mirrored ones.
 #[inline(always)]
-pub(crate) fn judge(largest: f64, asymmetry: f64) -> Verdict {
+pub(crate) fn status_of(largest: f64, asymmetry: f64) -> Status {
     if !largest.is_finite() {
-        Verdict::NotFinite
+        Status::NotFinite
     } else if asymmetry > TOLERANCE * largest {
-        Verdict::Asymmetric
+        Status::Asymmetric
     } else {
-        Verdict::Fine
+        Status::Fine
     }
 }
 
 /// Writes the columns of `(a + aᴴ) / 2` to the rows of `out`, each from the chunk of its diagonal element on. Returns the
-/// verdict on `a`, and the size of its largest element.
-pub(crate) fn hermitian_part<T: Scalar>(a: Mat<T>, mut out: MatMut<T>) -> Result<(Verdict, f64)> {
+/// status of `a`, and the size of its largest element.
+pub(crate) fn hermitian_part<T: Scalar>(a: Mat<T>, mut out: MatMut<T>) -> Result<(Status, f64)> {
     let mut bands = Vec::new();
     for first in (0..a.rows()).step_by(CHUNK) {
         let (band, rest) = out.split_rows(CHUNK.min(a.rows() - first));
@@ -41,12 +41,18 @@ pub(crate) fn hermitian_part<T: Scalar>(a: Mat<T>, mut out: MatMut<T>) -> Result
     let read = |(first, mut band): (usize, MatMut<T>)| {
         let rows = first..first + band.rows();
         asymmetry.fetch_max(mirror(a, first, &mut band).to_bits(), Ordering::Relaxed);
-        rows.for_each(|row| _ = size.fetch_max(largest(a.row(row)).to_bits(), Ordering::Relaxed));
+        for row in rows {
+            size.fetch_max(largest(a.row(row)).to_bits(), Ordering::Relaxed);
+        }
         Ok(())
     };
-    if a.rows() < SHARED_FROM { bands.into_iter().try_for_each(read) } else { for_parts(bands, read) }?;
+    if a.rows() < SHARED_FROM {
+        bands.into_iter().try_for_each(read)?;
+    } else {
+        for_parts(bands, read)?;
+    }
     let [size, asymmetry] = [size, asymmetry].map(|bits| f64::from_bits(bits.into_inner()));
-    Ok((judge(size, asymmetry), size))
+    Ok((status_of(size, asymmetry), size))
 }
 
 vectorised! {

@@ -41,7 +41,7 @@ const NOISE: f64 = 2.0;
 
 /// What was found of one matrix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Verdict {
+enum Status {
     Fine,
     /// It holds a NaN or an infinity, which shows in the results and is no error.
     NotFinite,
@@ -50,13 +50,13 @@ enum Verdict {
     Asymmetric,
 }
 
-impl Verdict {
-    /// Whether matrix `index` is fine, or the error for a fault of its own if that is `refused`.
-    fn check(self, index: usize, refused: bool) -> gannet_kernels::Result<bool> {
+impl Status {
+    /// Whether matrix `index` is fine, or the error for a fault of its own if it `must_succeed`.
+    fn check(self, index: usize, must_succeed: bool) -> gannet_kernels::Result<bool> {
         let fault = match self {
-            Self::Singular if refused => "is singular to working precision",
-            Self::Indefinite if refused => "is not positive definite",
-            Self::Asymmetric if refused => "is far from symmetric; pass the whole matrix, not one triangle",
+            Self::Singular if must_succeed => "is singular to working precision",
+            Self::Indefinite if must_succeed => "is not positive definite",
+            Self::Asymmetric if must_succeed => "is far from symmetric; pass the whole matrix, not one triangle",
             _ => return Ok(self == Self::Fine),
         };
         Err(gannet_kernels::Error::Matrix { index, fault })

@@ -5,11 +5,11 @@ use std::ops::Range;
 use gannet_kernels::{ArrayMut, ArrayRef, Result};
 
 use crate::batch::{Share, cost, for_shares, matrices};
-use crate::matrix::{Mat, MatMut, Work, middle};
+use crate::matrix::{Mat, MatBuf, MatMut, middle};
 use crate::product::subtract_product;
 use crate::scalar::{Scalar, largest};
 use crate::triangular::{self, Triangle};
-use crate::{NOISE, Verdict, tiny};
+use crate::{NOISE, Status, tiny};
 
 /// Up to this many columns are copied out, to lie by columns, and eliminated one by one (`solve`).
 const PANEL: usize = 16;
@@ -19,27 +19,27 @@ const PANEL: usize = 16;
 /// 1. The upper factor, with the lower one, whose diagonal is ones, beneath it.
 /// 2. For each row of their product, the `I64` row of `a` that it is.
 /// 3. The sign of that permutation, in the dtype of `a`.
-/// 4. Whether the matrix is finite and not singular. A singular one is an error if that is `refused`.
-pub fn lu(a: ArrayRef, refused: bool, out: &mut [ArrayMut]) -> Result {
+/// 4. Whether the matrix is finite and not singular. A singular one is an error if it `must_succeed`.
+pub fn lu(a: ArrayRef, must_succeed: bool, out: &mut [ArrayMut]) -> Result {
     let (count, shape @ [n, _]) = matrices(a);
     for_shares(count, cost(shape, n, 1), out, &|share| {
         if tiny::suits(a.dtype(), shape) {
-            return tiny::lu(a, refused, share);
+            return tiny::lu(a, must_succeed, share);
         }
-        by_scalar!(a.dtype(), factor_each(a, refused, share))
+        by_scalar!(a.dtype(), factor_each(a, must_succeed, share))
     })
 }
 
-fn factor_each<T: Scalar>(a: ArrayRef, refused: bool, mut share: Share) -> Result {
+fn factor_each<T: Scalar>(a: ArrayRef, must_succeed: bool, mut share: Share) -> Result {
     let shape @ [n, _] = matrices(a).1;
     let (factors, orders) = (share.output::<T>(), share.output::<i64>());
     let (signs, flags) = (share.output::<T>(), share.output::<u8>());
-    let (mut work, mut panel) = (Work::new(shape)?, Work::new([PANEL, n])?);
+    let (mut work, mut panel) = (MatBuf::new(shape)?, MatBuf::new([PANEL, n])?);
     for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
         let order = &mut orders[at * n..][..n];
         signs[at] = factorise(Mat::new(input, shape), &mut work, &mut panel, order)?;
         MatMut::new(&mut factors[at * n * n..], shape).copy_from(work.view());
-        flags[at] = judge(work.view()).check(share.items.start + at, refused)?.into();
+        flags[at] = status_of(work.view()).check(share.items.start + at, must_succeed)?.into();
     }
     Ok(())
 }
@@ -57,56 +57,57 @@ pub fn solve(a: ArrayRef, b: ArrayRef, out: &mut [ArrayMut]) -> Result {
 
 fn solve_each<T: Scalar>(a: ArrayRef, b: ArrayRef, mut share: Share) -> Result {
     let (shape @ [n, k], out) = (matrices(b).1, share.output::<T>());
-    let (mut work, mut panel, mut order) = (Work::new([n, n])?, Work::new([PANEL, n])?, vec![0; n]);
+    let (mut work, mut panel, mut order) = (MatBuf::new([n, n])?, MatBuf::new([PANEL, n])?, vec![0; n]);
     for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
         factorise(Mat::new(input, [n, n]), &mut work, &mut panel, &mut order)?;
-        judge(work.view()).check(share.items.start + at, true)?;
+        status_of(work.view()).check(share.items.start + at, true)?;
         let sides = Mat::new(&share.input::<T>(b, n * k)[at * n * k..], shape);
         let mut x = MatMut::new(&mut out[at * n * k..], shape);
         order.iter().enumerate().for_each(|(row, &source)| x.row(row).copy_from_slice(sides.row(source as usize)));
-        Triangle::OF_FACTORS
-            .into_iter()
-            .try_for_each(|triangle| triangular::solve(work.view(), triangle, x.reborrow()))?;
+        for triangle in Triangle::OF_FACTORS {
+            triangular::solve(work.view(), triangle, x.reborrow())?;
+        }
     }
     Ok(())
 }
 
 /// Writes the factors of `a` to `work` and the `order` of their rows, and returns the sign of that.
-fn factorise<T: Scalar>(a: Mat<T>, work: &mut Work<T>, panel: &mut Work<T>, order: &mut [i64]) -> Result<T> {
+fn factorise<T: Scalar>(a: Mat<T>, work: &mut MatBuf<T>, panel: &mut MatBuf<T>, order: &mut [i64]) -> Result<T> {
     order.iter_mut().zip(0..).for_each(|(slot, row)| *slot = row);
     work.view_mut().copy_from(a);
     let mut elimination = Elimination { matrix: work.view_mut(), panel: panel.view_mut(), order, sign: T::ONE };
-    elimination.eliminate(0..a.rows()).map(|()| elimination.sign)
+    elimination.eliminate(0..a.rows())?;
+    Ok(elimination.sign)
 }
 
-/// The verdict on one pivot, given the sum of the sizes of the terms that were subtracted to give it.
+/// The status of one pivot, given the sum of the sizes of the terms that were subtracted to give it.
 #[inline(always)]
-pub(crate) fn judge_pivot<T: Scalar>(pivot: f64, terms: f64) -> Verdict {
+pub(crate) fn pivot_status<T: Scalar>(pivot: f64, terms: f64) -> Status {
     if !(pivot + terms).is_finite() {
-        Verdict::NotFinite
+        Status::NotFinite
     } else if pivot <= NOISE * T::EPSILON * terms {
-        Verdict::Singular
+        Status::Singular
     } else {
-        Verdict::Fine
+        Status::Fine
     }
 }
 
-fn judge<T: Scalar>(factors: Mat<T>) -> Verdict {
-    let (n, mut verdict) = (factors.rows(), Verdict::Fine);
+fn status_of<T: Scalar>(factors: Mat<T>) -> Status {
+    let (n, mut status) = (factors.rows(), Status::Fine);
     // No multiplier is much larger than 1, so few pivots are small enough to need their terms added up.
     let mut bound = 0.0;
     for k in 0..n {
         let pivot = factors.get(k, k).size();
-        if judge_pivot::<T>(pivot, 2.0 * bound) != Verdict::Fine {
-            match judge_pivot::<T>(pivot, (0..k).map(|j| factors.get(k, j).size() * factors.get(j, k).size()).sum()) {
-                Verdict::Fine => {}
-                Verdict::NotFinite => return Verdict::NotFinite,
-                fault => verdict = fault,
+        if pivot_status::<T>(pivot, 2.0 * bound) != Status::Fine {
+            match pivot_status::<T>(pivot, (0..k).map(|j| factors.get(k, j).size() * factors.get(j, k).size()).sum()) {
+                Status::Fine => {}
+                Status::NotFinite => return Status::NotFinite,
+                fault => status = fault,
             }
         }
         bound += largest(&factors.row(k)[k..]);
     }
-    verdict
+    status
 }
 
 struct Elimination<'a, T> {

@@ -214,13 +214,13 @@ pub(crate) fn middle(len: usize) -> usize {
 }
 
 /// A matrix of its own, whose rows are padded to whole chunks.
-pub(crate) struct Work<T> {
+pub(crate) struct MatBuf<T> {
     elements: Scratch<T>,
     shape: [usize; 2],
     stride: usize,
 }
 
-impl<T: Scalar> Work<T> {
+impl<T: Scalar> MatBuf<T> {
     /// Its values and its padding are unspecified.
     pub fn new(shape @ [rows, columns]: [usize; 2]) -> Result<Self> {
         // With an odd number of chunks, the rows of a column fall in different sets of the cache.

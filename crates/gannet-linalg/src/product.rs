@@ -3,7 +3,7 @@
 use gannet_kernels::gemm::{Options, matmul};
 use gannet_kernels::{ArrayMut, ArrayRef, Layout, Result};
 
-use crate::matrix::{Mat, MatMut, Work};
+use crate::matrix::{Mat, MatBuf, MatMut};
 use crate::scalar::Scalar;
 
 /// `out = a @ b`.
@@ -21,14 +21,14 @@ fn multiply<T: Scalar>(out: MatMut<T>, a: Mat<T>, b: Mat<T>, options: Options) -
         return of_parts(out, a, b, options);
     }
     if a.strides()[1] != 1 {
-        let mut packed = Work::new([a.rows(), a.columns()])?;
+        let mut packed = MatBuf::new([a.rows(), a.columns()])?;
         packed.view_mut().copy_from(a);
         return multiply(out, packed.view(), b, options);
     }
     // One real product does it all: the real part of an element of `a` meets a row of `b`, and the imaginary part meets
     // that row times i.
     let sign = if a.is_conjugated() { -1.0 } else { 1.0 };
-    let mut doubled = Work::new([2 * b.rows(), b.columns()])?;
+    let mut doubled = MatBuf::new([2 * b.rows(), b.columns()])?;
     for row in 0..b.rows() {
         let mut rows = doubled.view_mut();
         let [plain, turned] = rows.two_rows(2 * row, 2 * row + 1);

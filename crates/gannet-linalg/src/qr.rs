@@ -5,7 +5,7 @@ use std::ops::Range;
 use gannet_kernels::{ArrayMut, ArrayRef, Result};
 
 use crate::batch::{Share, cost, for_shares, matrices};
-use crate::matrix::{Mat, MatMut, Work, middle, runs};
+use crate::matrix::{Mat, MatBuf, MatMut, middle, runs};
 use crate::reflectors::{BLOCK, Reflectors};
 use crate::scalar::{Scalar, copy_scaled, largest, normalising};
 use crate::tiny;
@@ -39,7 +39,7 @@ fn factor_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
 pub(crate) fn triangulate<T: Scalar>(columns: Mat<T>, mut triangle: MatMut<T>) -> Result<Reflectors<T>> {
     let (n, m, k) = (columns.rows(), columns.columns(), triangle.columns());
     // Scaling a column changes no reflector, and keeps its squares in range.
-    let (mut work, mut scales) = (Work::new([n, m])?, Vec::with_capacity(n));
+    let (mut work, mut scales) = (MatBuf::new([n, m])?, Vec::with_capacity(n));
     for column in 0..n {
         let size = largest(columns.row(column));
         scales.push(if size.is_finite() { normalising(size) } else { f64::NAN });
@@ -60,7 +60,7 @@ pub(crate) fn triangulate<T: Scalar>(columns: Mat<T>, mut triangle: MatMut<T>) -
 }
 
 /// Makes the reflectors of a `block` of columns, and applies them within it.
-fn reflect_block<T: Scalar>(work: &mut Work<T>, block: Range<usize>, reflectors: &mut Reflectors<T>) -> Result {
+fn reflect_block<T: Scalar>(work: &mut MatBuf<T>, block: Range<usize>, reflectors: &mut Reflectors<T>) -> Result {
     if block.len() <= UNBLOCKED {
         for column in block.clone() {
             (block.start..column).for_each(|earlier| reflectors.reflect(earlier, work.chunks_mut(column)));

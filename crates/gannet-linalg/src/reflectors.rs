@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gannet_kernels::Result;
 
-use crate::matrix::{MatMut, Work, runs};
+use crate::matrix::{MatBuf, MatMut, runs};
 use crate::product::{set_product, subtract_product};
 use crate::scalar::{CHUNK, Chunk, Scalar, add_multiple, dot};
 
@@ -35,7 +35,7 @@ impl<T: Scalar> Reflection<T> {
 
 /// The product `Q = H₀ H₁ …`. The vector of reflector `k` is zero before element `k + offset`, and 1 there.
 pub(crate) struct Reflectors<T> {
-    pub vectors: Work<T>,
+    pub vectors: MatBuf<T>,
     pub taus: Vec<T>,
     offset: usize,
 }
@@ -43,7 +43,7 @@ pub(crate) struct Reflectors<T> {
 impl<T: Scalar> Reflectors<T> {
     /// `count` identities, for vectors of `len`.
     pub fn new(count: usize, len: usize, offset: usize) -> Result<Self> {
-        Ok(Self { vectors: Work::zeroed([count, len])?, taus: vec![T::ZERO; count], offset })
+        Ok(Self { vectors: MatBuf::zeroed([count, len])?, taus: vec![T::ZERO; count], offset })
     }
 
     /// Makes reflector `k` from the part of `source` that it acts on, and returns the length that it leaves.
@@ -75,11 +75,11 @@ impl<T: Scalar> Reflectors<T> {
         let columns = (block.start + self.offset) / CHUNK * CHUNK..targets.columns();
         let (vectors, targets) =
             (self.vectors.view().part(block.clone(), columns.clone()), targets.part(0..rows, columns));
-        let mut turned = Work::new([vectors.columns(), count])?;
+        let mut turned = MatBuf::new([vectors.columns(), count])?;
         turned.view_mut().copy_from(vectors.adjoint());
 
         // The block is `I - V T Vᴴ`, and `mixing` is the transpose of that triangle.
-        let (mut overlaps, mut mixing) = (Work::new([count, count])?, Work::zeroed([count, count])?);
+        let (mut overlaps, mut mixing) = (MatBuf::new([count, count])?, MatBuf::zeroed([count, count])?);
         set_product(overlaps.view_mut(), vectors, turned.view())?;
         for (k, &tau) in self.taus[block].iter().enumerate() {
             for earlier in 0..k {
@@ -89,7 +89,7 @@ impl<T: Scalar> Reflectors<T> {
             }
             mixing.row(k)[k] = tau;
         }
-        let (mut along, mut amounts) = (Work::new([rows, count])?, Work::new([rows, count])?);
+        let (mut along, mut amounts) = (MatBuf::new([rows, count])?, MatBuf::new([rows, count])?);
         set_product(along.view_mut(), targets.view(), turned.view())?;
         set_product(amounts.view_mut(), along.view(), if adjoint { mixing.view().adjoint() } else { mixing.view() })?;
         subtract_product(targets, amounts.view(), vectors)

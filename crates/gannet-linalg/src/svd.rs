@@ -3,7 +3,7 @@
 use gannet_kernels::{ArrayMut, ArrayRef, Result};
 
 use crate::batch::{Share, cost, for_shares, matrices};
-use crate::matrix::{Mat, MatMut, Work};
+use crate::matrix::{Mat, MatBuf, MatMut};
 use crate::qr::triangulate;
 use crate::scalar::{Scalar, largest, normalising};
 use crate::spectrum::{ascending, copy_vectors, singular};
@@ -50,7 +50,7 @@ fn through_triangle<T: Scalar>(
     vectors: Option<[MatMut<T>; 2]>,
 ) -> Result {
     let (m, n) = (a.rows(), a.columns());
-    let (mut columns, mut turned, mut triangle) = (Work::new([n, m])?, Work::new([n, n])?, Work::new([n, n])?);
+    let (mut columns, mut turned, mut triangle) = (MatBuf::new([n, m])?, MatBuf::new([n, n])?, MatBuf::new([n, n])?);
     columns.view_mut().copy_from(a.transposed());
     let reflectors = triangulate(columns.view(), turned.view_mut())?;
     triangle.view_mut().copy_from(turned.view().transposed());
@@ -67,7 +67,8 @@ fn through_band<T: Scalar>(a: Mat<T>, scale: f64, values: &mut [T::Part], vector
     let found = if vectors.is_some() {
         Some(singular::decompose(&mut band)?)
     } else {
-        singular::values(&mut band).map(|()| None)?
+        singular::values(&mut band)?;
+        None
     };
     let mut order = ascending(&band.diagonal);
     order.reverse();

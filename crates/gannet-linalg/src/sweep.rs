@@ -15,7 +15,7 @@ const MOST_PARTS: usize = 32;
 /// The chunks from which a step is worth several threads (`eigh`).
 const SHARED_FROM: usize = 2048;
 
-pub(crate) struct Dealt<T> {
+pub(crate) struct CyclicRows<T> {
     /// For each part its sums, and then its rows.
     chunks: Scratch<Chunk<T>>,
     rows: usize,
@@ -45,7 +45,7 @@ impl<'a, T> Iterator for Rows<'a, T> {
 /// What a step does to some rows, and to their part's sums.
 pub(crate) type Visit<'a, T> = dyn Fn(Rows<T>, &mut [Chunk<T>]) + Sync + 'a;
 
-impl<T: Scalar> Dealt<T> {
+impl<T: Scalar> CyclicRows<T> {
     /// A matrix of zeros.
     pub fn new([rows, columns]: [usize; 2]) -> Result<Self> {
         let (width, parts) = (columns.div_ceil(CHUNK), 1 << (rows / ROWS_PER_PART).clamp(1, MOST_PARTS).ilog2());
@@ -78,10 +78,10 @@ impl<T: Scalar> Dealt<T> {
         };
         let mut all = self.chunks.chunks_exact_mut(part_len).enumerate();
         if (rows - first) * live.len() < SHARED_FROM {
-            all.try_for_each(visit_part)
+            all.try_for_each(visit_part)?;
         } else {
-            for_parts(all, visit_part)
-        }?;
+            for_parts(all, visit_part)?;
+        }
         let total = total[live.clone()].as_flattened_mut();
         total.fill(T::ZERO);
         for part in self.chunks.chunks_exact(part_len) {

@@ -6,7 +6,7 @@ use crate::batch::{Share, cost, for_parts, for_shares, matrices};
 use crate::matrix::{Mat, MatMut, middle};
 use crate::product::subtract_product;
 use crate::scalar::Scalar;
-use crate::{Verdict, tiny};
+use crate::{Status, tiny};
 
 /// Up to this many rows are solved by substitution, and more through products.
 const SUBSTITUTED: usize = 16;
@@ -28,12 +28,18 @@ impl Triangle {
 }
 
 /// Solves `a @ out = b` for `a` of `[..batch, n, n]`, which may lie by columns, and `b` of `[..batch, n, k]`. A zero on
-/// the diagonal is an error if it is `refused`.
-pub fn solve_triangular(a: ArrayRef, triangle: Triangle, refused: bool, b: ArrayRef, out: &mut [ArrayMut]) -> Result {
+/// the diagonal is an error if it `must_succeed`.
+pub fn solve_triangular(
+    a: ArrayRef,
+    triangle: Triangle,
+    must_succeed: bool,
+    b: ArrayRef,
+    out: &mut [ArrayMut],
+) -> Result {
     let (count, shape @ [n, _]) = matrices(b);
     let is_tiny = tiny::suits(a.dtype(), shape);
     for_shares(count, cost(shape, n, 1), out, &|mut share| {
-        if refused && !triangle.unit {
+        if must_succeed && !triangle.unit {
             by_scalar!(a.dtype(), check_diagonals(a, n, &share))?;
         }
         if is_tiny {
@@ -47,7 +53,7 @@ pub fn solve_triangular(a: ArrayRef, triangle: Triangle, refused: bool, b: Array
 fn check_diagonals<T: Scalar>(a: ArrayRef, n: usize, share: &Share) -> Result {
     for (index, matrix) in share.items.clone().zip(share.input::<T>(a, n * n).chunks_exact(n * n)) {
         if matrix.iter().step_by(n + 1).any(|&value| value == T::ZERO) {
-            Verdict::Singular.check(index, true)?;
+            Status::Singular.check(index, true)?;
         }
     }
     Ok(())
@@ -80,10 +86,10 @@ pub(crate) fn solve<T: Scalar>(a: Mat<T>, triangle: Triangle, mut x: MatMut<T>) 
     for_parts(strips, |strip| by_halves(a, triangle, strip))
 }
 
-fn by_halves<T: Scalar>(a: Mat<T>, triangle: Triangle, x: MatMut<T>) -> Result {
+fn by_halves<T: Scalar>(a: Mat<T>, triangle: Triangle, mut x: MatMut<T>) -> Result {
     let n = x.rows();
     if n <= SUBSTITUTED {
-        substitute(a, triangle, &mut { x });
+        substitute(a, triangle, &mut x);
         return Ok(());
     }
     let (top, bottom) = x.split_rows(middle(n));

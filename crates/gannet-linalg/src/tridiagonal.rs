@@ -8,13 +8,13 @@ use crate::matrix::Mat;
 use crate::reflectors::Reflectors;
 use crate::scalar::{CHUNK, Chunk, Scalar, add_multiple, copy_scaled, dot, total};
 use crate::spectrum::Band;
-use crate::sweep::{Dealt, Rows};
+use crate::sweep::{CyclicRows, Rows};
 
 /// The band `T` and the reflectors `Q` with `Q T Qᴴ = A * scale`. The rows of `columns` are those of `A`, each from the
 /// chunk of its diagonal element on.
 pub(crate) fn reduce<T: Scalar>(columns: Mat<T>, scale: f64) -> Result<(Band, Reflectors<T>)> {
     let n = columns.rows();
-    let (mut matrix, mut reflectors) = (Dealt::<T>::new([n, n])?, Reflectors::new(n - 1, n, 1)?);
+    let (mut matrix, mut reflectors) = (CyclicRows::<T>::new([n, n])?, Reflectors::new(n - 1, n, 1)?);
     for column in 0..n {
         let first = column / CHUNK * CHUNK;
         copy_scaled(&mut matrix.row(column)[first..], &columns.row(column)[first..], scale);

@@ -8,9 +8,10 @@ use super::block::{
 use super::{Heads, Problem};
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::gemm::{Ahead, Matrix, pack, steps};
+use crate::gemm::{Ahead, Matrix, pack};
 use crate::math::log;
 use crate::pool::{self, Shared};
+use crate::ranges::steps;
 use crate::simd::Float;
 
 /// With fewer heads of keys than this in all, each one's queries are shared out too.

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::Problem;
-use crate::gemm::{Ahead, Matrix, Product, Strip, lanes, pack, panel_width, steps};
+use crate::gemm::{Ahead, Matrix, Product, Strip, lanes, pack, panel_width};
 use crate::math::exp2_rough;
+use crate::ranges::steps;
 use crate::simd::{Float, Vector};
 use crate::{Dtype, Result};
 

@@ -5,9 +5,10 @@ use std::ops::Range;
 use super::Problem;
 use super::block::{clear_rows, row, shift_for, weight};
 use crate::buffer::Scratch;
-use crate::gemm::{Matrix, Product, multiply, steps};
+use crate::gemm::{Matrix, Product, multiply};
 use crate::math::log;
 use crate::pool::{self, Shared};
+use crate::ranges::steps;
 use crate::simd::Float;
 use crate::{Dtype, Result};
 

@@ -6,8 +6,9 @@ use super::block::{
     Block, KEYS, QUERIES, SCORES, Scorer, blocks, padded, readable, row, shift_for, weight, with_areas,
 };
 use super::{Problem, few_queries};
-use crate::gemm::{Ahead, Matrix, steps};
+use crate::gemm::{Ahead, Matrix};
 use crate::math::log;
+use crate::ranges::steps;
 use crate::simd::Float;
 use crate::{Result, pool};
 

@@ -7,10 +7,10 @@ use super::partials::{self, add_rows};
 use super::problem::{Problem, clipped};
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::gemm::{Block, Matrix, pack, steps};
-use crate::image::{load_some, store_some, vectors};
+use crate::gemm::{Block, Matrix, pack};
 use crate::pool;
-use crate::simd::{Cache, Float, Vector, prefetch};
+use crate::ranges::steps;
+use crate::simd::{Cache, Float, Vector, load_some, prefetch, store_some, vectors};
 
 /// The elements of the target that are worked on together, in cache.
 const BLOCK: usize = 4096;

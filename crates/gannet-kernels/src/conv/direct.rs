@@ -7,7 +7,8 @@ use super::partials::{self, add_rows};
 use super::patches::{gather, patch_stride};
 use super::problem::Problem;
 use crate::buffer::Scratch;
-use crate::gemm::{Ahead, Block, Matrix, Strip, lanes, pack, panel_width, steps};
+use crate::gemm::{Ahead, Block, Matrix, Strip, lanes, pack, panel_width};
+use crate::ranges::{even_step, share_units, steps};
 use crate::simd::Float;
 use crate::{Result, pool};
 
@@ -21,17 +22,6 @@ const SLAB_COLUMNS: usize = 256;
 const PIXELS_PER_PACKING: usize = 384;
 /// The pixels summed in registers by the weight gradient.
 const GRADIENT_BAND: usize = 96;
-
-/// The size of the nearly equal pieces, each a multiple of `unit` and at most about `most`, that cover `len`.
-pub(super) fn even_step(len: usize, most: usize, unit: usize) -> usize {
-    if len <= most { len } else { len.div_ceil(len.div_ceil(most)).next_multiple_of(unit) }
-}
-
-/// The `index`-th of `parts` nearly equal pieces of `0..len`, cut at multiples of `unit`.
-pub(super) fn share_units(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
-    let units = pool::share(len.div_ceil(unit), parts, index);
-    units.start * unit..len.min(units.end * unit)
-}
 
 /// # Safety
 /// As for [`super::convolve`], and there are terms.

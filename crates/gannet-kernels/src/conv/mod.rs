@@ -29,7 +29,7 @@ use merged::Merged;
 use problem::Problem;
 
 use crate::gemm::{self, Block};
-use crate::image::{CHANNELS_LAST, for_float, lengths};
+use crate::image::{CHANNELS_LAST, lengths};
 use crate::reduce::{Fold, reduce};
 use crate::simd::Float;
 use crate::{ArrayMut, ArrayRef, Layout, Result, copy, pool};
@@ -69,12 +69,12 @@ pub struct Options<'a> {
 
 /// `y`, the convolution of `x` with `weights`. Panics if the shapes, layouts or dtypes do not fit.
 pub fn forward(x: ArrayRef, weights: ArrayRef, y: ArrayMut, geometry: Geometry, options: Options) -> Result {
-    for_float!(y.dtype(), forward_as(x, weights, y, geometry, options))
+    by_float!(y.dtype(), forward_as(x, weights, y, geometry, options))
 }
 
 /// `x`, the transpose of [`forward`] applied to `y`. Panics if the shapes, layouts or dtypes do not fit.
 pub fn transposed(y: ArrayRef, weights: ArrayRef, x: ArrayMut, geometry: Geometry, options: Options) -> Result {
-    for_float!(x.dtype(), transposed_as(y, weights, x, geometry, options))
+    by_float!(x.dtype(), transposed_as(y, weights, x, geometry, options))
 }
 
 /// The gradients of [`forward`]'s weights, in [`WEIGHT_ORDER`], and bias, given that of its output as `y`.
@@ -86,7 +86,7 @@ pub fn weight_gradient(
     bias: Option<ArrayMut>,
     geometry: Geometry,
 ) -> Result {
-    for_float!(x.dtype(), weight_gradient_as(x, y, weights, bias, geometry))
+    by_float!(x.dtype(), weight_gradient_as(x, y, weights, bias, geometry))
 }
 
 fn forward_as<T: Float>(x: ArrayRef, weights: ArrayRef, y: ArrayMut, geometry: Geometry, options: Options) -> Result {

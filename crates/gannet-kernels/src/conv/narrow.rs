@@ -6,9 +6,9 @@
 use super::Epilogue;
 use super::problem::{Axis, Problem};
 use crate::buffer::Scratch;
-use crate::gemm::{Block, Matrix, Strip, lanes, pack, panel_width, steps};
-use crate::image::{load_some, store_some};
-use crate::simd::Float;
+use crate::gemm::{Block, Matrix, Strip, lanes, pack, panel_width};
+use crate::ranges::steps;
+use crate::simd::{Float, load_some, store_some};
 use crate::{Result, pool};
 
 /// The size up to which the rows of products stay in the L2 cache.

@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::image::{load_some, store_some, vectors};
 use crate::pool::{self, Shared};
-use crate::simd::Float;
+use crate::simd::{Float, load_some, store_some, vectors};
 
 /// The number of tasks beyond which the pixels are not cut further.
 const ENOUGH_TASKS: usize = 32;

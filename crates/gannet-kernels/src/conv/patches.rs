@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use super::problem::{Problem, clipped};
 use crate::gemm::pack;
-use crate::image::{load_some, vectors};
-use crate::simd::{Float, Vector};
+use crate::simd::{Float, Vector, load_some, vectors};
 
 /// The distance between the rows of patches of `terms`. A row has a vector to spare, and is an odd number of cache
 /// lines long if it is not short, so that rows fall in different sets of the cache.

@@ -7,10 +7,10 @@ use std::ops::Range;
 
 pub use rotation::{Rotation, rotate};
 pub use transpose::transpose_small;
-use transpose::{Fold, Reach, TILE, folded_axes, transpose};
+use transpose::{Fold, Residence, TILE, folded_axes, transpose};
 
-use crate::gemm::steps;
 use crate::pool::{self, Shared};
+use crate::ranges::steps;
 use crate::strided::{Plane, copy_between, copy_plane, crossing_axis, for_pieces};
 use crate::{ArrayMut, ArrayRef, Dims, Dtype, Layout, Result};
 
@@ -97,7 +97,14 @@ enum Method {
     /// An item is a few elements, at these distances in the source and the destination.
     Few(Vec<[isize; 2]>),
     /// An item is a tile of a plane whose rows are neighbours in the source, and its columns in the destination.
-    Transpose { rows: usize, columns: usize, column_step: isize, row_step: isize, fold: Option<Fold>, reach: Reach },
+    Transpose {
+        rows: usize,
+        columns: usize,
+        column_step: isize,
+        row_step: isize,
+        fold: Option<Fold>,
+        residence: Residence,
+    },
 }
 
 impl Transfer {
@@ -121,8 +128,8 @@ impl Transfer {
             let (rows, row_step) = (shape[across] * outer.map_or(1, |outer| shape[outer]), to.strides()[across]);
             let fold = outer.map(|outer| Fold { rows: shape[across], step: to.strides()[outer] });
             let tiles = layouts[1].numel() * rows.div_ceil(TILE) * width.div_ceil(TILE);
-            let reach = Reach::of(to.numel() * size);
-            let method = Method::Transpose { rows, columns: width, column_step: from_step, row_step, fold, reach };
+            let residence = Residence::of(to.numel() * size);
+            let method = Method::Transpose { rows, columns: width, column_step: from_step, row_step, fold, residence };
             (method, tiles, 3 * rows.min(TILE) * width.min(TILE))
         } else if has_short_rows {
             let is_few = |&axis: &usize| shape[axis..].iter().product::<usize>() <= FEW;
@@ -168,7 +175,7 @@ impl Transfer {
                         }
                     }
                 }),
-                Method::Transpose { rows, columns, column_step, row_step, fold, reach } => {
+                Method::Transpose { rows, columns, column_step, row_step, fold, residence } => {
                     let (bands, tiles_across) = (rows.div_ceil(TILE), columns.div_ceil(TILE));
                     for tile in items {
                         let (plane, band) = (tile / tiles_across / bands, tile / tiles_across % bands);
@@ -183,7 +190,7 @@ impl Transfer {
                                 top.offset(row as isize * row_step),
                                 row_step,
                                 shape,
-                                reach,
+                                residence,
                             ),
                             Some(fold) => fold.transpose(source, column_step, (top, row), row_step, shape),
                         }

@@ -11,13 +11,13 @@ pub(super) const TILE: usize = 64;
 
 /// Where the arrays of a transpose are likely to be.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reach {
+pub(super) enum Residence {
     OwnCache,
     SharedCache,
     Memory,
 }
 
-impl Reach {
+impl Residence {
     pub(super) fn of(bytes: usize) -> Self {
         match bytes {
             simd::STREAMED_FROM.. => Self::Memory,
@@ -59,7 +59,7 @@ impl Fold {
         let tile = tile.as_mut_ptr().cast::<E>();
         // SAFETY: the caller's tile, which fits this one; only what has been written there is read.
         unsafe {
-            transpose(source, column_step, tile, TILE as isize, shape, Reach::SharedCache);
+            transpose(source, column_step, tile, TILE as isize, shape, Residence::SharedCache);
             for row in 0..rows {
                 let (run, within) = ((first + row) / self.rows, (first + row) % self.rows);
                 let place = top.offset(run as isize * self.step + within as isize * row_step);
@@ -76,13 +76,13 @@ pub(super) unsafe fn transpose<E: Copy>(
     destination: *mut E,
     row_step: isize,
     shape @ [rows, columns]: [usize; 2],
-    reach: Reach,
+    residence: Residence,
 ) {
     // SAFETY: the caller's tile; the vector kernels only move bits, so floats stand in for any type of their size.
     unsafe {
         let (done_rows, done_columns) = match size_of::<E>() {
-            4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, shape, reach),
-            8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, shape, reach),
+            4 => transpose_vectors::<f32>(source.cast(), column_step, destination.cast(), row_step, shape, residence),
+            8 => transpose_vectors::<f64>(source.cast(), column_step, destination.cast(), row_step, shape, residence),
             16 => (0, 0),
             _ => transpose_words(source, column_step, destination, row_step, rows, columns),
         };
@@ -113,9 +113,9 @@ pub unsafe fn transpose_small(
     // SAFETY: the caller's promise.
     unsafe {
         match size {
-            4 => transpose::<u32>(source.cast(), from, destination.cast(), to, shape, Reach::OwnCache),
-            8 => transpose::<u64>(source.cast(), from, destination.cast(), to, shape, Reach::OwnCache),
-            _ => transpose::<[u64; 2]>(source.cast(), from, destination.cast(), to, shape, Reach::OwnCache),
+            4 => transpose::<u32>(source.cast(), from, destination.cast(), to, shape, Residence::OwnCache),
+            8 => transpose::<u64>(source.cast(), from, destination.cast(), to, shape, Residence::OwnCache),
+            _ => transpose::<[u64; 2]>(source.cast(), from, destination.cast(), to, shape, Residence::OwnCache),
         }
     }
 }
@@ -170,19 +170,21 @@ simd! {
         destination: *mut T,
         row_step: isize,
         shape: [usize; 2],
-        reach: Reach,
+        residence: Residence,
     ) -> (usize, usize) {
-        let ([rows, columns], is_fetching) = (shape, reach != Reach::OwnCache && shape[1] == TILE);
-        let is_streamed = reach == Reach::Memory && simd::can_stream::<V>(destination, row_step.unsigned_abs());
+        let ([rows, columns], is_fetching) = (shape, residence != Residence::OwnCache && shape[1] == TILE);
+        let is_streamed = residence == Residence::Memory && simd::can_stream::<V>(destination, row_step.unsigned_abs());
         let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
         let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
         // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
         for band in (0..rows).step_by(line) {
             for column in (0..columns).step_by(V::LANES) {
                 // The processor cannot foresee the next tile, whose lines lie as far apart as these.
-                for lane in 0..if is_fetching { V::LANES } else { 0 } {
-                    let ahead = source.wrapping_offset((TILE + column + lane) as isize * column_step).wrapping_add(band);
-                    prefetch(Cache::Second, ahead, 1);
+                if is_fetching {
+                    for lane in 0..V::LANES {
+                        let ahead = source.wrapping_offset((TILE + column + lane) as isize * column_step);
+                        prefetch(Cache::Second, ahead.wrapping_add(band), 1);
+                    }
                 }
                 for row in (band..rows.min(band + line)).step_by(group) {
                     // SAFETY: these `group` rows of `LANES` columns lie inside the caller's tile.

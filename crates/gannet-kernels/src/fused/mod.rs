@@ -3,17 +3,6 @@
 //! Arrays are `F32` or `F64`, and rows lie along the last axis in memory. A kernel panics if its arrays do not fit
 //! together. Where an output may be the very same array as an input, the kernel says so.
 
-/// Calls `$function::<f32>` or `$function::<f64>`.
-macro_rules! by_float {
-    ($dtype:expr, $function:ident($($argument:expr),*)) => {
-        match $dtype {
-            crate::Dtype::F32 => $function::<f32>($($argument),*),
-            crate::Dtype::F64 => $function::<f64>($($argument),*),
-            other => unreachable!("{other} is widened before a fused kernel"),
-        }
-    };
-}
-
 #[macro_use]
 mod rows;
 

@@ -2,10 +2,9 @@
 //! norms, and what their derivatives need.
 
 use crate::buffer::Scratch;
-use crate::gemm::steps;
-use crate::image::{load_some, store_some, vectors};
 use crate::pool::{self, Shared};
-use crate::simd::{Float, Vector, prefetch_vector};
+use crate::ranges::steps;
+use crate::simd::{Float, Vector, load_some, prefetch_vector, store_some, vectors};
 use crate::{ArrayMut, ArrayRef, Result};
 
 /// The elements of a piece, which is summed in its own type and read twice while it is in cache.
@@ -61,9 +60,8 @@ fn run<T: Float>(
         for task in tasks {
             let (line, column) = (task / strips, task % strips * COLUMNS);
             let (slab, row) = (line / pieces, line % pieces * height);
-            let (start, result) = ((slab * len + row) * inner + column, |part| {
-                shared.get().wrapping_add(part * results + line * inner + column)
-            });
+            let start = (slab * len + row) * inner + column;
+            let result = |part| shared.get().wrapping_add(part * results + line * inner + column);
             let piece = Piece {
                 x: x[start..].as_ptr(),
                 weights: given.map(|[weights, _]| weights[start..].as_ptr()),

@@ -5,9 +5,9 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::Matrix;
-use super::blocked::steps;
 use super::split::Call;
 use crate::buffer::Scratch;
+use crate::ranges::steps;
 use crate::{Result, pool};
 
 /// The rows and columns of a block of `b` that is copied to stay in cache.

@@ -34,7 +34,6 @@ use std::ops::Range;
 pub use dots::reads_columns_in_place;
 pub(crate) use {
     ahead::Ahead,
-    blocked::steps,
     pack::pack,
     product::{Matrix, Product, multiply},
     tile::{Strip, lanes, panel_width},

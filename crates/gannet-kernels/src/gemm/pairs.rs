@@ -6,8 +6,9 @@
 use std::mem::MaybeUninit;
 
 use super::thin::Sweep;
-use super::{Ahead, Matrix, Product, Strip, pack, steps};
+use super::{Ahead, Matrix, Product, Strip, pack};
 use crate::Dtype;
+use crate::ranges::steps;
 use crate::simd::{Cache, Float, prefetch};
 
 /// Whether a product can be computed in pairs on this thread.

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use gannet_base::dtype::is_half;
 
-use super::blocked::{even_step, steps};
 use super::product::Sink;
 use super::{Ahead, Matrix, Product, Strip, Words, panel_width};
 use crate::buffer::Scratch;
 use crate::pool::{self, Shared};
+use crate::ranges::{even_step, spaced_stride, steps};
 use crate::simd::Float;
 use crate::{Result, host};
 
@@ -24,6 +24,9 @@ const STREAMED_DEPTH: usize = 64;
 /// before it is multiplied (`prefill_smollm2_bf16`).
 const PROMPT_ROWS: usize = 512;
 const PROMPT_SLAB_WIDTH: usize = 128;
+/// The rows of `a` or the columns of `b`, and the words of each, that one task packs for all.
+const PACKED_LINES: usize = 128;
+const PACKED_DEPTH: usize = SLAB_DEPTH / 4;
 /// The most that a task keeps of its packed rows of `a`, and of sums that wait for further slabs.
 const KEPT_BYTES: usize = 2 << 20;
 
@@ -40,11 +43,6 @@ pub(super) struct Ready<'a, T> {
     panels: Option<&'a [T]>,
 }
 
-/// The distance between packed rows: an odd number of cache lines, so that they fall in different sets.
-fn row_stride(words: usize) -> usize {
-    words.next_multiple_of(16) | 16
-}
-
 /// A matrix that tasks may read.
 struct Operand(Matrix);
 
@@ -52,41 +50,34 @@ struct Operand(Matrix);
 unsafe impl Sync for Operand {}
 
 impl<T: Float> Packed<T> {
-    /// Packs `a` if `shares[0]` and it has to be, and `b` if `shares[1]`, on the pool.
+    /// Packs on the pool `a` if it `shares_a` and that has to be packed, and `b` if it `shares_b`.
     ///
     /// # Safety
     /// The product's operands are readable, and it has these `words`.
-    pub(super) unsafe fn new(product: &Product<T>, words: Words, shares: [bool; 2]) -> Result<Self> {
-        let Product { m, n, k, a, b, .. } = *product;
-        let (depth, width, [a, b]) = (k / words.terms(), panel_width::<T>(), &[a, b].map(Operand));
-        let (row_stride, runs) = (row_stride(depth), depth.div_ceil(SLAB_DEPTH / 4));
-        let run = |index: usize| index % runs * (SLAB_DEPTH / 4)..depth.min((index % runs + 1) * (SLAB_DEPTH / 4));
+    pub(super) unsafe fn new(product: &Product<T>, words: Words, [shares_a, shares_b]: [bool; 2]) -> Result<Self> {
+        let Product { m, n, k, .. } = *product;
+        let [a, b] = &[product.a, product.b].map(Operand);
+        let depth = k / words.terms();
         let mut packed = Self { rows: None, panels: None };
-        if shares[0] && words.rows_in_place::<T>(a.0).is_none() {
-            let first = Shared::new(packed.rows.insert(Scratch::new(m * row_stride)?).as_mut_ptr());
-            pool::for_ranges(m.div_ceil(128) * runs, 128 * SLAB_DEPTH, |blocks| {
-                for (row, run) in blocks.map(|block| (block / runs * 128, run(block))) {
-                    let (from, to) = (
-                        a.0.at(row, run.start * words.terms()),
-                        first.get().wrapping_add(row * row_stride + run.start),
-                    );
-                    // SAFETY: the caller's promise, and this block is this task's.
-                    unsafe { words.pack_rows(from, 128.min(m - row), run.len(), to, row_stride) };
-                }
+        if shares_a && words.rows_in_place::<T>(a.0).is_none() {
+            let stride = spaced_stride(depth);
+            let first = Shared::new(packed.rows.insert(Scratch::new(m * stride)?).as_mut_ptr());
+            for_packed_blocks(m, depth, PACKED_LINES * SLAB_DEPTH, &|rows, run| {
+                let from = a.0.at(rows.start, run.start * words.terms());
+                let to = first.get().wrapping_add(rows.start * stride + run.start);
+                // SAFETY: the caller's promise, and this block is this task's.
+                unsafe { words.pack_rows(from, rows.len(), run.len(), to, stride) };
             });
         }
-        if shares[1] {
+        if shares_b {
+            let width = panel_width::<T>();
             let first =
                 Shared::new(packed.panels.insert(Scratch::new(n.next_multiple_of(width) * depth)?).as_mut_ptr());
-            pool::for_ranges(n.div_ceil(128) * runs, 64 * SLAB_DEPTH, |blocks| {
-                for (column, run) in blocks.map(|block| (block / runs * 128, run(block))) {
-                    let (from, to) = (
-                        b.0.at(run.start * words.terms(), column),
-                        first.get().wrapping_add(column * depth + run.start * width),
-                    );
-                    // SAFETY: the caller's promise, and this block is this task's.
-                    unsafe { words.pack_panels(from, run.len(), 128.min(n - column), to, depth * width) };
-                }
+            for_packed_blocks(n, depth, PACKED_LINES * SLAB_DEPTH / 2, &|columns, run| {
+                let from = b.0.at(run.start * words.terms(), columns.start);
+                let to = first.get().wrapping_add(columns.start * depth + run.start * width);
+                // SAFETY: the caller's promise, and this block is this task's.
+                unsafe { words.pack_panels(from, run.len(), columns.len(), to, depth * width) };
             });
         }
         Ok(packed)
@@ -94,9 +85,21 @@ impl<T: Float> Packed<T> {
 
     /// For the block from `row` and `column` on, which begins a panel, in a product of `depth` words.
     pub(super) fn at(&self, row: usize, column: usize, depth: usize) -> Ready<'_, T> {
-        let rows = self.rows.as_ref().map(|rows| &rows[row * row_stride(depth)..]);
+        let rows = self.rows.as_ref().map(|rows| &rows[row * spaced_stride(depth)..]);
         Ready { rows, panels: self.panels.as_ref().map(|panels| &panels[column * depth..]) }
     }
+}
+
+/// Calls `pack` on the pool with blocks, of this `cost` each, that cover so many `lines` of `depth` words.
+fn for_packed_blocks(lines: usize, depth: usize, cost: usize, pack: &(dyn Fn(Range<usize>, Range<usize>) + Sync)) {
+    let runs = depth.div_ceil(PACKED_DEPTH);
+    pool::for_ranges(lines.div_ceil(PACKED_LINES) * runs, cost, |blocks| {
+        for block in blocks {
+            let line = block / runs * PACKED_LINES;
+            let word = block % runs * PACKED_DEPTH;
+            pack(line..lines.min(line + PACKED_LINES), word..depth.min(word + PACKED_DEPTH));
+        }
+    });
 }
 
 /// How a task's block is walked. Only `run`, which the whole product decides, touches the order of its sums.
@@ -140,10 +143,10 @@ pub(super) unsafe fn run<T: Float>(
 ) -> Result {
     let Product { m, n, k, a, b, .. } = *product;
     let (walk, depth, width) = (Walk::new(product, words, is_streamed), k / words.terms(), panel_width::<T>());
-    let stride = row_stride(depth);
+    let stride = spaced_stride(depth);
     let given_rows =
         ready.rows.map(|rows| Matrix::new(rows.as_ptr(), stride as isize, 1)).or(words.rows_in_place::<T>(a));
-    let (is_staged, sums_stride) = (matches!(sink, Sink::Staged(_)), row_stride(walk.slab_width));
+    let (is_staged, sums_stride) = (matches!(sink, Sink::Staged(_)), spaced_stride(walk.slab_width));
     let keeps_sums = is_staged && walk.slab_depth < depth;
     let kept_per_row = if given_rows.is_none() { stride } else { 0 }.max(if keeps_sums { sums_stride } else { 0 });
     let height = even_step(m, (KEPT_BYTES / size_of::<T>() / kept_per_row.max(1)).max(8 * BAND), BAND);
@@ -197,15 +200,13 @@ pub(super) unsafe fn run<T: Float>(
                         ahead.push(rows.at(own.end, terms.start), band.min(block.len() - own.end), terms.len());
                     }
                     if walk.fetches_slabs && ready.panels.is_none() {
-                        // Each band fetches a share of the next slab's columns.
-                        let [term, column] =
-                            if terms.end < depth { [terms.end, columns.start] } else { [0, columns.end] };
-                        let next = walk.slab_width.min(n - column);
-                        let share = next * own.start / block.len()..next * own.end / block.len();
-                        let len = walk.slab_depth.min(depth - term) * words.terms();
-                        if !share.is_empty() {
-                            ahead.push(b.at(term * words.terms(), column + share.start), len, share.len());
-                        }
+                        walk.fetch_share_of_next_slab(
+                            product,
+                            [terms.clone(), columns.clone()],
+                            own.clone(),
+                            block.len(),
+                            &mut ahead,
+                        );
                     } else if is_streamed && own.end == block.len() {
                         ahead.push(
                             source.at(terms.len() * words.terms(), 0),
@@ -227,6 +228,26 @@ pub(super) unsafe fn run<T: Float>(
 }
 
 impl Walk {
+    /// Asks for as much of the slab after this one as the `band` is of all `rows`.
+    #[inline]
+    fn fetch_share_of_next_slab<T>(
+        &self,
+        product: &Product<T>,
+        [terms, columns]: [Range<usize>; 2],
+        band: Range<usize>,
+        rows: usize,
+        ahead: &mut Ahead,
+    ) {
+        let depth = product.k / self.words.terms();
+        let [term, column] = if terms.end < depth { [terms.end, columns.start] } else { [0, columns.end] };
+        let width = self.slab_width.min(product.n - column);
+        let share = width * band.start / rows..width * band.end / rows;
+        let len = self.slab_depth.min(depth - term) * self.words.terms();
+        if !share.is_empty() {
+            ahead.push(product.b.at(term * self.words.terms(), column + share.start), len, share.len());
+        }
+    }
+
     /// Adds these `terms` to a band's sums. Its `a` is rows of words from the first of those on.
     ///
     /// # Safety

@@ -1,7 +1,7 @@
 //! Batches of matrices so small that choosing tiles for each would take longer than its arithmetic.
 
-use super::blocked::steps;
 use super::{Matrix, Product, pack};
+use crate::ranges::steps;
 use crate::simd::{Float, MAX_LANES};
 
 /// The longest side of a small matrix.

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::blocked::{even_step, steps};
 use super::product::{Method, Sink};
 use super::slabs::{self, Packed, Ready};
 use super::tile::{TILE_ROWS, panel_width};
 use super::{Block, Matrix, Options, Product, Words, pack, small};
 use crate::buffer::Scratch;
 use crate::pool::{self, Shared, share};
+use crate::ranges::{even_step, share_units, steps};
 use crate::simd::{Cache, Float, MAX_LANES, prefetch};
 use crate::{ArrayMut, ArrayRef, Dtype, Layout, Result, convert};
 
@@ -27,6 +27,19 @@ const STREAMED_PIECE_BYTES: usize = 64 << 10;
 const MOST_STREAMED_PIECES: usize = 5;
 /// From this many threads on, each has several blocks, and an operand that this many would each pack is packed for all.
 const MANY_THREADS: usize = 4;
+/// A thread gets up to this many blocks or tasks, so that a fast core can relieve a slow one.
+const MOST_PER_THREAD: usize = 4;
+/// The work, in units of [`WORK_PER_THREAD`], that repays one more task of a thread; one more of its blocks of operands that
+/// are packed for all; and one more cut between its columns.
+const WORK_PER_TASK: usize = 8;
+const WORK_PER_SHARED_BLOCK: usize = 64;
+const WORK_PER_COLUMN_CUT: usize = 512;
+/// Such a cut leaves at least this many columns.
+const WIDE_RUN: usize = 256;
+/// Sums are cut only for an output of at most this many elements, into at most this many runs of at least this many terms.
+const SMALL_OUTPUT: usize = 16 << 10;
+const MOST_DEPTH_PIECES: usize = 32;
+const SHORTEST_DEPTH_PIECE: usize = 256;
 /// The largest block of a half-precision output that is held in `f32`.
 const STAGE: [usize; 2] = [384, 256];
 
@@ -160,27 +173,38 @@ impl<'a> Call<'a> {
         if worthwhile < 2 {
             return (0..batch).try_for_each(|item| self.block(item, (0..m, 0..n), method, bias, Ready::default()));
         }
-        let threads = pool::threads();
-        let (threads, pieces) = (threads.min(pool::repaid(worthwhile, threads)), self.depth_pieces(method, worthwhile));
+        self.in_parallel(method, worthwhile, bias)
+    }
+
+    /// Deals the products to threads. Their work would repay so many as is `worthwhile`.
+    fn in_parallel<T: Float>(&self, method: Method, worthwhile: usize, bias: Shared<T>) -> Result {
+        let Self { n, k, batch, .. } = *self;
+        let available = pool::threads();
+        let threads = available.min(pool::repaid(worthwhile, available));
+        let work_per_thread = worthwhile / threads;
+        let pieces = self.depth_pieces(method, worthwhile);
         if pieces > 1 {
             let grid = self.grid::<T>(threads.div_ceil(pieces), method);
             return (0..batch).try_for_each(|item| self.in_pieces(item, pieces, grid, method, bias));
         }
         // Each run of rows packs `b` again, so an item is cut only as far as it takes to give every thread as much.
-        let is_even = |parts: &usize| (batch * parts).is_multiple_of(threads) || batch * parts >= 4 * threads;
+        let is_even =
+            |parts: &usize| (batch * parts).is_multiple_of(threads) || batch * parts >= MOST_PER_THREAD * threads;
         let parts = (1..threads).find(is_even).unwrap_or(threads);
         if let Method::Slabs { words, is_streamed: false } = method
             && parts >= MANY_THREADS
             && batch == 1
         {
-            return self.sharing(self.grid::<T>(parts * (worthwhile / threads / 64).clamp(1, 4), method), words, bias);
+            let blocks = parts * (work_per_thread / WORK_PER_SHARED_BLOCK).clamp(1, MOST_PER_THREAD);
+            return self.sharing(self.grid::<T>(blocks, method), words, bias);
         }
         let mut grid = self.grid::<T>(parts, method);
         if parts > 1 && self.matrices[0].column_stride == 1 && self.matrices[0].dtype == T::DTYPE {
             // Cuts between wide runs of columns cost nothing, and let a fast core relieve a slow one.
-            grid.across *= (worthwhile / threads / 512).min(n / grid.across / 256).clamp(1, 4);
+            let wide_runs = n / grid.across / WIDE_RUN;
+            grid.across *= (work_per_thread / WORK_PER_COLUMN_CUT).min(wide_runs).clamp(1, MOST_PER_THREAD);
         }
-        let mut per_thread = (worthwhile / threads / 8).clamp(1, 4);
+        let mut per_thread = (work_per_thread / WORK_PER_TASK).clamp(1, MOST_PER_THREAD);
         if parts > 1 && matches!(method, Method::FewRows(_)) && self.matrices[1].row_stride == 1 {
             // A thread that has fetched its columns beforehand ends early, and takes some of another's.
             per_thread = MOST_STREAMED_PIECES;
@@ -259,9 +283,9 @@ impl<'a> Call<'a> {
         // Cut this way, a matrix that is only streamed gives each thread one stretch of memory.
         let streams_rows =
             (has_few_rows && b.row_stride != 1) || (method == Method::FewColumns && a.column_stride != 1);
-        let shortest = if streams_rows { 256 } else { (3 * m.max(n)).max(256) };
-        let most = (k / shortest).min(worthwhile / 8);
-        if batch > 2 || m * n > 16 << 10 || most < 2 { 1 } else { 1 << most.min(32).ilog2() }
+        let shortest = if streams_rows { SHORTEST_DEPTH_PIECE } else { SHORTEST_DEPTH_PIECE.max(3 * m.max(n)) };
+        let most = (k / shortest).min(worthwhile / WORK_PER_TASK);
+        if batch > 2 || m * n > SMALL_OUTPUT || most < 2 { 1 } else { 1 << most.min(MOST_DEPTH_PIECES).ilog2() }
     }
 
     #[inline]
@@ -406,10 +430,4 @@ impl Grid {
         let rows = share_units(self.m, 2, self.down, index / self.across);
         (rows, share_units(self.n, self.width, self.across, index % self.across))
     }
-}
-
-/// The `index`-th of `parts` nearly equal pieces of `0..len` that start at multiples of `unit`.
-fn share_units(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
-    let units = share(len.div_ceil(unit), parts, index);
-    units.start * unit..len.min(units.end * unit)
 }

@@ -1,9 +1,9 @@
 //! Products of a few rows and a matrix, which is read once, in place and in memory order.
 
-use super::blocked::steps;
 use super::{Matrix, Product, Words, dots, pack, pairs};
 use crate::Result;
 use crate::buffer::Scratch;
+use crate::ranges::{spaced_stride, steps};
 use crate::simd::{Float, MAX_LANES, Stored, Vector, with_stored};
 
 /// The most rows for which reading the matrix, not arithmetic, is the cost.
@@ -35,8 +35,7 @@ pub(super) unsafe fn run<T: Float>(product: &Product<T>, flipped: bool, words: W
     let Product { m, n, k, a, b, .. } = *product;
     let (rows, columns, few, matrix) = if flipped { (n, m, b.transposed(), a.transposed()) } else { (m, n, a, b) };
     let width = columns.next_multiple_of(MAX_LANES).min(SUMS >> rows.next_power_of_two().trailing_zeros());
-    // An odd number of cache lines keeps the rows in different sets.
-    let stride = (k.min(DEPTH) / words.terms()).next_multiple_of(MAX_LANES) | MAX_LANES;
+    let stride = spaced_stride(k.min(DEPTH) / words.terms());
     let mut scratch = Scratch::<T>::new(rows * (2 * width + stride))?;
     let (totals, rest) = scratch.split_at_mut(rows * width);
     let (sums, factors) = rest.split_at_mut(rows * width);

@@ -1,6 +1,7 @@
 //! What tiles multiply: floats, or pairs of `bf16` in the place of `f32`.
 
-use super::{Ahead, Matrix, Product, Strip, pack, pairs, panel_width, steps};
+use super::{Ahead, Matrix, Product, Strip, pack, pairs, panel_width};
+use crate::ranges::steps;
 use crate::simd::{Cache, Float, prefetch};
 
 /// The rows of a panel that are packed before the next panel's, so that the source is read along its rows.

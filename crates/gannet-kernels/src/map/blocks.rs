@@ -10,9 +10,10 @@ use super::opcodes::Compute;
 use super::places::{Chains, PIECE_BYTES, Place, Upcoming};
 use super::{Instruction, Opcode, Program};
 use crate::buffer::Scratch;
-use crate::gemm::steps;
 use crate::math::PREFETCH_DISTANCE;
 use crate::pool::Shared;
+use crate::ranges::steps;
+use crate::simd::MAX_LANES;
 use crate::strided::{self, Plane};
 use crate::{Dtype, Result, convert};
 
@@ -143,8 +144,8 @@ impl Job<'_> {
         let count = self.program.passes.register_count;
         let longest = LONGEST_BLOCK_BYTES / size_of::<T>();
         let fitting = 1 << (REGISTER_BYTES / size_of::<T>() / count).clamp(SHORTEST_BLOCK, longest).ilog2();
-        let block =
-            if is_streamed { PIECE_BYTES / size_of::<T>() } else { fitting }.min(first.len().next_multiple_of(16));
+        let wanted = if is_streamed { PIECE_BYTES / size_of::<T>() } else { fitting };
+        let block = wanted.min(first.len().next_multiple_of(MAX_LANES));
         let mut scratch = Scratch::<T>::new((count + 8 / size_of::<T>()) * block)?;
         let mut values = Values {
             places: SmallVec::new(),
@@ -187,7 +188,8 @@ impl Job<'_> {
                     let input = &self.inputs[number];
                     if input.access != Access::Scalar {
                         let is_ready = input.access == Access::Flat && input.direct;
-                        if is_ready { &mut values.arrays } else { &mut values.loads }.push((value, input));
+                        let list = if is_ready { &mut values.arrays } else { &mut values.loads };
+                        list.push((value, input));
                         continue;
                     }
                     // SAFETY: the input has an element.
@@ -202,7 +204,8 @@ impl Job<'_> {
         for (output, &value) in self.outputs.iter().chain(last).zip(program.outputs()) {
             let is_computed = matches!(program.instructions()[value], Instruction::Apply(..));
             let is_ready = output.direct && is_computed && values.arrays.iter().all(|array| array.0 != value);
-            if is_ready { &mut values.arrays } else { &mut values.stores }.push((value, output));
+            let list = if is_ready { &mut values.arrays } else { &mut values.stores };
+            list.push((value, output));
         }
     }
 

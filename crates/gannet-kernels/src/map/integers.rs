@@ -45,7 +45,11 @@ fn held_in(narrow: Dtype, program: &Program, parameters: &[f64], inputs: &[Dtype
     use Opcode::*;
     let number = |number: f64| {
         let stored = if narrow == Dtype::U8 { f64::from(number as u8) } else { f64::from(number as i32) };
-        (stored == number).then_some(if number == 0.0 || number == 1.0 { Held::Truth } else { Held::Value })
+        match number {
+            0.0 | 1.0 => Some(Held::Truth),
+            _ if stored == number => Some(Held::Value),
+            _ => None,
+        }
     };
     let mut held = SmallVec::<[Held; 32]>::new();
     for &instruction in program.instructions() {

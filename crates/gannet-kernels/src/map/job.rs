@@ -18,6 +18,8 @@ pub(super) const ALIGNMENT: usize = 64;
 const TRANSPOSE_FROM: usize = 4096;
 /// An input that repeats after at most this many elements, as a bias does, is laid out once instead of for each block.
 const LONGEST_PERIOD: usize = 4096;
+/// That copy is repaid if it is read this many times.
+const FEWEST_PERIODS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Access {
@@ -85,7 +87,6 @@ impl<'a> Job<'a> {
             inputs.iter().map(ArrayRef::dtype).chain(outputs.iter().map(ArrayMut::dtype)).collect();
         let (of_inputs, of_outputs) = dtypes.split_at(inputs.len());
         let (compute, gives_truths) = narrowest(compute, program, parameters, of_inputs, of_outputs);
-        let longest_block = LONGEST_BLOCK_BYTES / compute.size_of();
         let mut job = Self {
             program,
             parameters,
@@ -105,30 +106,8 @@ impl<'a> Job<'a> {
         }
         for &input in inputs {
             let mut operand = job.bind(input, frame);
-            if let Access::Strided(layout) = operand.access
-                && job.len >= TRANSPOSE_FROM
-                && strided::crossing_axis(&job.layouts[layout]).is_some()
-                && !job.layouts[layout].is_broadcast()
-            {
-                let (layout, mut bytes) = (&job.layouts[layout], Scratch::new(job.len * input.dtype().size_of())?);
-                copy::copy(input.with_layout(layout), ArrayMut::new(&mut bytes, input.dtype(), &layout.packed()))?;
-                (operand.first, operand.access) = (Shared::new(bytes.as_ptr()), Access::Flat);
-                job.copies.push(bytes);
-            }
-            if let Access::Strided(layout) = operand.access
-                && let layout = &job.layouts[layout]
-                && layout.strides()[0] == 0
-                && let period = job.len / layout.shape()[0]
-                && period <= LONGEST_PERIOD
-                && job.len >= 4 * (period + longest_block)
-            {
-                let (len, size) = (period + job.periodic_run(), input.dtype().size_of());
-                let mut bytes = Scratch::<u8>::new(len * size)?;
-                // SAFETY: the input has more than `len` elements in this layout, and `bytes` has room for them.
-                unsafe { strided::gather(input.address(), input.dtype(), layout, 0, len, bytes.as_mut_ptr()) };
-                (operand.first, operand.access) = (Shared::new(bytes.as_ptr()), Access::Periodic(period));
-                job.copies.push(bytes);
-            }
+            job.transpose_if_crossing(input, &mut operand)?;
+            job.lay_out_if_periodic(input, &mut operand)?;
             // With several outputs, one may be written before the input beneath it has been read for the last time.
             let overwritten =
                 program.outputs().len() > 1 && job.outputs.iter().any(|out| out.first.get() == operand.first.get());
@@ -137,6 +116,43 @@ impl<'a> Job<'a> {
             job.inputs.push(operand);
         }
         Ok(job)
+    }
+
+    /// Has a large input that lies across the outputs read from a copy in their order.
+    fn transpose_if_crossing(&mut self, input: ArrayRef, operand: &mut Operand) -> Result {
+        let Access::Strided(layout) = operand.access else { return Ok(()) };
+        let layout = &self.layouts[layout];
+        if self.len < TRANSPOSE_FROM || strided::crossing_axis(layout).is_none() || layout.is_broadcast() {
+            return Ok(());
+        }
+        let mut bytes = Scratch::new(self.len * input.dtype().size_of())?;
+        copy::copy(input.with_layout(layout), ArrayMut::new(&mut bytes, input.dtype(), &layout.packed()))?;
+        operand.first = Shared::new(bytes.as_ptr());
+        operand.access = Access::Flat;
+        self.copies.push(bytes);
+        Ok(())
+    }
+
+    /// Has an input that repeats many times read from a copy of its first period.
+    fn lay_out_if_periodic(&mut self, input: ArrayRef, operand: &mut Operand) -> Result {
+        let Access::Strided(layout) = operand.access else { return Ok(()) };
+        let layout = &self.layouts[layout];
+        if layout.strides()[0] != 0 {
+            return Ok(());
+        }
+        let period = self.len / layout.shape()[0];
+        let longest_block = LONGEST_BLOCK_BYTES / self.compute.size_of();
+        if period > LONGEST_PERIOD || self.len < FEWEST_PERIODS * (period + longest_block) {
+            return Ok(());
+        }
+        let len = period + self.periodic_run();
+        let mut bytes = Scratch::<u8>::new(len * input.dtype().size_of())?;
+        // SAFETY: the input has more than `len` elements in this layout, and `bytes` has room for them.
+        unsafe { strided::gather(input.address(), input.dtype(), layout, 0, len, bytes.as_mut_ptr()) };
+        operand.first = Shared::new(bytes.as_ptr());
+        operand.access = Access::Periodic(period);
+        self.copies.push(bytes);
+        Ok(())
     }
 
     /// How far the copy of a periodic input runs on past one period. It is at least a block.

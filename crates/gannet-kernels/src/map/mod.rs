@@ -50,7 +50,9 @@ pub fn run_rotated(
     outputs: &mut [ArrayMut],
 ) -> Result {
     let mut job = Job::new(compute, program, parameters, outputs[0].layout(), inputs, outputs)?;
-    rotations.iter().for_each(|&(input, rotation)| job.rotate(input, rotation));
+    for &(input, rotation) in rotations {
+        job.rotate(input, rotation);
+    }
     job.run_all()
 }
 
@@ -75,7 +77,10 @@ pub fn update(program: &Program, parameters: &[f64], mut total: ArrayMut, other:
     let base = total.address().wrapping_sub(layout.offset() * dtype.size_of());
     // SAFETY: this is `total` again, and a program may read the very array that it writes.
     let old = unsafe { ArrayRef::from_raw(base, dtype, layout) };
-    run(program, parameters, &[old, other.unwrap_or(old)][..1 + usize::from(other.is_some())], &mut [total])
+    match other {
+        Some(other) => run(program, parameters, &[old, other], &mut [total]),
+        None => run(program, parameters, &[old], &mut [total]),
+    }
 }
 
 #[cfg(test)]

@@ -4,18 +4,18 @@
 //! across tasks is cut by its shape alone and combined in a fixed order.
 
 mod borrowed;
+mod prefetching;
 mod queues;
 mod record;
 mod sync;
-mod warming;
 mod workers;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 pub use borrowed::{serve_until, with_borrowed_threads};
+pub use prefetching::{expect_to_read, fetch};
 pub use record::{Recorded, record};
-pub use warming::{expect_to_read, fetch};
 pub use workers::forget_workers;
 
 use crate::{Error, Result, settings};

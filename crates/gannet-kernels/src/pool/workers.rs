@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::prefetching::Prefetcher;
 use super::queues::{self, Job, Posting, Queues};
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use super::sync::{Padded, defaults, spin_loop, thread};
-use super::warming::Warmer;
 use super::{borrowed, share};
 use crate::settings::{self, MAX_THREADS};
 
@@ -186,7 +186,7 @@ impl Pool {
     /// Works as number `own`. After a while without work it calls `rest`, with the last change that it has seen.
     pub(super) fn serve_until(&self, own: usize, is_done: impl Fn() -> bool, rest: impl Fn(usize)) {
         let (mut seen, mut spins, mut yielding_since) = (0, 0, None);
-        let mut warmer = Warmer::default();
+        let mut prefetcher = Prefetcher::default();
         while !is_done() {
             let changes = self.changes.load(Acquire);
             if changes != std::mem::replace(&mut seen, changes) && self.visit(own, seen) {
@@ -194,7 +194,7 @@ impl Pool {
             } else if spins == SPINS_BEFORE_YIELD && yielding_since.get_or_insert_with(Instant::now).elapsed() > AWAKE {
                 rest(seen);
                 (spins, yielding_since) = (0, None);
-            } else if !warmer.advance(own) {
+            } else if !prefetcher.advance(own) {
                 pause(&mut spins);
             }
         }

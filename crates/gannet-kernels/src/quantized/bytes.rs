@@ -7,8 +7,9 @@ use super::dots::Kernels;
 use super::tiles::{ByteSweep, MOST_PANELS};
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::gemm::{Block, steps};
+use crate::gemm::Block;
 use crate::pool::{self, Shared};
+use crate::ranges::steps;
 use crate::simd::{Cache, prefetch};
 
 /// The terms of a panel of bytes are padded to a multiple of this.

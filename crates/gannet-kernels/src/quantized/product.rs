@@ -10,13 +10,16 @@ use super::tiles::{Codes, MOST_PANELS, Row, Sweep, Widening};
 use super::{GROUP, PANEL, Panels, STRETCH};
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::gemm::{Block, steps};
+use crate::gemm::Block;
 use crate::pool::{self, Shared};
+use crate::ranges::steps;
 
 /// The 8-bit digits that hold all of an `f32` beside the largest of its group.
 const EXACT_DIGITS: usize = 3;
 /// The most rows whose sums are kept while their stretches go by.
 const MOST_ROWS: usize = 264;
+/// So many rows are whole tiles of any height.
+const WHOLE_TILES: usize = 12;
 /// Threads take rows of their own if each gets this many, which repay widening the codes once more.
 const FEWEST_OWN_ROWS: usize = 96;
 /// The columns that are finished between two calls of an epilogue.
@@ -134,8 +137,7 @@ impl Job<'_> {
     fn many_rows(&self) -> Result {
         let (panels, width) = (&self.product.panels, self.kernels.panels * PANEL);
         let blocks = (self.lines / FEWEST_OWN_ROWS).min(pool::threads()).max(self.lines.div_ceil(MOST_ROWS)).max(1);
-        // Whole tiles of any height.
-        let block_rows = self.rows.div_ceil(blocks).next_multiple_of(12).max(12);
+        let block_rows = self.rows.div_ceil(blocks).max(1).next_multiple_of(WHOLE_TILES);
         let sweeps = panels.count().div_ceil(self.kernels.panels);
         let arithmetic = block_rows.min(self.rows) * self.digits * width * panels.columns / TERMS_PER_UNIT;
         let cost = arithmetic + self.kernels.panels * panels.panel_bytes() / BYTES_PER_UNIT;

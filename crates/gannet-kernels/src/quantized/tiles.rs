@@ -144,7 +144,10 @@ unsafe fn row_of<D: Dots, const VECTORS: usize, const LOW: usize, const HIGH: us
                 }
                 memory = memory.add((LOW + HIGH) * VECTOR_BYTES);
             }
-            for group in 0..if encoding.has_bases() { group } else { 0 } {
+            if !encoding.has_bases() {
+                continue;
+            }
+            for group in 0..group {
                 let total = D::Floats::splat(*factors.totals.get_unchecked(group));
                 for vector in 0..VECTORS {
                     totals[vector] =
@@ -300,8 +303,10 @@ unsafe fn tile<D: Dots, const BITS: u32, const ROWS: usize, const VECTORS: usize
                 starts[row] = D::splat(*(*factors.add(row)).starts.get_unchecked(group));
             }
             let mut sums = [[D::splat(0); VECTORS]; ROWS];
-            for row in 0..if D::HAS_PLAIN_SUMS { ROWS } else { 0 } {
-                sums[row] = [starts[row]; VECTORS];
+            if D::HAS_PLAIN_SUMS {
+                for row in 0..ROWS {
+                    sums[row] = [starts[row]; VECTORS];
+                }
             }
             let (mut term, end) = (group * group_len, (group + 1) * group_len);
             loop {

@@ -1,9 +1,8 @@
 //! The arithmetic of one step for some units of one item.
 
 use super::Cell;
-use crate::image::{load_some, store_some, vectors};
 use crate::math::{sigmoid, tanh};
-use crate::simd::prefetch_vector;
+use crate::simd::{load_some, prefetch_vector, store_some, vectors};
 
 /// Each pointer is at the first of `len` units. Where there is a value for each gate, they lie `apart`.
 pub(super) struct ForwardRow<T> {
@@ -72,8 +71,8 @@ pub(super) struct BackwardRow<T> {
     pub saved: *const T,
     pub old: *const T,
     /// Of the new hidden state, from the layer's output and from the next step's gates.
-    pub arrived: *const T,
-    pub through_weight: Option<*const T>,
+    pub grad_hidden: *const T,
+    pub grad_through_weight: Option<*const T>,
     /// Of what is `old` to the next step, and of what is to this one.
     pub old_direct: Option<*const T>,
     pub direct: *mut T,
@@ -105,19 +104,19 @@ simd! {
                     store_some(recurrent, row.recurrent[1].add(place), left);
                 };
                 let write_both = |gate: usize, slope: V| write(gate, slope, slope);
-                prefetch_vector::<V>(row.arrived.wrapping_add(at).wrapping_sub(row.apart));
-                let (arrived, direct) = (load(row.arrived) + load_or_zero(row.through_weight), load_or_zero(row.old_direct));
+                prefetch_vector::<V>(row.grad_hidden.wrapping_add(at).wrapping_sub(row.apart));
+                let (grad_hidden, direct) = (load(row.grad_hidden) + load_or_zero(row.grad_through_weight), load_or_zero(row.old_direct));
                 let (old, first, second, new) = (load(row.old), saved(0), saved(1), saved(2));
                 let direct = if row.cell == Cell::Lstm {
                     let (output, squashed) = (saved(3), tanh(saved(4)));
-                    let memory = direct + arrived * output * (one - squashed * squashed);
+                    let memory = direct + grad_hidden * output * (one - squashed * squashed);
                     write_both(0, memory * new * (first * (one - first)));
                     write_both(1, memory * old * (second * (one - second)));
                     write_both(2, memory * first * (one - new * new));
-                    write_both(3, arrived * squashed * (output * (one - output)));
+                    write_both(3, grad_hidden * squashed * (output * (one - output)));
                     memory * second
                 } else {
-                    let hidden = arrived + direct;
+                    let hidden = grad_hidden + direct;
                     let for_new = hidden * (one - second) * (one - new * new);
                     write_both(0, for_new * saved(3) * (first * (one - first)));
                     write_both(1, hidden * (old - new) * (second * (one - second)));

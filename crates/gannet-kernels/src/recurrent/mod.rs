@@ -10,9 +10,9 @@ use std::ops::Range;
 use cells::{BackwardRow, ForwardRow};
 
 use crate::buffer::Scratch;
-use crate::gemm::{self, Matrix, Product, Strip, pack, panel_width, steps};
-use crate::image::for_float;
+use crate::gemm::{self, Matrix, Product, Strip, pack, panel_width};
 use crate::pool::{self, Shared};
+use crate::ranges::{spaced_stride, steps};
 use crate::reduce::{Fold, reduce};
 use crate::simd::Float;
 use crate::{ArrayMut, ArrayRef, Layout, Result};
@@ -80,17 +80,17 @@ pub struct Gradients<'a> {
 
 /// Runs the layer on `driven`, which is `[batch, length, gates * units]` and not empty. Panics if the arrays do not fit.
 pub fn forward(layer: Layer, driven: ArrayRef, bias: ArrayRef, out: Outputs) -> Result {
-    for_float!(driven.dtype(), forward_as(layer, driven, bias, out))
+    by_float!(driven.dtype(), forward_as(layer, driven, bias, out))
 }
 
 /// The gradients, from the `hidden` and `saved` outputs, the gradient of the former and that of an LSTM's last cell state.
 pub fn backward(
     layer: Layer,
-    [hidden, saved, arrived]: [ArrayRef; 3],
+    [hidden, saved, grad_hidden]: [ArrayRef; 3],
     at_memory: Option<ArrayRef>,
     out: Gradients,
 ) -> Result {
-    for_float!(hidden.dtype(), backward_as(layer, [hidden, saved, arrived], at_memory, out))
+    by_float!(hidden.dtype(), backward_as(layer, [hidden, saved, grad_hidden], at_memory, out))
 }
 
 /// Evenly spaced rows, which tasks share.
@@ -111,7 +111,7 @@ impl<T: Float> Rows<T> {
 
     /// Two sets of `count` rows of `width`, spaced so that they do not compete for a set of the cache.
     fn two(count: usize, width: usize) -> Result<(Scratch<T>, [Self; 2])> {
-        let stride = width.next_multiple_of(16) | 16;
+        let stride = spaced_stride(width);
         let mut room = Scratch::<T>::new(2 * count * stride)?;
         let first = room.as_mut_ptr();
         Ok((room, [0, 1].map(|side| Self { first: Shared::new(first.wrapping_add(side * count * stride)), stride })))
@@ -237,7 +237,7 @@ fn forward_as<T: Float>(layer: Layer, driven: ArrayRef, bias: ArrayRef, out: Out
 
 fn backward_as<T: Float>(
     layer: Layer,
-    [hidden, saved, arrived]: [ArrayRef; 3],
+    [hidden, saved, grad_hidden]: [ArrayRef; 3],
     at_memory: Option<ArrayRef>,
     out: Gradients,
 ) -> Result {
@@ -246,8 +246,10 @@ fn backward_as<T: Float>(
     let has_memory = [layer.memory.is_some(), at_memory.is_some(), out.memory.is_some()];
     assert!(has_memory == [is_lstm; 3], "only an LSTM has a cell state");
     let of_batch = |array: ArrayRef| Rows::<T>::of(array, batch, units);
-    let ([hidden, arrived], saved) =
-        ([hidden, arrived].map(|x| Rows::<T>::of(x, lines, units)), Rows::<T>::of(saved, lines, cell.saved() * units));
+    let ([hidden, grad_hidden], saved) = (
+        [hidden, grad_hidden].map(|x| Rows::<T>::of(x, lines, units)),
+        Rows::<T>::of(saved, lines, cell.saved() * units),
+    );
     let (first, for_first, for_driven) =
         (of_batch(layer.hidden), of_batch(out.hidden.view()), Rows::<T>::of(out.driven.view(), lines, wide));
     let first_memory = layer.memory.map_or(first, of_batch);
@@ -282,8 +284,8 @@ fn backward_as<T: Float>(
                     apart: units,
                     saved: saved.at(line, unit),
                     old: if is_lstm { old_memory } else { old_hidden },
-                    arrived: arrived.at(line, unit),
-                    through_weight: (!is_last).then(|| sums.add(place * width).cast_const()),
+                    grad_hidden: grad_hidden.at(line, unit),
+                    grad_through_weight: (!is_last).then(|| sums.add(place * width).cast_const()),
                     old_direct: if is_last { last_direct } else { Some(direct) }
                         .map(|rows| rows.at(row, unit).cast_const()),
                     direct: direct.at(row, unit),

@@ -18,6 +18,7 @@ mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod sse2;
 mod stored;
+mod tails;
 mod transpose;
 mod twice;
 #[cfg(target_feature = "simd128")]
@@ -29,6 +30,7 @@ use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 pub(crate) use gannet_base::math::{Mask, Real};
 pub(crate) use prefetch::{Cache, LINE, STREAMED_FROM, can_stream, finish_streams, prefetch, prefetch_vector, stream};
 pub(crate) use stored::{MAX_LANES, Stored, with_stored};
+pub(crate) use tails::{load_some, store_some, vectors};
 pub(crate) use transpose::{group, transpose, zip};
 pub(crate) use twice::Twice;
 
@@ -205,6 +207,17 @@ macro_rules! float {
 
 float!(f32, F32);
 float!(f64, F64);
+
+/// Calls a function that is generic over `f32` and `f64` with the type of a dtype. Panics on any other.
+macro_rules! by_float {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match $dtype {
+            $crate::Dtype::F32 => $function::<f32>($($argument),*),
+            $crate::Dtype::F64 => $function::<f64>($($argument),*),
+            other => panic!("this kernel takes f32 or f64, not {other}"),
+        }
+    };
+}
 
 /// When a kernel has a copy for AVX-512. Without one it runs its copy for AVX2.
 #[cfg(target_arch = "x86_64")]

@@ -10,9 +10,9 @@ use std::ops::Range;
 
 use super::Slide;
 use crate::buffer::Scratch;
-use crate::image::{Images, for_float, lengths, lines, load_some, store_some, vectors};
+use crate::image::{Images, lengths, lines};
 use crate::pool;
-use crate::simd::{Float, Vector, prefetch_vector};
+use crate::simd::{Float, Vector, load_some, prefetch_vector, store_some, vectors};
 use crate::{ArrayMut, ArrayRef, Dtype, Result};
 
 /// How many elements ahead of a window its rows are fetched.
@@ -31,17 +31,17 @@ pub fn position_dtype(slides: [Slide; 2], size: [usize; 2]) -> Dtype {
 /// The largest value in each window of `x`, and its position: the first of equals, or the last NaN.
 /// Panics if the shapes, layouts or dtypes do not fit.
 pub fn max_pool(x: ArrayRef, pooled: ArrayMut, positions: ArrayMut, slides: [Slide; 2]) -> Result {
-    for_float!(x.dtype(), run(Task::Choose, x, pooled.view(), positions.view(), slides))
+    by_float!(x.dtype(), run(Task::Choose, x, pooled.view(), positions.view(), slides))
 }
 
 /// The value of `x` at the given position in each window. Panics as [`max_pool`] does.
 pub fn pick(x: ArrayRef, positions: ArrayRef, pooled: ArrayMut, slides: [Slide; 2]) -> Result {
-    for_float!(x.dtype(), run(Task::Pick, x, pooled.view(), positions, slides))
+    by_float!(x.dtype(), run(Task::Pick, x, pooled.view(), positions, slides))
 }
 
 /// The transpose of [`pick`]: each cell of `x` is the sum of `pooled` over the windows that chose it.
 pub fn unpool(pooled: ArrayRef, positions: ArrayRef, x: ArrayMut, slides: [Slide; 2]) -> Result {
-    for_float!(x.dtype(), run(Task::Unpool, x.view(), pooled, positions, slides))
+    by_float!(x.dtype(), run(Task::Unpool, x.view(), pooled, positions, slides))
 }
 
 #[derive(Clone, Copy, PartialEq)]

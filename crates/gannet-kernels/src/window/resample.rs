@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::{Filter, Slide};
 use crate::buffer::Scratch;
-use crate::gemm::steps;
-use crate::image::{Images, for_float, lengths, load_some, store_some, vectors};
+use crate::image::{Images, lengths};
 use crate::pool;
-use crate::simd::{Float, Vector};
+use crate::ranges::steps;
+use crate::simd::{Float, Vector, load_some, store_some, vectors};
 use crate::{ArrayMut, ArrayRef, Error, Result};
 
 /// The terms added one after another before their sum joins the total, which keeps long sums from drifting.
@@ -138,7 +138,7 @@ impl<T: Float> Table<T> {
 /// Samples `source` down and across to the size of `target`; or, if `transposed`, applies the transpose of sampling
 /// from the size of `target` to that of `source`. Panics if the shapes, layouts or dtypes do not fit.
 pub fn resample(source: ArrayRef, target: ArrayMut, samplings: [Sampling; 2], transposed: bool) -> Result {
-    for_float!(source.dtype(), resample_as(source, target, samplings, transposed))
+    by_float!(source.dtype(), resample_as(source, target, samplings, transposed))
 }
 
 fn resample_as<T: Float>(source: ArrayRef, target: ArrayMut, samplings: [Sampling; 2], transposed: bool) -> Result {

@@ -3,7 +3,7 @@
 use gannet_kernels::Result;
 
 use super::rotate;
-use crate::matrix::{Mat, MatMut, Work};
+use crate::matrix::{Mat, MatBuf, MatMut};
 use crate::product::set_product;
 
 /// A square of vectors. Each starts within its own half's columns, which saves half the work of combining them.
@@ -36,7 +36,7 @@ impl<'a> Basis<'a> {
                 continue;
             }
             let (mut old, mut used) =
-                (Work::new([present.len(), columns.len()])?, Work::new([kept.len(), present.len()])?);
+                (MatBuf::new([present.len(), columns.len()])?, MatBuf::new([kept.len(), present.len()])?);
             for (row, &place) in present.iter().enumerate() {
                 old.row(row).copy_from_slice(&self.vectors.row(kept[place])[columns.clone()]);
             }
@@ -44,7 +44,7 @@ impl<'a> Basis<'a> {
                 let all = weights.row(row);
                 used.row(row).iter_mut().zip(&present).for_each(|(slot, &place)| *slot = all[place]);
             }
-            let mut new = Work::new([kept.len(), columns.len()])?;
+            let mut new = MatBuf::new([kept.len(), columns.len()])?;
             set_product(new.view_mut(), used.view(), old.view())?;
             for (row, &index) in kept.iter().enumerate() {
                 self.vectors.row(index)[columns.clone()].copy_from_slice(new.row(row));

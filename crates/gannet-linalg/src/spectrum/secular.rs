@@ -6,7 +6,7 @@
 use gannet_kernels::Result;
 
 use crate::batch::for_parts;
-use crate::matrix::{MatMut, Work};
+use crate::matrix::{MatBuf, MatMut};
 use crate::scalar::{Scalar, dot};
 
 /// The roots that one task finds.
@@ -33,9 +33,9 @@ impl Poles<'_> {
 }
 
 /// The roots in ascending order, and for each the eigenvector at some length. No element of `z` is negligible.
-pub(super) fn solve(poles: Poles, z: &[f64]) -> Result<(Vec<f64>, Work<f64>)> {
+pub(super) fn solve(poles: Poles, z: &[f64]) -> Result<(Vec<f64>, MatBuf<f64>)> {
     let (n, weights) = (z.len(), &z.iter().map(|z| z * z).collect::<Vec<_>>());
-    let (mut roots, mut vectors) = (vec![0.0; n], Work::zeroed([n, n])?);
+    let (mut roots, mut vectors) = (vec![0.0; n], MatBuf::zeroed([n, n])?);
     let (mut rest, mut tasks) = (vectors.view_mut(), Vec::new());
     for (task, roots) in roots.chunks_mut(ROOTS_PER_TASK).enumerate() {
         let (own, later) = rest.split_rows(roots.len());
@@ -61,7 +61,7 @@ pub(super) fn solve(poles: Poles, z: &[f64]) -> Result<(Vec<f64>, Work<f64>)> {
 }
 
 /// Scales each row to length 1. The padding is zeros.
-pub(super) fn normalise(vectors: &mut Work<f64>) {
+pub(super) fn normalise(vectors: &mut MatBuf<f64>) {
     for row in 0..vectors.view().rows() {
         let scale = 1.0 / dot(vectors.chunks(row), vectors.chunks(row)).sqrt();
         vectors.row(row).iter_mut().for_each(|value| *value *= scale);
@@ -84,7 +84,9 @@ fn find(index: usize, poles: Poles, weights: &[f64], gaps: &mut [f64]) -> f64 {
         (origin, bracket, at) = (index + 1, [-at, 0.0], -at);
         poles.measure_from(origin, gaps);
     }
-    for _ in 0..if split > 0 { MOST_STEPS } else { 0 } {
+    // With a single pole, the start is the root.
+    let steps = if split > 0 { MOST_STEPS } else { 0 };
+    for _ in 0..steps {
         let [[below, slope_below], [above, slope_above]] = sums;
         let value = 1.0 + below + above;
         if value.abs() <= f64::EPSILON * (1.0 + below.abs() + above.abs() + at.abs() * (slope_below + slope_above)) {

@@ -6,7 +6,7 @@ use super::basis::Basis;
 use super::secular::{self, Poles};
 use super::symmetric::diagonalise;
 use super::{Band, NEGLIGIBLE, ascending, solve_halves};
-use crate::matrix::{MatMut, Work};
+use crate::matrix::{MatBuf, MatMut};
 use crate::scalar::{largest, normalising};
 
 /// Replaces the diagonal by the singular values.
@@ -20,9 +20,9 @@ pub(crate) fn values(band: &mut Band) -> Result {
 }
 
 /// [`values`], which also returns the left and the right vector of each. The right ones end in a further zero.
-pub(crate) fn decompose(band: &mut Band) -> Result<[Work<f64>; 2]> {
+pub(crate) fn decompose(band: &mut Band) -> Result<[MatBuf<f64>; 2]> {
     let n = band.diagonal.len();
-    let (mut left, mut right) = (Work::identity(n)?, Work::identity(n + 1)?);
+    let (mut left, mut right) = (MatBuf::identity(n)?, MatBuf::identity(n + 1)?);
     divide(Problem {
         diagonal: &mut band.diagonal,
         beside: &band.beside,
@@ -124,7 +124,7 @@ fn merge(diagonal: &mut [f64], z: &[f64], kept: &[usize], [left, right]: [Basis;
     // The middle row cannot be dropped, so what is negligible about it is raised instead.
     (z[0], poles[1]) = (z[0].max(NEGLIGIBLE / 2.0), poles[1].max(NEGLIGIBLE / 2.0));
     let (roots, mut of_right) = secular::solve(Poles { values: &poles, squared: true }, &z)?;
-    let mut of_left = Work::zeroed([kept.len(); 2])?;
+    let mut of_left = MatBuf::zeroed([kept.len(); 2])?;
     for (row, (&index, root)) in kept.iter().zip(roots).enumerate() {
         diagonal[index] = root;
         let weights = of_left.row(row);

@@ -5,7 +5,7 @@ use gannet_kernels::{Error, Result};
 use super::basis::Basis;
 use super::secular::{self, Poles};
 use super::{Band, NEGLIGIBLE, ascending, rotate, solve_halves};
-use crate::matrix::{MatMut, Work};
+use crate::matrix::{MatBuf, MatMut};
 use crate::scalar::{largest, normalising};
 
 /// Up to this size, rotations beat dividing further.
@@ -19,9 +19,10 @@ pub(crate) fn values(band: &mut Band) -> Result {
 }
 
 /// [`values`], which also returns the eigenvector of each.
-pub(crate) fn decompose(band: &mut Band) -> Result<Work<f64>> {
-    let mut vectors = Work::identity(band.diagonal.len())?;
-    divide((&mut band.diagonal, &mut band.beside, vectors.view_mut())).map(|()| vectors)
+pub(crate) fn decompose(band: &mut Band) -> Result<MatBuf<f64>> {
+    let mut vectors = MatBuf::identity(band.diagonal.len())?;
+    divide((&mut band.diagonal, &mut band.beside, vectors.view_mut()))?;
+    Ok(vectors)
 }
 
 /// A diagonal, what is beside it, and the vectors, which start as the identity.

@@ -4,11 +4,11 @@ use gannet_kernels::{ArrayRef, Result};
 
 use super::lanes::{Group, LANES, Lanes, Real, load, store, symmetrise, zeros};
 use crate::batch::{Share, matrices};
-use crate::cholesky::{is_positive, settle};
-use crate::{NOISE, Triangle, Verdict, hermitian};
+use crate::cholesky::{finish_factor, is_positive};
+use crate::{NOISE, Status, Triangle, hermitian};
 
 vectorised! {
-    pub(super) fn cholesky<T: Real>(a: ArrayRef, refused: bool, share: Share) -> Result {
+    pub(super) fn cholesky<T: Real>(a: ArrayRef, must_succeed: bool, share: Share) -> Result {
         let (shape @ [n, _], mut share, mut group) = (matrices(a).1, share, zeros());
         let (inputs, factors, flags) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<u8>());
         for first in (0..flags.len()).step_by(LANES) {
@@ -31,11 +31,11 @@ vectorised! {
             for (lane, at) in (first..flags.len()).take(LANES).enumerate() {
                 let (input, factor) = (&inputs[at * n * n..], &mut factors[at * n * n..][..n * n]);
                 let is_definite = (0..n).all(|k| is_positive::<T>(factor[k * (n + 1)].re(), input[k * (n + 1)].re()));
-                let verdict = match hermitian::judge(size.0[lane].re(), asymmetry.0[lane].re()) {
-                    Verdict::Fine if !is_definite => Verdict::Indefinite,
-                    verdict => verdict,
+                let status = match hermitian::status_of(size.0[lane].re(), asymmetry.0[lane].re()) {
+                    Status::Fine if !is_definite => Status::Indefinite,
+                    status => status,
                 };
-                flags[at] = settle(verdict, share.items.start + at, refused, factor, n)?;
+                flags[at] = finish_factor(status, share.items.start + at, must_succeed, factor, n)?;
             }
         }
         Ok(())
@@ -48,16 +48,16 @@ struct Pivots<T> {
     sign: Lanes<T>,
     /// These two are zero unless a pivot was rounding noise, or was not finite.
     singular: Lanes<T>,
-    poison: Lanes<T>,
+    not_finite: Lanes<T>,
 }
 
 impl<T: Real> Pivots<T> {
     #[inline(always)]
-    fn verdict(&self, lane: usize) -> Verdict {
-        match (self.poison.0[lane] == T::ZERO, self.singular.0[lane] == T::ZERO) {
-            (false, _) => Verdict::NotFinite,
-            (_, false) => Verdict::Singular,
-            _ => Verdict::Fine,
+    fn status(&self, lane: usize) -> Status {
+        match (self.not_finite.0[lane] == T::ZERO, self.singular.0[lane] == T::ZERO) {
+            (false, _) => Status::NotFinite,
+            (_, false) => Status::Singular,
+            _ => Status::Fine,
         }
     }
 }
@@ -65,7 +65,7 @@ impl<T: Real> Pivots<T> {
 /// Replaces the matrices by their factors, and exchanges the rows of `sides`, which have `k` columns, with theirs.
 #[inline(always)]
 fn eliminate<T: Real>(group: &mut Group<T>, sides: &mut Group<T>, [n, k]: [usize; 2]) -> Pivots<T> {
-    let (mut sign, mut singular, mut poison) = (Lanes::ONE, Lanes::ZERO, Lanes::ZERO);
+    let (mut sign, mut singular, mut not_finite) = (Lanes::ONE, Lanes::ZERO, Lanes::ZERO);
     for step in 0..n {
         // Each row that is better than the best so far takes its place.
         for row in step + 1..n {
@@ -83,7 +83,7 @@ fn eliminate<T: Real>(group: &mut Group<T>, sides: &mut Group<T>, [n, k]: [usize
             terms = terms + (group[step][earlier] * group[earlier][step]).abs();
         }
         singular = pivot.abs().if_above(terms * Lanes::of(NOISE * T::EPSILON), singular, Lanes::ONE);
-        poison = poison + pivot * Lanes::ZERO;
+        not_finite = not_finite + pivot * Lanes::ZERO;
         let divisor = pivot.abs().if_above(Lanes::ZERO, pivot, Lanes::ONE + pivot);
         for row in step + 1..n {
             group[row][step] = group[row][step] / divisor;
@@ -92,7 +92,7 @@ fn eliminate<T: Real>(group: &mut Group<T>, sides: &mut Group<T>, [n, k]: [usize
             }
         }
     }
-    Pivots { sign, singular, poison }
+    Pivots { sign, singular, not_finite }
 }
 
 /// Replaces the right sides `x` by the solutions. The `factors` lie by rows or by columns.
@@ -111,7 +111,7 @@ fn substitute<T: Real>(factors: &Group<T>, by_rows: bool, triangle: Triangle, x:
 }
 
 vectorised! {
-    pub(super) fn lu<T: Real>(a: ArrayRef, refused: bool, share: Share) -> Result {
+    pub(super) fn lu<T: Real>(a: ArrayRef, must_succeed: bool, share: Share) -> Result {
         let (shape @ [n, _], mut share) = (matrices(a).1, share);
         let (inputs, factors, orders) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<i64>());
         let (signs, flags) = (share.output::<T>(), share.output::<u8>());
@@ -128,7 +128,7 @@ vectorised! {
                     *slot = row[0].0[lane].re() as i64;
                 }
                 signs[at] = pivots.sign.0[lane];
-                flags[at] = pivots.verdict(lane).check(share.items.start + at, refused)?.into();
+                flags[at] = pivots.status(lane).check(share.items.start + at, must_succeed)?.into();
             }
         }
         Ok(())
@@ -145,7 +145,7 @@ vectorised! {
             load(rights, first, shape, &mut x);
             let pivots = eliminate(&mut factors, &mut x, shape);
             for (lane, index) in share.items.clone().skip(first).take(LANES).enumerate() {
-                pivots.verdict(lane).check(index, true)?;
+                pivots.status(lane).check(index, true)?;
             }
             for triangle in Triangle::OF_FACTORS {
                 substitute(&factors, true, triangle, &mut x, shape);

@@ -190,14 +190,14 @@ pub(super) fn store<T: Real>(
 /// The largest magnitude in each matrix, or NaN if it is not finite.
 #[inline(always)]
 pub(super) fn largest<T: Real>(rows: &[[Lanes<T>; SIDE]], columns: usize) -> Lanes<T> {
-    let (mut size, mut poison) = (Lanes::ZERO, Lanes::ZERO);
+    let (mut size, mut not_finite) = (Lanes::ZERO, Lanes::ZERO);
     for row in rows {
         for &value in &row[..columns] {
             size = value.abs().max(size);
-            poison = poison + value * Lanes::ZERO;
+            not_finite = not_finite + value * Lanes::ZERO;
         }
     }
-    size + poison
+    size + not_finite
 }
 
 #[inline(always)]

@@ -26,8 +26,8 @@ macro_rules! by_float {
 }
 
 by_float! {
-    elimination::cholesky(a, refused: bool, share: Share) -> Result;
-    elimination::lu(a, refused: bool, share: Share) -> Result;
+    elimination::cholesky(a, must_succeed: bool, share: Share) -> Result;
+    elimination::lu(a, must_succeed: bool, share: Share) -> Result;
     elimination::solve(a, b: ArrayRef, share: Share) -> Result;
     elimination::solve_triangular(a, triangle: Triangle, b: ArrayRef, share: &mut Share);
     orthogonal::qr(a, share: &mut Share);

@@ -142,7 +142,7 @@ vectorised! {
             load(inputs, first, shape, &mut group);
             let [size, asymmetry] = symmetrise(&mut group, n);
             for (lane, index) in share.items.clone().skip(first).take(LANES).enumerate() {
-                hermitian::judge(size.0[lane].re(), asymmetry.0[lane].re()).check(index, true)?;
+                hermitian::status_of(size.0[lane].re(), asymmetry.0[lane].re()).check(index, true)?;
             }
             scale(&mut group[..n], n, size.normalising());
             set_identity(&mut vectors, shape);

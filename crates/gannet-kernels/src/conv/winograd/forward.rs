@@ -7,12 +7,12 @@ use super::{PLANES, Planes, TILE, tile_count, tile_grid};
 use crate::Result;
 use crate::buffer::Scratch;
 use crate::conv::Epilogue;
-use crate::conv::direct::{even_step, share_units};
 use crate::conv::problem::Problem;
 use crate::conv::repair::Outside;
-use crate::gemm::{Ahead, Block, Matrix, lanes, pack, panel_width, steps};
+use crate::gemm::{Ahead, Block, Matrix, lanes, pack, panel_width};
 use crate::image::lines;
 use crate::pool::{self, Shared};
+use crate::ranges::{even_step, share_units, steps};
 use crate::simd::Float;
 
 /// Up to this many tiles form one block, whose filters are changed as they are needed and never leave the cache.

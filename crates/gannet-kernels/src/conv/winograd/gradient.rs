@@ -6,10 +6,10 @@ use super::transform::{collect_filters, spread_inputs, spread_outputs};
 use super::{PLANES, Planes, tile_count};
 use crate::Result;
 use crate::buffer::Scratch;
-use crate::conv::direct::even_step;
 use crate::conv::partials;
 use crate::conv::problem::Problem;
-use crate::gemm::{lanes, panel_width, steps};
+use crate::gemm::{lanes, panel_width};
+use crate::ranges::{even_step, steps};
 use crate::simd::Float;
 
 /// The most inputs of a task, whose sums stay in the L2 cache.

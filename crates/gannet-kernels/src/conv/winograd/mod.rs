@@ -16,6 +16,7 @@ pub(super) use gradient::correlate;
 
 use super::problem::Problem;
 use crate::gemm::{Strip, lanes};
+use crate::ranges::spaced_stride;
 use crate::simd::Float;
 
 /// The side of a tile, and of the square of pixels that it reads.
@@ -67,7 +68,7 @@ impl<T: Float> Planes<T> {
 
     /// An odd number of cache lines, so that the planes fall in different sets of the cache.
     fn plane_stride(rows: usize, columns: usize) -> usize {
-        (rows * Self::row_stride(columns)).next_multiple_of(16) | 16
+        spaced_stride(rows * Self::row_stride(columns))
     }
 
     fn row_stride(columns: usize) -> usize {

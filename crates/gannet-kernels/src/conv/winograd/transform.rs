@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{Planes, SIDE, TILE, tile_grid};
 use crate::conv::problem::Problem;
-use crate::image::{Images, lines, load_some, store_some, vectors};
-use crate::simd::{Cache, Float, Mask, Vector, prefetch};
+use crate::image::{Images, lines};
+use crate::simd::{Cache, Float, Mask, Vector, load_some, prefetch, store_some, vectors};
 
 /// How much smaller than another tap's largest gradient that of a tap may be. The rounding errors of each reach the
 /// others, so this bounds their share at about 2⁻¹⁷ in `f32`.

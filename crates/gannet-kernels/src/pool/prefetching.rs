@@ -40,12 +40,12 @@ pub fn fetch<T>(items: &[T]) {
 
 /// A worker's progress through its share of what is expected.
 #[derive(Default)]
-pub(super) struct Warmer {
+pub(super) struct Prefetcher {
     start: usize,
     left: Range<usize>,
 }
 
-impl Warmer {
+impl Prefetcher {
     /// Fetches a little for worker `own`, and says whether anything was left.
     pub(super) fn advance(&mut self, own: usize) -> bool {
         let start = EXPECTED.start.load(Relaxed);
