@@ -58,8 +58,6 @@ def total_of_cases(lines: list[str]) -> list[str]:
 
 
 def share_out_cases(scratch: Path, every: int) -> list[Path]:
-    if not (PACK / "cases.jsonl").exists():
-        return []
     cases = (PACK / "cases.jsonl").read_bytes().splitlines(keepends=True)[::every]
     count = min(os.cpu_count() or 1, MOST_PROCESSES, len(cases))
     files = [scratch / f"cases-{number}.jsonl" for number in range(count)]
@@ -118,8 +116,6 @@ def run_side_by_side(commands: list[Command], log: Path, folder: Path, seconds: 
 
 def run_part(part: Part, log: Path, folder: Path, seconds: float) -> tuple[str, list[str]]:
     """The verdict, and the lines to report."""
-    if not part.commands:
-        return "skipped", ["the pack has no reference cases"]
     statuses = run_side_by_side(part.commands, log, folder, seconds)
     lines = log.read_text(errors="replace").splitlines()
     digest = part.digest(lines)

@@ -105,6 +105,10 @@ struct Guide;
 struct Training;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/checkpoints.md")]
+struct Checkpoints;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../docs/graphs.md")]
 struct Graphs;
 
