@@ -38,7 +38,7 @@ Command = list[str | Path]
 @dataclass
 class Part:
     name: str
-    # They run side by side. With none, the part is skipped.
+    # They run side by side.
     commands: list[Command]
     # Picks the lines of the log that go into the report.
     digest: Callable[[list[str]], list[str]]

@@ -1,4 +1,4 @@
-//! The table of records is complete.
+//! The table of records and the manual's list of ops are complete.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -58,4 +58,17 @@ fn every_record_has_samples_and_a_name_of_its_own() {
     report(
         &faulty.map(|op| format!("{} stands twice, or lacks a small or a large sample", op.name)).collect::<Vec<_>>(),
     );
+}
+
+#[test]
+fn the_manual_lists_every_method() {
+    let surface = fs::read_to_string(crate::in_repository("tools/api/surface.txt")).unwrap();
+    let signatures = surface.lines().filter_map(|line| line.strip_prefix("gannet::Tensor: pub fn "));
+    let methods: BTreeSet<_> = signatures.filter_map(|signature| signature.split(['(', '<']).next()).collect();
+    let page = fs::read_to_string(crate::in_repository("docs/operations.md")).unwrap();
+    let rows = page.lines().filter(|line| line.starts_with('|'));
+    let listed: BTreeSet<_> = rows.flat_map(|row| row.split('`').skip(1).step_by(2)).collect();
+    assert!(methods.contains("matmul"), "{methods:?}");
+    let differing = methods.symmetric_difference(&listed);
+    report(&differing.map(|method| format!("{method} is in only one of the manual and the API")).collect::<Vec<_>>());
 }
