@@ -151,7 +151,8 @@ impl Reduction {
 }
 
 impl Tensor {
-    /// The population variance over `axes`, or over all if `None`: the mean squared distance from the mean.
+    /// The population variance over `axes`, or over all if `None`: the mean squared distance from the mean. It is ∞ if
+    /// the sum of those squares overflows.
     ///
     /// ```
     /// let x = gannet::Tensor::from_vec([2, 2], vec![1f32, 3., 10., 10.])?;
@@ -221,7 +222,8 @@ impl Tensor {
     fn euclidean_norm(&self, squares: SumOfTerms, zero: &Self) -> Result<Self> {
         let root = |sums: &Self| root_mean().apply(&[sums], &[1.0], sums.dtype());
         let sums = apply(squares, &[self, zero])?;
-        if is_known_to_be_finite(&sums) {
+        // The squares of `f16` cannot overflow their `f32` sum, and the factor would be 0 as an `f16`.
+        if self.dtype() == Dtype::F16 || is_known_to_be_finite(&sums) {
             return root(&sums);
         }
         let factor = shrink_for(&sums)?;

@@ -131,3 +131,21 @@ fn a_length_is_finite_where_its_square_is_not() -> Result<()> {
     assert_eq!(values(&sides.norm(None, false, 2.0)?), [5.0 * huge]);
     Ok(())
 }
+
+#[test]
+fn the_norm_of_an_infinite_element_is_infinite_in_every_dtype() -> Result<()> {
+    let norms = |x: &[&Tensor]| Ok(vec![x[0].norm(Some(&[1]), false, 2.0)?]);
+    for dtype in [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64] {
+        let x = Tensor::from_vec([2, 2], vec![f64::INFINITY, 1.0, 3.0, 4.0])?.cast(dtype)?;
+        assert_eq!(values(&norms(&[&x])?[0]), [f64::INFINITY, 5.0], "{dtype}");
+        assert_eq!(values(&compile(norms).call(&[&x])?[0]), [f64::INFINITY, 5.0], "{dtype}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_standard_deviation_whose_squares_overflow_is_infinite() -> Result<()> {
+    let x = Tensor::from_vec([2, 2], vec![1e25f32, -1e25, 1.0, 3.0])?;
+    assert_eq!(values(&x.stddev(Some(&[1]), false)?), [f64::INFINITY, 1.0]);
+    Ok(())
+}
