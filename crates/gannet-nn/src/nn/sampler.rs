@@ -2,6 +2,9 @@
 
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, ensure, with_default_device};
 
+/// Lower temperatures count as this, so that dividing by one gives a finite factor.
+const LOWEST_TEMPERATURE: f64 = 1e-30;
+
 /// Draws tokens from a language model's logits.
 ///
 /// ```
@@ -38,6 +41,7 @@ impl Sampler {
     pub fn pick(&self, logits: &Tensor) -> Result<usize> {
         let (op, &Self { temperature, top_k, top_p, min_p, .. }) = ("Sampler::pick", self);
         ensure!(logits.rank() == 1, Shape, op, "the logits are {:?}, not a vector", logits.shape());
+        ensure!(logits.dtype().is_float(), Dtype, op, "the logits are {}, not floats; use cast", logits.dtype());
         ensure!(temperature >= 0.0 && temperature.is_finite(), Domain, op, "the temperature is {temperature}");
         ensure!(top_k != Some(0), Domain, op, "a top_k of 0 leaves no token");
         for (name, share) in [("top_p", top_p), ("min_p", min_p)] {
@@ -52,7 +56,7 @@ impl Sampler {
             return Ok(likeliest as usize);
         }
         // With the largest at 0, no temperature is so low that it overflows.
-        let logits = logits.sub(&largest)?.cast(Dtype::F64)?.mul_scalar(temperature.max(1e-30).recip())?;
+        let logits = logits.sub(&largest)?.cast(Dtype::F64)?.mul_scalar(temperature.max(LOWEST_TEMPERATURE).recip())?;
         if top_k.is_none() && top_p == 1.0 && min_p == 0.0 {
             return self.draw(&logits);
         }
@@ -61,7 +65,8 @@ impl Sampler {
         let within_top_p = totals.as_slice::<f64>()?.partition_point(|&total| total < top_p) + 1;
         let least = min_p.ln();
         let kept = within_top_p.min(best.to_vec::<f64>()?.partition_point(|&logit| logit >= least)).max(1);
-        Ok(tokens.get::<i64>(&[self.draw(&best.narrow(0, 0, kept)?)? as isize])? as usize)
+        let drawn = self.draw(&best.narrow(0, 0, kept)?)?;
+        Ok(tokens.get::<i64>(&[drawn as isize])? as usize)
     }
 
     fn draw(&self, logits: &Tensor) -> Result<usize> {

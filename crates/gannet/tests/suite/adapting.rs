@@ -151,5 +151,7 @@ fn a_sampler_keeps_the_likeliest() -> Result<()> {
         assert!(drawn.iter().eq(kept), "{sampler:?} drew {drawn:?}");
     }
     assert!(Sampler::new(0.0, 0).pick(&from_slice_f32(&[1.0, f32::NAN], &[2])?).is_err());
+    let refusal = Sampler::new(1.0, 0).pick(&Tensor::from_vec([2], vec![1u8, 200])?).unwrap_err();
+    assert_eq!(refusal.kind(), gannet::ErrorKind::Dtype);
     Ok(())
 }
