@@ -170,7 +170,10 @@ impl<L: Into<Length>> Div<L> for Length {
     #[inline]
     fn div(self, divisor: L) -> Self {
         let divisor = divisor.into();
-        self.combined(divisor, self.example.checked_div_euclid(divisor.example).unwrap_or(0), formula::quotient)
+        // Euclidean division rounds down only for a positive divisor.
+        let dividend = self.example.saturating_mul(divisor.example.signum());
+        let example = dividend.checked_div_euclid(divisor.example.saturating_abs()).unwrap_or(0);
+        self.combined(divisor, example, formula::quotient)
     }
 }
 
@@ -236,6 +239,13 @@ mod tests {
         assert_eq!((length - 1).max(Length::ZERO).max(Length::ZERO), (length - 1).max(Length::ZERO));
         assert_ne!(length, Length::number(10));
         assert_ne!(length / 2 * 2, length);
+    }
+
+    #[test]
+    fn quotients_round_down_for_either_sign() {
+        for (dividend, divisor, quotient) in [(7, 2, 3), (-7, 2, -4), (7, -2, -4), (-7, -2, 3), (7, 0, 0)] {
+            assert_eq!(Length::number(dividend) / Length::number(divisor), Length::number(quotient));
+        }
     }
 
     #[test]
