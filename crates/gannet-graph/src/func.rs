@@ -188,8 +188,12 @@ pub fn while_loop<S: Tensors>(
 
 /// [`cond`](crate::cond). Let the branches capture their operands.
 #[track_caller]
-pub fn cond<R: Tensors>(test: &Tensor, yes: impl Fn() -> Result<R>, no: impl Fn() -> Result<R>) -> Result<R::Owned> {
-    crate::cond(test, |_| yes().map(flat), |_| no().map(flat), &[]).map(nested)
+pub fn cond<R: Tensors>(
+    test: &Tensor,
+    if_true: impl Fn() -> Result<R>,
+    if_false: impl Fn() -> Result<R>,
+) -> Result<R::Owned> {
+    crate::cond(test, |_| if_true().map(flat), |_| if_false().map(flat), &[]).map(nested)
 }
 
 /// [`compile`](crate::compile). Give the closure's argument its type, as in `|[x, y]: [Tensor; 2]|`.

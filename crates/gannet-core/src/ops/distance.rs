@@ -85,20 +85,20 @@ unsafe impl Kernel for Differences {
 }
 
 impl Tensor {
-    /// The Euclidean distance from each of these `[.., n, d]` points to each of `[.., m, d]` others, as `[.., n, m]`. Leading
+    /// The Euclidean distance from each of these `[.., n, d]` points to each of the `[.., m, d]` in `other`, as `[.., n, m]`. Leading
     /// axes broadcast. Near points keep their digits wherever they lie, and the gradient at a distance of 0 is 0.
     #[track_caller]
-    pub fn cdist(&self, others: &Self) -> Result<Self> {
+    pub fn cdist(&self, other: &Self) -> Result<Self> {
         composite("cdist", || {
-            let squares = self.squared_differences("cdist", others)?;
+            let squares = self.squared_differences("cdist", other)?;
             formula!("cdist", |x| x.eq(0.0).select(0.0, x).sqrt()).apply(&[&squares], &[], self.dtype())
         })
     }
 
     /// The squares of [`Self::cdist`], which are smooth at 0 too.
     #[track_caller]
-    pub fn cdist_squared(&self, others: &Self) -> Result<Self> {
-        composite("cdist_squared", || self.squared_differences("cdist_squared", others)?.cast(self.dtype()))
+    pub fn cdist_squared(&self, other: &Self) -> Result<Self> {
+        composite("cdist_squared", || self.squared_differences("cdist_squared", other)?.cast(self.dtype()))
     }
 
     fn squared_differences(&self, op: &'static str, others: &Self) -> Result<Self> {

@@ -129,7 +129,7 @@ fn run_while_loop(test: &Test, body: &Function, first: &[&Tensor]) -> Result<Vec
     apart(state)
 }
 
-/// The results of `yes` on `operands` if `test`, which is one `Bool`, is true, and else those of `no`.
+/// The results of `if_true` on `operands` if `test`, which is one `Bool`, is true, and else those of `if_false`.
 ///
 /// Only the chosen branch runs, and updates `Var`s. Under [`vmap`](crate::vmap) each example chooses for itself, and the
 /// branches must give results of the same shapes and dtypes.
@@ -145,11 +145,11 @@ fn run_while_loop(test: &Test, body: &Function, first: &[&Tensor]) -> Result<Vec
 #[track_caller]
 pub fn cond(
     test: &Tensor,
-    yes: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>,
-    no: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>,
+    if_true: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>,
+    if_false: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>,
     operands: &[&Tensor],
 ) -> Result<Vec<Tensor>> {
-    run_cond(test, [&yes, &no], operands)
+    run_cond(test, [&if_true, &if_false], operands)
 }
 
 #[track_caller]

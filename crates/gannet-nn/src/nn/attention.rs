@@ -112,14 +112,14 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
         self.attend(self.project(x, None)?, mask)
     }
 
-    /// Self-attention that ignores padding. `present` is `Bool` and `[batch, length]`: true at the tokens, and so the
-    /// opposite of PyTorch's `key_padding_mask`.
+    /// Self-attention that ignores padding. `attention_mask` is `Bool` and `[batch, length]`: true at the tokens, and so
+    /// the opposite of PyTorch's `key_padding_mask`.
     #[track_caller]
-    pub fn forward_padded(&self, x: &Tensor, present: &Tensor) -> Result<Tensor> {
-        let (shape, dtype) = (present.shape_dims(), present.dtype());
+    pub fn forward_padded(&self, x: &Tensor, attention_mask: &Tensor) -> Result<Tensor> {
+        let (shape, dtype) = (attention_mask.shape_dims(), attention_mask.dtype());
         let fits = shape.len() == 2 && dtype == Dtype::Bool;
-        ensure!(fits, Shape, OP, "the tokens that are present are {shape:?} {dtype}, not [batch, length] bool");
-        self.forward_masked(x, Some(&present.unsqueeze(1)?.unsqueeze(1)?))
+        ensure!(fits, Shape, OP, "the attention mask is {shape:?} {dtype}, not [batch, length] bool");
+        self.forward_masked(x, Some(&attention_mask.unsqueeze(1)?.unsqueeze(1)?))
     }
 
     /// Self-attention of tokens that follow those in `cache`, to which they are added.
@@ -157,7 +157,7 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
     pub fn forward_cross_cached(&self, x: &Tensor, cache: &KvCache) -> Result<Tensor> {
         let is_plain = self.rotary.is_none() && !self.options.causal && self.options.window.is_none();
         ensure!(is_plain, Unsupported, OP, "a cached context gives the queries no positions, which this layer needs");
-        self.join(&cache.recall(&self.queries(x, None)?, self.options)?)
+        self.join(&cache.attend_stored(&self.queries(x, None)?, self.options)?)
     }
 
     fn head_width(&self) -> Result<usize> {

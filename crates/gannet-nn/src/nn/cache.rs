@@ -157,12 +157,12 @@ impl KvCache {
 
     /// Attends from `queries` to all that it holds, as [`Tensor::attention`] would. It passes no gradient.
     #[track_caller]
-    pub fn recall(&self, queries: &Tensor, options: AttentionOptions) -> Result<Tensor> {
+    pub(super) fn attend_stored(&self, queries: &Tensor, options: AttentionOptions) -> Result<Tensor> {
         self.mix(self.checked(queries, options)?, queries, &[])
     }
 
-    /// [`Self::append`] and then [`Self::recall`], from the new tokens' own `queries`. Asking for a gradient through it is
-    /// an error.
+    /// [`Self::append`]s the new tokens, and attends from their `queries` to all that it holds, as [`Tensor::attention`]
+    /// would. Asking for a gradient through it is an error.
     #[track_caller]
     pub fn attend(
         &self,

@@ -97,11 +97,11 @@ impl Tensor {
     /// The CTC loss of each row of these `[batch, time, classes]` logits: the negative log probability that its frames spell its
     /// `targets`, which are `[batch, length]`, once repeats and then blanks are dropped.
     ///
-    /// `frames` and `labels`, both `[batch]`, say how many of each count. The blank is class 0, and a target of 0 gives NaN. A row
+    /// `input_lengths` and `target_lengths`, both `[batch]`, say how many of each count. The blank is class 0, and a target of 0 gives NaN. A row
     /// with too few frames has a loss of +∞ and a gradient of 0.
     #[track_caller]
-    pub fn ctc_loss(&self, targets: &Self, frames: &Self, labels: &Self) -> Result<Self> {
-        let (shape, given) = (self.sizes(), [targets, frames, labels].map(Self::sizes));
+    pub fn ctc_loss(&self, targets: &Self, input_lengths: &Self, target_lengths: &Self) -> Result<Self> {
+        let (shape, given) = (self.sizes(), [targets, input_lengths, target_lengths].map(Self::sizes));
         self.expect_float(OP)?;
         let fits = matches!((shape, given), (&[batch, _, (1..)], [&[a, _], &[b], &[c]]) if [a, b, c] == [batch; 3]);
         ensure!(
@@ -114,8 +114,8 @@ impl Tensor {
             unreachable!("it has been checked")
         };
         composite(OP, || {
-            let (frames, labels) =
-                (frames.checked_positions(OP, time + 1, false)?, labels.checked_positions(OP, length + 1, false)?);
+            let frames = input_lengths.checked_positions(OP, time + 1, false)?;
+            let labels = target_lengths.checked_positions(OP, length + 1, false)?;
             let is_padding = positions(OP, length, self.device())?.ge(&labels.unsqueeze(1)?)?;
             let targets = targets.as_index(OP)?.mask_fill(&is_padding, 0.0)?.checked_positions(OP, classes, false)?;
 

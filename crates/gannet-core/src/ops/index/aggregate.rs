@@ -129,10 +129,10 @@ unsafe impl Kernel for ScatterExtreme {
 impl Tensor {
     /// [`Self::scatter`], but each element is combined with all that are sent to its place.
     #[track_caller]
-    pub fn scatter_reduce(&self, axis: isize, index: &Self, source: &Self, how: Aggregate) -> Result<Self> {
+    pub fn scatter_reduce(&self, axis: isize, index: &Self, source: &Self, aggregate: Aggregate) -> Result<Self> {
         let op = "scatter_reduce";
         let (axis, index) = self.scatter_arguments(op, axis, index, source)?;
-        composite(op, || self.aggregated(op, axis, &index, source, how, 1.0))
+        composite(op, || self.aggregated(op, axis, &index, source, aggregate, 1.0))
     }
 
     /// Combines the slices of the first axis that have the same number in `segments`, which has one from `0..count` for each,
@@ -149,11 +149,11 @@ impl Tensor {
     /// # Ok::<(), gannet::Error>(())
     /// ```
     #[track_caller]
-    pub fn segment_reduce(&self, segments: &Self, count: usize, how: Aggregate) -> Result<Self> {
+    pub fn segment_reduce(&self, segments: &Self, count: usize, aggregate: Aggregate) -> Result<Self> {
         let (op, shape, given) = ("segment_reduce", self.sizes(), segments.sizes());
         let fits = given.len() == 1 && shape.first() == given.first();
         ensure!(fits, Shape, op, "{given:?} is not one segment for each slice of the first axis of {shape:?}");
-        let start = match how {
+        let start = match aggregate {
             Aggregate::Sum | Aggregate::Mean => 0.0,
             Aggregate::Prod => 1.0,
             Aggregate::Max => f64::NEG_INFINITY,
@@ -162,7 +162,7 @@ impl Tensor {
         composite(op, || {
             let index = segments.checked_positions(op, count.into(), false)?.along(0, self.rank())?;
             let initial = self.uniform_beside(&[&[Length::from(count)], &self.lengths()[1..]].concat(), start)?;
-            initial.aggregated(op, 0, &index.stretched(&self.lengths())?, self, how, 0.0)
+            initial.aggregated(op, 0, &index.stretched(&self.lengths())?, self, aggregate, 0.0)
         })
     }
 
@@ -184,17 +184,17 @@ impl Tensor {
         axis: usize,
         index: &Self,
         source: &Self,
-        how: Aggregate,
+        aggregate: Aggregate,
         weight: f64,
     ) -> Result<Self> {
-        match how {
+        match aggregate {
             Aggregate::Sum => self.expect_number(op)?,
             Aggregate::Mean | Aggregate::Prod => self.expect_float(op)?,
             Aggregate::Max | Aggregate::Min => self.expect_real(op).and(self.expect_number(op))?,
         }
         let wide = if self.dtype().is_complex() { self.dtype() } else { compute_type([self.dtype()]) };
         let (initial, source) = (self.cast(wide)?, source.cast(wide)?);
-        let result = match how {
+        let result = match aggregate {
             Aggregate::Sum => initial.scatter_added(op, axis, index, &source)?,
             Aggregate::Mean => {
                 let counts =
@@ -202,9 +202,10 @@ impl Tensor {
                 initial.scatter_added(op, axis, index, &source)?.div(&counts.clamp(1.0, f64::INFINITY)?)?
             }
             Aggregate::Prod => initial.mul(&initial.products_sent(op, axis, index, &source)?)?,
-            Aggregate::Max | Aggregate::Min => {
-                apply(ScatterExtreme { name: op, axis, largest: how == Aggregate::Max }, &[&initial, index, &source])?
-            }
+            Aggregate::Max | Aggregate::Min => apply(
+                ScatterExtreme { name: op, axis, largest: aggregate == Aggregate::Max },
+                &[&initial, index, &source],
+            )?,
         };
         result.cast(self.dtype())
     }
