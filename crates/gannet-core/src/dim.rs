@@ -134,7 +134,7 @@ impl Tensor {
     /// [`Self::broadcast_to`] for lengths that may be open.
     #[track_caller]
     pub fn broadcast_dims(&self, shape: &[Dim]) -> Result<Self> {
-        self.stretched(&checked("broadcast_dims", shape)?).map_err(|error| error.in_op("broadcast_dims"))
+        self.broadcasted(&checked("broadcast_dims", shape)?).map_err(|error| error.in_op("broadcast_dims"))
     }
 
     /// [`Self::narrow`] for a start and a length that may be open.

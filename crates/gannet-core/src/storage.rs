@@ -18,9 +18,9 @@ const MOST_REPEATED: u64 = 1 << 42;
 
 /// Fails for a broadcast view that would take too long to read.
 #[inline]
-pub(crate) fn refuse_endless(op: &'static str, input: &Tensor) -> Result<()> {
-    let endless = input.size() as u64 > MOST_REPEATED && spec(input).layout.is_broadcast();
-    ensure!(!endless, OutOfMemory, op, "a view broadcast to {:?} has too many elements", input.sizes());
+pub(crate) fn refuse_huge_broadcast(op: &'static str, input: &Tensor) -> Result<()> {
+    let is_huge = input.size() as u64 > MOST_REPEATED && spec(input).layout.is_broadcast();
+    ensure!(!is_huge, OutOfMemory, op, "a view broadcast to {:?} has too many elements", input.sizes());
     Ok(())
 }
 
@@ -172,11 +172,15 @@ pub fn memory_id(tensor: &Tensor) -> usize {
 
 /// The memory behind a tensor on a GPU, or `op`'s error if it is being traced.
 pub fn device_memory<'a>(op: &'static str, tensor: &'a Tensor) -> Result<&'a backend::Memory> {
-    if let Owner::Device(memory) = &tensor.value.root().owner { Ok(memory) } else { Err(out_of_reach(op, tensor)) }
+    if let Owner::Device(memory) = &tensor.value.root().owner {
+        Ok(memory)
+    } else {
+        Err(values_unavailable(op, tensor))
+    }
 }
 
 #[cold]
-fn out_of_reach(op: &'static str, tensor: &Tensor) -> crate::Error {
+fn values_unavailable(op: &'static str, tensor: &Tensor) -> crate::Error {
     let (shape, device) = (tensor.sizes(), tensor.device());
     match symbol(tensor) {
         Some(_) => error!(
@@ -193,7 +197,7 @@ fn out_of_reach(op: &'static str, tensor: &Tensor) -> crate::Error {
 #[inline]
 pub(crate) fn expect_values(op: &'static str, tensor: &Tensor) -> Result<()> {
     crate::ir::note_constants(&[tensor]);
-    if symbol(tensor).is_none() { Ok(()) } else { Err(out_of_reach(op, tensor)) }
+    if symbol(tensor).is_none() { Ok(()) } else { Err(values_unavailable(op, tensor)) }
 }
 
 /// A read-only tensor over the bytes of `owner` from `start` on, which must not change while it lives. It is
@@ -244,7 +248,7 @@ pub(crate) fn reinterpreted(tensor: &Tensor, dtype: Dtype, layout: Layout) -> Op
 pub fn array<'a>(op: &'static str, tensor: &'a Tensor) -> Result<ArrayRef<'a>> {
     let Value { spec, base, .. } = &*tensor.value;
     if base.is_null() {
-        return Err(out_of_reach(op, tensor));
+        return Err(values_unavailable(op, tensor));
     }
     // SAFETY: the layout lies inside the memory, which cannot be written while this handle is borrowed.
     Ok(unsafe { ArrayRef::from_raw(*base, spec.dtype, &spec.layout) })
@@ -343,7 +347,7 @@ unsafe fn fill(
     }
     let mut sources = SmallVec::<[ArrayRef; 4]>::new();
     for input in inputs {
-        refuse_endless(name, input)?;
+        refuse_huge_broadcast(name, input)?;
         sources.push(array(name, input)?);
     }
     let mut targets = SmallVec::<[ArrayMut; 4]>::new();

@@ -57,7 +57,7 @@ pub(crate) fn tracked_arguments(specs: &[Spec]) -> Vec<Argument> {
 }
 
 /// A view that repeats `value`, with the shape, dtype and device of `spec`.
-pub(crate) fn uniform(spec: &Spec, value: f64) -> Result<Tensor> {
+pub(crate) fn splat(spec: &Spec, value: f64) -> Result<Tensor> {
     let element = gannet_core::with_default_device(spec.device, || Tensor::full(&[], value, spec.dtype))?;
     element.broadcast_dims(&spec.lengths().into_iter().map(ir::dim_of).collect::<Vec<_>>())
 }

@@ -29,9 +29,9 @@ pub enum Masking {
 /// The mask in which every element of a tensor like `spec` takes part. Each part of a complex number has its own.
 pub fn whole_mask(spec: &Spec) -> Result<Tensor> {
     if !spec.dtype.is_complex() {
-        return Tensor::uniform_as(spec, 1.0);
+        return Tensor::splat_as(spec, 1.0);
     }
-    Tensor::converted("backward", Complex::new(1f32, 1.0), spec.dtype, spec.device)?.stretched(&spec.lengths())
+    Tensor::converted("backward", Complex::new(1f32, 1.0), spec.dtype, spec.device)?.broadcasted(&spec.lengths())
 }
 
 /// A dense gradient, and its mask unless every element counts.

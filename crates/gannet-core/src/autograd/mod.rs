@@ -102,7 +102,7 @@ impl Tensor {
 pub fn seed(op: &'static str, loss: &Tensor) -> Result<Tensor> {
     loss.expect_float(op)?;
     ensure!(loss.size() == 1, Shape, op, "the loss is {:?}, not one element; take its sum or mean", loss.sizes());
-    loss.uniform_like(1.0)
+    loss.splat_like(1.0)
 }
 
 /// What to do about a value that ought to be tracked.

@@ -79,7 +79,7 @@ impl Backward<'_> {
     /// The gradient of an output, in any layout; zeros if none arrived.
     pub fn grad_of(&self, output: usize) -> Result<Tensor> {
         let spec = &self.node.outputs[output].spec;
-        self.grads[output].clone().map_or_else(|| Tensor::uniform_as(spec, 0.0), Ok)
+        self.grads[output].clone().map_or_else(|| Tensor::splat_as(spec, 0.0), Ok)
     }
 
     /// The gradient that arrived at each output.

@@ -71,7 +71,7 @@ impl Sum {
                 [only] => Ok(only.clone()),
                 _ => Tensor::cat(&parts.iter().collect::<Vec<_>>(), axis),
             };
-            let zeros = Tensor::uniform_as(spec, 0.0)?;
+            let zeros = Tensor::splat_as(spec, 0.0)?;
             self.add_dense(zeros.index_add(axis as isize, &join(indices, 0)?, &join(sources, axis as isize)?)?)?;
         }
         Ok(())

@@ -99,7 +99,7 @@ impl Call {
         check_alike(self.op, ["tangent", "input"], tangents, &refs(&self.inputs))?;
         let mut cotangents = Vec::with_capacity(self.outputs.len());
         for output in &self.outputs {
-            cotangents.push(variable(&output.uniform_like(0.0)?)?);
+            cotangents.push(variable(&output.splat_like(0.0)?)?);
         }
         let weighted = self.outputs.iter().cloned().zip(cotangents.iter().cloned()).collect();
         let pulled = with_recording(true, || gradients(weighted, &refs(&self.inputs)))?;
@@ -190,13 +190,9 @@ impl Call {
             shapes.push(shape);
         }
         if count == 0 || self.inputs.iter().all(|input| input.numel() == 0) {
-            return shapes
-                .iter()
-                .zip(&self.inputs)
-                .map(|(shape, x)| x.uniform_beside(&fixed(shape), 0.0)?.copy())
-                .collect();
+            return shapes.iter().zip(&self.inputs).map(|(shape, x)| x.new_splat(&fixed(shape), 0.0)?.copy()).collect();
         }
-        let (elements, one) = (with_recording(true, || output.flatten())?, output.uniform_beside(&[Length::ONE], 1.0)?);
+        let (elements, one) = (with_recording(true, || output.flatten())?, output.new_splat(&[Length::ONE], 1.0)?);
         let mut rows = vec![Vec::with_capacity(count); self.inputs.len()];
         for row in 0..count {
             // As a slice and not a one-hot cotangent, it is not spoiled by infinite slopes of the other elements.

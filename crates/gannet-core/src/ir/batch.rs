@@ -54,7 +54,7 @@ impl Batch<'_> {
 
     /// A tensor that all examples share, repeated for each.
     pub fn spread(&self, shared: &Tensor) -> Result<Tensor> {
-        shared.stretched(&self.with_examples(&shared.lengths())?)
+        shared.broadcasted(&self.with_examples(&shared.lengths())?)
     }
 
     /// An input with the examples on its first axis, repeated if they share it.
@@ -122,7 +122,7 @@ impl Batch<'_> {
         let specs = Func::closed(&arguments, &direct)?.result_specs();
         if self.size == Length::ZERO {
             let empty = |spec: &Spec| {
-                Tensor::uniform_view(&self.with_examples(&spec.lengths())?, 0.0, spec.dtype, spec.device)?.copy()
+                Tensor::splat(&self.with_examples(&spec.lengths())?, 0.0, spec.dtype, spec.device)?.copy()
             };
             return specs.iter().map(empty).collect();
         }

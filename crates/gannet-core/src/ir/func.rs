@@ -158,12 +158,12 @@ impl Func {
 
     /// Whether each value is computed from one of the marked inputs.
     pub fn dependents(&self, inputs: &[bool]) -> Vec<bool> {
-        self.spread(inputs, false)
+        self.propagate(inputs, false)
     }
 
     /// Whether gradients flow from each value to one of the marked inputs.
     pub fn tracked(&self, inputs: &[bool]) -> Vec<bool> {
-        self.spread(inputs, true)
+        self.propagate(inputs, true)
     }
 
     /// Whether gradients flow from each result to one of the marked inputs.
@@ -172,7 +172,7 @@ impl Func {
         self.results.iter().map(|result| result.flows && tracked[result.value]).collect()
     }
 
-    fn spread(&self, inputs: &[bool], only_flows: bool) -> Vec<bool> {
+    fn propagate(&self, inputs: &[bool], only_flows: bool) -> Vec<bool> {
         let mut marks = vec![false; self.specs.len()];
         self.inputs.iter().zip(inputs).for_each(|(&input, &mark)| marks[input] = mark);
         for node in &self.nodes {

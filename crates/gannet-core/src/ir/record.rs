@@ -211,12 +211,12 @@ pub(crate) fn enter_backward(outputs: &[&Tensor], targets: &[&Tensor]) -> Option
     shared.targets.borrow_mut().extend(targets.iter().filter(|target| symbol(target).is_none()).copied().cloned());
     // The arguments of a loop's body are leaves here, though earlier steps may have made them from a target.
     for tracer in innermost.chain().filter(|tracer| tracer.kind == Some(RegionKind::Loop)) {
-        let is_outside = |edge: &Edge| edge.id() < tracer.horizon || edge.is_of_var();
+        let is_outside = |edge: &Edge| edge.id() < tracer.first_own_node || edge.is_of_var();
         if targets.iter().flat_map(|target| &target.edge).any(is_outside) {
             let recording = tracer.recording.borrow();
             let arguments: Vec<_> = recording.func.inputs.iter().filter_map(|&input| recording.edges[input]).collect();
             if autograd::reaches_plain_leaf(outputs, &arguments) {
-                tracer.leak.set(Some("a gradient in it would flow back into earlier steps"));
+                tracer.refusal.set(Some("a gradient in it would flow back into earlier steps"));
             }
         }
     }

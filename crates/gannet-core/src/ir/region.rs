@@ -57,7 +57,7 @@ pub fn region(
         tracer.hold(var, tracer.argument(&Argument { tracked: false, ..*argument }));
     }
     let mut results = tracer.run(&symbols, function)?;
-    if let Some(cause) = tracer.leak.get() {
+    if let Some(cause) = tracer.refusal.get() {
         return Err(error!(Graph, op, "its function cannot be traced by itself, because {cause}"));
     }
     let mut state = state.to_vec();

@@ -49,7 +49,7 @@ pub(crate) fn note_constants(tensors: &[&Tensor]) {
 impl Shared {
     pub(super) fn note_constant(&self, tensor: &Tensor) {
         if self.watch.as_ref().is_some_and(|watch| tensor.value.stamp.load(Relaxed) >= watch.0) {
-            self.has_helpers.set(true);
+            self.uses_other_threads.set(true);
         }
     }
 }

@@ -79,7 +79,7 @@ pub struct Trace {
     /// The places in the gradient graph from before the trace that it used, as tensors without values.
     pub older: Vec<Tensor>,
     /// Whether it used a tensor that another thread got from a `Var` meanwhile.
-    pub has_helpers: bool,
+    pub uses_other_threads: bool,
     /// Whether a gradient is, or may be, asked for a value that a rewrite has bypassed.
     pub needs_bypassed: bool,
 }
@@ -89,7 +89,7 @@ pub struct Trace {
 pub(super) struct Shared {
     pub options: Options,
     pub watch: Option<Watch>,
-    pub has_helpers: Cell<bool>,
+    pub uses_other_threads: Cell<bool>,
     pub differentiates: Cell<bool>,
     /// How many backward passes are under way.
     pub backward_passes: Cell<usize>,
@@ -110,17 +110,17 @@ pub(super) struct Tracer {
     /// The way to state that was in use when it began.
     pub outer: Rc<dyn Access>,
     /// `Var`s and flags from this id on were made inside it.
-    pub first_own: u64,
+    pub first_own_state: u64,
     /// Autodiff nodes from this id on were made inside it.
-    pub horizon: u64,
+    pub first_own_node: u64,
     /// Why the code cannot be a region after all.
-    pub leak: Cell<Option<&'static str>>,
+    pub refusal: Cell<Option<&'static str>>,
     pub recording: RefCell<Recording>,
     pub state: RefCell<State>,
 }
 
 /// A tensor from outside, by its storage and its place in the gradient graph.
-type Outsider = (*const Value, Option<(u64, usize)>);
+type External = (*const Value, Option<(u64, usize)>);
 
 #[derive(Default)]
 pub(super) struct Recording {
@@ -132,7 +132,7 @@ pub(super) struct Recording {
     /// The tensors from outside that are inputs, in order.
     pub captures: Vec<Tensor>,
     /// The value of each tensor from outside. The function keeps those alive, so that no address is used twice.
-    outsiders: HashMap<Outsider, ValueId>,
+    externals: HashMap<External, ValueId>,
     pub observed: HashMap<ValueId, Tensor>,
 }
 
@@ -192,8 +192,8 @@ pub fn trace(arguments: &[Argument], mut options: Options, function: &Function) 
         guards,
         own_vars,
         differentiates: shared.differentiates.get(),
-        older: autograd::older_than(&[captures, shared.targets.take()].concat(), tracer.horizon),
-        has_helpers: shared.has_helpers.get(),
+        older: autograd::older_than(&[captures, shared.targets.take()].concat(), tracer.first_own_node),
+        uses_other_threads: shared.uses_other_threads.get(),
         needs_bypassed: shared.needs_bypassed.get(),
     };
     (trace, outcome)
@@ -241,9 +241,9 @@ impl Tracer {
             parent: current().filter(|_| kind.is_some()),
             shared,
             outer: state::current(),
-            first_own: state::next_id(),
-            horizon: autograd::next_id(),
-            leak: Cell::new(None),
+            first_own_state: state::next_id(),
+            first_own_node: autograd::next_id(),
+            refusal: Cell::new(None),
             recording: RefCell::default(),
             state: RefCell::default(),
         })
@@ -329,7 +329,7 @@ impl Tracer {
             "a tensor from another trace was used; {fix}"
         );
         let (key, flows) = ((Arc::as_ptr(&tensor.value), edge.map(Edge::key)), edge.is_some());
-        if let Some(&value) = self.recording.borrow().outsiders.get(&key) {
+        if let Some(&value) = self.recording.borrow().externals.get(&key) {
             return Ok(Operand { value, flows });
         }
         self.shared.note_constant(tensor);
@@ -341,7 +341,7 @@ impl Tracer {
         } else {
             self.define(Action::Constant(held), &[], &[*storage::spec(tensor)], line);
         }
-        self.recording.borrow_mut().outsiders.insert(key, value);
+        self.recording.borrow_mut().externals.insert(key, value);
         Ok(Operand { value, flows })
     }
 

@@ -69,7 +69,7 @@ impl Tracer {
         if let Some(&place) = self.state.borrow().places.get(&var_id(var)) {
             return Some(place);
         }
-        if var_id(var) >= self.first_own {
+        if var_id(var) >= self.first_own_state {
             self.state.borrow_mut().own_vars.push(var.clone());
             return Some(self.hold(var, stored_untracked(var)));
         }
@@ -83,7 +83,7 @@ impl Tracer {
     /// The `Var`s from outside that have been written, with their last values.
     pub(super) fn written(&self) -> Vec<(Var, Tensor)> {
         let state = self.state.borrow();
-        let written = state.vars.iter().filter(|held| held.is_written && var_id(&held.var) < self.first_own);
+        let written = state.vars.iter().filter(|held| held.is_written && var_id(&held.var) < self.first_own_state);
         written.map(|held| (held.var.clone(), held.value.detach())).collect()
     }
 
@@ -101,7 +101,7 @@ impl Tracer {
 
     /// The leaf for the untracked `value` of a trainable `Var`.
     fn new_leaf(&self, var: &Var, mut value: Tensor, is_written: bool) -> Tensor {
-        let (line, is_outside) = (Location::caller(), var_id(var) < self.first_own);
+        let (line, is_outside) = (Location::caller(), var_id(var) < self.first_own_state);
         let is_reread = is_written && is_outside && self.kind.is_none() && is_differentiable(value.dtype());
         if is_reread && let Ok(operand) = self.operand(&value, None, line) {
             let spec = self.recording.borrow().func.specs[operand.value];
@@ -133,7 +133,7 @@ impl Access for Tracer {
             return value;
         }
         let Some(place) = self.place_of(var) else {
-            self.leak.set(Some("it unfreezes a Var"));
+            self.refusal.set(Some("it unfreezes a Var"));
             return value;
         };
         let is_written = self.state.borrow().vars[place].is_written;
@@ -159,7 +159,7 @@ impl Access for Tracer {
     }
 
     fn flag(&self, flag: &Flag) -> bool {
-        if flag.id() >= self.first_own {
+        if flag.id() >= self.first_own_state {
             return flag.stored();
         }
         let mut state = self.state.borrow_mut();
@@ -169,7 +169,7 @@ impl Access for Tracer {
     }
 
     fn set_flag(&self, flag: &Flag, value: bool) {
-        if flag.id() >= self.first_own {
+        if flag.id() >= self.first_own_state {
             flag.store(value);
         } else {
             self.state.borrow_mut().switch(flag).set = Some(value);

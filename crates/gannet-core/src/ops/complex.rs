@@ -195,7 +195,7 @@ impl Tensor {
         real.expect_parts(op).and(real.expect_same_dtype(op, imag))?;
         axis::broadcast(op, real.sizes(), imag.sizes())?;
         let shape = broadcast(&real.lengths(), &imag.lengths());
-        composite(op, || Self::stack(&[&real.stretched(&shape)?, &imag.stretched(&shape)?], -1)?.view_as_complex())
+        composite(op, || Self::stack(&[&real.broadcasted(&shape)?, &imag.broadcasted(&shape)?], -1)?.view_as_complex())
     }
 
     /// Complex numbers from their sizes and angles, which are as for [`Self::complex`].

@@ -108,7 +108,7 @@ impl Tensor {
         ensure!(fits, Shape, op, "{a:?} and {b:?} are not rows of points with as many coordinates");
         axis::broadcast(op, &a[..a.len() - 2], &b[..b.len() - 2])?;
         let batch = broadcast(&self.lengths()[..a.len() - 2], &others.lengths()[..b.len() - 2]);
-        let whole = |x: &Self| x.widened()?.stretched(&[&batch, &x.lengths()[x.rank() - 2..]].concat());
+        let whole = |x: &Self| x.widened()?.broadcasted(&[&batch, &x.lengths()[x.rank() - 2..]].concat());
         apply(Differences::Squared, &[&whole(self)?, &whole(others)?.t()?])
     }
 }

@@ -1,4 +1,4 @@
-//! Reading images between their pixels, at places that a tensor holds.
+//! Sampler images between their pixels, at places that a tensor holds.
 
 use super::Interpolation;
 use super::count::{Count, positions};
@@ -30,13 +30,13 @@ struct Tap {
 
 /// How a place is read.
 #[derive(Clone, Copy)]
-struct Reading {
+struct Sampler {
     mode: Interpolation,
     padding: GridPadding,
     align_corners: bool,
 }
 
-impl Reading {
+impl Sampler {
     /// `places` from -1 to 1, counted in the pixels of an axis of `len`.
     fn in_pixels(self, places: &Tensor, len: f64) -> Result<Tensor> {
         let (start, extent) = if self.align_corners { (0.0, len - 1.0) } else { (-0.5, len) };
@@ -98,7 +98,7 @@ impl Tensor {
         );
         let is_offered = matches!(mode, Interpolation::Nearest | Interpolation::Bilinear);
         ensure!(is_offered, Unsupported, OP, "{shape:?}: the mode is {mode:?}, not Nearest or Bilinear");
-        let (reading, lengths) = (Reading { mode, padding, align_corners }, self.lengths());
+        let (sampler, lengths) = (Sampler { mode, padding, align_corners }, self.lengths());
         let (height, width) = (fixed_length(lengths[2]), fixed_length(lengths[3]));
         composite(OP, || {
             let pixels =
@@ -106,9 +106,9 @@ impl Tensor {
             let (grid, device) = (grid.widened()?, self.device());
             let [rows, columns] = [height, width].map(|len| Count::Scalar(len.into()).tensor(OP, Dtype::I64, device));
             let (first_rows, columns) = (positions(OP, lengths[0], device)?.mul(&rows?)?.along(0, 4)?, columns?);
-            let across = reading.taps(&grid.narrow(3, 0, 1)?, width)?;
-            let mut total = pixels.uniform_beside(&[], 0.0)?;
-            for down in reading.taps(&grid.narrow(3, 1, 1)?, height)? {
+            let across = sampler.taps(&grid.narrow(3, 0, 1)?, width)?;
+            let mut total = pixels.new_splat(&[], 0.0)?;
+            for down in sampler.taps(&grid.narrow(3, 1, 1)?, height)? {
                 let row = first_rows.add(&down.cell)?.mul(&columns)?;
                 for across in &across {
                     let values = pixels.index_select(0, &row.add(&across.cell)?.squeeze(3)?)?;

@@ -18,17 +18,17 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn quantile(&self, axis: isize, q: f64, keepdims: bool) -> Result<Self> {
-        self.at_share("quantile", axis, q, keepdims)
+        self.quantile_as("quantile", axis, q, keepdims)
     }
 
     /// The [`Self::quantile`] of a half. For an even length it is the mean of the middle two, as in NumPy.
     #[track_caller]
     pub fn median(&self, axis: isize, keepdims: bool) -> Result<Self> {
-        self.at_share("median", axis, 0.5, keepdims)
+        self.quantile_as("median", axis, 0.5, keepdims)
     }
 
     #[track_caller]
-    fn at_share(&self, op: &'static str, axis: isize, q: f64, keepdims: bool) -> Result<Self> {
+    fn quantile_as(&self, op: &'static str, axis: isize, q: f64, keepdims: bool) -> Result<Self> {
         let shape = self.sizes();
         self.expect_float(op)?;
         ensure!((0.0..=1.0).contains(&q), Domain, op, "{shape:?}: q is {q}, not from 0 to 1");
@@ -94,7 +94,7 @@ impl Tensor {
         composite("unique", || {
             let (sorted, order) = self.flatten()?.sort(0, false)?;
             let rest = (sorted.lengths()[0] - 1).max(Length::ZERO);
-            let first = Self::uniform_view(&[sorted.lengths()[0].min(Length::ONE)], 1.0, Dtype::Bool, self.device())?;
+            let first = Self::splat(&[sorted.lengths()[0].min(Length::ONE)], 1.0, Dtype::Bool, self.device())?;
             let differs =
                 sorted.stepped(0, first.lengths()[0], rest, 1)?.ne(&sorted.stepped(0, Length::ZERO, rest, 1)?)?;
             let starts = Self::cat(&[&first, &differs], 0)?;

@@ -24,7 +24,7 @@ impl Tensor {
             ensure!(vector.rank() == 1, Shape, op, "{:?} is not a vector", vector.sizes());
         }
         let shape: Lengths = coordinates.iter().map(|vector| vector.lengths()[0]).collect();
-        let on_grid = |(axis, vector): (usize, &&Self)| vector.along(axis, shape.len())?.stretched(&shape);
+        let on_grid = |(axis, vector): (usize, &&Self)| vector.along(axis, shape.len())?.broadcasted(&shape);
         composite(op, || coordinates.iter().enumerate().map(on_grid).collect())
     }
 

@@ -83,7 +83,7 @@ fn each_draw<const N: usize>(operands: [Layout; N]) -> impl Iterator<Item = [Lay
 pub fn split_generator(state: &Var, count: Length) -> Result<Tensor> {
     let (generator, device) = (Generator { state: state.clone() }, state.get().device());
     let seeds = with_default_device(device, || generator.integers_of(&[count], i64::MIN, i64::MAX))?;
-    Tensor::stack(&[&seeds, &seeds.uniform_like(0.0)?], 1)
+    Tensor::stack(&[&seeds, &seeds.splat_like(0.0)?], 1)
 }
 
 impl Op for Draw {

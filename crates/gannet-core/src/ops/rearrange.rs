@@ -100,7 +100,7 @@ impl Tensor {
             return Self::cat(&vec![&self.reshaped(&[blocks, block])?; count], 1)?.reshaped(&shape);
         }
         let count = if self.is_empty() { 1 } else { count };
-        self.reshaped(&[blocks, Length::ONE, block])?.stretched(&[blocks, count.into(), block])?.reshaped(&shape)
+        self.reshaped(&[blocks, Length::ONE, block])?.broadcasted(&[blocks, count.into(), block])?.reshaped(&shape)
     }
 
     /// A copy with `[before, after]` more elements on each axis.
@@ -156,11 +156,11 @@ impl Tensor {
         let count = Length::from(count);
         let len = std::mem::replace(&mut shape[axis], count);
         match mode {
-            PadMode::Constant(value) => self.uniform_beside(&shape, value),
+            PadMode::Constant(value) => self.new_splat(&shape, value),
             PadMode::Reflect => self.stepped(axis, if low { count } else { len - 2 }, count, -1),
             PadMode::Circular => self.stepped(axis, if low { len - count } else { Length::ZERO }, count, 1),
             PadMode::Replicate => {
-                self.stepped(axis, if low { Length::ZERO } else { len - 1 }, Length::ONE, 1)?.stretched(&shape)
+                self.stepped(axis, if low { Length::ZERO } else { len - 1 }, Length::ONE, 1)?.broadcasted(&shape)
             }
         }
     }
@@ -215,7 +215,7 @@ impl Tensor {
         let len = rows + columns - 1;
         let place = |diagonal: isize| diagonal.saturating_add(rows as isize - 1).clamp(0, len as isize) as usize;
         let (start, end) = (place(*diagonals.start()), place(diagonals.end().saturating_add(1)));
-        let filled = Self::uniform_view(&[(end - start).into()], 1.0, dtype, device)?;
+        let filled = Self::splat(&[(end - start).into()], 1.0, dtype, device)?;
         let window = Window::range(0, start.into(), (end - start).into());
         Ok(storage::view(&assemble(op, &[len.into()], vec![window], &[&filled])?, layout))
     }

@@ -77,7 +77,7 @@ impl Reduction {
             others = Some(if let Some(others) = others { others.mul(&along)? } else { along });
             rest = rest.folded(Fold::Product, 1 << axis, true)?;
         }
-        others.map_or_else(|| x.uniform_like(1.0), Ok)
+        others.map_or_else(|| x.splat_like(1.0), Ok)
     }
 }
 
@@ -132,7 +132,7 @@ impl Op for Reduction {
         let grad = self.aligned(cx.grad()?, shape)?;
         let dtype = cx.spec(0).dtype;
         cx.each(|_| match self.fold {
-            Fold::Sum => grad.cast(dtype)?.stretched(shape),
+            Fold::Sum => grad.cast(dtype)?.broadcasted(shape),
             Fold::Product => self.products_of_others(&cx.input(0)?.widened()?)?.mul(&grad)?.cast(dtype),
             Fold::Max | Fold::Min => {
                 let (x, extreme) = (cx.input(0)?.detach(), self.aligned(cx.output(0)?.detach(), shape)?);
@@ -236,7 +236,7 @@ impl Op for Extreme {
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let x = cx.input(0)?.detach();
         let place = apply(Self { reduction: Reduction { keepdims: true, ..self.reduction }, position: true }, &[&x])?;
-        let zeros = x.uniform_like(0.0)?;
+        let zeros = x.splat_like(0.0)?;
         cx.each(|_| {
             zeros.scatter(self.axis() as isize, &place, &cx.grad()?.cast(x.dtype())?.reshaped(&place.lengths())?)
         })

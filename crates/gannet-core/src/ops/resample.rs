@@ -71,9 +71,7 @@ impl Resample {
         }
         let with_last = |len: usize| [&lines.lengths()[..3], &fixed(&[len])].concat();
         let terms = lines.unsqueeze(4)?.mul(&weights)?.reshaped(&with_last(outputs * taps))?;
-        x.uniform_beside(&with_last(lengths[0]), 0.0)?
-            .index_add(3, &cells.flatten()?, &terms)?
-            .swap_axes(axis as isize, 3)
+        x.new_splat(&with_last(lengths[0]), 0.0)?.index_add(3, &cells.flatten()?, &terms)?.swap_axes(axis as isize, 3)
     }
 }
 

@@ -22,7 +22,7 @@ impl RunningExtreme {
     fn by_doubling(&self, x: &Tensor) -> Result<Tensor> {
         let (axis, len) = (self.axis as isize, fixed_length(x.lengths()[self.axis]));
         let mut places =
-            positions(self.name(), len.into(), x.device())?.along(self.axis, x.rank())?.stretched(&x.lengths())?;
+            positions(self.name(), len.into(), x.device())?.along(self.axis, x.rank())?.broadcasted(&x.lengths())?;
         for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < len) {
             let earlier = Tensor::cat(&[&places.narrow(axis, 0, reach)?, &places.narrow(axis, 0, len - reach)?], axis)?;
             let (new, old) = (x.gather(axis, &places)?, x.gather(axis, &earlier)?);

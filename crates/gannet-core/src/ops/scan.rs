@@ -92,7 +92,7 @@ impl Op for Scan {
                 });
                 let share =
                     |part: Tensor, amount: Tensor| share.apply(&[&part, &cx.output(0)?, &amount], &[], grad.dtype());
-                let slopes = share(states_before(f64::NEG_INFINITY)?, grad.uniform_beside(&[], 1.0)?)?;
+                let slopes = share(states_before(f64::NEG_INFINITY)?, grad.new_splat(&[], 1.0)?)?;
                 cx.each(|_| share(cx.input(0)?, self.carried_back(&grad, &slopes)?))
             }
             Rule::Linear => {
@@ -179,7 +179,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         let (first, rest) =
-            (self.uniform_beside(&shape, first)?, self.stepped(axis, Length::number(reverse.into()), len - 1, 1)?);
+            (self.new_splat(&shape, first)?, self.stepped(axis, Length::number(reverse.into()), len - 1, 1)?);
         Self::cat(&if reverse { [&rest, &first] } else { [&first, &rest] }, axis as isize)
     }
 }

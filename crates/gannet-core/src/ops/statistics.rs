@@ -83,7 +83,7 @@ impl Op for SumOfTerms {
             Term::Abs => formula!("norm_backward", |x, centre, mask| mask.where_positive((x - centre).abs()))
                 .apply(&[&x.detach(), &centre.detach(), &arrived], &[], arrived.dtype())
                 .map(Some),
-            Term::Square | Term::Exp => cx.mask().map(|mask| mask.stretched(&x.lengths())).transpose(),
+            Term::Square | Term::Exp => cx.mask().map(|mask| mask.broadcasted(&x.lengths())).transpose(),
         };
         cx.each(|input| {
             let spec = cx.spec(input);
@@ -161,17 +161,17 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn variance(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.spread("variance", formula!("variance", |squares; count| squares / count), axes, keepdims)
+        self.variance_as("variance", formula!("variance", |squares; count| squares / count), axes, keepdims)
     }
 
     /// The square root of [`Self::variance`]. Where it is 0, so is its gradient.
     #[track_caller]
     pub fn stddev(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.spread("stddev", root_mean(), axes, keepdims)
+        self.variance_as("stddev", root_mean(), axes, keepdims)
     }
 
     #[track_caller]
-    fn spread(
+    fn variance_as(
         &self,
         op: &'static str,
         finish: &'static Formula,
@@ -206,7 +206,7 @@ impl Tensor {
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         ensure!(!p.is_nan(), Domain, op, "{shape:?}: p is NaN");
         let dtype = compute_type([self.dtype()]);
-        let zero = Self::uniform_view(&[], 0.0, dtype, self.device())?;
+        let zero = Self::splat(&[], 0.0, dtype, self.device())?;
         let terms = |term| SumOfTerms { name: op, term, axes: sum.axes };
         let norm = match p {
             0.0 => blame!(op, sum.kept(Fold::Sum, &formula!("norm", |x| x.ne(0.0)).apply(&[self], &[], self.dtype())?)),

@@ -115,7 +115,7 @@ impl Op for View {
         Some(match self {
             Self::Broadcast(shape) => batch
                 .aligned(0, shape.len())
-                .and_then(|aligned| Ok(smallvec![aligned.stretched(&batch.with_examples(shape)?)?])),
+                .and_then(|aligned| Ok(smallvec![aligned.broadcasted(&batch.with_examples(shape)?)?])),
             _ => self.of_each(batch).and_then(|view| batch.on_inputs(view)),
         })
     }
@@ -338,12 +338,12 @@ impl Tensor {
     /// A view repeated to `shape`: axes are matched from the right, and those of length 1 stretch.
     #[track_caller]
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
-        self.stretched(&fixed(shape))
+        self.broadcasted(&fixed(shape))
     }
 
     /// [`Self::broadcast_to`] for lengths that may be open.
     #[track_caller]
-    pub(crate) fn stretched(&self, shape: &[Length]) -> Result<Self> {
+    pub(crate) fn broadcasted(&self, shape: &[Length]) -> Result<Self> {
         if self.has_lengths(shape) {
             return Ok(self.clone());
         }

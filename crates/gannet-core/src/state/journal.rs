@@ -52,7 +52,7 @@ struct Reader {
     outer: Rc<dyn Access>,
     rest: RefCell<std::vec::IntoIter<Entry>>,
     /// Whether an access has not matched its entry.
-    has_strayed: Cell<bool>,
+    has_mismatch: Cell<bool>,
 }
 
 impl Reader {
@@ -60,7 +60,7 @@ impl Reader {
         match self.rest.borrow_mut().next() {
             Some(Entry::Values(values)) if values.len() == count => Some(values),
             _ => {
-                self.has_strayed.set(true);
+                self.has_mismatch.set(true);
                 None
             }
         }
@@ -73,8 +73,8 @@ impl Access for Reader {
     }
 
     fn modify(&self, vars: &[&Var], change: &mut Change) -> Result<()> {
-        let strayed = || error!(Gradient, "checkpoint", "the function used other Vars when it ran again");
-        let mut state = self.values(vars.len()).ok_or_else(strayed)?;
+        let mismatch = || error!(Gradient, "checkpoint", "the function used other Vars when it ran again");
+        let mut state = self.values(vars.len()).ok_or_else(mismatch)?;
         no_grad(|| change(&mut state))
     }
 
@@ -82,7 +82,7 @@ impl Access for Reader {
         if let Some(Entry::Flag(value)) = self.rest.borrow_mut().next() {
             return value;
         }
-        self.has_strayed.set(true);
+        self.has_mismatch.set(true);
         self.outer.flag(flag)
     }
 
@@ -98,8 +98,8 @@ pub(crate) fn write<R>(f: impl FnOnce() -> R) -> (R, Journal) {
 
 /// Runs `f` on what `journal` noted. It is `None` if `f` made other accesses this time.
 pub(crate) fn replay<R>(journal: Journal, f: impl FnOnce() -> R) -> Option<R> {
-    let reader = Rc::new(Reader { outer: current(), rest: journal.into_iter().into(), has_strayed: false.into() });
+    let reader = Rc::new(Reader { outer: current(), rest: journal.into_iter().into(), has_mismatch: false.into() });
     let _intercepted = intercept(Some(reader.clone()));
     let result = f();
-    (!reader.has_strayed.get() && reader.rest.borrow().len() == 0).then_some(result)
+    (!reader.has_mismatch.get() && reader.rest.borrow().len() == 0).then_some(result)
 }

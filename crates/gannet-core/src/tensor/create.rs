@@ -55,7 +55,7 @@ impl Tensor {
 
     /// The `n` by `n` identity matrix. [`Self::diag_embed`] puts other values on a diagonal.
     pub fn eye(n: usize, dtype: Dtype) -> Result<Self> {
-        Self::uniform_view(&[n.into()], 1.0, dtype, default_device())
+        Self::splat(&[n.into()], 1.0, dtype, default_device())
             .and_then(|ones| ones.diag_embed())
             .map_err(|error| error.in_op("eye"))
     }
@@ -87,35 +87,35 @@ impl Tensor {
 
     /// [`Self::full`] with one element in memory, broadcast.
     #[track_caller]
-    pub(crate) fn uniform_view(shape: &[Length], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
+    pub(crate) fn splat(shape: &[Length], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
         let element = match dtype {
             Dtype::F32 => holding("full", &Spec::new(dtype, Layout::SCALAR).on(device), &(value as f32).to_ne_bytes())?,
             _ => Self::converted("full", value, dtype, device)?,
         };
-        element.stretched(shape)
+        element.broadcasted(shape)
     }
 
-    /// [`Self::uniform_view`] with the shape, dtype and device of `spec`.
+    /// [`Self::splat`] with the shape, dtype and device of `spec`.
     #[track_caller]
-    pub(crate) fn uniform_as(spec: &Spec, value: f64) -> Result<Self> {
-        Self::uniform_view(&spec.lengths(), value, spec.dtype, spec.device)
+    pub(crate) fn splat_as(spec: &Spec, value: f64) -> Result<Self> {
+        Self::splat(&spec.lengths(), value, spec.dtype, spec.device)
     }
 
-    /// [`Self::uniform_view`] with this tensor's shape, dtype and device.
+    /// [`Self::splat`] with this tensor's shape, dtype and device.
     #[track_caller]
-    pub(crate) fn uniform_like(&self, value: f64) -> Result<Self> {
-        Self::uniform_as(&self.value.spec, value)
+    pub(crate) fn splat_like(&self, value: f64) -> Result<Self> {
+        Self::splat_as(&self.value.spec, value)
     }
 
-    /// [`Self::uniform_view`] of this tensor's dtype, on its device.
+    /// [`Self::splat`] of this tensor's dtype, on its device.
     #[track_caller]
-    pub(crate) fn uniform_beside(&self, shape: &[Length], value: f64) -> Result<Self> {
-        Self::uniform_view(shape, value, self.dtype(), self.device())
+    pub(crate) fn new_splat(&self, shape: &[Length], value: f64) -> Result<Self> {
+        Self::splat(shape, value, self.dtype(), self.device())
     }
 
     #[track_caller]
     pub(crate) fn filled(op: &'static str, shape: &[Length], value: f64, dtype: Dtype, device: Device) -> Result<Self> {
-        Self::uniform_view(shape, value, dtype, device).and_then(|view| view.copy()).map_err(|error| error.in_op(op))
+        Self::splat(shape, value, dtype, device).and_then(|view| view.copy()).map_err(|error| error.in_op(op))
     }
 
     /// A scalar of `dtype`, converted before it goes to a device that may lack its own type.

@@ -34,7 +34,7 @@ struct Entries {
     /// The most recently used first.
     plans: VecDeque<Entry>,
     /// Hashes of the latest signatures that were not kept, for want of room.
-    passed_over: VecDeque<u64>,
+    not_kept: VecDeque<u64>,
 }
 
 #[derive(Default)]
@@ -101,7 +101,7 @@ impl Cache {
 
     /// The trace that holds for `call`. Segments are run for as long as a trace is known that goes that way.
     fn find(&self, call: &Call, progress: &mut Progress) -> Result<Option<Arc<Staged>>> {
-        while let Some(staged) = self.going_the_same_way(call, progress) {
+        while let Some(staged) = self.matching(call, progress) {
             let Some(next) = staged.splits.get(progress.splits.len()) else { return Ok(Some(staged)) };
             if !progress.advance(&next.segment, call.inputs)? {
                 break;
@@ -110,7 +110,7 @@ impl Cache {
         Ok(None)
     }
 
-    fn going_the_same_way(&self, call: &Call, progress: &Progress) -> Option<Arc<Staged>> {
+    fn matching(&self, call: &Call, progress: &Progress) -> Option<Arc<Staged>> {
         let same = |(model, input): (&Argument, &&Tensor)| {
             model.tracked == input.requires_grad() && ir::spec(input).is_like(&model.spec)
         };
@@ -118,7 +118,7 @@ impl Cache {
             (*version, *context, arguments.len()) == (call.version, call.context, call.inputs.len())
                 && arguments.iter().zip(call.inputs).all(same)
                 && staged.splits.len() >= progress.splits.len()
-                && progress.splits.iter().zip(&staged.splits).all(|(taken, known)| taken.leads_where(known))
+                && progress.splits.iter().zip(&staged.splits).all(|(taken, known)| taken.has_outcome_of(known))
                 && staged.still_holds()
         };
         let plans = &mut self.lock().plans;
@@ -135,14 +135,14 @@ impl Cache {
         (call.version, call.context).hash(&mut hasher);
         call.inputs.iter().for_each(|input| Argument::like(input).hash(&mut hasher));
         let (signature, mut entries) = (hasher.finish(), self.lock());
-        let (count, Entries { plans, passed_over }) = (entries.plans.len(), &mut *entries);
+        let (count, Entries { plans, not_kept }) = (entries.plans.len(), &mut *entries);
         let has_room = || count < MOST_PLANS && bytes_of_extra(plans) + plans[0].bytes < ROOM_BYTES;
-        let recurs_soon = passed_over.iter().take(CAPACITY).filter(|&&seen| seen == signature).count() >= 2;
-        if count < CAPACITY || recurs_soon || (passed_over.contains(&signature) && has_room()) {
+        let recurs_soon = not_kept.iter().take(CAPACITY).filter(|&&seen| seen == signature).count() >= 2;
+        if count < CAPACITY || recurs_soon || (not_kept.contains(&signature) && has_room()) {
             return true;
         }
-        passed_over.truncate(MOST_PLANS - 1);
-        passed_over.push_front(signature);
+        not_kept.truncate(MOST_PLANS - 1);
+        not_kept.push_front(signature);
         false
     }
 
@@ -172,7 +172,7 @@ fn bytes_of_extra(plans: &VecDeque<Entry>) -> usize {
 
 /// Roughly the memory that `staged` holds and `other` does not, so without a model's weights.
 fn bytes_beside(staged: &Staged, other: &Staged) -> usize {
-    let (Some((constants, bytes)), shared) = (staged.holdings(), other.holdings().unwrap_or_default().0) else {
+    let (Some((constants, bytes)), shared) = (staged.memory_held(), other.memory_held().unwrap_or_default().0) else {
         return ROOM_BYTES;
     };
     let own = constants.into_iter().filter(|(id, _)| !shared.contains_key(id));

@@ -54,7 +54,7 @@ pub(super) struct Segment {
 pub(super) struct Split {
     pub(super) segment: Arc<Segment>,
     /// `None` if they were too many to keep.
-    fact: Option<Arc<[u8]>>,
+    outcome: Option<Arc<[u8]>>,
 }
 
 /// How far one call has come.
@@ -144,8 +144,8 @@ impl Segment {
 
 impl Split {
     /// Whether the rest of a function that was traced after `other` holds after this too.
-    pub(super) fn leads_where(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.segment, &other.segment) && self.fact.is_some() && self.fact == other.fact
+    pub(super) fn has_outcome_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.segment, &other.segment) && self.outcome.is_some() && self.outcome == other.outcome
     }
 }
 
@@ -160,14 +160,14 @@ impl Progress {
             self.generations.entry(var).or_insert(generation);
         }
         let observed = outputs.last().expect("a split has a value that it waits for");
-        let fact = if observed.numel() <= MOST_REMEMBERED {
+        let outcome = if observed.numel() <= MOST_REMEMBERED {
             let on_host = ir::moved("compile", &observed.to_contiguous()?, gannet_core::Device::Cpu)?;
             Some(ir::array("compile", &on_host)?.as_bytes().into())
         } else {
             None
         };
         self.known.extend(segment.outputs.iter().copied().zip(outputs));
-        self.splits.push(Split { segment: segment.clone(), fact });
+        self.splits.push(Split { segment: segment.clone(), outcome });
         Ok(true)
     }
 }
@@ -184,7 +184,7 @@ pub(super) struct Splitter {
 
 impl Splitter {
     /// Forgets what the call has run beyond the point that the trace has reached.
-    pub(super) fn forget_the_rest(&self) {
+    pub(super) fn drop_unreached_splits(&self) {
         let progress = &mut *self.progress.borrow_mut();
         for split in progress.splits.split_off(self.reached.get()) {
             split.segment.outputs.iter().for_each(|value| drop(progress.known.remove(value)));
@@ -197,7 +197,7 @@ impl Observer for Splitter {
         let is_here =
             |split: &Split| split.segment.end == func.nodes.len() && split.segment.outputs.last() == Some(&value);
         if !self.progress.borrow().splits.get(self.reached.get()).is_some_and(is_here) {
-            self.forget_the_rest();
+            self.drop_unreached_splits();
             let progress = &mut *self.progress.borrow_mut();
             let mut is_handed_on = vec![false; func.specs.len()];
             alive.iter().for_each(|&alive| is_handed_on[func.base_of(alive)] = true);

@@ -69,7 +69,7 @@ impl Staged {
             });
             let options = Options { observer: Some(splitter.clone()), rewriter, obstacles: None };
             let (trace, outcome) = ir::trace(&arguments, options, function);
-            splitter.forget_the_rest();
+            splitter.drop_unreached_splits();
             *progress = splitter.progress.take();
             let refusal = splitter.refusal.get();
             if refusal.is_some() { Ok((trace, refusal)) } else { outcome.map(|()| (trace, None)) }
@@ -86,7 +86,7 @@ impl Staged {
             Err(reason)
         } else if keeps_own_vars(&trace)? {
             Err("it makes and keeps a new Var on every call")
-        } else if trace.has_helpers {
+        } else if trace.uses_other_threads {
             Err("it has another thread use a Var")
         } else {
             Ending::new(&trace.func, progress)
@@ -118,7 +118,7 @@ impl Staged {
     pub(super) fn reason_to_run_eagerly(&self, inputs: &[&Tensor]) -> Option<&'static str> {
         match &self.ending {
             Err(reason) => Some(reason),
-            Ok(_) if self.is_entangled(inputs) => {
+            Ok(_) if self.has_dependent_inputs(inputs) => {
                 Some("it takes gradients, and a tracked argument may depend on other tracked tensors; detach it")
             }
             Ok(_) => None,
@@ -126,7 +126,7 @@ impl Staged {
     }
 
     /// The trace took each tracked tensor from outside for a leaf of its own. Whether that matters, and is untrue.
-    fn is_entangled(&self, inputs: &[&Tensor]) -> bool {
+    fn has_dependent_inputs(&self, inputs: &[&Tensor]) -> bool {
         let Some(older) = &self.differentiates else { return false };
         if older.is_empty() && !inputs.iter().any(|input| input.requires_grad()) {
             return false;
@@ -160,9 +160,9 @@ impl Staged {
 
     /// The memory of its constants, as the id and the bytes of each, and roughly the bytes that it holds beside those.
     /// `None` if that is not known.
-    pub(super) fn holdings(&self) -> Option<(HashMap<usize, usize>, usize)> {
+    pub(super) fn memory_held(&self) -> Option<(HashMap<usize, usize>, usize)> {
         let ending = self.ending.as_ref().ok().filter(|ending| self.splits.is_empty() && ending.tracking.is_none())?;
-        let (described, planned) = ending.plain.get()?.schedule.holdings()?;
+        let (described, planned) = ending.plain.get()?.schedule.memory_held()?;
         let traced = self.func.nodes.iter().filter_map(|node| match &node.action {
             Action::Constant(tensor) | Action::Captured(tensor) => Some(tensor),
             _ => None,

@@ -1,6 +1,6 @@
 //! Loops and branches for a whole batch.
 //!
-//! Where examples part ways, all run each function and keep only what is theirs. One that should not run it is given
+//! Where examples diverge, all run each function and keep only what is theirs. One that should not run it is given
 //! the operands of one that should, so that it cannot fail, loop for ever, or spoil a shared gradient with NaN.
 
 use gannet_base::Length;
@@ -11,7 +11,7 @@ use gannet_core::{Dtype, Result, Tensor};
 use super::looping::{Body, row_of};
 use super::{Branch, Loop};
 use crate::refs;
-use crate::subroutine::{specs_of, tracked_arguments, uniform};
+use crate::subroutine::{specs_of, splat, tracked_arguments};
 
 pub(super) fn of_loop(op: &Loop, batch: &Batch) -> Result<Vec<Tensor>> {
     let (func, carry) = (op.body(), op.carry());
@@ -20,9 +20,9 @@ pub(super) fn of_loop(op: &Loop, batch: &Batch) -> Result<Vec<Tensor>> {
         let dependents = func.dependents(marks);
         func.results.iter().map(|result| dependents[result.value]).collect()
     };
-    op.body.settle(&mut mapped, &of_results);
-    let parts_ways = op.length.is_none() && mapped[carry.start];
-    if parts_ways {
+    op.body.propagate(&mut mapped, &of_results);
+    let diverges = op.length.is_none() && mapped[carry.start];
+    if diverges {
         mapped[carry.clone()].fill(true);
     }
     let mut inputs = Vec::new();
@@ -33,7 +33,7 @@ pub(super) fn of_loop(op: &Loop, batch: &Batch) -> Result<Vec<Tensor>> {
             _ => input.swap_axes(0, 1)?,
         });
     }
-    if parts_ways {
+    if diverges {
         return until_all_stop(op, Batch { inputs: &refs(&inputs), mapped: &mapped, size: batch.size });
     }
 
@@ -69,12 +69,12 @@ fn until_all_stop(op: &Loop, batch: Batch) -> Result<Vec<Tensor>> {
     let step = closed(&inputs, &|arguments| {
         let inputs = [&arguments[..first], &arguments[first + 1..]].concat();
         let (goes_on, batch) = (inputs[first], Batch { inputs: &inputs, ..batch });
-        let results = if needs_stand_ins(op.body(), &batch) {
-            with_stand_ins(op.body(), &batch, goes_on)
+        let results = if needs_substitutes(op.body(), &batch) {
+            with_substitutes(op.body(), &batch, goes_on)
         } else {
             batch.call(op.body())
         };
-        let keep = |(new, old): (Tensor, &&Tensor)| for_each(goes_on, &new)?.where_cond(&new, old);
+        let keep = |(new, old): (Tensor, &&Tensor)| per_example(goes_on, &new)?.where_cond(&new, old);
         let mut next = results?.into_iter().zip(&inputs[first..]).map(keep).collect::<Result<Vec<_>>>()?;
         next.insert(0, next[0].any(None, false)?);
         Ok(next)
@@ -90,41 +90,41 @@ pub(super) fn of_branch(op: &Branch, batch: &Batch) -> Result<Vec<Tensor>> {
         return Branch::new(side(yes)?, side(no)?).apply(test, operands.inputs);
     }
     let (if_true, if_false) = (for_chosen(yes, &operands, test)?, for_chosen(no, &operands, &test.not()?)?);
-    if_true.iter().zip(&if_false).map(|(a, b)| for_each(test, a)?.where_cond(a, b)).collect()
+    if_true.iter().zip(&if_false).map(|(a, b)| per_example(test, a)?.where_cond(a, b)).collect()
 }
 
 /// The results of `func`, which are right for the examples that are `chosen`.
 fn for_chosen(func: &Func, batch: &Batch, chosen: &Tensor) -> Result<Vec<Tensor>> {
-    if !needs_stand_ins(func, batch) {
+    if !needs_substitutes(func, batch) {
         return batch.call(func);
     }
     let inputs = [&[chosen], batch.inputs].concat();
-    let some = closed(&inputs, &|inputs| with_stand_ins(func, &Batch { inputs: &inputs[1..], ..*batch }, inputs[0]))?;
-    let none = closed(&inputs, &|_| some.result_specs().iter().map(|spec| uniform(spec, 0.0)).collect())?;
+    let some = closed(&inputs, &|inputs| with_substitutes(func, &Batch { inputs: &inputs[1..], ..*batch }, inputs[0]))?;
+    let none = closed(&inputs, &|_| some.result_specs().iter().map(|spec| splat(spec, 0.0)).collect())?;
     Branch::new(some, none).apply(&chosen.any(None, false)?, &inputs)
 }
 
-fn needs_stand_ins(func: &Func, batch: &Batch) -> bool {
+fn needs_substitutes(func: &Func, batch: &Batch) -> bool {
     let is_differentiated = func.results.iter().any(|result| result.flows);
-    let is_delicate = func.effects() >= Effects::CanFail || func.any_op(&|op| op.routine().is_some());
-    batch.size != Length::ZERO && (is_differentiated || is_delicate)
+    let may_fail_or_hang = func.effects() >= Effects::CanFail || func.any_op(&|op| op.routine().is_some());
+    batch.size != Length::ZERO && (is_differentiated || may_fail_or_hang)
 }
 
 /// The results of `func`, with the first example that is `chosen` in the place of each that is not.
-fn with_stand_ins(func: &Func, batch: &Batch, chosen: &Tensor) -> Result<Vec<Tensor>> {
+fn with_substitutes(func: &Func, batch: &Batch, chosen: &Tensor) -> Result<Vec<Tensor>> {
     let first = chosen.cast(Dtype::I64)?.argmax(0, true)?;
-    let stand_in = |(&input, &mapped): (&&Tensor, &bool)| {
+    let substitute = |(&input, &mapped): (&&Tensor, &bool)| {
         if !mapped {
             return Ok(input.clone());
         }
-        for_each(chosen, input)?.where_cond(input, &input.detach().index_select(0, &first.to(input.device())?)?)
+        per_example(chosen, input)?.where_cond(input, &input.detach().index_select(0, &first.to(input.device())?)?)
     };
-    let inputs = batch.inputs.iter().zip(batch.mapped).map(stand_in).collect::<Result<Vec<_>>>()?;
+    let inputs = batch.inputs.iter().zip(batch.mapped).map(substitute).collect::<Result<Vec<_>>>()?;
     Batch { inputs: &refs(&inputs), ..*batch }.call(func)
 }
 
 /// One truth value for each example, so that they broadcast against `values`.
-fn for_each(truths: &Tensor, values: &Tensor) -> Result<Tensor> {
+fn per_example(truths: &Tensor, values: &Tensor) -> Result<Tensor> {
     (1..values.rank()).try_fold(truths.to(values.device())?, |truths, _| truths.unsqueeze(1))
 }
 

@@ -10,7 +10,7 @@ use crate::memo::Memo;
 use crate::plan::Schedule;
 use crate::refs;
 use crate::subroutine::{Subroutine, packed};
-use crate::transform::grad::{self, Found, Pullback, Request, Source, pull_back};
+use crate::transform::grad::{self, GradientPort, Pullback, Request, Source, pull_back};
 
 /// Runs one of two functions on its inputs after the first, which is the test.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ struct Sides {
     /// For true, and for false.
     functions: [Subroutine; 2],
     /// The branch between their backward passes, and where the gradients are among its outputs.
-    derivatives: Memo<Request, (Branch, Vec<Option<Found>>)>,
+    derivatives: Memo<Request, (Branch, Vec<Option<GradientPort>>)>,
 }
 
 impl Branch {
@@ -47,13 +47,13 @@ impl Branch {
     }
 
     /// It takes the operands and then the cotangents. Each side runs its forward function again.
-    fn derivative(&self, request: &Request) -> Result<(Self, Vec<Option<Found>>)> {
+    fn derivative(&self, request: &Request) -> Result<(Self, Vec<Option<GradientPort>>)> {
         let [yes, no] = self.sides();
         let (yes_pass, no_pass) = (pull_back(yes, request, &[])?, pull_back(no, request, &[])?);
         let (mut found, mut outputs) = (Vec::new(), 0);
         for (input, &wants_mask) in request.wants_masks.iter().enumerate() {
             let arrives = yes_pass.found[input].is_some() || no_pass.found[input].is_some();
-            found.push(arrives.then_some(Found { gradient: outputs, mask: wants_mask.then_some(outputs + 1) }));
+            found.push(arrives.then_some(GradientPort { gradient: outputs, mask: wants_mask.then_some(outputs + 1) }));
             outputs += usize::from(arrives) * (1 + usize::from(wants_mask));
         }
         let (specs, cotangents) = (yes.input_specs(), request.cotangents());
@@ -72,7 +72,7 @@ impl Branch {
                 let pulled = pass.body.func.call(&pass.sources.iter().map(given).collect::<Vec<_>>())?;
                 let mut results = Vec::new();
                 for (input, grad) in grad::gradients(&pass.found, &pulled).into_iter().enumerate() {
-                    let Some(Found { mask, .. }) = found[input] else { continue };
+                    let Some(GradientPort { mask, .. }) = found[input] else { continue };
                     results.extend(
                         grad::spelled_out(grad, &specs[input])?.into_iter().take(1 + usize::from(mask.is_some())),
                     );

@@ -11,7 +11,7 @@ use gannet_core::{Result, Tensor};
 
 use crate::refs;
 use crate::subroutine::packed;
-use crate::transform::grad::{self, Found, Request};
+use crate::transform::grad::{self, GradientPort, Request};
 
 /// It takes the inputs of an op and then its cotangents, and gives each wanted gradient, with its mask if that is.
 #[derive(Debug, Clone)]
@@ -28,7 +28,7 @@ pub(super) fn backward(of: Arc<dyn Op>, request: Request, cx: &Backward) -> Resu
     }
     let (mut found, mut outputs) = (Vec::new(), 0);
     for (&wanted, &wants_mask) in request.wanted.iter().zip(&request.wants_masks) {
-        found.push(wanted.then_some(Found { gradient: outputs, mask: wants_mask.then_some(outputs + 1) }));
+        found.push(wanted.then_some(GradientPort { gradient: outputs, mask: wants_mask.then_some(outputs + 1) }));
         outputs += usize::from(wanted) * (1 + usize::from(wants_mask));
     }
     if outputs == 0 {

@@ -9,7 +9,7 @@ use gannet_core::{Result, Tensor};
 
 use super::reversal::Reversal;
 use crate::memo::Memo;
-use crate::plan::{Role, Rounds, Schedule};
+use crate::plan::{LoopOperands, Role, Schedule};
 use crate::refs;
 use crate::subroutine::{Subroutine, packed, specs_of};
 use crate::transform::grad::{Request, values_to_save};
@@ -63,7 +63,7 @@ impl Body {
     }
 
     /// Spreads `marks` on the inputs to each of the carry that `of_results` marks in some step, and returns that.
-    pub(super) fn settle(&self, marks: &mut [bool], of_results: &dyn Fn(&[bool]) -> Vec<bool>) -> Vec<bool> {
+    pub(super) fn propagate(&self, marks: &mut [bool], of_results: &dyn Fn(&[bool]) -> Vec<bool>) -> Vec<bool> {
         loop {
             let results = of_results(marks);
             let mut is_settled = true;
@@ -115,7 +115,7 @@ impl Loop {
     #[track_caller]
     pub(super) fn apply(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let mut marks: Vec<_> = inputs.iter().map(|input| will_record(&[input])).collect();
-        let mut tracked = self.body.settle(&mut marks, &|marks| self.body().tracked_results(marks));
+        let mut tracked = self.body.propagate(&mut marks, &|marks| self.body().tracked_results(marks));
         // After no steps the carry is the first one.
         tracked.iter_mut().zip(&marks[self.carry()]).for_each(|(tracked, &mark)| *tracked |= mark);
         let mut op = self.clone();
@@ -165,14 +165,14 @@ impl Loop {
         let specs = specs_of(inputs);
         let (carry, outputs) = (self.carry(), self.specs(&specs.iter().collect::<Vec<_>>())?);
         let mut state = inputs[carry.clone()].iter().map(|x| x.detach().to_contiguous()).collect::<Result<Vec<_>>>()?;
-        let rounds = Rounds {
+        let operands = LoopOperands {
             invariants: &inputs[..carry.start],
             rows: &inputs[carry.end..],
             stacked: &outputs[carry.len()..],
             length: self.length.map(Length::example),
             reverse: self.reverse,
         };
-        let (stacked, steps) = self.plan(&specs)?.repeat(&rounds, &mut state)?;
+        let (stacked, steps) = self.plan(&specs)?.repeat(&operands, &mut state)?;
         state.extend(stacked);
         Ok((state, steps))
     }

@@ -72,7 +72,7 @@ fn run_scan(step: &Step, carry: &[&Tensor], xs: &[&Tensor], length: Dim) -> Resu
     let mut columns = Vec::<Vec<Tensor>>::new();
     for index in 0..steps.example() {
         let rows = xs.iter().map(|x| x.select(0, index as isize)).collect::<Result<Vec<_>>>()?;
-        let (next, outputs) = step(&refs(&apart(state)?), &refs(&rows))?;
+        let (next, outputs) = step(&refs(&as_variables(state)?), &refs(&rows))?;
         expect_alike("scan", "carry", carry, &next)?;
         if index == 0 {
             columns.resize(outputs.len(), Vec::new());
@@ -83,7 +83,7 @@ fn run_scan(step: &Step, carry: &[&Tensor], xs: &[&Tensor], length: Dim) -> Resu
         state = next;
     }
     let stacked = columns.iter().map(|column| Tensor::stack(&refs(column), 0)).collect::<Result<_>>()?;
-    Ok((apart(state)?, stacked))
+    Ok((as_variables(state)?, stacked))
 }
 
 /// Replaces `state` by `body` of it for as long as `test` of it is true, and returns it.
@@ -122,11 +122,11 @@ fn run_while_loop(test: &Test, body: &Function, first: &[&Tensor]) -> Result<Vec
     }
     let mut state: Vec<_> = first.iter().copied().cloned().collect();
     while read_test(OP, &goes_on, &untraceable)? {
-        state = body(&refs(&apart(state)?))?;
+        state = body(&refs(&as_variables(state)?))?;
         expect_alike(OP, "state", first, &state)?;
         goes_on = checked_test(OP, &test(&refs(&state))?)?;
     }
-    apart(state)
+    as_variables(state)
 }
 
 /// The results of `if_true` on `operands` if `test`, which is one `Bool`, is true, and else those of `if_false`.
@@ -162,7 +162,7 @@ fn run_cond(test: &Tensor, [yes, no]: [&Function; 2], operands: &[&Tensor]) -> R
             Err(error) => untraceable = Some(error),
         }
     }
-    apart(if read_test("cond", &test, &untraceable)? { yes } else { no }(operands)?)
+    as_variables(if read_test("cond", &test, &untraceable)? { yes } else { no }(operands)?)
 }
 
 fn checked_length(xs: &[&Tensor], length: Dim) -> Result<ir::base::Length> {
@@ -190,7 +190,7 @@ fn read_test(op: &'static str, test: &Tensor, untraceable: &Option<Error>) -> Re
 }
 
 /// Each tensor as a variable of its own, as the arguments and results of a traced closure are.
-fn apart(tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
+fn as_variables(tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
     tensors.into_iter().map(|tensor| if will_record(&[&tensor]) { variable(&tensor) } else { Ok(tensor) }).collect()
 }
 

@@ -14,8 +14,8 @@ use gannet_core::{Result, Tensor};
 
 use super::looping::{Body, History, Loop};
 use crate::refs;
-use crate::subroutine::{packed, uniform};
-use crate::transform::grad::{self, Arrival, Found, Pullback, Request, Source, pull_back};
+use crate::subroutine::{packed, splat};
+use crate::transform::grad::{self, Arrival, GradientPort, Pullback, Request, Source, pull_back};
 
 /// What the reversed loop is given for one input.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +30,7 @@ pub(super) struct Reversal {
     body: Arc<Body>,
     feeds: Vec<Feed>,
     /// Where each input's gradient is among the reversed loop's outputs.
-    found: Vec<Option<Found>>,
+    found: Vec<Option<GradientPort>>,
 }
 
 pub(super) fn backward(forward: &Loop, length: Length, cx: &Backward) -> Result<Grads> {
@@ -40,13 +40,13 @@ pub(super) fn backward(forward: &Loop, length: Length, cx: &Backward) -> Result<
     };
     let feed = |feed: &Feed| match *feed {
         Feed::From(source) => grad::cotangent(cx, source),
-        Feed::Zeros(input) => uniform(&total_for(cx.spec(input)), 0.0),
+        Feed::Zeros(input) => splat(&total_for(cx.spec(input)), 0.0),
     };
     let inputs = reversal.feeds.iter().map(feed).collect::<Result<Vec<_>>>()?;
     let reversed = Loop { body: reversal.body.clone(), length: Some(length), reverse: !forward.reverse };
     let outputs = reversed.apply(&refs(&inputs))?;
-    let grad = |(input, found): (usize, &Option<Found>)| {
-        let Some(Found { gradient, mask }) = found.filter(|_| cx.wanted()[input]) else { return Ok(None) };
+    let grad = |(input, found): (usize, &Option<GradientPort>)| {
+        let Some(GradientPort { gradient, mask }) = found.filter(|_| cx.wanted()[input]) else { return Ok(None) };
         let dtype = cx.spec(input).dtype;
         let mask = mask.filter(|_| cx.wants_mask(input)).map(|mask| outputs[mask].detach().cast(dtype)).transpose()?;
         Ok(Some(Grad::masked(outputs[gradient].cast(dtype)?, mask)))
@@ -80,7 +80,7 @@ fn total_for(spec: &Spec) -> Spec {
 }
 
 /// `total + gradient`. The gradient of a lookup is added only where it is not zero, so a step costs what it looked up.
-fn added(total: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+fn accumulated(total: &Tensor, gradient: &Tensor) -> Result<Tensor> {
     let is_zeros = |x: &Tensor| {
         let first = || (0..x.rank()).try_fold(x.clone(), |x, _| x.select(0, 0))?.item::<f64>();
         ir::symbol(x).is_none() && x.strides().iter().all(|&stride| stride == 0) && first() == Ok(0.0)
@@ -98,7 +98,7 @@ fn added(total: &Tensor, gradient: &Tensor) -> Result<Tensor> {
 /// The backward pass of one step, and the request for it in which all that can arrive at the carry has.
 fn of_one_step(body: &Body, history: &History, mut request: Request) -> Result<(Pullback, Request)> {
     let (func, carry) = (&body.step.func, body.carry());
-    body.settle(&mut request.wanted, &|marks| func.tracked_results(marks));
+    body.propagate(&mut request.wanted, &|marks| func.tracked_results(marks));
     for (port, input) in carry.clone().enumerate() {
         request.wants_masks[input] = request.wanted[input];
         if !request.wanted[input] {
@@ -137,12 +137,13 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
     // The reversed loop's carry, and then its stacked outputs.
     let (mut found, mut carried) = (vec![None; input_specs.len()], Vec::new());
     for input in (0..carry.start).filter(|&input| pullback.found[input].is_some()) {
-        found[input] = Some(Found { gradient: carried.len(), mask: has_mask(input).then_some(carried.len() + 1) });
+        found[input] =
+            Some(GradientPort { gradient: carried.len(), mask: has_mask(input).then_some(carried.len() + 1) });
         carried.resize(carried.len() + 1 + usize::from(has_mask(input)), Feed::Zeros(input));
     }
     for (port, input) in carry.clone().enumerate().filter(|&(port, _)| request.arrivals[port] != Arrival::Nothing) {
         let is_masked = request.arrivals[port] == Arrival::Masked;
-        found[input] = Some(Found { gradient: carried.len(), mask: is_masked.then_some(carried.len() + 1) });
+        found[input] = Some(GradientPort { gradient: carried.len(), mask: is_masked.then_some(carried.len() + 1) });
         carried.push(Feed::From(Source::Gradient(port)));
         if is_masked {
             carried.push(Feed::From(Source::Mask(port)));
@@ -150,7 +151,7 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
     }
     let mut outputs = carried.len();
     for input in (carry.end..input_specs.len()).filter(|&input| pullback.found[input].is_some()) {
-        found[input] = Some(Found { gradient: outputs, mask: has_mask(input).then_some(outputs + 1) });
+        found[input] = Some(GradientPort { gradient: outputs, mask: has_mask(input).then_some(outputs + 1) });
         outputs += 1 + usize::from(has_mask(input));
     }
 
@@ -182,11 +183,11 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
         let pulled = pullback.body.func.call(&needed.iter().map(given).collect::<Vec<_>>())?;
         let mut results = Vec::new();
         for (input, grad) in grad::gradients(&pullback.found, &pulled).into_iter().enumerate() {
-            let Some(Found { mask, .. }) = found[input] else { continue };
+            let Some(GradientPort { mask, .. }) = found[input] else { continue };
             for part in grad::spelled_out(grad, &input_specs[input])?.into_iter().take(1 + usize::from(mask.is_some()))
             {
                 let total = arguments.get(invariants + results.len()).filter(|_| input < carry.start);
-                results.push(total.map_or(Ok(part.clone()), |total| added(total, &part))?);
+                results.push(total.map_or(Ok(part.clone()), |total| accumulated(total, &part))?);
             }
         }
         Ok(results)

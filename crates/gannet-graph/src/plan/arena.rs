@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gannet_core::{Device, Result, error};
 
-use super::{Home, Schedule, Work};
+use super::{Schedule, Storage, Work};
 
 const ALIGN: usize = 64;
 
@@ -14,24 +14,24 @@ const CANDIDATES: usize = 16;
 
 pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
     let last_read: Vec<_> = schedule.readers().iter().map(|readers| readers.map_or(0, |(_, last)| last)).collect();
-    let heirs = reuse_in_place(schedule, &last_read);
+    let overwritten_by = reuse_in_place(schedule, &last_read);
 
     // A chain of buffers that overwrite each other lives where its last one does.
-    let mut last_of: Vec<usize> = (0..heirs.len()).collect();
+    let mut last_of: Vec<usize> = (0..overwritten_by.len()).collect();
     for output in schedule.steps.iter().rev().flat_map(|step| step.outputs.iter().rev()) {
-        last_of[output.buffer] = heirs[output.buffer].map_or(output.buffer, |heir| last_of[heir]);
+        last_of[output.buffer] = overwritten_by[output.buffer].map_or(output.buffer, |next| last_of[next]);
     }
     let (mut arena, buffers) = (Arena::default(), &mut schedule.buffers);
-    let mut released = vec![false; heirs.len()];
+    let mut released = vec![false; overwritten_by.len()];
     for (position, step) in schedule.steps.iter().enumerate() {
         for last in step.outputs.iter().map(|output| last_of[output.buffer]) {
-            if matches!(buffers[last].home, Home::Temporary) && buffers[last].spec.device == Device::Cpu {
-                buffers[last].home = Home::Arena(arena.take(buffers[last].bytes())?);
+            if matches!(buffers[last].storage, Storage::Temporary) && buffers[last].spec.device == Device::Cpu {
+                buffers[last].storage = Storage::Arena(arena.take(buffers[last].bytes())?);
             }
         }
         for buffer in step.inputs.iter().chain(&step.outputs).map(|value| value.buffer) {
-            if let (Home::Arena(start), true) =
-                (&buffers[buffer].home, last_read[buffer] <= position && !released[buffer])
+            if let (Storage::Arena(start), true) =
+                (&buffers[buffer].storage, last_read[buffer] <= position && !released[buffer])
             {
                 arena.give_back(*start, buffers[buffer].bytes());
                 released[buffer] = true;
@@ -39,7 +39,8 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
         }
     }
     for (buffer, &last) in last_of.iter().enumerate().filter(|&(buffer, &last)| buffer != last) {
-        buffers[buffer].home = Home::Same(if let Home::Same(slot) = buffers[last].home { slot } else { last });
+        buffers[buffer].storage =
+            Storage::Alias(if let Storage::Alias(slot) = buffers[last].storage { slot } else { last });
     }
     schedule.arena_bytes = arena.end;
     Ok(())
@@ -47,7 +48,7 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
 
 /// For each buffer, the one that is written over it by the step that reads it last.
 fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>> {
-    let (buffers, mut heirs) = (&schedule.buffers, vec![None; schedule.buffers.len()]);
+    let (buffers, mut overwritten_by) = (&schedule.buffers, vec![None; schedule.buffers.len()]);
     for (position, step) in schedule.steps.iter().enumerate() {
         let reads = step.reads();
         // An op's own output is as good as an input to its epilogue.
@@ -55,23 +56,23 @@ fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>
         for (port, output) in step.outputs.iter().enumerate().skip(usize::from(intermediate.is_some())) {
             // A `Var`'s memory is not free before this step, so no chain may end in it.
             // A script packs its own memory.
-            if !matches!(buffers[output.buffer].home, Home::Temporary | Home::Fresh)
+            if !matches!(buffers[output.buffer].storage, Storage::Temporary | Storage::Fresh)
                 || output.spec.device != Device::Cpu
             {
                 continue;
             }
             let dead = intermediate.into_iter().chain(step.inputs.iter().take(CANDIDATES)).find(|value| {
                 let (old, new) = (&buffers[value.buffer], &buffers[output.buffer]);
-                matches!(old.home, Home::Temporary)
+                matches!(old.storage, Storage::Temporary)
                     && last_read[value.buffer] <= position
-                    && heirs[value.buffer].is_none()
+                    && overwritten_by[value.buffer].is_none()
                     && (old.spec.dtype, old.bytes()) == (new.spec.dtype, new.bytes())
                     && step.can_overwrite(&reads, port, value.buffer)
             });
-            dead.inspect(|dead| heirs[dead.buffer] = Some(output.buffer));
+            dead.inspect(|dead| overwritten_by[dead.buffer] = Some(output.buffer));
         }
     }
-    heirs
+    overwritten_by
 }
 
 /// Best fit, and among equal gaps the most recently freed, which is the likeliest to be in cache.

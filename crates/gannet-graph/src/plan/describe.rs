@@ -1,6 +1,6 @@
 //! A plan in words.
 
-use super::{Group, Home, Schedule, Step, Value, Work};
+use super::{Group, Schedule, Step, Storage, Value, Work};
 use crate::print::Line;
 
 impl Step {
@@ -21,20 +21,20 @@ impl Schedule {
     pub(crate) fn lines(&self) -> Vec<Line> {
         let names = |values: &[Value]| values.iter().map(|value| format!("b{}", value.buffer)).collect();
         let kind = |buffer: usize| {
-            let (spec, home) = (&self.buffers[buffer].spec, &self.buffers[buffer].home);
-            let place = match home {
-                Home::Arena(start) => format!(" at {start}"),
-                Home::Same(other) => format!(" in b{other}"),
+            let (spec, storage) = (&self.buffers[buffer].spec, &self.buffers[buffer].storage);
+            let place = match storage {
+                Storage::Arena(start) => format!(" at {start}"),
+                Storage::Alias(other) => format!(" in b{other}"),
                 _ => String::new(),
             };
             format!("{}{:?}{place}", spec.dtype, spec.shape())
         };
         let (readers, mut lines) = (self.readers(), Vec::new());
         for (buffer, entry) in self.buffers.iter().enumerate().filter(|&(buffer, _)| readers[buffer].is_some()) {
-            let operation = match entry.home {
-                Home::Argument(_) => "input",
-                Home::Written(_) => "state",
-                Home::Constant(_) => "constant",
+            let operation = match entry.storage {
+                Storage::Argument(_) => "input",
+                Storage::Written(_) => "state",
+                Storage::Constant(_) => "constant",
                 _ => continue,
             };
             lines.push(Line {

@@ -20,14 +20,14 @@ pub(super) fn run(schedule: &mut Schedule) {
                 return None;
             };
             // A group that can fail must do so under its own name.
-            let is_sure = steps[position].as_ref().is_some_and(|tail| tail.effects() == Effects::None);
+            let cannot_fail = steps[position].as_ref().is_some_and(|tail| tail.effects() == Effects::None);
             let read_once = inputs.iter().filter(|other| other.buffer == input.buffer).count() == 1;
             // The group moves up to the op if its other inputs are ready, else the op moves down if nothing needs it sooner.
             let place = match Some(producer) == latest {
                 true => producer,
                 false => first_read[input.buffer].filter(|&first| first == position)?,
             };
-            (kernel_of(op).has_epilogue() && read_once && is_sure && schedule.is_whole_in_order(input))
+            (kernel_of(op).has_epilogue() && read_once && cannot_fail && schedule.is_whole_in_order(input))
                 .then_some((producer, index, place))
         };
         let Some((producer, index, place)) = inputs.iter().enumerate().filter_map(candidate).max() else { continue };

@@ -9,7 +9,7 @@ use gannet_kernels::Layout;
 use gannet_kernels::map::{Builder, Expr, Opcode, compute_type, in_order_of};
 
 use super::lower::sole_element;
-use super::{Group, Home, Schedule, Step, Value, Work};
+use super::{Group, Schedule, Step, Storage, Value, Work};
 
 /// Beyond this many instructions, a program's registers would outgrow the first-level cache.
 const LONGEST_PROGRAM: usize = 64;
@@ -179,6 +179,6 @@ fn join(schedule: &Schedule, members: &[&Step], escapes: &[bool]) -> Step {
 
 /// The number that a float constant repeats.
 fn literal(schedule: &Schedule, value: &Value) -> Option<f64> {
-    let Home::Constant(tensor) = &schedule.buffers[value.buffer].home else { return None };
+    let Storage::Constant(tensor) = &schedule.buffers[value.buffer].storage else { return None };
     sole_element(tensor).filter(|element| element.dtype().is_float())?.item().ok()
 }

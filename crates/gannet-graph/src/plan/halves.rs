@@ -11,7 +11,7 @@ use gannet_core::{Device, Dtype};
 use gannet_kernels::map::{Instruction, Opcode};
 
 use super::fuse::map_of;
-use super::{Home, Schedule, Step, Value, Work};
+use super::{Schedule, Step, Storage, Value, Work};
 
 /// Smaller values cost little to keep.
 const LARGE_BYTES: usize = 1 << 20;
@@ -58,7 +58,7 @@ pub(super) fn run(schedule: &mut Schedule) {
         for input in &mut step.inputs {
             let Some(value) = &mut kept[input.buffer] else { continue };
             if position - value.used > LONG_WAIT {
-                value.wide = schedule.add_buffer(Home::Temporary, value.wide.spec);
+                value.wide = schedule.add_buffer(Storage::Temporary, value.wide.spec);
                 // In an epoch of its own, it is not fused back into the step that made the halves.
                 schedule.steps.push(Step { epoch: usize::MAX, ..applying(value.widening, value.halves, value.wide) });
             }
@@ -67,7 +67,7 @@ pub(super) fn run(schedule: &mut Schedule) {
         if let Some((widening, dtype)) = chosen {
             let (source, wide) = (step.inputs[0], step.outputs[0]);
             if source.spec.dtype != dtype {
-                step.inputs[0] = schedule.add_buffer(Home::Temporary, Spec { dtype, ..wide.spec });
+                step.inputs[0] = schedule.add_buffer(Storage::Temporary, Spec { dtype, ..wide.spec });
                 schedule.steps.push(applying(Map { dtype, ..widening }, source, step.inputs[0]));
             }
             kept[wide.buffer] = Some(Kept { halves: step.inputs[0], widening, wide, used: position });

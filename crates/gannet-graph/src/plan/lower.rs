@@ -10,7 +10,7 @@ use gannet_core::{Device, Result, Tensor};
 use gannet_kernels::Layout;
 
 use super::prepare::Preparer;
-use super::{Home, Role, Schedule, Step, Value, Work, kernel_of};
+use super::{Role, Schedule, Step, Storage, Value, Work, kernel_of};
 use crate::control::{Loop, inner_plans};
 
 /// Constants up to this size are compared by value, so that layers share what they compute from equal positions.
@@ -64,9 +64,9 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
 
     let (mut read, mut written) = (0, 0);
     for (&input, &role) in func.inputs.iter().zip(roles) {
-        let (count, home): (_, fn(usize) -> Home) =
-            if role.is_replaced() { (&mut written, Home::Written) } else { (&mut read, Home::Argument) };
-        lowering.values[input] = Some(lowering.schedule.add_buffer(home(*count), func.specs[input]));
+        let (count, storage): (_, fn(usize) -> Storage) =
+            if role.is_replaced() { (&mut written, Storage::Written) } else { (&mut read, Storage::Argument) };
+        lowering.values[input] = Some(lowering.schedule.add_buffer(storage(*count), func.specs[input]));
         *count += 1;
     }
     let mut constants = HashMap::new();
@@ -74,7 +74,7 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
         match &node.action {
             Action::Constant(tensor) => {
                 let spec = func.specs[node.results.start];
-                let add = || lowering.schedule.add_buffer(Home::Constant(tensor.detach()), spec);
+                let add = || lowering.schedule.add_buffer(Storage::Constant(tensor.detach()), spec);
                 lowering.values[node.results.start] =
                     Some(*constants.entry((identity(tensor), spec)).or_insert_with(add));
             }
@@ -129,7 +129,7 @@ impl Lowering<'_> {
         };
         let mut outputs = Vec::with_capacity(results.len());
         for value in results {
-            outputs.push(self.schedule.add_buffer(Home::Temporary, self.func.specs[value]));
+            outputs.push(self.schedule.add_buffer(Storage::Temporary, self.func.specs[value]));
             self.values[value] = outputs.last().copied();
         }
         if op.downcast() == Some(&Reinterpret::AsComplex)
@@ -154,7 +154,7 @@ impl Lowering<'_> {
         if parts.spec.is_like(&spec) && layout.offset() == spec.layout.offset() {
             return Some(Value { spec, ..source });
         }
-        let copy = self.schedule.add_buffer(Home::Temporary, spec);
+        let copy = self.schedule.add_buffer(Storage::Temporary, spec);
         self.schedule.steps.push(Step::copy(parts, copy, self.epoch));
         Some(copy)
     }
@@ -169,7 +169,7 @@ impl Lowering<'_> {
             if let Some(prepared) = self.preparer.copy(&mut self.schedule, *input, layout)? {
                 *input = prepared;
             } else if needed.is_some() {
-                let copy = self.schedule.add_buffer(Home::Temporary, Spec { layout, ..input.spec });
+                let copy = self.schedule.add_buffer(Storage::Temporary, Spec { layout, ..input.spec });
                 self.schedule.steps.push(Step::copy(*input, copy, self.epoch));
                 *input = copy;
             }

@@ -37,7 +37,7 @@ use gannet_kernels::map::{Instruction, Opcode, Program};
 use gannet_kernels::reduce::Fold;
 
 pub(crate) use prepare::Preparation;
-pub(crate) use repeat::Rounds;
+pub(crate) use repeat::LoopOperands;
 
 /// What a plan may count on of an input.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +67,7 @@ struct Value {
 
 /// Where a buffer's memory comes from.
 #[derive(Clone)]
-enum Home {
+enum Storage {
     /// An input, by its place among those that are only read. The prepared copies come after those.
     Argument(usize),
     /// An input, by its place among those that are written.
@@ -81,13 +81,13 @@ enum Home {
     Fresh,
     /// A tensor that one stage makes and later ones take.
     Passed,
-    /// The memory of another buffer, which has a home of one of the other kinds.
-    Same(usize),
+    /// The memory of another buffer, whose storage is of one of the other kinds.
+    Alias(usize),
 }
 
 /// Memory that at most one step writes.
 struct Buffer {
-    home: Home,
+    storage: Storage,
     /// The whole of it, as it is written or given.
     spec: Spec,
 }
@@ -195,17 +195,17 @@ impl Schedule {
     }
 
     pub(crate) fn peak_memory(&self) -> usize {
-        let fresh = self.buffers.iter().filter(|buffer| matches!(buffer.home, Home::Fresh));
+        let fresh = self.buffers.iter().filter(|buffer| matches!(buffer.storage, Storage::Fresh));
         fresh.map(Buffer::bytes).fold(self.arena_bytes.saturating_add(self.peak_of_stages()), usize::saturating_add)
     }
 
     /// Roughly the bytes that its description takes, and its constants. `None` if it holds memory or plans beside those.
-    pub(crate) fn holdings(&self) -> Option<(usize, impl Iterator<Item = &Tensor>)> {
+    pub(crate) fn memory_held(&self) -> Option<(usize, impl Iterator<Item = &Tensor>)> {
         let of_step =
             |step: &Step| 2 * size_of::<Step>() + (step.inputs.len() + step.outputs.len()) * size_of::<Value>();
         let bytes = size_of_val(&self.buffers[..]) + self.steps.iter().map(of_step).sum::<usize>();
-        let constants = self.buffers.iter().filter_map(|buffer| match &buffer.home {
-            Home::Constant(tensor) => Some(tensor),
+        let constants = self.buffers.iter().filter_map(|buffer| match &buffer.storage {
+            Storage::Constant(tensor) => Some(tensor),
             _ => None,
         });
         self.stages.is_empty().then_some((bytes, constants))
@@ -216,14 +216,14 @@ impl Schedule {
         true
     }
 
-    fn add_buffer(&mut self, home: Home, spec: Spec) -> Value {
-        self.buffers.push(Buffer { home, spec });
+    fn add_buffer(&mut self, storage: Storage, spec: Spec) -> Value {
+        self.buffers.push(Buffer { storage, spec });
         Value { buffer: self.buffers.len() - 1, spec }
     }
 
     /// Appends a step that copies `value` into a new buffer of `spec`.
     fn add_copy(&mut self, value: Value, spec: Spec) -> Value {
-        let copy = self.add_buffer(Home::Temporary, spec);
+        let copy = self.add_buffer(Storage::Temporary, spec);
         self.steps.push(Step::copy(value, copy, self.steps.last().map_or(0, |last| last.epoch)));
         copy
     }
@@ -266,7 +266,9 @@ impl Schedule {
     /// Whether `value` is the whole of a buffer that a step writes, in memory order.
     fn is_whole_in_order(&self, value: &Value) -> bool {
         let (layout, buffer) = (&value.spec.layout, &self.buffers[value.buffer]);
-        matches!(buffer.home, Home::Temporary) && layout.is_contiguous() && layout.numel() == buffer.spec.layout.numel()
+        matches!(buffer.storage, Storage::Temporary)
+            && layout.is_contiguous()
+            && layout.numel() == buffer.spec.layout.numel()
     }
 }
 

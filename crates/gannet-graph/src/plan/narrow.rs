@@ -11,7 +11,7 @@ use gannet_kernels::map::Instruction;
 
 use super::fuse::map_of;
 use super::halves::half_of;
-use super::{Home, Schedule, Step, Value, Work, kernel_of};
+use super::{Schedule, Step, Storage, Value, Work, kernel_of};
 
 pub(super) fn run(schedule: &mut Schedule) {
     // For each buffer, one of half floats that has the same values in the same places.
@@ -75,7 +75,7 @@ fn narrow_factors(schedule: &mut Schedule) {
                 *input = in_place_of(*input, source);
             } else {
                 // Several readers make several such steps, which the next pass merges.
-                let halves = schedule.add_buffer(Home::Temporary, Spec { dtype: narrowing.dtype, ..wide.spec });
+                let halves = schedule.add_buffer(Storage::Temporary, Spec { dtype: narrowing.dtype, ..wide.spec });
                 let work = Work::Op(Arc::new(narrowing));
                 schedule.steps.push(Step { work, inputs: vec![source], outputs: vec![halves], epoch: step.epoch });
                 *input = in_place_of(*input, halves);

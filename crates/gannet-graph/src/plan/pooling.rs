@@ -8,7 +8,7 @@ use gannet_core::ops::{MaxPool, PoolRole};
 use gannet_kernels::Layout;
 use gannet_kernels::map::{Instruction, Opcode};
 
-use super::{Home, Schedule, Step, Value, Work};
+use super::{Schedule, Step, Storage, Value, Work};
 
 pub(super) fn run(schedule: &mut Schedule) {
     let (producers, readers) = (schedule.producers(), schedule.readers());
@@ -33,7 +33,7 @@ pub(super) fn run(schedule: &mut Schedule) {
         };
         let Some((unpool, [gradient, test], pooled)) = found() else { continue };
         // The two steps change places.
-        let masked = schedule.add_buffer(Home::Temporary, pooled.spec);
+        let masked = schedule.add_buffer(Storage::Temporary, pooled.spec);
         schedule.steps.swap(unpool, position);
         let [mask, unpool] = schedule.steps.get_disjoint_mut([unpool, position]).expect("they are two steps");
         (mask.inputs[gradient], mask.inputs[test]) = (std::mem::replace(&mut unpool.inputs[0], masked), pooled);

@@ -4,7 +4,7 @@ use gannet_core::ir::{self, Action, Func, Spec};
 use gannet_core::{Device, Result, Tensor};
 use gannet_kernels::Layout;
 
-use super::{Home, Role, Schedule, Value};
+use super::{Role, Schedule, Storage, Value};
 
 /// The copies of one plan may take this share of the memory of its weights, so that a model's memory is not doubled.
 const SHARE: usize = 4;
@@ -47,9 +47,9 @@ impl Preparer {
     /// `value` in `layout`, if it is steady and there is room for a lasting copy.
     pub(super) fn copy(&mut self, schedule: &mut Schedule, value: Value, layout: Layout) -> Result<Option<Value>> {
         let (spec, whole) = (Spec { layout, ..value.spec }, &schedule.buffers[value.buffer]);
-        let is_steady = match whole.home {
-            Home::Argument(place) => self.is_steady.get(place) == Some(&true),
-            ref home => matches!(home, Home::Constant(_)),
+        let is_steady = match whole.storage {
+            Storage::Argument(place) => self.is_steady.get(place) == Some(&true),
+            ref storage => matches!(storage, Storage::Constant(_)),
         };
         if !is_steady || spec.device != Device::Cpu || layout.numel() == 0 {
             return Ok(None);
@@ -58,18 +58,18 @@ impl Preparer {
             return Ok(Some(copy));
         }
         let Some(bytes_left) = self.bytes_left.checked_sub(bytes(&spec)) else { return Ok(None) };
-        let home = match whole.home {
-            Home::Argument(argument) => {
+        let storage = match whole.storage {
+            Storage::Argument(argument) => {
                 let offset = whole.spec.layout.offset();
                 schedule.preparations.push(Preparation { argument, offset, part: value.spec.layout, layout });
-                Home::Argument(self.is_steady.len() + schedule.preparations.len() - 1)
+                Storage::Argument(self.is_steady.len() + schedule.preparations.len() - 1)
             }
-            Home::Constant(ref tensor) => {
-                Home::Constant(ir::relaid("compile", &ir::view(tensor, value.spec.layout), layout)?)
+            Storage::Constant(ref tensor) => {
+                Storage::Constant(ir::relaid("compile", &ir::view(tensor, value.spec.layout), layout)?)
             }
             _ => return Ok(None),
         };
-        let copy = schedule.add_buffer(home, spec);
+        let copy = schedule.add_buffer(storage, spec);
         self.bytes_left = bytes_left;
         self.made.push((value, copy));
         Ok(Some(copy))
@@ -91,7 +91,8 @@ impl Schedule {
 
     /// Whether the argument at `place` is as it was traced.
     pub(crate) fn takes(&self, place: usize, argument: &Tensor) -> bool {
-        let buffer = self.buffers.iter().find(|buffer| matches!(buffer.home, Home::Argument(own) if own == place));
+        let buffer =
+            self.buffers.iter().find(|buffer| matches!(buffer.storage, Storage::Argument(own) if own == place));
         buffer.is_some_and(|buffer| ir::spec(argument).is_like(&buffer.spec))
     }
 }

@@ -6,7 +6,7 @@ use gannet_core::Device;
 use gannet_core::ir::Effects;
 
 use super::fuse::map_of;
-use super::{Home, Schedule, Step, Value, Work};
+use super::{Schedule, Step, Storage, Value, Work};
 
 /// Smaller values cost little to keep.
 const LARGE_BYTES: usize = 256 << 10;
@@ -42,7 +42,7 @@ pub(super) fn run(schedule: &mut Schedule) {
 fn repeat(schedule: &mut Schedule, recipe: &[Step]) -> usize {
     let (mut original, mut copy) = (usize::MAX, usize::MAX);
     for step in recipe {
-        let mut again = repeated(step, schedule.add_buffer(Home::Temporary, step.outputs[0].spec));
+        let mut again = repeated(step, schedule.add_buffer(Storage::Temporary, step.outputs[0].spec));
         again.inputs.iter_mut().filter(|input| input.buffer == original).for_each(|input| input.buffer = copy);
         (original, copy) = (step.outputs[0].buffer, again.outputs[0].buffer);
         schedule.steps.push(again);

@@ -3,14 +3,14 @@
 use gannet_core::ir::{self, Spec};
 use gannet_core::{Device, Result, Tensor};
 
-use super::run::{Frame, unfit};
-use super::{Home, Schedule};
+use super::run::{Frame, layout_mismatch};
+use super::{Schedule, Storage};
 use crate::refs;
 
 const OP: &str = "scan";
 
 /// All that a loop takes but its carry, which is the plan's written inputs.
-pub(crate) struct Rounds<'a> {
+pub(crate) struct LoopOperands<'a> {
     /// The plan's first arguments.
     pub(crate) invariants: &'a [&'a Tensor],
     /// Of each, one row is a further argument.
@@ -22,7 +22,7 @@ pub(crate) struct Rounds<'a> {
     pub(crate) reverse: bool,
 }
 
-impl Rounds<'_> {
+impl LoopOperands<'_> {
     /// The row that a step reads and writes.
     fn index(&self, step: usize) -> usize {
         self.length.filter(|_| self.reverse).map_or(step, |length| length - 1 - step)
@@ -35,39 +35,39 @@ impl Rounds<'_> {
 
 impl Schedule {
     /// Replaces `carry` by the last one, and returns the stacked results and the number of steps.
-    pub(crate) fn repeat(&self, rounds: &Rounds, carry: &mut [Tensor]) -> Result<(Vec<Tensor>, usize)> {
-        if rounds.length == Some(0) {
-            return Ok((rounds.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<_>>()?, 0));
+    pub(crate) fn repeat(&self, operands: &LoopOperands, carry: &mut [Tensor]) -> Result<(Vec<Tensor>, usize)> {
+        if operands.length == Some(0) {
+            return Ok((operands.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<_>>()?, 0));
         }
         let mut prepared = Vec::with_capacity(self.preparations.len());
         for preparation in &self.preparations {
-            let whole = rounds.invariants[preparation.argument];
+            let whole = operands.invariants[preparation.argument];
             prepared.push(ir::relaid(OP, &ir::view(whole, preparation.part_of(whole)), preparation.layout)?);
         }
         let is_on_cpu = self.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu);
         let is_in_place =
-            self.updates.iter().all(|update| matches!(self.buffers[update.buffer].home, Home::Written(_)));
+            self.updates.iter().all(|update| matches!(self.buffers[update.buffer].storage, Storage::Written(_)));
         if is_on_cpu && is_in_place && self.stages.is_empty() {
-            self.repeat_in_one_frame(rounds, &prepared, carry)
+            self.repeat_in_one_frame(operands, &prepared, carry)
         } else {
-            self.repeat_by_calls(rounds, &prepared, carry)
+            self.repeat_by_calls(operands, &prepared, carry)
         }
     }
 
     fn repeat_by_calls(
         &self,
-        rounds: &Rounds,
+        operands: &LoopOperands,
         prepared: &[Tensor],
         carry: &mut [Tensor],
     ) -> Result<(Vec<Tensor>, usize)> {
-        let (mut columns, mut steps) = (vec![Vec::new(); rounds.stacked.len()], 0);
-        while rounds.length.map_or_else(|| carry[0].item(), |length| Ok(steps < length))? {
-            let rows = rounds.row_of_each(rounds.index(steps));
-            let results = self.run_exactly(&[rounds.invariants, &refs(&rows), &refs(prepared)].concat(), carry)?;
+        let (mut columns, mut steps) = (vec![Vec::new(); operands.stacked.len()], 0);
+        while operands.length.map_or_else(|| carry[0].item(), |length| Ok(steps < length))? {
+            let rows = operands.row_of_each(operands.index(steps));
+            let results = self.run_exactly(&[operands.invariants, &refs(&rows), &refs(prepared)].concat(), carry)?;
             columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
             steps += 1;
         }
-        if rounds.reverse {
+        if operands.reverse {
             columns.iter_mut().for_each(|column| column.reverse());
         }
         Ok((columns.into_iter().map(|column| Tensor::stack(&refs(&column), 0)).collect::<Result<_>>()?, steps))
@@ -76,24 +76,24 @@ impl Schedule {
     /// Memory is found once, and between steps only the addresses of the rows change.
     fn repeat_in_one_frame(
         &self,
-        rounds: &Rounds,
+        operands: &LoopOperands,
         prepared: &[Tensor],
         carry: &mut [Tensor],
     ) -> Result<(Vec<Tensor>, usize)> {
-        let mut stacked = rounds.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<Vec<_>>>()?;
+        let mut stacked = operands.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<Vec<_>>>()?;
         let mut columns = Vec::with_capacity(stacked.len());
         for column in &mut stacked {
             columns.push(ir::array_mut(OP, column)?.into_bytes());
         }
-        let first_rows = rounds.row_of_each(0);
-        let arguments = [rounds.invariants, &refs(&first_rows), &refs(prepared)].concat();
-        let mut frame = Frame::new(self, &arguments, carry)?.ok_or_else(unfit)?;
+        let first_rows = operands.row_of_each(0);
+        let arguments = [operands.invariants, &refs(&first_rows), &refs(prepared)].concat();
+        let mut frame = Frame::new(self, &arguments, carry)?.ok_or_else(layout_mismatch)?;
 
         // Each buffer that is a row, with its first address and the bytes from one to the next.
         let mut moving = Vec::new();
         for (number, buffer) in self.buffers.iter().enumerate() {
-            let Home::Argument(place) = buffer.home else { continue };
-            if let Some(whole) = place.checked_sub(rounds.invariants.len()).and_then(|row| rounds.rows.get(row)) {
+            let Storage::Argument(place) = buffer.storage else { continue };
+            if let Some(whole) = place.checked_sub(operands.invariants.len()).and_then(|row| operands.rows.get(row)) {
                 moving.push((
                     number,
                     frame.bases[number],
@@ -108,10 +108,10 @@ impl Schedule {
             assert!(layout.is_contiguous(), "a step's outputs are contiguous");
             let (buffer, bytes) = (&self.buffers[result.buffer], layout.numel() * size);
             let is_alone = self.results.iter().filter(|other| other.buffer == result.buffer).count() == 1;
-            if is_alone && matches!(buffer.home, Home::Fresh) && buffer.bytes() == bytes {
+            if is_alone && matches!(buffer.storage, Storage::Fresh) && buffer.bytes() == bytes {
                 let shares = |number: &usize| {
                     *number == result.buffer
-                        || matches!(self.buffers[*number].home, Home::Same(own) if own == result.buffer)
+                        || matches!(self.buffers[*number].storage, Storage::Alias(own) if own == result.buffer)
                 };
                 let first = column.as_mut_ptr();
                 moving.extend((0..self.buffers.len()).filter(shares).map(|number| (number, first, bytes as isize)));
@@ -124,8 +124,8 @@ impl Schedule {
             // SAFETY: a loop without a length carries one boolean first, which the frame holds in place.
             unsafe { *frame.bases[self.updates[0].buffer] != 0 }
         };
-        while rounds.length.map_or_else(|| goes_on(&frame), |length| steps < length) {
-            let index = rounds.index(steps);
+        while operands.length.map_or_else(|| goes_on(&frame), |length| steps < length) {
+            let index = operands.index(steps);
             for &(buffer, first, stride) in &moving {
                 frame.bases[buffer] = first.wrapping_offset(index as isize * stride);
             }

@@ -2,7 +2,7 @@
 
 use gannet_core::ir::Spec;
 
-use super::{Home, Schedule, Value};
+use super::{Schedule, Storage, Value};
 
 pub(super) fn run(schedule: &mut Schedule) {
     for result in 0..schedule.results.len() {
@@ -12,11 +12,11 @@ pub(super) fn run(schedule: &mut Schedule) {
 
 /// `value` in a buffer that is made anew for each run.
 pub(super) fn own_tensor(schedule: &mut Schedule, value: Value) -> Value {
-    let value = match schedule.buffers[value.buffer].home {
-        Home::Passed => return value,
-        Home::Temporary | Home::Fresh => value,
+    let value = match schedule.buffers[value.buffer].storage {
+        Storage::Passed => return value,
+        Storage::Temporary | Storage::Fresh => value,
         _ => schedule.add_copy(value, Spec { layout: value.spec.layout.packed_in_order(), ..value.spec }),
     };
-    schedule.buffers[value.buffer].home = Home::Fresh;
+    schedule.buffers[value.buffer].storage = Storage::Fresh;
     value
 }

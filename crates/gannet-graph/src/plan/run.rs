@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 #[cfg(feature = "any-gpu")]
 use super::script::{Part, Scripted};
 use super::stages::Task;
-use super::{Group, Home, Schedule, Step, Value, Work, kernel_of};
+use super::{Group, Schedule, Step, Storage, Value, Work, kernel_of};
 use crate::refs;
 
 const OP: &str = "compile";
@@ -39,11 +39,11 @@ impl Schedule {
 
     /// [`Self::run`] on inputs that it has just been planned for.
     pub(crate) fn run_exactly(&self, arguments: &[&Tensor], written: &mut [Tensor]) -> Result<Vec<Tensor>> {
-        self.run(arguments, written)?.ok_or_else(unfit)
+        self.run(arguments, written)?.ok_or_else(layout_mismatch)
     }
 }
 
-pub(super) fn unfit() -> gannet_core::Error {
+pub(super) fn layout_mismatch() -> gannet_core::Error {
     error!(Graph, OP, "a plan was given tensors in other layouts than it was made for")
 }
 
@@ -57,27 +57,27 @@ impl<'a> Frame<'a> {
         let arena = Memory::new(schedule.arena_bytes).map_err(|error| ir::kernel_error(OP, &[], error))?;
         let (mut bases, mut fresh) = (Vec::with_capacity(schedule.buffers.len()), SmallVec::new());
         for (number, buffer) in schedule.buffers.iter().enumerate() {
-            let (given, first) = match buffer.home {
-                Home::Argument(place) => (ir::spec(arguments[place]), read_address(arguments[place])?),
-                Home::Constant(ref tensor) => (&buffer.spec, read_address(tensor)?),
-                Home::Written(place) => {
+            let (given, first) = match buffer.storage {
+                Storage::Argument(place) => (ir::spec(arguments[place]), read_address(arguments[place])?),
+                Storage::Constant(ref tensor) => (&buffer.spec, read_address(tensor)?),
+                Storage::Written(place) => {
                     let is_overwritten = schedule.updates[place].buffer == number;
                     let first =
                         if is_overwritten { write_address(&mut written[place]) } else { read_address(&written[place]) };
                     (ir::spec(&written[place]), first?)
                 }
-                Home::Fresh => {
+                Storage::Fresh => {
                     let mut tensor = ir::allocate(OP, &buffer.spec)?;
                     bases.push(write_address(&mut tensor)?);
                     fresh.push((number, tensor));
                     continue;
                 }
-                Home::Arena(start) => {
+                Storage::Arena(start) => {
                     bases.push(arena.as_ptr().wrapping_add(start));
                     continue;
                 }
                 // A temporary that was never placed has no elements, or is never used. The others come later.
-                Home::Temporary | Home::Same(_) | Home::Passed => {
+                Storage::Temporary | Storage::Alias(_) | Storage::Passed => {
                     bases.push(arena.as_ptr());
                     continue;
                 }
@@ -88,7 +88,7 @@ impl<'a> Frame<'a> {
             bases.push(first.wrapping_sub(buffer.spec.layout.offset() * buffer.spec.dtype.size_of()));
         }
         for (number, buffer) in schedule.buffers.iter().enumerate() {
-            if let Home::Same(other) = buffer.home {
+            if let Storage::Alias(other) = buffer.storage {
                 bases[number] = bases[other];
             }
         }
@@ -159,10 +159,10 @@ impl<'a> Frame<'a> {
     /// `reached` becomes the position of the step that is running.
     fn run_stages(&mut self, reached: &mut usize) -> Result<()> {
         let schedule = self.schedule;
-        let given = |buffer: &super::Buffer| match buffer.home {
-            Home::Argument(place) => Some(self.arguments[place].detach()),
-            Home::Written(place) => Some(self.written[place].clone()),
-            Home::Constant(ref tensor) => Some(tensor.clone()),
+        let given = |buffer: &super::Buffer| match buffer.storage {
+            Storage::Argument(place) => Some(self.arguments[place].detach()),
+            Storage::Written(place) => Some(self.written[place].clone()),
+            Storage::Constant(ref tensor) => Some(tensor.clone()),
             _ => None,
         };
         self.tensors = schedule.buffers.iter().map(given).collect();
@@ -228,7 +228,7 @@ impl<'a> Frame<'a> {
     fn finish(self) -> Vec<Tensor> {
         let schedule = self.schedule;
         for (place, update) in schedule.updates.iter().enumerate() {
-            if !matches!(schedule.buffers[update.buffer].home, Home::Written(_)) {
+            if !matches!(schedule.buffers[update.buffer].storage, Storage::Written(_)) {
                 self.written[place] = self.tensor_of(update).expect("a replacement has a tensor");
             }
         }

@@ -11,7 +11,7 @@ use gannet_core::ir::gpu::{self, Array, Region, Script, Writes};
 use gannet_core::{Device, Result, Tensor};
 use gannet_kernels::Layout;
 
-use super::{Buffer, Group, Home, Schedule, Step, Value, Work, kernel_of};
+use super::{Buffer, Group, Schedule, Step, Storage, Value, Work, kernel_of};
 
 const OP: &str = "compile";
 
@@ -111,24 +111,25 @@ fn write(schedule: &Schedule, part: &Part, variant: &Variant) -> Result<(Script,
     let (mut slots, mut given) = (HashMap::<usize, Array>::new(), Vec::new());
     for step in steps {
         let mut array = |value: &Value| {
-            let number = if let Home::Same(other) = schedule.buffers[value.buffer].home { other } else { value.buffer };
-            let Buffer { home, spec } = &schedule.buffers[number];
+            let number =
+                if let Storage::Alias(other) = schedule.buffers[value.buffer].storage { other } else { value.buffer };
+            let Buffer { storage, spec } = &schedule.buffers[number];
             let start = spec.lowest();
             let (dtype, layout) = (spec.dtype, spec.layout_from(start));
             script.gpu().check_array(dtype, &value.spec.layout)?;
-            let slot = match (slots.get(&number), home) {
+            let slot = match (slots.get(&number), storage) {
                 (Some(&slot), _) => slot,
-                (None, Home::Temporary) => script.scratch_in(dtype, layout)?,
-                (None, Home::Fresh | Home::Passed) if !schedule.from_routine[number] => {
+                (None, Storage::Temporary) => script.scratch_in(dtype, layout)?,
+                (None, Storage::Fresh | Storage::Passed) if !schedule.from_routine[number] => {
                     script.given_whole(dtype, layout)?
                 }
                 (None, _) if variant.unaligned.contains(&number) => script.given_unaligned(dtype, layout)?,
                 (None, _) => script.given(dtype, layout)?,
             };
-            if slots.insert(number, slot).is_none() && !matches!(home, Home::Temporary) {
+            if slots.insert(number, slot).is_none() && !matches!(storage, Storage::Temporary) {
                 given.push(number);
             }
-            let writes = if matches!(home, Home::Written(_)) { to_state } else { Writes::Always };
+            let writes = if matches!(storage, Storage::Written(_)) { to_state } else { Writes::Always };
             Ok(Array { writes, ..slot.with_layout(value.spec.layout_from(start)) })
         };
         let arrays = step.inputs.iter().chain(&step.outputs).map(&mut array).collect::<gpu::Result<Vec<_>>>();
@@ -139,7 +140,7 @@ fn write(schedule: &Schedule, part: &Part, variant: &Variant) -> Result<(Script,
         };
         let specs: Vec<_> = step.inputs.iter().map(|input| &input.spec).collect();
         let first = step.outputs[0].buffer;
-        let is_read = readers[first].is_some() || !matches!(schedule.buffers[first].home, Home::Temporary);
+        let is_read = readers[first].is_some() || !matches!(schedule.buffers[first].storage, Storage::Temporary);
         arrays
             .and_then(|arrays| append(&mut script, name, &step.work, arrays.split_at(step.inputs.len()), is_read))
             .map_err(|error| ir::gpu_error(name, &specs, error))?;

@@ -8,7 +8,7 @@ use gannet_core::{Device, Result};
 
 #[cfg(feature = "any-gpu")]
 use super::script::{Part, Scripted};
-use super::{Home, Schedule, Step, Work};
+use super::{Schedule, Step, Storage, Work};
 
 pub(super) enum Task {
     /// The step at this position.
@@ -43,8 +43,8 @@ impl Step {
 pub(super) fn order(schedule: &mut Schedule) {
     for step in schedule.steps.iter().filter(|step| step.is_routine()) {
         for value in step.inputs.iter().chain(&step.outputs) {
-            if let home @ Home::Temporary = &mut schedule.buffers[value.buffer].home {
-                *home = Home::Passed;
+            if let storage @ Storage::Temporary = &mut schedule.buffers[value.buffer].storage {
+                *storage = Storage::Passed;
             }
         }
     }
@@ -85,8 +85,8 @@ pub(super) fn divide(schedule: &mut Schedule) -> Result<()> {
     }
     for (buffer, span) in schedule.buffers.iter_mut().zip(&spans) {
         let is_shared = span.is_some_and(|(first, last)| first != last);
-        if matches!(buffer.home, Home::Temporary) && buffer.spec.device != Device::Cpu && is_shared {
-            buffer.home = Home::Passed;
+        if matches!(buffer.storage, Storage::Temporary) && buffer.spec.device != Device::Cpu && is_shared {
+            buffer.storage = Storage::Passed;
         }
     }
 
@@ -103,7 +103,7 @@ pub(super) fn divide(schedule: &mut Schedule) -> Result<()> {
     }
     let (readers, last_stage) = (schedule.readers(), stages.len() - 1);
     for (buffer, span) in spans.into_iter().enumerate() {
-        if !matches!(schedule.buffers[buffer].home, Home::Passed) {
+        if !matches!(schedule.buffers[buffer].storage, Storage::Passed) {
             continue;
         }
         let (first, last) = span.unwrap_or((last_stage, last_stage));

@@ -3,7 +3,7 @@
 use gannet_core::ops::MatMul;
 use gannet_core::ops::quantized::{ByteProduct, QuantizedProduct};
 
-use super::{Home, Schedule, Step, Work};
+use super::{Schedule, Step, Storage, Work};
 
 /// A smaller weight is read on one thread.
 const LEAST_BYTES: usize = 128 << 10;
@@ -37,7 +37,7 @@ fn stream_of(schedule: &Schedule, step: &Step) -> Option<Stream> {
     let [rows, weight, ..] = &step.inputs[..] else { return None };
     let (layout, size) = (&weight.spec.layout, weight.spec.dtype.size_of());
     let terms = *rows.spec.layout.shape().last()?;
-    let is_given = matches!(schedule.buffers[weight.buffer].home, Home::Argument(_) | Home::Constant(_));
+    let is_given = matches!(schedule.buffers[weight.buffer].storage, Storage::Argument(_) | Storage::Constant(_));
     let is_product = op.downcast::<MatMul>().is_some()
         || op.downcast::<QuantizedProduct>().is_some()
         || op.downcast::<ByteProduct>().is_some();

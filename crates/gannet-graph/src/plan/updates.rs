@@ -13,7 +13,7 @@ use gannet_core::Device;
 use gannet_core::ir::{Effects, Spec};
 
 use super::results::own_tensor;
-use super::{Home, Schedule, Step, Value, Work, gpus_of, kernel_of};
+use super::{Schedule, Step, Storage, Value, Work, gpus_of, kernel_of};
 
 /// The buffer and the place of each of a step's inputs, sorted by buffer.
 pub(super) struct Reads(Vec<(usize, usize)>);
@@ -48,10 +48,10 @@ pub(super) fn run(schedule: &mut Schedule) {
             // A kernel refuses its operands before it writes, but a group finds a zero divisor as it goes.
             let is_last =
                 last_fallible.is_none_or(|last| position > last || (position == last && is_all_or_nothing(step, slot)));
-            matches!(buffer.home, Home::Temporary) && same_layout && is_free && (is_last || can_undo(step, old))
+            matches!(buffer.storage, Storage::Temporary) && same_layout && is_free && (is_last || can_undo(step, old))
         });
         if let Some(position) = writer {
-            schedule.buffers[new.buffer].home = Home::Same(slot);
+            schedule.buffers[new.buffer].storage = Storage::Alias(slot);
             if last_fallible.is_some_and(|last| position < last) {
                 undone.push(position);
             }
@@ -73,7 +73,7 @@ fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
     routines.flat_map(|step| &step.inputs).for_each(|input| is_lent[input.buffer] = true);
     let mut slots = vec![None; schedule.updates.len()];
     for (slot, is_lent) in is_lent.into_iter().enumerate() {
-        let Home::Written(place) = schedule.buffers[slot].home else { continue };
+        let Storage::Written(place) = schedule.buffers[slot].storage else { continue };
         let (old, new) = (schedule.buffers[slot].spec, schedule.updates[place]);
         let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
         // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each step.
@@ -87,7 +87,9 @@ fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
             continue;
         }
         slots[place] = Some(slot);
-        if matches!(schedule.buffers[new.buffer].home, Home::Written(_)) && new != (Value { buffer: slot, spec: old }) {
+        if matches!(schedule.buffers[new.buffer].storage, Storage::Written(_))
+            && new != (Value { buffer: slot, spec: old })
+        {
             schedule.updates[place] = schedule.add_copy(new, old);
         }
     }
@@ -144,7 +146,7 @@ fn set_aside(schedule: &mut Schedule, mut positions: Vec<usize>) {
         if let (Some(_), Work::Op(op)) = (positions.next_if_eq(&position), &step.work) {
             let (source, others) = step.inputs.split_last().expect("it has inputs");
             let saved =
-                schedule.add_buffer(Home::Temporary, Spec { layout: source.spec.layout.packed(), ..source.spec });
+                schedule.add_buffer(Storage::Temporary, Spec { layout: source.spec.layout.packed(), ..source.spec });
             let reader = kernel_of(op).overwritten().expect("it can be undone");
             schedule.steps.push(Step { work: Work::Op(reader), inputs: others.to_vec(), outputs: vec![saved], ..step });
             let undo = Step {
@@ -155,8 +157,8 @@ fn set_aside(schedule: &mut Schedule, mut positions: Vec<usize>) {
             };
             // That runs in a script of its own.
             for input in undo.inputs.iter().filter(|input| input.spec.device != Device::Cpu) {
-                if let home @ Home::Temporary = &mut schedule.buffers[input.buffer].home {
-                    *home = Home::Passed;
+                if let storage @ Storage::Temporary = &mut schedule.buffers[input.buffer].storage {
+                    *storage = Storage::Passed;
                 }
             }
             schedule.undo.push((schedule.steps.len(), undo));

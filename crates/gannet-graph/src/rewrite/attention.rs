@@ -1,6 +1,6 @@
 //! `softmax(q @ k * scale, masked) @ v`.
 //!
-//! The kernel gives zeros to a blind query, which is one with no key to attend to. Spelled-out code may give it
+//! The kernel gives zeros to a query whose keys are all masked. Spelled-out code may give it
 //! something else, and then so does the rewrite.
 
 use gannet_base::dtype::properties;
@@ -70,7 +70,7 @@ fn masked_scores(expr: &Expr) -> Option<(Scores, Mask)> {
     chosen(&a, &b, true).or_else(|| chosen(&b, &a, false))
 }
 
-/// The weights in which `expr` replaces NaN by zero, as PyTorch does for blind queries.
+/// The weights in which `expr` replaces NaN by zero, as PyTorch does for fully masked queries.
 fn unguarded(expr: &Expr) -> Option<Expr> {
     let [test, zero, weights] = expr.arguments(Select)?;
     let (weights, tested) = (weights.uncast(), test.arguments::<2>(Ne)?);
@@ -118,14 +118,14 @@ fn attend(scores: &Scores, values: &Tensor, mask: &Mask, zeroes_nan: bool) -> Re
         // Unlike an added mask, this one also hides a score that is huge or NaN.
         &Mask::Chosen { ref test, keeps, fill } => {
             let keep = if keeps { test.clone() } else { test.not()? };
-            let (mixed, blind) = (under(Some(&keep))?, keep.any(Some(&[-1]), true)?.not()?);
-            if (zeroes_nan && fill.is_infinite()) || !may_be_true(&blind)? {
+            let (mixed, fully_masked) = (under(Some(&keep))?, keep.any(Some(&[-1]), true)?.not()?);
+            if (zeroes_nan && fill.is_infinite()) || !may_be_true(&fully_masked)? {
                 Ok(mixed)
             } else if fill.is_finite() {
                 // Equal finite scores give equal weights.
-                blind.where_cond(&values.cast(wide)?.mean(Some(&[-2]), true)?, &mixed)
+                fully_masked.where_cond(&values.cast(wide)?.mean(Some(&[-2]), true)?, &mixed)
             } else {
-                mixed.mask_fill(&blind, f64::NAN)
+                mixed.mask_fill(&fully_masked, f64::NAN)
             }
         }
         Mask::Added(terms) => {
@@ -135,8 +135,8 @@ fn attend(scores: &Scores, values: &Tensor, mask: &Mask, zeroes_nan: bool) -> Re
                 return under(Some(&mask));
             }
             // Marking the mask, which layers share, is cheaper than marking each result.
-            let blind = mask.detach().amax(-1, true)?.is_finite()?.not()?;
-            under(Some(&if may_be_true(&blind)? { mask.mask_fill(&blind, f64::NAN)? } else { mask }))
+            let fully_masked = mask.detach().amax(-1, true)?.is_finite()?.not()?;
+            under(Some(&if may_be_true(&fully_masked)? { mask.mask_fill(&fully_masked, f64::NAN)? } else { mask }))
         }
     }
 }

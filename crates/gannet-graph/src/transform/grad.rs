@@ -8,7 +8,7 @@ use gannet_core::ir::{self, Action, Argument, Func, Slot, ValueId};
 use gannet_core::{Result, Tensor};
 
 use crate::refs;
-use crate::subroutine::{Subroutine, packed, uniform};
+use crate::subroutine::{Subroutine, packed, splat};
 
 /// What has come back to one result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub(crate) enum Source {
 
 /// Where the gradient of one input is among a backward pass's results.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Found {
+pub(crate) struct GradientPort {
     pub(crate) gradient: usize,
     pub(crate) mask: Option<usize>,
 }
@@ -56,7 +56,7 @@ pub(crate) struct Pullback {
     pub(crate) body: Subroutine,
     pub(crate) sources: Vec<Source>,
     /// For each input of the forward function; `None` where no gradient arrives.
-    pub(crate) found: Vec<Option<Found>>,
+    pub(crate) found: Vec<Option<GradientPort>>,
 }
 
 impl Request {
@@ -118,7 +118,7 @@ pub(crate) fn into_parts(grad: Grad) -> (Tensor, Option<Tensor>) {
 /// The gradient and the mask of an input like `spec`, with zeros or ones for what goes without saying.
 pub(crate) fn spelled_out(grad: Option<Grad>, spec: &ir::Spec) -> Result<[Tensor; 2]> {
     Ok(match grad.map(into_parts) {
-        None => [uniform(spec, 0.0)?, uniform(spec, 0.0)?],
+        None => [splat(spec, 0.0)?, splat(spec, 0.0)?],
         Some((gradient, None)) => [gradient, gannet_core::autograd::whole_mask(spec)?],
         // Masks add up along a loop, and must not overflow.
         Some((gradient, Some(mask))) => [gradient, mask.detach().sign()?],
@@ -136,8 +136,9 @@ pub(crate) fn cotangent(cx: &Backward, source: Source) -> Result<Tensor> {
 }
 
 /// The gradients among `results`.
-pub(crate) fn gradients(found: &[Option<Found>], results: &[Tensor]) -> Grads {
-    let grad = |Found { gradient, mask }| Grad::masked(results[gradient].clone(), mask.map(|at| results[at].detach()));
+pub(crate) fn gradients(found: &[Option<GradientPort>], results: &[Tensor]) -> Grads {
+    let grad =
+        |GradientPort { gradient, mask }| Grad::masked(results[gradient].clone(), mask.map(|at| results[at].detach()));
     found.iter().map(|found| found.map(grad)).collect()
 }
 
@@ -197,7 +198,7 @@ pub(crate) fn pull_back(func: &Func, request: &Request, saved: &[ValueId]) -> Re
         let mut results = Vec::new();
         for grad in with_recording(request.is_recorded, || request.pull(outputs, inputs, cotangents))? {
             found.borrow_mut().push(grad.map(into_parts).map(|(gradient, mask)| {
-                let found = Found { gradient: results.len(), mask: mask.as_ref().map(|_| results.len() + 1) };
+                let found = GradientPort { gradient: results.len(), mask: mask.as_ref().map(|_| results.len() + 1) };
                 results.push(if request.is_recorded { gradient } else { gradient.detach() });
                 results.extend(mask.map(|mask| mask.detach()));
                 found

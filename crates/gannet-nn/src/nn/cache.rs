@@ -48,7 +48,7 @@ impl Module for KvCache {
 }
 
 /// The shape and the dtype of the keys, and of the values.
-struct Room {
+struct CacheSpec {
     shape: [usize; 4],
     dtype: Dtype,
 }
@@ -60,8 +60,8 @@ impl KvCache {
         ensure!(dtype.is_float(), Dtype, "KvCache::new", "{dtype} is not a float");
         let [batch, heads, capacity, width] = shape;
         // A head's tokens of all rows lie one after another, which is how they are written.
-        let room = || Tensor::zeros(&[heads, batch, capacity, width], dtype)?.swap_axes(0, 1).map(Var::frozen);
-        let (keys, values) = (room()?, room()?);
+        let zeros = || Tensor::zeros(&[heads, batch, capacity, width], dtype)?.swap_axes(0, 1).map(Var::frozen);
+        let (keys, values) = (zeros()?, zeros()?);
         Ok(Self { keys, values, length: Var::frozen(Tensor::zeros(&[batch], Dtype::I64)?), chosen: None })
     }
 
@@ -106,25 +106,25 @@ impl KvCache {
     /// Makes room for at least `batch` rows of `capacity` tokens, and keeps what it holds. It is a copy, after which a
     /// compiled function is planned again, so grow it by doubling.
     pub fn grow(&self, batch: usize, capacity: usize) -> Result<()> {
-        let [rows, _, room, _] = self.whole_room("KvCache::grow")?.shape;
-        let (more_rows, more_room) = ([0, batch.saturating_sub(rows)], [0, capacity.saturating_sub(room)]);
-        if more_rows == [0, 0] && more_room == [0, 0] {
+        let [rows, _, tokens, _] = self.whole_spec("KvCache::grow")?.shape;
+        let (more_rows, more_tokens) = ([0, batch.saturating_sub(rows)], [0, capacity.saturating_sub(tokens)]);
+        if more_rows == [0, 0] && more_tokens == [0, 0] {
             return Ok(());
         }
         let zeros = PadMode::Constant(0.0);
         let lengths = self.all_lengths()?.pad(&[more_rows], zeros)?;
-        self.remake(lengths, |by_head| by_head.pad(&[[0, 0], more_rows, more_room, [0, 0]], zeros))
+        self.replace_state(lengths, |by_head| by_head.pad(&[[0, 0], more_rows, more_tokens, [0, 0]], zeros))
     }
 
     /// Replaces the rows by those that `rows` number, which may repeat or leave out some, as in beam search.
     pub fn reorder(&self, rows: &[usize]) -> Result<()> {
-        let (op, held) = ("KvCache::reorder", self.whole_room("KvCache::reorder")?.shape[0]);
+        let (op, held) = ("KvCache::reorder", self.whole_spec("KvCache::reorder")?.shape[0]);
         if let Some(row) = rows.iter().find(|&&row| row >= held) {
             return Err(error!(Index, op, "there is no row {row} among {held}"));
         }
         let lengths = self.all_lengths()?;
         let rows = numbers(rows)?.to(lengths.device())?;
-        self.remake(lengths.index_select(0, &rows)?, |by_head| by_head.index_select(1, &rows))
+        self.replace_state(lengths.index_select(0, &rows)?, |by_head| by_head.index_select(1, &rows))
     }
 
     /// A cache of its own that holds the same. The two share memory until one of them is written.
@@ -136,21 +136,21 @@ impl KvCache {
     /// Adds the `keys` and `values` of new tokens, `[batch, heads, tokens, width]`. It is an error if they do not fit.
     #[track_caller]
     pub fn append(&self, keys: &Tensor, values: &Tensor) -> Result<()> {
-        let (room, rows) = (self.room()?, self.row_numbers()?);
-        let ([_, heads, capacity, width], batch) = (room.shape, rows.numel());
+        let (spec, rows) = (self.spec()?, self.row_numbers()?);
+        let ([_, heads, capacity, width], batch) = (spec.shape, rows.numel());
         let (k, v) = (keys.shape(), values.shape());
         let count = k.get(2).copied().unwrap_or(0);
         let fits = k == [batch, heads, count, width] && k == v;
-        ensure!(fits, Shape, OP, "keys {k:?} and values {v:?} do not fit {batch} rows of a cache of {:?}", room.shape);
+        ensure!(fits, Shape, OP, "keys {k:?} and values {v:?} do not fit {batch} rows of a cache of {:?}", spec.shape);
         ensure!(count <= capacity, Domain, OP, "{count} tokens are more than the capacity of {capacity}");
-        room.expect_dtype(keys)?;
-        room.expect_dtype(values)?;
+        spec.expect_dtype(keys)?;
+        spec.expect_dtype(values)?;
 
         let reserved = apply_multi(Reserve { count, capacity }, &[&self.all_lengths()?, &rows])?;
         for (var, new) in [(&self.keys, keys), (&self.values, values)] {
             let by_head = new.detach().swap_axes(0, 1)?.reshape_to(&[heads, batch * count, width])?;
-            let rounded = if is_half(room.dtype) { by_head } else { rounded_factor(&by_head)? };
-            update_vars(WriteCache, &[var], &[&reserved[0], &rounded.cast(room.dtype)?])?;
+            let rounded = if is_half(spec.dtype) { by_head } else { rounded_factor(&by_head)? };
+            update_vars(WriteCache, &[var], &[&reserved[0], &rounded.cast(spec.dtype)?])?;
         }
         self.length.replace(&reserved[1]).map(drop)
     }
@@ -158,7 +158,7 @@ impl KvCache {
     /// Attends from `queries` to all that it holds, as [`Tensor::attention`] would. It passes no gradient.
     #[track_caller]
     pub(super) fn attend_stored(&self, queries: &Tensor, options: AttentionOptions) -> Result<Tensor> {
-        self.mix(self.checked(queries, options)?, queries, &[])
+        self.attention(self.checked(queries, options)?, queries, &[])
     }
 
     /// [`Self::append`]s the new tokens, and attends from their `queries` to all that it holds, as [`Tensor::attention`]
@@ -174,17 +174,17 @@ impl KvCache {
         let (op, q, k) = (self.checked(queries, options)?, queries.shape(), keys.shape());
         ensure!(k.get(2) == Some(&q[2]), Shape, OP, "queries {q:?} and keys {k:?} are not of the same tokens");
         self.append(keys, values)?;
-        self.mix(op, queries, &[keys, values])
+        self.attention(op, queries, &[keys, values])
     }
 
     fn checked(&self, queries: &Tensor, options: AttentionOptions) -> Result<CachedAttention> {
-        let (room, q) = (self.room()?, queries.shape());
-        let [rows, key_heads, _, width] = room.shape;
+        let (spec, q) = (self.spec()?, queries.shape());
+        let [rows, key_heads, _, width] = spec.shape;
         let rows = self.chosen.as_ref().map_or(rows, Tensor::numel);
         let fits =
             matches!(*q, [batch, heads, _, own] if [batch, own] == [rows, width] && heads.is_multiple_of(key_heads));
-        ensure!(fits, Shape, OP, "queries {q:?} do not fit {rows} rows of a cache of {:?}", room.shape);
-        room.expect_dtype(queries)?;
+        ensure!(fits, Shape, OP, "queries {q:?} do not fit {rows} rows of a cache of {:?}", spec.shape);
+        spec.expect_dtype(queries)?;
         let scale = options.scale.unwrap_or(1.0 / (width.max(1) as f64).sqrt());
         ensure!(scale.is_finite(), Domain, OP, "the scale is {scale}");
         ensure!(options.window != Some(0), Domain, OP, "a window of 0 holds no key");
@@ -194,14 +194,14 @@ impl KvCache {
 
     /// `sources` are what a gradient would have to reach.
     #[track_caller]
-    fn mix(&self, op: CachedAttention, queries: &Tensor, sources: &[&Tensor]) -> Result<Tensor> {
+    fn attention(&self, op: CachedAttention, queries: &Tensor, sources: &[&Tensor]) -> Result<Tensor> {
         let own =
             [&rounded_factor(queries)?, &self.keys.get(), &self.values.get(), &self.row_numbers()?, &self.lengths()?];
         apply(op, &[&own, sources].concat())?.cast(queries.dtype())
     }
 
     fn all_lengths(&self) -> Result<Tensor> {
-        self.length.get().broadcast_to(&self.room()?.shape[..1])
+        self.length.get().broadcast_to(&self.spec()?.shape[..1])
     }
 
     fn set_lengths(&self, lengths: &Tensor) -> Result<()> {
@@ -213,36 +213,36 @@ impl KvCache {
     }
 
     fn row_numbers(&self) -> Result<Tensor> {
-        let all = || Tensor::arange(0.0, self.room()?.shape[0] as f64, 1.0, Dtype::I64)?.to(self.keys.get().device());
+        let all = || Tensor::arange(0.0, self.spec()?.shape[0] as f64, 1.0, Dtype::I64)?.to(self.keys.get().device());
         self.chosen.clone().map_or_else(all, Ok)
     }
 
     /// Replaces the whole state, or nothing. `change` takes `[heads, batch, capacity, width]`.
-    fn remake(&self, lengths: Tensor, change: impl Fn(Tensor) -> Result<Tensor>) -> Result<()> {
+    fn replace_state(&self, lengths: Tensor, change: impl Fn(Tensor) -> Result<Tensor>) -> Result<()> {
         let changed = |var: &Var| change(var.get().swap_axes(0, 1)?)?.to_contiguous()?.swap_axes(0, 1);
         let state =
             [(&self.keys, changed(&self.keys)?), (&self.values, changed(&self.values)?), (&self.length, lengths)];
         state.iter().try_for_each(|(var, value)| var.replace(value).map(drop))
     }
 
-    fn whole_room(&self, op: &'static str) -> Result<Room> {
+    fn whole_spec(&self, op: &'static str) -> Result<CacheSpec> {
         ensure!(self.chosen.is_none(), Domain, op, "it changes the whole cache, and this is a handle to some rows");
         ensure!(!is_tracing(), Graph, op, "a cache cannot be remade in a traced function; do it between calls");
-        self.room()
+        self.spec()
     }
 
-    fn room(&self) -> Result<Room> {
+    fn spec(&self) -> Result<CacheSpec> {
         let [keys, values, length] = [&self.keys, &self.values, &self.length].map(Var::get);
         let is_whole = (keys.shape(), keys.dtype()) == (values.shape(), values.dtype())
             && keys.dtype().is_float()
             && length.dtype() == Dtype::I64;
         let shape = keys.shape().try_into().ok().filter(|_| is_whole);
         let shape = shape.ok_or_else(|| error!(Shape, OP, "the cache's state was replaced; make a new one"))?;
-        Ok(Room { shape, dtype: keys.dtype() })
+        Ok(CacheSpec { shape, dtype: keys.dtype() })
     }
 }
 
-impl Room {
+impl CacheSpec {
     fn expect_dtype(&self, x: &Tensor) -> Result<()> {
         let (held, given) = (self.dtype, x.dtype());
         let fits = given.is_float() && working_dtype(given) == working_dtype(held);

@@ -108,7 +108,7 @@ impl ComplexMap {
         }
         let mut shape = wanted.lengths();
         shape[wanted.layout.rank() - 1] = Length::ONE;
-        let mask = no_grad(|| evaluate(&derivative.mask, false)?.sum_to(&shape)?.stretched(&wanted.lengths()))?;
+        let mask = no_grad(|| evaluate(&derivative.mask, false)?.sum_to(&shape)?.broadcasted(&wanted.lengths()))?;
         Ok(Some(Grad::masked(gradient, Some(mask.detach()))))
     }
 

@@ -45,8 +45,8 @@ impl Derivative {
 
     /// Whether the slope is known to be finite, so that a zero stays zero without a mask.
     pub(super) fn is_finite_with(&self, parameters: &[f64]) -> bool {
-        let is_tame = |&number: &usize| (parameters[number] as f32).is_normal();
-        self.slope_parameters.as_ref().is_some_and(|numbers| numbers.iter().all(is_tame))
+        let is_normal = |&number: &usize| (parameters[number] as f32).is_normal();
+        self.slope_parameters.as_ref().is_some_and(|numbers| numbers.iter().all(is_normal))
     }
 }
 

@@ -261,9 +261,9 @@ impl Op for Map {
     }
 
     fn masking(&self) -> Masking {
-        let is_tame = |derivative: &Derivative| derivative.is_finite_with(&self.parameters);
+        let is_finite = |derivative: &Derivative| derivative.is_finite_with(&self.parameters);
         let mut derivatives = self.formula.derivatives().iter().flatten().flatten();
-        Masking::Handles { needs_mask: !derivatives.all(is_tame) }
+        Masking::Handles { needs_mask: !derivatives.all(is_finite) }
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
@@ -346,7 +346,7 @@ impl Tensor {
         match (self.dtype().is_complex(), dtype.is_complex()) {
             (false, true) => {
                 let real = self.cast(part_type(dtype))?;
-                Ok(blame!("cast", Self::complex(&real, &real.uniform_like(0.0)?)))
+                Ok(blame!("cast", Self::complex(&real, &real.splat_like(0.0)?)))
             }
             (true, false) if dtype == Dtype::Bool => formula!("cast", |x| x.ne(0.0)).apply(&[self], &[], dtype),
             (true, false) => Err(self.not_real("cast")),

@@ -8,7 +8,7 @@ use gannet_kernels::reduce::Fold;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Fused, Gradient, filled_like, positions, window};
+use super::{Fused, Gradient, positions, window};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads};
 use crate::ir::fixed_length;
@@ -79,8 +79,8 @@ fn shared_product(by_query: &Tensor, by_key: &Tensor) -> Result<Tensor> {
 #[track_caller]
 fn weights_of(scores: &Tensor) -> Result<[Tensor; 3]> {
     let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
-    let blind = largest.eq(&filled_like(&largest, f64::NEG_INFINITY)?)?;
-    Ok([scores.mask_fill(&blind, 0.0)?.softmax(3)?.mask_fill(&blind, 0.0)?, largest, blind])
+    let fully_masked = largest.eq(&largest.splat_like(f64::NEG_INFINITY)?)?;
+    Ok([scores.mask_fill(&fully_masked, 0.0)?.softmax(3)?.mask_fill(&fully_masked, 0.0)?, largest, fully_masked])
 }
 
 impl Attention {
@@ -103,9 +103,9 @@ impl Attention {
 
     fn definition(&self, q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>) -> Result<Vec<Tensor>> {
         let scores = self.scores(q, k, mask)?;
-        let [weights, largest, blind] = weights_of(&scores)?;
+        let [weights, largest, fully_masked] = weights_of(&scores)?;
         let out = shared_product(&weights, v)?;
-        let terms = scores.detach().sub(&largest.mask_fill(&blind, 0.0)?)?.exp()?;
+        let terms = scores.detach().sub(&largest.mask_fill(&fully_masked, 0.0)?)?.exp()?;
         Ok(vec![out, terms.sum(Some(&[3]), true)?.log()?.add(&largest)?.squeeze(3)?])
     }
 }
@@ -319,6 +319,6 @@ impl Tensor {
         ensure!(fits, Shape, op, "a mask of {given:?} does not broadcast to the scores, {scores:?}");
         let mut scores = self.lengths();
         scores[3] = keys.lengths()[2];
-        Ok((checked, Some(mask.widened()?.stretched(&scores)?)))
+        Ok((checked, Some(mask.widened()?.broadcasted(&scores)?)))
     }
 }

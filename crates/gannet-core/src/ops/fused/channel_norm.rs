@@ -96,7 +96,7 @@ impl ChannelNorm {
         let pooled = pool(&values.iter().map(|values| values.reshaped(&grouped)).collect::<Result<Vec<_>>>()?)?;
         let mut spread = values;
         for (values, pooled) in spread.iter_mut().zip(pooled) {
-            *values = pooled.stretched(&grouped)?.reshaped(&shape)?;
+            *values = pooled.broadcasted(&grouped)?.reshaped(&shape)?;
         }
         Ok(spread)
     }
@@ -159,7 +159,7 @@ impl Tensor {
             (0..shape.len()).map(|axis| if axis == 1 { channels.into() } else { Length::ONE }).collect();
         let per_channel = |given: Option<&Self>, neutral| match given {
             Some(given) => given.widened()?.reshaped(&along),
-            None => x.uniform_beside(&along, neutral),
+            None => x.new_splat(&along, neutral),
         };
         let (gain, bias) = (per_channel(gain, 1.0)?, per_channel(bias, -0.0)?);
         if self.is_empty() {

@@ -5,7 +5,7 @@ use gannet_kernels::fused::class_loss::{self, Batch, Params, Total};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
 
-use super::{Fused, Gradient, Reduce, apply_float, decomposed, filled_like, positions, saved_operands, soft_labels};
+use super::{Fused, Gradient, Reduce, apply_float, decomposed, positions, saved_operands, soft_labels};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grad, Grads, Masking, refs};
 use crate::kernel::Kernel;
@@ -94,7 +94,7 @@ impl ClassLoss {
     pub(super) fn weights(&self, dtype: Dtype, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
         let device = targets.device();
         let weights =
-            given.map_or_else(|| Tensor::uniform_view(&targets.lengths(), 1.0, dtype, device), |w| Ok(w.detach()))?;
+            given.map_or_else(|| Tensor::splat(&targets.lengths(), 1.0, dtype, device), |w| Ok(w.detach()))?;
         let Some(ignored) = self.params.ignored else { return Ok(weights) };
         weights.mask_fill(&targets.eq(&Tensor::converted(self.name, ignored, Dtype::I64, device)?)?, 0.0)
     }
@@ -111,7 +111,7 @@ impl ClassLoss {
         let counted = formula!("class_loss_backward", |weight, mask| mask.where_positive(weight.abs()));
         let rows = counted.apply(&[&weights, &cx.mask_or_ones(0)?], &[], scores.dtype())?.unsqueeze(-1)?;
         if reads_whole_rows {
-            return rows.stretched(&scores.lengths()).map(Some);
+            return rows.broadcasted(&scores.lengths()).map(Some);
         }
         rows.mask_fill(&self.other_classes(scores, targets)?, 0.0).map(Some)
     }
@@ -124,7 +124,7 @@ impl ClassLoss {
     fn definition(&self, scores: &Tensor, targets: &Tensor, given: Option<&Tensor>) -> Result<Tensor> {
         let Params { logits, smoothing, total, .. } = self.params;
         let mut weights = self.weights(scores.dtype(), targets, given)?;
-        let skipped = weights.eq(&filled_like(&weights, 0.0)?)?;
+        let skipped = weights.eq(&weights.splat_like(0.0)?)?;
         let scores = scores.mask_fill(&skipped.unsqueeze(-1)?, 0.0)?;
         let logs = if logits { scores.log_softmax(-1)? } else { scores };
         let others = self.other_classes(&logs, targets)?;

@@ -14,7 +14,8 @@ use crate::op::{Op, Spec, Specs};
 use crate::{Result, Tensor};
 
 const OP: &str = "ctc_loss";
-const NEVER: f64 = f64::NEG_INFINITY;
+/// The logarithm of a probability of 0.
+const LOG_ZERO: f64 = f64::NEG_INFINITY;
 
 /// The loss of each row, from the four arrays of [`Alignments`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,13 +26,13 @@ fn alignments<'a>(inputs: &[ArrayRef<'a>]) -> Alignments<'a> {
 }
 
 /// `log(e^a + e^b + e^(c + allowed))`, with slopes of 0 where that is -∞.
-fn merged([a, b, c, allowed]: [&Tensor; 4]) -> Result<Tensor> {
+fn log_sum_exp([a, b, c, allowed]: [&Tensor; 4]) -> Result<Tensor> {
     let c = c.add(allowed)?;
     let shift = a.detach().maximum(&b.detach())?.maximum(&c.detach())?;
     let sum = formula!(OP, |a, b, c, shift| {
         shift
-            .eq(NEVER)
-            .select(NEVER, ((a - shift).call(Exp) + (b - shift).call(Exp) + (c - shift).call(Exp)).call(Log) + shift)
+            .eq(LOG_ZERO)
+            .select(LOG_ZERO, ((a - shift).call(Exp) + (b - shift).call(Exp) + (c - shift).call(Exp)).call(Log) + shift)
     });
     sum.apply(&[a, b, &c, &shift], &[], a.dtype())
 }
@@ -39,15 +40,21 @@ fn merged([a, b, c, allowed]: [&Tensor; 4]) -> Result<Tensor> {
 impl Ctc {
     fn frame_by_frame(&[emissions, skips, frames, labels]: &[&Tensor; 4]) -> Result<Tensor> {
         let states = positions(OP, skips.lengths()[1], skips.device())?;
-        let mut reached = skips.uniform_like(0.0)?.mask_fill(&states.gt_scalar(0.0)?, NEVER)?;
+        let mut reached = skips.splat_like(0.0)?.mask_fill(&states.gt_scalar(0.0)?, LOG_ZERO)?;
         for frame in 0..fixed_length(emissions.lengths()[1]) {
-            let moved = reached.delayed(1, false, NEVER)?;
-            let next = merged([&reached, &moved, &moved.delayed(1, false, NEVER)?, skips])?;
+            let moved = reached.delayed(1, false, LOG_ZERO)?;
+            let next = log_sum_exp([&reached, &moved, &moved.delayed(1, false, LOG_ZERO)?, skips])?;
             let counts = frames.gt_scalar(frame as f64)?.unsqueeze(1)?;
             reached = counts.where_cond(&next.add(&emissions.select(1, frame as isize)?)?, &reached)?;
         }
-        let (last, never) = (labels.mul_scalar(2.0)?, skips.uniform_beside(&[], NEVER)?);
-        merged([&reached.take(1, &last)?, &reached.delayed(1, false, NEVER)?.take(1, &last)?, &never, &never])?.neg()
+        let (last, log_zero) = (labels.mul_scalar(2.0)?, skips.new_splat(&[], LOG_ZERO)?);
+        log_sum_exp([
+            &reached.take(1, &last)?,
+            &reached.delayed(1, false, LOG_ZERO)?.take(1, &last)?,
+            &log_zero,
+            &log_zero,
+        ])?
+        .neg()
     }
 }
 
@@ -119,13 +126,14 @@ impl Tensor {
             let is_padding = positions(OP, length, self.device())?.ge(&labels.unsqueeze(1)?)?;
             let targets = targets.as_index(OP)?.mask_fill(&is_padding, 0.0)?.checked_positions(OP, classes, false)?;
 
-            let blanks = targets.uniform_like(0.0)?;
+            let blanks = targets.splat_like(0.0)?;
             let spaced = Self::stack(&[&blanks, &targets], 2)?.reshaped(&[batch, length * 2])?;
-            let states = Self::cat(&[&spaced, &targets.uniform_beside(&[batch, Length::ONE], 0.0)?], 1)?;
-            let is_barred = states.eq(&states.delayed(1, false, 0.0)?.delayed(1, false, 0.0)?)?;
+            let states = Self::cat(&[&spaced, &targets.new_splat(&[batch, Length::ONE], 0.0)?], 1)?;
+            let cannot_skip = states.eq(&states.delayed(1, false, 0.0)?.delayed(1, false, 0.0)?)?;
             let scores = self.widened()?.log_softmax(2)?;
-            let skips = scores.uniform_beside(&[], 0.0)?.mask_fill(&is_barred, NEVER)?;
-            let emissions = scores.gathered(OP, 2, &states.unsqueeze(1)?.stretched(&[batch, time, length * 2 + 1])?)?;
+            let skips = scores.new_splat(&[], 0.0)?.mask_fill(&cannot_skip, LOG_ZERO)?;
+            let emissions =
+                scores.gathered(OP, 2, &states.unsqueeze(1)?.broadcasted(&[batch, time, length * 2 + 1])?)?;
             let losses = apply(Ctc, &[&emissions, &skips, &frames, &labels])?;
 
             let has_blank = targets.eq_scalar(0.0)?.and(&is_padding.not()?)?.any(Some(&[1]), false)?;

@@ -198,7 +198,7 @@ fn pulled_back(op: &dyn Op, grad: &Tensor, inputs: &[&Tensor], wanted: u8) -> Re
     let wanted: Vec<_> = (0..inputs.len()).map(|input| is_set(wanted, input)).collect();
     let decompose = |inputs: &[&Tensor]| op.decompose(inputs).expect("a fused op has a decomposition");
     let grads = pull_back(inputs, &wanted, &[Some(grad.clone())], &decompose)?;
-    let dense = |(grad, input): (Option<Tensor>, &&Tensor)| grad.map_or_else(|| filled_like(input, 0.0), Ok);
+    let dense = |(grad, input): (Option<Tensor>, &&Tensor)| grad.map_or_else(|| input.splat_like(0.0), Ok);
     grads.into_iter().zip(inputs).zip(wanted).filter(|(_, wanted)| *wanted).map(|(pair, _)| dense(pair)).collect()
 }
 
@@ -245,10 +245,6 @@ fn apply_float(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
 /// The result of [`Op::decompose`] for an op with one output.
 fn decomposed(output: impl FnOnce() -> Result<Tensor>) -> Option<Result<Vec<Tensor>>> {
     Some(output().map(|output| vec![output]))
-}
-
-fn filled_like(model: &Tensor, value: f64) -> Result<Tensor> {
-    model.uniform_like(value)
 }
 
 /// The `F64` vector of `value(0)`, `value(1)` and so on.

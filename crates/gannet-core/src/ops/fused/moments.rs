@@ -52,7 +52,7 @@ impl Moments {
 /// The mean and the population variance over `axes`, one bit each, which stay. `x` is `F32` or `F64` and not empty.
 pub(super) fn mean_and_variance(name: &'static str, x: &Tensor, axes: u8) -> Result<[Tensor; 2]> {
     if axes == 0 {
-        return Ok([x.clone(), x.uniform_like(0.0)?]);
+        return Ok([x.clone(), x.splat_like(0.0)?]);
     }
     let (op, rest) = Moments::over_part_of(name, x, axes);
     let parts = apply_multi(op, &[x])?;

@@ -8,7 +8,7 @@ use crate::apply::{apply, apply_multi};
 use crate::autograd::{Backward, Grads, checkpoint, is_recording, refs, will_record};
 use crate::op::{Op, Slot};
 use crate::ops::precision::Rounded;
-use crate::storage::refuse_endless;
+use crate::storage::refuse_huge_broadcast;
 use crate::{Dtype, Result, Tensor};
 
 /// The logits in a chunk: 64 MiB in `f32`.
@@ -40,7 +40,7 @@ fn whole(loss: ClassLoss, inputs: &[&Tensor]) -> Result<Tensor> {
 fn divisor(loss: ClassLoss, dtype: Dtype, targets: &Tensor) -> Result<Tensor> {
     match loss.params.total {
         Total::Mean => loss.weights(dtype, targets, None)?.sum(None, false),
-        _ => Tensor::uniform_view(&[], 1.0, dtype, targets.device()),
+        _ => Tensor::splat(&[], 1.0, dtype, targets.device()),
     }
 }
 
@@ -143,7 +143,7 @@ pub fn loss_in_chunks(
         return Ok(None);
     }
     // The kernels see only a chunk each.
-    [x, targets].into_iter().try_for_each(|input| refuse_endless(loss.name, input))?;
+    [x, targets].into_iter().try_for_each(|input| refuse_huge_broadcast(loss.name, input))?;
     let (x, flat, chunk) = (x.as_rows()?, targets.flatten()?, rows.div_ceil(count));
     let inputs: Vec<_> = [&x, weight, &flat].into_iter().chain(bias).collect();
     // Slopes in `f16` would underflow before a loss scale reached them.

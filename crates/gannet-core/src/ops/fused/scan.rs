@@ -47,7 +47,7 @@ impl Op for GatedScan {
             if a.is_empty() {
                 return a.add(b);
             }
-            let mut states = vec![a.uniform_beside(&[], 0.0)?];
+            let mut states = vec![a.new_splat(&[], 0.0)?];
             for time in 0..a.shape()[1] {
                 states.push(a.narrow(1, time, 1)?.mul(&states[time])?.add(&b.narrow(1, time, 1)?)?);
             }

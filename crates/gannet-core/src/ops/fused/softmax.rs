@@ -25,10 +25,10 @@ pub struct Softmax {
 
 /// A [`Softmax`] along an axis whose elements lie far apart, in passes that follow the memory instead of turning it round.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Across(Softmax);
+struct StridedSoftmax(Softmax);
 
 /// From this many elements between neighbours on the axis, those passes fill vectors.
-const ACROSS_FROM: isize = 32;
+const LEAST_STRIDE: isize = 32;
 
 /// The gradient of a [`Softmax`], from its result's gradient and its result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -97,7 +97,7 @@ impl Op for Softmax {
     }
 }
 
-impl Op for Across {
+impl Op for StridedSoftmax {
     fn name(&self) -> &'static str {
         self.0.name()
     }
@@ -264,7 +264,12 @@ impl Tensor {
     fn wide_softmax(&self, op: &'static str, axis: isize, logarithm: bool) -> Result<Self> {
         self.expect_float(op)?;
         let (op, x) = (Softmax { axis: axis::axis(op, self.sizes(), axis)?, logarithm }, self.widened()?);
-        let is_across = x.layout().is_dense() && x.layout().strides()[op.axis] >= ACROSS_FROM && x.sizes()[op.axis] > 1;
-        if is_across && x.device().is_cpu() && !x.is_empty() { apply(Across(op), &[&x]) } else { apply(op, &[&x]) }
+        let is_strided =
+            x.layout().is_dense() && x.layout().strides()[op.axis] >= LEAST_STRIDE && x.sizes()[op.axis] > 1;
+        if is_strided && x.device().is_cpu() && !x.is_empty() {
+            apply(StridedSoftmax(op), &[&x])
+        } else {
+            apply(op, &[&x])
+        }
     }
 }

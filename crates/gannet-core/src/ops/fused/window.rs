@@ -24,7 +24,7 @@ fn both(mask: Option<&Tensor>, band: Tensor) -> Result<Tensor> {
     match mask {
         None => Ok(band),
         Some(mask) if mask.dtype() == Dtype::Bool => mask.and(&band),
-        Some(mask) => band.where_cond(mask, &super::filled_like(mask, f64::NEG_INFINITY)?),
+        Some(mask) => band.where_cond(mask, &mask.splat_like(f64::NEG_INFINITY)?),
     }
 }
 

@@ -161,8 +161,8 @@ impl Tensor {
         };
         composite(op, || {
             let index = segments.checked_positions(op, count.into(), false)?.along(0, self.rank())?;
-            let initial = self.uniform_beside(&[&[Length::from(count)], &self.lengths()[1..]].concat(), start)?;
-            initial.aggregated(op, 0, &index.stretched(&self.lengths())?, self, aggregate, 0.0)
+            let initial = self.new_splat(&[&[Length::from(count)], &self.lengths()[1..]].concat(), start)?;
+            initial.aggregated(op, 0, &index.broadcasted(&self.lengths())?, self, aggregate, 0.0)
         })
     }
 
@@ -173,7 +173,7 @@ impl Tensor {
         self.expect_integer(op)?;
         composite(op, || {
             let index = self.cast(Dtype::I64)?.flatten()?.checked_positions(op, len.into(), false)?;
-            index.uniform_beside(&[len.into()], 0.0)?.scatter_added(op, 0, &index, &index.uniform_like(1.0)?)
+            index.new_splat(&[len.into()], 0.0)?.scatter_added(op, 0, &index, &index.splat_like(1.0)?)
         })
     }
 
@@ -197,8 +197,7 @@ impl Tensor {
         let result = match aggregate {
             Aggregate::Sum => initial.scatter_added(op, axis, index, &source)?,
             Aggregate::Mean => {
-                let counts =
-                    initial.uniform_like(weight)?.scatter_added(op, axis, index, &source.uniform_like(1.0)?)?;
+                let counts = initial.splat_like(weight)?.scatter_added(op, axis, index, &source.splat_like(1.0)?)?;
                 initial.scatter_added(op, axis, index, &source)?.div(&counts.clamp(1.0, f64::INFINITY)?)?
             }
             Aggregate::Prod => initial.mul(&initial.products_sent(op, axis, index, &source)?)?,
@@ -220,6 +219,6 @@ impl Tensor {
         // The scan lets a zero win over a NaN.
         let nans =
             formula!("scatter_reduce", |x| x.eq(x).select(0.0, x)).apply(&[&source.detach()], &[], source.dtype())?;
-        self.uniform_like(1.0)?.scatter(axis as isize, &places, &running)?.scatter_added(op, axis, index, &nans)
+        self.splat_like(1.0)?.scatter(axis as isize, &places, &running)?.scatter_added(op, axis, index, &nans)
     }
 }

@@ -55,7 +55,7 @@ impl Op for Gather {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (grad, index) = (cx.grad()?, cx.input(1)?);
-        let zeros = grad.uniform_beside(&cx.spec(0).lengths(), 0.0)?;
+        let zeros = grad.new_splat(&cx.spec(0).lengths(), 0.0)?;
         cx.each(|_| zeros.scatter_added("scatter_add", self.axis, &index, &grad))
     }
 }
@@ -132,7 +132,7 @@ impl Op for Scatter {
         let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
         cx.each(|input| match (input, self.add) {
             (0, true) => Ok(grad.clone()),
-            (0, false) => apply(*self, &[&grad, &index, &grad.uniform_beside(&index.lengths(), 0.0)?]),
+            (0, false) => apply(*self, &[&grad, &index, &grad.new_splat(&index.lengths(), 0.0)?]),
             (_, true) => grad.cast(cx.spec(2).dtype)?.gathered("gather", axis, &index),
             _ => grad.gathered("gather", axis, &index)?.mask_fill(&overwritten(&grad.lengths(), axis, &index)?, 0.0),
         })
@@ -170,7 +170,7 @@ unsafe impl Kernel for Scatter {
 
 /// [`on_pairs`] for an op whose second input has an index for each element, and so needs one for each part.
 fn on_indexed_pairs(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    let index = inputs[1].unsqueeze(-1)?.stretched(&[&inputs[1].lengths()[..], &[2.into()]].concat())?;
+    let index = inputs[1].unsqueeze(-1)?.broadcasted(&[&inputs[1].lengths()[..], &[2.into()]].concat())?;
     on_pairs(op, &[&[inputs[0], &index], &inputs[2..]].concat())
 }
 
@@ -226,6 +226,9 @@ pub(super) fn overwritten(shape: &[Length], axis: usize, index: &Tensor) -> Resu
         return index.cast(Dtype::Bool);
     }
     let turns = positions("scatter", index.lengths()[axis], index.device())?.along(axis, shape.len())?;
-    let nobody = Tensor::uniform_view(shape, 0.0, Dtype::I64, index.device())?;
-    nobody.scatter(axis as isize, index, &turns.stretched(&index.lengths())?)?.gather(axis as isize, index)?.ne(&turns)
+    let nobody = Tensor::splat(shape, 0.0, Dtype::I64, index.device())?;
+    nobody
+        .scatter(axis as isize, index, &turns.broadcasted(&index.lengths())?)?
+        .gather(axis as isize, index)?
+        .ne(&turns)
 }

@@ -105,7 +105,7 @@ impl Tensor {
         let (op, shape, count) = ("index", self.lengths(), indices.len());
         ensure!(count <= shape.len(), Shape, op, "{count} indices were given for {:?}", self.sizes());
         composite(op, || {
-            let mut flat = Self::uniform_view(&[], 0.0, Dtype::I64, self.device())?;
+            let mut flat = Self::splat(&[], 0.0, Dtype::I64, self.device())?;
             for (index, &len) in indices.iter().zip(&shape) {
                 let index = index.checked_positions(op, len, true)?;
                 flat = flat.mul(&Count::Scalar(len).tensor(op, Dtype::I64, self.device())?)?.add(&index)?;
@@ -119,7 +119,7 @@ impl Tensor {
     pub(crate) fn checked_positions(&self, op: &'static str, len: Length, wraps: bool) -> Result<Self> {
         let index = self.as_index(op)?;
         check_reachable(op, &[len.example()], 0, index.layout())?;
-        let zeros = apply(IndexSelect { name: op, axis: 0, wraps }, &[&index.uniform_beside(&[len], 0.0)?, &index])?;
+        let zeros = apply(IndexSelect { name: op, axis: 0, wraps }, &[&index.new_splat(&[len], 0.0)?, &index])?;
         let len = Count::Scalar(len).tensor(op, Dtype::I64, index.device())?;
         formula!("index", |index, zeros, len| index + index.lt(0.0).select(len, zeros)).apply(
             &[&index, &zeros, &len],
@@ -138,7 +138,7 @@ impl Tensor {
         if self.sizes()[axis + 1..].iter().product::<usize>() >= NARROWEST_SLICE {
             return apply(IndexAdd { axis }, &[self, &index, source]);
         }
-        self.scatter_added(op, axis, &index.along(axis, self.rank())?.stretched(&source.lengths())?, source)
+        self.scatter_added(op, axis, &index.along(axis, self.rank())?.broadcasted(&source.lengths())?, source)
     }
 
     /// A copy with each slice of `source` along `axis` at its position in the 1-D `index`. Of duplicates the last
@@ -200,8 +200,8 @@ impl Tensor {
         mask.expect_bool(op)?;
         axis::broadcast(op, self.sizes(), mask.sizes())?;
         let shape = broadcast(&self.lengths(), &mask.lengths());
-        let positions = blame!(op, mask.stretched(&shape)?.flatten()?.true_indices(op)?.flatten());
-        Ok(blame!(op, self.stretched(&shape)?.flatten()?.index_select(0, &positions)))
+        let positions = blame!(op, mask.broadcasted(&shape)?.flatten()?.true_indices(op)?.flatten());
+        Ok(blame!(op, self.broadcasted(&shape)?.flatten()?.index_select(0, &positions)))
     }
 
     fn true_indices(&self, op: &'static str) -> Result<Self> {

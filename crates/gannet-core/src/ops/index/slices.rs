@@ -40,7 +40,7 @@ impl IndexSelect {
         let (mut picked, mut along) = (table.lengths(), Lengths::from_elem(Length::ONE, table.rank()));
         picked[axis] = product(&batch.example_shape(1));
         (along[0], along[axis]) = (batch.size, picked[axis]);
-        let found = table.gathered(self.name, axis, &index.reshaped(&along)?.stretched(&picked)?)?;
+        let found = table.gathered(self.name, axis, &index.reshaped(&along)?.broadcasted(&picked)?)?;
         found.reshaped(&batch.with_examples(&self.selected(&batch.example_shape(0), &batch.example_shape(1)))?)
     }
 
@@ -170,8 +170,8 @@ impl Op for IndexCopy {
         let mut shape = grad.lengths();
         let len = std::mem::replace(&mut shape[axis], index.lengths()[0]);
         cx.each(|input| match input {
-            0 => apply(*self, &[&grad, &index, &grad.uniform_beside(&shape, 0.0)?]),
-            _ if grad.is_empty() => grad.uniform_beside(&shape, 0.0),
+            0 => apply(*self, &[&grad, &index, &grad.new_splat(&shape, 0.0)?]),
+            _ if grad.is_empty() => grad.new_splat(&shape, 0.0),
             _ => {
                 let overwritten = overwritten(&[len], 0, &index)?.along(axis, grad.rank())?;
                 grad.index_select(axis as isize, &index)?.mask_fill(&overwritten, 0.0)

@@ -123,7 +123,7 @@ pub fn outline_matrix(op: &'static str, format: BlockFormat, shape: &[usize]) ->
     let form = Form::new(op, format, shape)?;
     Ok(QuantizedMatrix {
         form,
-        words: Tensor::uniform_view(&form.panels.words().map(Into::into), 0.0, Dtype::I32, Device::Cpu)?,
+        words: Tensor::splat(&form.panels.words().map(Into::into), 0.0, Dtype::I32, Device::Cpu)?,
     })
 }
 
