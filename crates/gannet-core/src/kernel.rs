@@ -144,6 +144,9 @@ pub struct Epilogue<'a, 'b> {
 /// Is told of each part of an output when that is finished.
 pub type Finished<'a> = dyn Fn(Runs) + Sync + 'a;
 
+/// Writes an output, and reports each block of it that is finished.
+type BlockKernel<'a> = dyn Fn(&mut ArrayMut, &(dyn Fn(Block) + Sync)) -> kernels::Result + 'a;
+
 impl Epilogue<'_, '_> {
     /// Lets `kernel` write the dense `output`, and runs on each part that it reports.
     ///
@@ -181,7 +184,7 @@ impl Epilogue<'_, '_> {
         self,
         output: ArrayMut,
         [matrix_stride, stride]: [usize; 2],
-        kernel: impl Fn(&mut ArrayMut, &(dyn Fn(Block) + Sync)) -> kernels::Result,
+        kernel: &BlockKernel,
     ) -> kernels::Result {
         let in_runs = |mut output: ArrayMut, finished: &Finished| {
             kernel(&mut output, &|Block { batch, rows, columns }| {

@@ -6,7 +6,7 @@ use gannet_base::{Layout, Lengths};
 
 use super::ancestry::{frontier, stand_in};
 use super::node::{Edge, next_id};
-use super::transform::{check_alike, refs};
+use super::transform::{check_alike, map_each, refs};
 use super::{Backward, Grad, Grads, Masking, is_recording, no_grad, record, track, will_record};
 use crate::apply::apply;
 use crate::context::Context;
@@ -76,7 +76,8 @@ fn call(function: Box<Function>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
             journal,
             context: Context::settled(),
         };
-        track(Arc::new(op), &refs(&sources.into_iter().map(stand_in).collect::<Vec<_>>()), &mut outputs);
+        let sources: Vec<_> = sources.into_iter().map(stand_in).collect();
+        track(Arc::new(op), &refs(&sources), &mut outputs);
     }
     Ok(outputs)
 }
@@ -156,8 +157,8 @@ impl Op for Block {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let apart = inputs.iter().map(|input| apply(Barrier, &[input])).collect::<Result<Vec<_>>>();
-        Some(apart.and_then(|apart| self.0.call(&refs(&apart))))
+        let behind_barriers = map_each(inputs, &|input| apply(Barrier, &[input]));
+        Some(behind_barriers.and_then(|inputs| self.0.call(&refs(&inputs))))
     }
 
     fn masking(&self) -> Masking {

@@ -1,7 +1,7 @@
 //! Checking derivatives against differences.
 
 use super::no_grad;
-use super::transform::{Call, check_alike, refs};
+use super::transform::{Call, check_alike, map_each, refs};
 use crate::ops::{from_parts, to_parts};
 use crate::{Dtype, Result, Tensor};
 
@@ -31,9 +31,10 @@ pub fn gradcheck(f: impl Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tenso
     // Complex numbers are checked as their parts.
     let on_parts = |parts: &[&Tensor]| {
         let whole = |(part, input): (&&Tensor, &&Tensor)| from_parts(part, input.dtype());
-        f(&refs(&parts.iter().zip(inputs).map(whole).collect::<Result<Vec<_>>>()?))?.iter().map(to_parts).collect()
+        let arguments = parts.iter().zip(inputs).map(whole).collect::<Result<Vec<_>>>()?;
+        map_each(&refs(&f(&refs(&arguments))?), &to_parts)
     };
-    no_grad(|| check(&on_parts, &refs(&inputs.iter().copied().map(to_parts).collect::<Result<Vec<_>>>()?)))
+    no_grad(|| check(&on_parts, &refs(&map_each(inputs, &to_parts)?)))
 }
 
 fn check(f: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> Result<()> {

@@ -42,7 +42,7 @@ pub use mask::{Masking, whole_mask};
 pub(crate) use node::{Edge, next_id, track};
 pub use node::{Origin, origin, record};
 pub use rule::{Backward, Grad, Grads, pull_back};
-pub use transform::{hessian, jacobian, jvp, refs, value_and_gradients, variable, vjp};
+pub use transform::{hessian, jacobian, jvp, map_each, refs, stack_each, value_and_gradients, variable, vjp};
 
 use crate::context::Context;
 use crate::{Result, Tensor};

@@ -38,6 +38,17 @@ pub fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
     tensors.iter().collect()
 }
 
+/// `f` of each of `tensors`. Unlike a `collect` of results, it is compiled once for all its callers.
+#[inline(never)]
+pub fn map_each(tensors: &[&Tensor], f: &dyn Fn(&Tensor) -> Result<Tensor>) -> Result<Vec<Tensor>> {
+    tensors.iter().map(|tensor| f(tensor)).collect()
+}
+
+/// Each of `columns` stacked on a new first axis.
+pub fn stack_each(columns: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
+    columns.iter().map(|column| Tensor::stack(&refs(column), 0)).collect()
+}
+
 /// Fails unless `given` has one tensor like each of `models`.
 pub(super) fn check_alike(op: &'static str, what: [&str; 2], given: &[&Tensor], models: &[&Tensor]) -> Result<()> {
     let ([noun, owner], count) = (what, models.len());

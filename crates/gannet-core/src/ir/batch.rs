@@ -8,7 +8,7 @@ use smallvec::smallvec;
 use super::func::{Action, Func, Node};
 use super::{Argument, Function, RegionKind, fixed_length, region};
 use crate::apply::{apply_multi, apply_shared};
-use crate::autograd::{self, Masking, refs};
+use crate::autograd::{self, Masking, refs, stack_each};
 use crate::op::{Op, Outputs, Spec};
 use crate::{Result, Tensor};
 
@@ -80,7 +80,11 @@ impl Batch<'_> {
 
     /// Applies `op` to the inputs, each with the examples on its first axis.
     pub fn on_repeated(&self, op: impl Op) -> Result<Outputs> {
-        apply_multi(op, &refs(&self.all_repeated()?))
+        self.apply_to_repeated(Arc::new(op))
+    }
+
+    fn apply_to_repeated(&self, op: Arc<dyn Op>) -> Result<Outputs> {
+        apply_shared(op, &refs(&self.all_repeated()?))
     }
 
     /// The results of `func`, and whether each has the examples' axis.
@@ -151,11 +155,12 @@ impl Batch<'_> {
             let pick = |(&input, &mapped): (&&Tensor, &bool)| {
                 if mapped { input.select(0, example as isize) } else { Ok(input.clone()) }
             };
-            let results = function(&refs(&self.inputs.iter().zip(self.mapped).map(pick).collect::<Result<Vec<_>>>()?))?;
+            let operands = self.inputs.iter().zip(self.mapped).map(pick).collect::<Result<Vec<_>>>()?;
+            let results = function(&refs(&operands))?;
             columns.resize(results.len(), Vec::new());
             columns.iter_mut().zip(results).for_each(|(column, result)| column.push(result));
         }
-        columns.iter().map(|column| Tensor::stack(&refs(column), 0)).collect()
+        Ok(stack_each(&columns)?.into())
     }
 
     /// The results of a node that gives the derivative of `op` to its last operands.

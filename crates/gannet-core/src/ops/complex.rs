@@ -3,6 +3,8 @@
 //! Only views and copies see complex elements. Every other op works on *pairs*: the same memory as reals, with a last axis
 //! of 2. Gradients are those of the pairs, so that of a real loss `L` is `∂L/∂re + i ∂L/∂im`, as in PyTorch.
 
+use std::sync::Arc;
+
 use gannet_base::dtype::{complex_type, part_type};
 use gannet_base::length::broadcast;
 use gannet_base::{Length, MAX_RANK};
@@ -10,8 +12,8 @@ use gannet_kernels::{Dims, Layout};
 use smallvec::smallvec;
 
 use super::MatMul;
-use crate::apply::{apply, composite};
-use crate::autograd::{Backward, Grads, Masking, refs};
+use crate::apply::{apply, apply_shared, composite};
+use crate::autograd::{Backward, Grads, Masking, map_each, refs};
 use crate::ir::{Batch, fixed_length};
 use crate::kernel::Routine;
 use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
@@ -115,15 +117,18 @@ pub fn from_parts(parts: &Tensor, dtype: Dtype) -> Result<Tensor> {
 
 /// [`Op::on_complex`] for an op that only moves or adds elements, and takes a further last axis along as it is.
 pub(super) fn on_pairs(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
-    apply(op, &refs(&inputs.iter().copied().map(to_parts).collect::<Result<Vec<_>>>()?))?.view_as_complex()
+    apply_to_pairs(Arc::new(op), inputs)
+}
+
+pub(super) fn apply_to_pairs(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Tensor> {
+    apply_shared(op, &refs(&map_each(inputs, &to_parts)?))?[0].view_as_complex()
 }
 
 /// The same for one that does not: it is applied to the real parts, and to the imaginary ones.
 pub fn on_each_part(op: &(impl Op + Clone), inputs: &[&Tensor]) -> Result<Tensor> {
-    let on = |part: fn(&Tensor) -> Result<Tensor>| {
-        apply(op.clone(), &refs(&inputs.iter().copied().map(part).collect::<Result<Vec<_>>>()?))
-    };
-    Tensor::complex(&on(Tensor::real)?, &on(Tensor::imag)?)
+    let real = apply(op.clone(), &refs(&map_each(inputs, &Tensor::real)?))?;
+    let imag = apply(op.clone(), &refs(&map_each(inputs, &Tensor::imag)?))?;
+    Tensor::complex(&real, &imag)
 }
 
 /// [`MatMul`] as one real product, in which the smaller factor is doubled.
@@ -148,7 +153,7 @@ pub(super) fn complex_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> 
         // The real part of an element of `a` meets a row of `b`, and the imaginary part meets that row times i.
         gathered(apply(MatMul, &[&spread(a, 1)?, &spread(&Tensor::cat(&[b, &times_i(b)?], -1)?, 2)?])?)?
     };
-    bias.map_or(Ok(product.clone()), |bias| product.add(bias))
+    if let Some(bias) = bias { product.add(bias) } else { Ok(product) }
 }
 
 /// The product along `axis`, which stays. Halves are multiplied until one element is left.
@@ -171,8 +176,9 @@ pub(super) fn running_product(z: &Tensor, axis: usize) -> Result<Tensor> {
     let (len, mut products) = (fixed_length(z.lengths()[axis]), z.clone());
     for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < len) {
         let part = |start: usize, len: usize| products.narrow(axis as isize, start, len);
-        products =
-            Tensor::cat(&[&part(0, reach)?, &part(reach, len - reach)?.mul(&part(0, len - reach)?)?], axis as isize)?;
+        let finished = part(0, reach)?;
+        let extended = part(reach, len - reach)?.mul(&part(0, len - reach)?)?;
+        products = Tensor::cat(&[&finished, &extended], axis as isize)?;
     }
     Ok(products)
 }

@@ -1,5 +1,7 @@
 //! Convolutions and their transposes.
 
+use std::sync::Arc;
+
 use gannet_base::length::any_open;
 use gannet_base::{Length, Lengths};
 #[cfg(feature = "any-gpu")]
@@ -82,6 +84,23 @@ impl<const N: usize> ConvOptions<N> {
     #[must_use]
     pub fn output_padding(self, output_padding: [usize; N]) -> Self {
         Self { output_padding, ..self }
+    }
+}
+
+/// [`ConvOptions`] for any number of axes, so that what takes them is compiled once.
+#[derive(Clone, Copy)]
+pub(super) struct OptionSlices<'a> {
+    stride: &'a [usize],
+    padding: &'a [usize],
+    dilation: &'a [usize],
+    groups: usize,
+    output_padding: &'a [usize],
+}
+
+impl<const N: usize> ConvOptions<N> {
+    pub(super) fn as_slices(&self) -> OptionSlices<'_> {
+        let Self { stride, padding, dilation, groups, output_padding } = self;
+        OptionSlices { stride, padding, dilation, groups: *groups, output_padding }
     }
 }
 
@@ -172,7 +191,7 @@ impl Op for Convolution {
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        (self.gives_images() && !batch.mapped[1..].contains(&true)).then(|| on_all_images(*self, batch, 1))
+        (self.gives_images() && !batch.mapped[1..].contains(&true)).then(|| on_all_images(Arc::new(*self), batch, 1))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -185,8 +204,11 @@ impl Op for Convolution {
             let bias = cx.grads().get(1).and_then(Option::as_ref);
             return cx.each(|index| {
                 let other = cx.input(1 - index)?;
-                let inputs: SmallVec<[_; 3]> = [&other, &grad].into_iter().chain(bias.filter(|_| index == 1)).collect();
-                apply(self.toward([ConvRole::Transposed, ConvRole::Forward][index], cx, index), &inputs)
+                match (index, bias) {
+                    (0, _) => apply(self.toward(ConvRole::Transposed, cx, 0), &[&other, &grad]),
+                    (_, None) => apply(self.toward(ConvRole::Forward, cx, 1), &[&other, &grad]),
+                    (_, Some(bias)) => apply(self.toward(ConvRole::Forward, cx, 1), &[&other, &grad, bias]),
+                }
             });
         }
         // Two kernels read the gradient, and would each copy it.
@@ -195,10 +217,10 @@ impl Op for Convolution {
         let mut grads: Grads = smallvec![None, None, None];
         grads.truncate(wanted.len());
         if wanted[1] {
-            let (input, role) =
-                (cx.input(0)?, if is_forward && wants_bias { ConvRole::WeightsAndBias } else { ConvRole::Weights });
-            let outputs =
-                apply_multi(self.toward(role, cx, 1), &if is_forward { [&input, &grad] } else { [&grad, &input] })?;
+            let input = cx.input(0)?;
+            let role = if is_forward && wants_bias { ConvRole::WeightsAndBias } else { ConvRole::Weights };
+            let operands = if is_forward { [&input, &grad] } else { [&grad, &input] };
+            let outputs = apply_multi(self.toward(role, cx, 1), &operands)?;
             grads[1..].iter_mut().zip(outputs).for_each(|(place, output)| *place = Some(Grad::Dense(output)));
         }
         if wants_bias && grads[2].is_none() {
@@ -276,7 +298,7 @@ unsafe impl Kernel for Convolution {
     fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
         let strides = [0, output.shape()[1]];
         // SAFETY: a convolution reports each block of pixels and channels once, when it has finished that.
-        unsafe { epilogue.follow_blocks(output, strides, |out, report| self.convolve(inputs, out, Some(report))) }
+        unsafe { epilogue.follow_blocks(output, strides, &|out, report| self.convolve(inputs, out, Some(report))) }
     }
 }
 
@@ -285,7 +307,7 @@ impl Tensor {
     /// `[outputs]`. Otherwise as [`Self::conv2d`].
     #[track_caller]
     pub fn conv1d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions<1>) -> Result<Self> {
-        self.convolved("conv1d", ConvRole::Forward, weight, bias, options)
+        self.convolved("conv1d", ConvRole::Forward, weight, bias, options.as_slices())
     }
 
     /// Convolves `[batch, channels, height, width]` with `weight` of `[outputs, channels / groups, rows, columns]`
@@ -295,44 +317,47 @@ impl Tensor {
     /// Each output depends on its own window alone, and small whole numbers stay exact.
     #[track_caller]
     pub fn conv2d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions) -> Result<Self> {
-        self.convolved("conv2d", ConvRole::Forward, weight, bias, options)
+        self.convolved("conv2d", ConvRole::Forward, weight, bias, options.as_slices())
     }
 
     /// The transpose of [`Self::conv1d`], with `weight` of `[channels, outputs / groups, taps]`, plus `bias`.
     #[track_caller]
     pub fn conv_transpose1d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions<1>) -> Result<Self> {
-        self.convolved("conv_transpose1d", ConvRole::Transposed, weight, bias, options)
+        self.convolved("conv_transpose1d", ConvRole::Transposed, weight, bias, options.as_slices())
     }
 
     /// The transpose of [`Self::conv2d`], with `weight` of `[channels, outputs / groups, rows, columns]`, plus `bias`.
     /// A length of `n` becomes `(n - 1) * stride + (taps - 1) * dilation + 1 - 2 * padding + output_padding`.
     #[track_caller]
     pub fn conv_transpose2d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions) -> Result<Self> {
-        self.convolved("conv_transpose2d", ConvRole::Transposed, weight, bias, options)
+        self.convolved("conv_transpose2d", ConvRole::Transposed, weight, bias, options.as_slices())
     }
 
     #[track_caller]
-    fn convolved<const N: usize>(
+    fn convolved(
         &self,
         name: &'static str,
         role: ConvRole,
         weight: &Self,
         bias: Option<&Self>,
-        options: ConvOptions<N>,
+        options: OptionSlices,
     ) -> Result<Self> {
         if let Some(Rounded { x, weight, bias, .. }) = &Rounded::of(self, weight, bias)? {
             return x.convolved(name, role, weight, bias.as_ref(), options)?.cast(self.dtype());
         }
         let lengths = self.convolved_size(name, role, weight, bias, options)?;
-        let ConvOptions { stride, padding, dilation, groups, .. } = options;
-        let (mut geometry, mut size) =
-            (Geometry { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups }, [Length::ONE; 2]);
-        size[2 - N..].copy_from_slice(&lengths);
-        geometry.stride[2 - N..].copy_from_slice(&stride);
-        geometry.padding[2 - N..].copy_from_slice(&padding);
-        geometry.dilation[2 - N..].copy_from_slice(&dilation);
+        let OptionSlices { stride, padding, dilation, groups, .. } = options;
+        let axes = stride.len();
+        // A sequence is an image of one row.
+        let first = 2 - axes;
+        let mut size = [Length::ONE; 2];
+        size[first..].copy_from_slice(&lengths);
+        let mut geometry = Geometry { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups };
+        geometry.stride[first..].copy_from_slice(stride);
+        geometry.padding[first..].copy_from_slice(padding);
+        geometry.dilation[first..].copy_from_slice(dilation);
         let op = Convolution { name, role, geometry, size, halves: half_of_factor(self.dtype()) };
-        let (x, mut weight) = (blame!(name, self.as_images(N)), blame!(name, weight.as_images(N)));
+        let (x, mut weight) = (blame!(name, self.as_images(axes)), blame!(name, weight.as_images(axes)));
         // Copied here, the weight serves the backward pass too, and a constant one is copied once for a whole graph.
         if op.relayout(1, weight.layout()).is_some() {
             weight = blame!(name, weight.in_memory_order(WEIGHT_ORDER));
@@ -342,39 +367,40 @@ impl Tensor {
             None => None,
         };
         let inputs: SmallVec<[_; 3]> = [&x, &weight].into_iter().chain(&bias).collect();
-        Ok(blame!(name, apply(op, &inputs)?.like_images(self, N)))
+        Ok(blame!(name, apply(op, &inputs)?.like_images(self, axes)))
     }
 
-    /// The lengths of the result's last `N` axes, or the error of `name` if the operands do not fit.
+    /// The lengths of the result along the axes that the filter moves on, or the error of `name` if the operands do not fit.
     #[track_caller]
-    pub(super) fn convolved_size<const N: usize>(
+    pub(super) fn convolved_size(
         &self,
         name: &'static str,
         role: ConvRole,
         weight: &Self,
         bias: Option<&Self>,
-        options: ConvOptions<N>,
-    ) -> Result<[Length; N]> {
-        self.expect_images(name, N)?;
+        options: OptionSlices,
+    ) -> Result<Lengths> {
+        let OptionSlices { stride, padding, dilation, groups, output_padding } = options;
+        let axes = stride.len();
+        self.expect_images(name, axes)?;
         [weight].into_iter().chain(bias).try_for_each(|other| self.expect_same_dtype(name, other))?;
-        let ConvOptions { stride, padding, dilation, groups, output_padding } = options;
-        check_option(name, self, "stride", &stride, 1)?;
-        check_option(name, self, "padding", &padding, 0)?;
-        check_option(name, self, "dilation", &dilation, 1)?;
+        check_option(name, self, "stride", stride, 1)?;
+        check_option(name, self, "padding", padding, 0)?;
+        check_option(name, self, "dilation", dilation, 1)?;
         check_option(name, self, "groups", &[groups], 1)?;
         let (shape, filter) = (self.sizes(), weight.sizes());
         let wrong = |cause: String| error!(Shape, name, "{shape:?} with a weight of {filter:?}: {cause}");
-        if filter.len() != N + 2 {
-            return Err(wrong(format!("the weight must have {} axes", N + 2)));
+        if filter.len() != axes + 2 {
+            return Err(wrong(format!("the weight must have {} axes", axes + 2)));
         }
-        let outputs = output_channels(role, shape[shape.len() - N - 1], filter, groups).map_err(wrong)?;
+        let outputs = output_channels(role, shape[shape.len() - axes - 1], filter, groups).map_err(wrong)?;
         if let Some(bias) = bias.filter(|bias| bias.sizes() != [outputs]) {
             return Err(wrong(format!("the bias is {:?}, not [{outputs}]", bias.sizes())));
         }
-        let mut size = [Length::ONE; N];
+        let mut size = Lengths::from_elem(Length::ONE, axes);
         for (axis, size) in size.iter_mut().enumerate() {
             let steps = [stride, padding, dilation, output_padding].map(|values| values[axis]);
-            let (len, taps) = (self.lengths()[shape.len() - N + axis], fixed_length(weight.lengths()[2 + axis]));
+            let (len, taps) = (self.lengths()[shape.len() - axes + axis], fixed_length(weight.lengths()[2 + axis]));
             *size = output_length(role, len, taps, steps).map_err(wrong)?;
         }
         Ok(size)

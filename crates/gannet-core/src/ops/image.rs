@@ -1,11 +1,13 @@
 //! What the ops on images share: their order in memory, and the ranks that they take.
 
+use std::sync::Arc;
+
 use gannet_base::{Length, Lengths};
 use gannet_kernels::Layout;
 use gannet_kernels::conv::MAX_STEP;
 use gannet_kernels::image::{CHANNELS_LAST, is_channels_last};
 
-use crate::apply::apply_multi;
+use crate::apply::apply_shared;
 use crate::autograd::refs;
 use crate::ir::Batch;
 use crate::op::{Op, Outputs, Spec};
@@ -39,14 +41,14 @@ pub(super) fn shape_of_images(like: &[Length], size: [Length; 2]) -> Lengths {
 }
 
 /// Applies `op`, which treats each image alone, once to the images of all examples. They are its first `images` inputs.
-pub(super) fn on_all_images(op: impl Op, batch: &Batch, images: usize) -> Result<Outputs> {
+pub(super) fn on_all_images(op: Arc<dyn Op>, batch: &Batch, images: usize) -> Result<Outputs> {
     let count = batch.example_shape(0)[0];
     let regrouped = |x: &Tensor, leading: &[Length]| x.reshaped(&[leading, &x.lengths()[x.rank() - 3..]].concat());
     let mut inputs: Vec<_> = batch.inputs.iter().copied().cloned().collect();
     for (index, input) in inputs.iter_mut().enumerate().take(images) {
         *input = regrouped(&batch.repeated(index)?, &[batch.size * count])?;
     }
-    apply_multi(op, &refs(&inputs))?.iter().map(|output| regrouped(output, &[batch.size, count])).collect()
+    apply_shared(op, &refs(&inputs))?.iter().map(|output| regrouped(output, &[batch.size, count])).collect()
 }
 
 /// Fails as `op` unless each of an option's `values` is from `least` to [`MAX_STEP`].

@@ -178,7 +178,7 @@ unsafe impl Kernel for MatMul {
             Self::multiply(inputs, output, Options { epilogue: Some(report), ..Options::default() })
         };
         // SAFETY: `matmul` reports each block once, when it has finished that.
-        unsafe { epilogue.follow_blocks(output, [m * n, n], kernel) }
+        unsafe { epilogue.follow_blocks(output, [m * n, n], &kernel) }
     }
 }
 

@@ -68,3 +68,14 @@ pub use special::{Exponents, call_function};
 pub use statistics::SumOfTerms;
 pub use transfer::Transfer;
 pub use view::View;
+
+/// A set of axes or inputs, with one bit for each, from whether each is in it.
+fn bit_set(members: impl DoubleEndedIterator<Item = bool>) -> u8 {
+    members.rev().fold(0, |bits, is_member| bits << 1 | u8::from(is_member))
+}
+
+/// Whether such a set holds `index`.
+#[inline]
+fn is_set(bits: u8, index: usize) -> bool {
+    bits >> index & 1 == 1
+}

@@ -1,5 +1,7 @@
 //! Pooling of images.
 
+use std::sync::Arc;
+
 use gannet_base::length::any_open;
 use gannet_base::{Length, Lengths};
 use gannet_kernels::window::{self, Sampling, Slide};
@@ -141,7 +143,7 @@ impl Op for MaxPool {
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        Some(on_all_images(*self, batch, batch.inputs.len()))
+        Some(on_all_images(Arc::new(*self), batch, batch.inputs.len()))
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {

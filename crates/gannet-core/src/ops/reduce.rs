@@ -7,6 +7,7 @@ use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use super::complex::{on_pairs, product_along};
+use super::{bit_set, is_set};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
@@ -33,7 +34,7 @@ pub(super) fn total_dtype(dtype: Dtype) -> Dtype {
 
 impl Reduction {
     pub(super) fn folds(&self, axis: usize) -> bool {
-        self.axes >> axis & 1 == 1
+        is_set(self.axes, axis)
     }
 
     /// The output's shape if the folded axes stay.
@@ -389,8 +390,7 @@ impl Tensor {
             shape[axis - added].example() != own[axis].example()
                 || (shape[axis - added] == Length::ONE && own[axis] != Length::ONE)
         };
-        let axes =
-            (0..self.rank()).filter(|&axis| axis < added || is_stretched(axis)).fold(0, |axes, axis| axes | 1 << axis);
+        let axes = bit_set((0..self.rank()).map(|axis| axis < added || is_stretched(axis)));
         if axes == 0 { self.reshaped(shape) } else { self.folded(Fold::Sum, axes, added == 0)?.reshaped(shape) }
     }
 

@@ -1,5 +1,7 @@
 //! Resizing and averaging of images: linear maps that treat the two axes apart.
 
+use std::sync::Arc;
+
 use gannet_base::length::{any_open, fixed};
 use gannet_base::{Length, Lengths};
 use gannet_kernels::window::{self, Filter, Sampling};
@@ -93,7 +95,7 @@ impl Op for Resample {
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        Some(on_all_images(*self, batch, batch.inputs.len()))
+        Some(on_all_images(Arc::new(*self), batch, batch.inputs.len()))
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {

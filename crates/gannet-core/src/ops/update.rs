@@ -9,7 +9,7 @@ use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
 
 use crate::apply::apply;
-use crate::autograd::refs;
+use crate::autograd::{map_each, refs};
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
@@ -44,6 +44,9 @@ pub struct Update {
 
 /// The inputs of an [`Update`] that come before the parameters.
 pub const COUNTERS: usize = 2;
+
+/// Added to the norm that clipping divides by, as in PyTorch's `clip_grad_norm_`.
+const CLIP_EPS: f64 = 1e-6;
 
 fn scalar(array: &ArrayRef) -> f64 {
     if array.dtype() == Dtype::F64 { array.as_slice()[0] } else { array.as_slice::<f32>()[0].into() }
@@ -84,7 +87,7 @@ unsafe impl Kernel for Update {
         let used = scalars.get(1).map(|used| used.as_slice::<u8>());
         let norm = update::global_norm(gradients)?;
         let is_finite = norm.is_finite();
-        let scale = self.clip.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
+        let scale = self.clip.map_or(1.0, |limit| (limit / (norm + CLIP_EPS)).min(1.0));
         let mut counts = SmallVec::<[i64; 32]>::from_slice(state[0].as_slice());
         let skipped = state[1].as_slice::<i64>()[0].saturating_add((!is_finite).into());
         counts[0] = counts[0].saturating_add(is_finite.into());
@@ -171,6 +174,6 @@ pub fn scalar_dtype(mut parameters: impl Iterator<Item = Dtype>) -> Dtype {
 #[track_caller]
 pub fn global_norm(tensors: &[&Tensor]) -> Result<Tensor> {
     tensors.iter().try_for_each(|x| x.expect_differentiable("global_norm"))?;
-    let parts = tensors.iter().map(|x| super::to_parts(&x.detach())).collect::<Result<Vec<_>>>()?;
+    let parts = map_each(tensors, &|x| super::to_parts(&x.detach()))?;
     apply(GlobalNorm, &refs(&parts))
 }

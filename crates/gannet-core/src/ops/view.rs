@@ -5,7 +5,7 @@ use gannet_base::{Length, Lengths};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::smallvec;
 
-use super::{Window, assemble};
+use super::{Window, assemble, is_set};
 use crate::apply::apply;
 use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::axis::{self, wrap};
@@ -436,7 +436,7 @@ impl Tensor {
     #[track_caller]
     pub fn flip(&self, axes: &[isize]) -> Result<Self> {
         let (flipped, mut view) = (axis::axis_set("flip", self.sizes(), Some(axes))?, self.clone());
-        for (axis, &len) in self.lengths().iter().enumerate().filter(|(axis, _)| flipped >> axis & 1 == 1) {
+        for (axis, &len) in self.lengths().iter().enumerate().filter(|&(axis, _)| is_set(flipped, axis)) {
             view = view.stepped(axis, (len - 1).max(Length::ZERO), len, -1)?;
         }
         Ok(view)

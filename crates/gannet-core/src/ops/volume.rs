@@ -21,7 +21,7 @@ impl ConvOptions<3> {
 }
 
 /// `map` of each image of `[batch, depth, height, width, channels]`, in the same order of axes.
-fn on_layers(layers: &Tensor, map: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+fn on_layers(layers: &Tensor, map: &dyn Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
     let shape = layers.lengths();
     let images = layers.reshaped(&[shape[0] * shape[1], shape[2], shape[3], shape[4]])?.permuted(&[0, 3, 1, 2])?;
     let mapped = map(&images)?.permuted(&[0, 2, 3, 1])?;
@@ -41,19 +41,19 @@ impl Tensor {
     #[track_caller]
     pub fn conv3d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions<3>) -> Result<Self> {
         let op = "conv3d";
-        let [depth, ..] = self.convolved_size(op, ConvRole::Forward, weight, bias, options)?;
+        let depth = self.convolved_size(op, ConvRole::Forward, weight, bias, options.as_slices())?[0];
         composite(op, || {
             let (mut layers, mut total) = (self.as_layers()?, None::<Self>);
             if options.padding[0] > 0 {
                 layers =
                     layers.pad(&[[0; 2], [options.padding[0]; 2], [0; 2], [0; 2], [0; 2]], PadMode::Constant(0.0))?;
             }
-            let mut bias = bias.map(Self::widened).transpose()?;
+            let bias = bias.map(Self::widened).transpose()?;
             for (tap, filter) in filters(weight)?.iter().enumerate() {
                 let reached =
                     layers.stepped(1, (tap * options.dilation[0]).into(), depth, options.stride[0] as isize)?;
-                let term =
-                    on_layers(&reached, |images| images.conv2d(filter, bias.take().as_ref(), options.in_plane()))?;
+                let bias = if tap == 0 { bias.as_ref() } else { None };
+                let term = on_layers(&reached, &|images| images.conv2d(filter, bias, options.in_plane()))?;
                 total = Some(if let Some(total) = total { total.add(&term)? } else { term });
             }
             total.expect("a filter is not empty").like_volumes(self)
@@ -64,23 +64,20 @@ impl Tensor {
     #[track_caller]
     pub fn conv_transpose3d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions<3>) -> Result<Self> {
         let op = "conv_transpose3d";
-        let [depth, ..] = self.convolved_size(op, ConvRole::Transposed, weight, bias, options)?;
+        let depth = self.convolved_size(op, ConvRole::Transposed, weight, bias, options.as_slices())?[0];
         composite(op, || {
             let (layers, mut windows, mut terms) = (self.as_layers()?, Vec::new(), Vec::new());
             let (len, step) = (layers.lengths()[1], options.stride[0] as isize);
             for (tap, filter) in filters(weight)?.iter().enumerate() {
-                terms.push(on_layers(&layers, |images| images.conv_transpose2d(filter, None, options.in_plane()))?);
-                windows.push(Window::of([View::Slice {
-                    axis: 1,
-                    start: (tap * options.dilation[0]).into(),
-                    len,
-                    step,
-                }]));
+                terms.push(on_layers(&layers, &|images| images.conv_transpose2d(filter, None, options.in_plane()))?);
+                let start = (tap * options.dilation[0]).into();
+                windows.push(Window::of([View::Slice { axis: 1, start, len, step }]));
             }
             let mut shape = terms[0].lengths();
             shape[1] = depth + 2 * options.padding[0];
             let kept = assemble(op, &shape, windows, &refs(&terms))?.stepped(1, options.padding[0].into(), depth, 1)?;
-            bias.map_or(Ok(kept.clone()), |bias| kept.add(&bias.widened()?))?.like_volumes(self)
+            let shifted = if let Some(bias) = bias { kept.add(&bias.widened()?)? } else { kept };
+            shifted.like_volumes(self)
         })
     }
 
@@ -115,7 +112,7 @@ impl Tensor {
         };
         composite(op, || {
             let layers =
-                on_layers(&self.as_layers()?, |images| pool(images, of([kernel, stride, padding].map(in_plane))))?;
+                on_layers(&self.as_layers()?, &|images| pool(images, of([kernel, stride, padding].map(in_plane))))?;
             let mut shape = layers.lengths();
             let columns =
                 layers.reshaped(&[shape[0], shape[1], shape[2] * shape[3], shape[4]])?.permuted(&[0, 3, 1, 2])?;

@@ -260,22 +260,40 @@ pub fn update_vars(op: impl Op, vars: &[&Var], others: &[&Tensor]) -> Result<()>
 /// on that device stay as they are.
 #[inline]
 pub fn modify_vars<R>(op: &'static str, vars: &[&Var], modify: impl FnOnce(&mut [Tensor]) -> Result<R>) -> Result<R> {
-    modify_vars_in_place(op, vars, |state| {
-        // A plan sees to that itself.
-        let is_in_doubt = state.iter().any(|value| backend::may_have_failed(value.device())) && !ir::is_tracing();
-        if !is_in_doubt {
-            return modify(state);
-        }
-        let mut new = state.to_vec();
-        let result = modify(&mut new)?;
-        state.iter().zip(&mut new).try_for_each(|(old, new)| hold_back(op, old, new))?;
-        state.swap_with_slice(&mut new);
-        Ok(result)
-    })
+    with_result(modify, &mut |change| modify_distinct(op, vars, &mut |state| change_unless_failed(op, state, change)))
+}
+
+/// Gives `modify` to `run` as a [`Change`], so that `run` is compiled once, and returns its result.
+#[inline]
+fn with_result<R>(
+    modify: impl FnOnce(&mut [Tensor]) -> Result<R>,
+    run: &mut dyn FnMut(&mut Change) -> Result<()>,
+) -> Result<R> {
+    let mut modify = Some(modify);
+    let mut result = None;
+    run(&mut |state| {
+        result = modify.take().map(|modify| modify(state)).transpose()?;
+        Ok(())
+    })?;
+    Ok(result.expect("a change that succeeds has been made"))
+}
+
+/// Makes `change`, but not on a GPU that has a failure to report.
+fn change_unless_failed(op: &'static str, state: &mut [Tensor], change: &mut Change) -> Result<()> {
+    // A plan sees to that itself.
+    let may_have_failed = state.iter().any(|value| backend::may_have_failed(value.device())) && !ir::is_tracing();
+    if !may_have_failed {
+        return change(state);
+    }
+    let mut new = state.to_vec();
+    change(&mut new)?;
+    state.iter().zip(&mut new).try_for_each(|(old, new)| keep_old_if_failed(op, old, new))?;
+    state.swap_with_slice(&mut new);
+    Ok(())
 }
 
 /// Makes `new` equal `old` if a failure on the device of that is yet to be reported, or else reports it now.
-fn hold_back(op: &'static str, old: &Tensor, new: &mut Tensor) -> Result<()> {
+fn keep_old_if_failed(op: &'static str, old: &Tensor, new: &mut Tensor) -> Result<()> {
     if Arc::ptr_eq(&old.value, &new.value) || !backend::may_have_failed(old.device()) {
         return Ok(());
     }
@@ -293,12 +311,7 @@ pub fn modify_vars_in_place<R>(
     vars: &[&Var],
     modify: impl FnOnce(&mut [Tensor]) -> Result<R>,
 ) -> Result<R> {
-    let (mut modify, mut result) = (Some(modify), None);
-    modify_distinct(op, vars, &mut |state| {
-        result = modify.take().map(|modify| modify(state)).transpose()?;
-        Ok(())
-    })?;
-    Ok(result.expect("a change that succeeds has been made"))
+    with_result(modify, &mut |change| modify_distinct(op, vars, change))
 }
 
 fn modify_distinct(op: &'static str, vars: &[&Var], change: &mut Change) -> Result<()> {

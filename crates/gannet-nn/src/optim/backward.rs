@@ -36,12 +36,20 @@ pub(super) fn checked_pass<'a, T>(
         return Err(error!(Gradient, op, "the loss depends on a value that {name} had before its last update; {fix}"));
     }
     let found = no_grad(|| pass(vec![(loss, cotangent)], &reads))?;
-    let unused: Vec<_> = (parameters.zip(&values).zip(&found))
-        .filter(|((_, value), gradient)| value.requires_grad() && gradient.is_none())
-        .map(|(((name, _), _), _)| name)
-        .collect();
+    let mut unused = Vec::new();
+    for (index, (name, _)) in parameters.enumerate() {
+        if values[index].requires_grad() && found[index].is_none() {
+            unused.push(name);
+        }
+    }
+    check_reached(op, found.iter().any(Option::is_some), &unused, allow_unused)?;
+    Ok(found)
+}
+
+/// Fails if a backward pass reached no parameter, or left trainable ones `unused` without leave.
+fn check_reached(op: &'static str, reached_any: bool, unused: &[&str], allow_unused: bool) -> Result<()> {
     ensure!(
-        found.iter().any(Option::is_some),
+        reached_any,
         Gradient,
         op,
         "no parameter got a gradient (trainable: {}); compute the loss from this module",
@@ -54,5 +62,5 @@ pub(super) fn checked_pass<'a, T>(
         "no gradient reached {}; freeze what the loss does not use, or build the optimiser with allow_unused(true)",
         unused.join(", ")
     );
-    Ok(found)
+    Ok(())
 }

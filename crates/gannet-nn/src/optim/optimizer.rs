@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use gannet_core::autograd::refs;
+use gannet_core::autograd::{map_each, refs};
 use gannet_core::ir::base::dtype::is_differentiable;
 use gannet_core::ir::kernels::update::{has_master, state_len, working_dtype};
 use gannet_core::ir::{apply_in_place, inspect_var, modify_vars, modify_vars_in_place};
@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::backward::parameter_gradients;
 use super::options::Settings;
 use super::schedule::check_size;
-use super::stages::Stages;
+
 use crate::nn::{Module, Visitor};
 
 /// The methods of [`Sgd`](super::Sgd), [`Adam`](super::Adam) and [`AdamW`](super::AdamW), which all dereference to
@@ -139,7 +139,7 @@ impl Optimizer {
     /// The first half of a step: the gradient of each float parameter in the order of [`Module::parameters`], and
     /// `None` for a frozen or unused one.
     pub fn gradients(&self, loss: Tensor) -> Result<Vec<Option<Tensor>>> {
-        parameter_gradients(self.settings.op, loss, Stages(self).parameters(), self.settings.allow_unused)
+        parameter_gradients(self.settings.op, loss, self.named_vars(), self.settings.allow_unused)
     }
 
     /// The second half of a step: clips and applies what [`Self::gradients`] gave, changed as you like.
@@ -154,6 +154,11 @@ impl Optimizer {
         let used = any_may_be_idle.then(|| self.used(gradients.iter().map(Option::is_some))).transpose()?;
         let totals = self.parameters.iter().zip(gradients).map(|(parameter, gradient)| parameter.total(op, gradient));
         self.update(totals, used)
+    }
+
+    /// The parameters with their names, in the order of their gradients.
+    pub(super) fn named_vars(&self) -> impl ExactSizeIterator<Item = (&str, &Var)> + Clone {
+        self.parameters.iter().map(|parameter| (&*parameter.name, &parameter.var))
     }
 
     /// One flag for each parameter, beside the optimiser's state.
@@ -277,8 +282,8 @@ impl Parameter {
 /// Applies `update` where some parameters are complex. As in PyTorch, each part is a parameter of its own.
 #[track_caller]
 fn update_parts(update: Update, state: &mut [Tensor], others: &[&Tensor]) -> Result<()> {
-    let mut parts = state.iter().map(to_parts).collect::<Result<Vec<_>>>()?;
-    apply_in_place(update, &mut parts, &refs(&others.iter().copied().map(to_parts).collect::<Result<Vec<_>>>()?))?;
+    let mut parts = map_each(&refs(state), &to_parts)?;
+    apply_in_place(update, &mut parts, &refs(&map_each(others, &to_parts)?))?;
     let whole = |(parts, old): (&Tensor, &Tensor)| from_parts(parts, old.dtype());
     let mut next = parts.iter().zip(&*state).map(whole).collect::<Result<Vec<_>>>()?;
     state.swap_with_slice(&mut next);

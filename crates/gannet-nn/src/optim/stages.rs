@@ -1,12 +1,12 @@
 //! An optimiser's step, taken apart for data-parallel training.
 
 use gannet_core::autograd::{Receiver, gradients_as_ready, no_grad};
+use gannet_core::ops::update::Member;
 use gannet_core::{Result, Tensor, Var};
 
 use super::backward::checked_pass;
 use super::optimizer::{Optimizer, Parameter};
 use super::options::Settings;
-use gannet_core::ops::update::Member;
 
 /// The parts of a step, for a wrapper that puts work of its own between them.
 pub struct Stages<'a>(pub &'a Optimizer);
@@ -14,7 +14,7 @@ pub struct Stages<'a>(pub &'a Optimizer);
 impl Stages<'_> {
     /// The parameters, in the order of their gradients.
     pub fn parameters(&self) -> impl ExactSizeIterator<Item = (&str, &Var)> + Clone {
-        self.0.parameters.iter().map(|parameter| (&*parameter.name, &parameter.var))
+        self.0.named_vars()
     }
 
     /// A line on each thing that shapes an update and is not held in a `Var`.

@@ -9,10 +9,11 @@ use super::complex_program::{Signature, Translation};
 use super::derivative::{Derived, Source};
 use super::{Map, result_layout};
 use crate::apply::{apply, apply_multi};
-use crate::autograd::{Backward, Grad, Grads, Masking, no_grad, refs};
+use crate::autograd::{Backward, Grad, Grads, Masking, map_each, no_grad, refs};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
+use crate::ops::{bit_set, is_set};
 use crate::storage::spec;
 use crate::{Result, Tensor};
 
@@ -28,8 +29,8 @@ struct ComplexMap {
 pub(super) fn apply_to_complex(map: &Map, inputs: &[&Tensor]) -> Result<Tensor> {
     result_layout(map.name(), &inputs.iter().map(|input| spec(input)).collect::<SmallVec<[_; 4]>>())?;
     let with_parts =
-        |input: &&Tensor| if input.dtype().is_complex() { input.view_as_real() } else { input.unsqueeze(-1) };
-    let parts = inputs.iter().map(with_parts).collect::<Result<Vec<_>>>()?;
+        |input: &Tensor| if input.dtype().is_complex() { input.view_as_real() } else { input.unsqueeze(-1) };
+    let parts = map_each(inputs, &with_parts)?;
     let signature = Signature { gives_complex: map.dtype.is_complex(), ..Signature::default() };
     let result = on_parts(Map { dtype: part_type(map.dtype), ..*map }, signature, &refs(&parts))?;
     if signature.gives_complex { result.view_as_complex() } else { result.squeeze(-1) }
@@ -37,7 +38,7 @@ pub(super) fn apply_to_complex(map: &Map, inputs: &[&Tensor]) -> Result<Tensor> 
 
 /// Applies a [`ComplexMap`]. The inputs themselves tell which of them are complex.
 fn on_parts(map: Map, signature: Signature, inputs: &[&Tensor]) -> Result<Tensor> {
-    let complex = inputs.iter().rev().fold(0, |bits, input| bits << 1 | u8::from(is_complex(spec(input))));
+    let complex = bit_set(inputs.iter().map(|input| is_complex(spec(input))));
     let missing = || error!(Dtype, map.name(), "it has no form for complex numbers");
     let translation = map.formula.translated(Signature { complex, ..signature }).ok_or_else(missing)?;
     if translation.is_separable { apply(map, inputs) } else { apply(ComplexMap { map, translation }, inputs) }
@@ -87,15 +88,15 @@ impl ComplexMap {
         // A number takes part if either of its parts does.
         let arrived = || no_grad(|| cx.mask_or_ones(0)?.sum(Some(&[-1]), true));
         let fetch = |source: &Source| match *source {
-            Source::Saved(Slot::Input(index)) => Ok((cx.input(index)?, own.conjugated >> index & 1 == 1)),
+            Source::Saved(Slot::Input(index)) => Ok((cx.input(index)?, is_set(own.conjugated, index))),
             Source::Saved(Slot::Output(port)) => Ok((cx.output(port)?, own.conjugates_result)),
             Source::Gradient => Ok((cx.grad()?, !own.conjugates_result)),
             Source::Mask => Ok((arrived()?, false)),
         };
         let evaluate = |Derived { formula, sources }: &'static Derived, gives_complex: bool| {
             let (operands, flags): (Vec<_>, Vec<_>) = sources.iter().map(fetch).collect::<Result<_>>()?;
-            let conjugated = flags.iter().rev().fold(0, |bits, &flag| bits << 1 | u8::from(flag));
-            let conjugates_result = own.conjugated >> input & 1 == 0;
+            let conjugated = bit_set(flags.into_iter());
+            let conjugates_result = !is_set(own.conjugated, input);
             let signature = Signature { complex: 0, conjugated, gives_complex, conjugates_result };
             on_parts(formula.op(&self.map.parameters, wanted.dtype), signature, &refs(&operands))
         };
@@ -116,7 +117,8 @@ impl ComplexMap {
         let planes =
             inputs.iter().flat_map(|input| [0, -1].map(|part| input.select(-1, part))).collect::<Result<Vec<_>>>()?;
         let part = |formula| apply(super::Formula::op(formula, &self.map.parameters, self.map.dtype), &refs(&planes));
-        Tensor::stack(&refs(&self.translation.parts.iter().map(part).collect::<Result<Vec<_>>>()?), -1)
+        let parts = self.translation.parts.iter().map(part).collect::<Result<Vec<_>>>()?;
+        Tensor::stack(&refs(&parts), -1)
     }
 }
 

@@ -11,6 +11,7 @@ use gannet_kernels::map::{Builder, Expr, Instruction, Opcode, Program};
 use gannet_kernels::math::Function::{self, *};
 
 use super::Formula;
+use crate::ops::is_set;
 
 /// What a formula is applied to.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -53,9 +54,9 @@ fn translate(formula: &Formula, signature: Signature) -> Option<Translation> {
     for &instruction in formula.program.instructions() {
         values.push(match instruction {
             Instruction::Input(input) => {
-                let im = (signature.complex >> input & 1 == 1).then(|| builder.input(2 * input + 1));
+                let im = is_set(signature.complex, input).then(|| builder.input(2 * input + 1));
                 is_separable &= im.is_some();
-                Number { re: builder.input(2 * input), im }.conjugated_if(signature.conjugated >> input & 1 == 1)
+                Number { re: builder.input(2 * input), im }.conjugated_if(is_set(signature.conjugated, input))
             }
             Instruction::Parameter(number) => real(builder.parameter(number)),
             Instruction::Constant(bits) => real(builder.constant(f64::from_bits(bits))),
@@ -72,7 +73,8 @@ fn translate(formula: &Formula, signature: Signature) -> Option<Translation> {
         });
     }
     let result = values[formula.program.outputs()[0]].conjugated_if(signature.conjugates_result);
-    let outputs = &[result.re, result.imaginary()][..1 + usize::from(signature.gives_complex)];
+    let both_parts = [result.re, result.imaginary()];
+    let outputs = if signature.gives_complex { &both_parts[..] } else { &both_parts[..1] };
     let parts = outputs.iter().map(|&part| Formula::new(formula.name, builder.finish(&[part]))).collect();
     Some(Translation {
         signature,

@@ -40,10 +40,11 @@ pub use scan::{GatedScan, GatedScanBackward};
 pub use softmax::{Softmax, SoftmaxBackward};
 
 use super::count::positions;
+use super::{bit_set, is_set};
 use crate::apply::{apply, apply_multi, apply_shared};
-use crate::autograd::{Backward, Grad, Grads, Masking, pull_back};
+use crate::autograd::{Backward, Grad, Grads, Masking, map_each, pull_back, refs};
 use crate::kernel::Kernel;
-use crate::op::{Effects, Op, Spec, Specs};
+use crate::op::{Effects, Op, Outputs, Spec, Specs};
 use crate::storage::{allocate, array_mut};
 use crate::{Dtype, Result, Tensor};
 
@@ -99,22 +100,36 @@ pub struct Gradient<F> {
     pub wanted: u8,
 }
 
-fn is_set(bits: u8, index: usize) -> bool {
-    bits >> index & 1 == 1
-}
-
 fn wanted_bits(cx: &Backward) -> u8 {
-    cx.wanted().iter().rev().fold(0, |bits, &wanted| bits << 1 | u8::from(wanted))
+    bit_set(cx.wanted().iter().copied())
 }
 
 impl<F: Fused> Gradient<F> {
     /// The forward op's [`Op::backward`].
     fn apply(self, cx: &Backward) -> Result<Grads> {
         let (wanted, saved) = (self.wanted, saved_operands(cx, F::OUTPUTS_READ)?);
-        let mut grads = apply_multi(self, &saved.iter().collect::<SmallVec<[_; 8]>>())?.into_iter();
-        let grad = |input| if is_set(wanted, input) { grads.next().map(Grad::Dense) } else { None };
-        Ok((0..(u8::BITS - wanted.leading_zeros()) as usize).map(grad).collect())
+        Ok(by_input(apply_multi(self, &saved.iter().collect::<SmallVec<[_; 8]>>())?, wanted))
     }
+}
+
+/// The outputs of a [`Gradient`], each at the place of its input among the `wanted`.
+fn by_input(outputs: Outputs, wanted: u8) -> Grads {
+    let mut outputs = outputs.into_iter();
+    let inputs = (u8::BITS - wanted.leading_zeros()) as usize;
+    (0..inputs).map(|input| if is_set(wanted, input) { outputs.next().map(Grad::Dense) } else { None }).collect()
+}
+
+/// The shape of an output of a [`Gradient`]: that of the input which it is for.
+fn gradient_shape(wanted: u8, output: usize, inputs: &[Lengths]) -> Option<Lengths> {
+    let saved = &inputs[1..];
+    let input = (0..saved.len()).filter(|&input| is_set(wanted, input)).nth(output)?;
+    Some(saved[input].clone())
+}
+
+/// The specs of the outputs of a [`Gradient`], each in the layout that `layout_for` gives for its input.
+fn gradient_specs(wanted: u8, inputs: &[&Spec], layout_for: fn(&Layout) -> Layout) -> Specs {
+    let saved = inputs[1..].iter().enumerate().filter(|&(index, _)| is_set(wanted, index));
+    saved.map(|(_, input)| Spec::new(input.dtype, layout_for(&input.layout))).collect()
 }
 
 /// The inputs of a [`Gradient`]. The outputs are cut off, because its decomposition computes them again.
@@ -140,10 +155,7 @@ impl<F: Fused> Op for Gradient<F> {
     }
 
     fn shape(&self, output: usize, inputs: &[Lengths]) -> Option<Lengths> {
-        (0..inputs.len() - 1)
-            .filter(|&input| is_set(self.wanted, input))
-            .nth(output)
-            .map(|input| inputs[1 + input].clone())
+        gradient_shape(self.wanted, output, inputs)
     }
 
     fn effects(&self) -> Effects {
@@ -170,8 +182,7 @@ unsafe impl<F: Fused> Kernel for Gradient<F> {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let wanted = inputs[1..].iter().enumerate().filter(|&(index, _)| is_set(self.wanted, index));
-        Ok(wanted.map(|(_, input)| Spec::new(input.dtype, F::gradient_layout(&input.layout))).collect())
+        Ok(gradient_specs(self.wanted, inputs, F::gradient_layout))
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -198,8 +209,11 @@ fn pulled_back(op: &dyn Op, grad: &Tensor, inputs: &[&Tensor], wanted: u8) -> Re
     let wanted: Vec<_> = (0..inputs.len()).map(|input| is_set(wanted, input)).collect();
     let decompose = |inputs: &[&Tensor]| op.decompose(inputs).expect("a fused op has a decomposition");
     let grads = pull_back(inputs, &wanted, &[Some(grad.clone())], &decompose)?;
-    let dense = |(grad, input): (Option<Tensor>, &&Tensor)| grad.map_or_else(|| input.splat_like(0.0), Ok);
-    grads.into_iter().zip(inputs).zip(wanted).filter(|(_, wanted)| *wanted).map(|(pair, _)| dense(pair)).collect()
+    let mut dense = Vec::new();
+    for (index, grad) in grads.into_iter().enumerate().filter(|&(index, _)| wanted[index]) {
+        dense.push(grad.map_or_else(|| inputs[index].splat_like(0.0), Ok)?);
+    }
+    Ok(dense)
 }
 
 /// An op on half floats, as one autodiff node: it computes in `f32` and rounds its first output once.
@@ -226,8 +240,8 @@ impl Op for InF32 {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         decomposed(|| {
-            let wide = inputs.iter().map(|input| input.widened()).collect::<Result<Vec<_>>>()?;
-            apply_shared(self.0.clone(), &wide.iter().collect::<Vec<_>>())?[0].cast(inputs[0].dtype())
+            let wide = map_each(inputs, &Tensor::widened)?;
+            apply_shared(self.0.clone(), &refs(&wide))?[0].cast(inputs[0].dtype())
         })
     }
 }

@@ -10,7 +10,7 @@ use smallvec::smallvec;
 use crate::apply::apply_multi;
 use crate::kernel::Kernel;
 use crate::op::{Op, Spec, Specs};
-use crate::ops::Reduction;
+use crate::ops::{Reduction, is_set};
 use crate::{Result, Tensor};
 
 /// From `x` alone, its mean and population variance. From `x`, weights of its shape and centres of the outputs', the
@@ -24,13 +24,13 @@ struct Moments {
 }
 
 fn listed(axes: u8) -> Vec<isize> {
-    (0..u8::BITS as isize).filter(|axis| axes >> axis & 1 == 1).collect()
+    (0..u8::BITS as isize).filter(|&axis| is_set(axes, axis as usize)).collect()
 }
 
 impl Moments {
     /// The op for the longest run of `axes` in the memory of `x`, and the axes that are left.
     fn over_part_of(name: &'static str, x: &Tensor, axes: u8) -> (Self, Vec<isize>) {
-        let (order, is_summed) = (x.layout().memory_order(), |axis: usize| axes >> axis & 1 == 1);
+        let (order, is_summed) = (x.layout().memory_order(), |axis: usize| is_set(axes, axis));
         let runs = order.chunk_by(|&a, &b| is_summed(a) == is_summed(b)).filter(|run| is_summed(run[0]));
         let longest = runs.max_by_key(|run| run.iter().map(|&axis| x.sizes()[axis]).product::<usize>());
         let own = longest.unwrap_or_default().iter().fold(0, |bits, axis| bits | 1 << axis);
@@ -39,6 +39,23 @@ impl Moments {
 
     fn sum(&self) -> Reduction {
         Reduction { fold: Fold::Sum, axes: self.axes, keepdims: true }
+    }
+
+    /// How many elements of `shape` the axes before the summed ones span in memory, those axes, and the ones after.
+    fn outer_summed_inner(&self, shape: &[usize]) -> [usize; 3] {
+        let [mut outer, mut summed, mut inner] = [1; 3];
+        let mut has_reached_summed = false;
+        for &axis in &self.order {
+            if is_set(self.axes, axis) {
+                has_reached_summed = true;
+                summed *= shape[axis];
+            } else if has_reached_summed {
+                inner *= shape[axis];
+            } else {
+                outer *= shape[axis];
+            }
+        }
+        [outer, summed, inner]
     }
 
     fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
@@ -101,7 +118,7 @@ unsafe impl Kernel for Moments {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let kept = |(axis, &len): (usize, &usize)| if self.axes >> axis & 1 == 1 { 1 } else { len };
+        let kept = |(axis, &len): (usize, &usize)| if is_set(self.axes, axis) { 1 } else { len };
         let shape: Dims = inputs[0].shape().iter().enumerate().map(kept).collect();
         let layout = Layout::ordered(&shape, &self.order).expect("it is no larger than the input");
         Ok(smallvec![Spec::new(inputs[0].dtype, layout); 2])
@@ -109,18 +126,14 @@ unsafe impl Kernel for Moments {
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         let (x, [first, second]) = (inputs[0], outputs) else { unreachable!("there are two outputs") };
-        let (mut shape, mut part) = ([1; 3], 0);
-        for &axis in &self.order {
-            part = if self.axes >> axis & 1 == 1 { 1 } else { 2 * part.min(1) };
-            shape[part] *= x.shape()[axis];
-        }
+        let shape = self.outer_summed_inner(x.shape());
         let &[_, weights, centres] = inputs else {
             return moments::mean_and_variance(x, shape, [first.reborrow(), second.reborrow()]);
         };
         let layout = first.layout().packed_in_order();
-        let mut room = Scratch::<u8>::new(layout.numel() * x.dtype().size_of())?;
-        kernels::copy::copy(centres, ArrayMut::new(&mut room, x.dtype(), &layout))?;
-        let centres = ArrayRef::new(&room, x.dtype(), &layout);
+        let mut scratch = Scratch::<u8>::new(layout.numel() * x.dtype().size_of())?;
+        kernels::copy::copy(centres, ArrayMut::new(&mut scratch, x.dtype(), &layout))?;
+        let centres = ArrayRef::new(&scratch, x.dtype(), &layout);
         moments::weighted_sums(x, [weights, centres], shape, [first.reborrow(), second.reborrow()])
     }
 }

@@ -1,5 +1,7 @@
 //! The ops that move single elements.
 
+use std::sync::Arc;
+
 use gannet_base::{Length, Lengths};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
@@ -8,7 +10,7 @@ use crate::autograd::{Backward, Grads, Masking};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Outputs, Slot, Spec, Specs};
-use crate::ops::complex::on_pairs;
+use crate::ops::complex::apply_to_pairs;
 use crate::ops::count::positions;
 use crate::{Dtype, Result, Tensor};
 
@@ -38,7 +40,7 @@ impl Op for Gather {
     }
 
     fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
-        Some(on_indexed_pairs(*self, inputs))
+        Some(on_indexed_pairs(Arc::new(*self), inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
@@ -113,7 +115,7 @@ impl Op for Scatter {
     }
 
     fn on_complex(&self, inputs: &[&Tensor]) -> Option<Result<Tensor>> {
-        Some(on_indexed_pairs(*self, inputs))
+        Some(on_indexed_pairs(Arc::new(*self), inputs))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
@@ -168,10 +170,10 @@ unsafe impl Kernel for Scatter {
     }
 }
 
-/// [`on_pairs`] for an op whose second input has an index for each element, and so needs one for each part.
-fn on_indexed_pairs(op: impl Op, inputs: &[&Tensor]) -> Result<Tensor> {
+/// [`apply_to_pairs`] for an op whose second input has an index for each element, and so needs one for each part.
+fn on_indexed_pairs(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Tensor> {
     let index = inputs[1].unsqueeze(-1)?.broadcasted(&[&inputs[1].lengths()[..], &[2.into()]].concat())?;
-    on_pairs(op, &[&[inputs[0], &index], &inputs[2..]].concat())
+    apply_to_pairs(op, &[&[inputs[0], &index], &inputs[2..]].concat())
 }
 
 /// The indices of the true elements of a mask, once it is known how many there are.
@@ -226,9 +228,7 @@ pub(super) fn overwritten(shape: &[Length], axis: usize, index: &Tensor) -> Resu
         return index.cast(Dtype::Bool);
     }
     let turns = positions("scatter", index.lengths()[axis], index.device())?.along(axis, shape.len())?;
-    let nobody = Tensor::splat(shape, 0.0, Dtype::I64, index.device())?;
-    nobody
-        .scatter(axis as isize, index, &turns.broadcasted(&index.lengths())?)?
-        .gather(axis as isize, index)?
-        .ne(&turns)
+    let zeros = Tensor::splat(shape, 0.0, Dtype::I64, index.device())?;
+    let last_turns = zeros.scatter(axis as isize, index, &turns.broadcasted(&index.lengths())?)?;
+    last_turns.gather(axis as isize, index)?.ne(&turns)
 }

@@ -7,7 +7,7 @@ use gannet_base::{Length, Lengths};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::smallvec;
 
-use crate::apply::{apply, apply_multi};
+use crate::apply::{apply, apply_shared};
 use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
@@ -152,9 +152,7 @@ impl Op for IndexCopy {
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        let (axis, index) = (self.axis + 1, batch.inputs[1]);
-        let for_each = || batch.repeated(0).and_then(|x| apply_multi(Self { axis }, &[&x, index, &batch.repeated(2)?]));
-        (!batch.mapped[1]).then(for_each)
+        with_shared_index(Arc::new(Self { axis: self.axis + 1 }), batch)
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {
@@ -245,9 +243,7 @@ impl Op for IndexAdd {
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        let (axis, index) = (self.axis + 1, batch.inputs[1]);
-        let for_each = || batch.repeated(0).and_then(|x| apply_multi(Self { axis }, &[&x, index, &batch.repeated(2)?]));
-        (!batch.mapped[1]).then(for_each)
+        with_shared_index(Arc::new(Self { axis: self.axis + 1 }), batch)
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -290,6 +286,12 @@ unsafe impl Kernel for IndexAdd {
     ) -> gannet_gpu::Result {
         gannet_gpu::ops::index::scatter_slices(script, true, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
+}
+
+/// [`Op::batch`] for an `op` that writes slices, if all examples write to the same positions.
+fn with_shared_index(op: Arc<dyn Op>, batch: &Batch) -> Option<Result<Outputs>> {
+    let for_all = || apply_shared(op, &[&batch.repeated(0)?, batch.inputs[1], &batch.repeated(2)?]);
+    (!batch.mapped[1]).then(for_all)
 }
 
 pub(super) fn check_slices(op: &'static str, axis: usize, [target, index, source]: [&Spec; 3]) -> Result<()> {

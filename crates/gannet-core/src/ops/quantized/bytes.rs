@@ -135,6 +135,6 @@ unsafe impl Kernel for ByteProduct {
     fn run_with_epilogue(&self, inputs: &[ArrayRef], output: ArrayMut, epilogue: Epilogue) -> kernels::Result {
         let strides = [0, inputs[2].shape()[0]];
         // SAFETY: the kernel reports each block once, when it has finished that.
-        unsafe { epilogue.follow_blocks(output, strides, |out, report| self.multiply(inputs, out, Some(report))) }
+        unsafe { epilogue.follow_blocks(output, strides, &|out, report| self.multiply(inputs, out, Some(report))) }
     }
 }

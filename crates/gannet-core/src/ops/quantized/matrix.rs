@@ -65,7 +65,7 @@ impl Form {
     fn build(
         self,
         op: &'static str,
-        fill: &mut impl FnMut(usize, &Panels, &mut [u8]) -> Result<()>,
+        fill: &mut dyn FnMut(usize, &Panels, &mut [u8]) -> Result<()>,
     ) -> Result<QuantizedMatrix> {
         let mut words = allocate(op, &Spec::packed(op, &self.panels.words(), Dtype::I32)?)?;
         let count = (PIECE_WEIGHTS / PANEL / self.panels.columns).max(1);
@@ -111,8 +111,8 @@ pub fn read_blocks(
 ) -> Result<QuantizedMatrix> {
     let form = Form::new(op, format, shape)?;
     form.build(op, &mut |first, piece, memory| {
-        let mut room = allocate(op, &Spec::packed(op, &[piece.rows, form.row_bytes()], Dtype::U8)?)?;
-        let blocks = array_mut(op, &mut room)?.into_bytes();
+        let mut scratch = allocate(op, &Spec::packed(op, &[piece.rows, form.row_bytes()], Dtype::U8)?)?;
+        let blocks = array_mut(op, &mut scratch)?.into_bytes();
         read(first * form.row_bytes(), blocks)?;
         quantized::from_blocks(format, piece, blocks, memory).map_err(|error| kernel_error(op, &[], error))
     })
