@@ -189,9 +189,10 @@ impl Layout {
     /// The same shape and memory order without gaps, repeats or offset.
     #[inline]
     pub fn packed_in_order(&self) -> Self {
-        let packed = match self.contiguous {
-            true => Self::contiguous(self.shape()),
-            false => Self::ordered(self.shape(), &self.memory_order()),
+        let packed = if self.contiguous {
+            Self::contiguous(self.shape())
+        } else {
+            Self::ordered(self.shape(), &self.memory_order())
         };
         packed.expect("a layout's own shape is valid")
     }

@@ -94,9 +94,11 @@ fn apply_parts(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
 
 #[track_caller]
 fn decomposed(op: &dyn Op, inputs: &[&Tensor]) -> Result<Outputs> {
-    let (_blame, _exact) = (nan_check::Blame::call_of(op.name()), context::exact());
+    let _blame = nan_check::Blame::call_of(op.name());
+    let _exact = context::exact();
     let missing = || error!(Unsupported, op.name(), "it has no kernel for {}", inputs[0].device());
-    Ok(no_grad(|| op.decompose(inputs)).ok_or_else(missing)??.iter().map(Tensor::detach).collect())
+    let outputs = no_grad(|| op.decompose(inputs)).ok_or_else(missing)??;
+    Ok(outputs.iter().map(Tensor::detach).collect())
 }
 
 /// Applies `op` to `state` followed by `others`, and replaces `state` by the outputs. A tensor that nothing else
@@ -231,9 +233,20 @@ fn execute_on_copies(op: &dyn Op, kernel: &dyn Kernel, inputs: &[&Tensor]) -> Re
     execute(op, &autograd::refs(&copies), 0)
 }
 
+/// Messages show the shapes of this many operands at most.
+pub(crate) const MOST_OPERANDS_SHOWN: usize = 4;
+
+/// Data sets made for PyTorch mark the labels to leave out with this number.
+const PYTORCH_IGNORE_INDEX: i64 = -100;
+
 /// The shapes of the first few of `operands`, for an error.
 pub(crate) fn shapes_of(operands: &[&Spec]) -> String {
-    operands.iter().take(4).map(|operand| format!("{:?}", operand.shape())).collect::<Vec<_>>().join(", ")
+    operands
+        .iter()
+        .take(MOST_OPERANDS_SHOWN)
+        .map(|operand| format!("{:?}", operand.shape()))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// A kernel's failure as the error of `op` on these operands.
@@ -243,9 +256,11 @@ pub fn kernel_error(op: &'static str, operands: &[&Spec], error: kernels::Error)
     match error {
         kernels::Error::OutOfMemory(bytes) => error!(OutOfMemory, op, "{shapes}: {bytes} bytes could not be allocated"),
         kernels::Error::Index { index, len } => {
-            // Data sets made for PyTorch mark the labels to leave out with this number.
-            let hint =
-                if index == -100 { "; to skip such labels, give cross_entropy_with ignore_index(-100)" } else { "" };
+            let hint = if index == PYTORCH_IGNORE_INDEX {
+                "; to skip such labels, give cross_entropy_with ignore_index(-100)"
+            } else {
+                ""
+            };
             error!(Index, op, "{shapes}: index {index} is out of range for an axis of length {len}{hint}")
         }
         kernels::Error::Full { capacity } => {

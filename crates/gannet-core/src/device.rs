@@ -123,9 +123,10 @@ static DEFAULT: RwLock<Device> = RwLock::new(Device::Cpu);
 /// Where new tensors are made. It starts as the CPU.
 #[inline]
 pub fn default_device() -> Device {
-    match cfg!(feature = "any-gpu") {
-        true => Context::current().device.unwrap_or_else(|| *DEFAULT.read().unwrap_or_else(PoisonError::into_inner)),
-        false => Device::Cpu,
+    if cfg!(feature = "any-gpu") {
+        Context::current().device.unwrap_or_else(|| *DEFAULT.read().unwrap_or_else(PoisonError::into_inner))
+    } else {
+        Device::Cpu
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use gannet_base::dtype::is_differentiable;
 use smallvec::smallvec;
 
+use crate::apply::MOST_OPERANDS_SHOWN;
 use crate::context::Context;
 use crate::ir::{self, Batch};
 use crate::kernel::Routine;
@@ -22,11 +23,19 @@ static FROM_ENVIRONMENT: LazyLock<bool> = LazyLock::new(|| {
 /// A place in the user's source.
 pub type Line = &'static Location<'static>;
 
-/// The op whose derivative or decomposition is running, the line that applied it, and the words for which it is.
-type Culprit = Option<(&'static str, Line, &'static str)>;
+/// The op that a NaN is put down to.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Culprit {
+    op: &'static str,
+    /// The line that applied it.
+    line: Line,
+    /// The words for the part of it that is running: the call, or its gradient.
+    what: &'static str,
+}
 
 thread_local! {
-    static CULPRIT: Cell<Culprit> = const { Cell::new(None) };
+    /// The op whose derivative or decomposition is running.
+    static CULPRIT: Cell<Option<Culprit>> = const { Cell::new(None) };
 }
 
 /// Runs `f` so that on this thread the first op to make a NaN, forward or backward, fails with its name and the
@@ -54,7 +63,8 @@ pub fn checks_nan() -> bool {
 
 fn any_nan(tensors: &[&Tensor]) -> Result<bool> {
     for tensor in tensors.iter().filter(|x| is_differentiable(x.dtype())) {
-        if crate::storage::array("is_nan", &tensor.detach().is_nan()?.on_host("is_nan")?)?.as_bytes().contains(&1) {
+        let flags = tensor.detach().is_nan()?.on_host("is_nan")?;
+        if crate::storage::array("is_nan", &flags)?.as_bytes().contains(&1) {
             return Ok(true);
         }
     }
@@ -68,20 +78,19 @@ pub(crate) fn check(op: &'static str, inputs: &[&Tensor], outputs: &[Tensor]) ->
     if !outputs.iter().any(|output| is_differentiable(output.dtype())) {
         return Ok(());
     }
-    let (op, line, what) = CULPRIT.get().unwrap_or((op, Location::caller(), "the call"));
-    let check = CheckNan { op, line, what, inputs: inputs.len() };
+    let culprit = CULPRIT.get().unwrap_or(Culprit { op, line: Location::caller(), what: "the call" });
+    let check = CheckNan { culprit, inputs: inputs.len() };
     let operands: Vec<_> = inputs.iter().copied().chain(outputs).map(Tensor::detach).collect();
     let operands = crate::autograd::refs(&operands);
     let is_traced = operands.iter().any(|operand| symbol(operand).is_some());
-    if is_traced { ir::apply_multi(check, &operands) } else { check.call(&operands) }.map(drop)
+    let outcome = if is_traced { ir::apply_multi(check, &operands) } else { check.call(&operands) };
+    outcome.map(drop)
 }
 
 /// The check of one op, whose inputs and then outputs it takes. Its own output is empty.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct CheckNan {
-    op: &'static str,
-    line: Line,
-    what: &'static str,
+    culprit: Culprit,
     inputs: usize,
 }
 
@@ -105,13 +114,14 @@ impl Op for CheckNan {
 
 impl Routine for CheckNan {
     fn specs(&self, _: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.op, &[0], Dtype::Bool)?.alone()
+        Spec::packed(self.culprit.op, &[0], Dtype::Bool)?.alone()
     }
 
     fn call(&self, operands: &[&Tensor]) -> Result<Outputs> {
-        let (Self { op, line, what, .. }, (inputs, outputs)) = (*self, operands.split_at(self.inputs));
+        let Culprit { op, line, what } = self.culprit;
+        let (inputs, outputs) = operands.split_at(self.inputs);
         if any_nan(outputs)? && !any_nan(inputs)? {
-            let shapes: Vec<_> = inputs.iter().take(4).map(|input| input.sizes()).collect();
+            let shapes: Vec<_> = inputs.iter().take(MOST_OPERANDS_SHOWN).map(|input| input.sizes()).collect();
             return Err(error!(Domain, op, "{what} at {line} made a NaN, from shapes {shapes:?}"));
         }
         Ok(smallvec![ir::allocate(op, &self.specs(&[])?[0])?])
@@ -122,14 +132,16 @@ impl Routine for CheckNan {
 #[inline]
 #[track_caller]
 pub(crate) fn line() -> Line {
-    match checks_nan().then(|| CULPRIT.get()) {
-        Some(Some((_, line, _))) => line,
-        _ => Location::caller(),
+    if checks_nan()
+        && let Some(culprit) = CULPRIT.get()
+    {
+        return culprit.line;
     }
+    Location::caller()
 }
 
 /// While it lives, a NaN is put down to another op than the one that makes it.
-pub(crate) struct Blame(Culprit);
+pub(crate) struct Blame(Option<Culprit>);
 
 impl Blame {
     /// Blames the derivative of `op`, unless that is itself part of a derivative.
@@ -152,7 +164,7 @@ impl Blame {
 
     #[inline]
     fn outermost(op: &'static str, line: Line, what: &'static str) -> Option<Self> {
-        checks_nan().then(|| Self(CULPRIT.replace(CULPRIT.get().or(Some((op, line, what))))))
+        checks_nan().then(|| Self(CULPRIT.replace(CULPRIT.get().or(Some(Culprit { op, line, what })))))
     }
 
     /// Lets ops answer for themselves again, while a derivative runs the user's own code.

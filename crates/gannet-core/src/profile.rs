@@ -6,6 +6,7 @@ use std::fmt::{self, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use crate::apply::MOST_OPERANDS_SHOWN;
 use crate::context::THREAD;
 use crate::op::Spec;
 
@@ -89,7 +90,8 @@ fn note(start: Duration, end: Duration, label: Label) {
 
 /// The label of a kernel on `inputs`.
 pub fn describe(name: &str, inputs: &[&Spec], outputs: &[&Spec]) -> Label {
-    let operands: Vec<_> = inputs.iter().take(4).map(|spec| format!("{}{:?}", spec.dtype, spec.shape())).collect();
+    let operands: Vec<_> =
+        inputs.iter().take(MOST_OPERANDS_SHOWN).map(|spec| format!("{}{:?}", spec.dtype, spec.shape())).collect();
     let stored = |spec: &&Spec| spec.layout.numel().min(spec.layout.extent()).saturating_mul(spec.dtype.size_of());
     let bytes = inputs.iter().chain(outputs).map(stored).fold(0, usize::saturating_add);
     Label { name: name.to_owned(), operands: operands.join(" "), bytes }

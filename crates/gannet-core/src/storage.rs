@@ -74,6 +74,12 @@ impl Value {
         if let Owner::View(base) = &self.owner { base } else { self }
     }
 
+    /// The owner of a view of this value.
+    #[inline]
+    fn owner_of_view(self: &Arc<Self>) -> Owner {
+        Owner::View(Arc::clone(if let Owner::View(base) = &self.owner { base } else { self }))
+    }
+
     /// Whether `handles` references to this value are all the ways to reach memory that may be written.
     #[inline]
     fn is_held_only_by(self: &Arc<Self>, handles: usize) -> bool {
@@ -229,7 +235,7 @@ pub fn symbol(tensor: &Tensor) -> Option<Symbol> {
 pub fn view(tensor: &Tensor, layout: Layout) -> Tensor {
     let value = &tensor.value;
     assert!(symbol(tensor).is_none() && layout.extent() <= value.spec.layout.extent(), "the view leaves its memory");
-    let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
+    let owner = value.owner_of_view();
     Tensor::untracked(Value::new(&Spec { layout, ..value.spec }, value.base, owner))
 }
 
@@ -238,9 +244,10 @@ pub(crate) fn reinterpreted(tensor: &Tensor, dtype: Dtype, layout: Layout) -> Op
     let value = &tensor.value;
     let is_inside = layout.extent() * dtype.size_of() <= value.spec.layout.extent() * value.spec.dtype.size_of();
     assert!(symbol(tensor).is_none() && is_inside && dtype != Dtype::Bool, "the view leaves its memory");
-    let owner = Owner::View(Arc::clone(if let Owner::View(base) = &value.owner { base } else { value }));
+    let owner = value.owner_of_view();
     let view = Value::new(&Spec { dtype, layout, ..value.spec }, value.base, owner);
-    value.base.addr().is_multiple_of(dtype.size_of().min(size_of::<u64>())).then(|| Tensor::untracked(view))
+    let is_aligned = value.base.addr().is_multiple_of(dtype.size_of().min(size_of::<u64>()));
+    is_aligned.then(|| Tensor::untracked(view))
 }
 
 /// The elements of `tensor`, or `op`'s error if it is being traced or is on a GPU.

@@ -220,9 +220,10 @@ impl Source {
 
     fn after(&self, position: Position) -> Position {
         let offset = position.offset.saturating_add(self.options.batch_size);
-        match self.len.saturating_sub(offset) < self.options.least() {
-            true => Position { epoch: position.epoch.wrapping_add(1), offset: 0, ..position },
-            false => Position { offset, ..position },
+        if self.len.saturating_sub(offset) < self.options.least() {
+            Position { epoch: position.epoch.wrapping_add(1), offset: 0, ..position }
+        } else {
+            Position { offset, ..position }
         }
     }
 

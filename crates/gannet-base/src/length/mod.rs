@@ -98,7 +98,13 @@ impl Length {
         if !self.is_open() && !other.is_open() {
             return Some(self.example <= other.example);
         }
-        [true, false].into_iter().find(|&is_less| if is_less { other - self } else { self - other }.is_never_negative())
+        if (other - self).is_never_negative() {
+            Some(true)
+        } else if (self - other).is_never_negative() {
+            Some(false)
+        } else {
+            None
+        }
     }
 
     fn is_never_negative(self) -> bool {

@@ -98,9 +98,10 @@ fn of_order<R: Real>(second: bool, n: R, x: R) -> R {
         );
         // Upward recurrence loses the first kind once the order passes `x`. There it comes from the Wronskian.
         let indirect = x.le(n);
-        let (lower, upper) = match second {
-            true => (lower_y, upper_y),
-            false => (R::select(indirect, lower_y, lower_j), R::select(indirect, upper_y, upper_j)),
+        let (lower, upper) = if second {
+            (lower_y, upper_y)
+        } else {
+            (R::select(indirect, lower_y, lower_j), R::select(indirect, upper_y, upper_j))
         };
         let live = !gone & x.above(0.0) & x.below(f64::INFINITY);
         let [_, lower, upper, exponent] = R::repeat(

@@ -73,6 +73,11 @@ impl Program {
         &self.outputs
     }
 
+    /// Whether it has a division, which fails on integers for a divisor of 0.
+    pub fn divides(&self) -> bool {
+        self.instructions().iter().any(|instruction| matches!(instruction, Instruction::Apply(Opcode::Div, _)))
+    }
+
     /// A rough time per element, where an addition takes 1.
     pub fn cost(&self) -> usize {
         self.cost

@@ -103,8 +103,9 @@ impl Passes {
         }
         let list: Vec<_> = works.into_iter().enumerate().filter_map(|(value, work)| Some((work?, value))).collect();
         let (registers, register_count) = assign_registers(instructions, &list, outputs);
-        let functions = applied().filter(|applied| matches!(applied.1, Opcode::Math(_)));
-        Self { list, registers, register_count, spare_arguments: functions.map(|applied| 3 - applied.1.arity()).sum() }
+        let functions = applied().map(|(_, opcode, _)| opcode).filter(|opcode| matches!(opcode, Opcode::Math(_)));
+        let spare_arguments = functions.map(|function| 3 - function.arity()).sum();
+        Self { list, registers, register_count, spare_arguments }
     }
 }
 
@@ -116,10 +117,16 @@ fn assign_registers(instructions: &[Instruction], list: &[(Work, usize)], output
         work.reads().filter(|&read| is_computed(read)).for_each(|read| last_use[read] = *value);
     }
     outputs.iter().for_each(|&value| last_use[value] = usize::MAX);
-    let (mut registers, mut free, mut unused) = (vec![0; instructions.len()], Vec::new(), 0..usize::MAX);
-    for (leaf, register) in (0..instructions.len()).filter(|&value| !is_computed(value)).zip(&mut unused) {
-        registers[leaf] = register;
+    let mut registers = vec![0; instructions.len()];
+    let mut count = 0;
+    let mut new_register = || {
+        count += 1;
+        count - 1
+    };
+    for leaf in (0..instructions.len()).filter(|&value| !is_computed(value)) {
+        registers[leaf] = new_register();
     }
+    let mut free = Vec::new();
     for &(ref work, value) in list {
         for read in work.reads() {
             if last_use[read] == value {
@@ -127,7 +134,7 @@ fn assign_registers(instructions: &[Instruction], list: &[(Work, usize)], output
                 free.push(registers[read]);
             }
         }
-        registers[value] = free.pop().or_else(|| unused.next()).unwrap_or_default();
+        registers[value] = free.pop().unwrap_or_else(&mut new_register);
     }
-    (registers, unused.start)
+    (registers, count)
 }

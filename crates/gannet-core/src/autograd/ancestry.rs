@@ -109,17 +109,23 @@ pub(crate) fn reaches_plain_leaf(tensors: &[&Tensor], leaves: &[u64]) -> bool {
 
 /// The place of one of `reads`, which are values of `Var`s, if an earlier value of its `Var` went into `tensor`.
 pub fn find_replaced(tensor: &Tensor, reads: &[&Tensor]) -> Option<usize> {
-    let mut present = SmallVec::<[(u64, u64, usize); 16]>::new();
+    struct Read {
+        var: u64,
+        leaf: u64,
+        place: usize,
+    }
+
+    let mut current = SmallVec::<[Read; 16]>::new();
     for (place, read) in reads.iter().enumerate() {
         if let Some(Edge { node, .. }) = &read.edge
             && let Some(var) = node.var()
         {
-            present.push((var, node.id, place));
+            current.push(Read { var, leaf: node.id, place });
         }
     }
-    sort_by_number(&mut present, |entry| entry.0);
+    sort_by_number(&mut current, |read| read.var);
     newest_first(&mut tensor.edge.iter(), 0).into_iter().find_map(|node| {
-        let (_, leaf, place) = present[present.binary_search_by_key(&node.var()?, |entry| entry.0).ok()?];
-        (node.id < leaf).then_some(place)
+        let read = &current[current.binary_search_by_key(&node.var()?, |read| read.var).ok()?];
+        (node.id < read.leaf).then_some(read.place)
     })
 }

@@ -123,7 +123,9 @@ impl Pass<'_> {
                     receive(index, total)?;
                 }
             }
-            if let Some(newest) = pending.pop().filter(|_| id >= self.start) {
+            if let Some(newest) = pending.pop()
+                && id >= self.start
+            {
                 pass_through(newest, &mut pending)?;
             }
         }
@@ -208,12 +210,13 @@ fn pass_through(Pending { node, arrivals, .. }: Pending, older: &mut [Pending]) 
     let cx =
         Backward { node: &node, op: &**op, grads: &grads, masks: &masks, wanted: &wanted, wants_masks: &wants_masks };
     let results = op.backward(&cx)?;
-    let mut routed = if wants_masks.contains(&true) { route_masks(&cx)? } else { Vec::new() }.into_iter();
+    let routed = if wants_masks.contains(&true) { route_masks(&cx)? } else { Vec::new() };
+    let mut routed = routed.into_iter();
     // With these gone, a gradient that was passed straight on can be added to in place.
     drop((grads, masks));
     for ((grad, input), wanted) in results.into_iter().zip(&node.inputs).zip(wanted) {
         let mask = routed.next().flatten();
-        if let (Some(grad), Some(edge), true) = (grad, &input.edge, wanted) {
+        if wanted && let (Some(grad), Some(edge)) = (grad, &input.edge) {
             deliver(older, edge, grad, mask, op.name())?;
         }
     }
@@ -227,8 +230,10 @@ fn route_masks(cx: &Backward) -> Result<Vec<Option<Grad>>> {
         Masking::Passes if cx.masks.iter().any(Option::is_some) => {}
         _ => return Ok(Vec::new()),
     }
-    let mask_of = |(port, gradient): (usize, &Option<Tensor>)| gradient.as_ref().map(|_| cx.mask_or_ones(port));
-    let masks = cx.grads.iter().enumerate().map(|port| mask_of(port).transpose()).collect::<Result<Vec<_>>>()?;
+    let mut masks = Vec::with_capacity(cx.grads.len());
+    for (port, gradient) in cx.grads.iter().enumerate() {
+        masks.push(if gradient.is_some() { Some(cx.mask_or_ones(port)?) } else { None });
+    }
     Ok(no_grad(|| cx.op.backward(&Backward { grads: &masks, wanted: cx.wants_masks, ..*cx }))?.into_vec())
 }
 

@@ -107,11 +107,11 @@ impl Arrivals {
     /// with its mask.
     pub(super) fn windows_through(&self, view: &View, input: &Spec) -> Option<Vec<(Grad, Option<Grad>)>> {
         let gradients = self.gradient.windows_through(view, input)?;
-        let mut masks = match &self.mask {
+        let masks = match &self.mask {
             MaskSum::Partial(sum) => sum.windows_through(view, input)?,
             MaskSum::Empty | MaskSum::Whole => Vec::new(),
-        }
-        .into_iter();
+        };
+        let mut masks = masks.into_iter();
         Some(gradients.into_iter().map(|gradient| (gradient, masks.next())).collect())
     }
 }

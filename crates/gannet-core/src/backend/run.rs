@@ -31,7 +31,8 @@ pub(crate) fn run(
     donated: usize,
 ) -> Result<Option<Outputs>> {
     let outputs = storage::outputs_for(op, kernel, inputs, specs, donated)?;
-    Ok(start(op, &launches_of(kernel), inputs, &outputs)?.then_some(outputs))
+    let has_kernel = start(op, &launches_of(kernel), inputs, &outputs)?;
+    Ok(has_kernel.then_some(outputs))
 }
 
 /// Starts `op` on outputs that nothing else can see but inputs that it may overwrite.
@@ -64,6 +65,7 @@ struct Span<'a> {
     array: Option<Array>,
 }
 
+/// Starts the `launches` as one script. It is false, with nothing started, if they have no kernel.
 fn start(op: &'static str, launches: &Launches, inputs: &[&Tensor], outputs: &[Tensor]) -> Result<bool> {
     if outputs.iter().all(|output| output.size() == 0) {
         return Ok(true);
@@ -96,7 +98,10 @@ fn start(op: &'static str, launches: &Launches, inputs: &[&Tensor], outputs: &[T
                 None if positions.len() * dtype.size_of() == memory.bytes() => script.given_whole(dtype, whole)?,
                 None => script.given(dtype, whole)?,
             };
-            regions.extend(array.replace(slot).is_none().then(|| memory.at(positions.start * dtype.size_of())));
+            if array.is_none() {
+                *array = Some(slot);
+                regions.push(memory.at(positions.start * dtype.size_of()));
+            }
             arrays.push(slot.with_layout(operand.layout_from(positions.start)));
             script.gpu().check_array(dtype, &arrays[arrays.len() - 1].layout)?;
         }

@@ -96,7 +96,8 @@ impl Func {
 /// If `node` is needed, whether gradients flow through it.
 fn demand(node: &Node, needs: &[Need], is_checked: bool) -> Option<bool> {
     let mut computed = needs[node.results.clone()].iter().filter(|need| need.is_live && !need.is_given).peekable();
-    (computed.peek().is_some() || (is_checked && node.is_required)).then(|| computed.any(|need| need.flows))
+    let is_needed = computed.peek().is_some() || (is_checked && node.is_required);
+    is_needed.then(|| computed.any(|need| need.flows))
 }
 
 /// Whether its results can be replaced by the operands that they are.

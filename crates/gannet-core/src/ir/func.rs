@@ -177,9 +177,9 @@ impl Func {
         self.inputs.iter().zip(inputs).for_each(|(&input, &mark)| marks[input] = mark);
         for node in &self.nodes {
             if node.operands.iter().any(|operand| marks[operand.value] && (operand.flows || !only_flows)) {
-                node.results
-                    .clone()
-                    .for_each(|value| marks[value] = !only_flows || is_differentiable(self.specs[value].dtype));
+                for value in node.results.clone() {
+                    marks[value] = !only_flows || is_differentiable(self.specs[value].dtype);
+                }
             }
         }
         marks

@@ -66,18 +66,12 @@ pub(crate) fn record(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
         autograd::track(op, inputs, &mut outputs);
         tracer.note_edges(&outputs);
     }
-    if let ([output], Some(rewriter)) = (&mut outputs[..], shared.options.rewriter.filter(|_| !checks_nan))
-        && shared.backward_passes.get() == 0
-        // A mapped function may be the parts of the very op that a rewrite would make. It is shown once it is batched.
-        && innermost.chain().all(|tracer| tracer.kind != Some(RegionKind::Map))
+    if let [output] = &mut outputs[..]
+        && !checks_nan
+        && innermost.rewrite(output)?
     {
-        let _exact = context::exact();
-        if let Some(Rewrite { result, bypassed }) = rewriter(output)? {
-            shared.bypassed.borrow_mut().extend(bypassed.iter().flat_map(|tensor| &tensor.edge).map(Edge::id));
-            *output = result;
-            // What took its place fails where it would have.
-            require(false);
-        }
+        // What took its place fails where it would have.
+        require(false);
     }
     Ok(outputs)
 }
@@ -114,6 +108,21 @@ pub(crate) fn attach(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]
 }
 
 impl Tracer {
+    /// Shows the `output` of an op to the rewriter, if there is one. It is true if that has replaced it.
+    fn rewrite(&self, output: &mut Tensor) -> Result<bool> {
+        let shared = &self.shared;
+        let Some(rewriter) = shared.options.rewriter else { return Ok(false) };
+        // A mapped function may be the parts of the very op that a rewrite would make. It is shown once it is batched.
+        if shared.backward_passes.get() > 0 || self.chain().any(|tracer| tracer.kind == Some(RegionKind::Map)) {
+            return Ok(false);
+        }
+        let _exact = context::exact();
+        let Some(Rewrite { result, bypassed }) = rewriter(output)? else { return Ok(false) };
+        shared.bypassed.borrow_mut().extend(bypassed.iter().flat_map(|tensor| &tensor.edge).map(Edge::id));
+        *output = result;
+        Ok(true)
+    }
+
     /// The outermost tracer that can record an op with `effects` on `inputs`, so that it runs as seldom as it can.
     fn outermost_for(&self, effects: Effects, inputs: &[&Tensor]) -> &Self {
         let keeps = |tracer: &&Self| {
@@ -144,8 +153,8 @@ pub fn producer(tensor: &Tensor) -> Option<Producer> {
     let recording = tracer.recording.borrow();
     let node = recording.func.producer(value);
     let Action::Op(op) = &node.action else { return None };
-    if value != node.results.start || tensor.edge.as_ref().is_some_and(|edge| recording.edges[value] != Some(edge.id()))
-    {
+    let has_become_leaf = tensor.edge.as_ref().is_some_and(|edge| recording.edges[value] != Some(edge.id()));
+    if value != node.results.start || has_become_leaf {
         return None;
     }
     let input = |(index, operand): (usize, &super::Operand)| Tensor {

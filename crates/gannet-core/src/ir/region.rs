@@ -1,10 +1,11 @@
 //! Tracing a closure inside other code: the body of a loop, a branch, a checkpointed block or a mapped function.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use super::func::Func;
 use super::tracer::{Argument, Function, Shared, Tracer, current};
-use crate::state::{Access, Flag};
+use crate::state::{Access, Flag, var_id};
 use crate::{Result, Tensor, Var};
 
 /// How a region runs, which decides what may be taken out of it.
@@ -61,10 +62,12 @@ pub fn region(
         return Err(error!(Graph, op, "its function cannot be traced by itself, because {cause}"));
     }
     let mut state = state.to_vec();
-    let named: std::collections::HashSet<_> = state.iter().map(crate::state::var_id).collect();
-    state.extend(
-        tracer.written().into_iter().map(|(var, _)| var).filter(|var| !named.contains(&crate::state::var_id(var))),
-    );
+    let named: HashSet<_> = state.iter().map(var_id).collect();
+    for (var, _) in tracer.written() {
+        if !named.contains(&var_id(&var)) {
+            state.push(var);
+        }
+    }
     results.extend(state.iter().map(|var| tracer.read(var).detach()));
     tracer.finish(&results)?;
     let mut switches = tracer.state.borrow().switched();

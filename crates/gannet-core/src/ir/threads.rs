@@ -41,8 +41,10 @@ pub fn note_untraced_access(values: &[Tensor]) {
 /// Notes that whatever is being traced depends on the elements of `tensors`.
 #[inline]
 pub(crate) fn note_constants(tensors: &[&Tensor]) {
-    if is_tracing() {
-        current().inspect(|tracer| tensors.iter().for_each(|tensor| tracer.shared.note_constant(tensor)));
+    if is_tracing()
+        && let Some(tracer) = current()
+    {
+        tensors.iter().for_each(|tensor| tracer.shared.note_constant(tensor));
     }
 }
 

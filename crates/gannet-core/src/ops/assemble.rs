@@ -51,7 +51,8 @@ impl Window {
             View::Contiguous | View::Copy => self.clone(),
             _ => Self::of([view].into_iter().chain(&self.0).cloned()),
         };
-        (longer.0.len() <= LONGEST_WINDOW && longer.layout(&Layout::contiguous(shape)?).is_some()).then_some(longer)
+        let is_usable = longer.0.len() <= LONGEST_WINDOW && longer.layout(&Layout::contiguous(shape)?).is_some();
+        is_usable.then_some(longer)
     }
 }
 
@@ -71,7 +72,7 @@ pub struct Assemble {
 #[track_caller]
 pub fn assemble(name: &'static str, shape: &[Length], windows: Vec<Window>, parts: &[&Tensor]) -> Result<Tensor> {
     let whole = Spec::packed(name, &examples(shape), parts[0].dtype())?.layout;
-    let tiled = tiles(&whole, &windows).is_some();
+    let tiled = are_tiles(&whole, &windows);
     apply(Assemble { name, shape: shape.into(), windows, tiled }, parts)
 }
 
@@ -83,20 +84,27 @@ pub(super) fn assemble_tiles(name: &'static str, shape: &[Length], tiles: Vec<(W
 }
 
 /// Recognises windows that rearrange the whole alike and then divide one axis among them.
-fn tiles(whole: &Layout, windows: &[Window]) -> Option<()> {
-    let (&View::Slice { axis: divided, .. }, shared) = windows[0].0.split_last()? else { return None };
-    let rearranged =
-        Window::of(shared.iter().cloned()).layout(whole).filter(|layout| layout.numel() == whole.numel())?;
-    let range = |window: &Window| match window.0.split_last()? {
-        (&View::Slice { axis, start, len, step: 1 }, before) if axis == divided && before == shared => {
-            Some((start.example(), len.example()))
+fn are_tiles(whole: &Layout, windows: &[Window]) -> bool {
+    let Some((&View::Slice { axis: divided, .. }, shared)) = windows[0].0.split_last() else { return false };
+    let Some(rearranged) = Window::of(shared.iter().cloned()).layout(whole) else { return false };
+    let mut ranges = Vec::with_capacity(windows.len());
+    for window in windows {
+        match window.0.split_last() {
+            Some((&View::Slice { axis, start, len, step: 1 }, before)) if axis == divided && before == shared => {
+                ranges.push((start.example(), len.example()));
+            }
+            _ => return false,
         }
-        _ => None,
-    };
-    let mut ranges = windows.iter().map(range).collect::<Option<Vec<_>>>()?;
-    gannet_base::sort_by_number(&mut ranges, |range| range.0 as u64);
-    let end = ranges.iter().try_fold(0, |end, &(start, len)| (start == end || len == 0).then_some(end + len))?;
-    (end == rearranged.shape()[divided]).then_some(())
+    }
+    gannet_base::sort_by_number(&mut ranges, |&(start, _)| start as u64);
+    let mut end = 0;
+    for (start, len) in ranges {
+        if start != end && len > 0 {
+            return false;
+        }
+        end += len;
+    }
+    rearranged.numel() == whole.numel() && end == rearranged.shape()[divided]
 }
 
 impl Assemble {
@@ -200,9 +208,10 @@ unsafe impl Kernel for Assemble {
         }
         inputs.iter().zip(&self.windows).enumerate().try_for_each(|(index, (&input, window))| {
             let part = outputs[0].with_layout(window.layout(&outputs[0].layout).expect("a window never copies"));
-            match self.tiled || index == 0 {
-                true => gannet_gpu::ops::copy::copy(script, input, part),
-                false => gannet_gpu::ops::map::add_into(script, input, part),
+            if self.tiled || index == 0 {
+                gannet_gpu::ops::copy::copy(script, input, part)
+            } else {
+                gannet_gpu::ops::map::add_into(script, input, part)
             }
         })
     }

@@ -31,8 +31,9 @@ impl Differences {
     }
 
     fn output_shape<L: Copy, S: FromIterator<L>>(self, points: &[L], others: &[L]) -> S {
-        let last = if self == Self::Squared { others } else { points }[points.len() - 1];
-        points[..points.len() - 1].iter().copied().chain([last]).collect()
+        let last = points.len() - 1;
+        let len = if self == Self::Squared { others[last] } else { points[last] };
+        points[..last].iter().copied().chain([len]).collect()
     }
 }
 
@@ -72,8 +73,8 @@ impl Op for Differences {
 // SAFETY: it promises nothing but to write its own outputs alone.
 unsafe impl Kernel for Differences {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.name(), &self.output_shape::<_, Dims>(inputs[0].shape(), inputs[1].shape()), inputs[0].dtype)?
-            .alone()
+        let shape: Dims = self.output_shape(inputs[0].shape(), inputs[1].shape());
+        Spec::packed(self.name(), &shape, inputs[0].dtype)?.alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -42,16 +42,14 @@ impl Sampler {
         let (start, extent) = if self.align_corners { (0.0, len - 1.0) } else { (-0.5, len) };
         let places = match self.padding {
             GridPadding::Reflection => {
+                // A triangle wave of period 4, which is `x` itself from -1 to 1.
                 let folded = formula!(OP, |x| (x - (x * 0.25 - 0.25).round() * 4.0 - 1.0).abs() * -1.0 + 1.0);
                 folded.apply(&[places], &[], places.dtype())?
             }
             _ => places.clone(),
         };
-        let pixels = formula!(OP, |x; start, half| (x + 1.0) * half + start).apply(
-            &[&places],
-            &[start, extent / 2.0],
-            places.dtype(),
-        )?;
+        let to_pixels = formula!(OP, |x; start, half| (x + 1.0) * half + start);
+        let pixels = to_pixels.apply(&[&places], &[start, extent / 2.0], places.dtype())?;
         if self.padding == GridPadding::Zeros { Ok(pixels) } else { pixels.clamp(0.0, len - 1.0) }
     }
 
@@ -63,6 +61,7 @@ impl Sampler {
             Ok(Tap { cell: cell.cast(Dtype::I64)?.clamp(0.0, last)?, weight, is_outside })
         };
         if self.mode == Interpolation::Nearest {
+            // The weight is 1, or NaN for a place that is NaN.
             let weight = formula!(OP, |x| x.eq(x).select(1.0, x)).apply(&[&pixels], &[], pixels.dtype())?;
             return Ok(vec![tap(pixels.detach().round()?, weight)?]);
         }
@@ -114,8 +113,7 @@ impl Tensor {
                     let values = pixels.index_select(0, &row.add(&across.cell)?.squeeze(3)?)?;
                     let (weight, is_outside) =
                         (down.weight.mul(&across.weight)?, down.is_outside.or(&across.is_outside)?);
-                    let sum = formula!(OP, |total, values, weight, is_outside| total
-                        + is_outside.select(0.0, values) * weight);
+                    let sum = formula!(OP, |total, x, weight, is_outside| total + is_outside.select(0.0, x) * weight);
                     total = sum.apply(&[&total, &values, &weight, &is_outside], &[], pixels.dtype())?;
                 }
             }

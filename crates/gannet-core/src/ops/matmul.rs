@@ -110,9 +110,10 @@ impl Op for MatMul {
             };
             // A transposed operand gets a transposed gradient, which is packed again beneath that view.
             let strides = &spec.layout.strides()[spec.layout.rank() - 2..];
-            let product = match strides[0] == 1 && strides[1] > 1 {
-                true => apply(Self, &[&right.t()?, &left.t()?])?.t()?,
-                false => apply(Self, &[&left, &right])?,
+            let product = if strides[0] == 1 && strides[1] > 1 {
+                apply(Self, &[&right.t()?, &left.t()?])?.t()?
+            } else {
+                apply(Self, &[&left, &right])?
             };
             product.sum_as(spec)?.cast(spec.dtype)
         })

@@ -38,6 +38,7 @@ impl Tensor {
             let (sorted, place) = (self.sort(axis, false)?.0, q * (len - 1) as f64);
             let [low, high, last] =
                 [place as usize, place.ceil() as usize, len - 1].map(|at| sorted.narrow(axis, at, 1));
+            // NaN sorts last, so the last element tells whether there is one.
             let between = formula!("quantile", |low, high, last; share| {
                 let is_finite = (high - low).abs().lt(f64::INFINITY);
                 let value = is_finite.select(low + (high - low) * share, low * (1.0 - share) + high.chain(share));
@@ -63,11 +64,13 @@ impl Tensor {
             op,
             "{given:?} does not begin like the sequences of {shape:?}"
         );
-        let comes_before = match right {
-            true => formula!("searchsorted", |element, value| element.le(value).maximum(value.ne(value))),
-            false => formula!("searchsorted", |element, value| element
-                .lt(value)
-                .maximum(value.ne(value) * element.eq(element))),
+        let comes_before = if right {
+            formula!("searchsorted", |element, value| element.le(value).maximum(value.ne(value)))
+        } else {
+            formula!("searchsorted", |element, value| {
+                let only_value_is_nan = value.ne(value) * element.eq(element);
+                element.lt(value).maximum(only_value_is_nan)
+            })
         };
         let (lengths, mut len) = (values.lengths(), fixed_length(self.lengths()[last]));
         composite(op, || {

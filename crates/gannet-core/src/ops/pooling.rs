@@ -174,10 +174,8 @@ unsafe impl Kernel for MaxPool {
         if self.role != PoolRole::Choose {
             return values.alone();
         }
-        Ok(smallvec![
-            values,
-            Spec { dtype: window::position_dtype(self.slides, size_of_image(inputs[0].shape())), ..values }
-        ])
+        let dtype = window::position_dtype(self.slides, size_of_image(inputs[0].shape()));
+        Ok(smallvec![values, Spec { dtype, ..values }])
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
@@ -215,8 +213,8 @@ impl Tensor {
         let (slides, size) = options.slides(name, self)?;
         let mut x = blame!(name, self.as_images(2));
         // The CPU's kernel counts a window's cells in the dtype of the values.
-        if x.device().is_cpu() && window::window_cells(slides, size_of_image(self.sizes())) > 1 << f32::MANTISSA_DIGITS
-        {
+        let cells = window::window_cells(slides, size_of_image(self.sizes()));
+        if x.device().is_cpu() && cells > 1 << f32::MANTISSA_DIGITS {
             x = blame!(name, x.cast(Dtype::F64));
         }
         Ok(blame!(name, apply(MaxPool { role: PoolRole::Choose, slides, size }, &[&x])?.like_images(self, 2)))
@@ -227,11 +225,8 @@ impl Tensor {
     #[track_caller]
     pub fn avg_pool2d(&self, options: PoolOptions) -> Result<Self> {
         let (slides, size) = options.slides("avg_pool2d", self)?;
-        self.resampled(
-            "avg_pool2d",
-            slides.map(|slide| Sampling::Mean { slide, counts_padding: options.count_include_pad }),
-            size,
-        )
+        let samplings = slides.map(|slide| Sampling::Mean { slide, counts_padding: options.count_include_pad });
+        self.resampled("avg_pool2d", samplings, size)
     }
 
     /// Images of `size`, each pixel of which is the mean of those of `[batch, channels, height, width]` that it

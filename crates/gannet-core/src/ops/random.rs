@@ -344,7 +344,8 @@ impl Generator {
         ensure!(low < high, Domain, OP, "the range {low}..{high} is empty");
         ensure!(std > 0.0, Domain, OP, "the standard deviation {std} is not positive");
         // Farther out, every draw rounds to the nearer bound, where the limits put it.
-        let score = |bound: f64| ((bound - mean) / std).clamp(-1e30, 1e30);
+        const FARTHEST_SCORE: f64 = 1e30;
+        let score = |bound: f64| ((bound - mean) / std).clamp(-FARTHEST_SCORE, FARTHEST_SCORE);
         let standard = Standard::Truncated(score(low), score(high));
         let distribution = Continuous { standard, scale: std, shift: mean, limits: [low, high] };
         self.draw(Draw::floats(OP, distribution, &fixed(shape), dtype)?, dtype)

@@ -16,6 +16,12 @@ use crate::{Device, Dtype, Result, Tensor, axis, storage};
 /// Up to this many repeats of single elements are quicker as that many strided copies.
 const MOST_INTERLEAVED: usize = 4;
 
+/// A tiling of more elements is allocated on trial first.
+const LARGE_TILING: usize = 1 << 28;
+
+/// Farther diagonals are beyond any matrix, and would not survive as a formula's parameters.
+const FARTHEST_DIAGONAL: f64 = 1e15;
+
 /// What [`Tensor::pad`] puts beyond the edges.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
@@ -30,6 +36,17 @@ pub enum PadMode {
     Circular,
 }
 
+/// Fails unless `mode` can put a margin of `width` beside `axis`.
+fn check_margin(shape: &[usize], axis: usize, width: usize, mode: PadMode) -> Result<()> {
+    let fault = match mode {
+        PadMode::Replicate if shape[axis] == 0 => "empty, so it has no edge".into(),
+        PadMode::Reflect if width >= shape[axis] => format!("too short to reflect {width} elements"),
+        PadMode::Circular if width > shape[axis] => format!("too short to wrap {width} elements around"),
+        _ => return Ok(()),
+    };
+    Err(error!(Shape, "pad", "axis {axis} of {shape:?} is {fault}"))
+}
+
 impl Tensor {
     /// The whole tensor repeated along each axis. `repeats` is matched with the axes from the right, and adds leading
     /// ones if it is longer.
@@ -41,7 +58,7 @@ impl Tensor {
         let whole: Dims = shape.iter().zip(&repeats).map(|(&len, &count)| len.saturating_mul(count)).collect();
         let whole = Spec::packed("tile", &whole, self.dtype())?;
         // A result that cannot fit is refused before the steps toward it fill the memory.
-        if whole.layout.numel() > 1 << 28 {
+        if whole.layout.numel() > LARGE_TILING {
             crate::storage::allocate("tile", &whole.on(self.device()))?;
         }
         // Inner axes go first, as their copies are the slowest; but an axis that ends up empty goes before all.
@@ -127,13 +144,8 @@ impl Tensor {
         // Axis by axis, every tile so far becomes a middle, and the margins on its two sides are added.
         let mut tiles = vec![(Window::default(), self.clone())];
         for (axis, &[before, after]) in widths.iter().enumerate().filter(|(_, widths)| **widths != [0, 0]) {
-            let (len, widest, mut longer) = (shape[axis], before.max(after), Vec::new());
-            let (has_edge, has_mirror) =
-                (len > 0 || mode != PadMode::Replicate, widest < len || mode != PadMode::Reflect);
-            ensure!(has_edge, Shape, "pad", "axis {axis} of {shape:?} is empty, so it has no edge");
-            ensure!(has_mirror, Shape, "pad", "axis {axis} of {shape:?} is too short to reflect {widest} elements");
-            let can_wrap = widest <= len || mode != PadMode::Circular;
-            ensure!(can_wrap, Shape, "pad", "axis {axis} of {shape:?} is too short to wrap {widest} elements around");
+            check_margin(shape, axis, before.max(after), mode)?;
+            let mut longer = Vec::new();
             let range = |start, len| View::Slice { axis, start, len, step: 1 };
             for (window, tile) in tiles {
                 let within = |start, len| Window::of(window.views().iter().cloned().chain([range(start, len)]));
@@ -189,13 +201,11 @@ impl Tensor {
         let kept = match self.lengths()[..] {
             [.., rows, columns] if rows.is_open() || columns.is_open() => {
                 let diagonals = positions(op, columns, device)?.sub(&positions(op, rows, device)?.unsqueeze(1)?)?;
-                // Farther bounds are beyond any matrix, and would not survive as parameters.
-                let bounds = [*kept.start(), *kept.end()].map(|bound| (bound as f64).clamp(-1e15, 1e15));
-                formula!("triangle", |x; low, high| x.ge(low) * x.le(high)).apply(
-                    &[&diagonals],
-                    &bounds,
-                    Dtype::Bool,
-                )?
+
+                let bounds = [*kept.start(), *kept.end()]
+                    .map(|bound| (bound as f64).clamp(-FARTHEST_DIAGONAL, FARTHEST_DIAGONAL));
+                let formula = formula!("triangle", |x; low, high| x.ge(low) * x.le(high));
+                formula.apply(&[&diagonals], &bounds, Dtype::Bool)?
             }
             _ => Self::band(op, matrix, kept, dtype, device)?,
         };

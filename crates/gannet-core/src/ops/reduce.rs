@@ -140,11 +140,8 @@ impl Op for Reduction {
                 let hits = formula!("extreme_backward", |x, extreme| x.eq(extreme) + x.ne(x));
                 let hits = hits.apply(&[&x, &extreme], &[], dtype)?;
                 let share = grad.div(&apply(Self { fold: Fold::Sum, keepdims: true, ..*self }, &[&hits])?)?;
-                formula!("extreme_backward", |hits, share| share.where_positive(hits)).apply(
-                    &[&hits, &share],
-                    &[],
-                    dtype,
-                )
+                let formula = formula!("extreme_backward", |hits, share| share.where_positive(hits));
+                formula.apply(&[&hits, &share], &[], dtype)
             }
         })
     }
@@ -154,8 +151,8 @@ impl Op for Reduction {
 unsafe impl Kernel for Reduction {
     fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
         // Gaps are skipped as the kernel reads; repeats and reversals are not.
-        (!input.is_contiguous() && input.axes().any(|(len, stride)| len > 1 && stride <= 0))
-            .then(|| input.packed_in_order())
+        let needs_copy = !input.is_contiguous() && input.axes().any(|(len, stride)| len > 1 && stride <= 0);
+        needs_copy.then(|| input.packed_in_order())
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
@@ -222,12 +219,8 @@ impl Op for Extreme {
     }
 
     fn batch(&self, batch: &Batch) -> Option<Result<Outputs>> {
-        Some(
-            batch.on_repeated(Self {
-                reduction: Reduction { axes: self.reduction.axes << 1, ..self.reduction },
-                ..*self
-            }),
-        )
+        let reduction = Reduction { axes: self.reduction.axes << 1, ..self.reduction };
+        Some(batch.on_repeated(Self { reduction, ..*self }))
     }
 
     fn masking(&self) -> Masking {
@@ -247,9 +240,10 @@ impl Op for Extreme {
 // SAFETY: it promises nothing but to write its own outputs alone.
 unsafe impl Kernel for Extreme {
     fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
-        match self.position {
-            true => (!input.is_dense()).then(|| input.packed_in_order()),
-            false => self.reduction.relayout(index, input),
+        if self.position {
+            (!input.is_dense()).then(|| input.packed_in_order())
+        } else {
+            self.reduction.relayout(index, input)
         }
     }
 
@@ -258,9 +252,10 @@ unsafe impl Kernel for Extreme {
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        match self.position {
-            true => kernels::reduce::locate(self.reduction.fold, inputs[0], self.axis(), outputs[0].reborrow()),
-            false => self.reduction.run(inputs, outputs),
+        if self.position {
+            kernels::reduce::locate(self.reduction.fold, inputs[0], self.axis(), outputs[0].reborrow())
+        } else {
+            self.reduction.run(inputs, outputs)
         }
     }
 
@@ -271,11 +266,10 @@ unsafe impl Kernel for Extreme {
         inputs: &[gannet_gpu::Array],
         outputs: &[gannet_gpu::Array],
     ) -> gannet_gpu::Result {
-        match self.position {
-            true => {
-                gannet_gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0])
-            }
-            false => self.reduction.run_on_gpu(script, inputs, outputs),
+        if self.position {
+            gannet_gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0])
+        } else {
+            self.reduction.run_on_gpu(script, inputs, outputs)
         }
     }
 }
@@ -305,19 +299,15 @@ impl Tensor {
     /// Whether any element over `axes`, or over all if `None`, is true or not zero.
     #[track_caller]
     pub fn any(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        Ok(blame!(
-            "any",
-            self.cast(Dtype::Bool)?.folded(Fold::Max, axis::axis_set("any", self.sizes(), axes)?, keepdims)
-        ))
+        let axes = axis::axis_set("any", self.sizes(), axes)?;
+        Ok(blame!("any", self.cast(Dtype::Bool)?.folded(Fold::Max, axes, keepdims)))
     }
 
     /// Whether every element over `axes`, or over all if `None`, is true or not zero.
     #[track_caller]
     pub fn all(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        Ok(blame!(
-            "all",
-            self.cast(Dtype::Bool)?.folded(Fold::Min, axis::axis_set("all", self.sizes(), axes)?, keepdims)
-        ))
+        let axes = axis::axis_set("all", self.sizes(), axes)?;
+        Ok(blame!("all", self.cast(Dtype::Bool)?.folded(Fold::Min, axes, keepdims)))
     }
 
     /// The largest element along `axis`, or NaN if one is. The first of equals gets the gradient. An empty axis is an

@@ -101,6 +101,7 @@ impl Tensor {
         let op = Roll { axis: axis::axis("roll", self.sizes(), axis)?, shift };
         // The parts need no packed copy first, and no shift has to be negated for them.
         let suits_kernel = self.is_contiguous() && self.device().is_cpu() && shift != isize::MIN;
-        if suits_kernel { apply(op, &[self]) } else { op.definition(self) }.map_err(|error| error.in_op("roll"))
+        let rolled = if suits_kernel { apply(op, &[self]) } else { op.definition(self) };
+        rolled.map_err(|error| error.in_op("roll"))
     }
 }

@@ -178,8 +178,11 @@ impl Tensor {
         if len == Length::ZERO {
             return Ok(self.clone());
         }
-        let (first, rest) =
-            (self.new_splat(&shape, first)?, self.stepped(axis, Length::number(reverse.into()), len - 1, 1)?);
-        Self::cat(&if reverse { [&rest, &first] } else { [&first, &rest] }, axis as isize)
+        let first = self.new_splat(&shape, first)?;
+        if reverse {
+            Self::cat(&[&self.stepped(axis, Length::ONE, len - 1, 1)?, &first], axis as isize)
+        } else {
+            Self::cat(&[&first, &self.stepped(axis, Length::ZERO, len - 1, 1)?], axis as isize)
+        }
     }
 }

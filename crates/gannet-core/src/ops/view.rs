@@ -185,12 +185,9 @@ unsafe impl Kernel for View {
         inputs: &[gannet_gpu::Array],
         outputs: &[gannet_gpu::Array],
     ) -> gannet_gpu::Result {
-        let reshaped = outputs[0].with_layout(inputs[0].layout.packed());
-        gannet_gpu::ops::copy::copy(
-            script,
-            inputs[0],
-            if matches!(self, Self::Reshape(_)) { reshaped } else { outputs[0] },
-        )
+        let reshapes = matches!(self, Self::Reshape(_));
+        let target = if reshapes { outputs[0].with_layout(inputs[0].layout.packed()) } else { outputs[0] };
+        gannet_gpu::ops::copy::copy(script, inputs[0], target)
     }
 }
 
@@ -409,7 +406,8 @@ impl Tensor {
         let (shape, axis) = (self.sizes(), axis::axis("select", self.sizes(), axis)?);
         let outside = || error!(Index, "select", "index {index} is out of range for axis {axis} of {shape:?}");
         wrap(index, shape[axis]).ok_or_else(outside)?;
-        let start = Length::number(index) + if index < 0 { self.lengths()[axis] } else { Length::ZERO };
+        let origin = if index < 0 { self.lengths()[axis] } else { Length::ZERO };
+        let start = Length::number(index) + origin;
         self.stepped(axis, start, Length::ONE, 1)?.without_axis(axis as isize)
     }
 

@@ -8,12 +8,18 @@ use super::{current, is_intercepted, new_id};
 /// A shared switch, such as whether a `Var` is trainable or a layer is training. A trace that reads one holds only
 /// while it has that value, and one that sets it does so on every call.
 #[derive(Debug, Clone)]
-pub struct Flag(Arc<(u64, AtomicBool)>);
+pub struct Flag(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    id: u64,
+    value: AtomicBool,
+}
 
 impl Flag {
     /// A new switch.
     pub fn new(value: bool) -> Self {
-        Self(Arc::new((new_id(), value.into())))
+        Self(Arc::new(Shared { id: new_id(), value: value.into() }))
     }
 
     /// Its value at this point of the program.
@@ -30,14 +36,14 @@ impl Flag {
     /// What it really holds, even while a function is being traced.
     #[inline]
     pub fn stored(&self) -> bool {
-        self.0.1.load(Ordering::Relaxed)
+        self.0.value.load(Ordering::Relaxed)
     }
 
     pub(crate) fn store(&self, value: bool) {
-        self.0.1.store(value, Ordering::Relaxed);
+        self.0.value.store(value, Ordering::Relaxed);
     }
 
     pub(crate) fn id(&self) -> u64 {
-        self.0.0
+        self.0.id
     }
 }

@@ -101,5 +101,6 @@ pub(crate) fn replay<R>(journal: Journal, f: impl FnOnce() -> R) -> Option<R> {
     let reader = Rc::new(Reader { outer: current(), rest: journal.into_iter().into(), has_mismatch: false.into() });
     let _intercepted = intercept(Some(reader.clone()));
     let result = f();
-    (!reader.has_mismatch.get() && reader.rest.borrow().len() == 0).then_some(result)
+    let has_matched = !reader.has_mismatch.get() && reader.rest.borrow().len() == 0;
+    has_matched.then_some(result)
 }

@@ -20,9 +20,10 @@ const FULL_PRECISION: usize = 24;
 
 /// The positions shown of an axis, with `None` for those left out.
 fn shown(len: usize, elide: bool) -> Vec<Option<usize>> {
-    match elide && len > 2 * END {
-        true => (0..END).map(Some).chain([None]).chain((len - END..len).map(Some)).collect(),
-        false => (0..len).map(Some).collect(),
+    if elide && len > 2 * END {
+        (0..END).map(Some).chain([None]).chain((len - END..len).map(Some)).collect()
+    } else {
+        (0..len).map(Some).collect()
     }
 }
 

@@ -23,9 +23,10 @@ pub(super) fn run(schedule: &mut Schedule) {
             let cannot_fail = steps[position].as_ref().is_some_and(|tail| tail.effects() == Effects::None);
             let read_once = inputs.iter().filter(|other| other.buffer == input.buffer).count() == 1;
             // The group moves up to the op if its other inputs are ready, else the op moves down if nothing needs it sooner.
-            let place = match Some(producer) == latest {
-                true => producer,
-                false => first_read[input.buffer].filter(|&first| first == position)?,
+            let place = if Some(producer) == latest {
+                producer
+            } else {
+                first_read[input.buffer].filter(|&first| first == position)?
             };
             (kernel_of(op).has_epilogue() && read_once && cannot_fail && schedule.is_whole_in_order(input))
                 .then_some((producer, index, place))

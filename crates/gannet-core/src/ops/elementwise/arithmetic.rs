@@ -91,12 +91,13 @@ impl Tensor {
     /// The quotient rounded down, as Python's `//`. An integer divisor of zero is an error.
     #[track_caller]
     pub fn floor_div(&self, other: &Self) -> Result<Self> {
-        let formula = match self.dtype().is_float() {
-            true => formula!("floor_div", |a, b| {
+        let formula = if self.dtype().is_float() {
+            formula!("floor_div", |a, b| {
                 let (remainder, adjust) = remainder(a, b);
                 b.eq(0.0).select(a / b, (a - remainder) / b - adjust).round()
-            }),
-            false => formula!("floor_div", |a, b| a / b),
+            })
+        } else {
+            formula!("floor_div", |a, b| a / b)
         };
         formula.checked(Reals, &[self, other], &[])
     }
@@ -104,12 +105,13 @@ impl Tensor {
     /// The remainder with the sign of `other`, as Python's `%`. An integer divisor of zero is an error.
     #[track_caller]
     pub fn rem(&self, other: &Self) -> Result<Self> {
-        let formula = match self.dtype().is_float() {
-            true => formula!("rem", |a, b| {
+        let formula = if self.dtype().is_float() {
+            formula!("rem", |a, b| {
                 let (remainder, adjust) = remainder(a, b);
                 adjust.select(remainder + b, remainder)
-            }),
-            false => formula!("rem", |a, b| a - a / b * b),
+            })
+        } else {
+            formula!("rem", |a, b| a - a / b * b)
         };
         formula.checked(Reals, &[self, other], &[])
     }

@@ -48,7 +48,7 @@ use std::sync::{Mutex, OnceLock};
 use gannet_base::Lengths;
 use gannet_base::dtype::{is_differentiable, is_half, part_type};
 use gannet_base::length::broadcast;
-use gannet_kernels::map::{Builder, Expr, Instruction, Opcode, Program};
+use gannet_kernels::map::{Builder, Expr, Instruction, Program};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::SmallVec;
 
@@ -241,9 +241,7 @@ impl Op for Map {
     }
 
     fn effects(&self) -> Effects {
-        let divides = |instruction: &Instruction| matches!(instruction, Instruction::Apply(Opcode::Div, _));
-        let divides_integers =
-            !is_differentiable(self.dtype) && self.formula.program.instructions().iter().any(divides);
+        let divides_integers = !is_differentiable(self.dtype) && self.formula.program.divides();
         if divides_integers { Effects::CanFail } else { Effects::None }
     }
 
@@ -302,6 +300,11 @@ unsafe impl Kernel for Map {
 }
 
 impl Map {
+    /// Whether it only converts its first input to its dtype.
+    pub fn is_cast(&self) -> bool {
+        self.formula.program.instructions() == [Instruction::Input(0)]
+    }
+
     /// The gradient of one input.
     fn pull(&self, cx: &Backward, input: usize) -> Result<Option<Grad>> {
         let Some(derivative) = self.formula.derivative(input)? else { return Ok(None) };

@@ -93,6 +93,7 @@ fn slope<'b>(
         (Gelu, _) => x.call(GeluSlope),
         (GeluErf, _) => x.call(GeluErfSlope),
         (GeluSlope, _) => {
+            // The tanh form is `x (1 + tanh(scale (x + cubic x³))) / 2`.
             let (scale, cubic) = (FRAC_2_SQRT_PI * FRAC_1_SQRT_2, 0.044715);
             let t = ((x * x * cubic + 1.0) * x * scale).call(Tanh);
             let rate = (x * x * (3.0 * cubic) + 1.0) * scale;

@@ -57,7 +57,7 @@ pub struct Attention {
 }
 
 /// `[batch, heads, length, width]` with each position's heads side by side in memory, as a projection has them.
-fn heads_side_by_side(shape: &[usize]) -> Layout {
+pub(super) fn heads_side_by_side(shape: &[usize]) -> Layout {
     Layout::ordered(shape, &[0, 2, 1, 3]).expect("the shape has been checked")
 }
 
@@ -80,7 +80,8 @@ fn shared_product(by_query: &Tensor, by_key: &Tensor) -> Result<Tensor> {
 fn weights_of(scores: &Tensor) -> Result<[Tensor; 3]> {
     let largest = scores.detach().folded(Fold::Max, 1 << 3, true)?;
     let fully_masked = largest.eq(&largest.splat_like(f64::NEG_INFINITY)?)?;
-    Ok([scores.mask_fill(&fully_masked, 0.0)?.softmax(3)?.mask_fill(&fully_masked, 0.0)?, largest, fully_masked])
+    let weights = scores.mask_fill(&fully_masked, 0.0)?.softmax(3)?.mask_fill(&fully_masked, 0.0)?;
+    Ok([weights, largest, fully_masked])
 }
 
 impl Attention {
@@ -137,10 +138,11 @@ impl Op for Attention {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         // A mask's gradient is that of the scores, which the kernel never stores.
-        match cx.wanted().get(3) {
-            Some(true) => cx.through_decomposition(),
-            _ => Gradient { of: *self, wanted: 0b111 }.apply(cx),
+        if cx.wanted().get(3) == Some(&true) {
+            return cx.through_decomposition();
         }
+        // The kernel always gives the gradients of the queries, the keys and the values.
+        Gradient { of: *self, wanted: 0b111 }.apply(cx)
     }
 }
 
@@ -194,13 +196,8 @@ unsafe impl Fused for Attention {
         out: &[gpu::Array],
     ) -> gpu::Result {
         let (&[ref inputs @ .., y, log_sum_exp], &[dq, dk, dv]) = (saved, out) else { unreachable!() };
-        gpu::ops::attention::backward(
-            script,
-            &Problem::new(inputs, self.params, self.halves),
-            [y, log_sum_exp],
-            grad,
-            [dq, dk, dv],
-        )
+        let problem = Problem::new(inputs, self.params, self.halves);
+        gpu::ops::attention::backward(script, &problem, [y, log_sum_exp], grad, [dq, dk, dv])
     }
 
     fn backward_can_write(layout: &Layout) -> bool {

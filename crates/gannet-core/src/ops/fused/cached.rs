@@ -10,6 +10,7 @@ use gannet_kernels::attention::{self, Cached, Params};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::smallvec;
 
+use super::attention::heads_side_by_side;
 use crate::autograd::{Backward, Grads};
 use crate::kernel::Kernel;
 use crate::op::{Effects, Op, Slot, Spec, Specs};
@@ -242,9 +243,7 @@ unsafe impl Kernel for CachedAttention {
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let (shape, dtype) = (inputs[0].shape(), inputs[0].dtype);
-        // With each position's heads side by side, joining them copies nothing.
-        let layout = Layout::ordered(shape, &[0, 2, 1, 3]).unwrap_or(inputs[0].layout.packed());
-        Ok(smallvec![Spec::new(dtype, layout), Spec::packed(OP, &shape[..3], dtype)?])
+        Ok(smallvec![Spec::new(dtype, heads_side_by_side(shape)), Spec::packed(OP, &shape[..3], dtype)?])
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -3,6 +3,7 @@
 use gannet_base::length::product;
 use gannet_base::{Length, Lengths};
 
+use super::bit_set;
 use super::moments::{mean_and_variance, merged, weighted_sums};
 use super::norm::check_eps;
 use super::overflow::channel_scale;
@@ -66,7 +67,8 @@ impl ChannelNormBackward<'_> {
         let Self { grad, x, mean, scale, .. } = *self;
         let lengths = x.lengths();
         let factor = scale.mul(gain)?;
-        let count = product(&lengths[2..]) * if self.groups.is_some() { Length::ONE } else { lengths[0] };
+        let items = if self.groups.is_some() { Length::ONE } else { lengths[0] };
+        let count = product(&lengths[2..]) * items;
         // What reaches the mean and the variance is spread over `x`.
         let shift = for_mean.sub(&for_bias.mul(&factor)?)?.div_count(count)?;
         let slope = for_variance.mul_scalar(2.0)?.sub(&for_gain.mul(scale)?.mul(&factor)?)?.div_count(count)?;
@@ -80,8 +82,8 @@ impl ChannelNormBackward<'_> {
 impl ChannelNorm {
     /// The axes that are summed for each channel, one bit each.
     fn axes(&self, x: &Tensor) -> u8 {
-        let all = u8::MAX >> (u8::BITS as usize - x.rank());
-        all & if self.groups.is_some() { !0b11 } else { !0b10 }
+        let is_summed = |axis: usize| axis > 1 || (axis == 0 && self.groups.is_none());
+        bit_set((0..x.rank()).map(is_summed))
     }
 
     /// For each channel, what `pool` makes of the `values` of its group, which it gets along axis 2.
@@ -161,6 +163,7 @@ impl Tensor {
             Some(given) => given.widened()?.reshaped(&along),
             None => x.new_splat(&along, neutral),
         };
+        // Adding -0 changes nothing, not even the sign of a zero.
         let (gain, bias) = (per_channel(gain, 1.0)?, per_channel(bias, -0.0)?);
         if self.is_empty() {
             return x.mul(&gain)?.add(&bias)?.cast(self.dtype());

@@ -30,9 +30,8 @@ fn log_sum_exp([a, b, c, allowed]: [&Tensor; 4]) -> Result<Tensor> {
     let c = c.add(allowed)?;
     let shift = a.detach().maximum(&b.detach())?.maximum(&c.detach())?;
     let sum = formula!(OP, |a, b, c, shift| {
-        shift
-            .eq(LOG_ZERO)
-            .select(LOG_ZERO, ((a - shift).call(Exp) + (b - shift).call(Exp) + (c - shift).call(Exp)).call(Log) + shift)
+        let total = (a - shift).call(Exp) + (b - shift).call(Exp) + (c - shift).call(Exp);
+        shift.eq(LOG_ZERO).select(LOG_ZERO, total.call(Log) + shift)
     });
     sum.apply(&[a, b, &c, &shift], &[], a.dtype())
 }
@@ -126,9 +125,11 @@ impl Tensor {
             let is_padding = positions(OP, length, self.device())?.ge(&labels.unsqueeze(1)?)?;
             let targets = targets.as_index(OP)?.mask_fill(&is_padding, 0.0)?.checked_positions(OP, classes, false)?;
 
+            // The states of an alignment are the labels, with a blank before each and one after the last.
             let blanks = targets.splat_like(0.0)?;
             let spaced = Self::stack(&[&blanks, &targets], 2)?.reshaped(&[batch, length * 2])?;
             let states = Self::cat(&[&spaced, &targets.new_splat(&[batch, Length::ONE], 0.0)?], 1)?;
+            // The state between two equal ones cannot be skipped.
             let cannot_skip = states.eq(&states.delayed(1, false, 0.0)?.delayed(1, false, 0.0)?)?;
             let scores = self.widened()?.log_softmax(2)?;
             let skips = scores.new_splat(&[], 0.0)?.mask_fill(&cannot_skip, LOG_ZERO)?;

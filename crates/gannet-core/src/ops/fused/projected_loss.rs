@@ -22,6 +22,7 @@ const FEWEST_ROWS: usize = 256;
 struct ProjectedLoss {
     loss: ClassLoss,
     chunk: usize,
+    /// For the rows, the weight, the targets and the bias.
     wanted: [bool; 4],
 }
 
@@ -44,45 +45,50 @@ fn divisor(loss: ClassLoss, dtype: Dtype, targets: &Tensor) -> Result<Tensor> {
     }
 }
 
+/// Adds `part` to a `total` that starts as `None`. Half floats are added in `f32`.
+fn accumulate(total: &mut Option<Tensor>, part: Tensor) -> Result<()> {
+    let part = part.widened()?;
+    *total = Some(if let Some(total) = total.take() { total.add(&part)? } else { part });
+    Ok(())
+}
+
 impl ProjectedLoss {
     fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let (x, weight, targets, bias) = (inputs[0], inputs[1], inputs[2], inputs.get(3).copied());
         let summed = ClassLoss { params: Params { total: Total::Sum, ..self.loss.params }, ..self.loss };
         let divisor = divisor(self.loss, gannet_kernels::map::compute_type([x.dtype()]), targets)?;
-        let (mut for_rows, mut totals) = (Vec::new(), [None, None, None]);
-        let mut add = |place: usize, part: Tensor| -> Result<()> {
-            let part = part.widened()?;
-            totals[place] = Some(totals[place].take().map_or(Ok(part.clone()), |total: Tensor| total.add(&part))?);
-            Ok(())
-        };
+        let [wants_rows, wants_weight, _, wants_bias] = self.wanted;
+        let mut for_rows = Vec::new();
+        let (mut total, mut for_weight, mut for_bias) = (None, None, None);
         for (start, len) in chunks(x.sizes()[0], self.chunk) {
             let (rows, targets) = (x.narrow(0, start, len)?, targets.narrow(0, start, len)?);
             let logits = rows.linear_mixed(weight, bias)?.widened()?;
-            add(0, apply(summed, &[&logits, &targets])?)?;
+            accumulate(&mut total, apply(summed, &[&logits, &targets])?)?;
             if !self.wanted.contains(&true) {
                 continue;
             }
             let slopes = apply(Gradient { of: summed, wanted: 1 }, &[&divisor.reciprocal()?, &logits, &targets])?;
             drop(logits);
             let factors = slopes.cast(x.dtype())?;
-            if self.wanted[0] {
+            if wants_rows {
                 for_rows.push(factors.linear_mixed(&weight.t()?, None)?);
             }
-            if self.wanted[1] {
+            if wants_weight {
                 // A transposed weight, as a tied one is, gets a transposed gradient.
                 let is_transposed = weight.layout().strides()[0] == 1;
-                add(1, if is_transposed { factors.t()?.matmul(&rows)?.t()? } else { rows.t()?.matmul(&factors)? })?;
+                let part = if is_transposed { factors.t()?.matmul(&rows)?.t()? } else { rows.t()?.matmul(&factors)? };
+                accumulate(&mut for_weight, part)?;
             }
-            if self.wanted[3] {
-                add(2, slopes.sum(Some(&[0]), false)?)?;
+            if wants_bias {
+                accumulate(&mut for_bias, slopes.sum(Some(&[0]), false)?)?;
             }
         }
-        let mut totals = totals.into_iter().flatten();
-        let mut outputs = vec![totals.next().expect("there is a chunk").div(&divisor)?];
-        if self.wanted[0] {
+        let mut outputs = vec![total.expect("there is a chunk").div(&divisor)?];
+        if wants_rows {
             outputs.push(Tensor::cat(&refs(&for_rows), 0)?);
         }
-        outputs.extend(totals);
+        outputs.extend(for_weight);
+        outputs.extend(for_bias);
         Ok(outputs)
     }
 }
@@ -149,7 +155,7 @@ pub fn loss_in_chunks(
     // Slopes in `f16` would underflow before a loss scale reached them.
     if loss.params.total == Total::None || x.dtype() == Dtype::F16 {
         let losses = recomputed(loss, chunk, &inputs)?;
-        return if losses.rank() == 0 { Ok(losses) } else { losses.reshaped(&targets.lengths()) }.map(Some);
+        return Ok(Some(if losses.rank() == 0 { losses } else { losses.reshaped(&targets.lengths())? }));
     }
     let wanted = std::array::from_fn(|input| inputs.get(input).is_some_and(|input| will_record(&[input])));
     Ok(Some(apply_multi(ProjectedLoss { loss, chunk, wanted }, &inputs)?.swap_remove(0)))

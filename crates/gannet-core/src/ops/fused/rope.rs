@@ -69,6 +69,20 @@ pub struct Rotate {
     pub interleaved: bool,
 }
 
+impl Rotate {
+    /// The op on `[batch, .., length, width]`, with tables in which the rows of the batch's items follow one another.
+    #[track_caller]
+    fn each_item(self, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+        let by_item = x.swap_axes(0, -3)?;
+        let mut joined = by_item.lengths();
+        let items = joined.remove(joined.len() - 3);
+        let rows = joined.len() - 2;
+        joined[rows] = items * joined[rows];
+        let rotated = apply(self, &[&by_item.reshaped(&joined)?, cos, sin])?;
+        rotated.reshaped(&by_item.lengths())?.swap_axes(0, -3)
+    }
+}
+
 impl Op for Rotate {
     fn name(&self) -> &'static str {
         "rope"
@@ -152,7 +166,8 @@ impl Rates {
     /// In radians. The first of a pair gets the negative angle, so that one formula serves both.
     fn of(&self, column: usize) -> f64 {
         let (pair, is_second) = self.pair_of(column);
-        self.scaling.rate(self.base, pair, self.width) * if is_second { 1.0 } else { -1.0 }
+        let rate = self.scaling.rate(self.base, pair, self.width);
+        if is_second { rate } else { -rate }
     }
 
     /// The cosines and sines of [`Rotate`], on the CPU, with `length` rows for each of the `shifts`.
@@ -307,17 +322,11 @@ impl Tensor {
         if scaling.gain() != 1.0 {
             tables = tables.iter().map(|table| table.mul_scalar(scaling.gain())).collect::<Result<_>>()?;
         }
-        let (rotate, cos, sin) = (Rotate { interleaved }, &tables[0], &tables[1]);
-        if shift.is_none_or(|shift| shift.lengths().iter().all(|&len| len == Length::ONE)) {
-            return apply(rotate, &[&x, cos, sin])?.cast(self.dtype());
-        }
-        // The items' rows follow one another in the tables, and so they must here.
-        let by_item = x.swap_axes(0, -3)?;
-        let mut joined = by_item.lengths();
-        let items = joined.remove(joined.len() - 3);
-        let rows = joined.len() - 2;
-        joined[rows] = items * length;
-        let rotated = apply(rotate, &[&by_item.reshaped(&joined)?, cos, sin])?;
-        rotated.reshaped(&by_item.lengths())?.swap_axes(0, -3)?.cast(self.dtype())
+        let (cos, sin) = (&tables[0], &tables[1]);
+        let rotate = Rotate { interleaved };
+        let shares_positions = shift.is_none_or(|shift| shift.lengths().iter().all(|&len| len == Length::ONE));
+        let rotated =
+            if shares_positions { apply(rotate, &[&x, cos, sin])? } else { rotate.each_item(&x, cos, sin)? };
+        rotated.cast(self.dtype())
     }
 }

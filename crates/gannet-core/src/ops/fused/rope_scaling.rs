@@ -2,6 +2,9 @@
 
 use std::f64::consts::TAU;
 
+/// A blend whose ends meet is given this width, so that nothing is divided by 0.
+const NARROWEST_RAMP: f64 = 1e-3;
+
 /// How [`Tensor::rope`](crate::Tensor::rope) reaches `factor` times the `context` that a model was first trained on.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 #[non_exhaustive]
@@ -69,7 +72,7 @@ impl RopeScaling {
     pub(super) fn rate(self, base: f64, pair: usize, width: usize) -> f64 {
         let plain = base.powf(-2.0 * pair as f64 / width as f64);
         // How far `x` is from `start` to `end`.
-        let ramp = |x: f64, start: f64, end: f64| ((x - start) / (end - start).max(1e-3)).clamp(0.0, 1.0);
+        let ramp = |x: f64, start: f64, end: f64| ((x - start) / (end - start).max(NARROWEST_RAMP)).clamp(0.0, 1.0);
         let (factor, slowed) = match self {
             Self::None | Self::Dynamic { .. } => return plain,
             Self::Linear { factor } => (factor, 1.0),

@@ -37,14 +37,17 @@ pub struct SoftmaxBackward(pub Softmax);
 impl Softmax {
     /// The kernel's layout: row-major, but with the axis innermost.
     fn layout(&self, shape: &[usize]) -> Layout {
-        let layout = match self.axis + 1 == shape.len() {
-            true => Layout::contiguous(shape),
-            false => {
-                let order: Dims = (0..shape.len()).filter(|&axis| axis != self.axis).chain([self.axis]).collect();
-                Layout::ordered(shape, &order)
-            }
+        let layout = if self.axis + 1 == shape.len() {
+            Layout::contiguous(shape)
+        } else {
+            Layout::ordered(shape, &self.order(shape.len()))
         };
         layout.expect("it is the input's shape")
+    }
+
+    /// The axes of a tensor of `rank`, with its own last.
+    fn order(&self, rank: usize) -> Dims {
+        (0..rank).filter(|&axis| axis != self.axis).chain([self.axis]).collect()
     }
 
     /// The gradient of the result, as far as it is passed on.
@@ -111,11 +114,8 @@ impl Op for StridedSoftmax {
             if !self.0.logarithm {
                 return terms.mul(&total.reciprocal()?);
             }
-            formula!("log_softmax", |x, largest, log| x - largest - log).apply(
-                &[x, &largest, &total.log()?],
-                &[],
-                dtype,
-            )
+            let formula = formula!("log_softmax", |x, largest, log| x - largest - log);
+            formula.apply(&[x, &largest, &total.log()?], &[], dtype)
         })
     }
 
@@ -131,13 +131,9 @@ impl Op for StridedSoftmax {
 // SAFETY: a row is read before, or as, it is written.
 unsafe impl Kernel for Softmax {
     fn relayout(&self, _: usize, input: &Layout) -> Option<Layout> {
-        let last = input.rank() - 1;
-        let ready = match self.axis == last {
-            true => input.is_contiguous(),
-            false => input
-                .permute(&(0..=last).filter(|&a| a != self.axis).chain([self.axis]).collect::<Dims>())
-                .is_contiguous(),
-        };
+        let is_last = self.axis + 1 == input.rank();
+        let ready =
+            if is_last { input.is_contiguous() } else { input.permute(&self.order(input.rank())).is_contiguous() };
         (!ready).then(|| self.layout(input.shape()))
     }
 
@@ -171,11 +167,8 @@ impl SoftmaxBackward {
             let formula = formula!("log_softmax_backward", |g, y, total| g - total.chain(y.call(Exp)));
             return formula.apply(&[g, y, &self.0.sum(g)?], &[], g.dtype());
         }
-        formula!("softmax_backward", |g, y, mean| (g - mean) * y).apply(
-            &[g, y, &self.0.sum(&y.mul(g)?)?],
-            &[],
-            g.dtype(),
-        )
+        let formula = formula!("softmax_backward", |g, y, mean| (g - mean) * y);
+        formula.apply(&[g, y, &self.0.sum(&y.mul(g)?)?], &[], g.dtype())
     }
 }
 
@@ -263,7 +256,8 @@ impl Tensor {
     #[track_caller]
     fn wide_softmax(&self, op: &'static str, axis: isize, logarithm: bool) -> Result<Self> {
         self.expect_float(op)?;
-        let (op, x) = (Softmax { axis: axis::axis(op, self.sizes(), axis)?, logarithm }, self.widened()?);
+        let op = Softmax { axis: axis::axis(op, self.sizes(), axis)?, logarithm };
+        let x = self.widened()?;
         let is_strided =
             x.layout().is_dense() && x.layout().strides()[op.axis] >= LEAST_STRIDE && x.sizes()[op.axis] > 1;
         if is_strided && x.device().is_cpu() && !x.is_empty() {

@@ -53,17 +53,18 @@ pub(super) fn attend(
     }
     // A result that cannot be held is refused at once, not after its pieces have filled the memory.
     drop(allocate(OP, &whole)?);
+    // The key that is `shift` positions from a query, the last query being at the last key.
     let key_at = |query: usize, shift: isize| (query + keys).saturating_add_signed(shift - queries as isize).min(keys);
     let reach = window as isize - 1;
     let mut pieces = Vec::new();
     // Most pieces lie alike among their keys, and share one band.
-    let mut latest: Option<([isize; 3], Tensor)> = None;
+    let mut latest: Option<([Length; 3], Tensor)> = None;
     for start in (0..queries).step_by(PIECE) {
         let len = PIECE.min(queries - start);
         let first = key_at(start, -reach);
         let near = key_at(start + len, if options.causal { 0 } else { reach }) - first;
         let lead = Length::from(start + keys) - Length::from(queries + first);
-        let form = [len as isize, near as isize, (start + keys) as isize - (queries + first) as isize];
+        let form = [len.into(), near.into(), lead];
         let own_band = match latest.take() {
             Some((known, band)) if known == form => band,
             _ => band([len.into(), near.into()], lead, window, q.device())?,

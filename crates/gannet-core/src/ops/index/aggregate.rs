@@ -40,10 +40,12 @@ struct ScatterExtreme {
 impl ScatterExtreme {
     /// Of duplicates the last stays, so the elements are first put in order, with any NaN at the end.
     fn by_sorting(&self, initial: &Tensor, index: &Tensor, source: &Tensor) -> Result<Tensor> {
-        let keys = match self.largest {
-            true => source.clone(),
-            false if source.dtype().is_float() => source.neg()?,
-            false => source.bit_not()?,
+        let keys = if self.largest {
+            source.clone()
+        } else if source.dtype().is_float() {
+            source.neg()?
+        } else {
+            source.bit_not()?
         };
         let (axis, order) = (self.axis as isize, keys.sort(self.axis as isize, false)?.1);
         let found = initial.scatter(axis, &index.gather(axis, &order)?, &source.gather(axis, &order)?)?;
@@ -87,21 +89,15 @@ impl Op for ScatterExtreme {
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let (index, extremes, axis) = (cx.input(1)?, cx.output(0)?.detach(), self.axis as isize);
         let hits = |x: Tensor, extremes: &Tensor| {
-            formula!("scatter_reduce_backward", |x, extreme| x.eq(extreme) + x.ne(x)).apply(
-                &[&x.detach(), extremes],
-                &[],
-                x.dtype(),
-            )
+            let formula = formula!("scatter_reduce_backward", |x, extreme| x.eq(extreme) + x.ne(x));
+            formula.apply(&[&x.detach(), extremes], &[], x.dtype())
         };
         let (own, sent) = (hits(cx.input(0)?, &extremes)?, hits(cx.input(2)?, &extremes.gather(axis, &index)?)?);
         let share = cx.grad()?.div(&own.scatter_add(axis, &index, &sent)?)?;
         cx.each(|input| {
             let (hits, share) = if input == 0 { (&own, share.clone()) } else { (&sent, share.gather(axis, &index)?) };
-            formula!("scatter_reduce_backward", |hits, share| share.where_positive(hits)).apply(
-                &[hits, &share],
-                &[],
-                share.dtype(),
-            )
+            let formula = formula!("scatter_reduce_backward", |hits, share| share.where_positive(hits));
+            formula.apply(&[hits, &share], &[], share.dtype())
         })
     }
 }

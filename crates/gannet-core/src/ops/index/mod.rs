@@ -121,11 +121,8 @@ impl Tensor {
         check_reachable(op, &[len.example()], 0, index.layout())?;
         let zeros = apply(IndexSelect { name: op, axis: 0, wraps }, &[&index.new_splat(&[len], 0.0)?, &index])?;
         let len = Count::Scalar(len).tensor(op, Dtype::I64, index.device())?;
-        formula!("index", |index, zeros, len| index + index.lt(0.0).select(len, zeros)).apply(
-            &[&index, &zeros, &len],
-            &[],
-            Dtype::I64,
-        )
+        let formula = formula!("index", |index, zeros, len| index + index.lt(0.0).select(len, zeros));
+        formula.apply(&[&index, &zeros, &len], &[], Dtype::I64)
     }
 
     /// A copy with each slice of `source` along `axis` added at its position in the 1-D `index`. Duplicates add up.

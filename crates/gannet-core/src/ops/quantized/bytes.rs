@@ -110,8 +110,8 @@ impl Op for ByteProduct {
 // SAFETY: it promises nothing but to write its own outputs alone.
 unsafe impl Kernel for ByteProduct {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.name(), &ending_in::<_, kernels::Dims>(inputs[0].shape(), inputs[2].shape()[0]), self.dtype)?
-            .alone()
+        let shape: kernels::Dims = ending_in(inputs[0].shape(), inputs[2].shape()[0]);
+        Spec::packed(self.name(), &shape, self.dtype)?.alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -221,10 +221,8 @@ impl QuantizedMatrix {
             return Err(error!(Shape, op, "a bias of {shape:?} does not fit a weight of {:?}", self.shape()));
         }
         if self.form.is_transposed {
-            return Ok(blame!(
-                op,
-                quantized_product(QuantizedProduct { panels, is_exact: false }, x, &self.words, bias)
-            ));
+            let product = QuantizedProduct { panels, is_exact: false };
+            return Ok(blame!(op, quantized_product(product, x, &self.words, bias)));
         }
         let product = blame!(op, across_rows(panels, &self.words, &x.widened()?));
         let sum = if let Some(bias) = bias { product.add(&bias.cast(product.dtype())?)? } else { product };

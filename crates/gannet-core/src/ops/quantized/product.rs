@@ -111,7 +111,8 @@ impl Op for QuantizedProduct {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         let product = along_rows(self.panels, inputs[1], inputs[0]);
-        Some(product.and_then(|y| Ok(vec![inputs.get(2).map_or(Ok(y.clone()), |bias| y.add(bias))?])))
+        let with_bias = |y: Tensor| if let Some(bias) = inputs.get(2) { y.add(bias) } else { Ok(y) };
+        Some(product.and_then(with_bias).map(|y| vec![y]))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {
@@ -120,19 +121,18 @@ impl Op for QuantizedProduct {
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
         let grad = cx.grad()?;
-        cx.each(
-            |index| {
-                if index == 0 { across_rows(self.panels, &cx.input(1)?, &grad) } else { grad.sum_as(cx.spec(index)) }
-            },
-        )
+        cx.each(|index| match index {
+            0 => across_rows(self.panels, &cx.input(1)?, &grad),
+            _ => grad.sum_as(cx.spec(index)),
+        })
     }
 }
 
 // SAFETY: it promises nothing but to write its own outputs alone.
 unsafe impl Kernel for QuantizedProduct {
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        Spec::packed(self.name(), &ending_in::<_, kernels::Dims>(inputs[0].shape(), self.panels.rows), Dtype::F32)?
-            .alone()
+        let shape: kernels::Dims = ending_in(inputs[0].shape(), self.panels.rows);
+        Spec::packed(self.name(), &shape, Dtype::F32)?.alone()
     }
 
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {

@@ -184,11 +184,8 @@ impl Tensor {
     #[track_caller]
     pub fn unbiased_exp(&self) -> Result<Self> {
         self.expect_float("unbiased_exp")?;
-        formula!("unbiased_exp", |x| x.eq(x).select(x.call(Exponent), f64::NEG_INFINITY)).apply(
-            &[self],
-            &[],
-            Dtype::I32,
-        )
+        let formula = formula!("unbiased_exp", |x| x.eq(x).select(x.call(Exponent), f64::NEG_INFINITY));
+        formula.apply(&[self], &[], Dtype::I32)
     }
 
     /// `self * 2^exponents`, rounded once. The exponents are one `i32`, or a tensor of integers that broadcasts.
