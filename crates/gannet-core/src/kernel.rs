@@ -3,6 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use gannet_base::program::Program;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::gemm::Block;
 use gannet_kernels::map::Job;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -42,24 +44,19 @@ pub unsafe trait Kernel: Sync {
     /// Appends the GPU kernels to `script`. They get what [`Self::run`] would. An op that answers `NoKernel` is
     /// decomposed instead.
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        _script: &mut gannet_gpu::Script,
-        _inputs: &[gannet_gpu::Array],
-        _outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        Err(gannet_gpu::Error::NoKernel)
+    fn run_on_gpu(&self, _script: &mut gpu::Script, _inputs: &[gpu::Array], _outputs: &[gpu::Array]) -> gpu::Result {
+        Err(gpu::Error::NoKernel)
     }
 
     /// [`Self::run_on_gpu`] for its one output, and then `epilogue`, which a kernel may run on each element as it has it.
     #[cfg(feature = "any-gpu")]
     fn run_on_gpu_with_epilogue(
         &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        output: gannet_gpu::Array,
-        epilogue: &gannet_gpu::ops::gemm::Epilogue,
-    ) -> gannet_gpu::Result {
+        script: &mut gpu::Script,
+        inputs: &[gpu::Array],
+        output: gpu::Array,
+        epilogue: &gpu::ops::gemm::Epilogue,
+    ) -> gpu::Result {
         self.run_on_gpu(script, inputs, &[output])?;
         epilogue.run(script)
     }

@@ -2,6 +2,8 @@
 
 use gannet_base::length::{any_open, examples};
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::image::{CHANNELS_LAST, is_channels_last};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
@@ -197,21 +199,16 @@ unsafe impl Kernel for Assemble {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         if !self.tiled {
-            gannet_gpu::ops::copy::fill(script, 0.0, outputs[0])?;
+            gpu::ops::copy::fill(script, 0.0, outputs[0])?;
         }
         inputs.iter().zip(&self.windows).enumerate().try_for_each(|(index, (&input, window))| {
             let part = outputs[0].with_layout(window.layout(&outputs[0].layout).expect("a window never copies"));
             if self.tiled || index == 0 {
-                gannet_gpu::ops::copy::copy(script, input, part)
+                gpu::ops::copy::copy(script, input, part)
             } else {
-                gannet_gpu::ops::map::add_into(script, input, part)
+                gpu::ops::map::add_into(script, input, part)
             }
         })
     }

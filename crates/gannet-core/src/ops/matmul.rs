@@ -3,6 +3,8 @@
 use gannet_base::dtype::is_half;
 use gannet_base::length::{broadcast, product};
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 #[cfg(not(feature = "gpu"))]
 use gannet_kernels::gemm::matmul;
 use gannet_kernels::gemm::{Block, Options, reads_columns_in_place};
@@ -147,24 +149,19 @@ unsafe impl Kernel for MatMul {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::gemm::matmul(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::gemm::matmul(script, inputs[0], inputs[1], inputs.get(2).copied(), outputs[0])
     }
 
     #[cfg(feature = "any-gpu")]
     fn run_on_gpu_with_epilogue(
         &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        output: gannet_gpu::Array,
-        epilogue: &gannet_gpu::ops::gemm::Epilogue,
-    ) -> gannet_gpu::Result {
-        use gannet_gpu::ops::gemm::Multiplication;
+        script: &mut gpu::Script,
+        inputs: &[gpu::Array],
+        output: gpu::Array,
+        epilogue: &gpu::ops::gemm::Epilogue,
+    ) -> gpu::Result {
+        use gpu::ops::gemm::Multiplication;
         let product = Multiplication::of(inputs[0], inputs[1], inputs.get(2).copied(), output)?;
         Multiplication { epilogue: Some(epilogue), ..product }.run(script)
     }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use gannet_base::length::any_open;
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::window::{self, Sampling, Slide};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::smallvec;
@@ -189,13 +191,8 @@ unsafe impl Kernel for MaxPool {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        use gannet_gpu::ops::window;
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::window;
         match self.role {
             PoolRole::Choose => window::max_pool(script, inputs[0], [outputs[0], outputs[1]], self.slides),
             PoolRole::Unpool => window::unpool(script, [inputs[0], inputs[1]], outputs[0], self.slides),

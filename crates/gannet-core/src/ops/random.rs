@@ -4,6 +4,8 @@
 
 use gannet_base::length::{any_open, examples, fixed};
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::random::{self, Continuous, Standard, Stream};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use half::{bf16, f16};
@@ -133,13 +135,8 @@ unsafe impl Kernel for Draw {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        use gannet_gpu::ops::random;
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        use gpu::ops::random;
         let last = inputs[inputs.len() - 1];
         for [state, logits, out] in each_draw([inputs[0].layout, last.layout, outputs[0].layout]) {
             let (state, out) = (inputs[0].with_layout(state), outputs[0].with_layout(out));
@@ -205,15 +202,10 @@ unsafe impl Kernel for Dropout {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         each_draw([inputs[1].layout, inputs[0].layout, outputs[0].layout]).try_for_each(|[state, x, out]| {
             let (state, x) = (inputs[1].with_layout(state), inputs[0].with_layout(x));
-            gannet_gpu::ops::random::dropout(script, state, self.p, x, outputs[0].with_layout(out))
+            gpu::ops::random::dropout(script, state, self.p, x, outputs[0].with_layout(out))
         })
     }
 }

@@ -2,6 +2,8 @@
 
 use gannet_base::dtype::is_half;
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::reduce::Fold;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
@@ -176,13 +178,8 @@ unsafe impl Kernel for Reduction {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::reduce::reduce(script, self.fold, inputs[0], self.axes, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::reduce::reduce(script, self.fold, inputs[0], self.axes, outputs[0])
     }
 }
 
@@ -260,14 +257,9 @@ unsafe impl Kernel for Extreme {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         if self.position {
-            gannet_gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0])
+            gpu::ops::statistics::locate(script, self.reduction.fold, inputs[0], self.axis(), outputs[0])
         } else {
             self.reduction.run_on_gpu(script, inputs, outputs)
         }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use gannet_base::length::{any_open, fixed};
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::window::{self, Filter, Sampling};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
@@ -128,13 +130,8 @@ unsafe impl Kernel for Resample {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::window::resample(script, inputs[0], outputs[0], self.samplings, self.transposed)
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::window::resample(script, inputs[0], outputs[0], self.samplings, self.transposed)
     }
 }
 

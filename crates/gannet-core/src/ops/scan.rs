@@ -2,6 +2,8 @@
 
 use gannet_base::dtype::is_half;
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::math::Function::Exp;
 use gannet_kernels::scan::Rule;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -121,13 +123,8 @@ unsafe impl Kernel for Scan {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::scan::scan(script, self.rule, inputs, self.axis, self.reverse, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::scan::scan(script, self.rule, inputs, self.axis, self.reverse, outputs[0])
     }
 }
 

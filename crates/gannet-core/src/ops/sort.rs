@@ -1,6 +1,8 @@
 //! Sorting. The values are gathered by their order, which gives their derivatives.
 
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 
 use crate::apply::apply;
@@ -59,13 +61,8 @@ unsafe impl Kernel for ArgSort {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::sort::argsort(script, inputs[0], self.axis, self.descending, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::sort::argsort(script, inputs[0], self.axis, self.descending, outputs[0])
     }
 }
 

@@ -1,6 +1,8 @@
 //! Variances, norms and `logsumexp`: sums of terms that are never stored.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::map::compute_type;
 use gannet_kernels::math::Function::{Exp, Log, Pow};
 use gannet_kernels::reduce::{Fold, Term};
@@ -110,13 +112,8 @@ unsafe impl Kernel for SumOfTerms {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::statistics::sum_terms(script, self.term, [inputs[0], inputs[1]], self.axes, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::statistics::sum_terms(script, self.term, [inputs[0], inputs[1]], self.axes, outputs[0])
     }
 }
 

@@ -2,6 +2,8 @@
 
 use gannet_base::length::{any_open, examples, fixed, product};
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::smallvec;
 
@@ -179,15 +181,10 @@ unsafe impl Kernel for View {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         let reshapes = matches!(self, Self::Reshape(_));
         let target = if reshapes { outputs[0].with_layout(inputs[0].layout.packed()) } else { outputs[0] };
-        gannet_gpu::ops::copy::copy(script, inputs[0], target)
+        gpu::ops::copy::copy(script, inputs[0], target)
     }
 }
 

@@ -2,6 +2,8 @@
 
 use gannet_base::dtype::part_type;
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
@@ -192,15 +194,10 @@ unsafe impl Kernel for ComplexMap {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        let planes = |array: &gannet_gpu::Array| planes(&array.layout).map(|plane| array.with_layout(plane));
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        let planes = |array: &gpu::Array| planes(&array.layout).map(|plane| array.with_layout(plane));
         let sources: Vec<_> = inputs.iter().flat_map(planes).collect();
         let targets = &planes(&outputs[0])[..self.translation.parts.len()];
-        gannet_gpu::ops::map::run(script, &self.translation.program, &self.map.parameters, &sources, targets)
+        gpu::ops::map::run(script, &self.translation.program, &self.map.parameters, &sources, targets)
     }
 }

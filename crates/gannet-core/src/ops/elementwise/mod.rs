@@ -48,6 +48,8 @@ use std::sync::{Mutex, OnceLock};
 use gannet_base::Lengths;
 use gannet_base::dtype::{is_differentiable, is_half, part_type};
 use gannet_base::length::broadcast;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::map::{Builder, Expr, Instruction, Program};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::SmallVec;
@@ -285,13 +287,8 @@ unsafe impl Kernel for Map {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::map::run(script, &self.formula.program, &self.parameters, inputs, outputs)
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::map::run(script, &self.formula.program, &self.parameters, inputs, outputs)
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {

@@ -1,6 +1,8 @@
 //! Losses of scores along the last axis against one right class per row.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::class_loss::{self, Batch, Params, Total};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
@@ -57,9 +59,9 @@ impl ClassLoss {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn on_gpu(&self, inputs: &[gannet_gpu::Array]) -> gannet_gpu::ops::class_loss::ClassLoss {
+    fn on_gpu(&self, inputs: &[gpu::Array]) -> gpu::ops::class_loss::ClassLoss {
         let (scores, targets, weights) = (inputs[0], inputs[1], inputs.get(2).copied());
-        gannet_gpu::ops::class_loss::ClassLoss { params: self.params, scores, targets, weights }
+        gpu::ops::class_loss::ClassLoss { params: self.params, scores, targets, weights }
     }
 
     #[track_caller]
@@ -190,12 +192,7 @@ unsafe impl Kernel for ClassLoss {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         self.on_gpu(inputs).forward(script, outputs[0])
     }
 }
@@ -211,12 +208,12 @@ unsafe impl Fused for ClassLoss {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        script: &mut gannet_gpu::Script,
-        grad: gannet_gpu::Array,
-        saved: &[gannet_gpu::Array],
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
         _: u8,
-        out: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+        out: &[gpu::Array],
+    ) -> gpu::Result {
         self.on_gpu(saved).backward(script, grad, out[0])
     }
 

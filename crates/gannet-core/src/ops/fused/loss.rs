@@ -1,6 +1,8 @@
 //! Losses that compare a prediction with a target element by element.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::squared_error;
 use gannet_kernels::math::Function::Softplus;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -83,18 +85,8 @@ unsafe impl Kernel for SquaredError {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::statistics::squared_error(
-            script,
-            [inputs[0], inputs[1]],
-            self.divisor(&inputs[0].layout),
-            outputs[0],
-        )
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::statistics::squared_error(script, [inputs[0], inputs[1]], self.divisor(&inputs[0].layout), outputs[0])
     }
 }
 
@@ -118,15 +110,15 @@ unsafe impl Fused for SquaredError {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        script: &mut gannet_gpu::Script,
-        grad: gannet_gpu::Array,
-        saved: &[gannet_gpu::Array],
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
         wanted: u8,
-        out: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+        out: &[gpu::Array],
+    ) -> gpu::Result {
         let factor = 2.0 / self.divisor(&saved[0].layout);
         (0..2).filter(|&input| is_set(wanted, input)).zip(out).try_for_each(|(own, &out)| {
-            gannet_gpu::ops::statistics::squared_error_backward(script, [grad, saved[own], saved[1 - own]], factor, out)
+            gpu::ops::statistics::squared_error_backward(script, [grad, saved[own], saved[1 - own]], factor, out)
         })
     }
 

@@ -21,6 +21,8 @@ mod window;
 use std::sync::Arc;
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 use smallvec::SmallVec;
 
@@ -66,13 +68,13 @@ pub unsafe trait Fused: Op + Kernel + Clone + PartialEq {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        _script: &mut gannet_gpu::Script,
-        _grad: gannet_gpu::Array,
-        _saved: &[gannet_gpu::Array],
+        _script: &mut gpu::Script,
+        _grad: gpu::Array,
+        _saved: &[gpu::Array],
         _wanted: u8,
-        _out: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        Err(gannet_gpu::Error::NoKernel)
+        _out: &[gpu::Array],
+    ) -> gpu::Result {
+        Err(gpu::Error::NoKernel)
     }
 
     /// The layout of an input's gradient.
@@ -190,12 +192,7 @@ unsafe impl<F: Fused> Kernel for Gradient<F> {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         self.of.run_backward_on_gpu(script, inputs[0], &inputs[1..], self.wanted, outputs)
     }
 

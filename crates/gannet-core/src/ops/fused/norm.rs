@@ -1,6 +1,8 @@
 //! Normalisations.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::norm::{self, Gradients, Params};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::SmallVec;
@@ -81,14 +83,9 @@ unsafe impl Kernel for Norm {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         let (gain, bias) = self.affine(inputs);
-        gannet_gpu::ops::norm::Norm { params: self.params, x: inputs[0], gain }.forward(script, bias, outputs[0])
+        gpu::ops::norm::Norm { params: self.params, x: inputs[0], gain }.forward(script, bias, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
@@ -108,15 +105,15 @@ unsafe impl Fused for Norm {
     #[cfg(feature = "any-gpu")]
     fn run_backward_on_gpu(
         &self,
-        script: &mut gannet_gpu::Script,
-        grad: gannet_gpu::Array,
-        saved: &[gannet_gpu::Array],
+        script: &mut gpu::Script,
+        grad: gpu::Array,
+        saved: &[gpu::Array],
         wanted: u8,
-        out: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+        out: &[gpu::Array],
+    ) -> gpu::Result {
         let [x, gain, bias] = self.gradients(wanted, out.iter().copied());
-        let norm = gannet_gpu::ops::norm::Norm { params: self.params, x: saved[0], gain: self.affine(saved).0 };
-        norm.backward(script, grad, gannet_gpu::ops::norm::Gradients { x, gain, bias })
+        let norm = gpu::ops::norm::Norm { params: self.params, x: saved[0], gain: self.affine(saved).0 };
+        norm.backward(script, grad, gpu::ops::norm::Gradients { x, gain, bias })
     }
 
     fn backward_can_overwrite(wanted: u8, output: usize, input: usize) -> bool {

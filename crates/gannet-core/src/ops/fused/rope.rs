@@ -4,6 +4,8 @@ use std::f64::consts::TAU;
 use std::sync::{Mutex, PoisonError};
 
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::rotary;
 use gannet_kernels::math::Function::{Cos, Sin};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
@@ -137,13 +139,8 @@ unsafe impl Kernel for Rotate {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::rotary::rotate(script, self.interleaved, [inputs[0], inputs[1], inputs[2]], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::rotary::rotate(script, self.interleaved, [inputs[0], inputs[1], inputs[2]], outputs[0])
     }
 }
 
@@ -247,13 +244,8 @@ unsafe impl Kernel for Tables {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::rotary::tables(script, inputs[0], self.offset, inputs.get(1).copied(), outputs)
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::rotary::tables(script, inputs[0], self.offset, inputs.get(1).copied(), outputs)
     }
 }
 

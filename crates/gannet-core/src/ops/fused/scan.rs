@@ -1,6 +1,8 @@
 //! The gated recurrence.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::recurrence;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 use smallvec::smallvec;
@@ -79,13 +81,8 @@ unsafe impl Kernel for GatedScan {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::scan::recurrence(script, inputs[0], inputs[1], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::scan::recurrence(script, inputs[0], inputs[1], outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {
@@ -127,13 +124,8 @@ unsafe impl Kernel for GatedScanBackward {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::scan::recurrence_backward(
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::scan::recurrence_backward(
             script,
             [inputs[0], inputs[1], inputs[2]],
             outputs[0],

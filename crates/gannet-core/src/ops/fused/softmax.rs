@@ -1,6 +1,8 @@
 //! Softmax and what is built on it alone.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::fused::softmax;
 use gannet_kernels::math::Function::Exp;
 use gannet_kernels::reduce::Fold;
@@ -147,13 +149,8 @@ unsafe impl Kernel for Softmax {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::softmax::forward(script, self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::softmax::forward(script, self.logarithm, inputs[0], inputs[0].shape()[self.axis], outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {
@@ -211,14 +208,9 @@ unsafe impl Kernel for SoftmaxBackward {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
         let width = inputs[0].shape()[self.0.axis];
-        gannet_gpu::ops::softmax::backward(script, self.0.logarithm, [inputs[0], inputs[1]], width, outputs[0])
+        gpu::ops::softmax::backward(script, self.0.logarithm, [inputs[0], inputs[1]], width, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, _: usize) -> bool {

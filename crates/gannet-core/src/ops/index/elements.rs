@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
 use crate::apply::apply;
@@ -77,13 +79,8 @@ unsafe impl Kernel for Gather {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::index::gather(script, inputs[0], self.axis, inputs[1], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::gather(script, inputs[0], self.axis, inputs[1], outputs[0])
     }
 }
 
@@ -160,13 +157,8 @@ unsafe impl Kernel for Scatter {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::scatter(script, self.add, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
 }
 
@@ -212,13 +204,8 @@ unsafe impl Kernel for TrueIndices {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::index::nonzero(script, inputs[0], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::nonzero(script, inputs[0], outputs[0])
     }
 }
 

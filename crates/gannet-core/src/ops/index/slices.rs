@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use gannet_base::length::product;
 use gannet_base::{Length, Lengths};
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Dims, Layout};
 use smallvec::smallvec;
 
@@ -110,13 +112,8 @@ unsafe impl Kernel for IndexSelect {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::index::select(script, inputs[0], self.axis, inputs[1], self.wraps, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::select(script, inputs[0], self.axis, inputs[1], self.wraps, outputs[0])
     }
 }
 
@@ -196,13 +193,8 @@ unsafe impl Kernel for IndexCopy {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::index::scatter_slices(script, false, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::scatter_slices(script, false, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
 
     fn can_overwrite(&self, _: usize, input: usize) -> bool {
@@ -278,13 +270,8 @@ unsafe impl Kernel for IndexAdd {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::index::scatter_slices(script, true, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::index::scatter_slices(script, true, [inputs[0], inputs[1], inputs[2]], self.axis, outputs[0])
     }
 }
 

@@ -1,6 +1,8 @@
 //! Exact products of bytes less their zero points, for ONNX's quantised operators.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::gemm::Block;
 use gannet_kernels::quantized::{self, BYTE_DEPTH, PANEL};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
@@ -119,13 +121,8 @@ unsafe impl Kernel for ByteProduct {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::quantized::multiply_bytes(script, [inputs[0], inputs[4]], [inputs[1], inputs[2]], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::quantized::multiply_bytes(script, [inputs[0], inputs[4]], [inputs[1], inputs[2]], outputs[0])
     }
 
     fn has_epilogue(&self) -> bool {

@@ -1,6 +1,8 @@
 //! The floats of a quantised matrix's rows.
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::quantized::{self, Panels};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
 
@@ -61,12 +63,7 @@ unsafe impl Kernel for Dequantize {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::quantized::dequantize(script, self.0, inputs[0], inputs[1], outputs[0])
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::quantized::dequantize(script, self.0, inputs[0], inputs[1], outputs[0])
     }
 }

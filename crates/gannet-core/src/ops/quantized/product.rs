@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use gannet_base::Lengths;
+#[cfg(feature = "any-gpu")]
+use gannet_gpu as gpu;
 use gannet_kernels::gemm::Block;
 use gannet_kernels::quantized::{self, Panels, Product};
 use gannet_kernels::{self as kernels, ArrayMut, ArrayRef};
@@ -140,19 +142,8 @@ unsafe impl Kernel for QuantizedProduct {
     }
 
     #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(
-        &self,
-        script: &mut gannet_gpu::Script,
-        inputs: &[gannet_gpu::Array],
-        outputs: &[gannet_gpu::Array],
-    ) -> gannet_gpu::Result {
-        gannet_gpu::ops::quantized::multiply(
-            script,
-            self.panels,
-            [inputs[0], inputs[1]],
-            inputs.get(2).copied(),
-            outputs[0],
-        )
+    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
+        gpu::ops::quantized::multiply(script, self.panels, [inputs[0], inputs[1]], inputs.get(2).copied(), outputs[0])
     }
 
     fn has_epilogue(&self) -> bool {
