@@ -47,13 +47,9 @@ impl Ctc {
             reached = counts.where_cond(&next.add(&emissions.select(1, frame as isize)?)?, &reached)?;
         }
         let (last, log_zero) = (labels.mul_scalar(2.0)?, skips.new_splat(&[], LOG_ZERO)?);
-        log_sum_exp([
-            &reached.take(1, &last)?,
-            &reached.delayed(1, false, LOG_ZERO)?.take(1, &last)?,
-            &log_zero,
-            &log_zero,
-        ])?
-        .neg()
+        let ends_in_blank = reached.take(1, &last)?;
+        let ends_in_label = reached.delayed(1, false, LOG_ZERO)?.take(1, &last)?;
+        log_sum_exp([&ends_in_blank, &ends_in_label, &log_zero, &log_zero])?.neg()
     }
 }
 
