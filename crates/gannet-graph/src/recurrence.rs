@@ -1,7 +1,7 @@
 //! The steps of an LSTM or a GRU: one op on the CPU, whose definition is a [`scan`].
 
 use gannet_base::Lengths;
-use gannet_core::autograd::{Backward, Grad, Grads, pull_back, will_record};
+use gannet_core::autograd::{Backward, Grad, Grads, map_each, pull_back, will_record};
 use gannet_core::ir::{self, Kernel, Op, Spec, Specs};
 use gannet_core::{Device, Dtype, Result, Tensor};
 pub use gannet_kernels::recurrent::Cell;
@@ -70,7 +70,8 @@ impl Recurrence {
             Ok((next, outputs))
         };
         let (last, stacked) = scan(advance, first, &[&driven.swap_axes(0, 1)?], driven.dim(1)?)?;
-        let mut outputs = stacked.iter().map(|x| x.swap_axes(0, 1)?.to_contiguous()).collect::<Result<Vec<_>>>()?;
+        let mut outputs = map_each(&refs(&stacked), &|x| x.swap_axes(0, 1)?.to_contiguous())?;
+        // An LSTM's last cell state comes between the hidden states and what is saved.
         outputs.splice(1..1, last.into_iter().skip(1));
         Ok(outputs)
     }
@@ -139,9 +140,12 @@ impl Op for Recurrence {
         }
         let op = RecurrenceBackward { cell: self.cell, for_parameters: cx.wanted()[1] || cx.wanted()[2] };
         let mut found = ir::apply_multi(op, &refs(&operands))?.into_iter();
-        let grad =
-            |(input, &wanted): (usize, &bool)| op.gives(input).then(|| found.next()).flatten().filter(|_| wanted);
-        Ok(cx.wanted().iter().enumerate().map(grad).map(|grad| grad.map(Grad::Dense)).collect())
+        let mut grads = Grads::new();
+        for (input, &wanted) in cx.wanted().iter().enumerate() {
+            let grad = if op.gives(input) { found.next() } else { None };
+            grads.push(grad.filter(|_| wanted).map(Grad::Dense));
+        }
+        Ok(grads)
     }
 }
 
@@ -168,12 +172,8 @@ unsafe impl Kernel for Recurrence {
         let mut outputs = outputs.iter_mut().map(ArrayMut::reborrow);
         let hidden = outputs.next().expect("the hidden states come first");
         let memory = if self.cell == Cell::Lstm { outputs.next() } else { None };
-        recurrent::forward(
-            layer(self.cell, inputs),
-            inputs[0],
-            inputs[2],
-            Outputs { hidden, memory, saved: outputs.next() },
-        )
+        let out = Outputs { hidden, memory, saved: outputs.next() };
+        recurrent::forward(layer(self.cell, inputs), inputs[0], inputs[2], out)
     }
 }
 

@@ -35,11 +35,8 @@ pub(crate) fn evaluate(graph: &Graph, inputs: &[&Tensor], kernels: &Kernels) -> 
             ensure!(count == expected, Graph, "execute", "node {id} ({name:?}) gave {count} results, not {expected}");
             for result in results {
                 // Each is tracked apart from any other node that happens to hold the same tensor.
-                values.push(if differentiated[values.len()] {
-                    variable(&result.with_requires_grad())?
-                } else {
-                    result
-                });
+                let is_differentiated = differentiated[values.len()];
+                values.push(if is_differentiated { variable(&result.with_requires_grad())? } else { result });
             }
         }
         Ok(values)

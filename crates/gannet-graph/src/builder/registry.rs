@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use gannet_core::autograd::{Backward, Grads};
+use gannet_core::autograd::{Backward, Grads, map_each};
 use gannet_core::ir::{self, Effects, Op, Outputs, Routine, Slot, Spec, Specs};
 use gannet_core::{Error, Result, Tensor, ensure, error};
 
@@ -151,7 +151,7 @@ impl Routine for UserKernel {
     }
 
     fn call(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let inputs = inputs.iter().map(|input| input.to_contiguous()).collect::<Result<Vec<_>>>()?;
+        let inputs = map_each(inputs, &Tensor::to_contiguous)?;
         Ok(smallvec::smallvec![self.compute(&crate::refs(&inputs))?])
     }
 }

@@ -13,6 +13,8 @@ use super::staged::{Outcome, Staged};
 
 /// Plans kept per function, whatever they hold. With no room, only signatures that recur soon are kept.
 const CAPACITY: usize = 16;
+/// A signature recurs soon if it is this often among the latest [`CAPACITY`] that were not kept.
+const RECURRENCES: usize = 2;
 /// Further plans are kept for signatures that have recurred, up to this many and this much memory.
 const MOST_PLANS: usize = 256;
 const ROOM_BYTES: usize = 32 << 20;
@@ -137,7 +139,7 @@ impl Cache {
         let (signature, mut entries) = (hasher.finish(), self.lock());
         let (count, Entries { plans, not_kept }) = (entries.plans.len(), &mut *entries);
         let has_room = || count < MOST_PLANS && bytes_of_extra(plans) + plans[0].bytes < ROOM_BYTES;
-        let recurs_soon = not_kept.iter().take(CAPACITY).filter(|&&seen| seen == signature).count() >= 2;
+        let recurs_soon = not_kept.iter().take(CAPACITY).filter(|&&seen| seen == signature).count() >= RECURRENCES;
         if count < CAPACITY || recurs_soon || (not_kept.contains(&signature) && has_room()) {
             return true;
         }
@@ -172,9 +174,8 @@ fn bytes_of_extra(plans: &VecDeque<Entry>) -> usize {
 
 /// Roughly the memory that `staged` holds and `other` does not, so without a model's weights.
 fn bytes_beside(staged: &Staged, other: &Staged) -> usize {
-    let (Some((constants, bytes)), shared) = (staged.memory_held(), other.memory_held().unwrap_or_default().0) else {
-        return ROOM_BYTES;
-    };
+    let Some((constants, bytes)) = staged.memory_held() else { return ROOM_BYTES };
+    let (shared, _) = other.memory_held().unwrap_or_default();
     let own = constants.into_iter().filter(|(id, _)| !shared.contains_key(id));
     own.map(|(_, bytes)| bytes).fold(bytes, usize::saturating_add).min(ROOM_BYTES)
 }

@@ -36,6 +36,23 @@ impl Source {
             _ => None,
         }
     }
+
+    /// The tensor that it names, tracked if it can be.
+    pub(super) fn fetch(&self, arguments: &[&Tensor], known: &HashMap<ValueId, Tensor>) -> Tensor {
+        match self {
+            &Self::Argument(place) => arguments[place].clone(),
+            Self::Var(var) => ir::stored_leaf(var),
+            Self::Tensor(tensor) => tensor.clone(),
+            Self::Earlier(value) => known[value].clone(),
+        }
+    }
+}
+
+/// A `Var` that a function writes, with the value that it reads there and the one that it leaves.
+pub(super) struct Write {
+    pub(super) var: Var,
+    pub(super) old: ValueId,
+    pub(super) new: ValueId,
 }
 
 pub(super) struct Segment {
@@ -69,16 +86,11 @@ pub(super) struct Progress {
 
 impl Segment {
     /// The segment after `splits` that gives `outputs`, and makes the `writes` of new values over what was read.
-    pub(super) fn new(
-        func: &Func,
-        splits: &[Split],
-        outputs: Vec<ValueId>,
-        writes: &[(Var, ValueId, ValueId)],
-    ) -> Result<Self> {
+    pub(super) fn new(func: &Func, splits: &[Split], outputs: Vec<ValueId>, writes: &[Write]) -> Result<Self> {
         let earlier: Vec<_> = splits.iter().flat_map(|split| &split.segment.outputs).copied().collect();
         let nodes: Range<usize> = splits.last().map_or(0, |split| split.segment.end)..func.nodes.len();
-        let results = outputs.iter().copied().chain(writes.iter().map(|write| write.2));
-        let old_values: Vec<_> = writes.iter().map(|write| write.1).collect();
+        let results = outputs.iter().copied().chain(writes.iter().map(|write| write.new));
+        let old_values: Vec<_> = writes.iter().map(|write| write.old).collect();
         let part = func.extract(&old_values, &earlier, &results.map(Operand::detached).collect::<Vec<_>>(), nodes);
         let source = |&value: &ValueId| Source::of_input(func, value).unwrap_or(Source::Earlier(value));
         let sources: Vec<_> = part.inputs[writes.len()..].iter().map(source).collect();
@@ -86,7 +98,7 @@ impl Segment {
         roles.extend(
             sources.iter().map(|source| if let Source::Var(_) = source { Role::Steady } else { Role::Argument }),
         );
-        let written = writes.iter().map(|write| write.0.clone()).collect();
+        let written = writes.iter().map(|write| write.var.clone()).collect();
         Ok(Self { schedule: Schedule::new(&part.func, &roles)?, sources, written, outputs, end: func.nodes.len() })
     }
 
@@ -116,9 +128,10 @@ impl Segment {
         }
         for preparation in self.schedule.preparations() {
             let (place, (value, generation)) = (preparation.argument, &held[preparation.argument]);
-            let (Source::Var(var), true) = (&self.sources[place], self.schedule.takes(place, value)) else {
+            let Source::Var(var) = &self.sources[place] else { return Ok(None) };
+            if !self.schedule.takes(place, value) {
                 return Ok(None);
-            };
+            }
             let copy = ir::prepared(var, (value, *generation), preparation.part_of(value), preparation.layout)?;
             held.push((copy, 0));
         }
@@ -187,7 +200,9 @@ impl Splitter {
     pub(super) fn drop_unreached_splits(&self) {
         let progress = &mut *self.progress.borrow_mut();
         for split in progress.splits.split_off(self.reached.get()) {
-            split.segment.outputs.iter().for_each(|value| drop(progress.known.remove(value)));
+            for value in &split.segment.outputs {
+                progress.known.remove(value);
+            }
         }
     }
 }

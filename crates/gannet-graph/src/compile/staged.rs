@@ -8,7 +8,7 @@ use gannet_core::autograd::{Origin, origin};
 use gannet_core::ir::{self, Action, Argument, Flag, Func, Function, Options, Spec, Trace, ValueId};
 use gannet_core::{Result, Tensor, Var, ensure};
 
-use super::segment::{Progress, Segment, Source, Split, Splitter};
+use super::segment::{Progress, Segment, Source, Split, Splitter, Write};
 use super::tracking::Tracking;
 use crate::{Graph, refs, rewrite};
 
@@ -25,8 +25,10 @@ pub(super) struct Staged {
     guards: Vec<(Flag, bool)>,
     /// The `Var`s that it uses, each with the spec that it was traced with.
     vars: Vec<(Var, Spec)>,
-    /// If it takes gradients, the places in the gradient graph that it has from outside.
-    differentiates: Option<Vec<Tensor>>,
+    /// Whether it runs a backward pass.
+    differentiates: bool,
+    /// The places in the gradient graph that such a pass has from outside.
+    older: Vec<Tensor>,
     pub(super) splits: Vec<Split>,
     /// The rest of it, or why it has no plan.
     ending: Result<Ending, &'static str>,
@@ -35,17 +37,23 @@ pub(super) struct Staged {
 
 /// What follows the last split.
 struct Ending {
-    /// Each `Var` that is written, with its old value and its new one.
-    writes: Vec<(Var, ValueId, ValueId)>,
+    writes: Vec<Write>,
     switches: Vec<(Flag, bool)>,
     /// The values that the last segment gives.
     outputs: Vec<ValueId>,
-    /// Each result: one of those by its place, or a tensor that the call already has.
-    results: Vec<Result<usize, Source>>,
+    results: Vec<Returned>,
     plain: OnceLock<Segment>,
     /// The same, but giving also what backward passes read.
     saving: OnceLock<Segment>,
     tracking: Option<Tracking>,
+}
+
+/// Where a call finds one of its results.
+enum Returned {
+    /// At this place among the outputs of the last segment.
+    Output(usize),
+    /// It has the tensor already.
+    Known(Source),
 }
 
 fn planned(place: &OnceLock<Segment>, plan: impl FnOnce() -> Result<Segment>) -> Result<&Segment> {
@@ -97,16 +105,9 @@ impl Staged {
             _ => None,
         };
         let vars = func.inputs.iter().filter_map(var).collect();
+        let older = if differentiates { older } else { Vec::new() };
         let splits = if ending.is_ok() { progress.splits.clone() } else { Vec::new() };
-        Ok(Self {
-            func,
-            guards,
-            vars,
-            differentiates: differentiates.then_some(older),
-            splits,
-            ending,
-            graph: OnceLock::new(),
-        })
+        Ok(Self { func, guards, vars, differentiates, older, splits, ending, graph: OnceLock::new() })
     }
 
     /// Whether the state that the trace depended on is unchanged.
@@ -127,13 +128,12 @@ impl Staged {
 
     /// The trace took each tracked tensor from outside for a leaf of its own. Whether that matters, and is untrue.
     fn has_dependent_inputs(&self, inputs: &[&Tensor]) -> bool {
-        let Some(older) = &self.differentiates else { return false };
-        if older.is_empty() && !inputs.iter().any(|input| input.requires_grad()) {
+        if !self.differentiates || (self.older.is_empty() && !inputs.iter().any(|input| input.requires_grad())) {
             return false;
         }
         let state: Vec<_> = self.vars.iter().map(|(var, _)| ir::stored_value(var)).collect();
         let mut leaves = HashSet::new();
-        inputs.iter().copied().chain(older).chain(&state).any(|tensor| match origin(tensor) {
+        inputs.iter().copied().chain(&self.older).chain(&state).any(|tensor| match origin(tensor) {
             Origin::Untracked => false,
             Origin::Leaf(leaf) => !leaves.insert(leaf),
             Origin::Op => true,
@@ -149,12 +149,8 @@ impl Staged {
     fn segment<'a>(&self, ending: &'a Ending, saving: Option<&Tracking>) -> Result<&'a Segment> {
         planned(if saving.is_some() { &ending.saving } else { &ending.plain }, || {
             let saved = saving.iter().flat_map(|tracking| tracking.saved_values());
-            Segment::new(
-                &self.func,
-                &self.splits,
-                ending.outputs.iter().copied().chain(saved).collect(),
-                &ending.writes,
-            )
+            let outputs = ending.outputs.iter().copied().chain(saved).collect();
+            Segment::new(&self.func, &self.splits, outputs, &ending.writes)
         })
     }
 
@@ -181,7 +177,7 @@ impl Staged {
     /// Its results from its ops applied one by one. It is [pure](Self::is_pure).
     pub(super) fn replay(&self, arguments: &[&Tensor]) -> Result<Vec<Tensor>> {
         let sources = self.func.inputs.iter().filter_map(|&input| Source::of_input(&self.func, input));
-        let inputs: Vec<_> = sources.map(|source| fetch(&source, arguments, &HashMap::new())).collect();
+        let inputs: Vec<_> = sources.map(|source| source.fetch(arguments, &HashMap::new())).collect();
         self.func.returning(&self.func.results).call(&refs(&inputs))
     }
 
@@ -199,9 +195,9 @@ impl Staged {
         }
         let Some(mut outputs) = segment.run(arguments, progress)? else { return Ok(Outcome::Stale) };
         let saved = saving.map(|_| outputs.split_off(ending.outputs.len()));
-        let result = |result: &Result<usize, Source>| match result {
-            Ok(output) => outputs[*output].clone(),
-            Err(source) => fetch(source, arguments, &progress.known).detach(),
+        let result = |result: &Returned| match result {
+            Returned::Output(place) => outputs[*place].clone(),
+            Returned::Known(source) => source.fetch(arguments, &progress.known).detach(),
         };
         let mut results: Vec<_> = ending.results.iter().map(result).collect();
         if let Some((tracking, before)) = tracking.zip(before) {
@@ -212,23 +208,17 @@ impl Staged {
     }
 }
 
-/// The tensor that `source` names, tracked if it can be.
-pub(super) fn fetch(source: &Source, arguments: &[&Tensor], known: &HashMap<ValueId, Tensor>) -> Tensor {
-    match source {
-        &Source::Argument(place) => arguments[place].clone(),
-        Source::Var(var) => ir::stored_leaf(var),
-        Source::Tensor(tensor) => tensor.clone(),
-        Source::Earlier(value) => known[value].clone(),
-    }
-}
-
 impl Ending {
     fn new(func: &Func, progress: &Progress) -> Result<Self, &'static str> {
         let (mut reads, mut writes, mut switches) = (HashMap::new(), Vec::new(), Vec::new());
         for node in &func.nodes {
             match &node.action {
-                Action::Read(var) => drop(reads.insert(ir::var_id(var), node.results.start)),
-                Action::Write(var) => writes.push((var.clone(), reads[&ir::var_id(var)], node.operands[0].value)),
+                Action::Read(var) => {
+                    reads.insert(ir::var_id(var), node.results.start);
+                }
+                Action::Write(var) => {
+                    writes.push(Write { var: var.clone(), old: reads[&ir::var_id(var)], new: node.operands[0].value });
+                }
                 Action::Switch(flag, value) => switches.push((flag.clone(), *value)),
                 _ => {}
             }
@@ -237,9 +227,12 @@ impl Ending {
         for result in &func.results {
             // A `Var` may have changed by the time that the results are gathered.
             let given = Source::of_input(func, result.value).filter(|source| !matches!(source, Source::Var(_)));
-            let earlier = progress.known.contains_key(&result.value).then_some(Source::Earlier(result.value));
-            results.push(given.or(earlier).map_or(Ok(outputs.len()), Err));
-            if results.last().is_some_and(Result::is_ok) {
+            if let Some(source) = given {
+                results.push(Returned::Known(source));
+            } else if progress.known.contains_key(&result.value) {
+                results.push(Returned::Known(Source::Earlier(result.value)));
+            } else {
+                results.push(Returned::Output(outputs.len()));
                 outputs.push(result.value);
             }
         }

@@ -13,8 +13,7 @@ use gannet_core::autograd::{self, Backward, Grads, Masking, is_recording};
 use gannet_core::ir::{self, Action, Func, Op, Operand, ValueId};
 use gannet_core::{Result, Tensor, Var};
 
-use super::segment::Source;
-use super::staged::fetch;
+use super::segment::{Source, Write};
 use crate::memo::Memo;
 use crate::refs;
 use crate::subroutine::Subroutine;
@@ -24,8 +23,8 @@ use crate::transform::grad::{self, Pullback, Request, pull_back, values_to_save}
 const MOST_LEVELS: usize = 32;
 
 pub(super) struct Tracking {
-    /// The inputs that are taken before the call, each with whether gradients flow to it.
-    before: Vec<(ValueId, Source, bool)>,
+    /// The inputs that are taken before the call.
+    before: Vec<Input>,
     /// The leaves that the call leaves in `Var`s, where results flow to those.
     after: Vec<(ValueId, Var)>,
     levels: Vec<Arc<Level>>,
@@ -35,6 +34,13 @@ pub(super) struct Tracking {
     only_replaced: Option<Vec<Var>>,
     /// Until a backward pass has come, a call saves nothing for one.
     has_been_differentiated: Arc<AtomicBool>,
+}
+
+struct Input {
+    value: ValueId,
+    source: Source,
+    /// Whether gradients flow to it.
+    flows: bool,
 }
 
 /// Results of which none is computed from another, as a function of inputs and earlier results.
@@ -52,8 +58,8 @@ struct Level {
 }
 
 /// The reads of written `Var`s that give the leaves which the call leaves in them.
-fn last_rereads(func: &Func, writes: &[(Var, ValueId, ValueId)]) -> Vec<(ValueId, Var)> {
-    let written: HashMap<_, _> = writes.iter().map(|(var, _, new)| (ir::var_id(var), *new)).collect();
+fn last_rereads(func: &Func, writes: &[Write]) -> Vec<(ValueId, Var)> {
+    let written: HashMap<_, _> = writes.iter().map(|write| (ir::var_id(&write.var), write.new)).collect();
     let reread = |node: &ir::Node| match &node.action {
         Action::Reread(var) => {
             let new = *written.get(&ir::var_id(var))?;
@@ -85,7 +91,7 @@ fn depths(func: &Func, is_source: &dyn Fn(ValueId) -> bool) -> Vec<Option<usize>
 
 impl Tracking {
     /// `None` if no result is tracked. The error says why the function has to run eagerly.
-    pub(super) fn new(func: &Func, writes: &[(Var, ValueId, ValueId)]) -> Result<Option<Self>, &'static str> {
+    pub(super) fn new(func: &Func, writes: &[Write]) -> Result<Option<Self>, &'static str> {
         if !func.results.iter().any(|result| result.flows) {
             return Ok(None);
         }
@@ -118,14 +124,16 @@ impl Tracking {
             given.extend(&level.outputs);
             levels.push(Arc::new(level));
         }
-        let source = |&value: &ValueId| Some((value, Source::of_input(func, value)?, *taken.get(&value)?));
-        let before: Vec<_> = func.inputs.iter().filter_map(source).collect();
+        let input = |&value: &ValueId| {
+            Some(Input { value, source: Source::of_input(func, value)?, flows: *taken.get(&value)? })
+        };
+        let before: Vec<_> = func.inputs.iter().filter_map(input).collect();
         after.retain(|(value, _)| taken.contains_key(value));
 
-        let replaced: HashMap<_, _> = writes.iter().map(|(var, old, _)| (*old, var)).collect();
-        let flowing = before.iter().filter(|(.., flows)| *flows);
+        let replaced: HashMap<_, _> = writes.iter().map(|write| (write.old, &write.var)).collect();
+        let flowing = before.iter().filter(|input| input.flows);
         let only_replaced =
-            flowing.map(|(value, ..)| replaced.get(value).copied().cloned()).collect::<Option<Vec<_>>>();
+            flowing.map(|input| replaced.get(&input.value).copied().cloned()).collect::<Option<Vec<_>>>();
         let only_replaced = only_replaced.filter(|_| !after.iter().any(|(value, _)| taken[value]));
         Ok(Some(Self { before, after, levels, results, only_replaced, has_been_differentiated: Arc::default() }))
     }
@@ -147,10 +155,10 @@ impl Tracking {
 
     /// The inputs as they are before the call.
     pub(super) fn inputs_before(&self, arguments: &[&Tensor]) -> HashMap<ValueId, Tensor> {
-        let input = |(value, source, flows): &(ValueId, Source, bool)| match source {
+        let input = |Input { value, source, flows }: &Input| match source {
             Source::Var(var) if !flows => (*value, ir::stored_untracked(var)),
-            _ if !flows => (*value, fetch(source, arguments, &HashMap::new()).detach()),
-            _ => (*value, fetch(source, arguments, &HashMap::new())),
+            _ if !flows => (*value, source.fetch(arguments, &HashMap::new()).detach()),
+            _ => (*value, source.fetch(arguments, &HashMap::new())),
         };
         self.before.iter().map(input).collect()
     }
@@ -164,7 +172,9 @@ impl Tracking {
     ) -> Result<()> {
         tracked.extend(self.after.iter().map(|(value, var)| (*value, ir::stored_leaf(var))));
         for (value, result) in self.results.iter().zip(&*results) {
-            value.inspect(|&value| _ = tracked.entry(value).or_insert_with(|| result.clone()));
+            if let Some(value) = *value {
+                tracked.entry(value).or_insert_with(|| result.clone());
+            }
         }
         let mut saved = saved.map(Vec::into_iter);
         for level in &self.levels {
@@ -172,15 +182,14 @@ impl Tracking {
             let call =
                 Call { level: level.clone(), saved, has_been_differentiated: self.has_been_differentiated.clone() };
             let mut outputs: Vec<_> = level.outputs.iter().map(|value| tracked[value].clone()).collect();
-            autograd::record(
-                Arc::new(call),
-                &level.inputs.iter().map(|value| &tracked[value]).collect::<Vec<_>>(),
-                &mut outputs,
-            )?;
+            let inputs: Vec<_> = level.inputs.iter().map(|value| &tracked[value]).collect();
+            autograd::record(Arc::new(call), &inputs, &mut outputs)?;
             tracked.extend(level.outputs.iter().copied().zip(outputs));
         }
         for (value, result) in self.results.iter().zip(results) {
-            value.inspect(|value| *result = tracked[value].clone());
+            if let Some(value) = value {
+                *result = tracked[value].clone();
+            }
         }
         Ok(())
     }

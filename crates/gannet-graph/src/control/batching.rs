@@ -27,10 +27,12 @@ pub(super) fn of_loop(op: &Loop, batch: &Batch) -> Result<Vec<Tensor>> {
     }
     let mut inputs = Vec::new();
     for (index, &input) in batch.inputs.iter().enumerate() {
-        inputs.push(match index {
-            _ if !mapped[index] => input.clone(),
-            _ if index < carry.end => batch.repeated(index)?,
-            _ => input.swap_axes(0, 1)?,
+        inputs.push(if !mapped[index] {
+            input.clone()
+        } else if index < carry.end {
+            batch.repeated(index)?
+        } else {
+            input.swap_axes(0, 1)?
         });
     }
     if diverges {
@@ -52,10 +54,14 @@ pub(super) fn of_loop(op: &Loop, batch: &Batch) -> Result<Vec<Tensor>> {
         })
     })?;
     let outputs = Loop { body: Body::new(step, carry.start, carry.len(), None), ..*op }.apply(&refs(&inputs))?;
-    let with_examples_first = |(port, output): (usize, Tensor)| match is_mapped[port] {
-        false => batch.spread(&output),
-        true if port < carry.len() => Ok(output),
-        true => output.swap_axes(0, 1),
+    let with_examples_first = |(port, output): (usize, Tensor)| {
+        if !is_mapped[port] {
+            batch.spread(&output)
+        } else if port < carry.len() {
+            Ok(output)
+        } else {
+            output.swap_axes(0, 1)
+        }
     };
     outputs.into_iter().enumerate().map(with_examples_first).collect()
 }

@@ -53,8 +53,7 @@ impl Branch {
         let (mut found, mut outputs) = (Vec::new(), 0);
         for (input, &wants_mask) in request.wants_masks.iter().enumerate() {
             let arrives = yes_pass.found[input].is_some() || no_pass.found[input].is_some();
-            found.push(arrives.then_some(GradientPort { gradient: outputs, mask: wants_mask.then_some(outputs + 1) }));
-            outputs += usize::from(arrives) * (1 + usize::from(wants_mask));
+            found.push(arrives.then(|| GradientPort::after(&mut outputs, wants_mask)));
         }
         let (specs, cotangents) = (yes.input_specs(), request.cotangents());
         let of_result = |source: &Source| match *source {
@@ -73,9 +72,7 @@ impl Branch {
                 let mut results = Vec::new();
                 for (input, grad) in grad::gradients(&pass.found, &pulled).into_iter().enumerate() {
                     let Some(GradientPort { mask, .. }) = found[input] else { continue };
-                    results.extend(
-                        grad::spelled_out(grad, &specs[input])?.into_iter().take(1 + usize::from(mask.is_some())),
-                    );
+                    results.extend(grad::as_tensors(grad, &specs[input], mask.is_some())?);
                 }
                 Ok(results)
             })
@@ -123,8 +120,10 @@ impl Op for Branch {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
+        let [yes, no] = self.sides();
         let is_true = ir::observe(self.name(), inputs[0]).and_then(|test| test.item::<bool>());
-        Some(is_true.and_then(|is_true| self.sides()[usize::from(!is_true)].call(&inputs[1..])))
+        let chosen = is_true.map(|is_true| if is_true { yes } else { no });
+        Some(chosen.and_then(|side| side.call(&inputs[1..])))
     }
 
     fn masking(&self) -> Masking {
@@ -153,6 +152,8 @@ impl Routine for Branch {
     }
 
     fn call(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        Ok(self.0.functions[usize::from(!inputs[0].item::<bool>()?)].run(&inputs[1..])?.into())
+        let [yes, no] = &self.0.functions;
+        let chosen = if inputs[0].item::<bool>()? { yes } else { no };
+        Ok(chosen.run(&inputs[1..])?.into())
     }
 }

@@ -28,8 +28,7 @@ pub(super) fn backward(of: Arc<dyn Op>, request: Request, cx: &Backward) -> Resu
     }
     let (mut found, mut outputs) = (Vec::new(), 0);
     for (&wanted, &wants_mask) in request.wanted.iter().zip(&request.wants_masks) {
-        found.push(wanted.then_some(GradientPort { gradient: outputs, mask: wants_mask.then_some(outputs + 1) }));
-        outputs += usize::from(wanted) * (1 + usize::from(wants_mask));
+        found.push(wanted.then(|| GradientPort::after(&mut outputs, wants_mask)));
     }
     if outputs == 0 {
         return Ok(Grads::new());
@@ -48,8 +47,7 @@ impl Deferred {
         let grads = self.request.pull(outputs, &refs(&inputs), cotangents)?;
         let mut results = Vec::new();
         for (input, grad) in grads.into_iter().enumerate().filter(|&(input, _)| wanted[input]) {
-            let parts = grad::spelled_out(grad, ir::spec(&inputs[input]))?;
-            results.extend(parts.into_iter().take(1 + usize::from(wants_masks[input])));
+            results.extend(grad::as_tensors(grad, ir::spec(&inputs[input]), wants_masks[input])?);
         }
         Ok(results)
     }
@@ -104,9 +102,11 @@ impl Op for Deferred {
 impl Routine for Deferred {
     fn specs(&self, inputs: &[&Spec]) -> Result<Specs> {
         let mut specs = Specs::new();
-        for (input, &wants_mask) in self.request.wants_masks.iter().enumerate() {
-            let count = usize::from(self.request.wanted[input]) * (1 + usize::from(wants_mask));
-            specs.resize(specs.len() + count, packed(inputs[input]));
+        for input in (0..self.request.wanted.len()).filter(|&input| self.request.wanted[input]) {
+            specs.push(packed(inputs[input]));
+            if self.request.wants_masks[input] {
+                specs.push(packed(inputs[input]));
+            }
         }
         Ok(specs)
     }

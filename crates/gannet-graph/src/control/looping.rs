@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use gannet_base::{Length, MAX_RANK};
-use gannet_core::autograd::{Backward, Grads, Masking, will_record};
+use gannet_core::autograd::{Backward, Grads, Masking, map_each, stack_each, will_record};
 use gannet_core::ir::{self, Batch, Effects, Func, Op, Operand, Outputs, Routine, Slot, Spec, Specs, ValueId};
 use gannet_core::{Result, Tensor};
 
@@ -84,11 +84,11 @@ impl Body {
             values_to_save(&func).into_iter().filter(|&value| func.specs[value].shape().len() < MAX_RANK).collect();
         let mut port_of = |value: ValueId, flows: bool| {
             let serves = |output: &Operand| output.value == value && (output.flows || !flows);
-            let known = func.results[self.carries..].iter().position(serves);
-            if known.is_none() {
-                func.results.push(Operand { value, flows });
+            if let Some(output) = func.results[self.carries..].iter().position(serves) {
+                return self.carries + output;
             }
-            known.map_or(func.results.len() - 1, |output| self.carries + output)
+            func.results.push(Operand { value, flows });
+            func.results.len() - 1
         };
         let carries = carried.into_iter().map(|value| port_of(value, true)).collect();
         let saved = saved.into_iter().map(|value| (value, port_of(value, false))).collect();
@@ -153,8 +153,7 @@ impl Loop {
             roles.push(role);
         }
         self.body.step.plan_as(&specs, &roles, &|inputs| {
-            let mut results =
-                self.body().call(inputs)?.iter().map(Tensor::to_contiguous).collect::<Result<Vec<_>>>()?;
+            let mut results = map_each(&refs(&self.body().call(inputs)?), &Tensor::to_contiguous)?;
             results.rotate_left(carry.len());
             Ok(results)
         })
@@ -164,7 +163,7 @@ impl Loop {
     fn run(&self, inputs: &[&Tensor]) -> Result<(Vec<Tensor>, usize)> {
         let specs = specs_of(inputs);
         let (carry, outputs) = (self.carry(), self.specs(&specs.iter().collect::<Vec<_>>())?);
-        let mut state = inputs[carry.clone()].iter().map(|x| x.detach().to_contiguous()).collect::<Result<Vec<_>>>()?;
+        let mut state = map_each(&inputs[carry.clone()], &|x| x.detach().to_contiguous())?;
         let operands = LoopOperands {
             invariants: &inputs[..carry.start],
             rows: &inputs[carry.end..],
@@ -184,15 +183,15 @@ impl Loop {
         let mut columns = vec![Vec::new(); self.body().results.len() - carry.len()];
         for step in 0..steps {
             let index = if self.reverse { steps - 1 - step } else { step };
-            let rows = inputs[carry.end..].iter().map(|x| x.select(0, index as isize)).collect::<Result<Vec<_>>>()?;
+            let rows = map_each(&inputs[carry.end..], &|x| x.select(0, index as isize))?;
             state = self.body().call(&[&inputs[..carry.start], &refs(&state), &refs(&rows)].concat())?;
             columns.iter_mut().zip(state.drain(carry.len()..)).for_each(|(column, output)| column.push(output));
         }
-        for mut column in columns.into_iter().filter(|_| steps > 0) {
-            if self.reverse {
-                column.reverse();
-            }
-            state.push(Tensor::stack(&refs(&column), 0)?);
+        if self.reverse {
+            columns.iter_mut().for_each(|column| column.reverse());
+        }
+        if steps > 0 {
+            state.extend(stack_each(&columns)?);
         }
         Ok(state)
     }
@@ -238,14 +237,12 @@ impl Op for Loop {
     /// On values, a loop of as many steps as this one takes, with their history.
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
         let counted = || {
-            let values = inputs.iter().map(|input| ir::observe(self.name(), input)).collect::<Result<Vec<_>>>()?;
-            Ok(Length::from(ir::untraced(&|| self.run(&refs(&values)))?.1))
+            let values = map_each(inputs, &|input| ir::observe(self.name(), input))?;
+            let (_, steps) = ir::untraced(&|| self.run(&refs(&values)))?;
+            Ok(Length::from(steps))
         };
-        Some(
-            self.length
-                .map_or_else(counted, Ok)
-                .and_then(|length| Self { length: Some(length), ..self.clone() }.apply(inputs)),
-        )
+        let length = self.length.map_or_else(counted, Ok);
+        Some(length.and_then(|length| Self { length: Some(length), ..self.clone() }.apply(inputs)))
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {

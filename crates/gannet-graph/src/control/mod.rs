@@ -5,6 +5,7 @@
 
 mod batching;
 mod branch;
+mod check;
 mod deferred;
 mod looping;
 mod reversal;
@@ -12,9 +13,9 @@ mod trace;
 
 use std::sync::Arc;
 
-use gannet_core::autograd::{variable, will_record};
+use gannet_core::autograd::{map_each, stack_each, variable, will_record};
 use gannet_core::ir::{self, Function, Op, Spec};
-use gannet_core::{Dim, Dtype, Error, Result, Tensor, ensure};
+use gannet_core::{Dim, Error, Result, Tensor};
 
 pub use branch::Branch;
 pub use looping::Loop;
@@ -22,12 +23,8 @@ pub use trace::{traced_cond, traced_scan, traced_while_loop};
 
 use crate::plan::Schedule;
 use crate::refs;
-
-/// One step of a scan: from the carry and a row of each input to the next carry and the step's outputs.
-pub type Step<'a> = dyn Fn(&[&Tensor], &[&Tensor]) -> Result<(Vec<Tensor>, Vec<Tensor>)> + 'a;
-
-/// Whether a loop goes on.
-pub type Test<'a> = dyn Fn(&[&Tensor]) -> Result<Tensor> + 'a;
+use check::{checked_length, checked_test, expect_alike};
+use trace::{Step, Test};
 
 /// Runs `step` `length` times, and returns the last carry and each of the step's outputs stacked on a new first axis.
 ///
@@ -71,7 +68,7 @@ fn run_scan(step: &Step, carry: &[&Tensor], xs: &[&Tensor], length: Dim) -> Resu
     let mut state: Vec<_> = carry.iter().copied().cloned().collect();
     let mut columns = Vec::<Vec<Tensor>>::new();
     for index in 0..steps.example() {
-        let rows = xs.iter().map(|x| x.select(0, index as isize)).collect::<Result<Vec<_>>>()?;
+        let rows = map_each(xs, &|x| x.select(0, index as isize))?;
         let (next, outputs) = step(&refs(&as_variables(state)?), &refs(&rows))?;
         expect_alike("scan", "carry", carry, &next)?;
         if index == 0 {
@@ -82,7 +79,7 @@ fn run_scan(step: &Step, carry: &[&Tensor], xs: &[&Tensor], length: Dim) -> Resu
         columns.iter_mut().zip(outputs).for_each(|(column, output)| column.push(output));
         state = next;
     }
-    let stacked = columns.iter().map(|column| Tensor::stack(&refs(column), 0)).collect::<Result<_>>()?;
+    let stacked = stack_each(&columns)?;
     Ok((as_variables(state)?, stacked))
 }
 
@@ -162,25 +159,8 @@ fn run_cond(test: &Tensor, [yes, no]: [&Function; 2], operands: &[&Tensor]) -> R
             Err(error) => untraceable = Some(error),
         }
     }
-    as_variables(if read_test("cond", &test, &untraceable)? { yes } else { no }(operands)?)
-}
-
-fn checked_length(xs: &[&Tensor], length: Dim) -> Result<ir::base::Length> {
-    let length = ir::length_of(length);
-    ensure!(length.signed_example() >= 0, Shape, "scan", "the length {length:?} is negative");
-    for (index, x) in xs.iter().enumerate() {
-        let (shape, steps) = (ir::spec(x).shape(), length.example());
-        ensure!(shape.first() == Some(&steps), Shape, "scan", "input {index} is {shape:?}, not {steps} rows");
-    }
-    Ok(xs.first().map_or(length, |x| ir::spec(x).lengths()[0]))
-}
-
-/// `test` with no axes.
-fn checked_test(op: &'static str, test: &Tensor) -> Result<Tensor> {
-    let (spec, fix) = (ir::spec(test), "compare, and reduce with any or all");
-    ensure!(spec.dtype == Dtype::Bool, Dtype, op, "the test {:?} is {}, not bool; {fix}", spec.shape(), spec.dtype);
-    ensure!(spec.layout.numel() == 1, Shape, op, "the test is {:?}, not one element; {fix}", spec.shape());
-    test.reshape(&[])
+    let chosen = if read_test("cond", &test, &untraceable)? { yes } else { no };
+    as_variables(chosen(operands)?)
 }
 
 /// The value of `test`. If that cannot be had, the fault is that the closures were `untraceable`.
@@ -192,21 +172,6 @@ fn read_test(op: &'static str, test: &Tensor, untraceable: &Option<Error>) -> Re
 /// Each tensor as a variable of its own, as the arguments and results of a traced closure are.
 fn as_variables(tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
     tensors.into_iter().map(|tensor| if will_record(&[&tensor]) { variable(&tensor) } else { Ok(tensor) }).collect()
-}
-
-fn expect_alike(op: &'static str, role: &str, before: &[&Tensor], after: &[Tensor]) -> Result<()> {
-    expect_specs_alike(op, role, &crate::subroutine::specs_of(before), &crate::subroutine::specs_of(&refs(after)))
-}
-
-fn expect_specs_alike(op: &'static str, role: &str, before: &[Spec], after: &[Spec]) -> Result<()> {
-    let (had, has) = (before.len(), after.len());
-    ensure!(had == has, Shape, op, "the number of tensors in its {role} changes from {had} to {has}");
-    for (index, (a, b)) in before.iter().zip(after).enumerate() {
-        ensure!(a.shape() == b.shape(), Shape, op, "{role} {index} changes from {:?} to {:?}", a.shape(), b.shape());
-        ensure!(a.dtype == b.dtype, Dtype, op, "{role} {index} changes from {} to {}; use cast", a.dtype, b.dtype);
-        ensure!(a.device == b.device, Device, op, "{role} {index} moves from {} to {}; use `to`", a.device, b.device);
-    }
-    Ok(())
 }
 
 /// The plans that `op` runs on inputs like these.

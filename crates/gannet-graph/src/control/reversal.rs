@@ -3,6 +3,7 @@
 //! It carries the gradient of the carry, and the running totals of the invariants' gradients. The former has a
 //! mask unless every element counts at every step.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gannet_base::Length;
@@ -70,8 +71,8 @@ pub(super) fn reached(body: &Body, cx: &Backward) -> Result<Request> {
 
 /// `None` if the backward pass of a step cannot be traced by itself.
 fn reversal(body: &Body, request: Request) -> Result<Option<Arc<Reversal>>> {
-    body.reversals
-        .get(|known| *known == request, || Ok((request.clone(), reverse(body, request.clone()).ok().map(Arc::new))))
+    let make = || Ok((request.clone(), reverse(body, request.clone()).ok().map(Arc::new)));
+    body.reversals.get(|known| *known == request, make)
 }
 
 /// A half-precision total would stop growing after a few hundred steps.
@@ -127,33 +128,44 @@ fn of_one_step(body: &Body, history: &History, mut request: Request) -> Result<(
     }
 }
 
+/// Where each input's gradient is among the reversed loop's outputs, and what that loop's carry starts from.
+///
+/// It carries the totals for the invariants and then the gradients of the `carry`. It stacks the gradients of the rows.
+fn place_gradients(
+    pullback: &Pullback,
+    request: &Request,
+    carry: Range<usize>,
+) -> (Vec<Option<GradientPort>>, Vec<Feed>) {
+    let mut ports = vec![None; pullback.found.len()];
+    let mut carried = Vec::new();
+    let mut count = 0;
+    for (input, (port, of_step)) in ports.iter_mut().zip(&pullback.found).enumerate() {
+        if carry.contains(&input) {
+            let output = input - carry.start;
+            let arrival = request.arrivals[output];
+            if arrival != Arrival::Nothing {
+                *port = Some(GradientPort::after(&mut count, arrival == Arrival::Masked));
+                carried.push(Feed::From(Source::Gradient(output)));
+            }
+            if arrival == Arrival::Masked {
+                carried.push(Feed::From(Source::Mask(output)));
+            }
+        } else if let Some(of_step) = of_step {
+            *port = Some(GradientPort::after(&mut count, of_step.mask.is_some()));
+            if input < carry.start {
+                carried.resize(count, Feed::Zeros(input));
+            }
+        }
+    }
+    (ports, carried)
+}
+
 fn reverse(body: &Body, request: Request) -> Result<Reversal> {
     let (func, carry) = (&body.step.func, body.carry());
     let history = body.history.as_ref().expect("a loop that is reversed has kept its history");
     let (pullback, request) = of_one_step(body, history, request)?;
     let input_specs = func.input_specs();
-    let has_mask = |input: usize| pullback.found[input].is_some_and(|found| found.mask.is_some());
-
-    // The reversed loop's carry, and then its stacked outputs.
-    let (mut found, mut carried) = (vec![None; input_specs.len()], Vec::new());
-    for input in (0..carry.start).filter(|&input| pullback.found[input].is_some()) {
-        found[input] =
-            Some(GradientPort { gradient: carried.len(), mask: has_mask(input).then_some(carried.len() + 1) });
-        carried.resize(carried.len() + 1 + usize::from(has_mask(input)), Feed::Zeros(input));
-    }
-    for (port, input) in carry.clone().enumerate().filter(|&(port, _)| request.arrivals[port] != Arrival::Nothing) {
-        let is_masked = request.arrivals[port] == Arrival::Masked;
-        found[input] = Some(GradientPort { gradient: carried.len(), mask: is_masked.then_some(carried.len() + 1) });
-        carried.push(Feed::From(Source::Gradient(port)));
-        if is_masked {
-            carried.push(Feed::From(Source::Mask(port)));
-        }
-    }
-    let mut outputs = carried.len();
-    for input in (carry.end..input_specs.len()).filter(|&input| pullback.found[input].is_some()) {
-        found[input] = Some(GradientPort { gradient: outputs, mask: has_mask(input).then_some(outputs + 1) });
-        outputs += 1 + usize::from(has_mask(input));
-    }
+    let (found, carried) = place_gradients(&pullback, &request, carry.clone());
 
     let feed_of = |source: &Source| match *source {
         Source::Input(input) if carry.contains(&input) => Source::Saved(history.carries[input - carry.start]),
@@ -184,10 +196,13 @@ fn reverse(body: &Body, request: Request) -> Result<Reversal> {
         let mut results = Vec::new();
         for (input, grad) in grad::gradients(&pullback.found, &pulled).into_iter().enumerate() {
             let Some(GradientPort { mask, .. }) = found[input] else { continue };
-            for part in grad::spelled_out(grad, &input_specs[input])?.into_iter().take(1 + usize::from(mask.is_some()))
-            {
-                let total = arguments.get(invariants + results.len()).filter(|_| input < carry.start);
-                results.push(total.map_or(Ok(part.clone()), |total| accumulated(total, &part))?);
+            for part in grad::as_tensors(grad, &input_specs[input], mask.is_some())? {
+                if input < carry.start {
+                    let total = arguments[invariants + results.len()];
+                    results.push(accumulated(total, &part)?);
+                } else {
+                    results.push(part);
+                }
             }
         }
         Ok(results)

@@ -5,10 +5,17 @@ use gannet_core::autograd::with_recording;
 use gannet_core::ir::{self, Argument, Func, Function, Region, RegionKind};
 use gannet_core::{Dim, Result, Tensor, Var, ensure};
 
-use super::looping::row_of;
-use super::{Branch, Loop, Step, Test, checked_length, checked_test, expect_alike, expect_specs_alike};
+use super::branch::Branch;
+use super::check::{checked_length, checked_test, expect_alike, expect_specs_alike};
+use super::looping::{Loop, row_of};
 use crate::refs;
 use crate::subroutine::{packed, specs_of, tracked_arguments};
+
+/// One step of a scan: from the carry and a row of each input to the next carry and the step's outputs.
+pub type Step<'a> = dyn Fn(&[&Tensor], &[&Tensor]) -> Result<(Vec<Tensor>, Vec<Tensor>)> + 'a;
+
+/// Whether a loop goes on.
+pub type Test<'a> = dyn Fn(&[&Tensor]) -> Result<Tensor> + 'a;
 
 /// [`scan`](super::scan) as one op.
 #[track_caller]
@@ -110,10 +117,11 @@ pub fn traced_cond(test: &Tensor, [yes, no]: [&Function; 2], operands: &[&Tensor
 
     // Both branches take all that either uses.
     let mut inputs = first.captures.clone();
-    let mut places = [(0..inputs.len()).collect::<Vec<_>>(), Vec::new()];
+    let first_places: Vec<_> = (0..inputs.len()).collect();
+    let mut second_places = Vec::new();
     for capture in &second.captures {
         let known = first.captures.iter().position(|input| ir::is_same_value(input, capture));
-        places[1].push(known.unwrap_or(inputs.len()));
+        second_places.push(known.unwrap_or(inputs.len()));
         if known.is_none() {
             inputs.push(capture.clone());
         }
@@ -123,7 +131,7 @@ pub fn traced_cond(test: &Tensor, [yes, no]: [&Function; 2], operands: &[&Tensor
         let call = |all: &[&Tensor]| func.call(&places.iter().map(|&place| all[place]).collect::<Vec<_>>());
         with_recording(true, || Func::closed(&arguments, &call))
     };
-    let branch = Branch::new(on_all(&first.func, &places[0])?, on_all(&second.func, &places[1])?);
+    let branch = Branch::new(on_all(&first.func, &first_places)?, on_all(&second.func, &second_places)?);
     let mut results = branch.apply(test, &refs(&inputs))?;
     store(OP, &second.state, results.split_off(second.result_count()))?;
     Ok(results)

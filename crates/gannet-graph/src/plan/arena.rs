@@ -30,10 +30,11 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
             }
         }
         for buffer in step.inputs.iter().chain(&step.outputs).map(|value| value.buffer) {
-            if let (Storage::Arena(start), true) =
-                (&buffers[buffer].storage, last_read[buffer] <= position && !released[buffer])
+            if let Storage::Arena(start) = buffers[buffer].storage
+                && last_read[buffer] <= position
+                && !released[buffer]
             {
-                arena.give_back(*start, buffers[buffer].bytes());
+                arena.give_back(start, buffers[buffer].bytes());
                 released[buffer] = true;
             }
         }
@@ -69,7 +70,9 @@ fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>
                     && (old.spec.dtype, old.bytes()) == (new.spec.dtype, new.bytes())
                     && step.can_overwrite(&reads, port, value.buffer)
             });
-            dead.inspect(|dead| overwritten_by[dead.buffer] = Some(output.buffer));
+            if let Some(dead) = dead {
+                overwritten_by[dead.buffer] = Some(output.buffer);
+            }
         }
     }
     overwritten_by

@@ -11,7 +11,7 @@ use gannet_core::{Device, Dtype};
 use gannet_kernels::map::{Instruction, Opcode};
 
 use super::fuse::map_of;
-use super::{Schedule, Step, Storage, Value, Work};
+use super::{AFTER_RUN, OWN_EPOCH, Schedule, Step, Storage, Value, Work};
 
 /// Smaller values cost little to keep.
 const LARGE_BYTES: usize = 1 << 20;
@@ -51,7 +51,7 @@ pub(super) fn run(schedule: &mut Schedule) {
             epoch,
         };
         let waits = |output: Value| {
-            let is_late = |(_, last): (usize, usize)| last != usize::MAX && last - position > LONG_WAIT;
+            let is_late = |(_, last): (usize, usize)| last != AFTER_RUN && last - position > LONG_WAIT;
             schedule.buffers[output.buffer].bytes() >= LARGE_BYTES && readers[output.buffer].is_some_and(is_late)
         };
         let chosen = half_of(&step).filter(|_| step.device() == Device::Cpu && waits(step.outputs[0]));
@@ -60,9 +60,10 @@ pub(super) fn run(schedule: &mut Schedule) {
             if position - value.used > LONG_WAIT {
                 value.wide = schedule.add_buffer(Storage::Temporary, value.wide.spec);
                 // In an epoch of its own, it is not fused back into the step that made the halves.
-                schedule.steps.push(Step { epoch: usize::MAX, ..applying(value.widening, value.halves, value.wide) });
+                schedule.steps.push(Step { epoch: OWN_EPOCH, ..applying(value.widening, value.halves, value.wide) });
             }
-            (input.buffer, value.used) = (value.wide.buffer, position);
+            input.buffer = value.wide.buffer;
+            value.used = position;
         }
         if let Some((widening, dtype)) = chosen {
             let (source, wide) = (step.inputs[0], step.outputs[0]);

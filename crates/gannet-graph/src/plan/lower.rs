@@ -64,10 +64,14 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
 
     let (mut read, mut written) = (0, 0);
     for (&input, &role) in func.inputs.iter().zip(roles) {
-        let (count, storage): (_, fn(usize) -> Storage) =
-            if role.is_replaced() { (&mut written, Storage::Written) } else { (&mut read, Storage::Argument) };
-        lowering.values[input] = Some(lowering.schedule.add_buffer(storage(*count), func.specs[input]));
-        *count += 1;
+        let storage = if role.is_replaced() {
+            written += 1;
+            Storage::Written(written - 1)
+        } else {
+            read += 1;
+            Storage::Argument(read - 1)
+        };
+        lowering.values[input] = Some(lowering.schedule.add_buffer(storage, func.specs[input]));
     }
     let mut constants = HashMap::new();
     for node in &func.nodes {
@@ -91,6 +95,11 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
     Ok(lowering.schedule)
 }
 
+/// Whether the memory of `pairs` already holds complex numbers in the layout of `complex`.
+fn joins_in_place(pairs: &Spec, complex: &Spec) -> bool {
+    pairs.layout.joined_pairs().is_some_and(|layout| Spec { layout, ..*complex }.is_like(complex))
+}
+
 impl Lowering<'_> {
     fn value(&self, value: usize) -> Value {
         self.values[value].expect("what is used has been given a place")
@@ -101,7 +110,9 @@ impl Lowering<'_> {
         let (first, mut results) = (node.results.start, node.results.clone().collect::<Vec<_>>());
         if let [input] = inputs[..] {
             let spec = self.func.specs[first];
-            self.epoch += usize::from(op.downcast::<Barrier>().is_some());
+            if op.downcast::<Barrier>().is_some() {
+                self.epoch += 1;
+            }
             if op.view(&input.spec.layout).is_some() {
                 self.values[first] = Some(Value { spec, ..input });
             } else if op.downcast() == Some(&View::Contiguous) {
@@ -132,13 +143,7 @@ impl Lowering<'_> {
             outputs.push(self.schedule.add_buffer(Storage::Temporary, self.func.specs[value]));
             self.values[value] = outputs.last().copied();
         }
-        if op.downcast() == Some(&Reinterpret::AsComplex)
-            && inputs[0]
-                .spec
-                .layout
-                .joined_pairs()
-                .is_some_and(|layout| Spec { layout, ..outputs[0].spec }.is_like(&outputs[0].spec))
-        {
+        if op.downcast() == Some(&Reinterpret::AsComplex) && joins_in_place(&inputs[0].spec, &outputs[0].spec) {
             self.pairs.insert(outputs[0].buffer, inputs[0]);
         }
         self.schedule.steps.push(Step { work, inputs, outputs, epoch: self.epoch });

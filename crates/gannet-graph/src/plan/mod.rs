@@ -33,11 +33,17 @@ use std::sync::Arc;
 use gannet_core::ir::{Effects, Func, Kernel, Op, Spec};
 use gannet_core::{Device, Dtype, Result, Tensor};
 use gannet_kernels::copy::Rotation;
-use gannet_kernels::map::{Instruction, Opcode, Program};
+use gannet_kernels::map::Program;
 use gannet_kernels::reduce::Fold;
 
 pub(crate) use prepare::Preparation;
 pub(crate) use repeat::LoopOperands;
+
+/// The position of the step that reads whatever outlives a run.
+const AFTER_RUN: usize = usize::MAX;
+
+/// The epoch of a step that is never merged with those of the function.
+const OWN_EPOCH: usize = usize::MAX;
 
 /// What a plan may count on of an input.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -250,14 +256,14 @@ impl Schedule {
         producers
     }
 
-    /// The first and the last step that read each buffer. What outlives the run is read by step `usize::MAX`.
+    /// The first and the last step that read each buffer. What outlives the run is read at [`AFTER_RUN`].
     fn readers(&self) -> Vec<Option<(usize, usize)>> {
         let mut readers = vec![None; self.buffers.len()];
         let steps =
             self.steps.iter().enumerate().flat_map(|(position, step)| step.inputs.iter().map(move |x| (position, x)));
         let for_undoing = self.undo.iter().flat_map(|(_, step)| &step.inputs);
         let lasting = self.results.iter().chain(&self.updates).chain(for_undoing);
-        for (position, value) in steps.chain(lasting.map(|value| (usize::MAX, value))) {
+        for (position, value) in steps.chain(lasting.map(|value| (AFTER_RUN, value))) {
             readers[value.buffer].get_or_insert((position, position)).1 = position;
         }
         readers
@@ -305,8 +311,7 @@ impl Step {
 
     fn effects(&self) -> Effects {
         let of_group = |group: &Group| {
-            let divides = |instruction: &Instruction| matches!(instruction, Instruction::Apply(Opcode::Div, _));
-            let can_fail = !group.compute.is_float() && group.program.instructions().iter().any(divides);
+            let can_fail = !group.compute.is_float() && group.program.divides();
             if can_fail { Effects::CanFail } else { Effects::None }
         };
         match &self.work {

@@ -7,7 +7,6 @@ use gannet_base::dtype::is_half;
 use gannet_core::ir::Spec;
 use gannet_core::ops::elementwise::Map;
 use gannet_core::{Device, Dtype};
-use gannet_kernels::map::Instruction;
 
 use super::fuse::map_of;
 use super::halves::half_of;
@@ -17,14 +16,16 @@ pub(super) fn run(schedule: &mut Schedule) {
     // For each buffer, one of half floats that has the same values in the same places.
     let mut originals = vec![None::<Value>; schedule.buffers.len()];
     for step in &mut schedule.steps {
-        let program = map_of(step).map(|map| map.formula.program().instructions());
-        let (widens, is_cast) = (program.is_some(), program == Some(&[Instruction::Input(0)]));
+        // An elementwise op widens what it reads by itself.
+        let widens = map_of(step).is_some();
+        let is_cast = map_of(step).is_some_and(Map::is_cast);
         for input in &mut step.inputs {
             if let Some(original) = originals[input.buffer].filter(|own| widens || own.spec.dtype == input.spec.dtype) {
                 *input = in_place_of(*input, original);
             }
         }
-        if let (true, &[input], &[output]) = (is_cast, &step.inputs[..], &step.outputs[..])
+        if is_cast
+            && let (&[input], &[output]) = (&step.inputs[..], &step.outputs[..])
             && is_half(input.spec.dtype)
             && [input.spec.dtype, Dtype::F32].contains(&output.spec.dtype)
             && input.spec.layout == output.spec.layout

@@ -1,5 +1,6 @@
 //! Running a plan as the body of a loop.
 
+use gannet_core::autograd::stack_each;
 use gannet_core::ir::{self, Spec};
 use gannet_core::{Device, Result, Tensor};
 
@@ -25,7 +26,14 @@ pub(crate) struct LoopOperands<'a> {
 impl LoopOperands<'_> {
     /// The row that a step reads and writes.
     fn index(&self, step: usize) -> usize {
-        self.length.filter(|_| self.reverse).map_or(step, |length| length - 1 - step)
+        match self.length {
+            Some(length) if self.reverse => length - 1 - step,
+            _ => step,
+        }
+    }
+
+    fn allocate_stacked(&self) -> Result<Vec<Tensor>> {
+        self.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect()
     }
 
     fn row_of_each(&self, index: usize) -> Vec<Tensor> {
@@ -33,11 +41,19 @@ impl LoopOperands<'_> {
     }
 }
 
+/// A buffer that is another row of a tensor in each step.
+struct Row {
+    buffer: usize,
+    /// The address of the first row, and the bytes from each to the next.
+    first: *mut u8,
+    stride: isize,
+}
+
 impl Schedule {
     /// Replaces `carry` by the last one, and returns the stacked results and the number of steps.
     pub(crate) fn repeat(&self, operands: &LoopOperands, carry: &mut [Tensor]) -> Result<(Vec<Tensor>, usize)> {
         if operands.length == Some(0) {
-            return Ok((operands.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<_>>()?, 0));
+            return Ok((operands.allocate_stacked()?, 0));
         }
         let mut prepared = Vec::with_capacity(self.preparations.len());
         for preparation in &self.preparations {
@@ -70,7 +86,20 @@ impl Schedule {
         if operands.reverse {
             columns.iter_mut().for_each(|column| column.reverse());
         }
-        Ok((columns.into_iter().map(|column| Tensor::stack(&refs(&column), 0)).collect::<Result<_>>()?, steps))
+        Ok((stack_each(&columns)?, steps))
+    }
+
+    /// The arguments that are rows, in a `frame` that is at the first of them.
+    fn input_rows(&self, operands: &LoopOperands, frame: &Frame) -> Vec<Row> {
+        let mut rows = Vec::new();
+        for (number, buffer) in self.buffers.iter().enumerate() {
+            let Storage::Argument(place) = buffer.storage else { continue };
+            if let Some(whole) = place.checked_sub(operands.invariants.len()).and_then(|row| operands.rows.get(row)) {
+                let stride = ir::spec(whole).layout.strides()[0] * whole.dtype().size_of() as isize;
+                rows.push(Row { buffer: number, first: frame.bases[number], stride });
+            }
+        }
+        rows
     }
 
     /// Memory is found once, and between steps only the addresses of the rows change.
@@ -80,7 +109,7 @@ impl Schedule {
         prepared: &[Tensor],
         carry: &mut [Tensor],
     ) -> Result<(Vec<Tensor>, usize)> {
-        let mut stacked = operands.stacked.iter().map(|spec| ir::allocate(OP, spec)).collect::<Result<Vec<_>>>()?;
+        let mut stacked = operands.allocate_stacked()?;
         let mut columns = Vec::with_capacity(stacked.len());
         for column in &mut stacked {
             columns.push(ir::array_mut(OP, column)?.into_bytes());
@@ -89,18 +118,7 @@ impl Schedule {
         let arguments = [operands.invariants, &refs(&first_rows), &refs(prepared)].concat();
         let mut frame = Frame::new(self, &arguments, carry)?.ok_or_else(layout_mismatch)?;
 
-        // Each buffer that is a row, with its first address and the bytes from one to the next.
-        let mut moving = Vec::new();
-        for (number, buffer) in self.buffers.iter().enumerate() {
-            let Storage::Argument(place) = buffer.storage else { continue };
-            if let Some(whole) = place.checked_sub(operands.invariants.len()).and_then(|row| operands.rows.get(row)) {
-                moving.push((
-                    number,
-                    frame.bases[number],
-                    ir::spec(whole).layout.strides()[0] * whole.dtype().size_of() as isize,
-                ));
-            }
-        }
+        let mut rows = self.input_rows(operands, &frame);
         // A result that is the whole of its buffer is written straight into its row.
         let mut copied = Vec::new();
         for (column, result) in columns.into_iter().zip(&self.results) {
@@ -114,7 +132,8 @@ impl Schedule {
                         || matches!(self.buffers[*number].storage, Storage::Alias(own) if own == result.buffer)
                 };
                 let first = column.as_mut_ptr();
-                moving.extend((0..self.buffers.len()).filter(shares).map(|number| (number, first, bytes as isize)));
+                let row = |buffer| Row { buffer, first, stride: bytes as isize };
+                rows.extend((0..self.buffers.len()).filter(shares).map(row));
             } else {
                 copied.push((column, result));
             }
@@ -126,7 +145,7 @@ impl Schedule {
         };
         while operands.length.map_or_else(|| goes_on(&frame), |length| steps < length) {
             let index = operands.index(steps);
-            for &(buffer, first, stride) in &moving {
+            for &Row { buffer, first, stride } in &rows {
                 frame.bases[buffer] = first.wrapping_offset(index as isize * stride);
             }
             frame.run()?;

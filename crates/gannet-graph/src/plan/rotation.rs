@@ -23,7 +23,8 @@ pub(super) fn run(schedule: &mut Schedule) {
             if is_whole && is_only_use && earlier[producer].epoch == step.epoch {
                 group.rotations.push((index, roll.rotation(&source.spec.layout)));
                 group.names.insert(0, "roll");
-                (*input, absorbed[producer]) = (source, true);
+                *input = source;
+                absorbed[producer] = true;
             }
         }
     }

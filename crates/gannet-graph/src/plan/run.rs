@@ -128,10 +128,11 @@ impl<'a> Frame<'a> {
     fn undo(&self, reached: usize) -> Result<()> {
         let schedule = self.schedule;
         #[cfg(feature = "any-gpu")]
-        for device in schedule.undoing_gpus().into_iter().filter(|&gpu| schedule.undoing(gpu, reached).next().is_some())
-        {
-            Scripted::new(schedule, Part::Undo(device, reached, ir::gpu::Writes::Always))?
-                .run(schedule, &self.tensors)?;
+        for device in schedule.undoing_gpus() {
+            if schedule.undoing(device, reached).next().is_some() {
+                let script = Scripted::new(schedule, Part::Undo(device, reached, ir::gpu::Writes::Always))?;
+                script.run(schedule, &self.tensors)?;
+            }
         }
         schedule.undoing(Device::Cpu, reached).try_for_each(|undo| self.run_kernel(undo))
     }

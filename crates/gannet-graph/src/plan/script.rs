@@ -18,6 +18,9 @@ const OP: &str = "compile";
 /// The scripts that are kept for the same steps.
 const MOST_VARIANTS: usize = 8;
 
+/// One is for the record of failed checks, and one for a fold that joins later.
+const RESERVED_BINDINGS: usize = 2;
+
 /// Which steps of a plan.
 #[derive(Clone)]
 pub(super) enum Part {
@@ -191,7 +194,6 @@ impl Schedule {
         let bindings = |(&buffer, &reads_left): (&usize, &usize)| {
             usize::from(reads_left > 0) * capabilities.bindings_for(self.buffers[buffer].bytes())
         };
-        // Two are kept for the record of failed checks and for a fold that joins later.
-        bound.iter().map(bindings).sum::<usize>() + 2 <= capabilities.bindings
+        bound.iter().map(bindings).sum::<usize>() + RESERVED_BINDINGS <= capabilities.bindings
     }
 }

@@ -8,7 +8,7 @@ use gannet_core::{Device, Result};
 
 #[cfg(feature = "any-gpu")]
 use super::script::{Part, Scripted};
-use super::{Schedule, Step, Storage, Work};
+use super::{AFTER_RUN, Schedule, Step, Storage, Work};
 
 pub(super) enum Task {
     /// The step at this position.
@@ -55,11 +55,13 @@ pub(super) fn order(schedule: &mut Schedule) {
     let (mut ready, mut steps) = (vec![0usize; schedule.buffers.len()], Vec::new());
     let (mut epoch, mut first_round, mut last_round) = (0, 0, 0);
     for step in std::mem::take(&mut schedule.steps) {
-        if std::mem::replace(&mut epoch, step.epoch) != step.epoch {
+        if step.epoch != epoch {
+            epoch = step.epoch;
             first_round = last_round;
         }
         let earliest = step.inputs.iter().map(|input| ready[input.buffer]).fold(first_round, usize::max);
-        let round = earliest + usize::from((earliest % 2 == 1) != step.is_scripted());
+        let is_for_scripts = earliest % 2 == 1;
+        let round = if is_for_scripts == step.is_scripted() { earliest } else { earliest + 1 };
         step.outputs.iter().for_each(|output| ready[output.buffer] = round);
         last_round = last_round.max(round);
         steps.push((round, step));
@@ -110,13 +112,13 @@ pub(super) fn divide(schedule: &mut Schedule) -> Result<()> {
         if !schedule.from_routine[buffer] {
             stages[first].begins.push(buffer);
         }
-        if readers[buffer].is_none_or(|(_, reader)| reader != usize::MAX) {
+        if readers[buffer].is_none_or(|(_, reader)| reader != AFTER_RUN) {
             stages[last].ends.push(buffer);
         }
     }
     #[cfg(feature = "any-gpu")]
     for device in schedule.undoing_gpus() {
-        let undo = Scripted::new(schedule, Part::Undo(device, usize::MAX, Writes::IfFailed))?;
+        let undo = Scripted::new(schedule, Part::Undo(device, AFTER_RUN, Writes::IfFailed))?;
         stages.push(Stage { task: Task::Script(Box::new(undo)), begins: Vec::new(), ends: Vec::new() });
     }
     schedule.stages = stages;

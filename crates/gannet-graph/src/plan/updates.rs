@@ -13,7 +13,7 @@ use gannet_core::Device;
 use gannet_core::ir::{Effects, Spec};
 
 use super::results::own_tensor;
-use super::{Schedule, Step, Storage, Value, Work, gpus_of, kernel_of};
+use super::{OWN_EPOCH, Schedule, Step, Storage, Value, Work, gpus_of, kernel_of};
 
 /// The buffer and the place of each of a step's inputs, sorted by buffer.
 pub(super) struct Reads(Vec<(usize, usize)>);
@@ -22,41 +22,43 @@ pub(super) fn run(schedule: &mut Schedule) {
     if schedule.updates.is_empty() {
         return;
     }
-    let (slots, takes_back) = (slots_to_overwrite(schedule), schedule.writes_vars);
+    let (targets, takes_back) = (buffers_to_overwrite(schedule), schedule.writes_vars);
     if takes_back || schedule.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu) {
         postpone_writes(schedule);
     }
     let (producers, readers) = (schedule.producers(), schedule.readers());
     let mut ports = vec![0; schedule.buffers.len()];
-    schedule.steps.iter().flat_map(|step| step.outputs.iter().enumerate()).for_each(|(port, y)| ports[y.buffer] = port);
+    for (port, output) in schedule.steps.iter().flat_map(|step| step.outputs.iter().enumerate()) {
+        ports[output.buffer] = port;
+    }
     let reads: Vec<_> = schedule.steps.iter().map(|_| OnceCell::new()).collect();
     let last_fallible = schedule.steps.iter().rposition(can_fail).filter(|_| takes_back);
     let mut undone = Vec::new();
-    for (place, slot) in slots.into_iter().enumerate() {
-        let Some(slot) = slot else { continue };
-        let (old, new) = (Value { buffer: slot, spec: schedule.buffers[slot].spec }, schedule.updates[place]);
+    for (place, target) in targets.into_iter().enumerate() {
+        let Some(target) = target else { continue };
+        let (old, new) = (Value { buffer: target, spec: schedule.buffers[target].spec }, schedule.updates[place]);
         let writer = producers[new.buffer].filter(|&position| {
             let (step, buffer) = (&schedule.steps[position], &schedule.buffers[new.buffer]);
-            let is_free = match readers[slot] {
+            let is_free = match readers[target] {
                 Some((_, last)) if last >= position => {
                     last == position
-                        && step.can_overwrite(reads[position].get_or_init(|| step.reads()), ports[new.buffer], slot)
+                        && step.can_overwrite(reads[position].get_or_init(|| step.reads()), ports[new.buffer], target)
                 }
                 _ => true,
             };
-            let same_layout = new.spec == old.spec && buffer.bytes() == schedule.buffers[slot].bytes();
+            let same_layout = new.spec == old.spec && buffer.bytes() == schedule.buffers[target].bytes();
             // A kernel refuses its operands before it writes, but a group finds a zero divisor as it goes.
-            let is_last =
-                last_fallible.is_none_or(|last| position > last || (position == last && is_all_or_nothing(step, slot)));
+            let is_last = last_fallible
+                .is_none_or(|last| position > last || (position == last && is_all_or_nothing(step, target)));
             matches!(buffer.storage, Storage::Temporary) && same_layout && is_free && (is_last || can_undo(step, old))
         });
         if let Some(position) = writer {
-            schedule.buffers[new.buffer].storage = Storage::Alias(slot);
+            schedule.buffers[new.buffer].storage = Storage::Alias(target);
             if last_fallible.is_some_and(|last| position < last) {
                 undone.push(position);
             }
         } else if new != old {
-            schedule.steps.push(Step::copy(new, old, usize::MAX));
+            schedule.steps.push(Step::copy(new, old, OWN_EPOCH));
         }
         schedule.updates[place] = old;
     }
@@ -64,36 +66,36 @@ pub(super) fn run(schedule: &mut Schedule) {
 }
 
 /// For each written input its buffer, unless the new value cannot go there and replaces the tensor instead.
-fn slots_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
+fn buffers_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
     let are_vars = schedule.writes_vars;
     let checking = gpus_of(schedule.steps.iter().filter(|step| are_vars && fails_late(step)).map(Step::device));
     // A routine may keep its inputs, or give them back as its outputs.
-    let mut is_lent = vec![false; schedule.buffers.len()];
+    let mut is_routine_input = vec![false; schedule.buffers.len()];
     let routines = schedule.steps.iter().filter(|step| matches!(step.work, Work::Routine(..)));
-    routines.flat_map(|step| &step.inputs).for_each(|input| is_lent[input.buffer] = true);
-    let mut slots = vec![None; schedule.updates.len()];
-    for (slot, is_lent) in is_lent.into_iter().enumerate() {
-        let Storage::Written(place) = schedule.buffers[slot].storage else { continue };
-        let (old, new) = (schedule.buffers[slot].spec, schedule.updates[place]);
+    routines.flat_map(|step| &step.inputs).for_each(|input| is_routine_input[input.buffer] = true);
+    let mut targets = vec![None; schedule.updates.len()];
+    for (target, is_routine_input) in is_routine_input.into_iter().enumerate() {
+        let Storage::Written(place) = schedule.buffers[target].storage else { continue };
+        let (old, new) = (schedule.buffers[target].spec, schedule.updates[place]);
         let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
         // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each step.
         let is_repacked = are_vars && !old.layout.is_contiguous() && schedule.is_whole_in_order(&new);
         let sees_all_failures = checking.iter().all(|&device| device == old.device);
-        if !is_alike || !old.layout.is_dense() || is_lent || is_repacked || !sees_all_failures {
+        if !is_alike || !old.layout.is_dense() || is_routine_input || is_repacked || !sees_all_failures {
             if are_vars {
                 schedule.awaited = gpus_of(schedule.awaited.iter().chain(&checking).copied().chain([old.device]));
             }
             schedule.updates[place] = own_tensor(schedule, new);
             continue;
         }
-        slots[place] = Some(slot);
+        targets[place] = Some(target);
         if matches!(schedule.buffers[new.buffer].storage, Storage::Written(_))
-            && new != (Value { buffer: slot, spec: old })
+            && new != (Value { buffer: target, spec: old })
         {
             schedule.updates[place] = schedule.add_copy(new, old);
         }
     }
-    slots
+    targets
 }
 
 /// Whether it can leave a failure on a GPU, for a later read to report.
@@ -107,9 +109,9 @@ fn can_fail(step: &Step) -> bool {
     matches!(step.work, Work::Routine(..)) || (is_on_host && step.effects() > Effects::None) || fails_late(step)
 }
 
-/// Whether `step` has not touched `slot` if it fails.
-fn is_all_or_nothing(step: &Step, slot: usize) -> bool {
-    !can_fail(step) || step.inputs.first().is_some_and(|&first| first.buffer == slot && can_undo(step, first))
+/// Whether `step` has not touched `target` if it fails.
+fn is_all_or_nothing(step: &Step, target: usize) -> bool {
+    !can_fail(step) || step.inputs.first().is_some_and(|&first| first.buffer == target && can_undo(step, first))
 }
 
 fn can_undo(step: &Step, old: Value) -> bool {
@@ -143,7 +145,9 @@ fn set_aside(schedule: &mut Schedule, mut positions: Vec<usize>) {
     sort_by_number(&mut positions, |&position| position as u64);
     let mut positions = positions.into_iter().peekable();
     for (position, step) in std::mem::take(&mut schedule.steps).into_iter().enumerate() {
-        if let (Some(_), Work::Op(op)) = (positions.next_if_eq(&position), &step.work) {
+        if positions.next_if_eq(&position).is_some()
+            && let Work::Op(op) = &step.work
+        {
             let (source, others) = step.inputs.split_last().expect("it has inputs");
             let saved =
                 schedule.add_buffer(Storage::Temporary, Spec { layout: source.spec.layout.packed(), ..source.spec });

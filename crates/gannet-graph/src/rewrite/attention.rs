@@ -14,6 +14,9 @@ use super::{Expr, Fused};
 /// A fill below this gets no weight beside any score that is kept.
 const NEGLIGIBLE_SCORE: f64 = -1e30;
 
+/// How many tensors may be added to the scores, such as a mask and a bias for positions.
+const MOST_TERMS: usize = 2;
+
 /// The scaled products of queries and keys.
 struct Scores {
     queries: Tensor,
@@ -58,14 +61,12 @@ fn with_terms(expr: &Expr, most: usize) -> Option<(Scores, Vec<Tensor>)> {
 
 fn masked_scores(expr: &Expr) -> Option<(Scores, Mask)> {
     let Some([test, a, b]) = expr.uncast().arguments(Select) else {
-        return with_terms(expr, 2).map(|(scores, terms)| (scores, Mask::Added(terms)));
+        return with_terms(expr, MOST_TERMS).map(|(scores, terms)| (scores, Mask::Added(terms)));
     };
     let chosen = |kept: &Expr, fill: &Expr, keeps: bool| {
         let fill = fill.number().filter(|&fill| fill < NEGLIGIBLE_SCORE)?;
-        Some((
-            scores(kept)?,
-            Mask::Chosen { test: test.tensor().filter(|test| test.dtype() == Dtype::Bool)?.clone(), keeps, fill },
-        ))
+        let test = test.tensor().filter(|test| test.dtype() == Dtype::Bool)?.clone();
+        Some((scores(kept)?, Mask::Chosen { test, keeps, fill }))
     };
     chosen(&a, &b, true).or_else(|| chosen(&b, &a, false))
 }
@@ -136,7 +137,8 @@ fn attend(scores: &Scores, values: &Tensor, mask: &Mask, zeroes_nan: bool) -> Re
             }
             // Marking the mask, which layers share, is cheaper than marking each result.
             let fully_masked = mask.detach().amax(-1, true)?.is_finite()?.not()?;
-            under(Some(&if may_be_true(&fully_masked)? { mask.mask_fill(&fully_masked, f64::NAN)? } else { mask }))
+            let marked = if may_be_true(&fully_masked)? { mask.mask_fill(&fully_masked, f64::NAN)? } else { mask };
+            under(Some(&marked))
         }
     }
 }

@@ -8,6 +8,9 @@ use gannet_core::ir::{self, Op, Producer};
 use gannet_core::ops::elementwise::Map;
 use gannet_core::{Dtype, Tensor};
 
+/// How many casts in a row a pattern looks through.
+const MOST_CASTS: usize = 4;
+
 #[derive(Clone)]
 pub(super) enum Expr {
     Tensor(Tensor),
@@ -99,6 +102,11 @@ impl Expr {
         matches(&a, &b).or_else(|| matches(&b, &a))
     }
 
+    /// Whether `opcode` gave it from two arguments of which `holds` is true, in either order.
+    pub(super) fn is_either_way(&self, opcode: Opcode, holds: &dyn Fn(&Self, &Self) -> bool) -> bool {
+        self.arguments(opcode).is_some_and(|[a, b]| holds(&a, &b) || holds(&b, &a))
+    }
+
     /// What it is a multiple of, and the factor.
     pub(super) fn scaled(&self) -> Option<(Self, f64)> {
         let quotient = || self.arguments(Opcode::Div).and_then(|[x, divisor]| Some((x, 1.0 / divisor.number()?)));
@@ -121,9 +129,9 @@ impl Expr {
         let is_narrow = |tensor: &Tensor| tensor.dtype().is_float() && tensor.dtype() != Dtype::F64;
         let source = |expr: &Self| {
             let (map, inputs) = expr.made_by::<Map>().filter(|_| expr.tensor().is_some_and(is_narrow))?;
-            let is_cast = map.formula.program().instructions() == [Instruction::Input(0)] && inputs.len() == 1;
+            let is_cast = map.is_cast() && inputs.len() == 1;
             (is_cast && is_narrow(&inputs[0])).then(|| Self::of(&inputs[0]))
         };
-        std::iter::successors(source(self), source).take(4).last().unwrap_or_else(|| self.clone())
+        std::iter::successors(source(self), source).take(MOST_CASTS).last().unwrap_or_else(|| self.clone())
     }
 }

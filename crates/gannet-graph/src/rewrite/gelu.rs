@@ -8,14 +8,19 @@ use gannet_core::{Dtype, Tensor};
 
 use super::{Expr, Fused};
 
+/// The coefficient of `x³` in the approximation.
+const CUBIC: f64 = 0.044715;
+
 /// What `expr` is `factor` times, as nearly as the dtype of `x` can tell. Models often give constants to seven digits.
 fn times(expr: &Expr, factor: f64, x: &Tensor) -> Option<Expr> {
     let tolerance = if x.dtype() == Dtype::F64 { 1e-15 } else { 1e-6 };
-    expr.scaled().filter(|scaled| (scaled.1 - factor).abs() <= tolerance * factor).map(|scaled| scaled.0)
+    let (unscaled, given) = expr.scaled()?;
+    ((given - factor).abs() <= tolerance * factor).then_some(unscaled)
 }
 
 fn halved(expr: &Expr) -> Option<Expr> {
-    expr.scaled().filter(|scaled| scaled.1 == 0.5).map(|scaled| scaled.0)
+    let (whole, factor) = expr.scaled()?;
+    (factor == 0.5).then_some(whole)
 }
 
 pub(super) fn fuse(expr: &Expr) -> Option<Fused> {
@@ -25,16 +30,22 @@ pub(super) fn fuse(expr: &Expr) -> Option<Fused> {
 
 /// GELU of `x`, if `gate` is twice what that multiplies it by.
 fn gated(x: &Expr, gate: &Expr) -> Option<Fused> {
-    let (x, (odd, _)) = (x.tensor()?, gate.shifted().filter(|shifted| shifted.1 == 1.0)?);
-    let result = match odd.arguments(Math(Erf)) {
-        Some([scaled]) => times(&scaled, FRAC_1_SQRT_2, x)?.is(x).then(|| x.gelu_erf())?,
-        None => {
-            let [scaled] = odd.arguments(Math(Tanh))?;
-            let is_cube = |square: &Expr, last: &Expr| (last.is(x) && Expr::of(&square.squared()?).is(x)).then_some(());
-            let is_cubic =
-                |first: &Expr, term: &Expr| times(term, 0.044715, x).filter(|_| first.is(x))?.either_way(Mul, &is_cube);
-            times(&scaled, FRAC_2_PI.sqrt(), x)?.either_way(Add, &is_cubic).map(|()| x.gelu())?
-        }
+    let x = x.tensor()?;
+    let (odd, _) = gate.shifted().filter(|&(_, shift)| shift == 1.0)?;
+    let result = if let Some([scaled]) = odd.arguments(Math(Erf)) {
+        times(&scaled, FRAC_1_SQRT_2, x).filter(|unscaled| unscaled.is(x))?;
+        x.gelu_erf()
+    } else {
+        let [scaled] = odd.arguments(Math(Tanh))?;
+        times(&scaled, FRAC_2_PI.sqrt(), x).filter(|unscaled| is_cubic(unscaled, x))?;
+        x.gelu()
     };
     Some(Fused { result: result.ok()?, operands: vec![x.clone()] })
+}
+
+/// Whether `expr` is `x + CUBIC * x³`.
+fn is_cubic(expr: &Expr, x: &Tensor) -> bool {
+    let is_square = |square: &Expr| square.squared().is_some_and(|root| Expr::of(&root).is(x));
+    let is_cube = |cube: Expr| cube.is_either_way(Mul, &|square, last| last.is(x) && is_square(square));
+    expr.is_either_way(Add, &|first, term| first.is(x) && times(term, CUBIC, x).is_some_and(is_cube))
 }

@@ -1,6 +1,5 @@
 //! A cross-entropy of so many logits, straight from a linear layer, that they are better not stored.
 
-use gannet_base::program::Instruction;
 use gannet_core::ops::elementwise::Map;
 use gannet_core::ops::fused::{ClassLoss, loss_in_chunks};
 use gannet_core::ops::{MatMul, View};
@@ -12,11 +11,13 @@ use super::{Expr, Fused};
 fn original(logits: &Tensor) -> Option<Tensor> {
     let expr = Expr::of(logits);
     let is_widening = |(map, inputs): &(Map, Vec<Tensor>)| {
-        let is_cast = map.formula.program().instructions() == [Instruction::Input(0)];
-        is_cast && inputs.len() == 1 && (inputs[0].dtype(), map.dtype) == (Dtype::BF16, Dtype::F32)
+        map.is_cast() && inputs.len() == 1 && (inputs[0].dtype(), map.dtype) == (Dtype::BF16, Dtype::F32)
     };
-    let reshaped = expr.made_by().filter(|made| matches!(made.0, View::Reshape(_))).map(|made| made.1);
-    let source = reshaped.or_else(|| Some(expr.made_by().filter(is_widening)?.1))?.swap_remove(0);
+    let mut inputs = match expr.made_by() {
+        Some((View::Reshape(_), inputs)) => inputs,
+        _ => expr.made_by().filter(is_widening)?.1,
+    };
+    let source = inputs.swap_remove(0);
     (source.shape().last() == logits.shape().last()).then_some(source)
 }
 

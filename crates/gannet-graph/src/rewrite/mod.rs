@@ -65,7 +65,10 @@ fn fuse_bias(expr: &Expr) -> Option<Fused> {
         let (MatMul, inputs) = product.made_by()?;
         let ([x, weight], bias) = (&inputs[..], bias.tensor()?) else { return None };
         let fits = weight.rank() == 2 && bias.shape() == &weight.shape()[1..] && x.dtype() == weight.dtype();
-        let result = fits.then(|| x.linear(weight, Some(bias)))?.ok()?;
+        if !fits {
+            return None;
+        }
+        let result = x.linear(weight, Some(bias)).ok()?;
         Some(Fused { result, operands: vec![x.clone(), weight.clone(), bias.clone()] })
     })
 }

@@ -24,19 +24,19 @@ fn mean_of(expr: &Expr) -> Option<(Tensor, u8)> {
 /// The tensor that `expr` is, less its mean over these axes.
 fn centred(expr: &Expr) -> Option<(Tensor, u8)> {
     let [x, mean] = expr.arguments(Sub)?;
-    mean_of(&mean).filter(|mean| x.is(&mean.0))
+    mean_of(&mean).filter(|(of, _)| x.is(of))
 }
 
 /// The tensor that `expr` is the variance of, and the axes.
 fn variance_of(expr: &Expr) -> Option<(Tensor, u8)> {
     if let Some((squares, axes)) = mean_of(expr) {
-        return centred(&Expr::of(&Expr::of(&squares).squared()?)).filter(|centred| centred.1 == axes);
+        return centred(&Expr::of(&Expr::of(&squares).squared()?)).filter(|&(_, own)| own == axes);
     }
     let (squares, factor) = expr.scaled()?;
     let is_mean_square =
         |(sum, inputs): &(SumOfTerms, Vec<Tensor>)| sum.term == Term::Square && averages(factor, &inputs[0], sum.axes);
     let (sum, inputs) = squares.made_by().filter(is_mean_square)?;
-    mean_of(&Expr::of(&inputs[1])).filter(|mean| mean.1 == sum.axes && Expr::of(&inputs[0]).is(&mean.0))
+    mean_of(&Expr::of(&inputs[1])).filter(|(of, axes)| *axes == sum.axes && Expr::of(&inputs[0]).is(of))
 }
 
 pub(super) fn fuse(expr: &Expr) -> Option<Fused> {
@@ -52,7 +52,7 @@ fn divided(numerator: &Expr, root: &Expr) -> Option<Fused> {
     let [sum] = root.arguments(Sqrt)?;
     let (spread, eps) = sum.shifted()?;
     let is_layer_norm =
-        |(x, axes): &(Tensor, u8)| variance_of(&spread).is_some_and(|of| of.1 == *axes && Expr::of(x).is(&of.0));
+        |(x, axes): &(Tensor, u8)| variance_of(&spread).is_some_and(|(of, own)| own == *axes && Expr::of(x).is(&of));
     let layer = centred(numerator).filter(is_layer_norm);
     let (x, axes) = layer.clone().or_else(|| {
         let (squares, axes) = mean_of(&spread)?;
@@ -70,13 +70,13 @@ fn divided(numerator: &Expr, root: &Expr) -> Option<Fused> {
 
 /// A norm that gave `normed`, with its inputs and then `row`, if that is as long as the last axis.
 fn with_row(normed: &Expr, row: &Expr) -> Option<(Norm, Vec<Tensor>)> {
-    let (norm, mut inputs) = normed.made_by::<Norm>().filter(|made| !made.0.bias)?;
+    let (norm, mut inputs) = normed.made_by::<Norm>().filter(|(norm, _)| !norm.bias)?;
     inputs.push(row.tensor().filter(|row| row.shape() == &inputs[0].shape()[inputs[0].rank() - 1..])?.clone());
     Some((norm, inputs))
 }
 
 pub(super) fn fuse_gain(expr: &Expr) -> Option<Fused> {
-    let (Norm { params, .. }, operands) = expr.either_way(Mul, &with_row).filter(|found| !found.0.gain)?;
+    let (Norm { params, .. }, operands) = expr.either_way(Mul, &with_row).filter(|(norm, _)| !norm.gain)?;
     let (x, gain) = (&operands[0], Some(&operands[1]));
     let result =
         if params.centred { x.layer_norm_with(gain, None, params.eps) } else { x.rms_norm_with(gain, params.eps) };
@@ -85,7 +85,7 @@ pub(super) fn fuse_gain(expr: &Expr) -> Option<Fused> {
 
 pub(super) fn fuse_bias(expr: &Expr) -> Option<Fused> {
     let (Norm { params, gain, .. }, operands) =
-        expr.either_way(Add, &with_row).filter(|found| found.0.params.centred)?;
+        expr.either_way(Add, &with_row).filter(|(norm, _)| norm.params.centred)?;
     let result = operands[0].layer_norm_with(gain.then(|| &operands[1]), operands.last(), params.eps).ok()?;
     Some(Fused { result, operands })
 }

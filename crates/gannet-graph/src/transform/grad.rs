@@ -51,6 +51,15 @@ pub(crate) struct GradientPort {
     pub(crate) mask: Option<usize>,
 }
 
+impl GradientPort {
+    /// The places that follow `count` results, which it adds to that.
+    pub(crate) fn after(count: &mut usize, has_mask: bool) -> Self {
+        let gradient = *count;
+        *count += if has_mask { 2 } else { 1 };
+        Self { gradient, mask: has_mask.then_some(gradient + 1) }
+    }
+}
+
 /// A backward pass.
 pub(crate) struct Pullback {
     pub(crate) body: Subroutine,
@@ -95,7 +104,9 @@ impl Request {
         let mut cotangents = cotangents.iter().copied().cloned();
         let mut seeds = Vec::new();
         for (output, &arrival) in outputs.into_iter().zip(&self.arrivals) {
-            if let Some(gradient) = (arrival != Arrival::Nothing).then(|| cotangents.next()).flatten() {
+            if arrival != Arrival::Nothing
+                && let Some(gradient) = cotangents.next()
+            {
                 let mask = if arrival == Arrival::Masked { cotangents.next() } else { None };
                 seeds.push((output, Grad::masked(gradient, mask.map(|mask| mask.detach()))));
             }
@@ -107,7 +118,7 @@ impl Request {
 }
 
 /// A whole gradient, and its mask unless every element counts.
-pub(crate) fn into_parts(grad: Grad) -> (Tensor, Option<Tensor>) {
+fn into_parts(grad: Grad) -> (Tensor, Option<Tensor>) {
     match grad {
         Grad::Dense(gradient) => (gradient, None),
         Grad::Masked { gradient, mask } => (gradient, Some(mask)),
@@ -115,13 +126,15 @@ pub(crate) fn into_parts(grad: Grad) -> (Tensor, Option<Tensor>) {
     }
 }
 
-/// The gradient and the mask of an input like `spec`, with zeros or ones for what goes without saying.
-pub(crate) fn spelled_out(grad: Option<Grad>, spec: &ir::Spec) -> Result<[Tensor; 2]> {
-    Ok(match grad.map(into_parts) {
-        None => [splat(spec, 0.0)?, splat(spec, 0.0)?],
-        Some((gradient, None)) => [gradient, gannet_core::autograd::whole_mask(spec)?],
+/// The gradient of an input like `spec` and, if `with_mask`, its mask. Where they go without saying, they are made.
+pub(crate) fn as_tensors(grad: Option<Grad>, spec: &ir::Spec, with_mask: bool) -> Result<Vec<Tensor>> {
+    Ok(match (grad.map(into_parts), with_mask) {
+        (None, false) => vec![splat(spec, 0.0)?],
+        (None, true) => vec![splat(spec, 0.0)?, splat(spec, 0.0)?],
+        (Some((gradient, _)), false) => vec![gradient],
+        (Some((gradient, None)), true) => vec![gradient, autograd::whole_mask(spec)?],
         // Masks add up along a loop, and must not overflow.
-        Some((gradient, Some(mask))) => [gradient, mask.detach().sign()?],
+        (Some((gradient, Some(mask))), true) => vec![gradient, mask.detach().sign()?],
     })
 }
 
@@ -198,7 +211,7 @@ pub(crate) fn pull_back(func: &Func, request: &Request, saved: &[ValueId]) -> Re
         let mut results = Vec::new();
         for grad in with_recording(request.is_recorded, || request.pull(outputs, inputs, cotangents))? {
             found.borrow_mut().push(grad.map(into_parts).map(|(gradient, mask)| {
-                let found = GradientPort { gradient: results.len(), mask: mask.as_ref().map(|_| results.len() + 1) };
+                let found = GradientPort::after(&mut results.len(), mask.is_some());
                 results.push(if request.is_recorded { gradient } else { gradient.detach() });
                 results.extend(mask.map(|mask| mask.detach()));
                 found
