@@ -161,18 +161,7 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
     }
 
     fn head_width(&self) -> Result<usize> {
-        let all = all_heads(self.heads, self.key_heads)?;
-        let sizes = self.qkv.as_ref().iter().map(|layer| layer.sizes(OP)).collect::<Result<Vec<_>>>()?;
-        let width = match sizes[..] {
-            [[_, outputs]] if outputs.is_multiple_of(all) => outputs / all,
-            [[_, q], [_, k], [_, v]] if k == v && k.is_multiple_of(self.key_heads) => {
-                let width = k / self.key_heads;
-                if width.checked_mul(self.heads) == Some(q) { width } else { 0 }
-            }
-            _ => 0,
-        };
-        ensure!(width > 0, Shape, OP, "projections of {sizes:?} do not make {all} equal heads");
-        Ok(width)
+        head_width(self.qkv.as_ref(), self.heads, self.key_heads)
     }
 
     #[track_caller]
@@ -186,22 +175,23 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
         // One product and one rotation serve all the heads.
         let all = split_heads(&joined.forward(x)?, heads + 2 * key_heads)?;
         let v = all.narrow(1, heads + key_heads, key_heads)?;
-        let turned =
+        let rotated =
             if self.rotary.is_some() { self.rotate(all.narrow(1, 0, heads + key_heads)?, starts)? } else { all };
-        Ok([turned.narrow(1, 0, heads)?, turned.narrow(1, heads, key_heads)?, v])
+        Ok([rotated.narrow(1, 0, heads)?, rotated.narrow(1, heads, key_heads)?, v])
     }
 
     #[track_caller]
     fn queries(&self, x: &Tensor, starts: Option<&Tensor>) -> Result<Tensor> {
         let queries = self.part(x, 0, 0..self.heads)?;
-        self.rotate(self.norms.as_ref().map_or(Ok(queries.clone()), |[norm, _]| norm.forward(&queries))?, starts)
+        let normed = if let Some([norm, _]) = &self.norms { norm.forward(&queries)? } else { queries };
+        self.rotate(normed, starts)
     }
 
     #[track_caller]
     fn keys_and_values(&self, x: &Tensor, starts: Option<&Tensor>) -> Result<[Tensor; 2]> {
         let middle = self.heads + self.key_heads;
         let keys = self.part(x, 1, self.heads..middle)?;
-        let keys = self.norms.as_ref().map_or(Ok(keys.clone()), |[_, norm]| norm.forward(&keys))?;
+        let keys = if let Some([_, norm]) = &self.norms { norm.forward(&keys)? } else { keys };
         Ok([self.rotate(keys, starts)?, self.part(x, 2, middle..middle + self.key_heads)?])
     }
 
@@ -227,12 +217,13 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
 
     #[track_caller]
     fn attend(&self, [q, k, v]: [Tensor; 3], mask: Option<&Tensor>) -> Result<Tensor> {
-        self.join(&match self.dropout.as_ref().and_then(Dropout::if_training) {
+        let mixed = match self.dropout.as_ref().and_then(Dropout::if_training) {
             Some((probability, generator)) => {
                 q.attention_with_dropout(&k, &v, mask, self.options, probability, generator)
             }
             None => q.attention(&k, &v, mask, self.options),
-        }?)
+        };
+        self.join(&mixed?)
     }
 
     #[track_caller]
@@ -253,6 +244,22 @@ impl<P: AsRef<[Linear]> + Module + Send + Sync> Layer for MultiHeadAttention<P> 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         Self::forward(self, x)
     }
+}
+
+/// The width of each head that the projections `qkv` give.
+fn head_width(qkv: &[Linear], heads: usize, key_heads: usize) -> Result<usize> {
+    let all = all_heads(heads, key_heads)?;
+    let sizes = qkv.iter().map(|layer| layer.sizes(OP)).collect::<Result<Vec<_>>>()?;
+    let width = match sizes[..] {
+        [[_, outputs]] if outputs.is_multiple_of(all) => outputs / all,
+        [[_, q], [_, k], [_, v]] if k == v && k.is_multiple_of(key_heads) => {
+            let width = k / key_heads;
+            if width.checked_mul(heads) == Some(q) { width } else { 0 }
+        }
+        _ => 0,
+    };
+    ensure!(width > 0, Shape, OP, "projections of {sizes:?} do not make {all} equal heads");
+    Ok(width)
 }
 
 fn all_heads(heads: usize, key_heads: usize) -> Result<usize> {

@@ -73,7 +73,7 @@ impl KvCache {
     /// How many tokens each row holds, as `i64`: the position of its next one.
     pub fn lengths(&self) -> Result<Tensor> {
         let all = self.all_lengths()?;
-        self.chosen.as_ref().map_or(Ok(all.clone()), |rows| all.index_select(0, rows))
+        if let Some(rows) = &self.chosen { all.index_select(0, rows) } else { Ok(all) }
     }
 
     /// The largest of [`Self::lengths`], with rank 0.
@@ -86,7 +86,7 @@ impl KvCache {
     pub fn rows(&self, rows: &Tensor) -> Result<Self> {
         let (op, shape, dtype) = ("KvCache::rows", rows.shape(), rows.dtype());
         ensure!(shape.len() == 1 && dtype == Dtype::I64, Shape, op, "the rows are {shape:?} {dtype}, not [rows] i64");
-        let chosen = self.chosen.as_ref().map_or(Ok(rows.clone()), |outer| outer.index_select(0, rows))?;
+        let chosen = if let Some(outer) = &self.chosen { outer.index_select(0, rows)? } else { rows.clone() };
         Ok(Self { chosen: Some(chosen), ..self.clone() })
     }
 
@@ -147,12 +147,13 @@ impl KvCache {
         spec.expect_dtype(values)?;
 
         let reserved = apply_multi(Reserve { count, capacity }, &[&self.all_lengths()?, &rows])?;
+        let (places, lengths) = (&reserved[0], &reserved[1]);
         for (var, new) in [(&self.keys, keys), (&self.values, values)] {
             let by_head = new.detach().swap_axes(0, 1)?.reshape_to(&[heads, batch * count, width])?;
             let rounded = if is_half(spec.dtype) { by_head } else { rounded_factor(&by_head)? };
-            update_vars(WriteCache, &[var], &[&reserved[0], &rounded.cast(spec.dtype)?])?;
+            update_vars(WriteCache, &[var], &[places, &rounded.cast(spec.dtype)?])?;
         }
-        self.length.replace(&reserved[1]).map(drop)
+        self.length.replace(lengths).map(drop)
     }
 
     /// Attends from `queries` to all that it holds, as [`Tensor::attention`] would. It passes no gradient.

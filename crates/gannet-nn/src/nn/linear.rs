@@ -76,8 +76,9 @@ impl Linear {
             None => product(x, &part(self.weight.get())?, bias.map(part).transpose()?.as_ref())?,
         };
         let Some(Lora { down, up, scale, dropout }) = &self.adapter else { return Ok(y) };
-        let kept = dropout.as_ref().map_or(Ok(x.clone()), |dropout| dropout.forward(x))?;
-        y.add(&product(&product(&kept, &down.get(), None)?.mul_scalar(*scale)?, &part(up.get())?, None)?)
+        let kept = if let Some(dropout) = dropout { dropout.forward(x)? } else { x.clone() };
+        let low_rank = product(&kept, &down.get(), None)?.mul_scalar(*scale)?;
+        y.add(&product(&low_rank, &part(up.get())?, None)?)
     }
 
     /// The weight with the adapter's product added.

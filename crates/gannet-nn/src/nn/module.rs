@@ -160,6 +160,9 @@ fn convert(op: &'static str, mut visitor: Visitor, convert: &dyn Fn(Tensor) -> R
     state.iter().zip(values).try_for_each(|(var, value)| var.replace(&value).map(drop))
 }
 
+/// A longer cell of a summary does not widen its column further.
+const WIDEST_COLUMN: usize = 200;
+
 fn summary(visitor: Visitor) -> String {
     let (mut rows, mut first_names) = (Vec::new(), HashMap::new());
     let (mut total, mut trainable, mut bytes) = (0u128, 0u128, 0u128);
@@ -182,8 +185,8 @@ fn summary(visitor: Visitor) -> String {
         let kind = var.quantized().map_or(value.dtype().name(), |matrix| matrix.format().name());
         rows.push([name.clone(), format!("{shape:?}"), kind.into(), count.to_string(), note]);
     }
-    let [a, b, c, d] =
-        [0, 1, 2, 3].map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(200));
+    let [a, b, c, d] = [0, 1, 2, 3]
+        .map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(WIDEST_COLUMN));
     let line = |[name, shape, dtype, count, note]: &[String; 5]| {
         format!("{name:a$}  {shape:b$}  {dtype:c$}  {count:>d$}  {note}").trim_end().to_owned() + "\n"
     };
@@ -278,7 +281,8 @@ impl Visitor {
     pub(super) fn matrix(&mut self, name: &str, matrix: &Var, is_transposed: bool) {
         self.field(name, matrix);
         if let Some(entry) = self.entries.last_mut() {
-            (entry.is_transposed, entry.is_matrix) = (is_transposed, true);
+            entry.is_transposed = is_transposed;
+            entry.is_matrix = true;
         }
     }
 
@@ -338,10 +342,14 @@ impl Visitor {
 
     /// The weights that all their users take quantised in one way.
     fn matrices(self) -> Vec<Matrix> {
+        // For each `Var` that can be quantised so far, whether it is transposed.
         let mut ways = HashMap::new();
         for entry in &self.entries {
             let way = entry.is_matrix.then_some(entry.is_transposed);
-            ways.entry(var_id(&entry.var)).and_modify(|known| *known = way.filter(|_| *known == way)).or_insert(way);
+            let agreed = ways.entry(var_id(&entry.var)).or_insert(way);
+            if *agreed != way {
+                *agreed = None;
+            }
         }
         let matrix = |Entry { name, var, .. }| Some(Matrix { is_transposed: ways[&var_id(&var)]?, name, var });
         self.distinct().filter_map(matrix).collect()

@@ -36,6 +36,11 @@ pub(super) fn quantize(matrices: Vec<Matrix>, format: BlockFormat) -> Result<()>
 
 pub(super) fn dequantize(state: Vec<(String, Var)>) -> Result<()> {
     ensure!(!is_tracing(), Graph, "dequantize", "a module cannot be converted in a traced function; do it before");
-    let floats = state.iter().filter_map(|(_, var)| Some(var.quantized()?.dequantize().map(|floats| (var, floats))));
-    floats.collect::<Result<Vec<_>>>()?.iter().try_for_each(|(var, floats)| var.replace(floats).map(drop))
+    let mut changes = Vec::new();
+    for (_, var) in &state {
+        if let Some(matrix) = var.quantized() {
+            changes.push((var, matrix.dequantize()?));
+        }
+    }
+    changes.iter().try_for_each(|(var, floats)| var.replace(floats).map(drop))
 }

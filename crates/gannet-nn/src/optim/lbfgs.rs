@@ -237,11 +237,13 @@ impl Lbfgs {
                 Ok(Trial { at, loss: loss.item()?, slope: dot(&gradient, &direction)?, gradient })
             };
             let start = Trial { at: 0.0, loss: value, slope, gradient };
-            let found = match line_search {
-                true => search(start, length, reach, trial)?,
+            let found = if line_search {
+                search(start, length, reach, trial)?
+            } else if iteration == iterations {
                 // Nothing would read the last evaluation.
-                false if iteration == iterations => Trial { at: length, ..start },
-                false => trial(length)?,
+                Trial { at: length, ..start }
+            } else {
+                trial(length)?
             };
             last_move = direction.mul_scalar(found.at)?;
             point = point.add(&last_move)?;

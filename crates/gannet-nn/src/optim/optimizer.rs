@@ -147,10 +147,10 @@ impl Optimizer {
     pub fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
         let (op, given, wanted) = (self.settings.op, gradients.len(), self.parameters.len());
         ensure!(given == wanted, Shape, op, "{given} gradients were given for {wanted} parameters");
-        let rests_on_sum = |(parameter, gradient): (&Parameter, &Option<Tensor>)| {
+        let has_only_sum = |(parameter, gradient): (&Parameter, &Option<Tensor>)| {
             parameter.sum.is_some() && gradient.is_none() && parameter.var.is_trainable()
         };
-        let any_may_be_idle = self.parameters.iter().zip(&gradients).any(rests_on_sum);
+        let any_may_be_idle = self.parameters.iter().zip(&gradients).any(has_only_sum);
         let used = any_may_be_idle.then(|| self.used(gradients.iter().map(Option::is_some))).transpose()?;
         let totals = self.parameters.iter().zip(gradients).map(|(parameter, gradient)| parameter.total(op, gradient));
         self.update(totals, used)
@@ -194,7 +194,7 @@ impl Optimizer {
                     vars.push(&parameter.master);
                 }
                 updated.push(parameter);
-                // Were any input in need of a copy, no parameter could be overwritten.
+                // If any input needed a copy, no parameter could be overwritten.
                 inputs.push(if gradient.is_contiguous() { gradient } else { gradient.detach().to_contiguous()? });
             }
         }
