@@ -211,7 +211,7 @@ pub(crate) fn pull_back(func: &Func, request: &Request, saved: &[ValueId]) -> Re
         let mut results = Vec::new();
         for grad in with_recording(request.is_recorded, || request.pull(outputs, inputs, cotangents))? {
             found.borrow_mut().push(grad.map(into_parts).map(|(gradient, mask)| {
-                let found = GradientPort::after(&mut results.len(), mask.is_some());
+                let found = GradientPort { gradient: results.len(), mask: mask.as_ref().map(|_| results.len() + 1) };
                 results.push(if request.is_recorded { gradient } else { gradient.detach() });
                 results.extend(mask.map(|mask| mask.detach()));
                 found

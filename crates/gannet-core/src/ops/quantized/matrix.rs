@@ -41,6 +41,9 @@ pub(crate) struct Form {
     is_transposed: bool,
 }
 
+/// Writes the memory of one piece of a matrix, given the piece's first row and its sizes.
+type Fill<'a> = dyn FnMut(usize, &Panels, &mut [u8]) -> Result<()> + 'a;
+
 impl Form {
     fn new(op: &'static str, format: BlockFormat, shape: &[usize]) -> Result<Self> {
         let &[rows @ 1..=usize::MAX, columns @ 1..=usize::MAX] = shape else {
@@ -61,12 +64,8 @@ impl Form {
         self.panels.columns / self.format.block_len() * self.format.block_bytes()
     }
 
-    /// The matrix on the CPU whose memory `fill` writes piece by piece. It gets a piece's first row and its sizes.
-    fn build(
-        self,
-        op: &'static str,
-        fill: &mut dyn FnMut(usize, &Panels, &mut [u8]) -> Result<()>,
-    ) -> Result<QuantizedMatrix> {
+    /// The matrix on the CPU whose memory `fill` writes piece by piece.
+    fn build(self, op: &'static str, fill: &mut Fill) -> Result<QuantizedMatrix> {
         let mut words = allocate(op, &Spec::packed(op, &self.panels.words(), Dtype::I32)?)?;
         let count = (PIECE_WEIGHTS / PANEL / self.panels.columns).max(1);
         let pieces = array_mut(op, &mut words)?.into_bytes().chunks_mut(count * self.panels.panel_bytes());
