@@ -131,7 +131,8 @@ pub(crate) fn common_device(op: &'static str, inputs: &[&Tensor]) -> Result<Devi
     if inputs.iter().all(|input| input.device().is_cpu()) {
         return Ok(Device::Cpu);
     }
-    let (first, device) = (inputs[0].sizes(), inputs[0].device());
+    let first = inputs[0].sizes();
+    let device = inputs[0].device();
     match inputs.iter().find(|input| input.device() != device) {
         Some(other) => {
             let (shape, elsewhere) = (other.sizes(), other.device());

@@ -104,7 +104,8 @@ impl Profile {
     }
 
     fn totals_by(&self, key: fn(&Label) -> String) -> Vec<(String, usize, Duration)> {
-        let (mut places, mut totals) = (HashMap::new(), Vec::new());
+        let mut places = HashMap::new();
+        let mut totals = Vec::new();
         for event in &self.events {
             let place = *places.entry(key(&event.label)).or_insert(totals.len());
             if place == totals.len() {

@@ -145,7 +145,8 @@ pub(crate) fn holding(op: &'static str, spec: &Spec, bytes: &[u8]) -> Result<Ten
 pub fn relaid(op: &'static str, tensor: &Tensor, layout: Layout) -> Result<Tensor> {
     let mut copy = allocate(op, &Spec { layout, ..*spec(tensor) })?;
     if tensor.device().is_cpu() {
-        let (source, target) = (array(op, tensor)?, array_mut(op, &mut copy)?);
+        let source = array(op, tensor)?;
+        let target = array_mut(op, &mut copy)?;
         let label = || profile::describe("copy", &[spec(tensor)], &[spec(tensor)]);
         profile::timed(label, || kernels::copy::copy(source, target))
             .map_err(|error| kernel_error(op, &[spec(tensor)], error))?;
@@ -273,7 +274,8 @@ pub fn is_unique(tensor: &Tensor) -> bool {
 /// Fails as `op` if anything else could see a change to `tensor`.
 pub(crate) fn expect_writable(op: &'static str, tensor: &Tensor) -> Result<()> {
     expect_values(op, tensor)?;
-    let (spec, shape) = (spec(tensor), tensor.sizes());
+    let spec = spec(tensor);
+    let shape = tensor.sizes();
     let computed = tensor.edge.as_ref().is_some_and(|edge| !edge.is_leaf());
     ensure!(!computed, Gradient, op, "this {shape:?} tensor is the result of tracked ops; write to x.detach().copy()?");
     ensure!(spec.layout.is_disjoint(), Overlap, op, "this {shape:?} view repeats elements; write to x.copy()?");

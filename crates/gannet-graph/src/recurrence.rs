@@ -192,7 +192,8 @@ impl RecurrenceBackward {
     }
 
     fn definition(&self, operands: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let (inputs, forward) = (&operands[..self.arity()], Recurrence { cell: self.cell, saves: false });
+        let inputs = &operands[..self.arity()];
+        let forward = Recurrence { cell: self.cell, saves: false };
         let wanted: Vec<_> = (0..self.arity()).map(|input| self.gives(input)).collect();
         let arrived: Vec<_> = operands[self.arity() + 2..].iter().map(|&grad| Some(grad.clone())).collect();
         let found = pull_back(inputs, &wanted, &arrived, &|x| forward.definition(x[0], x[1], Some(x[2]), &x[3..]))?;

@@ -128,7 +128,8 @@ fn call_traced(function: &ir::Function, inputs: &[&Tensor]) -> Result<Vec<Tensor
     let Ok(region) = ir::region(OP, RegionKind::Block, &[], &[], &|_| function(inputs)) else {
         return function(inputs);
     };
-    let (count, Region { func, captures, state, switches }) = (region.result_count(), region);
+    let count = region.result_count();
+    let Region { func, captures, state, switches } = region;
     let mut outputs: Vec<_> = no_grad(|| func.call(&refs(&captures)))?.iter().map(Tensor::detach).collect();
     for (var, value) in state.iter().zip(outputs.drain(count..)) {
         var.replace(&value)?;

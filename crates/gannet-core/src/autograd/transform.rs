@@ -203,7 +203,8 @@ impl Call {
         if count == 0 || self.inputs.iter().all(|input| input.numel() == 0) {
             return shapes.iter().zip(&self.inputs).map(|(shape, x)| x.new_splat(&fixed(shape), 0.0)?.copy()).collect();
         }
-        let (elements, one) = (with_recording(true, || output.flatten())?, output.new_splat(&[Length::ONE], 1.0)?);
+        let elements = with_recording(true, || output.flatten())?;
+        let one = output.new_splat(&[Length::ONE], 1.0)?;
         let mut rows = vec![Vec::with_capacity(count); self.inputs.len()];
         for row in 0..count {
             // As a slice and not a one-hot cotangent, it is not spoiled by infinite slopes of the other elements.

@@ -75,7 +75,8 @@ fn start(op: &'static str, launches: &Launches, inputs: &[&Tensor], outputs: &[T
     for tensor in inputs.iter().copied().chain(outputs) {
         let memory = storage::device_memory(op, tensor)?;
         let aligned = gpu::ALIGNMENT / tensor.dtype().size_of();
-        let (low, high) = (spec(tensor).lowest() / aligned * aligned, spec(tensor).layout.extent());
+        let low = spec(tensor).lowest() / aligned * aligned;
+        let high = spec(tensor).layout.extent();
         // Complex numbers and their parts may share memory, but are counted differently.
         let place = *places.entry((std::ptr::from_ref(memory), tensor.dtype())).or_insert(spans.len());
         if place == spans.len() {

@@ -32,7 +32,8 @@ impl fmt::Display for Func {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for node in &self.nodes {
             for value in node.results.clone() {
-                let (spec, end) = (&self.specs[value], if value + 1 == node.results.end { " = " } else { ", " });
+                let spec = &self.specs[value];
+                let end = if value + 1 == node.results.end { " = " } else { ", " };
                 write!(f, "%{value}: {}{:?}{end}", spec.dtype, spec.lengths())?;
             }
             writeln!(f, "{}({})", node.action.name().escape_debug(), list(&node.operands))?;

@@ -44,7 +44,8 @@ fn escaped(op: &'static str) -> Error {
 #[track_caller]
 pub(crate) fn record(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Result<Outputs> {
     let innermost = current().ok_or_else(|| escaped(op.name()))?;
-    let (shared, line) = (&innermost.shared, nan_check::line());
+    let shared = &innermost.shared;
+    let line = nan_check::line();
     let mut specs = output_specs(&*op, inputs)?;
     if shared.options.obstacles.is_some() && op.routine().is_none() {
         open_shapes(&*op, inputs, &mut specs);
@@ -95,7 +96,8 @@ fn open_shapes(op: &dyn Op, inputs: &[&Tensor], specs: &mut [Spec]) {
 /// Notes that `outputs`, which were computed in parts, have the derivative of `op`, and makes them new symbols.
 #[track_caller]
 pub(crate) fn attach(op: Arc<dyn Op>, inputs: &[&Tensor], outputs: &mut [Tensor]) -> Result<()> {
-    let (innermost, line) = (current().ok_or_else(|| escaped(op.name()))?, Location::caller());
+    let innermost = current().ok_or_else(|| escaped(op.name()))?;
+    let line = Location::caller();
     let all: Vec<_> = inputs.iter().copied().chain(&*outputs).collect();
     let tracer = innermost.outermost_for(Effects::None, &all);
     let operands = tracer.operands(&all, line)?;

@@ -185,7 +185,8 @@ pub fn trace(arguments: &[Argument], mut options: Options, function: &Function) 
         tracer.finish(&results)?;
         tracer.record_effects()
     });
-    let (Recording { func, captures, .. }, shared) = (tracer.recording.take(), &tracer.shared);
+    let Recording { func, captures, .. } = tracer.recording.take();
+    let shared = &tracer.shared;
     let (guards, own_vars) = tracer.state.take().into_guards_and_own_vars();
     let trace = Trace {
         func,
@@ -328,7 +329,8 @@ impl Tracer {
             "compile",
             "a tensor from another trace was used; {fix}"
         );
-        let (key, flows) = ((Arc::as_ptr(&tensor.value), edge.map(Edge::key)), edge.is_some());
+        let key = (Arc::as_ptr(&tensor.value), edge.map(Edge::key));
+        let flows = edge.is_some();
         if let Some(&value) = self.recording.borrow().externals.get(&key) {
             return Ok(Operand { value, flows });
         }

@@ -101,7 +101,8 @@ impl Tracer {
 
     /// The leaf for the untracked `value` of a trainable `Var`.
     fn new_leaf(&self, var: &Var, mut value: Tensor, is_written: bool) -> Tensor {
-        let (line, is_outside) = (Location::caller(), var_id(var) < self.first_own_state);
+        let line = Location::caller();
+        let is_outside = var_id(var) < self.first_own_state;
         let is_reread = is_written && is_outside && self.kind.is_none() && is_differentiable(value.dtype());
         if is_reread && let Ok(operand) = self.operand(&value, None, line) {
             let spec = self.recording.borrow().func.specs[operand.value];

@@ -228,7 +228,8 @@ impl Tensor {
     pub fn cat(tensors: &[&Self], axis: isize) -> Result<Self> {
         let Some(first) = tensors.first() else { return Err(error!(Shape, "cat", "there are no tensors to join")) };
         let axis = axis::axis("cat", first.sizes(), axis)?;
-        let (mut shape, mut windows) = (first.lengths(), Vec::with_capacity(tensors.len()));
+        let mut shape = first.lengths();
+        let mut windows = Vec::with_capacity(tensors.len());
         shape[axis] = Length::ZERO;
         for tensor in tensors {
             first.expect_same_dtype("cat", tensor)?;

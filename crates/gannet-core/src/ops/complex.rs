@@ -61,7 +61,8 @@ impl Op for Reinterpret {
 
 impl Reinterpret {
     fn pairs_of(&self, layout: &Layout) -> Result<Layout> {
-        let (shape, most) = (layout.shape(), MAX_RANK - 1);
+        let shape = layout.shape();
+        let most = MAX_RANK - 1;
         ensure!(shape.len() <= most, Shape, self.name(), "{shape:?} is complex, and so may have only {most} axes");
         layout
             .split_in_pairs()
@@ -77,7 +78,8 @@ fn packed_numbers(pairs: &Layout) -> Layout {
 
 impl Routine for Reinterpret {
     fn specs(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let (input, mut lengths) = (inputs[0], inputs[0].lengths());
+        let input = inputs[0];
+        let mut lengths = inputs[0].lengths();
         let (dtype, layout) = if *self == Self::AsPairs {
             lengths.push(2.into());
             (part_type(input.dtype), self.pairs_of(&input.layout.packed_in_order())?)
@@ -89,7 +91,8 @@ impl Routine for Reinterpret {
     }
 
     fn call(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (input, wanted) = (inputs[0], self.specs(&[spec(inputs[0])])?[0]);
+        let input = inputs[0];
+        let wanted = self.specs(&[spec(inputs[0])])?[0];
         if input.size() == 0 {
             return Ok(smallvec![allocate(self.name(), &wanted)?]);
         }
@@ -173,7 +176,8 @@ pub(super) fn product_along(mut z: Tensor, axis: usize) -> Result<Tensor> {
 
 /// The running product along `axis`. Each round doubles how far back an element has taken in the others.
 pub(super) fn running_product(z: &Tensor, axis: usize) -> Result<Tensor> {
-    let (len, mut products) = (fixed_length(z.lengths()[axis]), z.clone());
+    let len = fixed_length(z.lengths()[axis]);
+    let mut products = z.clone();
     for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < len) {
         let part = |start: usize, len: usize| products.narrow(axis as isize, start, len);
         let finished = part(0, reach)?;
@@ -242,7 +246,8 @@ impl Tensor {
     /// The reverse of [`Self::view_as_real`]. It is a view whenever the layout allows, and a copy otherwise.
     #[track_caller]
     pub fn view_as_complex(&self) -> Result<Self> {
-        let (op, shape) = ("view_as_complex", self.sizes());
+        let op = "view_as_complex";
+        let shape = self.sizes();
         self.expect_parts(op)?;
         ensure!(shape.last() == Some(&2), Shape, op, "the last axis of {shape:?} is not the two parts of a number");
         fixed_length(self.lengths()[shape.len() - 1]);

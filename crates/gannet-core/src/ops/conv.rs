@@ -176,7 +176,9 @@ impl Op for Convolution {
     }
 
     fn shape(&self, output: usize, inputs: &[Lengths]) -> Option<Lengths> {
-        let (first, second, groups) = (&inputs[0], &inputs[1], self.geometry.groups);
+        let first = &inputs[0];
+        let second = &inputs[1];
+        let groups = self.geometry.groups;
         let leading = match self.role {
             _ if output == 1 => return Some(smallvec![second[1]]),
             ConvRole::Forward => [first[0], second[0]],
@@ -251,7 +253,8 @@ unsafe impl Kernel for Convolution {
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let (first, second, dtype) = (inputs[0].shape(), inputs[1].shape(), inputs[0].dtype);
-        let ([height, width], groups) = (self.size.map(Length::example), self.geometry.groups);
+        let [height, width] = self.size.map(Length::example);
+        let groups = self.geometry.groups;
         let images = |channels| ordered(self.name, [first[0], channels, height, width], CHANNELS_LAST, dtype);
         let weights = || ordered(self.name, [second[1], first[1] / groups, height, width], WEIGHT_ORDER, dtype);
         match self.role {
@@ -400,7 +403,8 @@ impl Tensor {
         let mut size = Lengths::from_elem(Length::ONE, axes);
         for (axis, size) in size.iter_mut().enumerate() {
             let steps = [stride, padding, dilation, output_padding].map(|values| values[axis]);
-            let (len, taps) = (self.lengths()[shape.len() - axes + axis], fixed_length(weight.lengths()[2 + axis]));
+            let len = self.lengths()[shape.len() - axes + axis];
+            let taps = fixed_length(weight.lengths()[2 + axis]);
             *size = output_length(role, len, taps, steps).map_err(wrong)?;
         }
         Ok(size)

@@ -62,7 +62,9 @@ impl Op for Differences {
         if *self == Self::Weighted {
             return cx.through_decomposition();
         }
-        let (points, others, weights) = (cx.input(0)?, cx.input(1)?, cx.grad()?.mul_scalar(2.0)?);
+        let points = cx.input(0)?;
+        let others = cx.input(1)?;
+        let weights = cx.grad()?.mul_scalar(2.0)?;
         cx.each(|input| match input {
             0 => apply(Self::Weighted, &[&points, &others, &weights]),
             _ => apply(Self::Weighted, &[&others.t()?, &points.t()?, &weights.t()?])?.t(),

@@ -54,7 +54,8 @@ impl Sampler {
     }
 
     fn taps(self, places: &Tensor, len: usize) -> Result<Vec<Tap>> {
-        let (pixels, last) = (self.in_pixels(places, len as f64)?, len as f64 - 1.0);
+        let pixels = self.in_pixels(places, len as f64)?;
+        let last = len as f64 - 1.0;
         let tap = |cell: Tensor, weight: Tensor| {
             let is_outside =
                 formula!(OP, |cell; last| cell.lt(0.0).maximum(cell.gt(last))).apply(&[&cell], &[last], Dtype::Bool)?;
@@ -97,22 +98,25 @@ impl Tensor {
         );
         let is_offered = matches!(mode, Interpolation::Nearest | Interpolation::Bilinear);
         ensure!(is_offered, Unsupported, OP, "{shape:?}: the mode is {mode:?}, not Nearest or Bilinear");
-        let (sampler, lengths) = (Sampler { mode, padding, align_corners }, self.lengths());
+        let sampler = Sampler { mode, padding, align_corners };
+        let lengths = self.lengths();
         let (height, width) = (fixed_length(lengths[2]), fixed_length(lengths[3]));
         composite(OP, || {
             let pixels =
                 self.widened()?.permuted(&[0, 2, 3, 1])?.reshaped(&[lengths[0] * height * width, lengths[1]])?;
-            let (grid, device) = (grid.widened()?, self.device());
+            let grid = grid.widened()?;
+            let device = self.device();
             let [rows, columns] = [height, width].map(|len| Count::Scalar(len.into()).tensor(OP, Dtype::I64, device));
-            let (first_rows, columns) = (positions(OP, lengths[0], device)?.mul(&rows?)?.along(0, 4)?, columns?);
+            let first_rows = positions(OP, lengths[0], device)?.mul(&rows?)?.along(0, 4)?;
+            let columns = columns?;
             let across = sampler.taps(&grid.narrow(3, 0, 1)?, width)?;
             let mut total = pixels.new_splat(&[], 0.0)?;
             for down in sampler.taps(&grid.narrow(3, 1, 1)?, height)? {
                 let row = first_rows.add(&down.cell)?.mul(&columns)?;
                 for across in &across {
                     let values = pixels.index_select(0, &row.add(&across.cell)?.squeeze(3)?)?;
-                    let (weight, is_outside) =
-                        (down.weight.mul(&across.weight)?, down.is_outside.or(&across.is_outside)?);
+                    let weight = down.weight.mul(&across.weight)?;
+                    let is_outside = down.is_outside.or(&across.is_outside)?;
                     let sum = formula!(OP, |total, x, weight, is_outside| total + is_outside.select(0.0, x) * weight);
                     total = sum.apply(&[&total, &values, &weight, &is_outside], &[], pixels.dtype())?;
                 }

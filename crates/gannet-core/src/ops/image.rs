@@ -62,7 +62,8 @@ impl Tensor {
     /// Fails as `op` unless these are floats with an optional batch axis, channels, and `axes` further axes.
     pub(super) fn expect_images(&self, op: &'static str, axes: usize) -> Result<()> {
         self.expect_float(op)?;
-        let (shape, sizes) = (self.sizes(), ["length", "height, width", "depth, height, width"][axes - 1]);
+        let shape = self.sizes();
+        let sizes = ["length", "height, width", "depth, height, width"][axes - 1];
         let fits = (axes + 1..=axes + 2).contains(&shape.len());
         ensure!(fits, Shape, op, "{shape:?} is neither [batch, channels, {sizes}] nor [channels, {sizes}]");
         Ok(())

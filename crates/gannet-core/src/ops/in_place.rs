@@ -55,7 +55,9 @@ impl Tensor {
     }
 
     fn update(&mut self, formula: &'static Formula, other: &Self) -> Result<()> {
-        let (op, a, b) = (formula.name(), self.sizes(), other.sizes());
+        let op = formula.name();
+        let a = self.sizes();
+        let b = other.sizes();
         self.expect_same_dtype(op, other)?;
         self.expect_number(op)?;
         ensure!(other.layout().broadcast_to(a).is_some(), Shape, op, "{b:?} cannot stretch to {a:?}");

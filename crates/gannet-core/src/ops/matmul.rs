@@ -130,7 +130,8 @@ unsafe impl Kernel for MatMul {
 
     fn prepare(&self, index: usize, inputs: &[&Spec]) -> Option<Layout> {
         // A weight that lies transposed would be turned round on every call. Half floats are packed in either layout.
-        let ([rows, terms], weight) = (last_two(inputs[0].shape()), &inputs[1].layout);
+        let [rows, terms] = last_two(inputs[0].shape());
+        let weight = &inputs[1].layout;
         let is_turned = rows > 1 && !reads_columns_in_place(rows, terms) && !is_half(inputs[1].dtype);
         (index == 1 && is_turned && matches!(weight.strides(), [1, (2..)])).then(|| weight.packed())
     }

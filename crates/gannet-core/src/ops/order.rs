@@ -35,7 +35,8 @@ impl Tensor {
         let len = fixed_length(self.lengths()[axis::axis(op, shape, axis)?]);
         ensure!(len > 0, Shape, op, "axis {axis} of {shape:?} is empty");
         composite(op, || {
-            let (sorted, place) = (self.sort(axis, false)?.0, q * (len - 1) as f64);
+            let sorted = self.sort(axis, false)?.0;
+            let place = q * (len - 1) as f64;
             let [low, high, last] =
                 [place as usize, place.ceil() as usize, len - 1].map(|at| sorted.narrow(axis, at, 1));
             // NaN sorts last, so the last element tells whether there is one.
@@ -55,7 +56,9 @@ impl Tensor {
     /// If this tensor has further axes, they are the first axes of `values` too.
     #[track_caller]
     pub fn searchsorted(&self, values: &Self, right: bool) -> Result<Self> {
-        let (op, shape, given) = ("searchsorted", self.sizes(), values.sizes());
+        let op = "searchsorted";
+        let shape = self.sizes();
+        let given = values.sizes();
         self.expect_real(op).and(self.expect_same_dtype(op, values))?;
         let last = axis::axis(op, shape, -1)?;
         ensure!(
@@ -101,7 +104,8 @@ impl Tensor {
             let differs =
                 sorted.stepped(0, first.lengths()[0], rest, 1)?.ne(&sorted.stepped(0, Length::ZERO, rest, 1)?)?;
             let starts = Self::cat(&[&first, &differs], 0)?;
-            let (values, groups) = (sorted.masked_select(&starts)?, starts.cumsum(0)?.add_scalar(-1.0)?);
+            let values = sorted.masked_select(&starts)?;
+            let groups = starts.cumsum(0)?.add_scalar(-1.0)?;
             let inverse = groups.scatter(0, &order, &groups)?.reshaped(&self.lengths())?;
             let counts = groups.bincount(values.numel())?;
             Ok((values, inverse, counts))

@@ -45,13 +45,16 @@ impl Tensor {
     /// The cross product of vectors of length 3 along `axis`. The other axes broadcast.
     #[track_caller]
     pub fn cross(&self, other: &Self, axis: isize) -> Result<Self> {
-        let (op, a, b) = ("cross", self.sizes(), other.sizes());
+        let op = "cross";
+        let a = self.sizes();
+        let b = other.sizes();
         self.expect_number(op).and(self.expect_same_dtype(op, other))?;
         let whole = axis::broadcast(op, a, b)?;
         let from_end = whole.len() - axis::axis(op, &whole, axis)?;
         let has_vectors = |shape: &[usize]| shape.len() >= from_end && shape[shape.len() - from_end] == 3;
         ensure!(has_vectors(a) && has_vectors(b), Shape, op, "axis {axis} of {a:?} and {b:?} does not have length 3");
-        let (shape, axis) = (broadcast(&self.lengths(), &other.lengths()), -(from_end as isize));
+        let shape = broadcast(&self.lengths(), &other.lengths());
+        let axis = -(from_end as isize);
         crate::ir::fixed_length(shape[shape.len() - from_end]);
         composite(op, || {
             let factors = [self.roll(axis, -1)?, other.roll(axis, 1)?, self.roll(axis, 1)?, other.roll(axis, -1)?];

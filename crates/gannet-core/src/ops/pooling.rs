@@ -80,7 +80,9 @@ impl PoolOptions {
     /// The windows over `x`, and how many there are down and across.
     fn slides(&self, op: &'static str, x: &Tensor) -> Result<([Slide; 2], [Length; 2])> {
         x.image_size(op)?;
-        let (Self { kernel, stride, padding, .. }, lengths, shape) = (*self, size_of_image(&x.lengths()), x.sizes());
+        let Self { kernel, stride, padding, .. } = *self;
+        let lengths = size_of_image(&x.lengths());
+        let shape = x.sizes();
         check_option(op, x, "kernel", &kernel, 1)?;
         check_option(op, x, "stride", &stride, 1)?;
         let slides = [0, 1].map(|axis| Slide { size: kernel[axis], stride: stride[axis], padding: padding[axis] });

@@ -73,7 +73,8 @@ fn examples_of<L>(states: &[L]) -> &[L] {
 
 /// The layouts of each draw's parts of row-major `operands`, the first of which holds the generators' states.
 fn each_draw<const N: usize>(operands: [Layout; N]) -> impl Iterator<Item = [Layout; N]> {
-    let (leading, count) = (operands[0].rank() - 1, operands[0].numel() / 2);
+    let leading = operands[0].rank() - 1;
+    let count = operands[0].numel() / 2;
     let part = move |whole: Layout, draw: usize| {
         let one = Layout::contiguous(&whole.shape()[leading..]).expect("it is a part of a shape");
         Layout::strided(one.shape(), one.strides(), whole.offset() + draw * one.numel()).expect("it lies in the whole")
@@ -83,7 +84,8 @@ fn each_draw<const N: usize>(operands: [Layout; N]) -> impl Iterator<Item = [Lay
 
 /// The states of `count` generators that are seeded by one draw from the one whose `state` this is.
 pub fn split_generator(state: &Var, count: Length) -> Result<Tensor> {
-    let (generator, device) = (Generator { state: state.clone() }, state.get().device());
+    let generator = Generator { state: state.clone() };
+    let device = state.get().device();
     let seeds = with_default_device(device, || generator.integers_of(&[count], i64::MIN, i64::MAX))?;
     Tensor::stack(&[&seeds, &seeds.splat_like(0.0)?], 1)
 }
@@ -280,7 +282,8 @@ impl Generator {
     #[track_caller]
     fn advance(&self, op: &'static str, device: Device) -> Result<Tensor> {
         let state = modify_vars(op, &[&self.state], |state| {
-            let (shape, dtype) = (state[0].sizes(), state[0].dtype());
+            let shape = state[0].sizes();
+            let dtype = state[0].dtype();
             if shape != [2] {
                 // What kept `new` from making a state, such as a wrong `GANNET_THREADS`, is the better explanation.
                 initial_state(0).map_err(|error| error.in_op(op))?;

@@ -54,7 +54,8 @@ impl Tensor {
     pub fn tile(&self, repeats: &[usize]) -> Result<Self> {
         let rank = self.rank().max(repeats.len());
         let padded = |list: &[usize]| [&vec![1; rank - list.len()], list].concat();
-        let (shape, repeats) = (padded(self.sizes()), padded(repeats));
+        let shape = padded(self.sizes());
+        let repeats = padded(repeats);
         let whole: Dims = shape.iter().zip(&repeats).map(|(&len, &count)| len.saturating_mul(count)).collect();
         let whole = Spec::packed("tile", &whole, self.dtype())?;
         // A result that cannot fit is refused before the steps toward it fill the memory.
@@ -88,7 +89,8 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn unfold(&self, axis: isize, size: usize, step: usize) -> Result<Self> {
-        let (op, shape) = ("unfold", self.sizes());
+        let op = "unfold";
+        let shape = self.sizes();
         let axis = axis::axis(op, shape, axis)?;
         ensure!(step > 0, Domain, op, "{shape:?}: the step is 0");
         ensure!(size <= shape[axis], Shape, op, "a window of {size} is longer than axis {axis} of {shape:?}");
@@ -197,7 +199,8 @@ impl Tensor {
         if self.is_empty() {
             return Ok(self.clone());
         }
-        let (dtype, device) = (map::compute_type([self.dtype()]), self.device());
+        let dtype = map::compute_type([self.dtype()]);
+        let device = self.device();
         let kept = match self.lengths()[..] {
             [.., rows, columns] if rows.is_open() || columns.is_open() => {
                 let diagonals = positions(op, columns, device)?.sub(&positions(op, rows, device)?.unsqueeze(1)?)?;

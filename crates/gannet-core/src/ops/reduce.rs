@@ -343,7 +343,8 @@ impl Tensor {
 
     #[track_caller]
     fn extreme(&self, op: &'static str, fold: Fold, axis: isize, keepdims: bool, position: bool) -> Result<Self> {
-        let (reduction, shape) = (self.reduction(op, fold, Some(&[axis]), keepdims)?, self.sizes());
+        let reduction = self.reduction(op, fold, Some(&[axis]), keepdims)?;
+        let shape = self.sizes();
         ensure!(reduction.count(&self.lengths()).example() > 0, Shape, op, "axis {axis} of {shape:?} is empty");
         apply(Extreme { reduction, position }, &[self])?.cast(if position { Dtype::I64 } else { self.dtype() })
     }
@@ -367,7 +368,8 @@ impl Tensor {
     /// Undoes a broadcast from `shape`, by summing.
     #[track_caller]
     pub(crate) fn sum_to(&self, shape: &[Length]) -> Result<Self> {
-        let (own, added) = (self.lengths(), self.rank() - shape.len());
+        let own = self.lengths();
+        let added = self.rank() - shape.len();
         let is_stretched = |axis: usize| {
             shape[axis - added].example() != own[axis].example()
                 || (shape[axis - added] == Length::ONE && own[axis] != Length::ONE)

@@ -146,7 +146,8 @@ impl Tensor {
     /// [`Self::interpolate`] to a size that may be open.
     #[track_caller]
     pub fn interpolate_dims(&self, size: [Dim; 2], mode: Interpolation, align_corners: bool) -> Result<Self> {
-        let (op, aligns) = ("interpolate", matches!(mode, Interpolation::Bilinear | Interpolation::Bicubic));
+        let op = "interpolate";
+        let aligns = matches!(mode, Interpolation::Bilinear | Interpolation::Bicubic);
         ensure!(aligns || !align_corners, Domain, op, "{:?}: align_corners is for Bilinear and Bicubic", self.sizes());
         let sampling = match mode {
             Interpolation::Nearest => Sampling::Nearest,

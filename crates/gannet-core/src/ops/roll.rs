@@ -29,7 +29,8 @@ impl Roll {
     }
 
     fn definition(&self, x: &Tensor) -> Result<Tensor> {
-        let (len, shift) = (x.lengths()[self.axis], Length::number(self.shift));
+        let len = x.lengths()[self.axis];
+        let shift = Length::number(self.shift);
         let moved = if len.is_open() {
             shift - shift / len.max(Length::ONE) * len
         } else {

@@ -20,7 +20,8 @@ struct RunningExtreme {
 impl RunningExtreme {
     /// Each round doubles how far back an element has looked.
     fn by_doubling(&self, x: &Tensor) -> Result<Tensor> {
-        let (axis, len) = (self.axis as isize, fixed_length(x.lengths()[self.axis]));
+        let axis = self.axis as isize;
+        let len = fixed_length(x.lengths()[self.axis]);
         let mut places =
             positions(self.name(), len.into(), x.device())?.along(self.axis, x.rank())?.broadcasted(&x.lengths())?;
         for reach in (0..usize::BITS).map(|round| 1 << round).take_while(|&reach| reach < len) {

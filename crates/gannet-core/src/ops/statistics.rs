@@ -67,7 +67,9 @@ impl Op for SumOfTerms {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (x, centre, arrived) = (cx.input(0)?, cx.input(1)?, cx.mask_or_ones(0)?);
+        let x = cx.input(0)?;
+        let centre = cx.input(1)?;
+        let arrived = cx.mask_or_ones(0)?;
         let formula = match self.term {
             Term::Abs => formula!("norm_backward", |x, centre, g, mask| {
                 (g * (x - centre).sign()).where_positive((x - centre).abs()).where_positive(mask)
@@ -195,7 +197,8 @@ impl Tensor {
     /// with ±∞ it is the largest or smallest magnitude. Its gradient at 0 is 0.
     #[track_caller]
     pub fn norm(&self, axes: Option<&[isize]>, keepdims: bool, p: f64) -> Result<Self> {
-        let (op, shape) = ("norm", self.sizes());
+        let op = "norm";
+        let shape = self.sizes();
         if self.dtype().is_complex() {
             return blame!(op, self.abs()).norm(axes, keepdims, p);
         }

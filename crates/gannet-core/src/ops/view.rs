@@ -149,7 +149,8 @@ impl Op for View {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, input) = (cx.grad()?, cx.spec(0));
+        let grad = cx.grad()?;
+        let input = cx.spec(0);
         cx.each(|_| {
             Ok(match self {
                 Self::Reshape(_) => grad.reshaped(&input.lengths())?.into(),
@@ -224,7 +225,8 @@ impl Tensor {
     /// The same elements with `axis` divided into axes of these `sizes`, whose product is its length.
     #[track_caller]
     pub fn unflatten(&self, axis: isize, sizes: &[usize]) -> Result<Self> {
-        let (op, mut shape) = ("unflatten", self.lengths());
+        let op = "unflatten";
+        let mut shape = self.lengths();
         let axis = axis::axis(op, self.sizes(), axis)?;
         let fits =
             sizes.iter().try_fold(1usize, |len, &size| len.checked_mul(size)) == Some(fixed_length(shape.remove(axis)));
@@ -240,7 +242,8 @@ impl Tensor {
             return Ok(self.clone());
         }
         let sizes = examples(shape);
-        let (old, new) = (self.size(), Spec::packed("reshape", &sizes, self.dtype())?.layout.numel());
+        let old = self.size();
+        let new = Spec::packed("reshape", &sizes, self.dtype())?.layout.numel();
         ensure!(old == new, Shape, "reshape", "{:?} has {old} elements, but {sizes:?} has {new}", self.sizes());
         if crate::storage::spec(self).open.is_some() && !any_open(shape) {
             // Only the example has just so many elements.
@@ -357,7 +360,8 @@ impl Tensor {
         ensure!(ranges.len() <= shape.len(), Shape, "slice", "{} ranges were given for {shape:?}", ranges.len());
         let mut view = self.clone();
         for (axis, &(start, end, step)) in ranges.iter().enumerate() {
-            let (len, step) = (view.lengths()[axis], step.unwrap_or(1));
+            let len = view.lengths()[axis];
+            let step = step.unwrap_or(1);
             ensure!(step != 0, Domain, "slice", "the step on axis {axis} of {shape:?} is 0");
             let (low, high) = if step > 0 { (Length::ZERO, len) } else { (Length::number(-1), len - 1) };
             let clip = |position: isize| {
@@ -419,7 +423,8 @@ impl Tensor {
             "split",
             "{sizes:?} does not add up to axis {axis} of {shape:?}"
         );
-        let (mut parts, mut start) = (Vec::with_capacity(sizes.len()), 0usize);
+        let mut parts = Vec::with_capacity(sizes.len());
+        let mut start = 0usize;
         for &size in sizes {
             parts.push(self.stepped(axis, Length::from(start), size.into(), 1)?);
             start += size;
@@ -430,7 +435,8 @@ impl Tensor {
     /// A view with `axes` reversed.
     #[track_caller]
     pub fn flip(&self, axes: &[isize]) -> Result<Self> {
-        let (flipped, mut view) = (axis::axis_set("flip", self.sizes(), Some(axes))?, self.clone());
+        let flipped = axis::axis_set("flip", self.sizes(), Some(axes))?;
+        let mut view = self.clone();
         for (axis, &len) in self.lengths().iter().enumerate().filter(|&(axis, _)| is_set(flipped, axis)) {
             view = view.stepped(axis, (len - 1).max(Length::ZERO), len, -1)?;
         }

@@ -43,7 +43,8 @@ impl Tensor {
         let op = "conv3d";
         let depth = self.convolved_size(op, ConvRole::Forward, weight, bias, options.as_slices())?[0];
         composite(op, || {
-            let (mut layers, mut total) = (self.as_layers()?, None::<Self>);
+            let mut layers = self.as_layers()?;
+            let mut total = None::<Self>;
             if options.padding[0] > 0 {
                 layers =
                     layers.pad(&[[0; 2], [options.padding[0]; 2], [0; 2], [0; 2], [0; 2]], PadMode::Constant(0.0))?;
@@ -66,8 +67,11 @@ impl Tensor {
         let op = "conv_transpose3d";
         let depth = self.convolved_size(op, ConvRole::Transposed, weight, bias, options.as_slices())?[0];
         composite(op, || {
-            let (layers, mut windows, mut terms) = (self.as_layers()?, Vec::new(), Vec::new());
-            let (len, step) = (layers.lengths()[1], options.stride[0] as isize);
+            let layers = self.as_layers()?;
+            let mut windows = Vec::new();
+            let mut terms = Vec::new();
+            let len = layers.lengths()[1];
+            let step = options.stride[0] as isize;
             for (tap, filter) in filters(weight)?.iter().enumerate() {
                 terms.push(on_layers(&layers, &|images| images.conv_transpose2d(filter, None, options.in_plane()))?);
                 let start = (tap * options.dilation[0]).into();

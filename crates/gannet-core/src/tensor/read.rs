@@ -77,7 +77,8 @@ impl Tensor {
 
     pub(super) fn elements<E: Element>(&self, op: &'static str) -> Result<&[E]> {
         self.readable::<E>(op)?;
-        let (array, shape) = (array(op, self)?, self.sizes());
+        let array = array(op, self)?;
+        let shape = self.sizes();
         ensure!(self.is_contiguous(), Shape, op, "this {shape:?} view is not contiguous; use to_contiguous or to_vec");
         self.typed(op, array.as_bytes())
     }

@@ -98,7 +98,10 @@ fn bind(graph: &Graph, given: Vec<(NodeId, Tensor)>) -> Result<Vec<Tensor>> {
 }
 
 fn check_input<'g>(node: &'g Node, tensor: &Tensor, lengths: &mut HashMap<&'g str, usize>) -> Result<()> {
-    let (op, id, shape, dtype) = ("execute", node.id, ir::spec(tensor).shape(), tensor.dtype());
+    let op = "execute";
+    let id = node.id;
+    let shape = ir::spec(tensor).shape();
+    let dtype = tensor.dtype();
     let fits = |axis: usize| shape[axis] == node.shape[axis] || node.dimension_name(axis).is_some();
     let right = shape.len() == node.shape.len() && (0..shape.len()).all(fits);
     ensure!(right, Shape, op, "input {id} has the wrong shape: {shape:?}, not {}", super::print::shape_of(node));

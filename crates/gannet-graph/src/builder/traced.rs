@@ -21,7 +21,8 @@ impl Graph {
     pub(crate) fn of_trace(func: &Func) -> Self {
         let mut graph = Self::new();
         graph.traced = true;
-        let (mut ids, mut written) = (Vec::<NodeId>::with_capacity(func.specs.len()), Vec::new());
+        let mut ids = Vec::<NodeId>::with_capacity(func.specs.len());
+        let mut written = Vec::new();
         for node in &func.nodes {
             let operands: Vec<_> = node.operands.iter().map(|operand| ids[operand.value]).collect();
             let (kind, body) = match &node.action {

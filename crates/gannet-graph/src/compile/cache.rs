@@ -85,7 +85,8 @@ impl Cache {
     }
 
     pub(crate) fn plan(&self, version: u64, inputs: &[&Tensor], function: &Function) -> Result<Plan> {
-        let (call, mut progress) = (Call { version, context: Context::settled(), inputs }, Progress::default());
+        let call = Call { version, context: Context::settled(), inputs };
+        let mut progress = Progress::default();
         let staged = match self.find(&call, &mut progress)? {
             Some(staged) => staged,
             None => {
@@ -137,7 +138,8 @@ impl Cache {
         (call.version, call.context).hash(&mut hasher);
         call.inputs.iter().for_each(|input| Argument::like(input).hash(&mut hasher));
         let (signature, mut entries) = (hasher.finish(), self.lock());
-        let (count, Entries { plans, not_kept }) = (entries.plans.len(), &mut *entries);
+        let count = entries.plans.len();
+        let Entries { plans, not_kept } = &mut *entries;
         let has_room = || count < MOST_PLANS && bytes_of_extra(plans) + plans[0].bytes < ROOM_BYTES;
         let recurs_soon = not_kept.iter().take(CAPACITY).filter(|&&seen| seen == signature).count() >= RECURRENCES;
         if count < CAPACITY || recurs_soon || (not_kept.contains(&signature) && has_room()) {

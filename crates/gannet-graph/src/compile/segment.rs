@@ -127,7 +127,8 @@ impl Segment {
             });
         }
         for preparation in self.schedule.preparations() {
-            let (place, (value, generation)) = (preparation.argument, &held[preparation.argument]);
+            let place = preparation.argument;
+            let (value, generation) = &held[preparation.argument];
             let Source::Var(var) = &self.sources[place] else { return Ok(None) };
             if !self.schedule.takes(place, value) {
                 return Ok(None);

@@ -210,7 +210,9 @@ impl Staged {
 
 impl Ending {
     fn new(func: &Func, progress: &Progress) -> Result<Self, &'static str> {
-        let (mut reads, mut writes, mut switches) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut reads = HashMap::new();
+        let mut writes = Vec::new();
+        let mut switches = Vec::new();
         for node in &func.nodes {
             match &node.action {
                 Action::Read(var) => {
@@ -245,7 +247,8 @@ impl Ending {
 fn keeps_own_vars(trace: &Trace) -> Result<bool> {
     let mut is_any_kept = false;
     for var in trace.own_vars.iter().filter(|var| !ir::is_sole_handle(var)) {
-        let (is_traced, fix) = (ir::symbol(&ir::stored_untracked(var)).is_some(), "make it outside, and set it inside");
+        let is_traced = ir::symbol(&ir::stored_untracked(var)).is_some();
+        let fix = "make it outside, and set it inside";
         ensure!(!is_traced, Graph, "compile", "the function keeps a new Var made from a traced tensor; {fix}");
         is_any_kept = true;
     }

@@ -245,7 +245,8 @@ impl Op for Call {
             return cx.through_decomposition();
         }
         self.has_been_differentiated.store(true, Ordering::Relaxed);
-        let (level, request) = (&self.level, Request::of(cx, 0));
+        let level = &self.level;
+        let request = Request::of(cx, 0);
         let make = || Ok((request.clone(), Arc::new(pull_back(&level.func, &request, &level.saved)?)));
         let pullback = level.pullbacks.get(|known| *known == request, make)?;
         let saved = self.saved.clone().map_or_else(|| level.saver.run(&refs(&cx.inputs()?)), Ok)?;

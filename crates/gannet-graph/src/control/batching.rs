@@ -74,7 +74,8 @@ fn until_all_stop(op: &Loop, batch: Batch) -> Result<Vec<Tensor>> {
     inputs.insert(first, &any_goes_on);
     let step = closed(&inputs, &|arguments| {
         let inputs = [&arguments[..first], &arguments[first + 1..]].concat();
-        let (goes_on, batch) = (inputs[first], Batch { inputs: &inputs, ..batch });
+        let goes_on = inputs[first];
+        let batch = Batch { inputs: &inputs, ..batch };
         let results = if needs_substitutes(op.body(), &batch) {
             with_substitutes(op.body(), &batch, goes_on)
         } else {
@@ -89,13 +90,15 @@ fn until_all_stop(op: &Loop, batch: Batch) -> Result<Vec<Tensor>> {
 }
 
 pub(super) fn of_branch(op: &Branch, batch: &Batch) -> Result<Vec<Tensor>> {
-    let (test, [yes, no]) = (batch.inputs[0], op.sides());
+    let test = batch.inputs[0];
+    let [yes, no] = op.sides();
     let operands = Batch { inputs: &batch.inputs[1..], mapped: &batch.mapped[1..], size: batch.size };
     if !batch.mapped[0] {
         let side = |func: &Func| closed(operands.inputs, &|inputs| Batch { inputs, ..operands }.call(func));
         return Branch::new(side(yes)?, side(no)?).apply(test, operands.inputs);
     }
-    let (if_true, if_false) = (for_chosen(yes, &operands, test)?, for_chosen(no, &operands, &test.not()?)?);
+    let if_true = for_chosen(yes, &operands, test)?;
+    let if_false = for_chosen(no, &operands, &test.not()?)?;
     if_true.iter().zip(&if_false).map(|(a, b)| per_example(test, a)?.where_cond(a, b)).collect()
 }
 

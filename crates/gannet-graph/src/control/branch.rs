@@ -50,12 +50,14 @@ impl Branch {
     fn derivative(&self, request: &Request) -> Result<(Self, Vec<Option<GradientPort>>)> {
         let [yes, no] = self.sides();
         let (yes_pass, no_pass) = (pull_back(yes, request, &[])?, pull_back(no, request, &[])?);
-        let (mut found, mut outputs) = (Vec::new(), 0);
+        let mut found = Vec::new();
+        let mut outputs = 0;
         for (input, &wants_mask) in request.wants_masks.iter().enumerate() {
             let arrives = yes_pass.found[input].is_some() || no_pass.found[input].is_some();
             found.push(arrives.then(|| GradientPort::after(&mut outputs, wants_mask)));
         }
-        let (specs, cotangents) = (yes.input_specs(), request.cotangents());
+        let specs = yes.input_specs();
+        let cotangents = request.cotangents();
         let of_result = |source: &Source| match *source {
             Source::Gradient(port) | Source::Mask(port) => Some(packed(&yes.specs[yes.results[port].value])),
             Source::Input(_) | Source::Saved(_) => None,

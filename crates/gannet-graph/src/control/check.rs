@@ -12,7 +12,8 @@ pub(super) fn checked_length(xs: &[&Tensor], length: Dim) -> Result<Length> {
     let length = ir::length_of(length);
     ensure!(length.signed_example() >= 0, Shape, "scan", "the length {length:?} is negative");
     for (index, x) in xs.iter().enumerate() {
-        let (shape, steps) = (ir::spec(x).shape(), length.example());
+        let shape = ir::spec(x).shape();
+        let steps = length.example();
         ensure!(shape.first() == Some(&steps), Shape, "scan", "input {index} is {shape:?}, not {steps} rows");
     }
     Ok(xs.first().map_or(length, |x| ir::spec(x).lengths()[0]))
@@ -20,7 +21,8 @@ pub(super) fn checked_length(xs: &[&Tensor], length: Dim) -> Result<Length> {
 
 /// `test` with no axes.
 pub(super) fn checked_test(op: &'static str, test: &Tensor) -> Result<Tensor> {
-    let (spec, fix) = (ir::spec(test), "compare, and reduce with any or all");
+    let spec = ir::spec(test);
+    let fix = "compare, and reduce with any or all";
     ensure!(spec.dtype == Dtype::Bool, Dtype, op, "the test {:?} is {}, not bool; {fix}", spec.shape(), spec.dtype);
     ensure!(spec.layout.numel() == 1, Shape, op, "the test is {:?}, not one element; {fix}", spec.shape());
     test.reshape(&[])

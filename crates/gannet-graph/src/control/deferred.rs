@@ -26,7 +26,8 @@ pub(super) fn backward(of: Arc<dyn Op>, request: Request, cx: &Backward) -> Resu
     for source in request.cotangents() {
         inputs.push(grad::cotangent(cx, source)?);
     }
-    let (mut found, mut outputs) = (Vec::new(), 0);
+    let mut found = Vec::new();
+    let mut outputs = 0;
     for (&wanted, &wants_mask) in request.wanted.iter().zip(&request.wants_masks) {
         found.push(wanted.then(|| GradientPort::after(&mut outputs, wants_mask)));
     }

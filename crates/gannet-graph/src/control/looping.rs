@@ -138,7 +138,9 @@ impl Loop {
 
     /// The plan of one step, for inputs like these.
     pub(super) fn plan(&self, inputs: &[Spec]) -> Result<Arc<Schedule>> {
-        let (carry, mut specs, mut roles) = (self.carry(), Vec::new(), Vec::new());
+        let carry = self.carry();
+        let mut specs = Vec::new();
+        let mut roles = Vec::new();
         for (index, input) in inputs.iter().enumerate() {
             let (spec, role) = if index < carry.start {
                 (*input, Role::Steady)
@@ -162,7 +164,8 @@ impl Loop {
     /// Its outputs on values, and how many steps it took.
     fn run(&self, inputs: &[&Tensor]) -> Result<(Vec<Tensor>, usize)> {
         let specs = specs_of(inputs);
-        let (carry, outputs) = (self.carry(), self.specs(&specs.iter().collect::<Vec<_>>())?);
+        let carry = self.carry();
+        let outputs = self.specs(&specs.iter().collect::<Vec<_>>())?;
         let mut state = map_each(&inputs[carry.clone()], &|x| x.detach().to_contiguous())?;
         let operands = LoopOperands {
             invariants: &inputs[..carry.start],

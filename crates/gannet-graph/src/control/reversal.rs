@@ -98,7 +98,8 @@ fn accumulated(total: &Tensor, gradient: &Tensor) -> Result<Tensor> {
 
 /// The backward pass of one step, and the request for it in which all that can arrive at the carry has.
 fn of_one_step(body: &Body, history: &History, mut request: Request) -> Result<(Pullback, Request)> {
-    let (func, carry) = (&body.step.func, body.carry());
+    let func = &body.step.func;
+    let carry = body.carry();
     body.propagate(&mut request.wanted, &|marks| func.tracked_results(marks));
     for (port, input) in carry.clone().enumerate() {
         request.wants_masks[input] = request.wanted[input];
@@ -161,7 +162,8 @@ fn place_gradients(
 }
 
 fn reverse(body: &Body, request: Request) -> Result<Reversal> {
-    let (func, carry) = (&body.step.func, body.carry());
+    let func = &body.step.func;
+    let carry = body.carry();
     let history = body.history.as_ref().expect("a loop that is reversed has kept its history");
     let (pullback, request) = of_one_step(body, history, request)?;
     let input_specs = func.input_specs();

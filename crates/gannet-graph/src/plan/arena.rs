@@ -49,7 +49,8 @@ pub(super) fn run(schedule: &mut Schedule) -> Result<()> {
 
 /// For each buffer, the one that is written over it by the step that reads it last.
 fn reuse_in_place(schedule: &Schedule, last_read: &[usize]) -> Vec<Option<usize>> {
-    let (buffers, mut overwritten_by) = (&schedule.buffers, vec![None; schedule.buffers.len()]);
+    let buffers = &schedule.buffers;
+    let mut overwritten_by = vec![None; schedule.buffers.len()];
     for (position, step) in schedule.steps.iter().enumerate() {
         let reads = step.reads();
         // An op's own output is as good as an input to its epilogue.

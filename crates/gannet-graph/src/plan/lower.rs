@@ -58,7 +58,8 @@ pub(super) fn lower(func: &Func, roles: &[Role]) -> Result<Schedule> {
     let mut is_used = vec![false; func.specs.len()];
     let operands = func.nodes.iter().flat_map(|node| &node.operands);
     operands.chain(&func.results).for_each(|operand| is_used[operand.value] = true);
-    let (values, preparer) = (vec![None; func.specs.len()], Preparer::new(func, roles));
+    let values = vec![None; func.specs.len()];
+    let preparer = Preparer::new(func, roles);
     let mut lowering =
         Lowering { func, schedule: Schedule::default(), values, is_used, preparer, pairs: HashMap::new(), epoch: 0 };
 
@@ -107,7 +108,8 @@ impl Lowering<'_> {
 
     fn op(&mut self, op: &Arc<dyn Op>, node: &Node) -> Result<()> {
         let mut inputs: Vec<_> = node.operands.iter().map(|operand| self.value(operand.value)).collect();
-        let (first, mut results) = (node.results.start, node.results.clone().collect::<Vec<_>>());
+        let first = node.results.start;
+        let mut results = node.results.clone().collect::<Vec<_>>();
         if let [input] = inputs[..] {
             let spec = self.func.specs[first];
             if op.downcast::<Barrier>().is_some() {
@@ -153,7 +155,8 @@ impl Lowering<'_> {
     /// The parts of `complex`, laid out as `spec`, if the plan made it from reals. So a chain of complex ops needs no
     /// routine between its kernels.
     fn pairs_of(&mut self, complex: Value, spec: Spec) -> Option<Value> {
-        let (source, own) = (*self.pairs.get(&complex.buffer)?, complex.spec.layout.split_in_pairs()?);
+        let source = *self.pairs.get(&complex.buffer)?;
+        let own = complex.spec.layout.split_in_pairs()?;
         let layout = Layout::strided(own.shape(), own.strides(), source.spec.layout.offset() + own.offset())?;
         let parts = Value { spec: Spec { layout, ..spec }, ..source };
         if parts.spec.is_like(&spec) && layout.offset() == spec.layout.offset() {
@@ -166,7 +169,8 @@ impl Lowering<'_> {
 
     /// Replaces each input by a copy where the kernel needs one, or gains from one that can be kept.
     fn lay_out(&mut self, op: &Arc<dyn Op>, inputs: &mut [Value]) -> Result<()> {
-        let (kernel, given) = (kernel_of(op), inputs.to_vec());
+        let kernel = kernel_of(op);
+        let given = inputs.to_vec();
         let specs: Vec<_> = given.iter().map(|input| &input.spec).collect();
         for (index, input) in inputs.iter_mut().enumerate() {
             let needed = kernel.relayout(index, &input.spec.layout);

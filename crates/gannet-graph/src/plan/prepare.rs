@@ -46,7 +46,8 @@ impl Preparer {
 
     /// `value` in `layout`, if it is steady and there is room for a lasting copy.
     pub(super) fn copy(&mut self, schedule: &mut Schedule, value: Value, layout: Layout) -> Result<Option<Value>> {
-        let (spec, whole) = (Spec { layout, ..value.spec }, &schedule.buffers[value.buffer]);
+        let spec = Spec { layout, ..value.spec };
+        let whole = &schedule.buffers[value.buffer];
         let is_steady = match whole.storage {
             Storage::Argument(place) => self.is_steady.get(place) == Some(&true),
             ref storage => matches!(storage, Storage::Constant(_)),

@@ -81,9 +81,11 @@ fn copies_needed(schedule: &Schedule) -> Vec<usize> {
 
 /// For each buffer, the steps that compute it again; none if it is kept.
 fn choose(schedule: &Schedule) -> Vec<Vec<Step>> {
-    let (readers, steps) = (schedule.readers(), &schedule.steps);
+    let readers = schedule.readers();
+    let steps = &schedule.steps;
     let copies = copies_needed(schedule);
-    let (producers, mut recipes) = (schedule.producers(), readers.iter().map(|_| Vec::new()).collect::<Vec<_>>());
+    let producers = schedule.producers();
+    let mut recipes = readers.iter().map(|_| Vec::new()).collect::<Vec<_>>();
     for step in steps {
         let output = step.outputs[0].buffer;
         let Some((_, last)) = readers[output].filter(|&(_, last)| last != AFTER_RUN) else { continue };
@@ -91,7 +93,8 @@ fn choose(schedule: &Schedule) -> Vec<Vec<Step>> {
         if bytes < LARGE_BYTES || !(1..=MOST_COPIES).contains(&copies[output]) {
             continue;
         }
-        let (mut recipe, mut next) = (Vec::new(), Some(step));
+        let mut recipe = Vec::new();
+        let mut next = Some(step);
         while let Some(step) = next.filter(|step| step.device() == Device::Cpu && step.effects() == Effects::None) {
             let Some(map) = map_of(step).filter(|_| step.epoch == steps[last].epoch) else { break };
             let is_large = |&buffer: &usize| SMALL_INPUT_RATIO * schedule.buffers[buffer].bytes() > bytes;

@@ -76,7 +76,8 @@ impl Schedule {
         prepared: &[Tensor],
         carry: &mut [Tensor],
     ) -> Result<(Vec<Tensor>, usize)> {
-        let (mut columns, mut steps) = (vec![Vec::new(); operands.stacked.len()], 0);
+        let mut columns = vec![Vec::new(); operands.stacked.len()];
+        let mut steps = 0;
         while operands.length.map_or_else(|| carry[0].item(), |length| Ok(steps < length))? {
             let rows = operands.row_of_each(operands.index(steps));
             let results = self.run_exactly(&[operands.invariants, &refs(&rows), &refs(prepared)].concat(), carry)?;
@@ -122,9 +123,11 @@ impl Schedule {
         // A result that is the whole of its buffer is written straight into its row.
         let mut copied = Vec::new();
         for (column, result) in columns.into_iter().zip(&self.results) {
-            let (layout, size) = (&result.spec.layout, result.spec.dtype.size_of());
+            let layout = &result.spec.layout;
+            let size = result.spec.dtype.size_of();
             assert!(layout.is_contiguous(), "a step's outputs are contiguous");
-            let (buffer, bytes) = (&self.buffers[result.buffer], layout.numel() * size);
+            let buffer = &self.buffers[result.buffer];
+            let bytes = layout.numel() * size;
             let is_alone = self.results.iter().filter(|other| other.buffer == result.buffer).count() == 1;
             if is_alone && matches!(buffer.storage, Storage::Fresh) && buffer.bytes() == bytes {
                 let shares = |number: &usize| {
@@ -150,7 +153,8 @@ impl Schedule {
             }
             frame.run()?;
             for (column, result) in &mut copied {
-                let (layout, size) = (&result.spec.layout, result.spec.dtype.size_of());
+                let layout = &result.spec.layout;
+                let size = result.spec.dtype.size_of();
                 let first = frame.bases[result.buffer].wrapping_add(layout.offset() * size);
                 // SAFETY: a contiguous result is this many bytes in a row, in a buffer that the frame holds.
                 let row = unsafe { std::slice::from_raw_parts(first, layout.numel() * size) };

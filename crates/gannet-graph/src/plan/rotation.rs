@@ -16,7 +16,8 @@ pub(super) fn run(schedule: &mut Schedule) {
             let Some(producer) = producers[input.buffer] else { continue };
             let Work::Op(op) = &earlier[producer].work else { continue };
             let Some(roll) = op.downcast::<Roll>() else { continue };
-            let (source, layout) = (earlier[producer].inputs[0], &input.spec.layout);
+            let source = earlier[producer].inputs[0];
+            let layout = &input.spec.layout;
             let is_whole = layout.is_contiguous() && [layout.numel(), source.spec.layout.numel()] == [group.len; 2];
             let is_only_use = readers[input.buffer] == Some((position, position))
                 && buffers.iter().filter(|&&other| other == input.buffer).count() == 1;

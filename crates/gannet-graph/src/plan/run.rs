@@ -55,7 +55,8 @@ impl<'a> Frame<'a> {
         written: &'a mut [Tensor],
     ) -> Result<Option<Self>> {
         let arena = Memory::new(schedule.arena_bytes).map_err(|error| ir::kernel_error(OP, &[], error))?;
-        let (mut bases, mut fresh) = (Vec::with_capacity(schedule.buffers.len()), SmallVec::new());
+        let mut bases = Vec::with_capacity(schedule.buffers.len());
+        let mut fresh = SmallVec::new();
         for (number, buffer) in schedule.buffers.iter().enumerate() {
             let (given, first) = match buffer.storage {
                 Storage::Argument(place) => (ir::spec(arguments[place]), read_address(arguments[place])?),
@@ -283,7 +284,8 @@ impl Step {
                 (group.names[0], map::run_as(group.compute, &group.program, &[], &inputs, &mut outputs))
             }
             Work::Epilogue { op, arity, group } => {
-                let ((own, others), output) = (inputs.split_at(*arity), outputs.remove(0));
+                let (own, others) = inputs.split_at(*arity);
+                let output = outputs.remove(0);
                 let epilogue =
                     Epilogue { program: &group.program, compute: group.compute, inputs: others, outputs: &mut outputs };
                 (op.name(), kernel_of(op).run_with_epilogue(own, output, epilogue))

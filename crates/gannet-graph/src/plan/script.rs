@@ -109,7 +109,8 @@ fn write(schedule: &Schedule, part: &Part, variant: &Variant) -> Result<(Script,
         Part::Steps(ref range) => (schedule.steps[range.clone()].iter().collect(), Writes::Always),
         Part::Undo(device, reached, writes) => (schedule.undoing(device, reached).collect(), writes),
     };
-    let (mut script, readers) = (Script::new(ir::gpu_of(steps[0].device())?), schedule.readers());
+    let mut script = Script::new(ir::gpu_of(steps[0].device())?);
+    let readers = schedule.readers();
     script.tf32 = variant.tf32;
     let (mut slots, mut given) = (HashMap::<usize, Array>::new(), Vec::new());
     for step in steps {
@@ -118,7 +119,8 @@ fn write(schedule: &Schedule, part: &Part, variant: &Variant) -> Result<(Script,
                 if let Storage::Alias(other) = schedule.buffers[value.buffer].storage { other } else { value.buffer };
             let Buffer { storage, spec } = &schedule.buffers[number];
             let start = spec.lowest();
-            let (dtype, layout) = (spec.dtype, spec.layout_from(start));
+            let dtype = spec.dtype;
+            let layout = spec.layout_from(start);
             script.gpu().check_array(dtype, &value.spec.layout)?;
             let slot = match (slots.get(&number), storage) {
                 (Some(&slot), _) => slot,

@@ -103,7 +103,8 @@ pub(super) fn divide(schedule: &mut Schedule) -> Result<()> {
         stages.push(Stage { task, begins: Vec::new(), ends: Vec::new() });
         position += steps.len();
     }
-    let (readers, last_stage) = (schedule.readers(), stages.len() - 1);
+    let readers = schedule.readers();
+    let last_stage = stages.len() - 1;
     for (buffer, span) in spans.into_iter().enumerate() {
         if !matches!(schedule.buffers[buffer].storage, Storage::Passed) {
             continue;

@@ -35,7 +35,8 @@ pub(super) fn run(schedule: &mut Schedule) {
 fn stream_of(schedule: &Schedule, step: &Step) -> Option<Stream> {
     let (Work::Op(op) | Work::Epilogue { op, .. }) = &step.work else { return None };
     let [rows, weight, ..] = &step.inputs[..] else { return None };
-    let (layout, size) = (&weight.spec.layout, weight.spec.dtype.size_of());
+    let layout = &weight.spec.layout;
+    let size = weight.spec.dtype.size_of();
     let terms = *rows.spec.layout.shape().last()?;
     let is_given = matches!(schedule.buffers[weight.buffer].storage, Storage::Argument(_) | Storage::Constant(_));
     let is_product = op.downcast::<MatMul>().is_some()

@@ -22,7 +22,8 @@ pub(super) fn run(schedule: &mut Schedule) {
     if schedule.updates.is_empty() {
         return;
     }
-    let (targets, takes_back) = (buffers_to_overwrite(schedule), schedule.writes_vars);
+    let targets = buffers_to_overwrite(schedule);
+    let takes_back = schedule.writes_vars;
     if takes_back || schedule.buffers.iter().all(|buffer| buffer.spec.device == Device::Cpu) {
         postpone_writes(schedule);
     }
@@ -36,7 +37,8 @@ pub(super) fn run(schedule: &mut Schedule) {
     let mut undone = Vec::new();
     for (place, target) in targets.into_iter().enumerate() {
         let Some(target) = target else { continue };
-        let (old, new) = (Value { buffer: target, spec: schedule.buffers[target].spec }, schedule.updates[place]);
+        let old = Value { buffer: target, spec: schedule.buffers[target].spec };
+        let new = schedule.updates[place];
         let writer = producers[new.buffer].filter(|&position| {
             let (step, buffer) = (&schedule.steps[position], &schedule.buffers[new.buffer]);
             let is_free = match readers[target] {
@@ -76,7 +78,8 @@ fn buffers_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
     let mut targets = vec![None; schedule.updates.len()];
     for (target, is_routine_input) in is_routine_input.into_iter().enumerate() {
         let Storage::Written(place) = schedule.buffers[target].storage else { continue };
-        let (old, new) = (schedule.buffers[target].spec, schedule.updates[place]);
+        let old = schedule.buffers[target].spec;
+        let new = schedule.updates[place];
         let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
         // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each step.
         let is_repacked = are_vars && !old.layout.is_contiguous() && schedule.is_whole_in_order(&new);
@@ -127,7 +130,8 @@ fn postpone_writes(schedule: &mut Schedule) {
         *must_stay = can_fail(step) || step.outputs.iter().any(|output| is_needed[output.buffer]);
         step.inputs.iter().for_each(|input| is_needed[input.buffer] |= *must_stay);
     }
-    let (mut is_late, mut late) = (vec![false; schedule.buffers.len()], Vec::new());
+    let mut is_late = vec![false; schedule.buffers.len()];
+    let mut late = Vec::new();
     for (step, must_stay) in std::mem::take(&mut schedule.steps).into_iter().zip(must_stay) {
         let writes = step.outputs.iter().any(|output| is_update[output.buffer]);
         if !must_stay && (writes || step.inputs.iter().any(|input| is_late[input.buffer])) {

@@ -74,7 +74,8 @@ fn masked_scores(expr: &Expr) -> Option<(Scores, Mask)> {
 /// The weights in which `expr` replaces NaN by zero, as PyTorch does for fully masked queries.
 fn unguarded(expr: &Expr) -> Option<Expr> {
     let [test, zero, weights] = expr.arguments(Select)?;
-    let (weights, tested) = (weights.uncast(), test.arguments::<2>(Ne)?);
+    let weights = weights.uncast();
+    let tested = test.arguments::<2>(Ne)?;
     let is_guard =
         zero.number() == Some(0.0) && tested.iter().all(|x| weights.tensor().is_some_and(|w| x.uncast().is(w)));
     is_guard.then_some(weights)
@@ -86,7 +87,8 @@ pub(super) fn fuse(expr: &Expr) -> Option<Fused> {
     let guarded = unguarded(&weights);
     let (softmax, inputs) = guarded.as_ref().unwrap_or(&weights).made_by::<Softmax>()?;
     let (scores, mask) = masked_scores(&Expr::of(&inputs[0]))?;
-    let (Scores { queries, keys, .. }, rank) = (&scores, inputs[0].rank());
+    let Scores { queries, keys, .. } = &scores;
+    let rank = inputs[0].rank();
     let is_alike =
         |x: &Tensor| x.rank() == rank && x.shape()[..rank - 2] == inputs[0].shape()[..rank - 2] && x.numel() > 0;
     let fits = (2..=4).contains(&rank) && [queries, keys, &values].into_iter().all(is_alike);
@@ -107,9 +109,11 @@ fn may_be_true(flags: &Tensor) -> Result<bool> {
 }
 
 fn attend(scores: &Scores, values: &Tensor, mask: &Mask, zeroes_nan: bool) -> Result<Tensor> {
-    let (rank, wide) = (values.rank(), properties(values.dtype()).compute);
+    let rank = values.rank();
+    let wide = properties(values.dtype()).compute;
     let with_heads = |x: &Tensor| (rank..4).try_fold(x.cast(wide)?, |x, _| x.unsqueeze(0));
-    let (queries, keys) = (with_heads(&scores.queries)?, with_heads(&scores.keys.t()?)?);
+    let queries = with_heads(&scores.queries)?;
+    let keys = with_heads(&scores.keys.t()?)?;
     let under = |mask: Option<&Tensor>| {
         let mixed =
             queries.attention(&keys, &with_heads(values)?, mask, AttentionOptions::default().scale(scores.scale))?;
@@ -119,7 +123,8 @@ fn attend(scores: &Scores, values: &Tensor, mask: &Mask, zeroes_nan: bool) -> Re
         // Unlike an added mask, this one also hides a score that is huge or NaN.
         &Mask::Chosen { ref test, keeps, fill } => {
             let keep = if keeps { test.clone() } else { test.not()? };
-            let (mixed, fully_masked) = (under(Some(&keep))?, keep.any(Some(&[-1]), true)?.not()?);
+            let mixed = under(Some(&keep))?;
+            let fully_masked = keep.any(Some(&[-1]), true)?.not()?;
             if (zeroes_nan && fill.is_infinite()) || !may_be_true(&fully_masked)? {
                 Ok(mixed)
             } else if fill.is_finite() {

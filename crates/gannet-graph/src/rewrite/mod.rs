@@ -47,7 +47,8 @@ pub(crate) fn rewrite(output: &Tensor) -> Result<Option<Rewrite>> {
 
 /// The tracked tensors on the way from `operands` to `output`, without either.
 fn steps_between(operands: &[Tensor], output: &Tensor) -> Vec<Tensor> {
-    let (mut steps, mut pending) = (Vec::<Tensor>::new(), vec![output.clone()]);
+    let mut steps = Vec::<Tensor>::new();
+    let mut pending = vec![output.clone()];
     while let Some(tensor) = pending.pop() {
         for input in ir::producer(&tensor).into_iter().flat_map(|producer| producer.inputs) {
             if input.requires_grad() && !operands.iter().chain(&steps).any(|known| ir::is_same_value(known, &input)) {

@@ -77,7 +77,8 @@ fn with_row(normed: &Expr, row: &Expr) -> Option<(Norm, Vec<Tensor>)> {
 
 pub(super) fn fuse_gain(expr: &Expr) -> Option<Fused> {
     let (Norm { params, .. }, operands) = expr.either_way(Mul, &with_row).filter(|(norm, _)| !norm.gain)?;
-    let (x, gain) = (&operands[0], Some(&operands[1]));
+    let x = &operands[0];
+    let gain = Some(&operands[1]);
     let result =
         if params.centred { x.layer_norm_with(gain, None, params.eps) } else { x.rms_norm_with(gain, params.eps) };
     Some(Fused { result: result.ok()?, operands })

@@ -193,7 +193,8 @@ pub(crate) fn pull_back(func: &Func, request: &Request, saved: &[ValueId]) -> Re
     let arguments: Vec<_> = sources.iter().map(argument).collect();
 
     // Both passes are traced as one function, from which the saved values then cut the forward one off.
-    let (replayed, found) = (RefCell::new(HashMap::new()), RefCell::new(Vec::new()));
+    let replayed = RefCell::new(HashMap::new());
+    let found = RefCell::new(Vec::new());
     let last_forward = Cell::new(0);
     let both = Func::closed_whole(&arguments, &|arguments| {
         let (inputs, cotangents) = arguments.split_at(func.inputs.len());

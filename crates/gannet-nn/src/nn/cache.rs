@@ -84,7 +84,9 @@ impl KvCache {
     /// A handle to some rows, which are numbered in a vector of `i64`, each once. What is done through it leaves the other
     /// rows alone, so texts can join and leave a batch without being moved.
     pub fn rows(&self, rows: &Tensor) -> Result<Self> {
-        let (op, shape, dtype) = ("KvCache::rows", rows.shape(), rows.dtype());
+        let op = "KvCache::rows";
+        let shape = rows.shape();
+        let dtype = rows.dtype();
         ensure!(shape.len() == 1 && dtype == Dtype::I64, Shape, op, "the rows are {shape:?} {dtype}, not [rows] i64");
         let chosen = if let Some(outer) = &self.chosen { outer.index_select(0, rows)? } else { rows.clone() };
         Ok(Self { chosen: Some(chosen), ..self.clone() })
@@ -98,7 +100,8 @@ impl KvCache {
     /// Forgets the tokens of each row that come after the first so many.
     pub fn truncate(&self, lengths: &[usize]) -> Result<()> {
         let old = self.lengths()?;
-        let (given, rows) = (lengths.len(), old.numel());
+        let given = lengths.len();
+        let rows = old.numel();
         ensure!(given == rows, Shape, "KvCache::truncate", "{given} lengths were given for {rows} rows");
         self.set_lengths(&old.minimum(&numbers(lengths)?.to(old.device())?)?)
     }
@@ -118,7 +121,8 @@ impl KvCache {
 
     /// Replaces the rows by those that `rows` number, which may repeat or leave out some, as in beam search.
     pub fn reorder(&self, rows: &[usize]) -> Result<()> {
-        let (op, held) = ("KvCache::reorder", self.whole_spec("KvCache::reorder")?.shape[0]);
+        let op = "KvCache::reorder";
+        let held = self.whole_spec("KvCache::reorder")?.shape[0];
         if let Some(row) = rows.iter().find(|&&row| row >= held) {
             return Err(error!(Index, op, "there is no row {row} among {held}"));
         }
@@ -136,8 +140,10 @@ impl KvCache {
     /// Adds the `keys` and `values` of new tokens, `[batch, heads, tokens, width]`. It is an error if they do not fit.
     #[track_caller]
     pub fn append(&self, keys: &Tensor, values: &Tensor) -> Result<()> {
-        let (spec, rows) = (self.spec()?, self.row_numbers()?);
-        let ([_, heads, capacity, width], batch) = (spec.shape, rows.numel());
+        let spec = self.spec()?;
+        let rows = self.row_numbers()?;
+        let [_, heads, capacity, width] = spec.shape;
+        let batch = rows.numel();
         let (k, v) = (keys.shape(), values.shape());
         let count = k.get(2).copied().unwrap_or(0);
         let fits = k == [batch, heads, count, width] && k == v;
@@ -172,14 +178,17 @@ impl KvCache {
         values: &Tensor,
         options: AttentionOptions,
     ) -> Result<Tensor> {
-        let (op, q, k) = (self.checked(queries, options)?, queries.shape(), keys.shape());
+        let op = self.checked(queries, options)?;
+        let q = queries.shape();
+        let k = keys.shape();
         ensure!(k.get(2) == Some(&q[2]), Shape, OP, "queries {q:?} and keys {k:?} are not of the same tokens");
         self.append(keys, values)?;
         self.attention(op, queries, &[keys, values])
     }
 
     fn checked(&self, queries: &Tensor, options: AttentionOptions) -> Result<CachedAttention> {
-        let (spec, q) = (self.spec()?, queries.shape());
+        let spec = self.spec()?;
+        let q = queries.shape();
         let [rows, key_heads, _, width] = spec.shape;
         let rows = self.chosen.as_ref().map_or(rows, Tensor::numel);
         let fits =
@@ -245,7 +254,8 @@ impl KvCache {
 
 impl CacheSpec {
     fn expect_dtype(&self, x: &Tensor) -> Result<()> {
-        let (held, given) = (self.dtype, x.dtype());
+        let held = self.dtype;
+        let given = x.dtype();
         let fits = given.is_float() && working_dtype(given) == working_dtype(held);
         ensure!(fits, Dtype, OP, "the cache holds {held}, not {given}");
         Ok(())

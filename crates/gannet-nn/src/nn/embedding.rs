@@ -34,7 +34,8 @@ impl Embedding {
 
     /// Makes `token` the [`padding_idx`](Self#structfield.padding_idx), and its vector zero.
     pub fn with_padding_idx(self, token: usize) -> Result<Self> {
-        let (op, table) = ("Embedding::with_padding_idx", self.weight.get().detach());
+        let op = "Embedding::with_padding_idx";
+        let table = self.weight.get().detach();
         ensure!(self.weight.quantized().is_none(), Dtype, op, "a quantised table cannot be changed; do this before");
         let fits = matches!(*table.shape(), [tokens, _] if token < tokens);
         ensure!(fits, Index, op, "a table of {:?} has no token {token}", table.shape());

@@ -168,7 +168,8 @@ fn summary(visitor: Visitor) -> String {
     let (mut total, mut trainable, mut bytes) = (0u128, 0u128, 0u128);
     for Entry { name, var, role, .. } in &visitor.entries {
         let buffer = *role != Role::Parameter;
-        let (value, shape) = (var.get(), dense_shape(var));
+        let value = var.get();
+        let shape = dense_shape(var);
         let count = shape.iter().product::<usize>() as u128;
         let first_name = *first_names.entry(var_id(var)).or_insert(name);
         let note = match (buffer, value.requires_grad()) {
@@ -307,7 +308,8 @@ impl Visitor {
     }
 
     fn enter(&mut self, name: &dyn Display, part: &dyn Module, role: Role) {
-        let (len, outer_role) = (self.path.len(), self.role);
+        let len = self.path.len();
+        let outer_role = self.role;
         let _ = write!(self.path, ".{name}");
         if self.path.len() == len + 1 {
             self.path.pop();

@@ -138,7 +138,10 @@ impl BatchNorm {
     /// Keeps the shape `[batch, channels, ..]`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (op, shape, dtype, weight) = ("BatchNorm", spec(x).shape(), x.dtype(), self.weight.get());
+        let op = "BatchNorm";
+        let shape = spec(x).shape();
+        let dtype = x.dtype();
+        let weight = self.weight.get();
         let channels = weight.numel();
         ensure!(shape.get(1) == Some(&channels), Shape, op, "{shape:?} is not [batch, {channels}, ..]");
         ensure!(

@@ -39,7 +39,8 @@ impl Sampler {
 
     /// Draws an index into the vector `logits`. It reads values, so call it outside a compiled function.
     pub fn pick(&self, logits: &Tensor) -> Result<usize> {
-        let (op, &Self { temperature, top_k, top_p, min_p, .. }) = ("Sampler::pick", self);
+        let op = "Sampler::pick";
+        let &Self { temperature, top_k, top_p, min_p, .. } = self;
         ensure!(logits.rank() == 1, Shape, op, "the logits are {:?}, not a vector", logits.shape());
         ensure!(logits.dtype().is_float(), Dtype, op, "the logits are {}, not floats; use cast", logits.dtype());
         ensure!(temperature >= 0.0 && temperature.is_finite(), Domain, op, "the temperature is {temperature}");

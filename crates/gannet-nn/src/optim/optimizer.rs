@@ -85,7 +85,8 @@ impl Optimizer {
         };
         let parameters: Vec<_> = named.into_iter().enumerate().map(parameter).collect::<Result<_>>()?;
         let zeros = |shape: &[usize], dtype| lazy_zeros(shape, dtype, device)?.copy().map(Var::frozen);
-        let (counts, skipped) = (zeros(&[parameters.len() + 1], Dtype::I64)?, zeros(&[], Dtype::I64)?);
+        let counts = zeros(&[parameters.len() + 1], Dtype::I64)?;
+        let skipped = zeros(&[], Dtype::I64)?;
         let accumulated = settings.accumulating.then(|| zeros(&[parameters.len()], Dtype::Bool)).transpose()?;
         let peak_rate = Var::frozen(lazy_zeros(&[], dtype, device)?.full_like(settings.schedule.peak)?);
         Ok(Self { settings, counts, skipped, peak_rate, accumulated, parameters })
@@ -117,7 +118,8 @@ impl Optimizer {
         let value = loss.detach();
         let gradients = self.gradients(loss)?;
         let arrived = self.flags(gradients.iter().map(Option::is_some))?;
-        let (mut vars, mut terms) = (vec![accumulated], Vec::new());
+        let mut vars = vec![accumulated];
+        let mut terms = Vec::new();
         for (parameter, gradient) in self.parameters.iter().zip(gradients) {
             if let (Some(sum), Some(gradient)) = (&parameter.sum, gradient) {
                 vars.push(sum);

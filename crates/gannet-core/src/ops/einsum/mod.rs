@@ -64,7 +64,9 @@ impl Term {
     /// The tensor with one axis for each group of labels. A label that it lacks counts as an axis of length 1.
     #[track_caller]
     fn grouped<'a>(&self, groups: impl Iterator<Item = &'a [usize]>) -> Result<Tensor> {
-        let (mut order, mut shape, lengths) = (Dims::new(), Lengths::new(), self.tensor.lengths());
+        let mut order = Dims::new();
+        let mut shape = Lengths::new();
+        let lengths = self.tensor.lengths();
         for group in groups {
             let before = order.len();
             order.extend(group.iter().filter_map(|label| self.labels.iter().position(|own| own == label)));

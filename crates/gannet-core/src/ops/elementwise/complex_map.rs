@@ -86,7 +86,8 @@ impl ComplexMap {
     /// which is the conjugate of what the real rule gives for the conjugate.
     fn pull(&self, cx: &Backward, input: usize) -> Result<Option<Grad>> {
         let Some(derivative) = self.map.formula.derivative(input)? else { return Ok(None) };
-        let (own, wanted) = (self.translation.signature, cx.spec(input));
+        let own = self.translation.signature;
+        let wanted = cx.spec(input);
         // A number takes part if either of its parts does.
         let arrived = || no_grad(|| cx.mask_or_ones(0)?.sum(Some(&[-1]), true));
         let fetch = |source: &Source| match *source {
@@ -185,8 +186,10 @@ unsafe impl Kernel for ComplexMap {
             .zip(&layouts)
             .flat_map(|(input, planes)| planes.iter().map(|plane| input.with_layout(plane)))
             .collect();
-        let (out, dtype) = (outputs[0].layout(), outputs[0].dtype());
-        let (base, planes) = (outputs[0].address().wrapping_sub(out.offset() * dtype.size_of()), planes(out));
+        let out = outputs[0].layout();
+        let dtype = outputs[0].dtype();
+        let base = outputs[0].address().wrapping_sub(out.offset() * dtype.size_of());
+        let planes = planes(out);
         // SAFETY: the planes are disjoint parts of the output, which is borrowed exclusively and not otherwise used.
         let target = |plane| unsafe { ArrayMut::from_raw(base, dtype, plane) };
         let mut targets: SmallVec<[_; 2]> = planes[..self.translation.parts.len()].iter().map(target).collect();

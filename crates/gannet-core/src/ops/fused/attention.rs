@@ -68,8 +68,8 @@ fn four<L: Copy>(shape: &[L]) -> [L; 4] {
 /// `[batch, heads, queries, inner] @ [batch, key heads, inner, width]`.
 #[track_caller]
 fn shared_product(by_query: &Tensor, by_key: &Tensor) -> Result<Tensor> {
-    let ([batch, heads, queries, inner], [_, key_heads, _, width]) =
-        (four(&by_query.lengths()), four(&by_key.lengths()));
+    let [batch, heads, queries, inner] = four(&by_query.lengths());
+    let [_, key_heads, _, width] = four(&by_key.lengths());
     // The heads that share keys become the queries of one head.
     let stacked = by_query.reshaped(&[batch, key_heads, heads / key_heads * queries, inner])?;
     stacked.matmul(by_key)?.reshaped(&[batch, heads, queries, width])

@@ -45,7 +45,8 @@ fn widened<'a>(inputs: impl IntoIterator<Item = &'a Tensor>) -> Result<[Tensor; 
 impl FusedBlock {
     fn forward(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let [x, wa, wb, wo, wf1, wf2, g1, g2, g3, g4] = widened(inputs.iter().copied())?;
-        let (n, width) = (x.rms_norm_with(Some(&g1), self.eps)?, g1.size());
+        let n = x.rms_norm_with(Some(&g1), self.eps)?;
+        let width = g1.size();
         let gates = n.linear(&wa.narrow(0, 0, width)?, Some(&wa.select(0, -1)?))?.sigmoid()?;
         let h = gates.gated_scan(&n.matmul(&wb)?)?;
         let u = x.add(&activated(&h, &g2)?.matmul(&wo)?)?;
@@ -65,7 +66,10 @@ impl FusedBlock {
     fn first_order(&self, cx: &Backward) -> Result<Grads> {
         let [x, wa, wb, wo, wf1, wf2, g1, g2, g3, g4] = widened(&cx.inputs()?)?;
         let (gates, h, u, hidden) = (cx.output(1)?, cx.output(2)?, cx.output(3)?, cx.output(4)?);
-        let (dy, dtype, width, wanted) = (cx.grad()?.widened()?.to_contiguous()?, x.dtype(), g1.size(), cx.wanted());
+        let dy = cx.grad()?.widened()?.to_contiguous()?;
+        let dtype = x.dtype();
+        let width = g1.size();
+        let wanted = cx.wanted();
         let through_silu =
             |grad: &Tensor, x: &Tensor| formula!(NAME, |grad, x| grad * silu_slope(x)).apply(&[grad, x], &[], dtype);
 

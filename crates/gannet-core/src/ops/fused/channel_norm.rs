@@ -126,8 +126,10 @@ impl Op for ChannelNorm {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, x, mean, scale) =
-            (cx.grad()?, cx.input(0)?, cx.output(1)?, channel_scale(&cx.output(2)?, self.eps)?);
+        let grad = cx.grad()?;
+        let x = cx.input(0)?;
+        let mean = cx.output(1)?;
+        let scale = channel_scale(&cx.output(2)?, self.eps)?;
         let backward = ChannelNormBackward { groups: self.groups, grad: &grad, x: &x, mean: &mean, scale: &scale };
         let sums = backward.for_gain_and_bias()?;
         cx.each(|input| match input {
@@ -148,7 +150,8 @@ impl Tensor {
     /// [`Self::group_norm`] times `gain` plus `bias`, which have one element per channel, in the same pass.
     #[track_caller]
     pub fn group_norm_with(&self, groups: usize, gain: Option<&Self>, bias: Option<&Self>, eps: f64) -> Result<Self> {
-        let (op, shape) = ("group_norm", self.sizes());
+        let op = "group_norm";
+        let shape = self.sizes();
         self.expect_float(op)?;
         ensure!(shape.len() >= 2, Shape, op, "{shape:?} is not [batch, channels, ..]");
         let channels = fixed_length(self.lengths()[1]);

@@ -76,7 +76,9 @@ impl ClassLoss {
     /// The targets as `I64`, for scores of `shape`.
     #[track_caller]
     pub(super) fn checked_targets(&self, shape: &[usize], target: &Tensor) -> Result<Tensor> {
-        let (op, given, dtype) = (self.name, target.sizes(), target.dtype());
+        let op = self.name;
+        let given = target.sizes();
+        let dtype = target.dtype();
         let rows = &shape[..shape.len() - 1];
         ensure!(given == rows, Shape, op, "the classes of {shape:?} lie last, so targets are {rows:?}, not {given:?}");
         let whole = matches!(dtype, Dtype::I64 | Dtype::I32);
@@ -104,7 +106,9 @@ impl ClassLoss {
     /// The mask of the scores' gradient, if any of them may take no part.
     fn mask(&self, cx: &Backward) -> Result<Option<Tensor>> {
         let inputs = cx.inputs()?;
-        let (scores, targets, given) = (&inputs[0], &inputs[1], inputs.get(2));
+        let scores = &inputs[0];
+        let targets = &inputs[1];
+        let given = inputs.get(2);
         let reads_whole_rows = self.params.logits || self.params.smoothing != 0.0;
         if reads_whole_rows && given.is_none() && self.params.ignored.is_none() && cx.mask().is_none() {
             return Ok(None);

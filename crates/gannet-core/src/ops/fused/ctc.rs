@@ -46,7 +46,8 @@ impl Ctc {
             let counts = frames.gt_scalar(frame as f64)?.unsqueeze(1)?;
             reached = counts.where_cond(&next.add(&emissions.select(1, frame as isize)?)?, &reached)?;
         }
-        let (last, log_zero) = (labels.mul_scalar(2.0)?, skips.new_splat(&[], LOG_ZERO)?);
+        let last = labels.mul_scalar(2.0)?;
+        let log_zero = skips.new_splat(&[], LOG_ZERO)?;
         let ends_in_blank = reached.take(1, &last)?;
         let ends_in_label = reached.delayed(1, false, LOG_ZERO)?.take(1, &last)?;
         log_sum_exp([&ends_in_blank, &ends_in_label, &log_zero, &log_zero])?.neg()
@@ -103,7 +104,8 @@ impl Tensor {
     /// with too few frames has a loss of +∞ and a gradient of 0.
     #[track_caller]
     pub fn ctc_loss(&self, targets: &Self, input_lengths: &Self, target_lengths: &Self) -> Result<Self> {
-        let (shape, given) = (self.sizes(), [targets, input_lengths, target_lengths].map(Self::sizes));
+        let shape = self.sizes();
+        let given = [targets, input_lengths, target_lengths].map(Self::sizes);
         self.expect_float(OP)?;
         let fits = matches!((shape, given), (&[batch, _, (1..)], [&[a, _], &[b], &[c]]) if [a, b, c] == [batch; 3]);
         ensure!(

@@ -30,7 +30,8 @@ fn listed(axes: u8) -> Vec<isize> {
 impl Moments {
     /// The op for the longest run of `axes` in the memory of `x`, and the axes that are left.
     fn over_part_of(name: &'static str, x: &Tensor, axes: u8) -> (Self, Vec<isize>) {
-        let (order, is_summed) = (x.layout().memory_order(), |axis: usize| is_set(axes, axis));
+        let order = x.layout().memory_order();
+        let is_summed = |axis: usize| is_set(axes, axis);
         let runs = order.chunk_by(|&a, &b| is_summed(a) == is_summed(b)).filter(|run| is_summed(run[0]));
         let longest = runs.max_by_key(|run| run.iter().map(|&axis| x.sizes()[axis]).product::<usize>());
         let own = longest.unwrap_or_default().iter().fold(0, |bits, axis| bits | 1 << axis);
@@ -59,7 +60,8 @@ impl Moments {
     }
 
     fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let (x, axes) = (inputs[0], Some(&listed(self.axes)[..]));
+        let x = inputs[0];
+        let axes = Some(&listed(self.axes)[..]);
         let &[_, weights, centres] = inputs else { return Ok(vec![x.mean(axes, true)?, x.variance(axes, true)?]) };
         let terms = formula!("weighted_sums", |x, centre, weight| weight * (x - centre));
         Ok(vec![weights.sum(axes, true)?, terms.apply(&[x, centres, weights], &[], x.dtype())?.sum(axes, true)?])

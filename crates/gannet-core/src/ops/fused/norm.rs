@@ -57,7 +57,8 @@ impl Op for Norm {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (x, (gain, bias)) = (inputs[0], self.affine(inputs));
+        let x = inputs[0];
+        let (gain, bias) = self.affine(inputs);
         decomposed(|| {
             let x = if self.params.centred { x.sub(&x.mean(Some(&[-1]), true)?)? } else { x.clone() };
             let [x, factor] = shrunk_to_square(&x, Some(&[-1]))?;

@@ -143,14 +143,17 @@ pub fn loss_in_chunks(
     [x, weight, targets]: [&Tensor; 3],
     bias: Option<&Tensor>,
 ) -> Result<Option<Tensor>> {
-    let (rows, classes) = (targets.size(), weight.sizes()[1]);
+    let rows = targets.size();
+    let classes = weight.sizes()[1];
     let count = rows.div_ceil((CHUNK / classes.max(1)).max(FEWEST_ROWS));
     if count < 2 || !loss.params.logits || any_open(&x.lengths()) || any_open(&weight.lengths()) {
         return Ok(None);
     }
     // The kernels see only a chunk each.
     [x, targets].into_iter().try_for_each(|input| refuse_huge_broadcast(loss.name, input))?;
-    let (x, flat, chunk) = (x.as_rows()?, targets.flatten()?, rows.div_ceil(count));
+    let x = x.as_rows()?;
+    let flat = targets.flatten()?;
+    let chunk = rows.div_ceil(count);
     let inputs: Vec<_> = [&x, weight, &flat].into_iter().chain(bias).collect();
     // Slopes in `f16` would underflow before a loss scale reached them.
     if loss.params.total == Total::None || x.dtype() == Dtype::F16 {
@@ -186,7 +189,8 @@ impl Tensor {
     ) -> Result<Self> {
         let op = "linear_cross_entropy";
         let loss = ClassLoss::cross_entropy(op, reduce).with_options(self.sizes(), options)?;
-        let (width, shape) = (self.row_width(op)?, weight.sizes());
+        let width = self.row_width(op)?;
+        let shape = weight.sizes();
         let fits = shape.len() == 2 && shape[0] == width;
         ensure!(
             fits,

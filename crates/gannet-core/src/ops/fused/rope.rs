@@ -268,7 +268,9 @@ impl Tensor {
     /// serves every token. It has one element, or one for each item of `[batch, .., length, width]`.
     #[track_caller]
     pub fn rope_at(&self, offset: &Self, options: RopeOptions) -> Result<Self> {
-        let (shape, dtype, own) = (offset.sizes(), offset.dtype(), self.sizes());
+        let shape = offset.sizes();
+        let dtype = offset.dtype();
+        let own = self.sizes();
         let fits = offset.size() == 1 || (own.len() > 2 && shape == &own[..1]);
         ensure!(fits, Shape, "rope_at", "the offset is {shape:?}, not one element or one for each item of {own:?}");
         ensure!(matches!(dtype, Dtype::I64 | Dtype::I32), Dtype, "rope_at", "the offset is {dtype}, not i64 or i32");
@@ -277,7 +279,8 @@ impl Tensor {
 
     #[track_caller]
     fn rotated(&self, op: &'static str, shift: Option<&Self>, options: RopeOptions) -> Result<Self> {
-        let (RopeOptions { base, offset, interleaved, scaling }, shape) = (options, self.sizes());
+        let RopeOptions { base, offset, interleaved, scaling } = options;
+        let shape = self.sizes();
         self.expect_float(op)?;
         shift.map_or(Ok(self.device()), |shift| crate::apply::common_device(op, &[self, shift]))?;
         let &[.., length, width] = &self.lengths()[..] else {
@@ -301,7 +304,8 @@ impl Tensor {
             return Ok(self.clone());
         }
         let x = self.widened()?;
-        let (rates, dtype) = (Rates { base, width, interleaved, scaling }, x.dtype());
+        let rates = Rates { base, width, interleaved, scaling };
+        let dtype = x.dtype();
         let is_dynamic = matches!(scaling, RopeScaling::Dynamic { .. });
         let mut tables = if x.device().is_cpu() || length.is_open() || is_dynamic {
             let tables = rates.tables(op, length, offset, shift, dtype)?;

@@ -18,7 +18,8 @@ pub(super) fn cross_entropy(
 ) -> Result<Tensor> {
     logits.row_width(op)?;
     logits.expect_same_dtype(op, target)?;
-    let (shape, smoothing) = (logits.sizes(), options.label_smoothing);
+    let shape = logits.sizes();
+    let smoothing = options.label_smoothing;
     ensure!(options.ignore_index.is_none(), Domain, op, "{shape:?}: probabilities have no index to ignore");
     let mut target = target.widened()?;
     if smoothing != 0.0 {

@@ -108,7 +108,8 @@ impl Op for StridedSoftmax {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let (x, dtype) = (inputs[0], inputs[0].dtype());
+        let x = inputs[0];
+        let dtype = inputs[0].dtype();
         decomposed(|| {
             let largest = x.detach().folded(Fold::Max, 1 << self.0.axis, true)?;
             let terms = formula!("softmax", |x, largest| (x - largest).call(Exp)).apply(&[x, &largest], &[], dtype)?;

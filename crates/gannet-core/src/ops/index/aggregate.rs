@@ -47,7 +47,8 @@ impl ScatterExtreme {
         } else {
             source.bit_not()?
         };
-        let (axis, order) = (self.axis as isize, keys.sort(self.axis as isize, false)?.1);
+        let axis = self.axis as isize;
+        let order = keys.sort(self.axis as isize, false)?.1;
         let found = initial.scatter(axis, &index.gather(axis, &order)?, &source.gather(axis, &order)?)?;
         if self.largest { found.maximum(initial) } else { found.minimum(initial) }
     }
@@ -87,12 +88,15 @@ impl Op for ScatterExtreme {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (index, extremes, axis) = (cx.input(1)?, cx.output(0)?.detach(), self.axis as isize);
+        let index = cx.input(1)?;
+        let extremes = cx.output(0)?.detach();
+        let axis = self.axis as isize;
         let hits = |x: Tensor, extremes: &Tensor| {
             let formula = formula!("scatter_reduce_backward", |x, extreme| x.eq(extreme) + x.ne(x));
             formula.apply(&[&x.detach(), extremes], &[], x.dtype())
         };
-        let (own, sent) = (hits(cx.input(0)?, &extremes)?, hits(cx.input(2)?, &extremes.gather(axis, &index)?)?);
+        let own = hits(cx.input(0)?, &extremes)?;
+        let sent = hits(cx.input(2)?, &extremes.gather(axis, &index)?)?;
         let share = cx.grad()?.div(&own.scatter_add(axis, &index, &sent)?)?;
         cx.each(|input| {
             let (hits, share) = if input == 0 { (&own, share.clone()) } else { (&sent, share.gather(axis, &index)?) };
@@ -146,7 +150,9 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn segment_reduce(&self, segments: &Self, count: usize, aggregate: Aggregate) -> Result<Self> {
-        let (op, shape, given) = ("segment_reduce", self.sizes(), segments.sizes());
+        let op = "segment_reduce";
+        let shape = self.sizes();
+        let given = segments.sizes();
         let fits = given.len() == 1 && shape.first() == given.first();
         ensure!(fits, Shape, op, "{given:?} is not one segment for each slice of the first axis of {shape:?}");
         let start = match aggregate {
@@ -209,8 +215,10 @@ impl Tensor {
     /// afresh at each, so nothing is divided and zeros are no special case.
     fn products_sent(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
         let (places, order) = index.checked_positions(op, self.lengths()[axis], true)?.sort(axis as isize, false)?;
-        let (values, starts) = (source.gather(axis as isize, &order)?, places.ne(&places.delayed(axis, false, -1.0)?)?);
-        let (terms, factors) = (values.mask_fill(&starts.not()?, 0.0)?, values.mask_fill(&starts, 0.0)?);
+        let values = source.gather(axis as isize, &order)?;
+        let starts = places.ne(&places.delayed(axis, false, -1.0)?)?;
+        let terms = values.mask_fill(&starts.not()?, 0.0)?;
+        let factors = values.mask_fill(&starts, 0.0)?;
         let running = apply(Scan { rule: Rule::Linear, axis, reverse: false }, &[&terms, &factors])?;
         // The scan lets a zero win over a NaN.
         let nans =

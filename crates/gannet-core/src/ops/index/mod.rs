@@ -102,7 +102,9 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn index(&self, indices: &[&Self]) -> Result<Self> {
-        let (op, shape, count) = ("index", self.lengths(), indices.len());
+        let op = "index";
+        let shape = self.lengths();
+        let count = indices.len();
         ensure!(count <= shape.len(), Shape, op, "{count} indices were given for {:?}", self.sizes());
         composite(op, || {
             let mut flat = Self::splat(&[], 0.0, Dtype::I64, self.device())?;
@@ -129,7 +131,8 @@ impl Tensor {
     #[track_caller]
     pub fn index_add(&self, axis: isize, index: &Self, source: &Self) -> Result<Self> {
         let op = "index_add";
-        let (axis, index) = (axis::axis(op, self.sizes(), axis)?, index.as_index(op)?);
+        let axis = axis::axis(op, self.sizes(), axis)?;
+        let index = index.as_index(op)?;
         self.expect_number(op)?;
         check_slices(op, axis, [self, &index, source].map(storage::spec))?;
         if self.sizes()[axis + 1..].iter().product::<usize>() >= NARROWEST_SLICE {
@@ -157,7 +160,8 @@ impl Tensor {
     /// axis 1 of a matrix.
     #[track_caller]
     pub fn take(&self, axis: isize, index: &Self) -> Result<Self> {
-        let (op, shape) = ("take", self.sizes());
+        let op = "take";
+        let shape = self.sizes();
         let (axis, mut others) = (axis::axis(op, shape, axis)?, Dims::from_slice(shape));
         others.remove(axis);
         let given = index.sizes();
@@ -232,7 +236,9 @@ impl Tensor {
     #[track_caller]
     fn scatter_arguments(&self, op: &'static str, axis: isize, index: &Self, source: &Self) -> Result<(usize, Self)> {
         self.expect_same_dtype(op, source)?;
-        let (axis, a, b) = (self.indexed_axis(op, axis, index)?, index.sizes(), source.sizes());
+        let axis = self.indexed_axis(op, axis, index)?;
+        let a = index.sizes();
+        let b = source.sizes();
         ensure!(a == b, Shape, op, "the index {a:?} and the source {b:?} differ");
         Ok((axis, index.as_index(op)?))
     }

@@ -35,11 +35,14 @@ impl IndexSelect {
         if !batch.mapped[0] {
             return ir::with_axis_first(&apply(*self, batch.inputs)?, self.axis as isize);
         }
-        let (table, index, axis) = (batch.inputs[0], batch.inputs[1], self.axis + 1);
+        let table = batch.inputs[0];
+        let index = batch.inputs[1];
+        let axis = self.axis + 1;
         if !batch.mapped[1] {
             return apply(Self { axis, ..*self }, batch.inputs);
         }
-        let (mut picked, mut along) = (table.lengths(), Lengths::from_elem(Length::ONE, table.rank()));
+        let mut picked = table.lengths();
+        let mut along = Lengths::from_elem(Length::ONE, table.rank());
         picked[axis] = product(&batch.example_shape(1));
         (along[0], along[axis]) = (batch.size, picked[axis]);
         let found = table.gathered(self.name, axis, &index.reshaped(&along)?.broadcasted(&picked)?)?;
@@ -86,7 +89,8 @@ impl Op for IndexSelect {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (index, mut shape) = (cx.input(1)?, cx.spec(0).lengths());
+        let index = cx.input(1)?;
+        let mut shape = cx.spec(0).lengths();
         shape[self.axis] = product(&index.lengths());
         cx.each(|_| {
             Ok(Grad::Indexed { axis: self.axis, index: index.flatten()?, source: cx.grad()?.reshaped(&shape)? })

@@ -78,7 +78,8 @@ impl Form {
 
 impl fmt::Display for Form {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shape, format) = ([self.panels.rows, self.panels.columns], self.format);
+        let shape = [self.panels.rows, self.panels.columns];
+        let format = self.format;
         if self.is_transposed {
             write!(f, "the transpose of {shape:?} {format}")
         } else {
@@ -142,8 +143,10 @@ impl QuantizedMatrix {
 
     /// From the `U8` bytes of each row's blocks as a GGUF file has them, `[rows, bytes]`, on their device.
     pub fn from_blocks(blocks: &Tensor, format: BlockFormat) -> Result<Self> {
-        let (op, shape, dtype, size) =
-            ("QuantizedMatrix::from_blocks", blocks.sizes(), blocks.dtype(), format.block_bytes());
+        let op = "QuantizedMatrix::from_blocks";
+        let shape = blocks.sizes();
+        let dtype = blocks.dtype();
+        let size = format.block_bytes();
         let fits = matches!(*shape, [_, bytes] if bytes.is_multiple_of(size)) && dtype == Dtype::U8;
         ensure!(fits, Shape, op, "{shape:?} {dtype} is not rows of {format} blocks, which are {size} u8 each");
         let on_host = blocks.to(Device::Cpu)?.to_contiguous().map_err(|error| error.in_op(op))?;
@@ -158,7 +161,8 @@ impl QuantizedMatrix {
 
     /// The reverse of [`Self::from_blocks`], on the CPU. A transpose gives the blocks of the matrix that it was made from.
     pub fn to_blocks(&self) -> Result<Tensor> {
-        let (op, Form { format, panels, .. }) = ("QuantizedMatrix::to_blocks", self.form);
+        let op = "QuantizedMatrix::to_blocks";
+        let Form { format, panels, .. } = self.form;
         let words = self.words.to(Device::Cpu)?.to_contiguous()?;
         let mut blocks = allocate(op, &Spec::packed(op, &[panels.rows, self.form.row_bytes()], Dtype::U8)?)?;
         quantized::to_blocks(format, &panels, array(op, &words)?.as_bytes(), array_mut(op, &mut blocks)?.into_bytes())
@@ -212,7 +216,9 @@ impl QuantizedMatrix {
     /// `x` to 8 bits in groups of 32, unless it is `f64`, and a value that is not finite makes its row's results NaN.
     #[track_caller]
     pub fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let (op, [inputs, outputs], panels) = ("QuantizedMatrix::linear", self.shape(), self.form.panels);
+        let op = "QuantizedMatrix::linear";
+        let [inputs, outputs] = self.shape();
+        let panels = self.form.panels;
         [x].into_iter().chain(bias).try_for_each(|x| x.expect_float(op))?;
         let fits = x.lengths().last() == Some(&inputs.into());
         ensure!(fits, Shape, op, "{:?} @ {:?}: the inner sizes differ", x.sizes(), self.shape());

@@ -77,7 +77,9 @@ impl QuantizedProduct {
         out: &mut ArrayMut,
         epilogue: Option<&(dyn Fn(Block) + Sync)>,
     ) -> kernels::Result {
-        let (x, memory, bias) = (inputs[0].as_slice(), inputs[1].as_bytes(), inputs.get(2).map(ArrayRef::as_slice));
+        let x = inputs[0].as_slice();
+        let memory = inputs[1].as_bytes();
+        let bias = inputs.get(2).map(ArrayRef::as_slice);
         let product = Product { panels: self.panels, memory, x, bias, is_exact: self.is_exact, epilogue };
         quantized::multiply(product, out.as_mut_slice())
     }
