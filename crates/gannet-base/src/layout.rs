@@ -8,8 +8,8 @@ pub const MAX_RANK: usize = 8;
 /// A shape, or a list of axes, held inline.
 pub type Dims = SmallVec<[usize; MAX_RANK]>;
 
-/// The largest product of non-zero lengths: its size in bytes fits a `usize` for every dtype, and an `isize` for all but
-/// `C128`, whose parts count as elements.
+/// The largest product of non-zero lengths: its size in bytes fits a `usize` for every dtype, and an `isize` for all
+/// but `C128`, whose parts count as elements.
 const MAX_ELEMENTS: usize = isize::MAX as usize / 8;
 
 /// Shape, strides and offset, counted in elements.

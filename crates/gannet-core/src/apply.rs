@@ -73,8 +73,8 @@ fn apply_to_complex(op: &dyn Op, inputs: &[&Tensor], complex: &Tensor) -> Result
     Ok(smallvec![composite(op.name(), || op.on_complex(inputs).unwrap_or_else(refused))?])
 }
 
-/// Runs `parts`, the ops that `op` consists of. Their errors, and the NaNs that they make, are put down to it and to the
-/// line that called it.
+/// Runs `parts`, the ops that `op` consists of. Their errors, and the NaNs that they make, are put down to it and to
+/// the line that called it.
 #[inline]
 #[track_caller]
 pub fn composite<R>(op: &'static str, parts: impl FnOnce() -> Result<R>) -> Result<R> {

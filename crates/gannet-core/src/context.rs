@@ -90,7 +90,8 @@ impl Drop for Entered {
     }
 }
 
-/// Has this thread's plans and imported models ask `is_interrupted` between their steps, and gives the earlier function.
+/// Has this thread's plans and imported models ask `is_interrupted` between their steps, and gives the earlier
+/// function.
 pub fn set_interrupt(is_interrupted: Option<fn() -> bool>) -> Option<fn() -> bool> {
     THREAD.with(|thread| thread.is_interrupted.replace(is_interrupted))
 }

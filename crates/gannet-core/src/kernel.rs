@@ -48,7 +48,8 @@ pub unsafe trait Kernel: Sync {
         Err(gpu::Error::NoKernel)
     }
 
-    /// [`Self::run_on_gpu`] for its one output, and then `epilogue`, which a kernel may run on each element as it has it.
+    /// [`Self::run_on_gpu`] for its one output, and then `epilogue`, which a kernel may run on each element as it has
+    /// it.
     #[cfg(feature = "any-gpu")]
     fn run_on_gpu_with_epilogue(
         &self,
@@ -173,7 +174,8 @@ impl Epilogue<'_, '_> {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// [`Self::follow`] for a `kernel` that reports blocks of matrices, whose starts and rows are so many elements apart.
+    /// [`Self::follow`] for a `kernel` that reports blocks of matrices, whose starts and rows are so many elements
+    /// apart.
     ///
     /// # Safety
     /// It reports each element once, when it has finished that.

@@ -1,7 +1,7 @@
 //! The transforms, for functions of tensors, arrays and tuples, as in JAX.
 //!
-//! Each does what its namesake at the root does. There a function takes a slice and gives a `Vec`, which suits a number of
-//! tensors that is known only at run time. Here it takes one value and gives one, in any nesting of [`Tensors`].
+//! Each does what its namesake at the root does. There a function takes a slice and gives a `Vec`, which suits a number
+//! of tensors that is known only at run time. Here it takes one value and gives one, in any nesting of [`Tensors`].
 //!
 //! ```
 //! use gannet::{Tensor, func};
@@ -133,8 +133,8 @@ fn cloned<T: sealed::Rebuilt>(leaves: &[&Tensor]) -> T {
 
 /// The one-element result of `f` at `at`, and its gradient, which is nested as `at` is.
 ///
-/// The arguments need not be tracked, and it works inside `no_grad`. Outside that, the results are tracked if anything that
-/// went into them is, so derivatives nest.
+/// The arguments need not be tracked, and it works inside `no_grad`. Outside that, the results are tracked if anything
+/// that went into them is, so derivatives nest.
 ///
 /// ```
 /// use gannet::{Tensor, value_and_grad};

@@ -21,8 +21,8 @@ struct Recurrence {
     saves: bool,
 }
 
-/// It takes the inputs of a [`Recurrence`], its first and last outputs, and the gradients of all outputs but that last. It
-/// gives the gradients of the inputs, without those of the weight and the bias unless it is `for_parameters`.
+/// It takes the inputs of a [`Recurrence`], its first and last outputs, and the gradients of all outputs but that last.
+/// It gives the gradients of the inputs, without those of the weight and the bias unless it is `for_parameters`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct RecurrenceBackward {
     cell: Cell,
@@ -78,7 +78,8 @@ impl Recurrence {
 }
 
 /// Every hidden state, `[batch, length, units]`, and the last state of a recurrent layer. `driven` is the input's share
-/// of the gates, and is not empty; the weight and the bias give the hidden state's. Each of `first` is `[batch, units]`.
+/// of the gates, and is not empty; the weight and the bias give the hidden state's. Each of `first` is
+/// `[batch, units]`.
 #[track_caller]
 pub fn recur(
     cell: Cell,

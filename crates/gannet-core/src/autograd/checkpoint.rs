@@ -33,8 +33,8 @@ opaque_op!(Checkpoint);
 /// Calls `f` on `inputs`, but keeps none of its intermediate results: a backward pass calls it again for them.
 ///
 /// Gradients, of any order, reach everything tracked that `f` uses: its inputs, the tensors that it captures and
-/// the [`Var`](crate::Var)s that it reads. The second call has the precision, the default device and the modules' modes of
-/// the first. It finds in every `Var` what the first found, and its updates are discarded, so dropout draws the same
+/// the [`Var`](crate::Var)s that it reads. The second call has the precision, the default device and the modules' modes
+/// of the first. It finds in every `Var` what the first found, and its updates are discarded, so dropout draws the same
 /// mask and running statistics move once. Apart from that, `f` must do the same each time, on the calling thread.
 ///
 /// ```

@@ -15,8 +15,8 @@ const RELATIVE_TOLERANCE: f64 = 1e-4;
 /// Compares every derivative of `f` at `inputs` with a central difference, and names the first that differs by
 /// more than `1e-6` plus `1e-4` of its size.
 ///
-/// Inputs and outputs must be `F64` or `C128`; let `f` capture anything else. It calls `f` twice per input element, so keep
-/// the tensors small, and away from kinks such as that of `relu`.
+/// Inputs and outputs must be `F64` or `C128`; let `f` capture anything else. It calls `f` twice per input element, so
+/// keep the tensors small, and away from kinks such as that of `relu`.
 ///
 /// ```
 /// use gannet::{Tensor, gradcheck};

@@ -76,8 +76,8 @@ pub(crate) fn best() -> Option<Device> {
     real.find(|&device| gpu_of(device).is_ok())
 }
 
-/// Whether `f32` products and convolutions on CUDA cards may round their factors to TF32, which has 11 significant bits and runs on
-/// tensor cores. It starts off, and holds for all threads and for functions that are already compiled.
+/// Whether `f32` products and convolutions on CUDA cards may round their factors to TF32, which has 11 significant bits
+/// and runs on tensor cores. It starts off, and holds for all threads and for functions that are already compiled.
 #[cfg(feature = "cuda")]
 pub fn set_tf32(allow: bool) {
     gannet_gpu::set_tf32(allow);

@@ -1,6 +1,7 @@
 //! The one representation of traced code, and the other inner workings that gannet's crates share.
 //!
-//! A [`Func`] is made by [`trace`] or [`region`], and every transform maps it to another by replaying it under a tracer.
+//! A [`Func`] is made by [`trace`] or [`region`], and every transform maps it to another by replaying it under a
+//! tracer.
 
 mod batch;
 mod extract;

@@ -1,7 +1,7 @@
 //! Complex tensors.
 //!
-//! Only views and copies see complex elements. Every other op works on *pairs*: the same memory as reals, with a last axis
-//! of 2. Gradients are those of the pairs, so that of a real loss `L` is `∂L/∂re + i ∂L/∂im`, as in PyTorch.
+//! Only views and copies see complex elements. Every other op works on *pairs*: the same memory as reals, with a last
+//! axis of 2. Gradients are those of the pairs, so that of a real loss `L` is `∂L/∂re + i ∂L/∂im`, as in PyTorch.
 
 use std::sync::Arc;
 

@@ -373,7 +373,8 @@ impl Tensor {
         Ok(blame!(name, apply(op, &inputs)?.like_images(self, axes)))
     }
 
-    /// The lengths of the result along the axes that the filter moves on, or the error of `name` if the operands do not fit.
+    /// The lengths of the result along the axes that the filter moves on, or the error of `name` if the operands do not
+    /// fit.
     #[track_caller]
     pub(super) fn convolved_size(
         &self,

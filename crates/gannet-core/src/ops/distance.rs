@@ -88,8 +88,9 @@ unsafe impl Kernel for Differences {
 }
 
 impl Tensor {
-    /// The Euclidean distance from each of these `[.., n, d]` points to each of the `[.., m, d]` in `other`, as `[.., n, m]`. Leading
-    /// axes broadcast. Near points keep their digits wherever they lie, and the gradient at a distance of 0 is 0.
+    /// The Euclidean distance from each of these `[.., n, d]` points to each of the `[.., m, d]` in `other`, as
+    /// `[.., n, m]`. Leading axes broadcast. Near points keep their digits wherever they lie, and the gradient at a
+    /// distance of 0 is 0.
     #[track_caller]
     pub fn cdist(&self, other: &Self) -> Result<Self> {
         composite("cdist", || {

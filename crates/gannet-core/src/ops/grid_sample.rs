@@ -74,11 +74,11 @@ impl Sampler {
 }
 
 impl Tensor {
-    /// Reads these `[batch, channels, height, width]` images at the places in `grid`, which is `[batch, rows, columns, 2]`, and
-    /// gives `[batch, channels, rows, columns]`. `mode` is `Nearest` or `Bilinear`.
+    /// Reads these `[batch, channels, height, width]` images at the places in `grid`, which is
+    /// `[batch, rows, columns, 2]`, and gives `[batch, channels, rows, columns]`. `mode` is `Nearest` or `Bilinear`.
     ///
-    /// A place is `(x, y)`, from `(-1, -1)` at the top left to `(1, 1)` at the bottom right. Those are the centres of the corner
-    /// pixels with `align_corners`, and otherwise their outer corners.
+    /// A place is `(x, y)`, from `(-1, -1)` at the top left to `(1, 1)` at the bottom right. Those are the centres of
+    /// the corner pixels with `align_corners`, and otherwise their outer corners.
     #[track_caller]
     pub fn grid_sample(
         &self,

@@ -8,8 +8,8 @@ use crate::ir::fixed_length;
 use crate::{Dtype, Result, Tensor, axis};
 
 impl Tensor {
-    /// The value below which the share `q` of the elements along `axis` lies, on the line between the two nearest. It is NaN
-    /// if one of the elements is. An empty axis is an error.
+    /// The value below which the share `q` of the elements along `axis` lies, on the line between the two nearest. It
+    /// is NaN if one of the elements is. An empty axis is an error.
     ///
     /// ```
     /// let x = gannet::from_slice_f32(&[4.0, 1.0, 3.0, 2.0], &[4])?;
@@ -50,8 +50,8 @@ impl Tensor {
         })
     }
 
-    /// The `I64` position at which each of `values` would be inserted into the last axis of this tensor, which ascends, to
-    /// keep it so. Among equal elements it is the first such position, or the last if `right`. NaN is largest.
+    /// The `I64` position at which each of `values` would be inserted into the last axis of this tensor, which ascends,
+    /// to keep it so. Among equal elements it is the first such position, or the last if `right`. NaN is largest.
     ///
     /// If this tensor has further axes, they are the first axes of `values` too.
     #[track_caller]
@@ -93,8 +93,9 @@ impl Tensor {
         })
     }
 
-    /// The distinct elements in ascending order; for each element, the `I64` position of its own among them; and how often
-    /// each occurs. Every NaN is distinct. The shapes depend on values, so it splits the plan of a compiled function.
+    /// The distinct elements in ascending order; for each element, the `I64` position of its own among them; and how
+    /// often each occurs. Every NaN is distinct. The shapes depend on values, so it splits the plan of a compiled
+    /// function.
     #[track_caller]
     pub fn unique(&self) -> Result<(Self, Self, Self)> {
         composite("unique", || {

@@ -7,8 +7,8 @@ use crate::apply::composite;
 use crate::{Result, Tensor, axis};
 
 impl Tensor {
-    /// For vectors of coordinates, a view of each on the grid that has one axis for each, in their order. This is NumPy's
-    /// `indexing="ij"`.
+    /// For vectors of coordinates, a view of each on the grid that has one axis for each, in their order. This is
+    /// NumPy's `indexing="ij"`.
     ///
     /// ```
     /// use gannet::Tensor;
@@ -28,8 +28,8 @@ impl Tensor {
         composite(op, || coordinates.iter().enumerate().map(on_grid).collect())
     }
 
-    /// The Kronecker product: a block for each element, which is that element times `other`. The one with fewer axes gets
-    /// leading ones. Each has at most four.
+    /// The Kronecker product: a block for each element, which is that element times `other`. The one with fewer axes
+    /// gets leading ones. Each has at most four.
     #[track_caller]
     pub fn kron(&self, other: &Self) -> Result<Self> {
         let rank = self.rank().max(other.rank());

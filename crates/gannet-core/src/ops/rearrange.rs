@@ -79,8 +79,8 @@ impl Tensor {
         Ok(blame!("repeat_interleave", self.repeated(axis, axis + 1, repeats)))
     }
 
-    /// Sliding windows of `size` elements of `axis`, which start `step` apart. That axis counts the windows, and a new last
-    /// one runs through each.
+    /// Sliding windows of `size` elements of `axis`, which start `step` apart. That axis counts the windows, and a new
+    /// last one runs through each.
     ///
     /// ```
     /// let x = gannet::Tensor::from_vec([5], vec![1, 2, 3, 4, 5])?;

@@ -17,8 +17,8 @@ use crate::kernel::Kernel;
 use crate::op::{Op, Outputs, Slot, Spec, Specs};
 use crate::{Dtype, Result, Tensor, axis};
 
-/// A fold over some axes. Half floats give `F32`, and sums and products of bytes or booleans `I64`. Equal extremes share
-/// the gradient.
+/// A fold over some axes. Half floats give `F32`, and sums and products of bytes or booleans `I64`. Equal extremes
+/// share the gradient.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Reduction {
     /// How elements are combined.

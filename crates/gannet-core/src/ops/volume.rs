@@ -61,7 +61,8 @@ impl Tensor {
         })
     }
 
-    /// The transpose of [`Self::conv3d`], with `weight` of `[channels, outputs / groups, layers, rows, columns]`, plus `bias`.
+    /// The transpose of [`Self::conv3d`], with `weight` of `[channels, outputs / groups, layers, rows, columns]`, plus
+    /// `bias`.
     #[track_caller]
     pub fn conv_transpose3d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions<3>) -> Result<Self> {
         let op = "conv_transpose3d";

@@ -256,8 +256,8 @@ pub fn update_vars(op: impl Op, vars: &[&Var], others: &[&Tensor]) -> Result<()>
 /// It must not touch these slots in any other way. What it leaves in the slice is stored even if it fails; a value that
 /// it leaves alone stays the leaf that it was.
 ///
-/// A GPU reports a failed op only later, when code that the failure should have stopped has run on. So until then, values
-/// on that device stay as they are.
+/// A GPU reports a failed op only later, when code that the failure should have stopped has run on. So until then,
+/// values on that device stay as they are.
 #[inline]
 pub fn modify_vars<R>(op: &'static str, vars: &[&Var], modify: impl FnOnce(&mut [Tensor]) -> Result<R>) -> Result<R> {
     with_result(modify, &mut |change| modify_distinct(op, vars, &mut |state| change_unless_failed(op, state, change)))

@@ -1,4 +1,5 @@
-//! Graphs built node by node. Running one applies its nodes' tensor ops under `compile`, so it has no planner of its own.
+//! Graphs built node by node. Running one applies its nodes' tensor ops under `compile`, so it has no planner of its
+//! own.
 
 mod build;
 mod evaluate;

@@ -1,7 +1,7 @@
 //! Gradients through the results of a planned call.
 //!
-//! A call is one node of the gradient graph. Where one result is computed from another it is a node for each such level,
-//! so that a gradient can be asked for the earlier result too.
+//! A call is one node of the gradient graph. Where one result is computed from another it is a node for each such
+//! level, so that a gradient can be asked for the earlier result too.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -138,8 +138,8 @@ impl Tracking {
         Ok(Some(Self { before, after, levels, results, only_replaced, has_been_differentiated: Arc::default() }))
     }
 
-    /// Whether anyone could ask for a gradient through the next call's results. If not, they are left untracked, so that
-    /// the old values of a training step need not be kept.
+    /// Whether anyone could ask for a gradient through the next call's results. If not, they are left untracked, so
+    /// that the old values of a training step need not be kept.
     pub(super) fn can_be_asked(&self) -> bool {
         self.only_replaced.as_ref().is_none_or(|vars| vars.iter().any(ir::is_leaf_in_use))
     }

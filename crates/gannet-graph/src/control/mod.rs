@@ -86,8 +86,8 @@ fn run_scan(step: &Step, carry: &[&Tensor], xs: &[&Tensor], length: Dim) -> Resu
 /// Replaces `state` by `body` of it for as long as `test` of it is true, and returns it.
 ///
 /// `test` gives one `Bool`. The state keeps its shapes, dtypes and devices. It can be differentiated to any order, and
-/// under [`vmap`](crate::vmap) each example stops by itself. Under [`compile`](crate::compile) the body is planned once;
-/// a backward pass then runs the loop again, for what it needs of each step.
+/// under [`vmap`](crate::vmap) each example stops by itself. Under [`compile`](crate::compile) the body is planned
+/// once; a backward pass then runs the loop again, for what it needs of each step.
 ///
 /// ```
 /// use gannet::{Tensor, grad, while_loop};
@@ -128,8 +128,8 @@ fn run_while_loop(test: &Test, body: &Function, first: &[&Tensor]) -> Result<Vec
 
 /// The results of `if_true` on `operands` if `test`, which is one `Bool`, is true, and else those of `if_false`.
 ///
-/// Only the chosen branch runs, and updates `Var`s. Under [`vmap`](crate::vmap) each example chooses for itself, and the
-/// branches must give results of the same shapes and dtypes.
+/// Only the chosen branch runs, and updates `Var`s. Under [`vmap`](crate::vmap) each example chooses for itself, and
+/// the branches must give results of the same shapes and dtypes.
 ///
 /// ```
 /// use gannet::{Tensor, cond};

@@ -22,7 +22,8 @@ pub(super) fn run(schedule: &mut Schedule) {
             // A group that can fail must do so under its own name.
             let cannot_fail = steps[position].as_ref().is_some_and(|tail| tail.effects() == Effects::None);
             let read_once = inputs.iter().filter(|other| other.buffer == input.buffer).count() == 1;
-            // The group moves up to the op if its other inputs are ready, else the op moves down if nothing needs it sooner.
+            // The group moves up to the op if its other inputs are ready, else the op moves down if nothing needs it
+            // sooner.
             let place = if Some(producer) == latest {
                 producer
             } else {

@@ -205,7 +205,8 @@ impl Schedule {
         fresh.map(Buffer::bytes).fold(self.arena_bytes.saturating_add(self.peak_of_stages()), usize::saturating_add)
     }
 
-    /// Roughly the bytes that its description takes, and its constants. `None` if it holds memory or plans beside those.
+    /// Roughly the bytes that its description takes, and its constants. `None` if it holds memory or plans beside
+    /// those.
     pub(crate) fn memory_held(&self) -> Option<(usize, impl Iterator<Item = &Tensor>)> {
         let of_step =
             |step: &Step| 2 * size_of::<Step>() + (step.inputs.len() + step.outputs.len()) * size_of::<Value>();

@@ -47,8 +47,8 @@ struct Variant {
     tf32: bool,
 }
 
-/// A part of a plan, and the buffer behind each slot that its script is given. A slot begins at the lowest element of its
-/// buffer, since a tensor may lie elsewhere in its memory than the one that was traced.
+/// A part of a plan, and the buffer behind each slot that its script is given. A slot begins at the lowest element of
+/// its buffer, since a tensor may lie elsewhere in its memory than the one that was traced.
 pub(super) struct Scripted {
     pub(super) part: Part,
     given: Vec<usize>,

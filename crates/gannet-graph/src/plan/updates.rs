@@ -3,8 +3,9 @@
 //! So a step writes in place only if no later one can fail, or if what it replaces is first set aside to be put back.
 //! Any other new value is copied in at the end.
 //!
-//! A GPU's kernels run on after one has failed. There a write to a `Var` looks for a failure first, and so does the step
-//! that puts back what was set aside. A `Var` that cannot be written so is replaced, once the run has waited for the GPU.
+//! A GPU's kernels run on after one has failed. There a write to a `Var` looks for a failure first, and so does the
+//! step that puts back what was set aside. A `Var` that cannot be written so is replaced, once the run has waited for
+//! the GPU.
 
 use std::cell::OnceCell;
 
@@ -81,7 +82,8 @@ fn buffers_to_overwrite(schedule: &mut Schedule) -> Vec<Option<usize>> {
         let old = schedule.buffers[target].spec;
         let new = schedule.updates[place];
         let is_alike = (old.dtype, old.device, old.shape()) == (new.spec.dtype, new.spec.device, new.spec.shape());
-        // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each step.
+        // A weight that was loaded transposed becomes row-major once, as in eager code, and is not turned round at each
+        // step.
         let is_repacked = are_vars && !old.layout.is_contiguous() && schedule.is_whole_in_order(&new);
         let sees_all_failures = checking.iter().all(|&device| device == old.device);
         if !is_alike || !old.layout.is_dense() || is_routine_input || is_repacked || !sees_all_failures {

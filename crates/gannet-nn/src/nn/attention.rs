@@ -88,7 +88,8 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
         Self { rotary: Some(options), ..self }
     }
 
-    /// An empty cache for [`Self::forward_cached`], in the dtype of the weights, or `f32` for quantised ones, and on their device.
+    /// An empty cache for [`Self::forward_cached`], in the dtype of the weights, or `f32` for quantised ones, and on
+    /// their device.
     pub fn cache(&self, batch: usize, capacity: usize) -> Result<KvCache> {
         let weight = &self.out.weight;
         self.cache_of(batch, capacity, if weight.quantized().is_some() { Dtype::F32 } else { weight.get().dtype() })
@@ -112,8 +113,8 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
         self.attend(self.project(x, None)?, mask)
     }
 
-    /// Self-attention that ignores padding. `attention_mask` is `Bool` and `[batch, length]`: true at the tokens, and so
-    /// the opposite of PyTorch's `key_padding_mask`.
+    /// Self-attention that ignores padding. `attention_mask` is `Bool` and `[batch, length]`: true at the tokens, and
+    /// so the opposite of PyTorch's `key_padding_mask`.
     #[track_caller]
     pub fn forward_padded(&self, x: &Tensor, attention_mask: &Tensor) -> Result<Tensor> {
         let (shape, dtype) = (attention_mask.shape_dims(), attention_mask.dtype());
@@ -128,8 +129,8 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
         self.forward_cached_at(x, cache, &cache.lengths()?)
     }
 
-    /// [`Self::forward_cached`] with the position of each row's first token in `starts`, as [`Tensor::rope_at`] takes it.
-    /// In a compiled function, layers that are given the same tensor find their angles once.
+    /// [`Self::forward_cached`] with the position of each row's first token in `starts`, as [`Tensor::rope_at`] takes
+    /// it. In a compiled function, layers that are given the same tensor find their angles once.
     #[track_caller]
     pub fn forward_cached_at(&self, x: &Tensor, cache: &KvCache, starts: &Tensor) -> Result<Tensor> {
         let [q, k, v] = self.project(x, Some(starts))?;

@@ -14,8 +14,8 @@ const OP: &str = "KvCache::attend";
 
 /// The keys and values that one attention layer has seen, for generating a token at a time.
 ///
-/// It has a row for each text. The rows' lengths are a tensor, so one compiled function serves every token. It is updated
-/// in place, and a token's cost follows the length in use. Clones are the same cache.
+/// It has a row for each text. The rows' lengths are a tensor, so one compiled function serves every token. It is
+/// updated in place, and a token's cost follows the length in use. Clones are the same cache.
 ///
 /// ```
 /// use gannet::{AttentionOptions, Dtype, Tensor, nn::KvCache, randn_f32};
@@ -81,8 +81,8 @@ impl KvCache {
         self.lengths().and_then(|lengths| lengths.max_all()).unwrap_or_else(|_| self.length.get())
     }
 
-    /// A handle to some rows, which are numbered in a vector of `i64`, each once. What is done through it leaves the other
-    /// rows alone, so texts can join and leave a batch without being moved.
+    /// A handle to some rows, which are numbered in a vector of `i64`, each once. What is done through it leaves the
+    /// other rows alone, so texts can join and leave a batch without being moved.
     pub fn rows(&self, rows: &Tensor) -> Result<Self> {
         let op = "KvCache::rows";
         let shape = rows.shape();
@@ -168,8 +168,8 @@ impl KvCache {
         self.attention(self.checked(queries, options)?, queries, &[])
     }
 
-    /// [`Self::append`]s the new tokens, and attends from their `queries` to all that it holds, as [`Tensor::attention`]
-    /// would. Asking for a gradient through it is an error.
+    /// [`Self::append`]s the new tokens, and attends from their `queries` to all that it holds, as
+    /// [`Tensor::attention`] would. Asking for a gradient through it is an error.
     #[track_caller]
     pub fn attend(
         &self,

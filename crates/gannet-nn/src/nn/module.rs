@@ -75,8 +75,8 @@ pub trait Module {
         set_trainable(self.parameters(), true);
     }
 
-    /// Converts the float parameters and buffers to a float or complex `dtype`. Complex ones stay complex, in its precision.
-    /// Make the optimiser afterwards.
+    /// Converts the float parameters and buffers to a float or complex `dtype`. Complex ones stay complex, in its
+    /// precision. Make the optimiser afterwards.
     fn to_dtype(&self, dtype: Dtype) -> Result<()> {
         cast(Visitor::of(self), dtype)
     }
@@ -89,11 +89,11 @@ pub trait Module {
         self.to_dtype(dtype).map(|()| self)
     }
 
-    /// Stores the weights of its [`Linear`](super::Linear) layers and [`Embedding`](super::Embedding)s in `format`, after
-    /// which they are not trained. Make the optimiser afterwards.
+    /// Stores the weights of its [`Linear`](super::Linear) layers and [`Embedding`](super::Embedding)s in `format`,
+    /// after which they are not trained. Make the optimiser afterwards.
     ///
-    /// Where blocks of 256 do not fill a layer's inputs, it gets a format with blocks of 32 and no fewer bits. A weight that
-    /// those do not fill either, or that is quantised already, stays as it is. It is an error if none is left.
+    /// Where blocks of 256 do not fill a layer's inputs, it gets a format with blocks of 32 and no fewer bits. A weight
+    /// that those do not fill either, or that is quantised already, stays as it is. It is an error if none is left.
     ///
     /// ```
     /// use gannet::nn::{Linear, Module};
@@ -270,7 +270,8 @@ impl Visitor {
         self.enter(&name, part, self.role);
     }
 
-    /// [`Self::field`] for a matrix of `[in, out]` that PyTorch keeps as `[out, in]`, so that its files are read rightly.
+    /// [`Self::field`] for a matrix of `[in, out]` that PyTorch keeps as `[out, in]`, so that its files are read
+    /// rightly.
     pub fn transposed(&mut self, name: impl Display, matrix: &Var) {
         self.field(name, matrix);
         if let Some(entry) = self.entries.last_mut() {
@@ -278,7 +279,8 @@ impl Visitor {
         }
     }
 
-    /// [`Self::field`] for a weight that may be quantised: along its columns if it `is_transposed`, and else along its rows.
+    /// [`Self::field`] for a weight that may be quantised: along its columns if it `is_transposed`, and else along its
+    /// rows.
     pub(super) fn matrix(&mut self, name: &str, matrix: &Var, is_transposed: bool) {
         self.field(name, matrix);
         if let Some(entry) = self.entries.last_mut() {

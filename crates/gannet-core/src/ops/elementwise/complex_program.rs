@@ -1,7 +1,8 @@
 //! A formula for complex numbers, as a program on their parts.
 //!
-//! Every opcode that has a meaning for them is spelled out here once. So each formula that is written with those, and each
-//! of its derivatives, works on them too. Branch cuts are those of C and NumPy, with the sign of a zero choosing the side.
+//! Every opcode that has a meaning for them is spelled out here once. So each formula that is written with those, and
+//! each of its derivatives, works on them too. Branch cuts are those of C and NumPy, with the sign of a zero choosing
+//! the side.
 
 use std::f64::consts::{LN_2, LN_10};
 use std::ops::{Add, Div, Mul, Neg, Sub};

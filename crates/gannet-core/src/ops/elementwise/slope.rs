@@ -10,8 +10,8 @@ use gannet_kernels::math::Function;
 pub(super) struct Slope<'b> {
     /// The derivative where it is chosen; `None` is 1.
     pub factor: Option<Expr<'b>>,
-    /// Where this is 0 or less, the one value does not depend on the other: the branch was not chosen, or the slope at a
-    /// kink is defined as zero. With `None` it always does.
+    /// Where this is 0 or less, the one value does not depend on the other: the branch was not chosen, or the slope at
+    /// a kink is defined as zero. With `None` it always does.
     pub chosen: Option<Expr<'b>>,
 }
 

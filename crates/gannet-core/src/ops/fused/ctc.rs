@@ -97,11 +97,11 @@ unsafe impl Fused for Ctc {
 }
 
 impl Tensor {
-    /// The CTC loss of each row of these `[batch, time, classes]` logits: the negative log probability that its frames spell its
-    /// `targets`, which are `[batch, length]`, once repeats and then blanks are dropped.
+    /// The CTC loss of each row of these `[batch, time, classes]` logits: the negative log probability that its frames
+    /// spell its `targets`, which are `[batch, length]`, once repeats and then blanks are dropped.
     ///
-    /// `input_lengths` and `target_lengths`, both `[batch]`, say how many of each count. The blank is class 0, and a target of 0 gives NaN. A row
-    /// with too few frames has a loss of +∞ and a gradient of 0.
+    /// `input_lengths` and `target_lengths`, both `[batch]`, say how many of each count. The blank is class 0, and a
+    /// target of 0 gives NaN. A row with too few frames has a loss of +∞ and a gradient of 0.
     #[track_caller]
     pub fn ctc_loss(&self, targets: &Self, input_lengths: &Self, target_lengths: &Self) -> Result<Self> {
         let shape = self.sizes();

@@ -166,8 +166,8 @@ pub fn loss_in_chunks(
 
 impl Tensor {
     /// [`Self::cross_entropy_with`] of the logits `self.linear(weight, bias)`, which are computed a chunk of rows at a
-    /// time where they would take over 64 MiB. A compiled function does the same for the two ops by itself. Beside `f32`
-    /// inputs the weight may be of half floats, as in [`Self::linear_mixed`].
+    /// time where they would take over 64 MiB. A compiled function does the same for the two ops by itself. Beside
+    /// `f32` inputs the weight may be of half floats, as in [`Self::linear_mixed`].
     ///
     /// ```
     /// use gannet::{Dtype, Reduce, Tensor};

@@ -25,7 +25,8 @@ pub struct Softmax {
     pub logarithm: bool,
 }
 
-/// A [`Softmax`] along an axis whose elements lie far apart, in passes that follow the memory instead of turning it round.
+/// A [`Softmax`] along an axis whose elements lie far apart, in passes that follow the memory instead of turning it
+/// round.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct StridedSoftmax(Softmax);
 

@@ -135,11 +135,11 @@ impl Tensor {
         composite(op, || self.aggregated(op, axis, &index, source, aggregate, 1.0))
     }
 
-    /// Combines the slices of the first axis that have the same number in `segments`, which has one from `0..count` for each,
-    /// in any order. The result has `count` slices.
+    /// Combines the slices of the first axis that have the same number in `segments`, which has one from `0..count` for
+    /// each, in any order. The result has `count` slices.
     ///
-    /// An empty segment has a sum and a mean of 0, and a product of 1. Its maximum is -∞ or the smallest integer, and its
-    /// minimum the reverse.
+    /// An empty segment has a sum and a mean of 0, and a product of 1. Its maximum is -∞ or the smallest integer, and
+    /// its minimum the reverse.
     ///
     /// ```
     /// use gannet::{Aggregate, Tensor};
@@ -211,8 +211,8 @@ impl Tensor {
         result.cast(self.dtype())
     }
 
-    /// The product of what is sent to each place. In the order of their places, the elements run through a scan that starts
-    /// afresh at each, so nothing is divided and zeros are no special case.
+    /// The product of what is sent to each place. In the order of their places, the elements run through a scan that
+    /// starts afresh at each, so nothing is divided and zeros are no special case.
     fn products_sent(&self, op: &'static str, axis: usize, index: &Self, source: &Self) -> Result<Self> {
         let (places, order) = index.checked_positions(op, self.lengths()[axis], true)?.sort(axis as isize, false)?;
         let values = source.gather(axis as isize, &order)?;

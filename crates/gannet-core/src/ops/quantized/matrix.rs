@@ -16,8 +16,8 @@ const PIECE_WEIGHTS: usize = 2 << 20;
 
 /// A matrix in a few bits for each weight, which products read as it is.
 ///
-/// Its blocks run along its rows, unless it is a [transpose](Self::t). It is a value like a [`Tensor`], and has no gradient.
-/// A [`Var`](crate::Var) can hold one, which is how layers get it.
+/// Its blocks run along its rows, unless it is a [transpose](Self::t). It is a value like a [`Tensor`], and has no
+/// gradient. A [`Var`](crate::Var) can hold one, which is how layers get it.
 ///
 /// ```
 /// use gannet::{BlockFormat, QuantizedMatrix, randn_f32};
@@ -88,7 +88,8 @@ impl fmt::Display for Form {
     }
 }
 
-/// `format` if its blocks fill a row of so many `columns`, or else one with short blocks and no fewer bits, if those do.
+/// `format` if its blocks fill a row of so many `columns`, or else one with short blocks and no fewer bits, if those
+/// do.
 pub fn fitting_format(format: BlockFormat, columns: usize) -> Option<BlockFormat> {
     use BlockFormat::*;
     let shorter = match format {
@@ -102,7 +103,8 @@ pub fn fitting_format(format: BlockFormat, columns: usize) -> Option<BlockFormat
     [format, shorter].into_iter().find(|format| columns > 0 && columns.is_multiple_of(format.block_len()))
 }
 
-/// The matrix of `shape` whose blocks `read` gives piece by piece. It gets where a piece starts among them, and room for it.
+/// The matrix of `shape` whose blocks `read` gives piece by piece. It gets where a piece starts among them, and room
+/// for it.
 pub fn read_blocks(
     op: &'static str,
     format: BlockFormat,
@@ -159,7 +161,8 @@ impl QuantizedMatrix {
             .to(blocks.device())
     }
 
-    /// The reverse of [`Self::from_blocks`], on the CPU. A transpose gives the blocks of the matrix that it was made from.
+    /// The reverse of [`Self::from_blocks`], on the CPU. A transpose gives the blocks of the matrix that it was made
+    /// from.
     pub fn to_blocks(&self) -> Result<Tensor> {
         let op = "QuantizedMatrix::to_blocks";
         let Form { format, panels, .. } = self.form;
@@ -209,11 +212,12 @@ impl QuantizedMatrix {
         Ok(Self { form: self.form, words: self.words.to(device)? })
     }
 
-    /// `x @ self + bias`, for this matrix as `[in, out]`. The result has the float type of `x`, and gradients reach `x` and
-    /// `bias`.
+    /// `x @ self + bias`, for this matrix as `[in, out]`. The result has the float type of `x`, and gradients reach `x`
+    /// and `bias`.
     ///
-    /// The integer kernels serve a [transpose](Self::t), which is how a linear layer has its weight. On the CPU they round
-    /// `x` to 8 bits in groups of 32, unless it is `f64`, and a value that is not finite makes its row's results NaN.
+    /// The integer kernels serve a [transpose](Self::t), which is how a linear layer has its weight. On the CPU they
+    /// round `x` to 8 bits in groups of 32, unless it is `f64`, and a value that is not finite makes its row's results
+    /// NaN.
     #[track_caller]
     pub fn linear(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         let op = "QuantizedMatrix::linear";

@@ -1,4 +1,5 @@
-//! Quantised matrices. Their bits are a tensor of 32-bit words, and their format is an attribute of the ops that read it.
+//! Quantised matrices. Their bits are a tensor of 32-bit words, and their format is an attribute of the ops that read
+//! it.
 
 mod bytes;
 mod dequantize;
