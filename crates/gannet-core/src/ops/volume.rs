@@ -31,7 +31,8 @@ fn on_layers(layers: &Tensor, map: &dyn Fn(&Tensor) -> Result<Tensor>) -> Result
 /// The `[.., rows, columns]` filters at each depth of `weight`.
 fn filters(weight: &Tensor) -> Result<Vec<Tensor>> {
     // Those of an empty weight are all alike, and may be more than could be walked.
-    let (weight, taps) = (weight.widened()?.to_contiguous()?, if weight.size() == 0 { 1 } else { weight.sizes()[2] });
+    let taps = if weight.size() == 0 { 1 } else { weight.sizes()[2] };
+    let weight = weight.widened()?.to_contiguous()?;
     (0..taps).map(|tap| weight.select(2, tap as isize)).collect()
 }
 

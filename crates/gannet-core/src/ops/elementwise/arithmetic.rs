@@ -82,7 +82,8 @@ impl Tensor {
     #[track_caller]
     pub fn sign(&self) -> Result<Self> {
         if self.dtype().is_complex() {
-            let (size, direction) = (self.abs()?, formula!("sign", |z, size| size.eq(0.0).select(0.0, z / size)));
+            let size = self.abs()?;
+            let direction = formula!("sign", |z, size| size.eq(0.0).select(0.0, z / size));
             return direction.apply(&[self, &size], &[], self.dtype());
         }
         formula!("sign", |x| x.sign()).checked(Reals, &[self], &[])
