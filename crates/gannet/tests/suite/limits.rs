@@ -91,6 +91,50 @@ fn a_seventeenth_signature_runs_eagerly_until_it_recurs() -> Result<()> {
 }
 
 #[test]
+fn a_function_with_over_64_splits_runs_eagerly() -> Result<()> {
+    let with_splits = |splits: usize| {
+        compile(move |x| {
+            let mut kept = x[0].clone();
+            for _ in 0..splits {
+                kept = kept.masked_select(&kept.gt_scalar(0.0)?)?.add_scalar(1.0)?;
+            }
+            Ok(vec![kept])
+        })
+    };
+    let x = from_slice_f32(&[1.0, -1.0], &[2])?;
+    with_splits(64).plan(&[&x])?;
+    assert_refused(with_splits(65).plan(&[&x]), "too many of its shapes");
+    assert_eq!(with_splits(65).call(&[&x])?[0].to_vec_f32()?, [66.0]);
+    Ok(())
+}
+
+#[test]
+fn a_chain_of_over_32_tracked_results_runs_eagerly() -> Result<()> {
+    let with_results = |count: usize| {
+        compile(move |x| {
+            let mut results = vec![x[0].neg()?];
+            while results.len() < count {
+                results.push(results[results.len() - 1].neg()?);
+            }
+            Ok(results)
+        })
+    };
+    let x = Tensor::scalar(2f32)?.with_requires_grad();
+    with_results(32).plan(&[&x])?;
+    assert_refused(with_results(33).plan(&[&x]), "a long chain of tracked results");
+    assert_eq!(grad(&with_results(33).call(&[&x])?[32], &[&x])?[0].item_f32()?, -1.0);
+    Ok(())
+}
+
+#[test]
+fn the_factors_of_a_kronecker_product_have_four_axes() -> Result<()> {
+    let [four, five] = [zeros(&[2; 4], Dtype::F32)?, zeros(&[2; 5], Dtype::F32)?];
+    assert_eq!(four.kron(&four)?.shape(), [4; 4]);
+    assert_refused(five.kron(&four), "more than 8");
+    Ok(())
+}
+
+#[test]
 fn what_a_file_could_not_hold_is_not_written() -> Result<()> {
     let (folder, mut archive) = (tempfile::tempdir().unwrap(), Archive::default());
     archive.metadata.insert("note".into(), "x".repeat(100_000_000));
