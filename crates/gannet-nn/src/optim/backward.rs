@@ -46,7 +46,7 @@ pub(super) fn checked_pass<'a, T>(
     Ok(found)
 }
 
-/// Fails if a backward pass reached no parameter, or left trainable ones `unused` without leave.
+/// Fails if a backward pass reached no parameter, or left trainable ones `unused` where that is not allowed.
 fn check_reached(op: &'static str, reached_any: bool, unused: &[&str], allow_unused: bool) -> Result<()> {
     ensure!(
         reached_any,

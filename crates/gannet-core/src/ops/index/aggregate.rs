@@ -48,7 +48,7 @@ impl ScatterExtreme {
             source.bit_not()?
         };
         let axis = self.axis as isize;
-        let order = keys.sort(self.axis as isize, false)?.1;
+        let (_, order) = keys.sort(axis, false)?;
         let found = initial.scatter(axis, &index.gather(axis, &order)?, &source.gather(axis, &order)?)?;
         if self.largest { found.maximum(initial) } else { found.minimum(initial) }
     }
@@ -203,10 +203,10 @@ impl Tensor {
                 initial.scatter_added(op, axis, index, &source)?.div(&counts.clamp(1.0, f64::INFINITY)?)?
             }
             Aggregate::Prod => initial.mul(&initial.products_sent(op, axis, index, &source)?)?,
-            Aggregate::Max | Aggregate::Min => apply(
-                ScatterExtreme { name: op, axis, largest: aggregate == Aggregate::Max },
-                &[&initial, index, &source],
-            )?,
+            Aggregate::Max | Aggregate::Min => {
+                let largest = aggregate == Aggregate::Max;
+                apply(ScatterExtreme { name: op, axis, largest }, &[&initial, index, &source])?
+            }
         };
         result.cast(self.dtype())
     }
