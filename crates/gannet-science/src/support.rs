@@ -9,11 +9,12 @@ use gannet_core::ir::{self, Op};
 use gannet_core::ops::View;
 use gannet_core::{Device, Dtype, Result, Tensor, broadcast_shapes, default_device, ensure, with_default_device};
 
-/// The shape, for checks and messages.
-pub(crate) fn sizes(x: &Tensor) -> &[usize] {
+/// The shape, for checks and messages. Unlike [`Tensor::shape`], it leaves the named dimensions of an export open.
+pub(crate) fn shape_of(x: &Tensor) -> &[usize] {
     ir::spec(x).shape()
 }
 
+/// The shape, with the lengths that an export leaves open as symbols.
 pub(crate) fn lengths(x: &Tensor) -> Lengths {
     ir::spec(x).lengths()
 }
@@ -22,7 +23,7 @@ pub(crate) fn reshaped(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
     x.reshape_dims(&shape.iter().copied().map(ir::dim_of).collect::<Vec<_>>())
 }
 
-pub(crate) fn stretched(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
+pub(crate) fn broadcast(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
     x.broadcast_dims(&shape.iter().copied().map(ir::dim_of).collect::<Vec<_>>())
 }
 
@@ -37,9 +38,9 @@ pub(crate) fn common_shape(a: &[Length], b: &[Length]) -> Result<Lengths> {
     Ok(length::broadcast(a, b))
 }
 
-/// `value` with no axes, in the dtype of `model` and on its device.
-pub(crate) fn number(value: f64, model: &Tensor) -> Result<Tensor> {
-    with_default_device(model.device(), || Tensor::full(&[], value, model.dtype()))
+/// `value` with no axes, in the dtype of `like` and on its device.
+pub(crate) fn number(value: f64, like: &Tensor) -> Result<Tensor> {
+    with_default_device(like.device(), || Tensor::full(&[], value, like.dtype()))
 }
 
 /// Half floats as `f32`, and anything else as it is.
@@ -47,18 +48,31 @@ pub(crate) fn widened(x: &Tensor) -> Result<Tensor> {
     x.cast(if is_half(x.dtype()) { Dtype::F32 } else { x.dtype() })
 }
 
-/// The distance from 1 to the next number that `x` is computed in.
-pub(crate) fn epsilon(x: &Tensor) -> f64 {
-    if matches!(x.dtype(), Dtype::F64 | Dtype::C128) { f64::EPSILON } else { f32::EPSILON.into() }
+/// Whether `x` is computed in `f64`, rather than in `f32`.
+pub(crate) fn is_double(x: &Tensor) -> bool {
+    matches!(x.dtype(), Dtype::F64 | Dtype::C128)
 }
 
-/// Fails as `op` unless the tensors share a device and a dtype, which is a float or, if that is `allowed`, complex.
-pub(crate) fn expect_floats(op: &'static str, tensors: &[&Tensor], complex_allowed: bool) -> Result<()> {
-    let (first, dtype, device) = (sizes(tensors[0]), tensors[0].dtype(), tensors[0].device());
+/// The machine epsilon of the precision that `x` is computed in.
+pub(crate) fn epsilon(x: &Tensor) -> f64 {
+    if is_double(x) { f64::EPSILON } else { f32::EPSILON.into() }
+}
+
+/// Fails as `op` unless the tensors share a device and a real float dtype.
+pub(crate) fn expect_floats(op: &'static str, tensors: &[&Tensor]) -> Result<()> {
+    let dtype = tensors[0].dtype();
+    ensure!(!dtype.is_complex(), Dtype, op, "{:?} is {dtype}, and this needs real numbers", shape_of(tensors[0]));
+    expect_floats_or_complex(op, tensors)
+}
+
+/// Fails as `op` unless the tensors share a device and a float or complex dtype.
+pub(crate) fn expect_floats_or_complex(op: &'static str, tensors: &[&Tensor]) -> Result<()> {
+    let first = shape_of(tensors[0]);
+    let (dtype, device) = (tensors[0].dtype(), tensors[0].device());
     ensure!(is_differentiable(dtype), Dtype, op, "{first:?} is {dtype}, not a float; use cast");
-    ensure!(complex_allowed || dtype.is_float(), Dtype, op, "{first:?} is {dtype}, and this needs real numbers");
     for other in tensors {
-        let (shape, elsewhere) = (sizes(other), other.device());
+        let shape = shape_of(other);
+        let elsewhere = other.device();
         ensure!(
             other.dtype() == dtype,
             Dtype,

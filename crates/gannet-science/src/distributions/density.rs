@@ -9,7 +9,10 @@ use gannet_core::ir::kernels::map::Expr;
 use gannet_core::ir::kernels::math::Function::{Log, Log1p, LogGamma};
 
 /// From here on, five terms of Stirling's series give every digit.
-const LARGE: f64 = 15.0;
+const MIN_SHAPE_FOR_STIRLING: f64 = 15.0;
+
+/// The coefficients of Stirling's series, for the powers 1, 3, 5, 7 and 9 of the shape's reciprocal.
+const STIRLING: [f64; 5] = [1.0 / 12.0, -1.0 / 360.0, 1.0 / 1260.0, -1.0 / 1680.0, 1.0 / 1188.0];
 
 /// The log density at `y` of the gamma distribution of shape `a` and rate 1.
 pub(super) fn log_gamma_density<'b>(a: Expr<'b>, y: Expr<'b>) -> Expr<'b> {
@@ -17,10 +20,10 @@ pub(super) fn log_gamma_density<'b>(a: Expr<'b>, y: Expr<'b>) -> Expr<'b> {
     let excess = (y - a) / a;
     let log_ratio = excess.abs().lt(0.5).select(excess.call(Log1p), (y / a).call(Log));
     let square = 1.0 / (a * a);
-    let terms = [1.0 / 12.0, -1.0 / 360.0, 1.0 / 1260.0, -1.0 / 1680.0];
-    let series = terms.into_iter().rfold(a.constant(1.0 / 1188.0), |sum, term| sum * square + term) / a;
+    let [terms @ .., last] = STIRLING;
+    let series = terms.into_iter().rfold(a.constant(last), |sum, term| sum * square + term) / a;
     let large = (a - 1.0) * log_ratio - (y - a) - (a.call(Log) + TAU.ln()) * 0.5 - series;
-    y.eq(f64::INFINITY).select(f64::NEG_INFINITY, a.ge(LARGE).select(large, plain))
+    y.eq(f64::INFINITY).select(f64::NEG_INFINITY, a.ge(MIN_SHAPE_FOR_STIRLING).select(large, plain))
 }
 
 /// The log probability of `k` successes in `n` trials.
@@ -34,7 +37,7 @@ pub(super) fn is_positive(x: Expr) -> Expr {
 }
 
 /// Whether `x` is a number, but not a whole one from 0 on.
-pub(super) fn is_no_count(x: Expr) -> Expr {
+pub(super) fn is_outside_counts(x: Expr) -> Expr {
     x.lt(0.0).maximum(x.gt(x.floor())).maximum(x.eq(f64::INFINITY))
 }
 

@@ -1,4 +1,4 @@
-//! The gamma distribution, and those of its shares.
+//! The gamma, beta and Dirichlet distributions, all drawn from gamma samples.
 
 use gannet_core::ir::kernels::math::Function::{Exp, Log, Log1p};
 use gannet_core::{Generator, Result, Tensor, ensure, formula};
@@ -7,15 +7,18 @@ use super::density::{guarded, is_positive, log_gamma_density};
 use super::draws::{Draws, PENDING};
 use super::implicit::Family;
 use super::parameters::Parameters;
-use crate::support::{epsilon, sizes};
+use crate::support::{is_double, shape_of};
+
+/// How far from 1 the components of a Dirichlet sample may add up to.
+const SIMPLEX_TOLERANCE: f64 = 0.01;
 
 /// A sample of rate 1 as `size * e^exponent`. For a small shape it is often too small for a float, and the parts are not.
-pub(super) struct Parts {
+pub(super) struct GammaSample {
     pub size: Tensor,
     pub exponent: Tensor,
 }
 
-impl Parts {
+impl GammaSample {
     /// Untracked, by the method of Marsaglia and Tsang (2000).
     fn draw(shape: &Tensor, draws: &mut Draws) -> Result<Self> {
         let (shape, dtype) = (shape.detach(), shape.dtype());
@@ -36,7 +39,9 @@ impl Parts {
         })?;
         // A shape below 1 was drawn as one more, and a power of a uniform number makes up for that.
         let exponent = formula!("gamma", |a, u; least| a.lt(1.0).select(((-u).call(Log1p) / a).maximum(least), 0.0));
-        let least = if epsilon(&shape) < 1e-10 { f64::MIN } else { f32::MIN.into() } / 4.0;
+        // The bound leaves room to subtract one exponent from another.
+        let lowest = if is_double(&shape) { f64::MIN } else { f64::from(f32::MIN) };
+        let least = lowest / 4.0;
         Ok(Self { size, exponent: exponent.apply(&[&shape, &draws.uniform()?], &[least], dtype)? })
     }
 
@@ -47,25 +52,27 @@ impl Parts {
     }
 }
 
-/// The gamma distribution, whose density is proportional to `x^(shape - 1) e^(-rate x)`.
+/// The gamma distribution, whose density is proportional to `x^(concentration - 1) e^(-rate x)`.
 #[derive(Debug, Clone)]
 pub struct Gamma(Parameters<2>);
 
 impl Gamma {
-    /// Both are positive. The mean is `shape / rate`.
+    /// Both are positive. The `concentration` is also known as the shape, and the mean is `concentration / rate`.
     #[track_caller]
-    pub fn new(shape: &Tensor, rate: &Tensor) -> Result<Self> {
-        Parameters::new("Gamma", [shape, rate]).map(Self)
+    pub fn new(concentration: &Tensor, rate: &Tensor) -> Result<Self> {
+        Parameters::new("Gamma", [concentration, rate]).map(Self)
     }
 
-    /// Samples, none of which is smaller than the smallest normal number of the dtype.
+    /// Draws samples, none of which is smaller than the smallest normal number of the dtype.
     #[track_caller]
     pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
         self.0.sample(shape, generator, |draws| {
-            let (Parts { size, exponent }, rate) = (Parts::draw_tracked(&self.0.values[0], draws)?, &self.0.values[1]);
-            let value = formula!("Gamma", |size, exponent, rate| is_positive(rate)
-                .select(size / rate * exponent.call(Exp), f64::NAN));
-            self.0.inside(&value.apply(&[&size, &exponent, rate], &[], size.dtype())?, f64::INFINITY)
+            let [concentration, rate] = &self.0.values;
+            let GammaSample { size, exponent } = GammaSample::draw_tracked(concentration, draws)?;
+            let value = formula!("Gamma", |size, exponent, rate| {
+                is_positive(rate).select(size / rate * exponent.call(Exp), f64::NAN)
+            });
+            self.0.clamp_inside(&value.apply(&[&size, &exponent, rate], &[], size.dtype())?, f64::INFINITY)
         })
     }
 
@@ -79,30 +86,30 @@ impl Gamma {
     }
 }
 
-/// The beta distribution on `0..=1`, whose density is proportional to `x^(a - 1) (1 - x)^(b - 1)`.
+/// The beta distribution on `0..=1`, whose density is proportional to `x^(alpha - 1) (1 - x)^(beta - 1)`.
 #[derive(Debug, Clone)]
 pub struct Beta(Parameters<2>);
 
 impl Beta {
-    /// Both are positive. The mean is `a / (a + b)`.
+    /// Both are positive. The mean is `alpha / (alpha + beta)`.
     #[track_caller]
-    pub fn new(a: &Tensor, b: &Tensor) -> Result<Self> {
-        Parameters::new("Beta", [a, b]).map(Self)
+    pub fn new(alpha: &Tensor, beta: &Tensor) -> Result<Self> {
+        Parameters::new("Beta", [alpha, beta]).map(Self)
     }
 
-    /// Samples, none of which is 0 or 1.
+    /// Draws samples, none of which is 0 or 1.
     #[track_caller]
     pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
         self.0.sample(shape, generator, |draws| {
             let [a, b] = &self.0.values;
-            let (first, second) = (Parts::draw(a, draws)?, Parts::draw(b, draws)?);
+            let (first, second) = (GammaSample::draw(a, draws)?, GammaSample::draw(b, draws)?);
             let ratio = first.size.div(&second.size)?;
             let exponent = Family::Beta.tracked(&[a, b], &ratio, first.exponent.sub(&second.exponent)?)?;
             let share = formula!("Beta", |ratio, exponent| {
                 let smaller = exponent.gt(0.0).select(-exponent, exponent).call(Exp);
                 exponent.gt(0.0).select(ratio / (ratio + smaller), ratio * smaller / (ratio * smaller + 1.0))
             });
-            self.0.inside(&share.apply(&[&ratio, &exponent], &[], ratio.dtype())?, 1.0)
+            self.0.clamp_inside(&share.apply(&[&ratio, &exponent], &[], ratio.dtype())?, 1.0)
         })
     }
 
@@ -122,34 +129,36 @@ impl Beta {
     }
 }
 
-/// The Dirichlet distribution of shares that add up to 1 along the last axis.
+/// The Dirichlet distribution of vectors whose components add up to 1 along the last axis.
 #[derive(Debug, Clone)]
 pub struct Dirichlet(Parameters<1>);
 
 impl Dirichlet {
-    /// There is a positive `concentration` for each share, to which its mean is proportional.
+    /// There is a positive `concentration` for each component, to which its mean is proportional.
     #[track_caller]
     pub fn new(concentration: &Tensor) -> Result<Self> {
-        let shape = sizes(concentration);
+        let shape = shape_of(concentration);
         ensure!(shape.last() > Some(&0), Shape, "Dirichlet", "{shape:?} has no shares on its last axis");
         Parameters::new("Dirichlet", [concentration]).map(Self)
     }
 
-    /// Samples, in which no share is 0.
+    /// Draws samples, in which no component is 0.
     #[track_caller]
     pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
         self.0.sample(shape, generator, |draws| {
-            let Parts { size, exponent } = Parts::draw_tracked(&self.0.values[0], draws)?;
+            let GammaSample { size, exponent } = GammaSample::draw_tracked(&self.0.values[0], draws)?;
             let parts = exponent.sub(&exponent.detach().amax(-1, true)?)?.exp()?.mul(&size)?;
-            self.0.inside(&parts.div(&parts.sum(Some(&[-1]), true)?)?, f64::INFINITY)
+            self.0.clamp_inside(&parts.div(&parts.sum(Some(&[-1]), true)?)?, f64::INFINITY)
         })
     }
 
-    /// The log density, without the last axis. Shares that do not add up to 1 within a hundredth are outside the support.
+    /// The log density, without the last axis. Components that do not add up to 1 within a hundredth are outside the
+    /// support.
     #[track_caller]
     pub fn log_prob(&self, x: &Tensor) -> Result<Tensor> {
-        let (concentration, given) = (&self.0.values[0], sizes(x));
-        let shape = sizes(concentration);
+        let concentration = &self.0.values[0];
+        let given = shape_of(x);
+        let shape = shape_of(concentration);
         ensure!(
             given.last() == shape.last(),
             Shape,
@@ -157,16 +166,15 @@ impl Dirichlet {
             "{given:?} does not have as many shares as {shape:?}"
         );
         self.0.log_prob(x, |x| {
-            let (total, dtype) = (concentration.sum(Some(&[-1]), true)?, x.dtype());
-            let term = formula!("Dirichlet", |x, a, n| guarded(
-                is_positive(a),
-                x.lt(0.0),
-                log_gamma_density(a, n * x) + n.call(Log)
-            ));
+            let total = concentration.sum(Some(&[-1]), true)?;
+            let dtype = x.dtype();
+            let term = formula!("Dirichlet", |x, a, n| {
+                guarded(is_positive(a), x.lt(0.0), log_gamma_density(a, n * x) + n.call(Log))
+            });
             let terms = term.apply(&[x, concentration, &total], &[], dtype)?.sum(Some(&[-1]), true)?;
             let whole = formula!("Dirichlet", |terms, sum, n| {
                 let density = terms - log_gamma_density(n, n) - n.call(Log) + n * (sum - 1.0);
-                guarded(terms.eq(terms), (sum - 1.0).abs().gt(0.01), density)
+                guarded(terms.eq(terms), (sum - 1.0).abs().gt(SIMPLEX_TOLERANCE), density)
             });
             whole.apply(&[&terms, &x.sum(Some(&[-1]), true)?, &total], &[], dtype)?.squeeze(-1)
         })

@@ -1,19 +1,24 @@
-//! How a gamma or beta sample moves with a shape, while the probability below it stays (Figurnov and others, 2018).
+//! Implicit reparameterisation gradients (Figurnov and others, 2018): how a gamma or beta sample moves with a shape
+//! parameter, while the probability below it stays.
 //!
-//! The sample is taken as its logarithm or its logit, `t`, which neither underflows nor rounds to 1. The rate is the slope of the
-//! incomplete gamma or beta function over the density. Those functions have no second derivative in their shapes, so the rate's
-//! own derivatives come from the integral that it equals, by a rule that is good to about seven digits.
+//! The sample is taken as its logarithm or its logit, `t`, which neither underflows nor rounds to 1. Its slope is that
+//! of the incomplete gamma or beta function over the density. Those functions have no second derivative in their
+//! shapes, so the slope's own derivatives come from the integral that it equals, by a quadrature that is good to about
+//! seven digits.
 
 use gannet_core::autograd::{refs, will_record};
 use gannet_core::ir::kernels::map::Expr;
 use gannet_core::ir::kernels::math::Function::*;
 use gannet_core::{Device, Dtype, Result, Tensor, formula, with_default_device};
 
-use crate::support::{derivative_rule, epsilon, lengths, stretched, with_derivative};
+use crate::support::{broadcast, derivative_rule, epsilon, lengths, with_derivative};
 
 const OP: &str = "sample";
 /// The nodes of the integral lie at `e^(τ - e^-τ)` times the density's own scale, for `τ` in this range and by this step.
 const NODES: [f64; 3] = [-3.2, 12.0, 0.08];
+
+/// The largest argument of an exponential in the integrand. `e^80` is still an `f32`.
+const MAX_EXPONENT: f64 = 80.0;
 
 /// As an op, the exponent of a sample. Its inputs are the shapes and then the sample's size, and `t` is the exponent plus the
 /// logarithm of that.
@@ -29,7 +34,7 @@ impl Family {
         if !will_record(shapes) {
             return Ok(exponent);
         }
-        let mut inputs = shapes.iter().map(|shape| stretched(shape, &lengths(size))).collect::<Result<Vec<_>>>()?;
+        let mut inputs = shapes.iter().map(|shape| broadcast(shape, &lengths(size))).collect::<Result<Vec<_>>>()?;
         inputs.push(size.clone());
         with_derivative(self, &refs(&inputs), [exponent]).map(|[exponent]| exponent)
     }
@@ -40,21 +45,21 @@ derivative_rule!(Family, "sample", |self, cx| {
     let size = inputs.pop().expect("the size is the last input");
     let t = size.log()?.add(&cx.output(0)?)?;
     cx.each(|shape| {
-        let rate = match (self, shape) {
-            (Self::Gamma, _) => Rate(*self).apply(&[&t, &inputs[0]])?,
-            (Self::Beta, 0) => Rate(*self).apply(&[&t, &inputs[0], &inputs[1]])?,
+        let slope = match (self, shape) {
+            (Self::Gamma, _) => Slope(*self).apply(&[&t, &inputs[0]])?,
+            (Self::Beta, 0) => Slope(*self).apply(&[&t, &inputs[0], &inputs[1]])?,
             // The other share has the negated logit, and the shapes the other way round.
-            (Self::Beta, _) => Rate(*self).apply(&[&t.neg()?, &inputs[1], &inputs[0]])?.neg()?,
+            (Self::Beta, _) => Slope(*self).apply(&[&t.neg()?, &inputs[1], &inputs[0]])?.neg()?,
         };
-        rate.mul(&cx.grad()?)
+        slope.mul(&cx.grad()?)
     })
 });
 
-/// The rate at which `t` moves with the first shape, from `t` and the shapes.
+/// How fast `t` moves with the first shape, from `t` and the shapes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Rate(Family);
+struct Slope(Family);
 
-impl Rate {
+impl Slope {
     fn apply(self, inputs: &[&Tensor]) -> Result<Tensor> {
         // Where a series has no second term, or a distribution is normal but for a skew, the limits take over.
         let formula = match self.0 {
@@ -65,7 +70,8 @@ impl Rate {
                 x.lt(tiny).select(near_zero, a.gt(huge).select(2.0 / (x + a - 1.0 / 3.0), general))
             }),
             Family::Beta => formula!(OP, |t, a, b; tiny| {
-                let (x, rest, whole) = (t.call(Sigmoid), (-t).call(Sigmoid), (a + b).call(Digamma));
+                let (x, rest) = (t.call(Sigmoid), (-t).call(Sigmoid));
+                let whole = (a + b).call(Digamma);
                 let of_x = -a.call_with(BetaincSlopeA, &[b, x]) / a.call_with(BetaDensity, &[b, x]);
                 let of_rest = b.call_with(BetaincSlopeB, &[a, rest]) / b.call_with(BetaDensity, &[a, rest]);
                 let general = t.lt(0.0).select(of_x, of_rest) / (x * rest);
@@ -73,26 +79,24 @@ impl Rate {
                 (x * (b + 1.0)).lt(tiny).select(near_zero, (rest * (a + 1.0)).lt(tiny).select(near_one, general))
             }),
         };
-        let (values, tiny) = (inputs.iter().map(|input| input.detach()).collect::<Vec<_>>(), epsilon(inputs[0]));
-        let rate = formula.apply(&refs(&values), &[tiny, tiny.powf(-2.0 / 3.0)], inputs[0].dtype())?;
-        with_derivative(self, inputs, [rate]).map(|[rate]| rate)
+        let values: Vec<_> = inputs.iter().map(|input| input.detach()).collect();
+        let tiny = epsilon(inputs[0]);
+        let huge = tiny.powf(-2.0 / 3.0);
+        let slope = formula.apply(&refs(&values), &[tiny, huge], inputs[0].dtype())?;
+        with_derivative(self, inputs, [slope]).map(|[slope]| slope)
     }
 
     /// The integral, from `t` away from the mode, of the score times the density relative to that at `t`.
     fn integrated(self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (dtype, [first, last, step]) = (inputs[0].dtype(), NODES);
+        let dtype = inputs[0].dtype();
+        let [distances, weights] = quadrature(inputs[0])?;
         let inputs = inputs.iter().map(|input| input.unsqueeze(-1)).collect::<Result<Vec<_>>>()?;
-        let nodes = with_default_device(Device::Cpu, || Tensor::arange(first, last, step, Dtype::F64))?;
-        let decay = nodes.neg()?.exp()?;
-        let distances = nodes.sub(&decay)?.exp()?;
-        let weights = distances.mul(&decay.add_scalar(1.0)?)?.mul_scalar(step)?;
-        let [distances, weights] = [distances, weights].map(|table| table.cast(dtype)?.to(inputs[0].device()));
 
         let (scale, integrand) = match self.0 {
             Family::Gamma => (
                 formula!(OP, |t, a| signed_scale(a - t.call(Exp), t.call(Exp))),
                 formula!(OP, |s, t, a| {
-                    let log_ratio = a * s - t.call(Exp).chain(s.minimum(80.0).call(Expm1));
+                    let log_ratio = a * s - t.call(Exp).chain(s.minimum(MAX_EXPONENT).call(Expm1));
                     log_ratio.call(Exp).chain(t + s - a.call(Digamma))
                 }),
             ),
@@ -108,10 +112,24 @@ impl Rate {
                 }),
             ),
         };
-        let scale = scale.apply(&refs(&inputs.iter().map(Tensor::detach).collect::<Vec<_>>()), &[], dtype)?;
-        let values = integrand.apply(&[&[&scale.mul(&distances?)?], &refs(&inputs)[..]].concat(), &[], dtype)?;
-        values.mul(&weights?)?.sum(Some(&[-1]), true)?.mul(&scale)?.squeeze(-1)
+        let detached: Vec<_> = inputs.iter().map(Tensor::detach).collect();
+        let scale = scale.apply(&refs(&detached), &[], dtype)?;
+        let offsets = scale.mul(&distances)?;
+        let operands: Vec<_> = [&offsets].into_iter().chain(&inputs).collect();
+        let values = integrand.apply(&operands, &[], dtype)?;
+        values.mul(&weights)?.sum(Some(&[-1]), true)?.mul(&scale)?.squeeze(-1)
     }
+}
+
+/// The nodes and the weights of a double exponential quadrature from 0 to ∞, in the dtype of `like` and on its device.
+fn quadrature(like: &Tensor) -> Result<[Tensor; 2]> {
+    let [first, last, step] = NODES;
+    let taus = with_default_device(Device::Cpu, || Tensor::arange(first, last, step, Dtype::F64))?;
+    let decay = taus.neg()?.exp()?;
+    let nodes = taus.sub(&decay)?.exp()?;
+    let weights = nodes.mul(&decay.add_scalar(1.0)?)?.mul_scalar(step)?;
+    let converted = |table: Tensor| table.cast(like.dtype())?.to(like.device());
+    Ok([converted(nodes)?, converted(weights)?])
 }
 
 /// How far a density with this `slope` and `curvature` in its logarithm reaches, and in which direction it falls.
@@ -119,4 +137,4 @@ fn signed_scale<'b>(slope: Expr<'b>, curvature: Expr<'b>) -> Expr<'b> {
     slope.gt(0.0).select(-1.0, 1.0) / (slope.abs() + curvature.sqrt())
 }
 
-derivative_rule!(Rate, "sample", |self, cx| { cx.through_function(&|inputs| Ok(vec![self.integrated(inputs)?])) });
+derivative_rule!(Slope, "sample", |self, cx| { cx.through_function(&|inputs| Ok(vec![self.integrated(inputs)?])) });

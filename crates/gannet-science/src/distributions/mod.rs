@@ -9,9 +9,9 @@
 //! use gannet::distributions::Gamma;
 //! use gannet::{Generator, Tensor, value_and_grad};
 //!
-//! // The mean is the shape over the rate, so its slope in the shape is a half.
+//! // The mean is the concentration over the rate, so its slope in that is a half.
 //! let (generator, rate) = (Generator::new(0), Tensor::scalar(2.0)?);
-//! let mean = |shape| Gamma::new(&shape, &rate)?.sample(&[100_000], &generator)?.mean(None, false);
+//! let mean = |concentration| Gamma::new(&concentration, &rate)?.sample(&[100_000], &generator)?.mean(None, false);
 //! let (mean, slope) = value_and_grad(mean, Tensor::scalar(3.0)?)?;
 //! assert!((mean.item::<f64>()? - 1.5).abs() < 0.01 && (slope.item::<f64>()? - 0.5).abs() < 0.01);
 //! # Ok::<(), gannet::Error>(())

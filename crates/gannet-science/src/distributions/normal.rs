@@ -8,28 +8,28 @@ use gannet_core::ir::{self, composite};
 use gannet_core::{Generator, Result, Tensor, ensure, formula};
 
 use super::density::{is_positive, log_gamma_density};
-use super::gamma::Parts;
+use super::gamma::GammaSample;
 use super::parameters::Parameters;
 use crate::linalg::{Triangle, cholesky, solve_triangular};
-use crate::support::{common_shape, expect_floats, lengths, sizes, stretched, widened};
+use crate::support::{broadcast, common_shape, expect_floats, lengths, shape_of, widened};
 
 /// The normal distribution.
 #[derive(Debug, Clone)]
 pub struct Normal(Parameters<2>);
 
 impl Normal {
-    /// The standard deviation is positive.
+    /// The standard deviation, `std`, is positive.
     #[track_caller]
-    pub fn new(mean: &Tensor, deviation: &Tensor) -> Result<Self> {
-        Parameters::new("Normal", [mean, deviation]).map(Self)
+    pub fn new(mean: &Tensor, std: &Tensor) -> Result<Self> {
+        Parameters::new("Normal", [mean, std]).map(Self)
     }
 
-    /// Samples.
+    /// Draws samples.
     #[track_caller]
     pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
-        let ([mean, deviation], value) =
-            (&self.0.values, formula!("Normal", |z, mean, scale| scale.gt(0.0).select(mean + scale * z, f64::NAN)));
-        self.0.sample(shape, generator, |draws| value.apply(&[&draws.normal()?, mean, deviation], &[], mean.dtype()))
+        let [mean, std] = &self.0.values;
+        let value = formula!("Normal", |z, mean, std| std.gt(0.0).select(mean + std * z, f64::NAN));
+        self.0.sample(shape, generator, |draws| value.apply(&[&draws.normal()?, mean, std], &[], mean.dtype()))
     }
 
     /// The log density.
@@ -43,24 +43,27 @@ impl Normal {
     }
 }
 
+/// Above this, `log(1 + z²)` is taken as `2 log |z|`, since the square could overflow an `f32`.
+const MAX_SQUARED: f64 = 1e15;
+
 /// Student's t distribution.
 #[derive(Debug, Clone)]
 pub struct StudentT(Parameters<3>);
 
 impl StudentT {
-    /// The degrees of `freedom` are positive and finite, and so is the `scale`.
+    /// The degrees of freedom, `df`, are positive and finite, and so is the `scale`.
     #[track_caller]
-    pub fn new(freedom: &Tensor, location: &Tensor, scale: &Tensor) -> Result<Self> {
-        Parameters::new("StudentT", [freedom, location, scale]).map(Self)
+    pub fn new(df: &Tensor, location: &Tensor, scale: &Tensor) -> Result<Self> {
+        Parameters::new("StudentT", [df, location, scale]).map(Self)
     }
 
-    /// Samples.
+    /// Draws samples.
     #[track_caller]
     pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
         self.0.sample(shape, generator, |draws| {
-            let [freedom, location, scale] = &self.0.values;
-            let half = freedom.mul_scalar(0.5)?;
-            let Parts { size, exponent } = Parts::draw_tracked(&half, draws)?;
+            let [df, location, scale] = &self.0.values;
+            let half = df.mul_scalar(0.5)?;
+            let GammaSample { size, exponent } = GammaSample::draw_tracked(&half, draws)?;
             let value = formula!("StudentT", |z, half, size, exponent, location, scale| {
                 let standard = (z * (half / size).sqrt()).chain((exponent * -0.5).call(Exp));
                 is_positive(scale).select(location + scale * standard, f64::NAN)
@@ -72,13 +75,14 @@ impl StudentT {
     /// The log density.
     #[track_caller]
     pub fn log_prob(&self, x: &Tensor) -> Result<Tensor> {
-        let density = formula!("StudentT", |x, freedom, location, scale| {
-            let (half, z) = (freedom * 0.5, (x - location) / (scale * freedom.sqrt()));
-            // Far out, the square would overflow.
-            let spread = z.abs().gt(1e15).select(z.abs().call(Log) * 2.0, (z * z).call(Log1p));
+        let density = formula!("StudentT", |x, df, location, scale| {
+            let half = df * 0.5;
+            let z = (x - location) / (scale * df.sqrt());
+
+            let spread = z.abs().gt(MAX_SQUARED).select(z.abs().call(Log) * 2.0, (z * z).call(Log1p));
             let peak =
                 log_gamma_density(half, half) - log_gamma_density(half + 0.5, half) - 0.5 * TAU.ln() - scale.call(Log);
-            (is_positive(freedom) * is_positive(scale)).select(peak - (half + 0.5) * spread, f64::NAN)
+            (is_positive(df) * is_positive(scale)).select(peak - (half + 0.5) * spread, f64::NAN)
         });
         self.0.log_prob_by(x, density)
     }
@@ -98,19 +102,20 @@ impl MultivariateNormal {
     /// `mean` is `[.., n]` and `covariance` is `[.., n, n]`, with the errors of [`cholesky`].
     #[track_caller]
     pub fn new(mean: &Tensor, covariance: &Tensor) -> Result<Self> {
-        expect_floats(MULTIVARIATE, &[mean, covariance], false)?;
+        expect_floats(MULTIVARIATE, &[mean, covariance])?;
         composite(MULTIVARIATE, || Self::with_factor(mean, cholesky(&widened(covariance)?)?))
     }
 
-    /// The same from the [`cholesky`] `factor` of the covariance. Only its lower triangle is read.
+    /// The same from the [`cholesky`] `factor` of the covariance, which PyTorch calls `scale_tril`. Only its lower
+    /// triangle is read.
     #[track_caller]
     pub fn from_cholesky(mean: &Tensor, factor: &Tensor) -> Result<Self> {
-        expect_floats(MULTIVARIATE, &[mean, factor], false)?;
+        expect_floats(MULTIVARIATE, &[mean, factor])?;
         composite(MULTIVARIATE, || Self::with_factor(mean, widened(factor)?.tril(0)?))
     }
 
     fn with_factor(mean: &Tensor, factor: Tensor) -> Result<Self> {
-        let (vectors, matrices) = (sizes(mean), sizes(&factor));
+        let (vectors, matrices) = (shape_of(mean), shape_of(&factor));
         let fits = matches!((vectors, matrices), ([.., n], [.., rows, columns]) if [rows, columns] == [n; 2]);
         ensure!(
             fits,
@@ -119,10 +124,10 @@ impl MultivariateNormal {
             "{vectors:?} and {matrices:?} are not vectors, and square matrices of their length"
         );
         let whole = common_shape(&lengths(mean), &lengths(&factor)[..factor.rank() - 1])?;
-        Ok(Self { mean: Parameters::new(MULTIVARIATE, [&stretched(mean, &whole)?])?, factor })
+        Ok(Self { mean: Parameters::new(MULTIVARIATE, [&broadcast(mean, &whole)?])?, factor })
     }
 
-    /// Samples.
+    /// Draws samples.
     #[track_caller]
     pub fn sample(&self, shape: &[usize], generator: &Generator) -> Result<Tensor> {
         let _exact = ir::exact();
@@ -134,7 +139,8 @@ impl MultivariateNormal {
     /// The log density, without the last axis.
     #[track_caller]
     pub fn log_prob(&self, x: &Tensor) -> Result<Tensor> {
-        let (given, len) = (sizes(x), self.mean.shape.last().copied().map(Length::example));
+        let given = shape_of(x);
+        let len = self.mean.shape.last().copied().map(Length::example);
         ensure!(
             given.last().copied() == len,
             Shape,
@@ -143,9 +149,10 @@ impl MultivariateNormal {
             self.mean.shape
         );
         self.mean.log_prob(x, |x| {
-            let white = solve_triangular(&self.factor, &x.sub(&self.mean.values[0])?.unsqueeze(-1)?, Triangle::Lower)?;
+            let whitened =
+                solve_triangular(&self.factor, &x.sub(&self.mean.values[0])?.unsqueeze(-1)?, Triangle::Lower)?;
             let term = formula!(MULTIVARIATE, |z, scale| z * z * -0.5 - scale.abs().call(Log) - 0.5 * TAU.ln());
-            term.apply(&[&white.squeeze(-1)?, &self.factor.diagonal(0)?], &[], x.dtype())?.sum(Some(&[-1]), false)
+            term.apply(&[&whitened.squeeze(-1)?, &self.factor.diagonal(0)?], &[], x.dtype())?.sum(Some(&[-1]), false)
         })
     }
 }

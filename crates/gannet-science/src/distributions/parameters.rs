@@ -8,7 +8,7 @@ use gannet_core::ops::elementwise::Formula;
 use gannet_core::{Dtype, Generator, Result, Tensor, ensure};
 
 use super::draws::Draws;
-use crate::support::{common_shape, expect_floats, lengths, sizes, widened};
+use crate::support::{common_shape, expect_floats, lengths, shape_of, widened};
 
 /// Float tensors that broadcast together, in the dtype that they are computed in.
 #[derive(Debug, Clone)]
@@ -24,11 +24,13 @@ pub(super) struct Parameters<const N: usize> {
 impl<const N: usize> Parameters<N> {
     #[track_caller]
     pub fn new(name: &'static str, given: [&Tensor; N]) -> Result<Self> {
-        expect_floats(name, &given, false)?;
+        expect_floats(name, &given)?;
         composite(name, || {
-            let (mut values, mut shape) = (given.map(Tensor::clone), Lengths::new());
+            let mut values = given.map(Tensor::clone);
+            let mut shape = Lengths::new();
             for value in &mut values {
-                (*value, shape) = (widened(value)?, common_shape(&shape, &lengths(value))?);
+                *value = widened(value)?;
+                shape = common_shape(&shape, &lengths(value))?;
             }
             Ok(Self { name, values, shape, dtype: given[0].dtype() })
         })
@@ -43,13 +45,18 @@ impl<const N: usize> Parameters<N> {
         draw: impl FnOnce(&mut Draws) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let shape: Vec<Length> = [&fixed(shape)[..], &self.shape].concat();
-        composite(self.name, || draw(&mut Draws::new(self.name, generator, &shape, &self.values[0])?)?.cast(self.dtype))
+        composite(self.name, || {
+            let mut draws = Draws::new(self.name, generator, &shape, &self.values[0])?;
+            draw(&mut draws)?.cast(self.dtype)
+        })
     }
 
     /// The log density that `density` finds for `x`, which has the parameters' dtype or is integers.
     #[track_caller]
     pub fn log_prob(&self, x: &Tensor, density: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        let (shape, given, dtype) = (sizes(x), x.dtype(), self.dtype);
+        let shape = shape_of(x);
+        let given = x.dtype();
+        let dtype = self.dtype;
         let fits = given == dtype || properties(given).class == Class::Integer;
         ensure!(fits, Dtype, self.name, "{shape:?} is {given} but the parameters are {dtype}; cast one of them");
         composite(self.name, || density(&x.cast(self.values[0].dtype())?)?.cast(dtype))
@@ -58,11 +65,14 @@ impl<const N: usize> Parameters<N> {
     /// [`Self::log_prob`] for a formula of `x` and then the parameters.
     #[track_caller]
     pub fn log_prob_by(&self, x: &Tensor, formula: &'static Formula) -> Result<Tensor> {
-        self.log_prob(x, |x| formula.apply(&[x].into_iter().chain(&self.values).collect::<Vec<_>>(), &[], x.dtype()))
+        self.log_prob(x, |x| {
+            let operands: Vec<_> = [x].into_iter().chain(&self.values).collect();
+            formula.apply(&operands, &[], x.dtype())
+        })
     }
 
     /// `x` within what the parameters' dtype holds of `0..high`, without its ends, where a density may be infinite.
-    pub fn inside(&self, x: &Tensor, high: f64) -> Result<Tensor> {
+    pub fn clamp_inside(&self, x: &Tensor, high: f64) -> Result<Tensor> {
         let (least, epsilon) = match self.dtype {
             Dtype::F64 => (f64::MIN_POSITIVE, f64::EPSILON),
             Dtype::F16 => (gannet_core::f16::MIN_POSITIVE.into(), gannet_core::f16::EPSILON.into()),

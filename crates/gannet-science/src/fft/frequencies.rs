@@ -11,7 +11,10 @@ use crate::support::{lengths, table};
 #[track_caller]
 pub fn fftfreq(len: usize, spacing: f64, dtype: Dtype) -> Result<Tensor> {
     frequencies("fftfreq", len, spacing, dtype, || {
-        Tensor::arange(-((len / 2) as f64), len.div_ceil(2) as f64, 1.0, Dtype::F64)?.roll(0, -((len / 2) as isize))
+        let negative = len / 2;
+        let others = len.div_ceil(2);
+        let ascending = Tensor::arange(-(negative as f64), others as f64, 1.0, Dtype::F64)?;
+        ascending.roll(0, -(negative as isize))
     })
 }
 
@@ -47,7 +50,9 @@ pub fn ifftshift(x: &Tensor, axes: &[isize]) -> Result<Tensor> {
 
 #[track_caller]
 fn shifted(op: &'static str, x: &Tensor, axes: &[isize], direction: isize) -> Result<Tensor> {
-    let shift =
-        |x: Tensor, axis: usize| x.roll(axis as isize, direction * (fixed_length(lengths(&x)[axis]) / 2) as isize);
+    let shift = |x: Tensor, axis: usize| {
+        let half = fixed_length(lengths(&x)[axis]) / 2;
+        x.roll(axis as isize, direction * half as isize)
+    };
     composite(op, || checked_axes(op, x, axes)?.into_iter().try_fold(x.clone(), shift))
 }

@@ -5,7 +5,7 @@ use gannet_core::ir::base::length::product;
 use gannet_core::ops::PadMode;
 use gannet_core::{Device, Dtype, Result, Tensor, with_default_device};
 
-use crate::support::{lengths, reshaped, sizes};
+use crate::support::{lengths, reshaped, shape_of};
 
 /// Up to this length, one product with the transform's matrix beats splitting it.
 const LONGEST_DIRECT: usize = 64;
@@ -15,38 +15,40 @@ pub(super) fn by_products(z: &Tensor, inverse: bool) -> Result<Tensor> {
     let shape = lengths(z);
     let (&len, leading) = shape.split_last().expect("it has the axis");
     let rows = reshaped(z, &[product(leading), len])?;
-    reshaped(&if inverse { of_rows(&rows.conj()?)?.conj()? } else { of_rows(&rows)? }, &shape)
+    let spectra = if inverse { fft_of_rows(&rows.conj()?)?.conj()? } else { fft_of_rows(&rows)? };
+    reshaped(&spectra, &shape)
 }
 
-fn counting(len: usize) -> Result<Tensor> {
+fn arange(len: usize) -> Result<Tensor> {
     Tensor::arange(0.0, len as f64, 1.0, Dtype::I64)
 }
 
-/// `e^(-2πi turns / len)` for the integers that `turns` makes in main memory, like `model`. Taking the remainder first keeps
-/// the angles accurate.
-fn roots(turns: impl FnOnce() -> Result<Tensor>, len: usize, model: &Tensor) -> Result<Tensor> {
+/// `e^(-2πi turns / len)` for the integers that `turns` makes in main memory, in the dtype of `like` and on its device.
+/// Taking the remainder first keeps the angles accurate.
+fn roots_of_unity(turns: impl FnOnce() -> Result<Tensor>, len: usize, like: &Tensor) -> Result<Tensor> {
     let roots = with_default_device(Device::Cpu, || {
         let doubled = turns()?.rem(&Tensor::scalar(len as i64)?)?.cast(Dtype::F64)?.mul_scalar(-2.0)?;
         // Exact zeros keep the bins of a real signal that must be real from getting a phase of either sign.
         let half_turns = doubled.div_scalar(len as f64)?;
         Tensor::complex(&half_turns.cospi()?, &half_turns.sinpi()?)
     });
-    roots?.cast(model.dtype())?.to(model.device())
+    roots?.cast(like.dtype())?.to(like.device())
 }
 
 /// The roots for the products of a row's number and a column's.
-fn grid_of_roots([rows, columns]: [usize; 2], len: usize, model: &Tensor) -> Result<Tensor> {
-    roots(|| counting(rows)?.unsqueeze(1)?.mul(&counting(columns)?), len, model)
+fn twiddle_factors([rows, columns]: [usize; 2], len: usize, like: &Tensor) -> Result<Tensor> {
+    roots_of_unity(|| arange(rows)?.unsqueeze(1)?.mul(&arange(columns)?), len, like)
 }
 
 /// The forward transform of each row of a matrix. Cooley and Tukey's split makes two shorter ones.
-fn of_rows(z: &Tensor) -> Result<Tensor> {
-    let (rows, len) = (lengths(z)[0], sizes(z)[1]);
+fn fft_of_rows(z: &Tensor) -> Result<Tensor> {
+    let rows = lengths(z)[0];
+    let len = shape_of(z)[1];
     if len <= LONGEST_DIRECT {
-        return z.matmul(&grid_of_roots([len; 2], len, z)?);
+        return z.matmul(&twiddle_factors([len; 2], len, z)?);
     }
     let Some(short) = (2..=len.isqrt()).rev().find(|&factor| len.is_multiple_of(factor)) else {
-        return of_prime_rows(z);
+        return bluestein(z);
     };
     let long = len / short;
     // Each row as a matrix, transposed, and cut into rows of `width`.
@@ -54,20 +56,25 @@ fn of_rows(z: &Tensor) -> Result<Tensor> {
         let matrices = reshaped(z, &[rows, sides[0].into(), sides[1].into()])?.t()?;
         reshaped(&matrices, &[rows * (len / width), width.into()])
     };
-    let partial = reshaped(&of_rows(&regrouped(z, [long, short], long)?)?, &[rows, Length::from(short), long.into()])?;
-    let turned = partial.mul(&grid_of_roots([short, long], len, z)?)?;
-    regrouped(&of_rows(&regrouped(&turned, [short, long], short)?)?, [long, short], len)
+    let partial = fft_of_rows(&regrouped(z, [long, short], long)?)?;
+    let partial = reshaped(&partial, &[rows, Length::from(short), long.into()])?;
+    let twiddled = partial.mul(&twiddle_factors([short, long], len, z)?)?;
+    let spectra = fft_of_rows(&regrouped(&twiddled, [short, long], short)?)?;
+    regrouped(&spectra, [long, short], len)
 }
 
-/// Bluestein's form: a convolution with a chirp, which transforms of a longer length that does split can take.
-fn of_prime_rows(z: &Tensor) -> Result<Tensor> {
-    let len = sizes(z)[1];
+/// [`fft_of_rows`] for a prime length: a convolution with a chirp, which transforms of a longer length that does split
+/// can take.
+fn bluestein(z: &Tensor) -> Result<Tensor> {
+    let len = shape_of(z)[1];
     let padded = (2 * len - 1).next_power_of_two();
-    let chirp = roots(|| counting(len)?.unsqueeze(0)?.square(), 2 * len, z)?;
+    let chirp = roots_of_unity(|| arange(len)?.unsqueeze(0)?.square(), 2 * len, z)?;
     let zeros_after = |x: &Tensor, count: usize| x.pad(&[[0; 2], [0, count]], PadMode::Constant(0.0));
-    let ring =
-        Tensor::cat(&[&zeros_after(&chirp, padded + 1 - 2 * len)?, &chirp.narrow(1, 1, len - 1)?.flip(&[1])?], 1)?;
-    let spectra = of_rows(&zeros_after(&z.mul(&chirp)?, padded - len)?)?.mul(&of_rows(&ring.conj()?)?)?;
+    let head = zeros_after(&chirp, padded + 1 - 2 * len)?;
+    let tail = chirp.narrow(1, 1, len - 1)?.flip(&[1])?;
+    let filter = Tensor::cat(&[&head, &tail], 1)?.conj()?;
+    let signal = zeros_after(&z.mul(&chirp)?, padded - len)?;
+    let spectra = fft_of_rows(&signal)?.mul(&fft_of_rows(&filter)?)?;
     by_products(&spectra, true)?.narrow(1, 0, len)?.mul(&chirp)?.div_scalar(padded as f64)
 }
 

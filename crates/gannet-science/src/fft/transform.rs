@@ -10,7 +10,7 @@ use gannet_core::{Dtype, Result, Tensor, ensure, error, formula, with_default_de
 use gannet_fft::Kind;
 
 use super::products::by_products;
-use crate::support::{expect_floats, lengths, reshaped, sizes, widened};
+use crate::support::{expect_floats, expect_floats_or_complex, lengths, reshaped, shape_of, widened};
 
 /// The discrete Fourier transform along `axis`. A real input is taken as complex.
 #[track_caller]
@@ -62,7 +62,8 @@ pub fn irfftn(x: &Tensor, axes: &[isize], len: usize) -> Result<Tensor> {
 
 /// `axes` of `x`, counted from the front. They must be distinct.
 pub(super) fn checked_axes(op: &'static str, x: &Tensor, axes: &[isize]) -> Result<Vec<usize>> {
-    let (shape, mut found) = (sizes(x), Vec::new());
+    let shape = shape_of(x);
+    let mut found = Vec::new();
     for &given in axes {
         let axis = if given < 0 { shape.len().checked_add_signed(given) } else { Some(given as usize) };
         let axis = axis
@@ -80,14 +81,15 @@ fn transforms(name: &'static str, kind: Kind, x: &Tensor, axes: &[isize]) -> Res
     let mut all = Vec::new();
     for axis in checked_axes(name, x, axes)? {
         let len = fixed_length(lengths(x)[axis]);
-        ensure!(len > 0, Shape, name, "axis {axis} of {:?} is empty", sizes(x));
-        all.push(Fourier { name, kind, axis, len, scale: if kind == Kind::Inverse { 1.0 / len as f64 } else { 1.0 } });
+        ensure!(len > 0, Shape, name, "axis {axis} of {:?} is empty", shape_of(x));
+        let scale = if kind == Kind::Inverse { 1.0 / len as f64 } else { 1.0 };
+        all.push(Fourier { name, kind, axis, len, scale });
     }
-    ensure!(!all.is_empty(), Shape, name, "no axis of {:?} was named", sizes(x));
+    ensure!(!all.is_empty(), Shape, name, "no axis of {:?} was named", shape_of(x));
     Ok(all)
 }
 
-fn in_turn(transforms: impl IntoIterator<Item = Fourier>, x: Tensor) -> Result<Tensor> {
+fn apply_all(transforms: impl IntoIterator<Item = Fourier>, x: Tensor) -> Result<Tensor> {
     transforms.into_iter().try_fold(x, |x, transform| ir::apply(transform, &[&x]))
 }
 
@@ -97,30 +99,31 @@ fn pairs(x: &Tensor) -> Result<Tensor> {
 
 #[track_caller]
 fn of_complex(op: &'static str, kind: Kind, x: &Tensor, axes: &[isize]) -> Result<Tensor> {
-    expect_floats(op, &[x], true)?;
+    expect_floats_or_complex(op, &[x])?;
     let transforms = transforms(op, kind, x, axes)?;
-    composite(op, || in_turn(transforms, pairs(x)?)?.view_as_complex())
+    composite(op, || apply_all(transforms, pairs(x)?)?.view_as_complex())
 }
 
 #[track_caller]
 pub(super) fn from_real(op: &'static str, x: &Tensor, axes: &[isize]) -> Result<Tensor> {
-    expect_floats(op, &[x], false)?;
+    expect_floats(op, &[x])?;
     let mut transforms = transforms(op, Kind::Forward, x, axes)?;
     transforms.reverse();
     transforms[0].kind = Kind::FromReal;
-    composite(op, || in_turn(transforms, widened(x)?)?.view_as_complex())
+    composite(op, || apply_all(transforms, widened(x)?)?.view_as_complex())
 }
 
 #[track_caller]
 pub(super) fn to_real(op: &'static str, x: &Tensor, axes: &[isize], len: usize) -> Result<Tensor> {
-    expect_floats(op, &[x], true)?;
+    expect_floats_or_complex(op, &[x])?;
     let mut transforms = transforms(op, Kind::Inverse, x, axes)?;
     let last = transforms.last_mut().expect("there is an axis");
-    let (axis, bins) = (last.axis, len / 2 + 1);
+    let axis = last.axis;
+    let bins = len / 2 + 1;
     let fits = len > 0 && last.len == bins;
-    ensure!(fits, Shape, op, "a signal of {len} has {bins} frequencies, unlike axis {axis} of {:?}", sizes(x));
+    ensure!(fits, Shape, op, "a signal of {len} has {bins} frequencies, unlike axis {axis} of {:?}", shape_of(x));
     *last = Fourier { kind: Kind::ToReal, len, scale: 1.0 / len as f64, ..*last };
-    composite(op, || in_turn(transforms, pairs(x)?))
+    composite(op, || apply_all(transforms, pairs(x)?))
 }
 
 /// One transform of `F32` or `F64` values. Complex ones are pairs along a last axis.
@@ -166,8 +169,9 @@ impl Fourier {
     }
 
     /// A real transform from a complex one, and that from matrix products.
-    fn in_parts(&self, x: &Tensor) -> Result<Tensor> {
-        let (axis, bins) = (self.axis as isize, self.len / 2 + 1);
+    fn decomposed(&self, x: &Tensor) -> Result<Tensor> {
+        let axis = self.axis as isize;
+        let bins = self.len / 2 + 1;
         match self.kind {
             Kind::FromReal => ir::apply(Self { kind: Kind::Forward, ..*self }, &[&pairs(x)?])?.narrow(axis, 0, bins),
             Kind::ToReal => {
@@ -178,10 +182,8 @@ impl Fourier {
             }
             Kind::Forward | Kind::Inverse => {
                 let lines = x.view_as_complex()?.swap_axes(axis, -1)?;
-                by_products(&lines, self.kind == Kind::Inverse)?
-                    .swap_axes(axis, -1)?
-                    .view_as_real()?
-                    .mul_scalar(self.scale)
+                let sums = by_products(&lines, self.kind == Kind::Inverse)?;
+                sums.swap_axes(axis, -1)?.view_as_real()?.mul_scalar(self.scale)
             }
         }
     }
@@ -205,7 +207,7 @@ impl Op for Fourier {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        Some(self.in_parts(inputs[0]).map(|result| vec![result]))
+        Some(self.decomposed(inputs[0]).map(|result| vec![result]))
     }
 
     fn saves(&self, _: Slot, _: &[bool]) -> bool {
@@ -213,7 +215,8 @@ impl Op for Fourier {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, as_kind) = (cx.grad()?, |kind| Self { kind, ..*self });
+        let grad = cx.grad()?;
+        let as_kind = |kind| Self { kind, ..*self };
         cx.each(|_| match self.kind {
             Kind::Forward => ir::apply(as_kind(Kind::Inverse), &[&grad]),
             Kind::Inverse => ir::apply(as_kind(Kind::Forward), &[&grad]),

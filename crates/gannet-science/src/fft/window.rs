@@ -44,21 +44,16 @@ impl Window {
 
     #[track_caller]
     fn sampled(self, op: &'static str, len: usize, width: f64, dtype: Dtype) -> Result<Tensor> {
-        ensure!(
-            !matches!(self, Self::Kaiser(beta) if !beta.is_finite()),
-            Domain,
-            op,
-            "the β of {self:?} is not finite"
-        );
+        if let Self::Kaiser(beta) = self {
+            ensure!(beta.is_finite(), Domain, op, "the β of {self:?} is not finite");
+        }
         table(op, dtype, || {
             if len <= 1 {
                 return Tensor::ones(&[len], Dtype::F64);
             }
             // From -1 at the start to 1 at the end.
-            let x = Tensor::arange(0.0, len as f64, 1.0, Dtype::F64)?
-                .mul_scalar(2.0)?
-                .add_scalar(-width)?
-                .div_scalar(width)?;
+            let positions = Tensor::arange(0.0, len as f64, 1.0, Dtype::F64)?;
+            let x = positions.mul_scalar(2.0)?.add_scalar(-width)?.div_scalar(width)?;
             match self {
                 Self::Hann => x.cospi()?.mul_scalar(0.5)?.add_scalar(0.5),
                 Self::Hamming => x.cospi()?.mul_scalar(0.46)?.add_scalar(0.54),
@@ -67,8 +62,8 @@ impl Window {
                 }
                 Self::Bartlett => 1.0 - x.abs()?,
                 Self::Kaiser(beta) => {
-                    let (peak, argument) =
-                        (Tensor::scalar(beta.abs())?, (1.0 - x.square()?)?.sqrt()?.mul_scalar(beta.abs())?);
+                    let peak = Tensor::scalar(beta.abs())?;
+                    let argument = (1.0 - x.square()?)?.sqrt()?.mul_scalar(beta.abs())?;
                     argument.i0e()?.div(&peak.i0e()?)?.mul(&argument.sub(&peak)?.exp()?)
                 }
             }

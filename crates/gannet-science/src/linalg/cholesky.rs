@@ -3,9 +3,9 @@
 use gannet_core::autograd::Backward;
 use gannet_core::{Result, Tensor};
 
-use super::matrices::{adjoint, expect_square, mirrored, on_host, or_nan, with_status};
+use super::matrices::{adjoint, expect_square, mirrored, on_host, or_nan};
 use super::primitive::Method;
-use super::triangular::{LOWER, UPPER, substitute, substitute_in_turn};
+use super::triangular::{LOWER, UPPER, substitute, substitute_all, substitute_all_with_status};
 
 /// The lower triangular `L` with `L Lᴴ = (a + aᴴ) / 2`.
 ///
@@ -42,13 +42,13 @@ pub fn cholesky_with_status(a: &Tensor) -> Result<(Tensor, Tensor)> {
 /// [`solve_triangular`](super::solve_triangular).
 #[track_caller]
 pub fn cholesky_solve(factor: &Tensor, b: &Tensor) -> Result<Tensor> {
-    Ok(substitute_in_turn("cholesky_solve", factor, b, true, both_triangles)?.0)
+    substitute_all("cholesky_solve", factor, b, both_triangles)
 }
 
 /// [`cholesky_solve`] with a status in place of the error, as [`solve_with_status`](super::solve_with_status) has.
 #[track_caller]
 pub fn cholesky_solve_with_status(factor: &Tensor, b: &Tensor) -> Result<(Tensor, Tensor)> {
-    substitute_in_turn("cholesky_solve_with_status", factor, b, false, both_triangles).map(with_status)
+    substitute_all_with_status("cholesky_solve_with_status", factor, b, both_triangles)
 }
 
 fn both_triangles(factor: &Tensor) -> Result<Vec<(Tensor, gannet_linalg::Triangle)>> {

@@ -9,11 +9,12 @@ use gannet_core::{Complex, Dtype, Result, Tensor, with_default_device};
 use gannet_graph::func::cond;
 
 use super::matrices::{
-    adjoint, expect_square, for_each_matrix, identities, identity, on_host, or_identity, scale_columns, sides,
+    adjoint, expect_square, identities, identity, on_host, on_host_single, or_identity, per_matrix, scale_columns,
+    sides,
 };
 use super::primitive::Method;
 use super::solve::{Solve, inverse};
-use crate::support::{derivative_rule, lengths, narrowed, number, stretched, with_derivative};
+use crate::support::{broadcast, derivative_rule, lengths, narrowed, number, with_derivative};
 
 const OP: &str = "det";
 
@@ -22,11 +23,11 @@ const OP: &str = "det";
 #[track_caller]
 pub fn det(a: &Tensor) -> Result<Tensor> {
     expect_square(OP, a)?;
-    on_host(OP, a, |a| determinant(a).map(|value| [value])).map(|[value]| value)
+    on_host_single(OP, a, determinant)
 }
 
-/// The sign of the determinant, and the logarithm of its size. A singular matrix gives 0 and -∞. The sign of a complex
-/// determinant is its direction.
+/// The sign of the determinant, and the logarithm of its absolute value. A singular matrix gives 0 and -∞. The sign of
+/// a complex determinant is its direction.
 #[track_caller]
 pub fn slogdet(a: &Tensor) -> Result<(Tensor, Tensor)> {
     let op = "slogdet";
@@ -35,7 +36,8 @@ pub fn slogdet(a: &Tensor) -> Result<(Tensor, Tensor)> {
         let [factors, order, parity] = Method::Lu { refuses: false }.apply(op, &[&a.detach()])?;
         let pivots = factors.diagonal(0)?;
         let sign = pivots.sign()?.prod(Some(&[-1]), false)?.mul(&parity)?;
-        with_derivative(LogDeterminant, &[a, &factors, &order], [sign, pivots.abs()?.log()?.sum(Some(&[-1]), false)?])
+        let logarithm = pivots.abs()?.log()?.sum(Some(&[-1]), false)?;
+        with_derivative(LogDeterminant, &[a, &factors, &order], [sign, logarithm])
     });
     results.map(Into::into)
 }
@@ -49,33 +51,37 @@ fn determinant(a: &Tensor) -> Result<Tensor> {
     with_derivative(Determinant, &[a, &factors, &order, &ok], [value.add_scalar(0.0)?]).map(|[value]| value)
 }
 
+/// [`slogdet`] as an op, on a matrix, its LU factors and their order of rows.
 #[derive(Debug, PartialEq)]
 struct LogDeterminant;
 
 derivative_rule!(LogDeterminant, "slogdet", |self, cx| {
-    let (a, mut weight) = (cx.input(0)?, cx.grad_of(1)?);
+    let a = cx.input(0)?;
+    let mut weight = cx.grad_of(1)?;
     if a.dtype().is_complex() {
         // Together they are the complex logarithm, whose imaginary part turns the sign.
-        let turning = cx.output(0)?.conj()?.mul(&cx.grad_of(0)?)?.imag()?;
+        let grad_angle = cx.output(0)?.conj()?.mul(&cx.grad_of(0)?)?.imag()?;
         let i = with_default_device(a.device(), || Tensor::scalar(Complex::new(0f32, 1.0)))?.cast(a.dtype())?;
-        weight = weight.cast(a.dtype())?.add(&turning.cast(a.dtype())?.mul(&i)?)?;
+        weight = weight.cast(a.dtype())?.add(&grad_angle.cast(a.dtype())?.mul(&i)?)?;
     }
     let inverse = Solve { adjoint: true }.apply([&a, &cx.input(1)?, &cx.input(2)?], &identities(&a)?)?;
-    cx.each(|_| inverse.mul(&for_each_matrix(&weight)?))
+    cx.each(|_| inverse.mul(&per_matrix(&weight)?))
 });
 
+/// [`det`] as an op, on the same inputs and on whether each matrix is regular.
 #[derive(Debug, PartialEq)]
 struct Determinant;
 
 derivative_rule!(Determinant, "det", |self, cx| {
     let (a, ok) = (cx.input(0)?, cx.input(3)?);
-    let (values, factors) = (a.detach(), or_identity(&cx.input(1)?, &ok)?);
+    let values = a.detach();
+    let factors = or_identity(&cx.input(1)?, &ok)?;
     let inverse = Solve { adjoint: false }.apply([&values, &factors, &cx.input(2)?], &identities(&a)?)?;
-    let regular = inverse.t()?.mul(&for_each_matrix(&cx.output(0)?.detach())?)?.to_contiguous()?;
-    let mixed = || for_each_matrix(&ok)?.where_cond(&regular, &Diagonalised::new(&values)?.cofactors()?);
+    let regular = inverse.t()?.mul(&per_matrix(&cx.output(0)?.detach())?)?.to_contiguous()?;
+    let mixed = || per_matrix(&ok)?.where_cond(&regular, &Diagonalised::new(&values)?.cofactors()?);
     let cofactors = cond(&ok.all(None, false)?, || Ok(regular.clone()), mixed)?;
     let [cofactors] = with_derivative(Cofactors, &[&a], [cofactors])?;
-    cx.each(|_| cofactors.conj()?.mul(&for_each_matrix(&cx.grad()?)?))
+    cx.each(|_| cofactors.conj()?.mul(&per_matrix(&cx.grad()?)?))
 });
 
 /// The determinant's first derivative.
@@ -83,28 +89,28 @@ derivative_rule!(Determinant, "det", |self, cx| {
 struct Cofactors;
 
 derivative_rule!(Cofactors, "det", |self, cx| {
-    cx.each(|_| Curvature::apply(&cx.input(0)?, &cx.grad()?.conj()?)?.conj())
+    cx.each(|_| CofactorChange::apply(&cx.input(0)?, &cx.grad()?.conj()?)?.conj())
 });
 
 /// How the cofactors change along a direction. As a map of that direction, it is its own transpose.
 #[derive(Debug, PartialEq)]
-struct Curvature;
+struct CofactorChange;
 
-impl Curvature {
+impl CofactorChange {
     fn apply(a: &Tensor, direction: &Tensor) -> Result<Tensor> {
-        let value = Diagonalised::new(&a.detach())?.curvature(&direction.detach())?;
+        let value = Diagonalised::new(&a.detach())?.cofactor_change(&direction.detach())?;
         with_derivative(Self, &[a, direction], [value]).map(|[value]| value)
     }
 
     fn through_inverse(a: &Tensor, direction: &Tensor) -> Result<Tensor> {
         let inverse = inverse(a)?;
         let change = inverse.matmul(direction)?;
-        let trace = for_each_matrix(&change.diagonal(0)?.sum(Some(&[-1]), false)?)?;
-        inverse.mul(&trace)?.sub(&change.matmul(&inverse)?)?.t()?.mul(&for_each_matrix(&determinant(a)?)?)
+        let trace = per_matrix(&change.diagonal(0)?.sum(Some(&[-1]), false)?)?;
+        inverse.mul(&trace)?.sub(&change.matmul(&inverse)?)?.t()?.mul(&per_matrix(&determinant(a)?)?)
     }
 }
 
-derivative_rule!(Curvature, "det", |self, cx| {
+derivative_rule!(CofactorChange, "det", |self, cx| {
     let (a, direction, grad) = (cx.input(0)?, cx.input(1)?, cx.grad()?);
     cx.each(|input| {
         if input == 1 {
@@ -127,7 +133,7 @@ struct Diagonalised {
 impl Diagonalised {
     fn new(a: &Tensor) -> Result<Self> {
         let [values, u, vh] = Method::Svd { vectors: true }.apply(OP, &[a])?;
-        let phase = for_each_matrix(&determinant(&u.matmul(&vh)?)?.sign()?)?;
+        let phase = per_matrix(&determinant(&u.matmul(&vh)?)?.sign()?)?;
         Ok(Self { u, values, vh, phase })
     }
 
@@ -135,23 +141,29 @@ impl Diagonalised {
         scale_columns(&self.u, &products_of_others(&self.values)?)?.matmul(&self.vh)?.conj()?.mul(&self.phase)
     }
 
-    fn curvature(&self, direction: &Tensor) -> Result<Tensor> {
-        let turned = adjoint(&self.u)?.matmul(direction)?.matmul(&adjoint(&self.vh)?)?;
+    fn cofactor_change(&self, direction: &Tensor) -> Result<Tensor> {
+        let rotated = adjoint(&self.u)?.matmul(direction)?.matmul(&adjoint(&self.vh)?)?;
         // For two different singular values, the product of all the rest.
-        let is_diagonal = identity(sides(&turned)[0], &self.values)?.cast(Dtype::Bool)?;
-        let rests = products_of_others(&self.values.unsqueeze(-2)?.mask_fill(&is_diagonal, 1.0)?)?;
-        let rests = rests.mask_fill(&is_diagonal, 0.0)?.cast(turned.dtype())?;
-        let diagonal = rests.mul(&turned.diagonal(0)?.unsqueeze(-2)?)?.sum(Some(&[-1]), false)?;
-        let inner = diagonal.diag_embed()?.sub(&rests.mul(&turned.t()?)?)?;
+        let is_diagonal = identity(sides(&rotated)[0], &self.values)?.cast(Dtype::Bool)?;
+        let pair_products = products_of_others(&self.values.unsqueeze(-2)?.mask_fill(&is_diagonal, 1.0)?)?;
+        let pair_products = pair_products.mask_fill(&is_diagonal, 0.0)?.cast(rotated.dtype())?;
+        let diagonal = pair_products.mul(&rotated.diagonal(0)?.unsqueeze(-2)?)?.sum(Some(&[-1]), false)?;
+        let inner = diagonal.diag_embed()?.sub(&pair_products.mul(&rotated.t()?)?)?;
         self.u.conj()?.matmul(&inner)?.matmul(&self.vh.conj()?)?.mul(&self.phase)
     }
 }
 
 /// For each element, the product of the others along the last axis. Nothing is divided.
 fn products_of_others(x: &Tensor) -> Result<Tensor> {
-    let (last, mut shape) = (x.rank() - 1, lengths(x));
+    let last = x.rank() - 1;
+    let mut shape = lengths(x);
     let len = std::mem::replace(&mut shape[last], Length::ONE);
-    let ones = stretched(&number(1.0, x)?, &shape)?;
-    let of_earlier = |x: &Tensor| narrowed(&Tensor::cat(&[&ones, x], -1)?, last, Length::ZERO, len)?.cumprod(-1);
-    of_earlier(x)?.mul(&of_earlier(&x.flip(&[-1])?)?.flip(&[-1])?)
+    let ones = broadcast(&number(1.0, x)?, &shape)?;
+    let exclusive_cumprod = |x: &Tensor| {
+        let shifted = narrowed(&Tensor::cat(&[&ones, x], -1)?, last, Length::ZERO, len)?;
+        shifted.cumprod(-1)
+    };
+    let before = exclusive_cumprod(x)?;
+    let after = exclusive_cumprod(&x.flip(&[-1])?)?.flip(&[-1])?;
+    before.mul(&after)
 }

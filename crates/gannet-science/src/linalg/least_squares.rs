@@ -3,13 +3,13 @@
 use gannet_core::ir::fixed_length;
 use gannet_core::{Dtype, Result, Tensor, ensure, formula};
 
-use super::matrices::{adjoint, expect_matrices, for_each_matrix, identity, leading, on_host, sides, solve_on_host};
-use super::spectral::{is_wide, singular_values, unsigned_svd};
-use crate::support::{derivative_rule, epsilon, sizes, stretched, with_derivative};
+use super::matrices::{adjoint, expect_matrices, identity, leading, on_host_single, per_matrix, sides, solve_on_host};
+use super::spectral::{is_wide, raw_svd, singular_values};
+use crate::support::{broadcast, derivative_rule, epsilon, shape_of, with_derivative};
 
 /// The `x` that brings `a @ x` nearest to `b`, and of several such the shortest. `b` is as for [`solve`](super::solve).
 ///
-/// Singular values count as zero if they are at most `tolerance` times the largest. By default that is the dtype's epsilon
+/// Singular values count as zero if they are at most `rtol` times the largest. By default that is the dtype's epsilon
 /// times the longer side. Derivatives are those for matrices of the same rank.
 ///
 /// ```
@@ -20,65 +20,53 @@ use crate::support::{derivative_rule, epsilon, sizes, stretched, with_derivative
 /// # Ok::<(), gannet::Error>(())
 /// ```
 #[track_caller]
-pub fn lstsq(a: &Tensor, b: &Tensor, tolerance: Option<f64>) -> Result<Tensor> {
+pub fn lstsq(a: &Tensor, b: &Tensor, rtol: Option<f64>) -> Result<Tensor> {
     let op = "lstsq";
-    let tolerance = checked_tolerance(op, a, tolerance)?;
-    Ok(solve_on_host(op, a, b, |a, b| Ok((PseudoInverse::of(op, a, tolerance)?.times(b)?, None)))?.0)
+    let rtol = checked_rtol(op, a, rtol)?;
+    let (solution, _) = solve_on_host(op, a, b, |a, b| Ok((PseudoInverse::of(op, a, rtol)?.times(b)?, None)))?;
+    Ok(solution)
 }
 
-/// The pseudo-inverse of Moore and Penrose. The `tolerance` and the derivatives are as for [`lstsq`].
+/// The pseudo-inverse of Moore and Penrose. The `rtol` and the derivatives are as for [`lstsq`].
 #[track_caller]
-pub fn pinv(a: &Tensor, tolerance: Option<f64>) -> Result<Tensor> {
+pub fn pinv(a: &Tensor, rtol: Option<f64>) -> Result<Tensor> {
     let op = "pinv";
-    let tolerance = checked_tolerance(op, a, tolerance)?;
-    let result = on_host(op, a, |a| {
+    let rtol = checked_rtol(op, a, rtol)?;
+    on_host_single(op, a, |a| {
+        let inverse = PseudoInverse::of(op, a, rtol)?;
+        let [m, n] = sides(a);
         // The identity is of the shorter side.
-        let (inverse, [m, n]) = (PseudoInverse::of(op, a, tolerance)?, sides(a));
-        let identities = |len| stretched(&identity(len, a)?, &[&leading(a)[..], &[len, len]].concat());
-        Ok([if is_wide(a) {
-            inverse.times(&identities(m)?)?
-        } else {
-            adjoint(&inverse.adjoint()?.times(&identities(n)?)?)?
-        }])
-    });
-    result.map(|[inverse]| inverse)
+        let identities = |len| broadcast(&identity(len, a)?, &[&leading(a)[..], &[len, len]].concat());
+        if is_wide(a) { inverse.times(&identities(m)?) } else { adjoint(&inverse.adjoint()?.times(&identities(n)?)?) }
+    })
 }
 
-/// How many singular values are not zero by the `tolerance` of [`lstsq`], as `I64`. A matrix that is not finite gives -1.
+/// How many singular values are not zero by the `rtol` of [`lstsq`], as `I64`. A matrix that is not finite gives -1.
 #[track_caller]
-pub fn matrix_rank(a: &Tensor, tolerance: Option<f64>) -> Result<Tensor> {
+pub fn matrix_rank(a: &Tensor, rtol: Option<f64>) -> Result<Tensor> {
     let op = "matrix_rank";
-    let tolerance = checked_tolerance(op, a, tolerance)?;
-    let rank = on_host(op, a, |a| {
-        let is_spoilt = a.is_finite()?.all(Some(&[-2, -1]), false)?.not()?;
-        let values = singular_values(op, &a.detach().mask_fill(&for_each_matrix(&is_spoilt)?, 0.0)?)?;
-        Ok([counts(&values, tolerance)?.sum(Some(&[-1]), false)?.mask_fill(&is_spoilt, -1.0)?])
-    });
-    rank.map(|[rank]| rank)
+    let rtol = checked_rtol(op, a, rtol)?;
+    on_host_single(op, a, |a| {
+        let is_not_finite = a.is_finite()?.all(Some(&[-2, -1]), false)?.not()?;
+        let values = singular_values(op, &a.detach().mask_fill(&per_matrix(&is_not_finite)?, 0.0)?)?;
+        is_nonzero(&values, rtol)?.sum(Some(&[-1]), false)?.mask_fill(&is_not_finite, -1.0)
+    })
 }
 
 #[track_caller]
-fn checked_tolerance(op: &'static str, a: &Tensor, given: Option<f64>) -> Result<f64> {
+fn checked_rtol(op: &'static str, a: &Tensor, given: Option<f64>) -> Result<f64> {
     expect_matrices(op, a)?;
-    let tolerance = given.unwrap_or_else(|| fixed_length(sides(a)[0].max(sides(a)[1])) as f64 * epsilon(a));
-    ensure!(
-        tolerance >= 0.0,
-        Domain,
-        op,
-        "{:?}: the tolerance {tolerance} is not a share of the largest value",
-        sizes(a)
-    );
-    Ok(tolerance)
+    let [m, n] = sides(a);
+    let rtol = given.unwrap_or_else(|| fixed_length(m.max(n)) as f64 * epsilon(a));
+    ensure!(rtol >= 0.0, Domain, op, "{:?}: the tolerance {rtol} is not a share of the largest value", shape_of(a));
+    Ok(rtol)
 }
 
 /// Whether each singular value is more than zero.
-fn counts(values: &Tensor, tolerance: f64) -> Result<Tensor> {
+fn is_nonzero(values: &Tensor, rtol: f64) -> Result<Tensor> {
     let largest = values.norm(Some(&[-1]), true, f64::INFINITY)?;
-    formula!("rank", |value, largest; tolerance| value.gt(largest * tolerance)).apply(
-        &[values, &largest],
-        &[tolerance],
-        Dtype::Bool,
-    )
+    let is_above = formula!("rank", |value, largest; rtol| value.gt(largest * rtol));
+    is_above.apply(&[values, &largest], &[rtol], Dtype::Bool)
 }
 
 /// `A⁺ = V S⁺ Uᴴ`, kept in its factors, as multiplying by them in turn leaves a far smaller residual.
@@ -91,10 +79,10 @@ struct PseudoInverse {
 }
 
 impl PseudoInverse {
-    fn of(op: &'static str, a: &Tensor, tolerance: f64) -> Result<Self> {
-        let [u, values, vh] = unsigned_svd(op, &a.detach())?;
-        let reciprocal = formula!("pinv", |value, counts| counts.select(1.0 / value, 0.0));
-        let reciprocals = reciprocal.apply(&[&values, &counts(&values, tolerance)?], &[], values.dtype())?;
+    fn of(op: &'static str, a: &Tensor, rtol: f64) -> Result<Self> {
+        let [u, values, vh] = raw_svd(op, &a.detach())?;
+        let reciprocal = formula!("pinv", |value, is_nonzero| is_nonzero.select(1.0 / value, 0.0));
+        let reciprocals = reciprocal.apply(&[&values, &is_nonzero(&values, rtol)?], &[], values.dtype())?;
         Ok(Self { a: a.clone(), u, reciprocals: reciprocals.cast(a.dtype())?.unsqueeze(-1)?, vh })
     }
 
@@ -120,15 +108,19 @@ struct LeastSquares;
 
 derivative_rule!(LeastSquares, "lstsq", |self, cx| {
     let inverse = PseudoInverse { a: cx.input(1)?, u: cx.input(2)?, reciprocals: cx.input(3)?, vh: cx.input(4)? };
-    let (turned, grad) = (inverse.adjoint()?, cx.grad()?);
-    let of_b = turned.times(&grad)?;
+    let inverse_adjoint = inverse.adjoint()?;
+    let grad = cx.grad()?;
+    let grad_b = inverse_adjoint.times(&grad)?;
     cx.each(|input| {
         if input == 0 {
-            return Ok(of_b.clone());
+            return Ok(grad_b.clone());
         }
         let x = cx.output(0)?;
-        let (residual, unseen) = (cx.input(0)?.sub(&inverse.a.matmul(&x)?)?, grad.sub(&turned.a.matmul(&of_b)?)?);
+        let residual = cx.input(0)?.sub(&inverse.a.matmul(&x)?)?;
+        let grad_residual = grad.sub(&inverse_adjoint.a.matmul(&grad_b)?)?;
         let outer = |left: &Tensor, right: &Tensor| left.matmul(&adjoint(right)?);
-        outer(&residual, &inverse.times(&of_b)?)?.add(&outer(&turned.times(&x)?, &unseen)?)?.sub(&outer(&of_b, &x)?)
+        let outside_range = outer(&residual, &inverse.times(&grad_b)?)?;
+        let in_null_space = outer(&inverse_adjoint.times(&x)?, &grad_residual)?;
+        outside_range.add(&in_null_space)?.sub(&outer(&grad_b, &x)?)
     })
 });

@@ -6,19 +6,19 @@ use gannet_core::ir::base::{Length, Lengths};
 use gannet_core::ir::{self, composite};
 use gannet_core::{Device, Result, Tensor, ensure, error};
 
-use crate::support::{common_shape, expect_floats, lengths, number, reshaped, sizes, stretched, widened};
+use crate::support::{broadcast, common_shape, expect_floats_or_complex, lengths, number, reshaped, shape_of, widened};
 
 /// Fails as `op` unless `a` is matrices of floats or complex numbers.
 pub(super) fn expect_matrices(op: &'static str, a: &Tensor) -> Result<()> {
-    ensure!(a.rank() >= 2, Shape, op, "{:?} has fewer than two axes", sizes(a));
-    expect_floats(op, &[a], true)
+    ensure!(a.rank() >= 2, Shape, op, "{:?} has fewer than two axes", shape_of(a));
+    expect_floats_or_complex(op, &[a])
 }
 
 /// The same for square ones.
 pub(super) fn expect_square(op: &'static str, a: &Tensor) -> Result<()> {
     expect_matrices(op, a)?;
     let [rows, columns] = sides(a).map(Length::example);
-    ensure!(rows == columns, Shape, op, "the matrices of {:?} are not square", sizes(a));
+    ensure!(rows == columns, Shape, op, "the matrices of {:?} are not square", shape_of(a));
     Ok(())
 }
 
@@ -40,6 +40,17 @@ pub(super) fn on_host<const N: usize>(
     })
 }
 
+/// [`on_host`] for one result.
+#[track_caller]
+pub(super) fn on_host_single(
+    op: &'static str,
+    a: &Tensor,
+    f: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let [result] = on_host(op, a, |a| Ok([f(a)?]))?;
+    Ok(result)
+}
+
 /// A solution, and whether each matrix has one, if that was asked.
 pub(super) type Solved = (Tensor, Option<Tensor>);
 
@@ -52,24 +63,26 @@ pub(super) fn solve_on_host(
     b: &Tensor,
     solve: impl FnOnce(&Tensor, &Tensor) -> Result<Solved>,
 ) -> Result<Solved> {
-    let (left, right) = (sizes(a), sizes(b));
-    expect_floats(op, &[a, b], true)?;
+    let (left, right) = (shape_of(a), shape_of(b));
+    expect_floats_or_complex(op, &[a, b])?;
     let fits = right.get(right.len().saturating_sub(2)) == Some(&left[left.len() - 2]);
     ensure!(fits, Shape, op, "the right sides {right:?} do not have as many rows as {left:?}");
     let mut status = None;
-    let [solution] = on_host(op, a, |host| {
-        let columns = widened(&if b.rank() == 1 { b.unsqueeze(1)? } else { b.clone() })?.to(Device::Cpu)?;
+    let is_vector = b.rank() == 1;
+    let solution = on_host_single(op, a, |host| {
+        let columns = if is_vector { b.unsqueeze(1)? } else { b.clone() };
+        let columns = widened(&columns)?.to(Device::Cpu)?;
         let unfit = |_| error!(Shape, op, "the leading axes of {left:?} and {right:?} do not broadcast");
         let batch = common_shape(&leading(a), &leading(&columns)).map_err(unfit)?;
         let (solution, ok) = if product(&leading(a)) == Length::ONE {
-            let (solution, ok) = solve(&reshaped(host, &sides(a))?, &side_by_side(&columns)?)?;
-            (one_after_another(&solution, &batch, sides(&columns)[1])?, ok)
+            let (solution, ok) = solve(&reshaped(host, &sides(a))?, &batch_to_columns(&columns)?)?;
+            (columns_to_batch(&solution, &batch, sides(&columns)[1])?, ok)
         } else {
-            let whole = |x: &Tensor| stretched(x, &[&batch[..], &sides(x)].concat());
+            let whole = |x: &Tensor| broadcast(x, &[&batch[..], &sides(x)].concat());
             solve(&whole(host)?, &whole(&columns)?)?
         };
-        status = ok.map(|ok| stretched(&ok, &batch)?.to(a.device())).transpose()?;
-        Ok([if b.rank() == 1 { solution.squeeze(-1)? } else { solution }])
+        status = ok.map(|ok| broadcast(&ok, &batch)?.to(a.device())).transpose()?;
+        if is_vector { solution.squeeze(-1) } else { Ok(solution) }
     })?;
     Ok((solution, status))
 }
@@ -80,13 +93,13 @@ pub(super) fn with_status((solution, ok): Solved) -> (Tensor, Tensor) {
 }
 
 /// A batch of right sides as the columns of one matrix.
-pub(super) fn side_by_side(b: &Tensor) -> Result<Tensor> {
+pub(super) fn batch_to_columns(b: &Tensor) -> Result<Tensor> {
     let [rows, columns] = sides(b);
     reshaped(&ir::with_axis_first(b, -2)?, &[rows, product(&leading(b)) * columns])
 }
 
-/// The reverse of [`side_by_side`], for matrices of so many `columns`.
-pub(super) fn one_after_another(x: &Tensor, batch: &[Length], columns: Length) -> Result<Tensor> {
+/// The reverse of [`batch_to_columns`], for matrices of so many `columns`.
+pub(super) fn columns_to_batch(x: &Tensor, batch: &[Length], columns: Length) -> Result<Tensor> {
     let rows = sides(x)[0];
     let order: Vec<_> = (1..=batch.len() as isize).chain([0, -1]).collect();
     reshaped(x, &[&[rows], batch, &[columns]].concat())?.permute(&order)
@@ -107,18 +120,18 @@ pub(super) fn adjoint(a: &Tensor) -> Result<Tensor> {
     a.conj()?.t()
 }
 
-/// One identity of `n` rows, in the dtype of `model` and on its device.
-pub(super) fn identity(n: Length, model: &Tensor) -> Result<Tensor> {
-    stretched(&number(1.0, model)?, &[n])?.diag_embed()
+/// One identity of `n` rows, in the dtype of `like` and on its device.
+pub(super) fn identity(n: Length, like: &Tensor) -> Result<Tensor> {
+    broadcast(&number(1.0, like)?, &[n])?.diag_embed()
 }
 
 /// An identity for each of the square matrices `a`.
 pub(super) fn identities(a: &Tensor) -> Result<Tensor> {
-    stretched(&identity(sides(a)[0], a)?, &lengths(a))
+    broadcast(&identity(sides(a)[0], a)?, &lengths(a))
 }
 
 /// One number for each matrix, made to broadcast against them.
-pub(super) fn for_each_matrix(numbers: &Tensor) -> Result<Tensor> {
+pub(super) fn per_matrix(numbers: &Tensor) -> Result<Tensor> {
     numbers.unsqueeze(-1)?.unsqueeze(-1)
 }
 
@@ -129,12 +142,12 @@ pub(super) fn scale_columns(a: &Tensor, factors: &Tensor) -> Result<Tensor> {
 
 /// The matrices that are `ok`, and NaN in place of the others, which then get no gradient.
 pub(super) fn or_nan(a: &Tensor, ok: &Tensor) -> Result<Tensor> {
-    for_each_matrix(ok)?.where_cond(a, &number(f64::NAN, a)?)
+    per_matrix(ok)?.where_cond(a, &number(f64::NAN, a)?)
 }
 
 /// The square matrices that are `ok`, and the identity in place of the others.
 pub(super) fn or_identity(a: &Tensor, ok: &Tensor) -> Result<Tensor> {
-    for_each_matrix(ok)?.where_cond(a, &identities(a)?)
+    per_matrix(ok)?.where_cond(a, &identities(a)?)
 }
 
 /// The Hermitian matrices with the lower triangles of `a`.

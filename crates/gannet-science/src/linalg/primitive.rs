@@ -9,11 +9,12 @@ use gannet_core::ir::{self, Batch, Effects, Kernel, Op, Outputs, Slot, Spec, Spe
 use gannet_core::{Complex, Device, Dtype, Result, Tensor, ensure};
 use gannet_linalg::Triangle;
 
-use super::matrices::{one_after_another, side_by_side, sides};
+use super::matrices::{batch_to_columns, columns_to_batch, sides};
 use super::{cholesky, qr, solve, spectral, triangular};
-use crate::support::{expect_floats, sizes};
+use crate::support::{expect_floats_or_complex, shape_of};
 
-/// What a [`Primitive`] computes. The kernel of the same name says what its outputs are.
+/// What a [`Primitive`] computes. The kernel of the same name says what its outputs are. One that `refuses` fails on a
+/// matrix that is singular or not positive definite.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the kernels explain their arguments")]
 pub enum Method {
@@ -63,7 +64,7 @@ impl Method {
 
     /// Its outputs for inputs that come from outside, such as a file, and so may be anything.
     pub fn apply_checked(self, name: &'static str, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let shapes: Vec<_> = inputs.iter().map(sizes).collect();
+        let shapes: Vec<_> = inputs.iter().map(shape_of).collect();
         let fits = match (self, &shapes[..]) {
             (Self::SolveTriangular { .. } | Self::Solve, [a @ [.., m, n], b @ [.., _, _]]) => {
                 m == n && a[..a.len() - 1] == b[..b.len() - 1]
@@ -74,7 +75,7 @@ impl Method {
             _ => false,
         };
         ensure!(fits, Shape, name, "it does not take {shapes:?}");
-        expect_floats(name, &inputs.iter().collect::<Vec<_>>(), true)?;
+        expect_floats_or_complex(name, &refs(inputs))?;
         ensure!(inputs[0].dtype().size_of() > 2, Dtype, name, "it does not take {}", inputs[0].dtype());
         let on_host = inputs.iter().map(|input| input.to(Device::Cpu)).collect::<Result<Vec<_>>>()?;
         let outputs = ir::apply_multi(Primitive { name, method: self }, &refs(&on_host))?;
@@ -112,8 +113,8 @@ impl Primitive {
     /// One matrix for all the examples' right sides is one solve.
     fn for_shared_matrix(&self, batch: &Batch) -> Result<Outputs> {
         let (a, b) = (batch.inputs[0], batch.inputs[1]);
-        let solutions = ir::apply(*self, &[a, &side_by_side(b)?])?;
-        Ok([one_after_another(&solutions, &[batch.size], sides(b)[1])?].into_iter().collect())
+        let solutions = ir::apply(*self, &[a, &batch_to_columns(b)?])?;
+        Ok([columns_to_batch(&solutions, &[batch.size], sides(b)[1])?].into_iter().collect())
     }
 }
 
@@ -137,12 +138,11 @@ impl Op for Primitive {
 
     fn effects(&self) -> Effects {
         match self.method {
-            Method::Cholesky { refuses } | Method::Lu { refuses } | Method::SolveTriangular { refuses, .. }
-                if refuses =>
-            {
-                Effects::CanFail
-            }
-            Method::Solve | Method::Eigh { .. } => Effects::CanFail,
+            Method::Cholesky { refuses: true }
+            | Method::Lu { refuses: true }
+            | Method::SolveTriangular { refuses: true, .. }
+            | Method::Solve
+            | Method::Eigh { .. } => Effects::CanFail,
             _ => Effects::Allocates,
         }
     }
@@ -153,7 +153,10 @@ impl Op for Primitive {
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        (self.method == Method::Solve).then(|| Ok(vec![solve::through_factors(self.name, inputs[0], inputs[1])?]))
+        if self.method != Method::Solve {
+            return None;
+        }
+        Some(solve::through_factors(self.name, inputs[0], inputs[1]).map(|solution| vec![solution]))
     }
 
     fn saves(&self, slot: Slot, tracked: &[bool]) -> bool {

@@ -21,11 +21,9 @@ pub fn qr(a: &Tensor) -> Result<(Tensor, Tensor)> {
     let factors = on_host(op, a, |a| {
         let [q, r] = Method::Qr.apply(op, &[a])?;
         let diagonal = r.detach().diagonal(0)?.real()?;
-        let signs = formula!("qr", |x| x.lt(0.0).select(-1.0, x.eq(x).select(1.0, x))).apply(
-            &[&diagonal],
-            &[],
-            diagonal.dtype(),
-        )?;
+        // Zero counts as positive, and NaN stays.
+        let sign = formula!("qr", |x| x.lt(0.0).select(-1.0, x.eq(x).select(1.0, x)));
+        let signs = sign.apply(&[&diagonal], &[], diagonal.dtype())?;
         Ok([scale_columns(&q, &signs)?, scale_columns(&r.t()?, &signs)?.t()?.triu(0)?])
     });
     factors.map(Into::into)
@@ -33,20 +31,26 @@ pub fn qr(a: &Tensor) -> Result<(Tensor, Tensor)> {
 
 /// After Liao and others (2019).
 pub(super) fn gradient(cx: &Backward) -> Result<Tensor> {
-    let (q, r, of_q, of_r) = (cx.output(0)?, cx.output(1)?, cx.grad_of(0)?, cx.grad_of(1)?);
+    let (q, r) = (cx.output(0)?, cx.output(1)?);
+    let (grad_q, grad_r) = (cx.grad_of(0)?, cx.grad_of(1)?);
     let [k, n] = sides(&r);
     if k == n || fixed_length(k) == fixed_length(n) {
-        return gradient_of_tall([&q, &r], [&of_q, &of_r]);
+        return gradient_of_tall([&q, &r], [&grad_q, &grad_r]);
     }
     // The further columns of a wide matrix are `Q` times those of `R`.
-    let halves = |x: &Tensor| [(Length::ZERO, k), (k, n - k)].map(|(start, len)| narrowed(x, x.rank() - 1, start, len));
-    let ([square, rest], [of_square, of_rest]) = (halves(&r), halves(&of_r));
-    let of_rest = of_rest?;
-    let of_q = of_q.add(&q.matmul(&rest?.matmul(&adjoint(&of_rest)?)?)?)?;
-    Tensor::cat(&[&gradient_of_tall([&q, &square?], [&of_q, &of_square?])?, &q.matmul(&of_rest)?], -1)
+    let split = |x: &Tensor| -> Result<_> {
+        let last = x.rank() - 1;
+        Ok((narrowed(x, last, Length::ZERO, k)?, narrowed(x, last, k, n - k)?))
+    };
+    let (square, rest) = split(&r)?;
+    let (grad_square, grad_rest) = split(&grad_r)?;
+    let grad_q = grad_q.add(&q.matmul(&rest.matmul(&adjoint(&grad_rest)?)?)?)?;
+    let leading_columns = gradient_of_tall([&q, &square], [&grad_q, &grad_square])?;
+    Tensor::cat(&[&leading_columns, &q.matmul(&grad_rest)?], -1)
 }
 
-fn gradient_of_tall([q, r]: [&Tensor; 2], [of_q, of_r]: [&Tensor; 2]) -> Result<Tensor> {
-    let mixed = mirrored(&r.matmul(&adjoint(of_r)?)?.sub(&adjoint(of_q)?.matmul(q)?)?)?;
-    adjoint(&substitute(r, UPPER, &adjoint(&of_q.add(&q.matmul(&mixed)?)?)?)?)
+fn gradient_of_tall([q, r]: [&Tensor; 2], [grad_q, grad_r]: [&Tensor; 2]) -> Result<Tensor> {
+    let mixed = mirrored(&r.matmul(&adjoint(grad_r)?)?.sub(&adjoint(grad_q)?.matmul(q)?)?)?;
+    let sum = grad_q.add(&q.matmul(&mixed)?)?;
+    adjoint(&substitute(r, UPPER, &adjoint(&sum)?)?)
 }

@@ -5,11 +5,12 @@ use gannet_core::{Result, Tensor};
 use gannet_linalg::Triangle;
 
 use super::matrices::{
-    Solved, adjoint, expect_square, identities, on_host, or_identity, or_nan, solve_on_host, with_status,
+    Solved, adjoint, expect_square, identities, on_host, on_host_single, or_identity, or_nan, solve_on_host,
+    with_status,
 };
 use super::primitive::Method;
 use super::triangular::{LOWER, UPPER, substitute};
-use crate::support::{derivative_rule, lengths, sizes, stretched, with_derivative};
+use crate::support::{broadcast, derivative_rule, lengths, shape_of, with_derivative};
 
 /// The `x` with `a @ x = b`. The right sides `b` are the columns of matrices, or one vector.
 ///
@@ -19,7 +20,8 @@ use crate::support::{derivative_rule, lengths, sizes, stretched, with_derivative
 pub fn solve(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let op = "solve";
     expect_square(op, a)?;
-    Ok(solve_on_host(op, a, b, |a, b| Ok((or_error(op, a, b)?, None)))?.0)
+    let (solution, _) = solve_on_host(op, a, b, |a, b| Ok((solve_or_fail(op, a, b)?, None)))?;
+    Ok(solution)
 }
 
 /// [`solve`] for samplers and line searches, which cannot stop at an error. It also gives a `Bool` for each matrix, which is
@@ -28,7 +30,7 @@ pub fn solve(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn solve_with_status(a: &Tensor, b: &Tensor) -> Result<(Tensor, Tensor)> {
     let op = "solve_with_status";
     expect_square(op, a)?;
-    solve_on_host(op, a, b, |a, b| or_status(op, a, b)).map(with_status)
+    solve_on_host(op, a, b, |a, b| solve_or_flag(op, a, b)).map(with_status)
 }
 
 /// The inverse, with the errors of [`solve`]. To multiply by it, `solve` is faster and more accurate.
@@ -36,7 +38,7 @@ pub fn solve_with_status(a: &Tensor, b: &Tensor) -> Result<(Tensor, Tensor)> {
 pub fn inverse(a: &Tensor) -> Result<Tensor> {
     let op = "inverse";
     expect_square(op, a)?;
-    on_host(op, a, |a| Ok([or_error(op, a, &identities(a)?)?])).map(|[inverse]| inverse)
+    on_host_single(op, a, |a| solve_or_fail(op, a, &identities(a)?))
 }
 
 /// [`inverse`] with a status in place of the error, as [`solve_with_status`] has.
@@ -44,12 +46,16 @@ pub fn inverse(a: &Tensor) -> Result<Tensor> {
 pub fn inverse_with_status(a: &Tensor) -> Result<(Tensor, Tensor)> {
     let op = "inverse_with_status";
     expect_square(op, a)?;
-    on_host(op, a, |a| Ok(<[Tensor; 2]>::from(with_status(or_status(op, a, &identities(a)?)?)))).map(Into::into)
+    let results = on_host(op, a, |a| {
+        let (inverse, ok) = with_status(solve_or_flag(op, a, &identities(a)?)?);
+        Ok([inverse, ok])
+    });
+    results.map(Into::into)
 }
 
-fn or_error(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+fn solve_or_fail(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     // A singular matrix is refused even if there is no right side.
-    if will_record(&[a, b]) || sizes(b).contains(&0) {
+    if will_record(&[a, b]) || shape_of(b).contains(&0) {
         return through_factors(op, a, b);
     }
     Method::Solve.apply(op, &[a, b]).map(|[x]| x)
@@ -60,7 +66,7 @@ pub(super) fn through_factors(op: &'static str, a: &Tensor, b: &Tensor) -> Resul
     Solve { adjoint: false }.apply([a, &factors, &order], b)
 }
 
-fn or_status(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Solved> {
+fn solve_or_flag(op: &'static str, a: &Tensor, b: &Tensor) -> Result<Solved> {
     let [factors, order, _, ok] = Method::Lu { refuses: false }.apply(op, &[&a.detach()])?;
     let solution = Solve { adjoint: false }.apply([a, &or_identity(&factors, &ok)?, &order], b)?;
     Ok((or_nan(&solution, &ok)?, Some(ok)))
@@ -75,14 +81,15 @@ pub(super) struct Solve {
 impl Solve {
     /// `factors` and `order` are those of [`Method::Lu`] for `a`.
     pub(super) fn apply(self, [a, factors, order]: [&Tensor; 3], b: &Tensor) -> Result<Tensor> {
-        let (rows, sides) = (stretched(&order.unsqueeze(-1)?, &lengths(b))?, b.detach());
+        let rows = broadcast(&order.unsqueeze(-1)?, &lengths(b))?;
+        let right_sides = b.detach();
         let solution = if self.adjoint {
             let factors = adjoint(factors)?;
-            let halfway = substitute(&factors, LOWER, &sides)?;
-            let shuffled = substitute(&factors, Triangle { unit: true, ..UPPER }, &halfway)?;
-            shuffled.scatter(-2, &rows, &shuffled)?
+            let halfway = substitute(&factors, LOWER, &right_sides)?;
+            let permuted = substitute(&factors, Triangle { unit: true, ..UPPER }, &halfway)?;
+            permuted.scatter(-2, &rows, &permuted)?
         } else {
-            let halfway = substitute(factors, Triangle { unit: true, ..LOWER }, &sides.gather(-2, &rows)?)?;
+            let halfway = substitute(factors, Triangle { unit: true, ..LOWER }, &right_sides.gather(-2, &rows)?)?;
             substitute(factors, UPPER, &halfway)?
         };
         with_derivative(self, &[b, a, factors, order], [solution]).map(|[solution]| solution)
@@ -90,21 +97,22 @@ impl Solve {
 }
 
 derivative_rule!(Solve, "solve", |self, cx| {
-    let of_b = Self { adjoint: !self.adjoint }.apply([&cx.input(1)?, &cx.input(2)?, &cx.input(3)?], &cx.grad()?)?;
+    let grad_b = Self { adjoint: !self.adjoint }.apply([&cx.input(1)?, &cx.input(2)?, &cx.input(3)?], &cx.grad()?)?;
     cx.each(|input| match input {
-        0 => Ok(of_b.clone()),
-        _ if self.adjoint => cx.output(0)?.matmul(&adjoint(&of_b.neg()?)?),
-        _ => of_b.neg()?.matmul(&adjoint(&cx.output(0)?)?),
+        0 => Ok(grad_b.clone()),
+        _ if self.adjoint => cx.output(0)?.matmul(&adjoint(&grad_b.neg()?)?),
+        _ => grad_b.neg()?.matmul(&adjoint(&cx.output(0)?)?),
     })
 });
 
 /// Through the factors themselves. Only an imported model needs it, as a file does not hold the derivative of [`Solve`].
 pub(super) fn factors_gradient(cx: &Backward) -> Result<Tensor> {
     let (factors, grad) = (cx.output(0)?, cx.grad()?);
-    let (lower, upper) = (factors.tril(-1)?.add(&identities(&factors)?)?, factors.triu(0)?);
-    let of_lower = adjoint(&lower)?.matmul(&grad.tril(-1)?)?.tril(-1)?;
-    let inner = of_lower.add(&grad.triu(0)?.matmul(&adjoint(&upper)?)?.triu(0)?)?;
+    let lower = factors.tril(-1)?.add(&identities(&factors)?)?;
+    let upper = factors.triu(0)?;
+    let grad_lower = adjoint(&lower)?.matmul(&grad.tril(-1)?)?.tril(-1)?;
+    let inner = grad_lower.add(&grad.triu(0)?.matmul(&adjoint(&upper)?)?.triu(0)?)?;
     let left = substitute(&adjoint(&lower)?, UPPER, &inner)?;
-    let shuffled = adjoint(&substitute(&upper, UPPER, &adjoint(&left)?)?)?;
-    shuffled.scatter(-2, &stretched(&cx.output(1)?.unsqueeze(-1)?, &lengths(&shuffled))?, &shuffled)
+    let permuted = adjoint(&substitute(&upper, UPPER, &adjoint(&left)?)?)?;
+    permuted.scatter(-2, &broadcast(&cx.output(1)?.unsqueeze(-1)?, &lengths(&permuted))?, &permuted)
 }

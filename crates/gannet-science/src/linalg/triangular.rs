@@ -4,7 +4,7 @@ use gannet_core::autograd::{Backward, Grads};
 use gannet_core::{Result, Tensor};
 use gannet_linalg::Triangle as Part;
 
-use super::matrices::{Solved, adjoint, expect_square, or_identity, or_nan, solve_on_host, with_status};
+use super::matrices::{adjoint, expect_square, or_identity, or_nan, solve_on_host, with_status};
 use super::primitive::Method;
 
 pub(super) const LOWER: Part = Part { upper: false, unit: false };
@@ -23,44 +23,57 @@ pub enum Triangle {
 /// matrix of the batch has it. `b` is as for [`solve`](super::solve).
 #[track_caller]
 pub fn solve_triangular(a: &Tensor, b: &Tensor, triangle: Triangle) -> Result<Tensor> {
-    Ok(substitute_in_turn("solve_triangular", a, b, true, |a| Ok(vec![(a.clone(), part(triangle))]))?.0)
+    substitute_all("solve_triangular", a, b, |a| Ok(vec![(a.clone(), part(triangle))]))
 }
 
 /// [`solve_triangular`] with a status in place of the error, as [`solve_with_status`](super::solve_with_status) has.
 #[track_caller]
 pub fn solve_triangular_with_status(a: &Tensor, b: &Tensor, triangle: Triangle) -> Result<(Tensor, Tensor)> {
-    substitute_in_turn("solve_triangular_with_status", a, b, false, |a| Ok(vec![(a.clone(), part(triangle))]))
-        .map(with_status)
+    substitute_all_with_status("solve_triangular_with_status", a, b, |a| Ok(vec![(a.clone(), part(triangle))]))
 }
 
 fn part(triangle: Triangle) -> Part {
     if triangle == Triangle::Upper { UPPER } else { LOWER }
 }
 
-/// Solves with each of the `triangles` that are made from `a`, which all have its diagonal. A singular one is an error if it
-/// `refuses`, and else there is a status.
+/// Solves with each of the `triangles` that are made from `a`, which all have its diagonal. A singular one is an error.
 #[track_caller]
-pub(super) fn substitute_in_turn(
+pub(super) fn substitute_all(
     op: &'static str,
     a: &Tensor,
     b: &Tensor,
-    refuses: bool,
     triangles: impl FnOnce(&Tensor) -> Result<Vec<(Tensor, Part)>>,
-) -> Result<Solved> {
+) -> Result<Tensor> {
     expect_square(op, a)?;
-    solve_on_host(op, a, b, |a, b| {
-        let solve = |a: &Tensor| {
-            triangles(a)?.into_iter().try_fold(b.clone(), |x, (a, triangle)| {
-                Method::SolveTriangular { triangle, refuses }.apply(op, &[&a, &x]).map(|[x]| x)
-            })
-        };
-        if refuses {
-            return Ok((solve(a)?, None));
+    let (solution, _) = solve_on_host(op, a, b, |a, b| {
+        let mut x = b.clone();
+        for (matrix, triangle) in triangles(a)? {
+            [x] = Method::SolveTriangular { triangle, refuses: true }.apply(op, &[&matrix, &x])?;
         }
+        Ok((x, None))
+    })?;
+    Ok(solution)
+}
+
+/// [`substitute_all`] with a status in place of the error.
+#[track_caller]
+pub(super) fn substitute_all_with_status(
+    op: &'static str,
+    a: &Tensor,
+    b: &Tensor,
+    triangles: impl FnOnce(&Tensor) -> Result<Vec<(Tensor, Part)>>,
+) -> Result<(Tensor, Tensor)> {
+    expect_square(op, a)?;
+    let solved = solve_on_host(op, a, b, |a, b| {
         let diagonal = a.diagonal(0)?;
         let ok = diagonal.ne_scalar(0.0)?.and(&diagonal.is_finite()?)?.all(Some(&[-1]), false)?;
-        Ok((or_nan(&solve(&or_identity(a, &ok)?)?, &ok)?, Some(ok)))
-    })
+        let mut x = b.clone();
+        for (matrix, triangle) in triangles(&or_identity(a, &ok)?)? {
+            [x] = Method::SolveTriangular { triangle, refuses: false }.apply(op, &[&matrix, &x])?;
+        }
+        Ok((or_nan(&x, &ok)?, Some(ok)))
+    });
+    solved.map(with_status)
 }
 
 /// The solve of matrices with the same leading axes. A zero on the diagonal gives what IEEE 754 does.
@@ -69,12 +82,13 @@ pub(super) fn substitute(a: &Tensor, triangle: Part, b: &Tensor) -> Result<Tenso
 }
 
 pub(super) fn gradients(cx: &Backward, triangle: Part) -> Result<Grads> {
-    let of_b = substitute(&adjoint(&cx.input(0)?)?, Part { upper: !triangle.upper, ..triangle }, &cx.grad()?)?;
+    let grad_b = substitute(&adjoint(&cx.input(0)?)?, Part { upper: !triangle.upper, ..triangle }, &cx.grad()?)?;
     cx.each(|input| {
         if input == 1 {
-            return Ok(of_b.clone());
+            return Ok(grad_b.clone());
         }
-        let (whole, skipped) = (of_b.neg()?.matmul(&adjoint(&cx.output(0)?)?)?, isize::from(triangle.unit));
+        let whole = grad_b.neg()?.matmul(&adjoint(&cx.output(0)?)?)?;
+        let skipped = isize::from(triangle.unit);
         if triangle.upper { whole.triu(skipped) } else { whole.tril(-skipped) }
     })
 }
