@@ -10,6 +10,9 @@ use crate::{INTERNAL, host};
 /// Past this many unrolled iterations the model runs unplanned, as planning would take longer than it saves.
 const MOST_UNROLLED: u64 = 4096;
 
+/// A higher limit counts as this one, so that the total stays within an `i64`.
+const HIGHEST_LIMIT: u64 = 1 << 62;
+
 pub(crate) struct Budget {
     most: u64,
     /// The iterations so far. It is a `Var`, so that a traced loop with another inside it carries it along.
@@ -19,13 +22,19 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub(crate) fn new(most: u64) -> Self {
-        Self { most: most.min(1 << 62), spent: OnceCell::new(), unrolled: Cell::new(0) }
+        Self { most: most.min(HIGHEST_LIMIT), spent: OnceCell::new(), unrolled: Cell::new(0) }
     }
 
-    /// Counts iterations that are about to run. Call it before tracing a subgraph, even for none.
+    /// The count, which is made on first use. That must not be inside a traced subgraph, so call this before tracing
+    /// one.
+    pub(crate) fn counter(&self) -> Result<&Var> {
+        let zero = host::scalar(0i64)?;
+        Ok(self.spent.get_or_init(|| Var::frozen(zero)))
+    }
+
+    /// Counts iterations that are about to run.
     pub(crate) fn spend(&self, count: u64) -> Result<()> {
-        let none = host::scalar(0i64)?;
-        let spent = self.spent.get_or_init(|| Var::frozen(none));
+        let spent = self.counter()?;
         if count == 0 {
             return Ok(());
         }
@@ -68,7 +77,8 @@ impl Routine for Limit {
     }
 
     fn call(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (total, most) = (inputs[0].item::<i64>()? as u64, self.0);
+        let total = inputs[0].item::<i64>()? as u64;
+        let most = self.0;
         require!(total <= most, Domain, "the model's loops take more than {most} iterations, the limit for one run");
         Ok([inputs[0].clone()].into_iter().collect())
     }

@@ -11,7 +11,9 @@ impl Port {
     /// Floats are rounded to a float type, and integers go to any type that holds them exactly. A value that does not
     /// fit, such as 200 for `int8` or 1e6 for `float16`, is an error.
     pub fn convert(&self, tensor: &Tensor) -> Result<Tensor> {
-        let (op, name, given) = ("Port::convert", &self.name, tensor.dtype());
+        let op = "Port::convert";
+        let name = &self.name;
+        let given = tensor.dtype();
         let kind = self.kind().map_err(|cause| error!(Unsupported, op, "input {name:?}: {}", cause.message()))?;
         if kind == Kind::Native(given) {
             return Ok(tensor.clone());
@@ -53,10 +55,10 @@ fn first_inexact(x: &Tensor, kind: Kind) -> Result<Option<i64>> {
         return Ok(given.into_iter().find(|&value| value < 0));
     }
     let converted = kind.convert(&x.cast(Dtype::I64)?, false)?;
-    let exact: Vec<Option<i128>> = if converted.dtype().is_float() {
-        host::read::<f64>(&converted)?.into_iter().map(|value| value.is_finite().then_some(value as i128)).collect()
-    } else {
-        host::read::<i64>(&converted)?.into_iter().map(|value| Some(value.into())).collect()
-    };
-    Ok(given.into_iter().zip(exact).find(|&(given, exact)| exact != Some(given.into())).map(|(given, _)| given))
+    if converted.dtype().is_float() {
+        let is_changed = |&(given, float): &(i64, f64)| !float.is_finite() || float as i128 != i128::from(given);
+        return Ok(given.into_iter().zip(host::read::<f64>(&converted)?).find(is_changed).map(|(given, _)| given));
+    }
+    let mut pairs = given.into_iter().zip(host::read::<i64>(&converted)?);
+    Ok(pairs.find(|(given, converted)| given != converted).map(|(given, _)| given))
 }

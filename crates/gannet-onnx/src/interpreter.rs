@@ -87,6 +87,7 @@ impl<'a> Interpreter<'a> {
 
     /// Counts iterations that are about to run, or to be traced, one by one.
     pub(crate) fn iterate(&self, count: u64) -> Result<()> {
-        self.budget.spend(count).and_then(|()| self.budget.unroll(count))
+        self.budget.spend(count)?;
+        self.budget.unroll(count)
     }
 }

@@ -120,10 +120,9 @@ impl Function {
     ) -> Result<Vec<Tensor>> {
         let Program { graph, constants, inputs: ports, .. } = &self.program;
         let interpreter = Interpreter::new(constants, &self.generator, device, self.max_iterations);
-        self.variables
-            .iter()
-            .zip(variables)
-            .for_each(|((slot, _), &value)| interpreter.set(*slot, value.clone().into()));
+        for ((slot, _), &value) in self.variables.iter().zip(variables) {
+            interpreter.set(*slot, value.clone().into());
+        }
         let argument = |(port, &input): (&Port, &&Tensor)| Ok(Value::Tensor(input.clone(), port.kind()?));
         let arguments = ports.iter().zip(inputs).map(argument).collect::<Result<_>>()?;
         let values =

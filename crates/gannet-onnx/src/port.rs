@@ -116,7 +116,9 @@ pub(crate) fn check(op: &'static str, ports: &[Port], given: &[&Tensor]) -> Resu
     ensure!(ports.len() == given.len(), Graph, op, "{} inputs were given, for {}", given.len(), listing(ports));
     let mut lengths = HashMap::new();
     for (port, tensor) in ports.iter().zip(given) {
-        let (name, shape, dtype) = (&port.name, gannet_core::ir::spec(tensor).shape(), tensor.dtype());
+        let name = &port.name;
+        let shape = gannet_core::ir::spec(tensor).shape();
+        let dtype = tensor.dtype();
         let wanted = port.dtype.unwrap_or(dtype);
         ensure!(dtype == wanted, Dtype, op, "input {name:?} is {dtype}, but the model takes {wanted}");
         let Some(declared) = &port.shape else { continue };

@@ -48,7 +48,7 @@ pub(crate) fn prepare(node: &Node, inputs: &mut [Value]) -> Result<Option<Dtype>
             *tensor = tensor.cast(if is_chained { Dtype::F32 } else { own })?;
         }
     }
-    Ok(is_chained.then_some(half))
+    Ok(if is_chained { Some(half) } else { None })
 }
 
 /// Gives the `f32` outputs of a node in a chain their `half` type, without rounding them.

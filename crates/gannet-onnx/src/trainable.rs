@@ -106,14 +106,16 @@ impl Trainable {
 
     /// [`Self::run`] with tensors in the order of [`Self::inputs`] and [`Self::outputs`].
     pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let (op, device) = ("Trainable::run", device_of(&self.function, inputs));
+        let op = "Trainable::run";
+        let device = device_of(&self.function, inputs);
         self.function.check(op, device, inputs)?;
         self.compiled.call(inputs).map_err(|error| self.function.with_node(op, device, inputs, error))
     }
 
     /// [`Self::call`] as one node of an export.
     pub(crate) fn call_for_export(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let (op, device) = ("Trainable::export", device_of(&self.function, inputs));
+        let op = "Trainable::export";
+        let device = device_of(&self.function, inputs);
         self.function.check(op, device, inputs)?;
         imported::record(&self.function, op, device, inputs)
     }

@@ -61,7 +61,7 @@ pub(super) enum Body {
     },
     Node(Node),
     /// A further output of the last node before it.
-    Further,
+    NextOutput,
 }
 
 pub(super) struct Item {
@@ -75,7 +75,7 @@ pub(super) struct Item {
 pub(super) struct Draft {
     items: RefCell<Vec<Item>>,
     pub(super) outputs: Vec<Value>,
-    /// That of new items.
+    /// The graph that new items are in.
     pub(super) scope: Cell<usize>,
     /// How many subgraphs have been begun.
     pub(super) subgraphs: Cell<usize>,
@@ -127,7 +127,7 @@ impl Draft {
                     let inner = node.subgraphs.iter().flat_map(|subgraph| &subgraph.outputs).map(|output| &output.0);
                     node.inputs.iter().chain(inner).for_each(|used| live[used.id] = true);
                 }
-                Body::Further if live[id] => live[id - 1] = true,
+                Body::NextOutput if live[id] => live[id - 1] = true,
                 _ => {}
             }
         }
@@ -135,9 +135,14 @@ impl Draft {
     }
 
     /// Adds a node, and returns its outputs, which are of `dtypes`.
-    pub(super) fn several(&self, node: Node, dtypes: &[Dtype]) -> Vec<Value> {
+    pub(super) fn multi_output(&self, node: Node, dtypes: &[Dtype]) -> Vec<Value> {
+        let mut outputs = Vec::new();
         let mut body = Body::Node(node);
-        dtypes.iter().map(|&dtype| self.push(std::mem::replace(&mut body, Body::Further), dtype)).collect()
+        for &dtype in dtypes {
+            outputs.push(self.push(body, dtype));
+            body = Body::NextOutput;
+        }
+        outputs
     }
 
     /// The node that gives `value`, if it is one of `op`.
@@ -155,15 +160,8 @@ impl Draft {
         attributes: &[AttributeProto],
         dtype: Dtype,
     ) -> Value {
-        self.push(
-            Body::Node(Node {
-                op: op.into(),
-                inputs: inputs.into(),
-                attributes: attributes.into(),
-                subgraphs: Vec::new(),
-            }),
-            dtype,
-        )
+        let node = Node { op: op.into(), inputs: inputs.into(), attributes: attributes.into(), subgraphs: Vec::new() };
+        self.push(Body::Node(node), dtype)
     }
 
     /// A node with the dtype of its first input.
@@ -177,7 +175,7 @@ impl Draft {
 
     /// The second output of the node that has just been added.
     pub(super) fn second(&self, dtype: Dtype) -> Value {
-        self.push(Body::Further, dtype)
+        self.push(Body::NextOutput, dtype)
     }
 
     /// A node that gives booleans.

@@ -39,11 +39,8 @@ pub(crate) fn record(function: &Function, op: &'static str, device: Device, inpu
         Ok(outputs) => imported.outputs = outputs,
         Err(error) if error.op() != INTERNAL => return Err(error),
         Err(error) if inputs.iter().any(|input| ir::spec(input).open.is_some()) => {
-            return Err(within(
-                op,
-                "its dimensions cannot stay open in an export; close them with fix_dimension",
-                &error,
-            ));
+            let advice = "its dimensions cannot stay open in an export; close them with fix_dimension";
+            return Err(within(op, advice, &error));
         }
         Err(_) => return imported.interpret(&operands),
     }
@@ -54,6 +51,16 @@ pub(crate) fn record(function: &Function, op: &'static str, device: Device, inpu
 fn unknown_length(example: usize) -> Length {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     Length::named(&format!("output length #{}", NEXT.fetch_add(1, Ordering::Relaxed)), example)
+}
+
+/// The `declared` lengths of an output where they agree with its shape in the `example`, and unknown ones elsewhere.
+fn confirmed_lengths(example: &[usize], declared: Option<Vec<Option<Length>>>) -> Lengths {
+    let declared = declared.filter(|declared| declared.len() == example.len()).unwrap_or_default();
+    let length = |(axis, &len): (usize, &usize)| match declared.get(axis) {
+        Some(&Some(length)) if length.example() == len => length,
+        _ => unknown_length(len),
+    };
+    example.iter().enumerate().map(length).collect()
 }
 
 impl Imported {
@@ -75,7 +82,8 @@ impl Imported {
     }
 
     fn describe_outputs(&self, operands: &[&Tensor]) -> Result<Vec<Spec>> {
-        let (program, examples) = (&self.function.program, self.example_outputs(operands)?);
+        let program = &self.function.program;
+        let examples = self.example_outputs(operands)?;
         let is_open = operands.iter().any(|operand| ir::spec(operand).open.is_some());
         let mut named = HashMap::new();
         for (port, input) in program.inputs.iter().zip(operands) {
@@ -85,33 +93,27 @@ impl Imported {
                 }
             }
         }
-        let declared = |dimension: &Dimension| match dimension {
+        let length_of = |dimension: &Dimension| match dimension {
             Dimension::Fixed(len) => Some(Length::from(*len)),
             Dimension::Named(name) => named.get(name).copied(),
             Dimension::Free => None,
         };
-        let describe = |(index, port): (usize, &Port)| {
-            let said: Option<Vec<_>> = port.shape.as_ref().map(|shape| shape.iter().map(declared).collect());
-            let (dtype, lengths): (_, Lengths) = match (examples.as_ref().map(|specs| &specs[index]), port.dtype, said)
-            {
+        let mut specs = Vec::new();
+        for (index, port) in program.outputs.iter().enumerate() {
+            let declared: Option<Vec<_>> = port.shape.as_ref().map(|shape| shape.iter().map(length_of).collect());
+            let example = examples.as_ref().map(|examples| &examples[index]);
+            let (dtype, lengths): (_, Lengths) = match (example, port.dtype, declared) {
                 (Some(example), ..) if !is_open => (example.dtype, example.lengths()),
-                (Some(example), _, said) => {
-                    // A declaration that the example refutes is not believed.
-                    let said =
-                        |axis: usize| *said.as_ref().filter(|said| said.len() == example.shape().len())?.get(axis)?;
-                    let length = |(axis, &len)| {
-                        said(axis).filter(|said| said.example() == len).unwrap_or_else(|| unknown_length(len))
-                    };
-                    (example.dtype, example.shape().iter().enumerate().map(length).collect())
-                }
-                (None, Some(dtype), Some(said)) => {
-                    (dtype, said.into_iter().map(|len| len.unwrap_or_else(|| unknown_length(LEAST_EXAMPLE))).collect())
+                (Some(example), _, declared) => (example.dtype, confirmed_lengths(example.shape(), declared)),
+                (None, Some(dtype), Some(declared)) => {
+                    let or_unknown = |len: Option<Length>| len.unwrap_or_else(|| unknown_length(LEAST_EXAMPLE));
+                    (dtype, declared.into_iter().map(or_unknown).collect())
                 }
                 _ => return Err(fault!(Graph, "output {:?} declares no shape, and it depends on values", port.name)),
             };
-            Ok(Spec::packed_open(INTERNAL, &lengths, dtype)?.on(self.device))
-        };
-        program.outputs.iter().enumerate().map(describe).collect()
+            specs.push(Spec::packed_open(INTERNAL, &lengths, dtype)?.on(self.device));
+        }
+        Ok(specs)
     }
 
     /// Writes its nodes on `operands`, and returns its outputs.
@@ -124,16 +126,15 @@ impl Imported {
         }
         let slots = program.graph.inputs.iter().copied().chain(variables.iter().map(|variable| variable.0));
         writer.slots.borrow_mut().extend(slots.zip(given));
-        let output = |((value, port), spec): ((Value, &Port), &Spec)| {
-            let wide = [int("to", Kind::Native(spec.dtype).code().into())];
-            let value = match port.kind() {
-                Ok(Kind::Native(_)) => to.typed("Identity", &[value], &[], spec.dtype),
-                _ => to.typed("Cast", &[value], &wide, spec.dtype),
+        let mut outputs = writer.graph(&program.graph)?;
+        for ((value, port), spec) in outputs.iter_mut().zip(&program.outputs).zip(&self.outputs) {
+            *value = match port.kind() {
+                Ok(Kind::Native(_)) => to.typed("Identity", &[*value], &[], spec.dtype),
+                _ => to.typed("Cast", &[*value], &[int("to", Kind::Native(spec.dtype).code().into())], spec.dtype),
             };
-            to.name_axes(spec, value);
-            value
-        };
-        Ok(writer.graph(&program.graph)?.into_iter().zip(&program.outputs).zip(&self.outputs).map(output).collect())
+            to.name_axes(spec, *value);
+        }
+        Ok(outputs)
     }
 }
 
@@ -177,6 +178,7 @@ impl Routine for Imported {
     }
 }
 
+/// Copies the nodes of an imported model into a draft.
 struct Writer<'a> {
     to: &'a Recorder<'a>,
     constants: &'a [Option<program::Value>],
@@ -198,8 +200,10 @@ impl Writer<'_> {
     }
 
     fn value(&self, slot: Slot) -> Result<Value> {
-        let known = self.slots.borrow().get(&slot).copied();
-        known.map_or_else(|| self.constant(self.constants[slot].as_ref().unwrap_or(&program::Value::Nothing)), Ok)
+        if let Some(&known) = self.slots.borrow().get(&slot) {
+            return Ok(known);
+        }
+        self.constant(self.constants[slot].as_ref().unwrap_or(&program::Value::Nothing))
     }
 
     fn graph(&self, graph: &Graph) -> Result<Vec<Value>> {

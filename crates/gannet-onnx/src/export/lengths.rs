@@ -10,7 +10,7 @@ use super::recorder::Recorder;
 
 /// What the graph being written, and those around it, have of open lengths.
 #[derive(Clone, Default)]
-pub(super) struct Known {
+pub(super) struct KnownLengths {
     /// A value and one of its axes, for each name.
     axes: Vec<(String, Value, usize)>,
     computed: Vec<(Length, Value)>,
@@ -39,8 +39,8 @@ impl Recorder<'_> {
         if !length.is_open() {
             return Ok(self.ints(&[length.signed_example() as i64]));
         }
-        if let Some(known) = self.lengths.borrow().computed.iter().find(|known| known.0 == length) {
-            return Ok(known.1);
+        if let Some(&(_, value)) = self.lengths.borrow().computed.iter().find(|(known, _)| *known == length) {
+            return Ok(value);
         }
         let terms = length.terms().iter().map(|term| self.term(term)).collect::<Result<Vec<_>>>()?;
         let value = terms[1..].iter().fold(terms[0], |sum, &term| self.node("Add", &[sum, term]));
@@ -59,17 +59,21 @@ impl Recorder<'_> {
     fn factor(&self, factor: &Factor) -> Result<Value> {
         Ok(match *factor {
             Factor::Name(ref name) => {
-                let found = self.lengths.borrow().axes.iter().find(|axis| axis.0 == *name).map(|axis| (axis.1, axis.2));
-                let missing =
-                    || fault!(Unsupported, "a length that a model gave inside a loop or a branch is used outside");
-                let (value, axis) = found.ok_or_else(missing)?;
+                let Some(&(_, value, axis)) = self.lengths.borrow().axes.iter().find(|(known, ..)| known == name)
+                else {
+                    return Err(fault!(
+                        Unsupported,
+                        "a length that a model gave inside a loop or a branch is used outside"
+                    ));
+                };
                 self.typed("Shape", &[value], &[int("start", axis as i64), int("end", axis as i64 + 1)], Dtype::I64)
             }
             Factor::Min(a, b) => self.node("Min", &[self.length(a)?, self.length(b)?]),
             Factor::Max(a, b) => self.node("Max", &[self.length(a)?, self.length(b)?]),
             // `Div` rounds toward zero, so the remainder is taken off first.
             Factor::Quotient(a, b) => {
-                let (a, b) = (self.length(a)?, self.length(if b.is_open() { b.max(Length::ONE) } else { b })?);
+                let divisor = if b.is_open() { b.max(Length::ONE) } else { b };
+                let (a, b) = (self.length(a)?, self.length(divisor)?);
                 self.node("Div", &[self.node("Sub", &[a, self.node("Mod", &[a, b])]), b])
             }
         })

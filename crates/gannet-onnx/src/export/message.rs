@@ -36,13 +36,14 @@ pub(super) fn model(draft: &Draft, inputs: &[Port], outputs: &[Port]) -> Result<
     let names = |ports: &[Port]| ports.iter().map(|port| port.0.clone()).collect::<Vec<_>>();
     let mut graph = graph(draft, &names(inputs), &names(outputs), "value", true)?;
     let infos = |ports: &[Port]| ports.iter().map(|(name, declaration)| info(name, declaration)).collect();
-    (graph.input, graph.output) = (infos(inputs), infos(outputs));
+    graph.input = infos(inputs);
+    graph.output = infos(outputs);
     let mut foreign = BTreeSet::new();
     collect_foreign(&graph, &mut foreign);
     let domains: BTreeSet<_> = foreign.iter().map(|&(domain, _)| domain).collect();
     let version = OPSET.max(draft.least_opset.get());
-    let own = foreign.iter().filter(|entry| entry.0 == domain::NAME);
-    let mut functions = own.filter_map(|entry| domain::definition(entry.1)).collect::<Result<Vec<_>>>()?;
+    let own = foreign.iter().filter(|&&(name, _)| name == domain::NAME);
+    let mut functions = own.filter_map(|(_, op)| domain::definition(op)).collect::<Result<Vec<_>>>()?;
     functions.iter_mut().for_each(|function| function.opset_import = vec![opset("", version)]);
     // Each other domain that gannet knows has one version.
     let others = domains.into_iter().map(|name| opset(name, domain::VERSION));
@@ -60,15 +61,19 @@ pub(super) fn model(draft: &Draft, inputs: &[Port], outputs: &[Port]) -> Result<
 /// Adds the domain and the name of each operator that is not a standard one.
 fn collect_foreign<'a>(graph: &'a GraphProto, found: &mut BTreeSet<(&'a str, &'a str)>) {
     for node in &graph.node {
-        found.extend((!node.domain.is_empty()).then_some((&*node.domain, &*node.op_type)));
-        node.attribute.iter().flat_map(|attribute| &attribute.g).for_each(|inner| collect_foreign(inner, found));
+        if !node.domain.is_empty() {
+            found.insert((&node.domain, &node.op_type));
+        }
+        for subgraph in node.attribute.iter().flat_map(|attribute| &attribute.g) {
+            collect_foreign(subgraph, found);
+        }
     }
 }
 
 fn info(name: &str, Declaration { code, shape }: &Declaration) -> ValueInfoProto {
     let shape = shape.as_ref().map(|shape| TensorShapeProto { dim: shape.iter().map(dimension).collect() });
     let kind = TypeProto { tensor_type: Some(TensorTypeProto { elem_type: *code, shape }) };
-    ValueInfoProto { name: name.into(), kind: (*code != 0).then_some(kind) }
+    ValueInfoProto { name: name.into(), kind: if *code == 0 { None } else { Some(kind) } }
 }
 
 fn dimension(dimension: &Dimension) -> DimensionProto {
@@ -99,7 +104,9 @@ pub(super) fn graph(
     let undeclared = |name: &String| info(name, &Declaration::default());
     let (input, output) = (inputs.iter().map(undeclared).collect(), outputs.iter().map(undeclared).collect());
     let mut graph = GraphProto { name: "graph".into(), input, output, ..Default::default() };
-    let (items, live, mut known) = (draft.items(), draft.liveness(), HashMap::new());
+    let items = draft.items();
+    let live = draft.liveness();
+    let mut known = HashMap::new();
     let mut names = name_values(draft, inputs, outputs, prefix);
     let mut scopes = vec![Vec::<NodeProto>::new(); 1 + draft.subgraphs.get()];
     let needed = || items.iter().enumerate().filter(|&(id, _)| live[id]);
@@ -107,11 +114,11 @@ pub(super) fn graph(
     let has_parameters = needed().any(|(_, item)| matches!(item.body, Body::Weight { trainable: true, .. }));
     for (id, item) in needed() {
         let (tensor, identity) = match &item.body {
-            Body::Input | Body::Absent | Body::Further => continue,
+            Body::Input | Body::Absent | Body::NextOutput => continue,
             Body::Node(node) => {
-                let mut written =
-                    node_of(&node.op, node.inputs.iter().map(|input| names[input.id].clone()).collect(), &names[id]);
-                let further = (id + 1..items.len()).take_while(|&next| matches!(items[next].body, Body::Further));
+                let inputs = node.inputs.iter().map(|input| names[input.id].clone()).collect();
+                let mut written = node_of(&node.op, inputs, &names[id]);
+                let further = (id + 1..items.len()).take_while(|&next| matches!(items[next].body, Body::NextOutput));
                 written.output.extend(further.map(|next| names[next].clone()));
                 written.attribute.clone_from(&node.attributes);
                 for subgraph in &node.subgraphs {
@@ -185,7 +192,7 @@ fn name_values(draft: &Draft, inputs: &[String], outputs: &[String], prefix: &st
         let mut name = match (&item.body, output_of.get(&id)) {
             (Body::Input, _) if id < inputs.len() => return inputs[id].clone(),
             (Body::Absent, _) => return String::new(),
-            (Body::Node(_) | Body::Further, Some(&output)) => return output.clone(),
+            (Body::Node(_) | Body::NextOutput, Some(&output)) => return output.clone(),
             (Body::Weight { name: Some(name), .. }, _) if !name.is_empty() => name.clone(),
             _ => format!("{prefix}_{id}"),
         };

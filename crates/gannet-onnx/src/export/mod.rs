@@ -19,17 +19,16 @@ use std::fmt;
 use std::path::Path;
 use std::rc::Rc;
 
-use gannet_core::ir::base::dtype::part_type;
 use gannet_core::ir::base::{Length, length};
 use gannet_core::ir::{self, Action, Argument, Context, Obstacles, Options, Spec};
 use gannet_core::{Device, Dtype, Error, Result, Tensor, default_device};
 use gannet_graph::{Executor, Graph};
 use gannet_nn::nn::Module;
 
-use crate::proto::{ModelProto, data_type};
+use crate::proto::ModelProto;
 use crate::{Dimension, INTERNAL, Model, Port, Trainable};
-use draft::{Declaration, Draft};
-use recorder::{Recorder, stored_shape};
+use draft::Draft;
+use recorder::{Recorder, declared};
 
 /// A little under the 2 GiB that a protobuf message can hold.
 const LARGEST_FILE: usize = 2_000_000_000;
@@ -161,8 +160,13 @@ impl<'a> Export<'a> {
     /// The inputs, with their named axes open.
     fn arguments(&self) -> Result<Vec<Argument>> {
         let mut shapes: Vec<_> = self.inputs.iter().map(|input| length::fixed(&input.shape)).collect();
-        let (mut named, mut examples) = (HashSet::new(), HashMap::new());
-        for (input, axis, name) in self.dimensions.iter().rev().filter(|entry| named.insert((entry.0, entry.1))) {
+        let mut named = HashSet::new();
+        let mut examples = HashMap::new();
+        for (input, axis, name) in self.dimensions.iter().rev() {
+            // The name that was given last holds.
+            if !named.insert((input, axis)) {
+                continue;
+            }
             let absent = || fault!(Shape, "input {input} has no axis {axis} to name {name:?}");
             let len = *self.inputs.get(*input).and_then(|input| input.shape.get(*axis)).ok_or_else(absent)?;
             require!(!name.is_empty(), Graph, "the name of axis {axis} of input {input} is empty");
@@ -179,12 +183,14 @@ impl<'a> Export<'a> {
     /// The draft, and what is known of its outputs.
     fn draft(&self, arguments: &[Argument]) -> Result<(Draft, Vec<Spec>)> {
         require!(!ir::is_tracing(), Graph, "nothing can be exported from inside a traced function");
-        let (obstacles, drafted) = (Rc::new(Obstacles::default()), Cell::new(None));
+        let obstacles = Rc::new(Obstacles::default());
+        let drafted = Cell::new(None);
         let write = |inputs: &[&Tensor]| {
             let outputs = (self.function)(inputs)?;
-            let draft = expect_none(&obstacles)
+            let specs: Vec<_> = outputs.iter().map(|output| *ir::spec(output)).collect();
+            let draft = expect_no_obstacles(&obstacles)
                 .and_then(|()| Recorder::draft(inputs, &outputs, &obstacles, &self.weight_names));
-            drafted.set(Some(draft.map(|draft| (draft, outputs.iter().map(|output| *ir::spec(output)).collect()))));
+            drafted.set(Some(draft.map(|draft| (draft, specs))));
             Ok(Vec::new())
         };
         let options = Options { obstacles: Some(obstacles.clone()), ..Options::default() };
@@ -201,19 +207,6 @@ impl<'a> Export<'a> {
         drafted.take().expect("the function has returned")
     }
 
-    /// What the file says of an input or output like `spec`.
-    fn declared(&self, spec: &Spec) -> Declaration {
-        let dimension = |&len: &Length| match lengths::name_of(len) {
-            Some(name) if self.dimensions.iter().any(|entry| entry.2 == name) => Dimension::Named(name),
-            _ if len.is_open() => Dimension::Free,
-            _ => Dimension::Fixed(len.example()),
-        };
-        Declaration {
-            code: data_type::of(part_type(spec.dtype)),
-            shape: Some(stored_shape(spec).iter().map(dimension).collect()),
-        }
-    }
-
     fn model(&self) -> Result<ModelProto> {
         let arguments = self.arguments()?;
         let (draft, outputs) = self.draft(&arguments)?;
@@ -224,16 +217,17 @@ impl<'a> Export<'a> {
         for name in input_names.iter().chain(&output_names) {
             require!(!name.is_empty() && taken.insert(name), Graph, "the name {name:?} is empty or is given twice");
         }
-        let inputs: Vec<_> =
-            input_names.into_iter().zip(arguments.iter().map(|input| self.declared(&input.spec))).collect();
-        let outputs: Vec<_> =
-            output_names.into_iter().zip(outputs.iter().map(|output| self.declared(output))).collect();
+        let dimensions: Vec<_> = self.dimensions.iter().map(|(.., name)| name.as_str()).collect();
+        let input_declarations = arguments.iter().map(|input| declared(&input.spec, &dimensions));
+        let output_declarations = outputs.iter().map(|output| declared(output, &dimensions));
+        let inputs: Vec<_> = input_names.into_iter().zip(input_declarations).collect();
+        let outputs: Vec<_> = output_names.into_iter().zip(output_declarations).collect();
         message::model(&draft, &inputs, &outputs)
     }
 }
 
 /// Fails if the function has done what a file cannot follow.
-fn expect_none(obstacles: &Obstacles) -> Result<()> {
+fn expect_no_obstacles(obstacles: &Obstacles) -> Result<()> {
     if let Some(name) = obstacles.custom_op.get() {
         return Err(fault!(
             Unsupported,

@@ -15,7 +15,7 @@ use gannet_core::{Device, Dtype, Result, Tensor, Var};
 
 use super::draft::{Body, Declaration, Draft, Subgraph, Value};
 use super::imported::Imported;
-use super::lengths::Known;
+use super::lengths::{KnownLengths, name_of};
 use super::ops;
 use crate::proto::data_type;
 use crate::{Dimension, INTERNAL};
@@ -30,7 +30,7 @@ pub(super) struct Recorder<'a> {
     trace: u64,
     /// The values before this one have been searched for imported models.
     searched: Cell<ValueId>,
-    pub(super) lengths: RefCell<Known>,
+    pub(super) lengths: RefCell<KnownLengths>,
 }
 
 impl std::ops::Deref for Recorder<'_> {
@@ -58,9 +58,13 @@ pub(super) fn stored_shape(spec: &Spec) -> Lengths {
     shape
 }
 
-/// What a subgraph says of a value like `spec`.
-pub(super) fn declared(spec: &Spec) -> Declaration {
-    let dimension = |len: &Length| if len.is_open() { Dimension::Free } else { Dimension::Fixed(len.example()) };
+/// What a graph says of a value like `spec`. An open length is declared by its name only if that is one of `names`.
+pub(super) fn declared(spec: &Spec, names: &[&str]) -> Declaration {
+    let dimension = |&len: &Length| match name_of(len) {
+        Some(name) if names.contains(&&*name) => Dimension::Named(name),
+        _ if len.is_open() => Dimension::Free,
+        _ => Dimension::Fixed(len.example()),
+    };
     Declaration {
         code: data_type::of(part_type(spec.dtype)),
         shape: Some(stored_shape(spec).iter().map(dimension).collect()),
@@ -76,10 +80,18 @@ impl<'a> Recorder<'a> {
         weight_names: &'a HashMap<u64, String>,
     ) -> Result<Draft> {
         let _plain = Context { device: Some(Device::Cpu), ..Context::DEFAULT }.enter();
+        // Only a symbol tells the number of the trace.
         let placeholder = ir::with_new_input(&Spec::packed(INTERNAL, &[], Dtype::Bool)?);
         let trace = placeholder.as_ref().and_then(ir::symbol).map_or(0, |symbol| symbol.trace);
-        let (draft, written, searched, lengths) = Default::default();
-        let mut recorder = Self { draft, obstacles, weight_names, written, trace, searched, lengths };
+        let mut recorder = Self {
+            draft: Draft::default(),
+            obstacles,
+            weight_names,
+            written: RefCell::default(),
+            trace,
+            searched: Cell::default(),
+            lengths: RefCell::default(),
+        };
         for input in inputs {
             let value = recorder.push(Body::Input, part_type(input.dtype()));
             recorder.bind(input, value);
@@ -90,13 +102,17 @@ impl<'a> Recorder<'a> {
     }
 
     fn bind(&self, symbol: &Tensor, value: Value) {
-        self.written.borrow_mut().extend(ir::symbol(symbol).map(|symbol| (symbol.value, value)));
+        if let Some(symbol) = ir::symbol(symbol) {
+            self.written.borrow_mut().insert(symbol.value, value);
+        }
     }
 
     /// `value` as a tensor, so that an op can be written partly in other ops.
     pub(super) fn tensor(&self, value: Value, shape: &[Length]) -> Result<Tensor> {
-        let tensor = ir::with_new_input(&Spec::packed_open(INTERNAL, shape, value.dtype)?);
-        tensor.inspect(|tensor| self.bind(tensor, value)).ok_or_else(|| fault!(Graph, "its trace has ended"))
+        let spec = Spec::packed_open(INTERNAL, shape, value.dtype)?;
+        let tensor = ir::with_new_input(&spec).ok_or_else(|| fault!(Graph, "its trace has ended"))?;
+        self.bind(&tensor, value);
+        Ok(tensor)
     }
 
     /// The item that `tensor` stands for, which is written now if it has not been.
@@ -134,8 +150,13 @@ impl<'a> Recorder<'a> {
         let is_missing = |value: &ValueId| !self.written.borrow().contains_key(value);
         let mut pending = vec![wanted];
         while let Some(value) = pending.pop() {
-            let Some((node, operands, specs)) = ir::node_of(value).filter(|_| is_missing(&value)) else { continue };
-            let used = &operands[if node.alias_of(value).is_some() { operands.len() - specs.len() } else { 0 }..];
+            if !is_missing(&value) {
+                continue;
+            }
+            let Some((node, operands, specs)) = ir::node_of(value) else { continue };
+            // A node that only passes values on needs just those, which are its last operands.
+            let unused = if node.alias_of(value).is_some() { operands.len() - specs.len() } else { 0 };
+            let used = &operands[unused..];
             let symbols = used.iter().rev().filter_map(ir::symbol);
             let missing: Vec<_> = symbols.map(|symbol| symbol.value).filter(is_missing).collect();
             if missing.is_empty() {
@@ -156,8 +177,9 @@ impl<'a> Recorder<'a> {
                 let was_pinned = self.obstacles.pinned.get().is_some();
                 let values = ops::write(self, &**op, &inputs, specs)?;
                 // The op whose rule fixed a length is to blame, and not those that the rule went on to apply.
-                if let Some((lengths, _)) = self.obstacles.pinned.get().filter(|_| !was_pinned) {
-                    let (op, line) = (op.name(), node.line);
+                if !was_pinned && let Some((lengths, _)) = self.obstacles.pinned.get() {
+                    let op = op.name();
+                    let line = node.line;
                     let fix = "close that dimension with fix_dimension";
                     return Err(fault!(
                         Unsupported,
@@ -187,7 +209,8 @@ impl<'a> Recorder<'a> {
         write: &dyn Fn() -> Result<[Vec<(Value, Declaration)>; 2]>,
     ) -> Result<Subgraph> {
         self.subgraphs.update(|count| count + 1);
-        let (scope, lengths) = (self.subgraphs.get(), self.lengths.borrow().clone());
+        let scope = self.subgraphs.get();
+        let lengths = self.lengths.borrow().clone();
         let outer = self.scope.replace(scope);
         let [inputs, outputs] = write()?;
         self.scope.set(outer);
@@ -198,7 +221,7 @@ impl<'a> Recorder<'a> {
     /// The results of `func` on `inputs`, each with its declaration.
     pub(super) fn call(&self, func: &Func, inputs: &[Tensor]) -> Result<Vec<(Value, Declaration)>> {
         let results = func.call(&refs(inputs))?;
-        let declarations = results.iter().map(|result| declared(ir::spec(result)));
+        let declarations = results.iter().map(|result| declared(ir::spec(result), &[]));
         Ok(self.results(&results)?.into_iter().zip(declarations).collect())
     }
 }

@@ -1,5 +1,6 @@
 //! Nodes of older opsets, in the form that they have from the opset of an export on.
 
+use gannet_core::ir::kernels::MAX_RANK;
 use gannet_core::{Dtype, Result};
 
 use super::draft::{Draft, Node, Value, int, text};
@@ -25,23 +26,32 @@ const OBSOLETE: [&str; 4] = ["consumed_inputs", "is_test", "spatial", "broadcast
 pub(super) fn check(graph: &Graph) -> Result<()> {
     let mut unfit = None;
     graph.each_node(&mut |node| {
-        let is_narrow = |(_, attribute): (&str, &Attribute)| {
-            matches!(attribute, Attribute::Tensor(value) if !matches!(value, program::Value::Tensor(_, Kind::Native(_))))
-        };
-        let has_no_form = match &*node.op {
-            "Scan" => node.opset < 9,
-            "GroupNormalization" => node.opset < 21,
-            "BatchNormalization" => node.opset < 14 && (node.outputs.len() > 1 || !node.flag("spatial", true).unwrap_or(false)),
-            "Cast" | "Tile" | "Upsample" | "Dropout" | "PRelu" | "GRU" | "LSTM" | "RNN" => node.opset < 7,
-            "Concat" | "Pad" | "Split" | "Reshape" | "Selu" => node.opset < 6,
-            "Optional" => node.input(0).is_none(),
-            _ => false,
-        };
-        if has_no_form || node.standard_attributes().any(is_narrow) {
-            unfit.get_or_insert_with(|| fault!(Unsupported, "{node} of opset {} has no form in later ones", node.opset));
+        if unfit.is_none() && !has_later_form(node) {
+            unfit = Some(fault!(Unsupported, "{node} of opset {} has no form in later ones", node.opset));
         }
     });
     unfit.map_or(Ok(()), Err)
+}
+
+fn has_later_form(node: &program::Node) -> bool {
+    let is_narrow_tensor = |(_, attribute): (&str, &Attribute)| match attribute {
+        Attribute::Tensor(value) => !matches!(value, program::Value::Tensor(_, Kind::Native(_))),
+        _ => false,
+    };
+    if node.standard_attributes().any(is_narrow_tensor) {
+        return false;
+    }
+    match &*node.op {
+        "Scan" => node.opset >= 9,
+        "GroupNormalization" => node.opset >= 21,
+        "BatchNormalization" => {
+            node.opset >= 14 || (node.outputs.len() <= 1 && node.flag("spatial", true).unwrap_or(false))
+        }
+        "Cast" | "Tile" | "Upsample" | "Dropout" | "PRelu" | "GRU" | "LSTM" | "RNN" => node.opset >= 7,
+        "Concat" | "Pad" | "Split" | "Reshape" | "Selu" => node.opset >= 6,
+        "Optional" => node.input(0).is_some(),
+        _ => true,
+    }
 }
 
 /// The attributes of `op` that have become its inputs after the first, and the opset since which they are.
@@ -75,11 +85,11 @@ fn as_input(to: &Draft, old: &program::Node, name: &str, x: Value) -> Result<Val
 pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<Vec<Value>> {
     let dtypes = vec![Dtype::F32; old.outputs.len()];
     if old.op.contains('.') {
-        return Ok(to.several(node, &dtypes));
+        return Ok(to.multi_output(node, &dtypes));
     }
     to.least_opset.update(|least| least.max(old.opset));
     node.attributes.retain(|attribute| !OBSOLETE.contains(&&*attribute.name));
-    let Some(&x) = node.inputs.first() else { return Ok(to.several(node, &dtypes)) };
+    let Some(&x) = node.inputs.first() else { return Ok(to.multi_output(node, &dtypes)) };
     let (names, since) = became_inputs(&old.op);
     if old.opset < since && node.inputs.len() == 1 {
         node.attributes.retain(|attribute| !names.contains(&&*attribute.name));
@@ -96,10 +106,10 @@ pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<V
         ("Softmax" | "LogSoftmax" | "Hardmax", ..13) if old.int("axis", 1)? != -1 => {
             // These took all the axes from theirs on as one.
             let rows = match usize::try_from(old.int("axis", 1)?) {
-                Ok(axis) => to.node("Reshape", &[x, to.ints(&[vec![0; axis.min(8)], vec![-1]].concat())]),
+                Ok(axis) => to.node("Reshape", &[x, to.ints(&[vec![0; axis.min(MAX_RANK)], vec![-1]].concat())]),
                 Err(_) => to.node_with("Flatten", &[x], &node.attributes),
             };
-            let along_last = to.several(Node { inputs: vec![rows], attributes: Vec::new(), ..node }, &dtypes)[0];
+            let along_last = to.multi_output(Node { inputs: vec![rows], attributes: Vec::new(), ..node }, &dtypes)[0];
             return Ok(vec![to.node_with("Reshape", &[along_last, to.node("Shape", &[x])], &[int("allowzero", 1)])]);
         }
         ("Split", ..18) if old.input(1).is_none() && old.ints("split")?.is_none_or(<[i64]>::is_empty) => {
@@ -122,5 +132,5 @@ pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<V
         }
         _ => {}
     }
-    Ok(to.several(node, &dtypes))
+    Ok(to.multi_output(node, &dtypes))
 }

@@ -42,8 +42,8 @@ impl Files {
             let fits = start.checked_add(len).is_some_and(|end| end <= size);
             require!(fits, Format, "it takes {len} bytes from {start} on, but {location:?} has {size}");
             *used = used.saturating_add(len);
-            let is_modest = *used / MOST_REUSE <= size;
-            require!(is_modest, Format, "tensors use the bytes of {location:?} over {MOST_REUSE} times");
+            let is_within_limit = *used / MOST_REUSE <= size;
+            require!(is_within_limit, Format, "tensors use the bytes of {location:?} over {MOST_REUSE} times");
             aligned(&|start, target| input.read_at(start, target), start, len)
         });
         // An empty file, say, is no fault in the model's own format.

@@ -71,26 +71,26 @@ impl Source<'_> {
 
     /// The file as one message, which users know as `what`.
     fn message<M: Message + Default>(self, op: &'static str, what: &str, weights: Weights) -> Result<M> {
-        let decode = |read_at: ReadAt, len: usize, head: &[u8]| {
+        let decode = |read_at: ReadAt, len: usize| {
             let mut stream = Stream::new(read_at, len, weights);
             let message = M::decode(&mut stream);
             match stream.failure {
                 // That of a read names the file already.
                 Some(failure) if failure.op() == op => Err(failure),
                 Some(failure) => Err(self.blame(op, &failure)),
-                None => message.map_err(|error| self.blame(op, &undecodable(what, head, &error))),
+                None => message.map_err(|error| self.blame(op, &undecodable(what, &error))),
             }
         };
         match self {
             Self::File(path) => Input::read(Place { op, path }, |input| {
-                decode(&|start, target| input.read_at(start, target), input.len, &input.head)
+                decode(&|start, target| input.read_at(start, target), input.len)
             }),
             Self::Memory(bytes) => {
                 let read_at = |start: usize, target: &mut [u8]| {
                     target.copy_from_slice(&bytes[start..][..target.len()]);
                     Ok(())
                 };
-                decode(&read_at, bytes.len(), bytes)
+                decode(&read_at, bytes.len())
             }
         }
     }
@@ -104,16 +104,15 @@ impl Source<'_> {
     }
 }
 
-/// Why a file that starts with `head` is not `what`.
-fn undecodable(what: &str, head: &[u8], error: &prost::DecodeError) -> gannet_core::Error {
+/// The decoder's `error` for a file that was to be `what`.
+fn undecodable(what: &str, error: &prost::DecodeError) -> gannet_core::Error {
     // The text starts with the whole path of fields, which can be a hundred long.
     let text = error.to_string();
     let cause = text.rsplit(": ").find(|part| part.contains(' ')).unwrap_or(&text);
-    match gannet_io::resemblance(head) {
-        _ if cause.contains("recursion") => fault!(Format, "its messages are nested more than 100 deep"),
-        Some(other) => fault!(Format, "this is not {what}: {other}"),
-        None => fault!(Format, "this is not {what}, or it is damaged or cut short ({cause})"),
+    if cause.contains("recursion") {
+        return fault!(Format, "its messages are nested more than 100 deep");
     }
+    fault!(Format, "this is not {what}, or it is damaged or cut short ({cause})")
 }
 
 /// Reads a file that holds one `TensorProto`, as the `.pb` files of ONNX's test data do, into main memory.

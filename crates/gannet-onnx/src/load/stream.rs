@@ -43,7 +43,8 @@ pub(super) struct Stream<'a> {
     /// The bytes from `window_start` on. It holds the one at `position`, unless that is the end.
     window: Vec<u8>,
     window_start: usize,
-    /// The decoder cannot be told of it. It is given zeros from then on, which it soon refuses.
+    /// The first read that failed. `Buf` cannot report it, so the decoder gets zeros from then on, which it soon
+    /// refuses.
     pub(super) failure: Option<Error>,
 }
 

@@ -63,8 +63,10 @@ fn in_place(kind: Kind, shape: &[usize], bytes: &Bytes) -> Option<Tensor> {
     let Kind::Native(dtype) = kind else { return None };
     host::check_size(shape).ok()?;
     let spec = Spec::packed(INTERNAL, shape, dtype).ok()?;
-    let fits = bytes.len() >= LARGE && spec.layout.numel().checked_mul(dtype.size_of()) == Some(bytes.len());
-    fits.then(|| borrowing(Arc::new(bytes.clone()), 0, &spec))?
+    if bytes.len() < LARGE || spec.layout.numel().checked_mul(dtype.size_of()) != Some(bytes.len()) {
+        return None;
+    }
+    borrowing(Arc::new(bytes.clone()), 0, &spec)
 }
 
 /// The elements of a tensor that lists them as numbers, as `raw_data` would hold them.

@@ -151,26 +151,29 @@ fn linear_attention(call: &Call) -> Result<Vec<Tensor>> {
 fn rotary_embedding(call: &Call) -> Result<Tensor> {
     let x = with_heads(call, 0, "num_heads")?;
     let width = x.shape()[3];
-    let turned =
+    let rotary_width =
         if call.int("rotary_embedding_dim", 0)? == 0 { width } else { call.count("rotary_embedding_dim", None)? };
     let table = |index| {
         let table = call.tensor(index)?;
         expect_rank(&table, 2)?;
         call.optional(3)?.map_or(Ok(table.clone()), |places| take_slices(&table, 0, &places))
     };
-    let y = rotated(&x, [&table(1)?, &table(2)?], turned, call.flag("interleaved", false)?)?;
+    let y = rotated(&x, [&table(1)?, &table(2)?], rotary_width, call.flag("interleaved", false)?)?;
     if call.tensor(0)?.rank() == 3 { join_heads(&y) } else { Ok(y) }
 }
 
-/// `[batch, heads, length, width]` with the first so many of each head `turned` by each token's cosines and sines.
-pub(super) fn rotated(x: &Tensor, tables: [&Tensor; 2], turned: usize, is_interleaved: bool) -> Result<Tensor> {
-    let [cos, sin] = tables.map(|table| table.narrow(-1, 0, turned / 2)?.unsqueeze(-3));
-    let (cos, sin, width) = (cos?, sin?, x.shape()[3]);
-    // The two numbers of a pair are neighbours, or half the turned width apart.
-    let (pair_axis, pairs) = if is_interleaved { (4, [turned / 2, 2]) } else { (3, [2, turned / 2]) };
-    let pairs = unflattened(&x.narrow(3, 0, turned)?, 3, &pairs)?;
+/// `[batch, heads, length, width]` with the first `rotary_width` of each head rotated by each token's cosines and
+/// sines.
+pub(super) fn rotated(x: &Tensor, tables: [&Tensor; 2], rotary_width: usize, is_interleaved: bool) -> Result<Tensor> {
+    let [cos, sin] = tables.map(|table| table.narrow(-1, 0, rotary_width / 2)?.unsqueeze(-3));
+    let cos = cos?;
+    let sin = sin?;
+    let width = x.shape()[3];
+    // The two numbers of a pair are neighbours, or half the rotary width apart.
+    let (pair_axis, pairs) = if is_interleaved { (4, [rotary_width / 2, 2]) } else { (3, [2, rotary_width / 2]) };
+    let pairs = unflattened(&x.narrow(3, 0, rotary_width)?, 3, &pairs)?;
     let (a, b) = (pairs.select(pair_axis, 0)?, pairs.select(pair_axis, 1)?);
     let pairs = stack(&[a.mul(&cos)?.sub(&b.mul(&sin)?)?, a.mul(&sin)?.add(&b.mul(&cos)?)?], pair_axis as usize)?;
-    let y = reshaped(&pairs, &[&x.shape()[..3], &[turned]].concat())?;
-    if turned == width { Ok(y) } else { cat(&[y, x.narrow(3, turned, width - turned)?], 3) }
+    let y = reshaped(&pairs, &[&x.shape()[..3], &[rotary_width]].concat())?;
+    if rotary_width == width { Ok(y) } else { cat(&[y, x.narrow(3, rotary_width, width - rotary_width)?], 3) }
 }

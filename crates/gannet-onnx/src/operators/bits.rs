@@ -133,12 +133,15 @@ fn unpack(call: &Call) -> Result<Tensor> {
 
 fn dequantize_blocks(call: &Call) -> Result<Tensor> {
     let (name, shape) = (call.text("format", "")?, lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?);
-    let own = name.strip_prefix("gguf:").unwrap_or_default();
-    // A block of `q8_1` is one of `q8_0` with its sum after the scale.
-    let spare = if own == "q8_1" { 2 } else { 0 };
-    let format = BlockFormat::ALL.iter().find(|format| format.name() == if spare > 0 { "q8_0" } else { own });
+    // A block of `q8_1` is one of `q8_0` with the two bytes of its sum after the two of its scale.
+    let (own, spare) = match name.strip_prefix("gguf:").unwrap_or_default() {
+        "q8_1" => ("q8_0", 2),
+        own => (own, 0),
+    };
+    let format = BlockFormat::ALL.iter().find(|format| format.name() == own);
     let &format = format.ok_or_else(|| fault!(Unsupported, "the format {name:?} is not supported"))?;
-    let (bytes, size) = (call.observed(&call.tensor(0)?)?, format.block_bytes() + spare);
+    let bytes = call.observed(&call.tensor(0)?)?;
+    let size = format.block_bytes() + spare;
     let count = product(&shape) / format.block_len();
     let fits = product(&shape).is_multiple_of(format.block_len()) && product(&[count, size]) == bytes.numel();
     require!(fits, Shape, "{} bytes of {name} do not hold {shape:?}", bytes.numel());

@@ -46,16 +46,20 @@ fn scalar(value: &Value, dtype: Dtype) -> Result<Tensor> {
 
 fn branch(call: &Call) -> Result<Vec<Value>> {
     let side = |name: &str| call.interpreter.graph(call.subgraph(name)?, Vec::new());
-    let as_one_op = || {
+    let as_one_op = || -> Result<Vec<Value>> {
         let kinds = Kinds::default();
-        let (yes, no) =
-            (|_: &[&Tensor]| kinds.strip(&side("then_branch")?), |_: &[&Tensor]| kinds.strip(&side("else_branch")?));
-        call.interpreter.budget.spend(0)?;
+        let yes = |_: &[&Tensor]| kinds.strip(&side("then_branch")?);
+        let no = |_: &[&Tensor]| kinds.strip(&side("else_branch")?);
+        call.interpreter.budget.counter()?;
         let results = traced_cond(&scalar(call.value(0)?, Dtype::Bool)?, [&yes, &no], &[])?;
         Ok(kinds.restore(&refs(&results)))
     };
-    let traced: Option<Result<_>> = is_traced(call, 0).then(as_one_op);
-    traced.filter(Result::is_ok).unwrap_or_else(|| side(if call.read_one(0)? { "then_branch" } else { "else_branch" }))
+    if is_traced(call, 0)
+        && let Ok(outputs) = as_one_op()
+    {
+        return Ok(outputs);
+    }
+    side(if call.read_one(0)? { "then_branch" } else { "else_branch" })
 }
 
 /// From the carried values and a row of each scanned input, the next carried values and then the step's outputs.
@@ -64,14 +68,30 @@ type Step<'a> = dyn Fn(Vec<Value>, Vec<Value>) -> Result<Vec<Value>> + 'a;
 /// The last carried values and then the outputs of all steps, stacked, as one op of a trace.
 fn scan_as_one_op(step: &Step, carried: &[Value], scanned: &[Value], steps: usize) -> Result<Vec<Value>> {
     require!(ir::is_tracing() && steps > 1, Graph, "a plain loop serves");
-    let [of_carry, of_rows, of_outputs] = [(); 3].map(|()| Kinds::default());
+    let [carry_kinds, row_kinds, output_kinds]: [Kinds; 3] = Default::default();
     let on_tensors = |carry: &[&Tensor], rows: &[&Tensor]| {
-        let results = step(of_carry.restore(carry), of_rows.restore(rows))?;
-        Ok((of_carry.strip(&results[..carry.len()])?, of_outputs.strip(&results[carry.len()..])?))
+        let results = step(carry_kinds.restore(carry), row_kinds.restore(rows))?;
+        Ok((carry_kinds.strip(&results[..carry.len()])?, output_kinds.strip(&results[carry.len()..])?))
     };
-    let (carry, rows) = (of_carry.strip(carried)?, of_rows.strip(scanned)?);
+    let (carry, rows) = (carry_kinds.strip(carried)?, row_kinds.strip(scanned)?);
     let (last, outputs) = traced_scan(&on_tensors, &refs(&carry), &refs(&rows), steps.into())?;
-    Ok([of_carry.restore(&refs(&last)), of_outputs.restore(&refs(&outputs))].concat())
+    Ok([carry_kinds.restore(&refs(&last)), output_kinds.restore(&refs(&outputs))].concat())
+}
+
+/// [`scan_as_one_op`], one step after another.
+fn scan_unrolled(step: &Step, body: &Graph, carried: &[Value], scanned: &[Value], steps: usize) -> Result<Vec<Value>> {
+    let count = carried.len();
+    let mut states = carried.to_vec();
+    let mut histories = vec![Vec::new(); body.outputs.len() - count];
+    for number in 0..steps {
+        let row = |sequence: &Value| Ok(sequence.lend_kind(sequence.tensor()?.select(0, number as isize)?));
+        states = step(states, scanned.iter().map(row).collect::<Result<_>>()?)?;
+        for (history, value) in histories.iter_mut().zip(states.drain(count..)) {
+            history.push(value);
+        }
+    }
+    let outputs = histories.iter().enumerate().map(|(index, history)| stacked(body, count + index, history));
+    states.into_iter().map(Ok).chain(outputs).collect()
 }
 
 /// The tensors of `values` on one device: that of any which is not on the host.
@@ -96,17 +116,18 @@ fn repeat(call: &Call) -> Result<Vec<Value>> {
     let count = carried.len();
     require!(body.outputs.len() > count && body.inputs.len() > 1, Format, "its body has too few inputs or outputs");
     let ends_by_count = !call.has(1) || body.outputs[0] == body.inputs[1];
-    let is_steered = !ends_by_count || is_traced(call, 0) || is_traced(call, 1);
-    if is_steered
+    let depends_on_values = !ends_by_count || is_traced(call, 0) || is_traced(call, 1);
+    if depends_on_values
         && ir::is_tracing()
         && body.outputs.len() == 1 + count
         && let Ok(last) = while_as_one_op(call, body, &carried)
     {
         return Ok(last);
     }
-    let (limit, mut goes_on) = (call.read_one_or(0, i64::MAX)?.max(0), call.read_one_or(1, true)?);
+    let limit = call.read_one_or(0, i64::MAX)?.max(0);
+    let mut continues = call.read_one_or(1, true)?;
     // A loop that only its count can end is refused at once if that is too high.
-    if ends_by_count && goes_on {
+    if ends_by_count && continues {
         call.interpreter.budget.spend(limit as u64)?;
         if let Ok(outputs) = count_as_one_op(call, body, &carried, nearest(limit) as usize) {
             return Ok(outputs);
@@ -115,10 +136,12 @@ fn repeat(call: &Call) -> Result<Vec<Value>> {
     let (mut histories, condition) =
         (vec![Vec::new(); body.outputs.len() - 1 - count], Value::from(host::scalar(true)?));
     for iteration in 0..limit {
-        if !goes_on {
+        if !continues {
             break;
         }
-        call.interpreter.budget.spend((!ends_by_count).into())?;
+        if !ends_by_count {
+            call.interpreter.budget.spend(1)?;
+        }
         call.interpreter.budget.unroll(1)?;
         let arguments = [host::scalar(iteration)?.into(), condition.clone()].into_iter().chain(carried);
         let mut outputs = call.interpreter.graph(body, arguments.collect())?;
@@ -127,7 +150,7 @@ fn repeat(call: &Call) -> Result<Vec<Value>> {
         if !ends_by_count {
             let condition = outputs[0].tensor()?;
             require!(condition.numel() == 1, Shape, "its condition is {:?}, not one element", condition.shape());
-            goes_on = host::read(condition)?[0];
+            continues = host::read(condition)?[0];
         }
     }
     let scanned = histories.iter().enumerate().map(|(index, history)| stacked(body, 1 + count + index, history));
@@ -156,11 +179,12 @@ fn while_as_one_op(call: &Call, body: &Graph, carried: &[Value]) -> Result<Vec<V
     let step = |state: &[&Tensor]| {
         call.interpreter.budget.spend(1)?;
         let mut results = call.interpreter.graph(body, kinds.restore(state))?;
-        results[0] = if call.has(1) { on_host(&results[0], Dtype::Bool)? } else { state[1].clone() }.into();
+        let condition = if call.has(1) { on_host(&results[0], Dtype::Bool)? } else { state[1].clone() };
+        results[0] = condition.into();
         results.insert(0, state[0].add_scalar(1.0)?.into());
         kinds.strip(&results)
     };
-    call.interpreter.budget.spend(0)?;
+    call.interpreter.budget.counter()?;
     let first = kinds.strip(&[&[host::scalar(0i64)?.into(), condition.into()], carried].concat())?;
     let last = traced_while_loop(&test(&refs(&first))?, &test, &step, &refs(&first))?;
     Ok(kinds.restore(&refs(&last)).split_off(2))
@@ -210,18 +234,10 @@ fn scan_one(call: &Call, inputs: &[Value], directions: &str) -> Result<Vec<Value
     call.interpreter.budget.spend(steps as u64)?;
     let sequences: Vec<_> = inputs[count..].iter().zip(sequences).map(|(input, x)| input.lend_kind(x)).collect();
     let step = |states: Vec<Value>, rows: Vec<Value>| call.interpreter.graph(body, [states, rows].concat());
-    let one_by_one = |_| {
+    let mut results = scan_as_one_op(&step, &inputs[..count], &sequences, steps).or_else(|_| {
         call.interpreter.budget.unroll(steps as u64)?;
-        let (mut states, mut histories) = (inputs[..count].to_vec(), vec![Vec::new(); body.outputs.len() - count]);
-        for number in 0..steps {
-            let row = |sequence: &Value| Ok(sequence.lend_kind(sequence.tensor()?.select(0, number as isize)?));
-            states = step(states, sequences.iter().map(row).collect::<Result<_>>()?)?;
-            histories.iter_mut().zip(states.drain(count..)).for_each(|(history, value)| history.push(value));
-        }
-        let outputs = histories.iter().enumerate().map(|(index, history)| stacked(body, count + index, history));
-        states.into_iter().map(Ok).chain(outputs).collect()
-    };
-    let mut results: Vec<_> = scan_as_one_op(&step, &inputs[..count], &sequences, steps).or_else(one_by_one)?;
+        scan_unrolled(&step, body, &inputs[..count], &sequences, steps)
+    })?;
     for (index, output) in results[count..].iter_mut().enumerate() {
         let x = output.tensor()?;
         let x = if setting("scan_output_directions", index)? == 0 { x.clone() } else { x.flip(&[0])? };

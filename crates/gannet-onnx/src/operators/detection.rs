@@ -30,17 +30,19 @@ struct Side {
     start: f32,
     /// The length of a bin.
     bin: f32,
-    /// How many there are in a bin.
+    /// The samples in a bin.
     samples: usize,
 }
 
 impl Side {
     fn new(call: &Call, edges: [f32; 2], bins: usize) -> Result<Self> {
-        let (scale, ratio) = (call.float("spatial_scale", 1.0)? as f32, call.int("sampling_ratio", 0)?);
+        let scale = call.float("spatial_scale", 1.0)? as f32;
+        let ratio = call.int("sampling_ratio", 0)?;
         let is_centred = call.opset >= 16
             && call.choice("coordinate_transformation_mode", &["half_pixel", "output_half_pixel"])? == "half_pixel";
         let [start, end] = edges.map(|edge| edge * scale - if is_centred { 0.5 } else { 0.0 });
-        let bin = if is_centred { end - start } else { (end - start).max(1.0) } / bins as f32;
+        let extent = if is_centred { end - start } else { (end - start).max(1.0) };
+        let bin = extent / bins as f32;
         Ok(Self { start, bin, samples: if ratio > 0 { ratio as usize } else { bin.ceil() as usize } })
     }
 

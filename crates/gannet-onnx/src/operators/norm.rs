@@ -102,7 +102,8 @@ pub(super) fn normalise(
 
 /// The mean that [`normalise`] subtracts, and the factor by which it then multiplies, as the node's `stash_type`.
 fn statistics(call: &Call, x: &Tensor, axis: usize, epsilon: f64, centres: bool) -> Result<[Tensor; 2]> {
-    let (x, axes): (_, Vec<_>) = (widened(x)?, (axis as isize..x.rank() as isize).collect());
+    let x = widened(x)?;
+    let axes: Vec<_> = (axis as isize..x.rank() as isize).collect();
     let mean = x.mean(Some(&axes), true)?;
     let mean = if centres { mean } else { mean.zeros_like()? };
     let inverse = norm_scale(&x.sub(&mean)?, &axes, epsilon)?;
@@ -141,9 +142,11 @@ fn simplified_layer_norm(call: &Call) -> Result<Vec<Tensor>> {
 fn skip_norm(call: &Call, centres: bool) -> Result<Vec<Tensor>> {
     let wide = |index| call.optional(index)?.as_ref().map(widened).transpose();
     let (shift, bias) = if centres { (wide(3)?, wide(4)?) } else { (None, wide(3)?) };
-    let (x, gain) = (call.tensor(0)?, widened(&call.tensor(2)?)?);
+    let x = call.tensor(0)?;
+    let gain = widened(&call.tensor(2)?)?;
     let sum = plus(widened(&x)?.add(&widened(&call.tensor(1)?)?)?, bias.as_ref())?;
-    let (axis, epsilon) = (axis_of(-1, sum.rank())?, call.float("epsilon", 1e-12)?);
+    let axis = axis_of(-1, sum.rank())?;
+    let epsilon = call.float("epsilon", 1e-12)?;
     let y = normalise(&sum, axis, [Some(&gain), shift.as_ref()], epsilon, centres)?.cast(x.dtype())?;
     let [mean, inverse] = if call.wants(1) || call.wants(2) {
         statistics(call, &sum, axis, epsilon, centres)?
@@ -171,7 +174,8 @@ fn group_norm(call: &Call, groups: Option<usize>) -> Result<Tensor> {
 }
 
 fn lp_norm(call: &Call) -> Result<Tensor> {
-    let (input, axes) = (call.tensor(0)?, [nearest(call.int("axis", -1)?)]);
+    let input = call.tensor(0)?;
+    let axes = [nearest(call.int("axis", -1)?)];
     let [x, _] = shrunk_to_square(&input, Some(&axes))?;
     let norm = x.norm(Some(&axes), true, call.count("p", Some(2))? as f64)?;
     x.div(&norm.mask_fill(&norm.eq(&number(0.0, &norm)?)?, 1.0)?)?.cast(input.dtype())

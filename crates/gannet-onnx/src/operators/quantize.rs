@@ -3,7 +3,7 @@
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::Operator::{Plain, Several, Values};
-use super::integer::{integer_convolution, integer_product, upright};
+use super::integer::{as_column, integer_convolution, integer_product};
 use super::{Table, along, axis_of, length, plus, widened};
 use crate::call::Call;
 use crate::host::number;
@@ -71,7 +71,8 @@ pub(super) fn dequantize_linear(call: &Call) -> Result<Tensor> {
 
 /// `x` in unsigned bytes over its whole range, with their scale and their zero point.
 pub(super) fn dynamically_quantized(x: &Tensor) -> Result<[Tensor; 3]> {
-    let (all, zero) = (x.flatten()?, number(0.0, x)?);
+    let all = x.flatten()?;
+    let zero = number(0.0, x)?;
     let (low, high) = (all.amin(0, false)?.minimum(&zero)?, all.amax(0, false)?.maximum(&zero)?);
     let scale = high.sub(&low)?.div_scalar(255.0)?.mask_fill(&high.eq(&low)?, 1.0)?;
     let zero_point = low.div(&scale)?.neg()?.clamp(0.0, 255.0)?.round()?;
@@ -87,7 +88,7 @@ fn requantized(call: &Call, sums: &Tensor, scale: &Tensor) -> Result<Vec<Value>>
 }
 
 fn quantized_product(call: &Call) -> Result<Vec<Value>> {
-    let scale = upright(call.tensor(1)?.cast(Dtype::F32)?)?.mul(&call.tensor(4)?.cast(Dtype::F32)?)?;
+    let scale = as_column(call.tensor(1)?.cast(Dtype::F32)?)?.mul(&call.tensor(4)?.cast(Dtype::F32)?)?;
     requantized(call, &integer_product(call, &call.tensor(0)?, call.optional(2)?, Dtype::F32)?, &scale)
 }
 

@@ -73,7 +73,8 @@ fn simple_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Res
 }
 
 fn gru_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result<Vec<Tensor>> {
-    let (state, resets_after) = (states[0], direction.call.flag("linear_before_reset", false)?);
+    let state = states[0];
+    let resets_after = direction.call.flag("linear_before_reset", false)?;
     let feedback = direction.feedback(state, 0, if resets_after { 3 } else { 2 })?;
     let gate =
         |gate| direction.activate(0, &direction.gates(input, gate, 1)?.add(&direction.gates(&feedback, gate, 1)?)?);
@@ -87,7 +88,8 @@ fn gru_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result
 }
 
 fn lstm_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result<Vec<Tensor>> {
-    let (sums, cell) = (input.add(&direction.feedback(states[0], 0, 4)?)?, states[1]);
+    let sums = input.add(&direction.feedback(states[0], 0, 4)?)?;
+    let cell = states[1];
     let gate = |gate, cell: &Tensor| {
         let peek = direction.peepholes.as_ref().map(|peepholes| direction.gates(peepholes, gate, 1)?.mul(cell));
         direction.activate(0, &plus(direction.gates(&sums, gate, 1)?, peek.transpose()?.as_ref())?)
@@ -170,7 +172,8 @@ fn recur(call: &Call, cell: &Cell) -> Result<Vec<Tensor>> {
 
 /// The first state after each step, and all the last states. Past its length a sequence gives zeros and keeps its states.
 fn run_steps(cell: &Cell, direction: &Direction, inputs: &Tensor, first: &[Tensor]) -> Result<(Tensor, Vec<Tensor>)> {
-    let (steps, mut scanned) = (inputs.shape()[0], vec![inputs.clone()]);
+    let steps = inputs.shape()[0];
+    let mut scanned = vec![inputs.clone()];
     if let Some(lengths) = direction.call.optional(4)? {
         let numbers = like(&positions(steps, &lengths)?, &lengths)?;
         scanned.push(along(&lengths, 1, 3)?.le(&along(&numbers, 0, 3)?)?);

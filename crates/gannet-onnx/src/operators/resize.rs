@@ -53,7 +53,10 @@ impl Stretch {
     /// [`Self::source`] where it is rounded or compared. The scale is an `f32`, so 1/3 is a little more than a third,
     /// and exact arithmetic would put 3 just short of itself. These are ONNX Runtime's steps, with their rounding.
     fn source_in_f32(&self, place: usize) -> f64 {
-        let (place, from, to, scale) = (place as f32, self.from as f32, self.to as f32, self.scale as f32);
+        let place = place as f32;
+        let from = self.from as f32;
+        let to = self.to as f32;
+        let scale = self.scale as f32;
         let [start, end] = self.region.map(|fraction| fraction as f32);
         let last = from - 1.0;
         f64::from(match self.transformation {
@@ -146,7 +149,7 @@ fn stretches(call: &Call, x: &Tensor) -> Result<Vec<Stretch>> {
     Ok(axes.iter().enumerate().map(stretch).filter(|stretch| !stretch.is_identity()).collect())
 }
 
-/// A position this near to the middle between two inputs counts as that, as in ONNX Runtime.
+/// A position this near to the middle between two inputs counts as a tie, as in ONNX Runtime.
 const TIE: f64 = 1e-6;
 
 /// The longest axis whose positions `f32` tells apart from the middles between them.

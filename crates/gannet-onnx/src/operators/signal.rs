@@ -24,14 +24,16 @@ pub(super) const OPERATORS: Table = &[
 
 /// Complex numbers from a last axis that holds a real part and perhaps an imaginary one.
 fn numbers(x: &Tensor) -> Result<Tensor> {
-    let (last, shape) = (x.rank() - 1, x.shape());
+    let last = x.rank() - 1;
+    let shape = x.shape();
     require!(matches!(shape[last], 1 | 2), Shape, "the last axis of {shape:?} is neither real nor complex");
     padded_with(&widened(x)?, last, [0, 2 - shape[last] as i64], 0.0)?.view_as_complex()
 }
 
 /// The forward transform along `axis`, as pairs. If it is `one_sided`, it ends with the highest frequency.
 fn spectrum(x: &Tensor, axis: usize, one_sided: bool) -> Result<Tensor> {
-    let (len, axis) = (x.shape()[axis], axis as isize);
+    let len = x.shape()[axis];
+    let axis = axis as isize;
     let spectrum = if one_sided && x.shape().last() == Some(&1) {
         fft::rfft(&x.squeeze(-1)?, axis)?
     } else {

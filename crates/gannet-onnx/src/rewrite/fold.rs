@@ -60,8 +60,11 @@ impl Folder<'_> {
 
     /// A node that fails is left in place, as it may be in a branch that never runs.
     fn fold(&mut self, node: &Node) -> Option<()> {
+        if !(self.may_fold)(node) {
+            return None;
+        }
         let inputs = node.inputs.iter().flatten().map(|&slot| self.constants[slot].as_ref()?.tensor().ok());
-        let elements = most_elements(node, &inputs.collect::<Option<Vec<_>>>()?).filter(|_| (self.may_fold)(node))?;
+        let elements = most_elements(node, &inputs.collect::<Option<Vec<_>>>()?)?;
         self.elements_left = self.elements_left.checked_sub(elements)?;
         let outputs = Interpreter::new(self.constants, &self.generator, Device::Cpu, 0).node(node).ok()?;
         let outputs: Vec<_> =

@@ -14,6 +14,8 @@ pub(crate) use weights::unpacked;
 
 pub(crate) fn run(loaded: Loaded) -> Program {
     let Loaded { mut graph, mut constants, inputs, outputs, .. } = loaded;
+    // Quantised weights must not be folded into floats before their readers have had the chance to take them as they
+    // are.
     fold::run(&mut graph, &mut constants, |node| !quantized::is_dequantizing(node));
     quantized::run(&mut graph, &mut constants);
     liveness::prune(&mut graph, &mut constants);

@@ -1,7 +1,8 @@
 //! Keeping quantised weights as small as they are: the nodes that read their `DequantizeLinear` read them instead.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use gannet_core::ops::PadMode;
 use gannet_core::{Dtype, Result, Tensor};
 
 use crate::host;
@@ -15,7 +16,7 @@ pub(super) fn is_dequantizing(node: &Node) -> bool {
 
 /// A `DequantizeLinear` to `f32` whose scale and zero point are constants.
 #[derive(Clone)]
-struct Source {
+struct Dequantization {
     node: Node,
     codes: Slot,
     scale: Tensor,
@@ -25,13 +26,13 @@ struct Source {
 struct Rewriter<'a> {
     constants: &'a mut Vec<Option<Value>>,
     /// By the slot of each one's output.
-    sources: HashMap<Slot, Source>,
+    dequantizations: HashMap<Slot, Dequantization>,
     /// The nodes so far of the graph at hand.
     nodes: Vec<Node>,
 }
 
 pub(super) fn run(graph: &mut Graph, constants: &mut Vec<Option<Value>>) {
-    Rewriter { constants, sources: HashMap::new(), nodes: Vec::new() }.graph(graph);
+    Rewriter { constants, dequantizations: HashMap::new(), nodes: Vec::new() }.graph(graph);
     let uses = super::count_uses(graph, constants.len());
     mark_sums_that_become_floats(graph, &uses);
 }
@@ -40,20 +41,21 @@ fn is_byte(kind: Kind) -> bool {
     matches!(kind, Kind::Native(Dtype::I8 | Dtype::U8))
 }
 
+/// Each rewrite appends the nodes that replace one, or returns `None` and appends nothing.
 impl Rewriter<'_> {
     fn graph(&mut self, graph: &mut Graph) {
         let outer = std::mem::take(&mut self.nodes);
         for mut node in std::mem::take(&mut graph.nodes) {
             node.subgraphs_mut().for_each(|subgraph| self.graph(subgraph));
-            self.sources.extend(self.source(&node));
-            let is_replaced = match &*node.op {
+            self.dequantizations.extend(self.dequantization(&node));
+            let replacement = match &*node.op {
                 "MatMul" => self.integer_product(&node).or_else(|| self.block_product(&node)),
                 "Gemm" | "Conv" => self.integer_product(&node),
                 "Gather" => self.gather_first(&node),
                 "com.microsoft.GatherBlockQuantized" => self.gather_from_bytes(&node),
                 _ => None,
             };
-            if is_replaced.is_none() {
+            if replacement.is_none() {
                 self.nodes.push(node);
             }
         }
@@ -64,44 +66,49 @@ impl Rewriter<'_> {
         self.constants[slot?].as_ref()?.typed().ok()
     }
 
-    fn source(&self, node: &Node) -> Option<(Slot, Source)> {
-        let is_plain = is_dequantizing(node)
-            && node.kind("output_dtype").ok()?.is_none_or(|kind| kind == Kind::Native(Dtype::F32));
-        let (scale, _) =
-            self.constant(node.input(1)).filter(|(_, kind)| is_plain && *kind == Kind::Native(Dtype::F32))?;
-        let zero = if let Some(slot) = node.input(2) { Some(self.constants[slot].clone()?) } else { None };
-        let fits = zero.as_ref().is_none_or(|zero| zero.tensor().is_ok_and(|zero| zero.numel() == scale.numel()));
-        fits.then_some((
-            node.sole_output()?,
-            Source { node: node.clone(), codes: node.input(0)?, scale: scale.clone(), zero },
-        ))
+    fn dequantization(&self, node: &Node) -> Option<(Slot, Dequantization)> {
+        let floats = Kind::Native(Dtype::F32);
+        if !is_dequantizing(node) || node.kind("output_dtype").ok()?.is_some_and(|kind| kind != floats) {
+            return None;
+        }
+        let (scale, _) = self.constant(node.input(1)).filter(|&(_, kind)| kind == floats)?;
+        let zero = match node.input(2) {
+            Some(slot) => Some(self.constants[slot].clone()?),
+            None => None,
+        };
+        if let Some(zero) = &zero
+            && zero.tensor().ok()?.numel() != scale.numel()
+        {
+            return None;
+        }
+        let dequantization = Dequantization { node: node.clone(), codes: node.input(0)?, scale: scale.clone(), zero };
+        Some((node.sole_output()?, dequantization))
     }
 
-    fn slot(&mut self, constant: Option<Value>) -> Option<Slot> {
+    fn new_slot(&mut self, constant: Option<Value>) -> Option<Slot> {
         self.constants.push(constant);
         Some(self.constants.len() - 1)
     }
 
-    /// Appends a node that is named after `model`, and returns its output.
+    /// Appends a node that is named after `original`, and returns its output.
     fn push(
         &mut self,
-        model: &Node,
+        original: &Node,
         [domain, op]: [&str; 2],
         inputs: &[Option<Slot>],
         attributes: Vec<(String, Attribute)>,
     ) -> Option<Slot> {
         let (operator, _) = find(domain, op).expect("it is a known operator");
         let (op, opset) =
-            if domain == DEFAULT_DOMAIN { (op.into(), model.opset) } else { (format!("{domain}.{op}"), 1) };
-        let output = self.slot(None);
-        let (label, inputs) = (model.label.clone(), inputs.to_vec());
+            if domain == DEFAULT_DOMAIN { (op.into(), original.opset) } else { (format!("{domain}.{op}"), 1) };
+        let output = self.new_slot(None);
         self.nodes.push(Node {
-            label,
+            label: original.label.clone(),
             op,
             operator,
             opset,
             attributes,
-            inputs,
+            inputs: inputs.to_vec(),
             outputs: vec![output],
             last_uses: Vec::new(),
         });
@@ -114,102 +121,80 @@ impl Rewriter<'_> {
         Some(())
     }
 
-    /// A product or a convolution of bytes with one scale, and constant bytes with one or with one for each output.
+    /// The `DequantizeLinear` that gives the input of `node` at `index`.
+    fn dequantized_input(&self, node: &Node, index: usize) -> Option<Dequantization> {
+        self.dequantizations.get(&node.input(index)?).cloned()
+    }
+
+    /// Replaces a product or a convolution of bytes by one in integers, and a multiplication by the scales.
     fn integer_product(&mut self, node: &Node) -> Option<()> {
-        let [x, weight] = [0, 1].map(|index| self.sources.get(&node.input(index)?).cloned());
-        let (x, weight) = (
-            x.filter(|x| x.scale.numel() == 1)?,
-            weight.filter(|weight| weight.node.int("block_size", 0).is_ok_and(|block| block == 0))?,
-        );
-        let (bytes, _) = self.constant(Some(weight.codes)).filter(|&(_, kind)| is_byte(kind))?;
-        let (bytes, is_convolution, is_transposed) =
-            (bytes.clone(), node.op == "Conv", node.flag("transB", false).ok()?);
-        let output_axis = i64::from(!is_convolution && !is_transposed);
-        let outputs = *bytes.shape().get(output_axis as usize)?;
-        let is_per_output = weight.scale.shape() == [outputs]
-            && [output_axis, output_axis - bytes.rank() as i64].contains(&weight.node.int("axis", 1).ok()?);
-        let is_usual =
-            [node.float("alpha", 1.0), node.float("beta", 1.0)].iter().all(|factor| matches!(factor, Ok(1.0)));
-        let fits = is_byte(x.zero.as_ref()?.typed().ok()?.1)
-            && (weight.scale.numel() == 1 || is_per_output)
-            && if is_convolution { bytes.rank() > 2 && node.int("group", 1).ok()? == 1 } else { bytes.rank() == 2 }
-            && is_usual
-            && !node.flag("transA", false).ok()?;
-        node.sole_output().filter(|_| fits)?;
+        let x = self.dequantized_input(node, 0)?;
+        let weight = self.dequantized_input(node, 1)?;
+        let bytes = self.constant(Some(weight.codes)).filter(|&(_, kind)| is_byte(kind))?.0.clone();
+        if !suits_integer_kernels(node, &x, &weight, &bytes).ok()? {
+            return None;
+        }
+        let is_convolution = node.op == "Conv";
+        let is_transposed = node.flag("transB", false).ok()?;
 
         // What has a value for each output lies along the axis of the outputs.
         let shape: Vec<i64> = [-1].into_iter().chain((2..bytes.rank()).map(|_| 1)).collect();
         let lengths: Vec<_> = shape.iter().map(|&len| len as isize).collect();
         let scale = x.scale.flatten().and_then(|own| own.mul(&weight.scale.flatten()?)?.reshape(&lengths)).ok()?;
-        let (scale, shape) = (self.slot(Some(scale.into())), self.slot(Some(host::list(&shape).ok()?.into())));
-        let bytes = if is_transposed { self.slot(Some(bytes.t().ok()?.into())) } else { Some(weight.codes) };
+        let (scale, shape) = (self.new_slot(Some(scale.into())), self.new_slot(Some(host::list(&shape).ok()?.into())));
+        let bytes = if is_transposed { self.new_slot(Some(bytes.t().ok()?.into())) } else { Some(weight.codes) };
         let (op, attributes) =
             if is_convolution { ("ConvInteger", node.attributes.clone()) } else { ("MatMulInteger", Vec::new()) };
-        let sums = self.push(
-            node,
-            [DEFAULT_DOMAIN, op],
-            &[Some(x.codes), bytes, x.node.input(2), weight.node.input(2)],
-            attributes,
-        );
+        let inputs = [Some(x.codes), bytes, x.node.input(2), weight.node.input(2)];
+        let sums = self.push(node, [DEFAULT_DOMAIN, op], &inputs, attributes);
         let to_floats = vec![("to".into(), Attribute::Int(Kind::Native(Dtype::F32).code().into()))];
         let floats = self.push(node, [DEFAULT_DOMAIN, "Cast"], &[sums], to_floats);
         let product = self.push(node, [DEFAULT_DOMAIN, "Mul"], &[floats, scale], Vec::new());
-        if let bias @ Some(_) = node.input(2) {
-            let bias = if is_convolution {
-                self.push(node, [DEFAULT_DOMAIN, "Reshape"], &[bias, shape], Vec::new())
-            } else {
-                bias
-            };
+        let mut bias = node.input(2);
+        if bias.is_some() {
+            if is_convolution {
+                bias = self.push(node, [DEFAULT_DOMAIN, "Reshape"], &[bias, shape], Vec::new());
+            }
             self.push(node, [DEFAULT_DOMAIN, "Add"], &[product, bias], Vec::new());
         }
         self.finish(node)
     }
 
-    /// A product with constants of 4 bits in blocks down their columns.
+    /// Replaces a product with constants of 4 bits, in blocks down their columns, by a `MatMulNBits`.
     fn block_product(&mut self, node: &Node) -> Option<()> {
-        let weight = self.sources.get(&node.input(1)?)?.clone();
+        let weight = self.dequantized_input(node, 1)?;
         let (codes, Kind::Integer { bits: 4, signed }) = self.constant(Some(weight.codes))? else { return None };
-        let (&[terms, outputs], block) = (codes.shape(), weight.node.count("block_size", None).ok()?) else {
+        let &[terms, outputs] = codes.shape() else { return None };
+        let block = weight.node.count("block_size", None).ok()?;
+        let blocks = terms.div_ceil(block);
+        let fits = block >= 16
+            && block.is_power_of_two()
+            && weight.scale.shape() == [blocks, outputs]
+            && codes.numel() > 0
+            && matches!(weight.node.int("axis", 1), Ok(0 | -2));
+        if !fits || node.sole_output().is_none() {
             return None;
+        }
+        let parts = || -> Result<_> {
+            let padded = codes.t()?.pad(&[[0, 0], [0, blocks * block - terms]], PadMode::Constant(0.0))?;
+            let codes = nibbles(&padded, signed)?.reshape_to(&[outputs, blocks, block / 2])?;
+            let zeros = nibble_zeros(weight.zero.as_ref(), &weight.scale, signed, Tensor::t)?;
+            Ok([Some(codes), Some(weight.scale.t()?.to_contiguous()?), zeros])
         };
-        let fits = block >= 16 && block.is_power_of_two() && weight.scale.shape() == [terms.div_ceil(block), outputs];
-        node.sole_output().filter(|_| fits && codes.numel() > 0 && matches!(weight.node.int("axis", 1), Ok(0 | -2)))?;
-        let parts = || {
-            let padding = [[0, 0], [0, terms.next_multiple_of(block) - terms]];
-            let rows = nibbles(&codes.t()?.pad(&padding, gannet_core::ops::PadMode::Constant(0.0))?, signed)?;
-            let zeros = self.nibble_zeros(weight.zero.as_ref(), &weight.scale, signed, Tensor::t)?;
-            Result::<_>::Ok([
-                Some(rows.reshape_to(&[outputs, terms.div_ceil(block), block / 2])?),
-                Some(weight.scale.t()?.to_contiguous()?),
-                zeros,
-            ])
-        };
-        let [codes, scales, zeros] = parts().ok()?.map(|part| self.slot(Some(part?.into())));
+        let [codes, scales, zeros] = parts().ok()?.map(|part| self.new_slot(Some(part?.into())));
         let sizes = [("K", terms), ("N", outputs), ("block_size", block)]
             .map(|(name, size)| (name.into(), Attribute::Int(size as i64)));
         self.push(node, [MICROSOFT, "MatMulNBits"], &[node.input(0), codes, scales, zeros], sizes.into());
         self.finish(node)
     }
 
-    /// The packed zero points of 4-bit codes, which are as the `scales` until they are `turned`. `None` stands for the middle.
-    fn nibble_zeros(
-        &self,
-        zeros: Option<&Value>,
-        scales: &Tensor,
-        signed: bool,
-        turned: fn(&Tensor) -> Result<Tensor>,
-    ) -> Result<Option<Tensor>> {
-        match zeros {
-            None if signed => Ok(None),
-            None => nibbles(&turned(&scales.zeros_like()?)?, false).map(Some),
-            Some(zeros) => nibbles(&turned(&zeros.tensor()?.reshape_to(scales.shape())?)?, signed).map(Some),
-        }
-    }
-
-    /// Rows of a table with one scale.
+    /// Replaces a lookup in a dequantised table with one scale by a lookup of the codes, which are dequantised
+    /// afterwards.
     fn gather_first(&mut self, node: &Node) -> Option<()> {
-        let table = self.sources.get(&node.input(0)?).filter(|table| table.scale.numel() == 1)?.clone();
-        self.constant(Some(table.codes)).and(node.sole_output())?;
+        let table = self.dequantized_input(node, 0)?;
+        if table.scale.numel() != 1 || self.constant(Some(table.codes)).is_none() || node.sole_output().is_none() {
+            return None;
+        }
         let rows =
             self.push(node, [DEFAULT_DOMAIN, "Gather"], &[Some(table.codes), node.input(1)], node.attributes.clone());
         let mut last = table.node;
@@ -222,16 +207,59 @@ impl Rewriter<'_> {
     fn gather_from_bytes(&mut self, node: &Node) -> Option<()> {
         let (codes, Kind::Integer { bits: 4, signed }) = self.constant(node.input(0))? else { return None };
         let (scales, _) = self.constant(node.input(2)).filter(|(scales, _)| scales.rank() == 2)?;
-        let zeros = if let Some(slot) = node.input(3) { Some(self.constants[slot].as_ref()?) } else { None };
-        let is_usual =
-            (node.int("gather_axis", 0).ok()?, node.int("quantize_axis", 1).ok()?, node.int("bits", 4).ok()?)
-                == (0, 1, 4);
-        node.sole_output().filter(|_| is_usual && matches!(*codes.shape(), [_, width] if width.is_multiple_of(2)))?;
-        let parts =
-            [Some(nibbles(codes, signed).ok()?), self.nibble_zeros(zeros, scales, signed, |x| Ok(x.clone())).ok()?];
-        let [codes, zeros] = parts.map(|part| self.slot(Some(part?.into())));
+        let zeros = match node.input(3) {
+            Some(slot) => Some(self.constants[slot].as_ref()?),
+            None => None,
+        };
+        let fits = node.int("gather_axis", 0).ok()? == 0
+            && node.int("quantize_axis", 1).ok()? == 1
+            && node.int("bits", 4).ok()? == 4
+            && matches!(*codes.shape(), [_, width] if width.is_multiple_of(2));
+        if !fits || node.sole_output().is_none() {
+            return None;
+        }
+        let codes = nibbles(codes, signed).ok()?;
+        let zeros = nibble_zeros(zeros, scales, signed, |x| Ok(x.clone())).ok()?;
+        let codes = self.new_slot(Some(codes.into()));
+        let zeros = zeros.and_then(|zeros| self.new_slot(Some(zeros.into())));
         self.nodes.push(Node { inputs: vec![codes, node.input(1), node.input(2), zeros], ..node.clone() });
         Some(())
+    }
+}
+
+/// Whether `node` multiplies bytes that have one scale by constant `bytes` that have one, or one for each output.
+fn suits_integer_kernels(node: &Node, x: &Dequantization, weight: &Dequantization, bytes: &Tensor) -> Result<bool> {
+    let is_convolution = node.op == "Conv";
+    let is_plain_product =
+        if is_convolution { bytes.rank() > 2 && node.int("group", 1)? == 1 } else { bytes.rank() == 2 };
+    let is_unscaled = node.float("alpha", 1.0)? == 1.0 && node.float("beta", 1.0)? == 1.0;
+    if !is_plain_product || !is_unscaled || node.flag("transA", false)? || node.sole_output().is_none() {
+        return Ok(false);
+    }
+    // Only its zero point tells the type of `x` before the model runs.
+    let Some(zero) = &x.zero else { return Ok(false) };
+    if !is_byte(zero.typed()?.1) || x.scale.numel() != 1 || weight.node.int("block_size", 0)? != 0 {
+        return Ok(false);
+    }
+    let output_axis = if is_convolution || node.flag("transB", false)? { 0 } else { 1 };
+    let axis = weight.node.int("axis", 1)?;
+    let is_per_output = weight.scale.shape() == [bytes.shape()[output_axis as usize]]
+        && (axis == output_axis || axis == output_axis - bytes.rank() as i64);
+    Ok(weight.scale.numel() == 1 || is_per_output)
+}
+
+/// The packed zero points of 4-bit codes, or `None` for the middle of their range. They have the shape of the `scales`
+/// until `arrange` has moved their axes.
+fn nibble_zeros(
+    zeros: Option<&Value>,
+    scales: &Tensor,
+    signed: bool,
+    arrange: fn(&Tensor) -> Result<Tensor>,
+) -> Result<Option<Tensor>> {
+    match zeros {
+        None if signed => Ok(None),
+        None => nibbles(&arrange(&scales.zeros_like()?)?, false).map(Some),
+        Some(zeros) => nibbles(&arrange(&zeros.tensor()?.reshape_to(scales.shape())?)?, signed).map(Some),
     }
 }
 
@@ -243,8 +271,7 @@ fn nibbles(codes: &Tensor, signed: bool) -> Result<Tensor> {
 /// A plan fuses what follows a product with it only if that gives floats.
 fn mark_sums_that_become_floats(graph: &mut Graph, uses: &[usize]) {
     let is_cast = |node: &&Node| node.op == "Cast" && matches!(node.kind("to"), Ok(Some(Kind::Native(Dtype::F32))));
-    let cast: std::collections::HashSet<_> =
-        graph.nodes.iter().filter(is_cast).filter_map(|node| node.input(0)).collect();
+    let cast: HashSet<_> = graph.nodes.iter().filter(is_cast).filter_map(|node| node.input(0)).collect();
     for node in &mut graph.nodes {
         node.subgraphs_mut().for_each(|subgraph| mark_sums_that_become_floats(subgraph, uses));
         let is_sum = matches!(&*node.op, "MatMulInteger" | "ConvInteger");

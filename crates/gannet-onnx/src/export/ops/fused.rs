@@ -28,14 +28,17 @@ pub(super) fn rms_norm(to: &Recorder, norm: &Norm, inputs: &[Tensor]) -> Result<
 
 /// The result, and each query's log-sum-exp.
 pub(super) fn attention(to: &Recorder, Attention { params, .. }: &Attention, x: &[Tensor]) -> Result<Vec<Value>> {
-    let (dtype, sharers) = (x[0].dtype(), fixed_length(lengths(&x[0])[1] / lengths(&x[1])[1]));
-    let (keys, values) = (x[1].repeat_interleave(1, sharers)?.t()?, x[2].repeat_interleave(1, sharers)?);
+    let dtype = x[0].dtype();
+    let group_size = fixed_length(lengths(&x[0])[1] / lengths(&x[1])[1]);
+    let keys = x[1].repeat_interleave(1, group_size)?.t()?;
+    let values = x[2].repeat_interleave(1, group_size)?;
     let products = to.node("MatMul", &[to.value(&x[0])?, to.value(&keys)?]);
     let mut scores = to.node("Mul", &[products, to.number(params.scale, dtype)]);
     let (zero, hidden, last) = (to.number(0.0, dtype), to.number(f64::NEG_INFINITY, dtype), to.ints(&[-1]));
 
     let given = x.get(3).map(|mask| to.value(&before_broadcast(mask))).transpose()?;
-    let mask = match (given, params.causal.then(|| causal(to, lengths(&x[0])[2], lengths(&x[1])[2])).transpose()?) {
+    let causal = if params.causal { Some(causal(to, lengths(&x[0])[2], lengths(&x[1])[2])?) } else { None };
+    let mask = match (given, causal) {
         (Some(given), Some(causal)) if given.dtype == Dtype::Bool => Some(to.node("And", &[given, causal])),
         (Some(given), Some(causal)) => Some(to.choose(causal, given, hidden)),
         (given, causal) => given.or(causal),
@@ -59,8 +62,12 @@ pub(super) fn attention(to: &Recorder, Attention { params, .. }: &Attention, x: 
 
 /// A mask as it was before it was repeated to the size of the scores, if it had an axis for the keys.
 fn before_broadcast(mask: &Tensor) -> Tensor {
-    let repeated = ir::producer(mask).filter(|made| matches!(made.op.downcast(), Some(View::Broadcast(_))));
-    repeated.map(|made| made.inputs[0].clone()).filter(|source| source.rank() > 0).unwrap_or_else(|| mask.clone())
+    match ir::producer(mask) {
+        Some(made) if matches!(made.op.downcast(), Some(View::Broadcast(_))) && made.inputs[0].rank() > 0 => {
+            made.inputs[0].clone()
+        }
+        _ => mask.clone(),
+    }
 }
 
 /// Whether each query may see each key, the last query being at the last key.

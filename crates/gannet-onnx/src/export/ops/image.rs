@@ -7,19 +7,19 @@ use gannet_core::ops::{MaxPool, PadMode, PoolRole, Resample};
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::shape::scatter;
-use super::{four, lengths, reshaped, stretched};
+use super::{broadcast, image_lengths, lengths, reshaped};
 use crate::export::draft::{Value, int, ints, text};
 use crate::export::recorder::Recorder;
 use crate::host;
 
 /// Whether an axis of `len` has `count` windows when it is padded alike at both ends.
-fn is_even(Slide { size, stride, padding }: Slide, len: Length, count: Length) -> bool {
+fn has_symmetric_padding(Slide { size, stride, padding }: Slide, len: Length, count: Length) -> bool {
     (len + 2 * padding - size) / stride + 1 == count
 }
 
 /// The padding after an axis of `len` that gives `count` windows.
 fn padding_after(slide: Slide, len: Length, count: Length) -> usize {
-    if is_even(slide, len, count) {
+    if has_symmetric_padding(slide, len, count) {
         return slide.padding;
     }
     if !count.is_open() && !len.is_open() {
@@ -31,9 +31,9 @@ fn padding_after(slide: Slide, len: Length, count: Length) -> usize {
 
 /// In a draft, positions count the pixels of an image, where gannet's own count the cells of a window.
 pub(super) fn max_pool(to: &Recorder, op: &MaxPool, x: &[Tensor]) -> Result<Vec<Value>> {
-    let [batch, channels, height, width] = four(&x[0]);
+    let [batch, channels, height, width] = image_lengths(&x[0]);
     if op.role == PoolRole::Choose {
-        let after = [0, 1].map(|axis| padding_after(op.slides[axis], four(&x[0])[2 + axis], op.size[axis]));
+        let after = [0, 1].map(|axis| padding_after(op.slides[axis], image_lengths(&x[0])[2 + axis], op.size[axis]));
         let attributes = [
             ints("kernel_shape", &op.slides.map(|slide| slide.size)),
             ints("strides", &op.slides.map(|slide| slide.stride)),
@@ -44,7 +44,7 @@ pub(super) fn max_pool(to: &Recorder, op: &MaxPool, x: &[Tensor]) -> Result<Vec<
         return Ok(vec![pooled, to.node("Mod", &positions)]);
     }
     let image = if op.role == PoolRole::Unpool { op.size } else { [height, width] };
-    let [.., rows, columns] = four(&x[1]);
+    let [.., rows, columns] = image_lengths(&x[1]);
     let positions = match ir::symbol(&x[1]) {
         Some(_) => to.tensor(to.value(&x[1])?, &lengths(&x[1]))?,
         None => {
@@ -59,7 +59,7 @@ pub(super) fn max_pool(to: &Recorder, op: &MaxPool, x: &[Tensor]) -> Result<Vec<
     let values = reshaped(&x[0], &[batch, channels, height * width])?;
     let flat = match op.role {
         PoolRole::Unpool => {
-            let zeros = stretched(&host::number(0.0, &x[0])?, &[batch, channels, image[0] * image[1]])?;
+            let zeros = broadcast(&host::number(0.0, &x[0])?, &[batch, channels, image[0] * image[1]])?;
             scatter(to, 2, true, [&zeros, &positions, &values])?
         }
         _ => to.value(&values.gather(2, &positions)?)?,
@@ -68,10 +68,12 @@ pub(super) fn max_pool(to: &Recorder, op: &MaxPool, x: &[Tensor]) -> Result<Vec<
 }
 
 pub(super) fn resample(to: &Recorder, op: &Resample, x: &Tensor) -> Result<Value> {
-    let ([batch, channels, height, width], [rows, columns]) = (four(x), op.size);
+    let [batch, channels, height, width] = image_lengths(x);
+    let [rows, columns] = op.size;
     let average = |slides: [Slide; 2], counts_padding: bool| {
         let [down, across] = slides.map(|slide| slide.padding);
-        let overhangs = !(is_even(slides[0], height, rows) && is_even(slides[1], width, columns));
+        let overhangs =
+            !(has_symmetric_padding(slides[0], height, rows) && has_symmetric_padding(slides[1], width, columns));
         let attributes = [
             ints("kernel_shape", &slides.map(|slide| slide.size)),
             ints("strides", &slides.map(|slide| slide.stride)),
@@ -117,7 +119,9 @@ pub(super) fn resample(to: &Recorder, op: &Resample, x: &Tensor) -> Result<Value
 
 /// The resampling along one axis of the images, as a weighted sum of the inputs that each output looks up.
 fn by_taps(op: &Resample, along: usize, x: &Tensor) -> Result<Tensor> {
-    let (axis, inputs, outputs) = (2 + along, fixed_length(four(x)[2 + along]), fixed_length(op.size[along]));
+    let axis = 2 + along;
+    let inputs = fixed_length(image_lengths(x)[2 + along]);
+    let outputs = fixed_length(op.size[along]);
     // What the op does to each input alone gives its weights.
     let alone =
         Resample { samplings: [Sampling::Nearest, op.samplings[along]], size: [Length::ONE, outputs.into()], ..*op };

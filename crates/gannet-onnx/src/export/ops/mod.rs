@@ -38,7 +38,7 @@ fn lengths(x: &Tensor) -> Lengths {
 }
 
 /// The lengths of a batch of images.
-fn four(x: &Tensor) -> [Length; 4] {
+fn image_lengths(x: &Tensor) -> [Length; 4] {
     std::array::from_fn(|axis| lengths(x)[axis])
 }
 
@@ -46,7 +46,7 @@ fn reshaped(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
     ir::apply(View::Reshape(shape.into()), &[x])
 }
 
-fn stretched(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
+fn broadcast(x: &Tensor, shape: &[Length]) -> Result<Tensor> {
     ir::apply(View::Broadcast(shape.into()), &[x])
 }
 
@@ -98,7 +98,7 @@ pub(super) fn write(to: &Recorder, op: &dyn Op, x: &[Tensor], outputs: &[Spec]) 
         _ = GlobalNorm => [global_norm(to, x, out.dtype)?];
         _ = Transfer => to.values(x)?;
         _ = Barrier => to.values(x)?;
-        looping = Loop => control::looping(to, looping, x, outputs)?;
+        looping = Loop => control::write_loop(to, looping, x, outputs)?;
         branch = Branch => control::branch(to, branch, x, outputs)?;
         model = Imported => model.write(to, x)?;
     }

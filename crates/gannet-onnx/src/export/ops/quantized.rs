@@ -9,7 +9,8 @@ use crate::export::recorder::Recorder;
 
 /// All the rows of the matrix that `op` reads from `words`.
 fn floats(op: Dequantize, words: &Tensor) -> Result<Tensor> {
-    let words = match ir::symbol(words).and_then(|symbol| ir::node_of(symbol.value)).map(|(node, ..)| node.action) {
+    let producer = ir::symbol(words).and_then(|symbol| ir::node_of(symbol.value));
+    let words = match producer.map(|(node, ..)| node.action) {
         None => words.clone(),
         Some(Action::Read(var) | Action::Reread(var)) => ir::stored_untracked(&var),
         Some(Action::Constant(words) | Action::Captured(words)) => words,

@@ -14,16 +14,20 @@ use crate::export::recorder::Recorder;
 
 /// A transform of pairs to pairs. Runtimes agree best on `DFT` of `[rows, len, 2]`.
 pub(super) fn fourier(to: &Recorder, op: &Fourier, x: &Tensor) -> Result<Value> {
-    let (axis, is_inverse) = (op.axis as isize, op.kind == Kind::Inverse);
+    let axis = op.axis as isize;
+    let is_inverse = op.kind == Kind::Inverse;
     let lines = x.swap_axes(axis, -2)?;
     let shape = lengths(&lines);
     let rows = reshaped(&lines, &[product(&shape[..shape.len() - 2]), op.len.into(), 2.into()])?;
     let sums = to.node_with("DFT", &[to.value(&rows)?], &[int("inverse", is_inverse.into())]);
     let sums = reshaped(&to.tensor(sums, &lengths(&rows))?, &shape)?.swap_axes(axis, -2)?;
     // ONNX's inverse divides by the length.
-    let is_scaled = op.scale == if is_inverse { 1.0 / op.len as f64 } else { 1.0 };
+    let scale_of_dft = if is_inverse { 1.0 / op.len as f64 } else { 1.0 };
+    if op.scale == scale_of_dft {
+        return to.value(&sums);
+    }
     let factor = if is_inverse { op.scale * op.len as f64 } else { op.scale };
-    to.value(&if is_scaled { sums } else { sums.mul_scalar(factor)? })
+    to.value(&sums.mul_scalar(factor)?)
 }
 
 pub(super) fn factorisation(to: &Recorder, op: &Primitive, x: &[Tensor], outputs: &[Spec]) -> Result<Vec<Value>> {
@@ -41,5 +45,5 @@ pub(super) fn factorisation(to: &Recorder, op: &Primitive, x: &[Tensor], outputs
     flags.push(("complex", x[0].dtype().is_complex()));
     let attributes = flags.into_iter().map(|(name, flag)| int(name, flag.into())).collect();
     let node = Node { op: name.into(), inputs: to.values(x)?, attributes, ..Node::default() };
-    Ok(to.several(node, &outputs.iter().map(|output| part_type(output.dtype)).collect::<Vec<_>>()))
+    Ok(to.multi_output(node, &outputs.iter().map(|output| part_type(output.dtype)).collect::<Vec<_>>()))
 }

@@ -6,13 +6,14 @@ use gannet_core::ir::kernels::map::compute_type;
 use gannet_core::ops::{Assemble, View};
 use gannet_core::{Result, Tensor};
 
-use super::{lengths, reshaped, stretched};
+use super::{broadcast, lengths, reshaped};
 use crate::export::draft::{Value, int, text};
 use crate::export::recorder::Recorder;
 use crate::host;
 
 pub(super) fn view(to: &Recorder, view: &View, x: &Tensor) -> Result<Value> {
-    let (value, whole) = (to.value(x)?, lengths(x));
+    let value = to.value(x)?;
+    let whole = lengths(x);
     match *view {
         View::Contiguous | View::Copy => Ok(value),
         View::Reshape(ref shape) => to.reshape(value, shape),
@@ -24,7 +25,8 @@ pub(super) fn view(to: &Recorder, view: &View, x: &Tensor) -> Result<Value> {
             slice(to, to.reshape(value, &flat)?, flat.len() - 1, range)
         }
         View::Slice { axis, start, len, step } => {
-            let (start, step) = (if len == Length::ZERO { len } else { start }, Length::number(step));
+            let start = if len == Length::ZERO { len } else { start };
+            let step = Length::number(step);
             // An end before the first element can only be counted from the last.
             let end = start + len * step - if step.signed_example() < 0 { whole[axis] } else { Length::ZERO };
             let part = slice(to, value, axis, [start, end, step])?;
@@ -69,7 +71,7 @@ pub(super) fn scatter_slices(
 ) -> Result<Value> {
     let mut along = vec![Length::ONE; x.rank()];
     along[axis] = lengths(source)[axis];
-    let index = stretched(&reshaped(index, &along)?, &lengths(source))?;
+    let index = broadcast(&reshaped(index, &along)?, &lengths(source))?;
     scatter(to, axis, adds, [x, &index, source])
 }
 
@@ -93,7 +95,7 @@ fn joined(to: &Recorder, whole: &[Length], parts: &[Part]) -> Result<Tensor> {
             }
         });
     }
-    if let Some((axis, tiles)) = in_a_row(whole, &pieces) {
+    if let Some((axis, tiles)) = as_concatenation(whole, &pieces) {
         return to.tensor(to.node_with("Concat", &to.values(tiles)?, &[int("axis", axis as i64)]), whole);
     }
     let mut terms = pieces.into_iter().map(|(view, piece)| match view {
@@ -105,7 +107,7 @@ fn joined(to: &Recorder, whole: &[Length], parts: &[Part]) -> Result<Tensor> {
 }
 
 /// If `pieces` divide one axis of `shape` among them, that axis and their order along it.
-fn in_a_row<'p>(shape: &[Length], pieces: &'p [(Option<&View>, Tensor)]) -> Option<(usize, Vec<&'p Tensor>)> {
+fn as_concatenation<'p>(shape: &[Length], pieces: &'p [(Option<&View>, Tensor)]) -> Option<(usize, Vec<&'p Tensor>)> {
     let &View::Slice { axis: divided, .. } = pieces.first()?.0? else { return None };
     let range = |(view, piece): &'p (Option<&View>, Tensor)| match *(*view)? {
         View::Slice { axis, start, len, step: 1 } if axis == divided => Some((start, len, piece)),
@@ -113,10 +115,17 @@ fn in_a_row<'p>(shape: &[Length], pieces: &'p [(Option<&View>, Tensor)]) -> Opti
     };
     let mut ranges = pieces.iter().map(range).collect::<Option<Vec<_>>>()?;
     ranges.sort_by_key(|&(start, len, _)| (start.example(), len.example()));
-    let end = ranges
-        .iter()
-        .try_fold(Length::ZERO, |end, &(start, len, _)| (start == end || len == Length::ZERO).then_some(end + len))?;
-    (end == shape[divided]).then(|| (divided, ranges.into_iter().map(|range| range.2).collect()))
+    let mut end = Length::ZERO;
+    for &(start, len, _) in &ranges {
+        if start != end && len != Length::ZERO {
+            return None;
+        }
+        end = end + len;
+    }
+    if end != shape[divided] {
+        return None;
+    }
+    Some((divided, ranges.into_iter().map(|(.., piece)| piece).collect()))
 }
 
 /// Zeros of `shape`, with `piece` where `view` looks.
@@ -129,8 +138,8 @@ fn placed(to: &Recorder, shape: &[Length], view: &View, piece: &Tensor) -> Resul
             reshaped(&spaced(to, &flat, flat.len() - 1, range, piece)?, shape)
         }
         View::Slice { axis, start, len, step: 1 } => {
-            let (before, mut margins) =
-                (if len == Length::ZERO { len } else { start }, vec![[Length::ZERO; 2]; shape.len()]);
+            let before = if len == Length::ZERO { len } else { start };
+            let mut margins = vec![[Length::ZERO; 2]; shape.len()];
             margins[axis] = [before, shape[axis] - len - before];
             padded(to, piece, &margins)
         }
@@ -147,8 +156,8 @@ fn spaced(
     [start, len, step]: [Length; 3],
     piece: &Tensor,
 ) -> Result<Tensor> {
-    let index =
-        to.tensor(to.node("Range", &[to.count(start)?, to.count(start + len * step)?, to.count(step)?]), &[len])?;
-    let zeros = stretched(&host::scalar(0i64)?.cast(piece.dtype())?, shape)?;
+    let range = to.node("Range", &[to.count(start)?, to.count(start + len * step)?, to.count(step)?]);
+    let index = to.tensor(range, &[len])?;
+    let zeros = broadcast(&host::scalar(0i64)?.cast(piece.dtype())?, shape)?;
     to.tensor(scatter_slices(to, axis, false, [&zeros, &index, piece])?, shape)
 }

@@ -3,7 +3,7 @@
 use gannet_core::ops::fused::AttentionOptions;
 use gannet_core::{Dtype, Result, Tensor};
 
-use super::refuse;
+use super::reject_unsupported;
 use crate::call::Call;
 use crate::host::{number, positions};
 use crate::operators::Operator::{Plain, Several};
@@ -25,29 +25,31 @@ pub(super) fn scale_of(call: &Call, width: usize) -> Result<f64> {
     Ok(if scale == 0.0 { 1.0 / (width.max(1) as f64).sqrt() } else { scale })
 }
 
-/// Which `keys` a `mask` shows, on the axes of the scores. It has flags, or for each text its end and perhaps its start.
-fn shown(mask: &Tensor, batch: usize, keys: usize) -> Result<Tensor> {
-    let (mask, columns) = (mask.cast(Dtype::I64)?, positions(keys, mask)?);
+/// Which `keys` a `mask` shows, on the axes of the scores. It has flags, or for each sequence its end and perhaps its
+/// start.
+fn visible_keys(mask: &Tensor, batch: usize, keys: usize) -> Result<Tensor> {
+    let columns = positions(keys, mask)?;
+    let mask = mask.cast(Dtype::I64)?;
     let bound = |first: usize| along(&mask.narrow(0, first, batch)?, 0, 4);
     match *mask.shape() {
         [len] if len == batch => columns.lt(&bound(0)?),
         [len] if len == 2 * batch => columns.lt(&bound(0)?)?.and(&columns.ge(&bound(batch)?)?),
         [_, _] => mask.gt_scalar(0.0)?.unsqueeze(1)?.unsqueeze(1),
         [_, _, _] => mask.gt_scalar(0.0)?.unsqueeze(1),
-        _ => Err(fault!(Unsupported, "a mask of {:?} for {batch} texts is not supported", mask.shape())),
+        _ => Err(fault!(Unsupported, "a mask of {:?} for {batch} sequences is not supported", mask.shape())),
     }
 }
 
-/// The joined heads, with the inputs at `mask` and `bias` if the node has them.
+/// Attention with its heads joined, under the node's key padding `mask` and attention `bias` if it has them.
 fn attend(call: &Call, [q, k, v]: [&Tensor; 3], [mask, bias]: [Option<Tensor>; 2]) -> Result<Tensor> {
     let ([batch, _, _, width], [_, _, keys, _]) = (dims(q)?, dims(k)?);
-    let hiding = |mask: Tensor| {
+    let as_bias = |mask: Tensor| {
         let filter = number(call.float("mask_filter_value", -10_000.0)?, q)?;
-        shown(&mask, batch, keys)?.where_cond(&number(0.0, q)?, &filter)
+        visible_keys(&mask, batch, keys)?.where_cond(&number(0.0, q)?, &filter)
     };
     let bias = bias.map(|bias| bias.cast(q.dtype())).transpose()?;
-    let bias = match mask.map(hiding).transpose()? {
-        Some(hidden) => Some(plus(hidden, bias.as_ref())?),
+    let bias = match mask.map(as_bias).transpose()? {
+        Some(of_mask) => Some(plus(of_mask, bias.as_ref())?),
         None => bias,
     };
     let options = AttentionOptions::default().scale(scale_of(call, width)?).causal(call.flag("unidirectional", false)?);
@@ -61,8 +63,9 @@ fn attend_projected(
     past: Option<Tensor>,
     extras: [Option<Tensor>; 2],
 ) -> Result<Vec<Tensor>> {
-    refuse(call, &[], &[("do_rotary", 0), ("past_present_share_buffer", 0)])?;
-    let (heads, [_, _, width]) = (call.count("num_heads", None)?, dims(all)?);
+    reject_unsupported(call, &[], &[("do_rotary", 0), ("past_present_share_buffer", 0)])?;
+    let heads = call.count("num_heads", None)?;
+    let [_, _, width] = dims(all)?;
     let widths = call.ints("qkv_hidden_sizes")?.map_or(Ok(vec![width / 3; 3]), lengths)?;
     let fits = widths.len() == 3 && widths.iter().try_fold(0usize, |sum, &own| sum.checked_add(own)) == Some(width);
     require!(fits, Shape, "queries, keys and values of {widths:?} do not make a width of {width}");
@@ -87,14 +90,15 @@ fn attention(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn quantized_attention(call: &Call) -> Result<Vec<Tensor>> {
-    let (sums, bias) = (integer_product(call, &call.tensor(0)?, call.optional(6)?, Dtype::F32)?, call.tensor(2)?);
+    let sums = integer_product(call, &call.tensor(0)?, call.optional(6)?, Dtype::F32)?;
+    let bias = call.tensor(2)?;
     let scale = call.tensor(3)?.cast(Dtype::F32)?.mul(&call.tensor(4)?.cast(Dtype::F32)?)?;
     let all = sums.mul(&scale)?.cast(bias.dtype())?.add(&bias)?;
     attend_projected(call, &all, call.optional(8)?, [call.optional(5)?, None])
 }
 
 fn multi_head_attention(call: &Call) -> Result<Vec<Tensor>> {
-    refuse(call, &[(8, "past_sequence_length"), (9, "cache_indirection")], &[])?;
+    reject_unsupported(call, &[(8, "past_sequence_length"), (9, "cache_indirection")], &[])?;
     let heads = call.count("num_heads", None)?;
     // The queries may hold the keys and values too, or the keys the values, on a fourth of five axes.
     let apart = |x: &Tensor, index: isize| x.select(3, index)?.swap_axes(1, 2);
@@ -117,28 +121,33 @@ fn multi_head_attention(call: &Call) -> Result<Vec<Tensor>> {
         }
     }
     let [q, k, v] = parts;
-    let after = |index, fresh: Tensor| call.optional(index)?.map_or(Ok(fresh.clone()), |past| cat(&[past, fresh], 2));
-    let (k, v) = (after(6, k)?, after(7, v)?);
+    let after_past = |index, fresh: Tensor| match call.optional(index)? {
+        Some(past) => cat(&[past, fresh], 2),
+        None => Ok(fresh),
+    };
+    let (k, v) = (after_past(6, k)?, after_past(7, v)?);
     Ok(vec![attend(call, [&q, &k, &v], [call.optional(4)?, call.optional(5)?])?, k, v])
 }
 
-/// `[batch, heads, length, width]` turned by the rows of two tables at `places`, which are `[batch, length]` or `[1, length]`.
+/// `[batch, heads, length, width]` rotated by the rows of two tables at `position_ids`, which are `[batch, length]` or
+/// `[1, length]`.
 pub(super) fn rotated_at(
     x: &Tensor,
     tables: [&Tensor; 2],
-    places: &Tensor,
-    turned: usize,
+    position_ids: &Tensor,
+    rotary_width: usize,
     is_interleaved: bool,
 ) -> Result<Tensor> {
-    let [cos, sin] = tables.map(|table| take_slices(table, 0, places));
-    rotated(x, [&cos?, &sin?], turned, is_interleaved)
+    let [cos, sin] = tables.map(|table| take_slices(table, 0, position_ids));
+    rotated(x, [&cos?, &sin?], rotary_width, is_interleaved)
 }
 
 fn rotary_embedding(call: &Call) -> Result<Tensor> {
-    refuse(call, &[], &[("is_packed_batching", 0)])?;
+    reject_unsupported(call, &[], &[("is_packed_batching", 0)])?;
     require!(call.float("scale", 1.0)? == 1.0, Unsupported, "scale is supported only as 1");
-    let (input, places, cos, sin) =
-        (call.tensor(0)?, call.tensor(1)?.cast(Dtype::I64)?, call.tensor(2)?, call.tensor(3)?);
+    let input = call.tensor(0)?;
+    let position_ids = call.tensor(1)?.cast(Dtype::I64)?;
+    let (cos, sin) = (call.tensor(2)?, call.tensor(3)?);
     let [_, pairs] = dims(&cos)?;
     let x = match call.int("num_heads", 0)? {
         _ if input.rank() == 4 => input.clone(),
@@ -146,10 +155,14 @@ fn rotary_embedding(call: &Call) -> Result<Tensor> {
         _ => split_heads(&input, call.count("num_heads", None)?)?,
     };
     let [_, _, length, width] = dims(&x)?;
-    let turned =
+    let rotary_width =
         if call.int("rotary_embedding_dim", 0)? == 0 { width } else { call.count("rotary_embedding_dim", None)? };
     // One number is the position of the first token.
-    let places = if places.rank() < 2 { positions(length, &x)?.add(&places.reshape(&[1, 1])?)? } else { places };
-    let y = rotated_at(&x, [&cos, &sin], &places, turned, call.flag("interleaved", false)?)?;
+    let position_ids = if position_ids.rank() < 2 {
+        positions(length, &x)?.add(&position_ids.reshape(&[1, 1])?)?
+    } else {
+        position_ids
+    };
+    let y = rotated_at(&x, [&cos, &sin], &position_ids, rotary_width, call.flag("interleaved", false)?)?;
     if input.rank() == 3 { join_heads(&y) } else { Ok(y) }
 }

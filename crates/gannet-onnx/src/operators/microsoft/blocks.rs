@@ -5,7 +5,7 @@ use gannet_core::ir::{self, Spec};
 use gannet_core::ops::quantized::{QuantizedProduct, quantized_product};
 use gannet_core::{Device, Dtype, Result, Tensor};
 
-use super::refuse;
+use super::reject_unsupported;
 use crate::call::Call;
 use crate::kind::Kind;
 use crate::operators::Operator::Plain;
@@ -42,21 +42,25 @@ fn fields(bytes: &Tensor, bits: usize, count: usize) -> Result<Tensor> {
     expect_rank(bytes, 1)?;
     require!(bytes.dtype() == Dtype::U8, Dtype, "packed codes are {}, not uint8", bytes.dtype());
     let units = host::table(&[8 / bits], |place| 1i32 << (place * bits))?.to(bytes.device())?;
-    let codes = bytes.cast(Dtype::I32)?.unsqueeze(-1)?.floor_div(&units)?;
-    let (leading, len) = bytes.shape().split_at(bytes.rank() - 1);
-    reshaped(&codes.rem(&host::number(f64::from(1 << bits), &codes)?)?, &[leading, &[len[0] * (8 / bits)]].concat())?
-        .narrow(-1, 0, count)
+    let shifted = bytes.cast(Dtype::I32)?.unsqueeze(-1)?.floor_div(&units)?;
+    let codes = shifted.rem(&host::number(f64::from(1 << bits), &shifted)?)?;
+    let mut shape = bytes.shape().to_vec();
+    shape[bytes.rank() - 1] *= 8 / bits;
+    reshaped(&codes, &shape)?.narrow(-1, 0, count)
 }
 
 /// The reverse of [`fields`], for integers in a matrix.
 pub(crate) fn packed_fields(codes: &Tensor, bits: usize) -> Result<Tensor> {
-    let (len, in_byte) = (codes.shape()[1], 8 / bits);
+    let len = codes.shape()[1];
+    let in_byte = 8 / bits;
     let whole = padded_with(&codes.cast(Dtype::U8)?, 1, [0, (len.next_multiple_of(in_byte) - len) as i64], 0.0)?;
     let apart = unflattened(&whole, 1, &[len.div_ceil(in_byte), in_byte])?;
-    let add = |sum: Tensor, place: usize| {
-        sum.add(&apart.select(2, place as isize)?.mul_scalar(f64::from(1 << (place * bits)))?)
-    };
-    (1..in_byte).try_fold(apart.select(2, 0)?, add)?.to_contiguous()
+    let mut bytes = apart.select(2, 0)?;
+    for place in 1..in_byte {
+        let shifted = apart.select(2, place as isize)?.mul_scalar(f64::from(1 << (place * bits)))?;
+        bytes = bytes.add(&shifted)?;
+    }
+    bytes.to_contiguous()
 }
 
 /// The sizes of a `MatMulNBits`.
@@ -65,13 +69,14 @@ struct Sizes {
     columns: usize,
     bits: usize,
     block: usize,
-    /// Of a row.
+    /// The blocks in a row.
     blocks: usize,
 }
 
 impl Sizes {
     fn of(node: &Node) -> Result<Self> {
-        let (columns, block) = (node.count("K", None)?, block_of(node, None)?);
+        let columns = node.count("K", None)?;
+        let block = block_of(node, None)?;
         Ok(Self { rows: node.count("N", None)?, columns, bits: bits_of(node)?, block, blocks: columns.div_ceil(block) })
     }
 
@@ -90,56 +95,70 @@ impl Sizes {
         let rows = reshaped(given, &[self.rows, given.numel() / self.rows])?;
         if given.dtype().is_float() { Ok(rows) } else { fields(&rows, self.bits, self.blocks) }
     }
+
+    /// The words of the panels that hold these inputs of the node.
+    fn pack(&self, codes: &Tensor, scales: &Tensor, zeros: Option<&Tensor>) -> Result<Tensor> {
+        let panels = self.panels(zeros.is_some());
+        let zeros = match zeros {
+            Some(zeros) => host::read::<u8>(&self.zeros(zeros)?)?,
+            None => Vec::new(),
+        };
+        let codes = codes.to_contiguous()?;
+        let scales = host::read::<f32>(scales)?;
+        let parts =
+            Packed { block: self.block, codes: codes.as_slice::<u8>()?, scales: &scales[..], zeros: &zeros[..] };
+        let mut words = ir::allocate(INTERNAL, &Spec::packed(INTERNAL, &panels.words(), Dtype::I32)?)?;
+        from_packed(&panels, &parts, ir::array_mut(INTERNAL, &mut words)?.into_bytes())
+            .map_err(|error| ir::kernel_error(INTERNAL, &[], error))?;
+        Ok(words)
+    }
 }
 
 /// Makes panels of the weight of a `MatMulNBits`, if the kernels can take it and all its parts are among the `constants`.
 /// They are to stand at its input 1.
 pub(crate) fn pack_blocks(node: &mut Node, constants: &[Option<Value>]) -> Option<Value> {
     let constant = |index: usize| constants[node.input(index)?].as_ref()?.tensor().ok();
-    let is_plain =
-        node.op == "com.microsoft.MatMulNBits" && node.input(4).is_none() && node.int("weight_prepacked", 0).ok()? == 0;
-    let sizes = Sizes::of(node).ok().filter(|_| is_plain)?;
-    let codes = constant(1)
-        .filter(|codes| codes.dtype() == Dtype::U8 && codes.numel() == product(&[sizes.rows, sizes.row_bytes()]))?;
-    let scales =
-        constant(2).filter(|scales| scales.dtype().is_float() && scales.numel() == sizes.rows * sizes.blocks)?;
-    let zeros =
-        if node.input(3).is_some() { Some(constant(3).filter(|zeros| zeros.dtype() == Dtype::U8)?) } else { None };
-    let panels = sizes.panels(zeros.is_some());
-    let pack = || {
-        let zeros = zeros.map_or(Ok(Vec::new()), |zeros| host::read::<u8>(&sizes.zeros(zeros)?))?;
-        let (codes, scales) = (codes.to_contiguous()?, host::read::<f32>(scales)?);
-        let parts =
-            Packed { block: sizes.block, codes: codes.as_slice::<u8>()?, scales: &scales[..], zeros: &zeros[..] };
-        let mut words = ir::allocate(INTERNAL, &Spec::packed(INTERNAL, &panels.words(), Dtype::I32)?)?;
-        from_packed(&panels, &parts, ir::array_mut(INTERNAL, &mut words)?.into_bytes())
-            .map_err(|error| ir::kernel_error(INTERNAL, &[], error))?;
-        Result::<_>::Ok(words)
-    };
-    let words = pack().ok()?;
-    let notes = [(SCALE_TYPE, Kind::Native(scales.dtype()).code().into()), (HAS_ZEROS, zeros.is_some().into())];
-    node.attributes.extend(notes.map(|(name, value)| (name.into(), Attribute::Int(value))));
-    node.inputs.iter_mut().take(4).skip(2).for_each(|input| *input = None);
+    let has_group_index = node.input(4).is_some();
+    if node.op != "com.microsoft.MatMulNBits" || has_group_index || node.int("weight_prepacked", 0).ok()? != 0 {
+        return None;
+    }
+    let sizes = Sizes::of(node).ok()?;
+    let (codes, scales) = (constant(1)?, constant(2)?);
+    let zeros = if node.input(3).is_some() { Some(constant(3)?) } else { None };
+    let fits = codes.dtype() == Dtype::U8
+        && codes.numel() == product(&[sizes.rows, sizes.row_bytes()])
+        && scales.dtype().is_float()
+        && scales.numel() == sizes.rows * sizes.blocks
+        && zeros.is_none_or(|zeros| zeros.dtype() == Dtype::U8);
+    if !fits {
+        return None;
+    }
+    let words = sizes.pack(codes, scales, zeros).ok()?;
+    node.attributes.extend([
+        (SCALE_TYPE.into(), Attribute::Int(Kind::Native(scales.dtype()).code().into())),
+        (HAS_ZEROS.into(), Attribute::Int(zeros.is_some().into())),
+    ]);
+    // The scales and the zero points are in the panels now.
+    for input in node.inputs.iter_mut().take(4).skip(2) {
+        *input = None;
+    }
     Some(words.into())
 }
 
 /// The inputs that [`pack_blocks`] has replaced, each with its place.
 pub(crate) fn unpacked_blocks(node: &Node, constants: &[Option<Value>]) -> Result<Vec<(usize, Value)>> {
-    let (Some(kind), Some(words)) = (node.kind(SCALE_TYPE)?, node.input(1).and_then(|slot| constants[slot].as_ref()))
-    else {
-        return Ok(Vec::new());
-    };
-    let (sizes, has_zeros, words) = (Sizes::of(node)?, node.flag(HAS_ZEROS, false)?, words.tensor()?.to(Device::Cpu)?);
+    let Some(kind) = node.kind(SCALE_TYPE)? else { return Ok(Vec::new()) };
+    let Some(words) = node.input(1).and_then(|slot| constants[slot].as_ref()) else { return Ok(Vec::new()) };
+    let sizes = Sizes::of(node)?;
+    let has_zeros = node.flag(HAS_ZEROS, false)?;
+    let words = words.tensor()?.to(Device::Cpu)?;
     let count = sizes.rows * sizes.blocks;
     let (mut scales, mut zeros) = (vec![0.0; count], vec![0; if has_zeros { count } else { 0 }]);
     let memory = ir::array(INTERNAL, &words)?.as_bytes();
     let codes = host::filled(&[sizes.rows, sizes.blocks, sizes.row_bytes() / sizes.blocks], Dtype::U8, |codes| {
         codes.fill(0);
-        to_packed(
-            &sizes.panels(has_zeros),
-            memory,
-            &mut Packed { block: sizes.block, codes, scales: &mut scales, zeros: &mut zeros },
-        );
+        let mut parts = Packed { block: sizes.block, codes, scales: &mut scales[..], zeros: &mut zeros[..] };
+        to_packed(&sizes.panels(has_zeros), memory, &mut parts);
     })?;
     let by_row = |list: Tensor| reshaped(&list, &[sizes.rows, sizes.blocks]);
     let mut inputs = vec![(1, codes.into()), (2, by_row(host::list(&scales)?)?.cast(kind.dtype())?.into())];
@@ -150,8 +169,10 @@ pub(crate) fn unpacked_blocks(node: &Node, constants: &[Option<Value>]) -> Resul
 }
 
 fn block_product(call: &Call) -> Result<Tensor> {
-    refuse(call, &[], &[("weight_prepacked", 0)])?;
-    let (x, sizes, bias) = (call.tensor(0)?, Sizes::of(call)?, call.optional(5)?);
+    reject_unsupported(call, &[], &[("weight_prepacked", 0)])?;
+    let x = call.tensor(0)?;
+    let sizes = Sizes::of(call)?;
+    let bias = call.optional(5)?;
     let fits = x.dtype().is_float() && x.shape().last() == Some(&sizes.columns);
     require!(fits, Shape, "the input is {:?} {}, not rows of {} floats", x.shape(), x.dtype(), sizes.columns);
     require!(bias.as_ref().is_none_or(|bias| bias.shape() == [sizes.rows]), Shape, "the bias is not [{}]", sizes.rows);
@@ -177,27 +198,36 @@ fn block_product(call: &Call) -> Result<Tensor> {
 /// Bytes hold several codes along the last axis. Integers of 4 bits are codes themselves.
 fn gather(call: &Call) -> Result<Tensor> {
     let (data, index, scales) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?);
-    let (along, across) =
-        (axis_of(call.int("gather_axis", 0)?, data.rank())?, axis_of(call.int("quantize_axis", 1)?, data.rank())?);
-    let (bits, block, is_packed) = (bits_of(call)?, block_of(call, Some(128))?, data.dtype() == Dtype::U8);
+    let gather_axis = axis_of(call.int("gather_axis", 0)?, data.rank())?;
+    let block_axis = axis_of(call.int("quantize_axis", 1)?, data.rank())?;
+    let bits = bits_of(call)?;
+    let block = block_of(call, Some(128))?;
+    let is_packed = data.dtype() == Dtype::U8;
     require!(scales.rank() == data.rank(), Shape, "scales of {:?} do not fit {:?}", scales.shape(), data.shape());
     require!(
-        !is_packed || (across + 1 == data.rank() && along != across),
+        !is_packed || (block_axis + 1 == data.rank() && gather_axis != block_axis),
         Unsupported,
         "bytes need their blocks on the last axis"
     );
-    let len = data.shape()[across] * if is_packed { 8 / bits } else { 1 };
+    let len = data.shape()[block_axis] * if is_packed { 8 / bits } else { 1 };
     // What is not gathered stays as small as it is, unless the blocks lie along that very axis.
-    let early = |x: &Tensor| if along == across { Ok(x.clone()) } else { take_slices(x, along, &index.flatten()?) };
-    let unpacked = |x: &Tensor, count: usize| if is_packed { fields(&early(x)?, bits, count) } else { early(x) };
+    let gathered_first = |x: &Tensor| {
+        if gather_axis == block_axis { Ok(x.clone()) } else { take_slices(x, gather_axis, &index.flatten()?) }
+    };
+    let unpacked =
+        |x: &Tensor, count: usize| if is_packed { fields(&gathered_first(x)?, bits, count) } else { gathered_first(x) };
     let spread = |x: Tensor| {
-        x.cast(Dtype::F32)?.repeat_interleave(across as isize, block.min(len))?.narrow(across as isize, 0, len)
+        x.cast(Dtype::F32)?.repeat_interleave(block_axis as isize, block.min(len))?.narrow(block_axis as isize, 0, len)
     };
     let codes = unpacked(&data, len)?.cast(Dtype::F32)?;
     let zeros = match call.optional(3)? {
-        Some(zeros) => spread(unpacked(&zeros, scales.shape()[across])?)?,
+        Some(zeros) => spread(unpacked(&zeros, scales.shape()[block_axis])?)?,
         None => host::number(if is_packed { f64::from(1 << (bits - 1)) } else { 0.0 }, &codes)?,
     };
-    let weights = codes.sub(&zeros)?.mul(&spread(early(&scales)?)?)?.cast(scales.dtype())?;
-    if along == across { take_slices(&weights, along, &index) } else { unflattened(&weights, along, index.shape()) }
+    let weights = codes.sub(&zeros)?.mul(&spread(gathered_first(&scales)?)?)?.cast(scales.dtype())?;
+    if gather_axis == block_axis {
+        take_slices(&weights, gather_axis, &index)
+    } else {
+        unflattened(&weights, gather_axis, index.shape())
+    }
 }

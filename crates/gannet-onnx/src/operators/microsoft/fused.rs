@@ -29,7 +29,8 @@ pub(super) const OPERATORS: Table = &[
 ];
 
 fn with_bias(call: &Call, activation: fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let (x, bias) = (call.tensor(0)?, call.optional(1)?.as_ref().map(widened).transpose()?);
+    let x = call.tensor(0)?;
+    let bias = call.optional(1)?.as_ref().map(widened).transpose()?;
     activation(&plus(widened(&x)?, bias.as_ref())?)?.cast(x.dtype())
 }
 
@@ -52,7 +53,9 @@ fn fused_product(call: &Call) -> Result<Tensor> {
         }
         if call.flag(&format!("trans{side}"), false)? && x.rank() > 1 { x.t() } else { Ok(x) }
     };
-    let (a, b, alpha) = (operand(0, "A")?, operand(1, "B")?, call.float("alpha", 1.0)?);
+    let a = operand(0, "A")?;
+    let b = operand(1, "B")?;
+    let alpha = call.float("alpha", 1.0)?;
     // A product of half floats may fit its type only once it is scaled.
     if alpha == 1.0 { a.matmul(&b) } else { widened(&a)?.matmul(&widened(&b)?)?.mul_scalar(alpha)?.cast(a.dtype()) }
 }
@@ -97,24 +100,26 @@ fn channels_last_convolution(call: &Call) -> Result<Tensor> {
     moved(&y, 1, y.rank() - 1)
 }
 
-/// Of a batch of images, with SiLU if the node asks for it.
+fn channel_axis(call: &Call) -> Result<usize> {
+    Ok(if call.flag("channels_last", true)? { 3 } else { 1 })
+}
+
+/// The group norm of a batch of images, with SiLU if the node asks for it.
 fn group_norm(call: &Call, x: &Tensor) -> Result<Tensor> {
     dims::<4>(x)?;
-    let channels = if call.flag("channels_last", true)? { 3 } else { 1 };
+    let channels = channel_axis(call)?;
     let planar = widened(&moved(x, channels, 1)?)?;
-    let [gain, bias] = [1, 2].map(|index| call.tensor(index)?.cast(planar.dtype()));
-    let y = planar.group_norm_with(
-        call.count("groups", None)?,
-        Some(&gain?),
-        Some(&bias?),
-        call.float("epsilon", 1e-5)?,
-    )?;
+    let gain = call.tensor(1)?.cast(planar.dtype())?;
+    let bias = call.tensor(2)?.cast(planar.dtype())?;
+    let epsilon = call.float("epsilon", 1e-5)?;
+    let y = planar.group_norm_with(call.count("groups", None)?, Some(&gain), Some(&bias), epsilon)?;
     let y = if call.flag("activation", false)? { y.silu()? } else { y };
     moved(&y.cast(x.dtype())?, 1, channels)
 }
 
 fn skip_group_norm(call: &Call) -> Result<Vec<Tensor>> {
-    let (channels, skip) = (if call.flag("channels_last", true)? { 3 } else { 1 }, call.tensor(3)?);
+    let channels = channel_axis(call)?;
+    let skip = call.tensor(3)?;
     // It may have one value for each image and channel.
     let skip = if skip.rank() == 2 { moved(&skip.unsqueeze(2)?.unsqueeze(2)?, 1, channels)? } else { skip };
     let bias = call.optional(4)?.map(|bias| along(&bias, channels, 4)).transpose()?;
@@ -124,17 +129,22 @@ fn skip_group_norm(call: &Call) -> Result<Vec<Tensor>> {
 
 /// The input at `index`, or some `rows` of it.
 fn table_rows(call: &Call, index: usize, rows: Option<&Tensor>) -> Result<Tensor> {
-    rows.map_or(call.tensor(index), |rows| call.tensor(index)?.embedding(rows))
+    let table = call.tensor(index)?;
+    match rows {
+        Some(rows) => table.embedding(rows),
+        None => Ok(table),
+    }
 }
 
-/// The norm of the sum of each token's vectors, the length of each text, and that sum. `floats` is as [`table_rows`].
+/// The norm of the sum of each token's vectors, the length of each sequence, and that sum. `floats` is as
+/// [`table_rows`].
 fn embed(call: &Call, floats: &dyn Fn(usize, Option<&Tensor>) -> Result<Tensor>) -> Result<Vec<Tensor>> {
     let tokens = call.tensor(0)?;
     let [batch, length] = dims(&tokens)?;
-    let has_places = call.op.ends_with(".EmbedLayerNormalization") && call.has(8);
-    let places = if has_places { call.tensor(8)? } else { positions(length, &tokens)? };
+    let has_position_ids = call.op.ends_with(".EmbedLayerNormalization") && call.has(8);
+    let position_ids = if has_position_ids { call.tensor(8)? } else { positions(length, &tokens)? };
     let words = floats(2, Some(&tokens))?;
-    let mut sum = widened(&words)?.add(&widened(&floats(3, Some(&places))?)?)?;
+    let mut sum = widened(&words)?.add(&widened(&floats(3, Some(&position_ids))?)?)?;
     if let Some(segments) = call.optional(1)? {
         sum = sum.add(&widened(&floats(4, Some(&segments))?)?)?;
     }
@@ -145,9 +155,12 @@ fn embed(call: &Call, floats: &dyn Fn(usize, Option<&Tensor>) -> Result<Tensor>)
     Ok(vec![y.cast(words.dtype())?, lengths, sum.cast(words.dtype())?])
 }
 
-/// Its five tables have their scales from input 8 on, and their zero points from 13 on.
+/// Its five tables, from input 2 on, have their scales from input 8 on and their zero points from 13 on.
 fn quantized_embed(call: &Call) -> Result<Vec<Tensor>> {
     embed(call, &|index, rows| {
-        centred(&table_rows(call, index, rows)?, call.optional(index + 11)?, Dtype::F32)?.mul(&call.tensor(index + 6)?)
+        let table = index - 2;
+        let scale = call.tensor(8 + table)?;
+        let zero = call.optional(13 + table)?;
+        centred(&table_rows(call, index, rows)?, zero, Dtype::F32)?.mul(&scale)
     })
 }

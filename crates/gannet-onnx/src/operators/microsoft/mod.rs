@@ -34,7 +34,7 @@ fn standard(call: &Call, name: &str, inputs: impl IntoIterator<Item = Option<Ten
 }
 
 /// Fails if the node has one of these inputs, or one of these attributes at other than its usual value.
-fn refuse(call: &Call, inputs: &[(usize, &str)], attributes: &[(&str, i64)]) -> Result<()> {
+fn reject_unsupported(call: &Call, inputs: &[(usize, &str)], attributes: &[(&str, i64)]) -> Result<()> {
     for (index, name) in inputs {
         require!(!call.has(*index), Unsupported, "its input {name} is not supported");
     }
