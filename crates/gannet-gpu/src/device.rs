@@ -172,7 +172,7 @@ pub struct Gpu {
     /// Likewise, but only since its thread last found it empty.
     unread: AtomicU64,
     /// Whether each fast kernel that has been tried gave the plain one's results.
-    verdicts: Mutex<HashMap<String, bool>>,
+    trial_results: Mutex<HashMap<String, bool>>,
 }
 
 static OPENED: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
@@ -182,9 +182,16 @@ impl Gpu {
     pub fn new(adapter: Adapter, capabilities: Capabilities, runtime: Box<dyn Runtime>) -> Result<&'static Self> {
         let records = runtime.allocate(RECORDS * RECORD_BYTES)?;
         runtime.upload(Binding { block: &*records, offset: 0 }, &[0; RECORDS * RECORD_BYTES])?;
-        let (checks, watched, unread, verdicts) = Default::default();
-        let gpu =
-            &*Box::leak(Box::new(Self { adapter, capabilities, runtime, records, checks, watched, unread, verdicts }));
+        let gpu = &*Box::leak(Box::new(Self {
+            adapter,
+            capabilities,
+            runtime,
+            records,
+            checks: Mutex::default(),
+            watched: AtomicU64::new(0),
+            unread: AtomicU64::new(0),
+            trial_results: Mutex::default(),
+        }));
         OPENED.lock().unwrap_or_else(PoisonError::into_inner).push(gpu);
         Ok(gpu)
     }
@@ -215,7 +222,8 @@ impl Gpu {
         if parts == Dtype::F64 && !self.capabilities.f64 {
             return Err(Error::Unsupported(format!("{} has no f64; cast to f32 first", self.adapter.name)));
         }
-        if layout.numel().max(layout.extent()) > MOST_ELEMENTS / (dtype.size_of() / parts.size_of()) {
+        let parts_per_element = dtype.size_of() / parts.size_of();
+        if layout.numel().max(layout.extent()) > MOST_ELEMENTS / parts_per_element {
             return Err(Error::Unsupported(format!("a tensor on a GPU has at most {MOST_ELEMENTS} elements")));
         }
         Ok(())
@@ -257,7 +265,7 @@ impl Gpu {
 
     /// Whether this thread has started checks whose outcome it has not seen.
     pub fn may_have_failed(&self) -> bool {
-        self.unread.load(Ordering::Relaxed) >> fault::own_record() & 1 == 1
+        self.unread.load(Ordering::Relaxed) & (1 << fault::own_record()) != 0
     }
 
     /// Waits for such checks, if there are any, and fails if one did.
@@ -268,9 +276,12 @@ impl Gpu {
     fn read(&self, wanted: Option<(Binding, &mut [u8])>, doubts: u64) -> Result {
         let own = 1 << fault::own_record();
         let was_unread = self.unread.fetch_and(!own, Ordering::Relaxed) & own;
-        // The error may be that of another thread's record.
-        self.read_with_records(wanted, doubts | own)
-            .inspect_err(|_| _ = self.unread.fetch_or(was_unread, Ordering::Relaxed))
+        let outcome = self.read_with_records(wanted, doubts | own);
+        if outcome.is_err() {
+            // The error may be that of another thread's record.
+            self.unread.fetch_or(was_unread, Ordering::Relaxed);
+        }
+        outcome
     }
 
     fn read_with_records(&self, wanted: Option<(Binding, &mut [u8])>, doubts: u64) -> Result {
@@ -298,8 +309,8 @@ impl Gpu {
         self.checks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn verdicts(&self) -> MutexGuard<'_, HashMap<String, bool>> {
-        self.verdicts.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn trial_results(&self) -> MutexGuard<'_, HashMap<String, bool>> {
+        self.trial_results.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Starts `script` on a region for each slot that it is given. A written one shares its memory with no other.

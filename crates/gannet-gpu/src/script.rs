@@ -183,6 +183,7 @@ pub struct Script {
     pub(crate) checks: Arc<Vec<Check>>,
     /// Whether a kernel reads or writes the record of failed checks.
     pub(crate) uses_record: bool,
+    /// Whether an array holds half floats, so that the device's own conversions are worth a trial.
     pub(crate) has_halves: bool,
     /// The fast kernel that it is written to try, and whether it uses that or the plain one.
     pub(crate) on_trial: Option<(String, bool)>,
@@ -253,12 +254,16 @@ impl Script {
 
     /// [`Self::given`] for a region that may start at any element.
     pub fn given_unaligned(&mut self, dtype: Dtype, layout: Layout) -> Result<Array> {
-        self.given(dtype, layout).inspect(|array| self.slots[array.slot].aligned = false)
+        let array = self.given(dtype, layout)?;
+        self.slots[array.slot].aligned = false;
+        Ok(array)
     }
 
     /// [`Self::given`] for a region that will always be all of a [`Memory`](crate::Memory).
     pub fn given_whole(&mut self, dtype: Dtype, layout: Layout) -> Result<Array> {
-        self.given(dtype, layout).inspect(|array| self.slots[array.slot].whole = true)
+        let array = self.given(dtype, layout)?;
+        self.slots[array.slot].whole = true;
+        Ok(array)
     }
 
     /// A new array of unspecified content that lives from its first use to its last. The layout starts at 0.
@@ -301,7 +306,7 @@ impl Script {
             return Err(Error::Unsupported(format!("a kernel of {groups} groups is past a GPU's {MOST_ELEMENTS}")));
         }
         let mut capabilities = *self.capabilities();
-        if !(capabilities.widens_halves && self.has_halves && self.trusts_conversions()) {
+        if !(capabilities.widens_halves && self.has_halves && self.conversions_pass_trial()) {
             capabilities.widens_halves = false;
             capabilities.narrows_to_halves = false;
         }

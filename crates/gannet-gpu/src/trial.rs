@@ -14,17 +14,21 @@ pub(crate) type Problem<'a> = &'a dyn Fn(&mut Script) -> Result<Vec<Array>>;
 impl Script {
     /// Whether to use the fast kernel that `name` describes. `problem` asks the same, and is told yes once and no once.
     /// Each element may differ by `tolerance` times the largest of its array.
-    pub(crate) fn trusts(&self, name: &str, tolerance: f32, problem: Problem) -> bool {
+    pub(crate) fn passes_trial(&self, name: &str, tolerance: f32, problem: Problem) -> bool {
         if let Some((_, is_fast)) = self.on_trial.as_ref().filter(|(tried, _)| tried == name) {
             return *is_fast;
         }
         let gpu = self.gpu();
-        if let Some(&verdict) = gpu.verdicts().get(name) {
-            return verdict;
+        if let Some(&passed) = gpu.trial_results().get(name) {
+            return passed;
         }
         // The fast one goes first, so that no memory holds the right results by chance.
-        let compare = || Ok(agree(&solve(gpu, name, true, problem)?, &solve(gpu, name, false, problem)?, tolerance));
-        let objection = match compare() {
+        let compare = || {
+            let fast = solve(gpu, name, true, problem)?;
+            let plain = solve(gpu, name, false, problem)?;
+            Ok(agree(&fast, &plain, tolerance))
+        };
+        let failure = match compare() {
             Ok(true) => None,
             Ok(false) => Some("differs from the plain one".to_owned()),
             // There may be room another time.
@@ -32,19 +36,20 @@ impl Script {
             Err(Error::Device(cause) | Error::Unsupported(cause)) => Some(format!("failed ({cause})")),
             Err(error) => Some(format!("failed ({error:?})")),
         };
-        let is_news = gpu.verdicts().insert(name.to_owned(), objection.is_none()).is_none();
-        if let Some(objection) = objection.as_ref().filter(|_| is_news) {
+        let is_first = gpu.trial_results().insert(name.to_owned(), failure.is_none()).is_none();
+        if is_first && let Some(failure) = &failure {
             let device = &gpu.adapter().name;
             let _ =
-                writeln!(std::io::stderr(), "gannet: on {device}, the kernel for {name} {objection}, and is not used");
+                writeln!(std::io::stderr(), "gannet: on {device}, the kernel for {name} {failure}, and is not used");
         }
-        objection.is_none()
+        failure.is_none()
     }
 
     /// An array of whole numbers from -8 to 7 in no order, times `unit`, for a [`Problem`].
     pub(crate) fn sample(&mut self, dtype: Dtype, layout: Option<Layout>, unit: f64) -> Result<Array> {
         let array = self.scratch_in(dtype, layout.expect("a sample is small"))?;
         self.for_each("sample", array.numel(), |at| {
+            // A multiplicative hash, whose top four bits are taken. The prime keeps the arrays of one problem apart.
             let seed = at + ir::size(7919 * array.slot);
             let number = ((seed * 0x9e37_79b9 * (seed | 1)) >> 28).bitcast(Type::I32) - 8;
             Buffer::new(array).store(at, number.to(Type::F32) * ir::number(unit, Type::F32));
@@ -53,19 +58,20 @@ impl Script {
     }
 
     /// Whether the device's own conversions of half floats give what ours do.
-    pub(crate) fn trusts_conversions(&self) -> bool {
-        self.trusts("converting half floats", 0.0, &convert_every_half)
+    pub(crate) fn conversions_pass_trial(&self) -> bool {
+        self.passes_trial("converting half floats", 0.0, &convert_every_half)
     }
 }
 
 /// Widens every half float, and rounds floats of every sign and exponent that are at a tie or just past one.
 fn convert_every_half(script: &mut Script) -> Result<Vec<Array>> {
     const HALVES: usize = 1 << 16;
-    let results = script.scratch(Dtype::F32, &[HALVES, 5])?;
+    const CONVERSIONS: u32 = 5;
+    let results = script.scratch(Dtype::F32, &[HALVES, CONVERSIONS as usize])?;
     script.has_halves = true;
     script.for_each("convert_halves", HALVES, |bits| {
         let round = |tail: Value, dtype| ((bits << 16) | tail).bitcast(Type::F32).cast(dtype);
-        let values = [
+        let values: [_; CONVERSIONS as usize] = [
             ir::decode(bits, Dtype::F16),
             round(0x8000.into(), Dtype::BF16),
             round(0x8001.into(), Dtype::BF16),
@@ -73,7 +79,7 @@ fn convert_every_half(script: &mut Script) -> Result<Vec<Array>> {
             round(bits & 1, Dtype::F16),
         ];
         let results = Buffer::new(results);
-        (0..).zip(values).for_each(|(at, value)| results.store(bits * 5 + at, value));
+        (0..).zip(values).for_each(|(at, value)| results.store(bits * CONVERSIONS + at, value));
     })?;
     Ok(vec![results])
 }
@@ -114,21 +120,22 @@ mod tests {
     #[test]
     fn a_fast_kernel_that_differs_or_fails_gives_way_for_good() {
         let Some(gpu) = logical_device() else { return };
-        let (script, runs) = (Script::new(gpu), Cell::new(0));
-        let is_trusted = |name: &'static str, fast_unit: Result<f64>| {
-            script.trusts(name, 0.01, &|script| {
+        let script = Script::new(gpu);
+        let runs = Cell::new(0);
+        let passes = |name: &'static str, fast_unit: Result<f64>| {
+            script.passes_trial(name, 0.01, &|script| {
                 runs.set(runs.get() + 1);
-                let is_fast = script.trusts(name, 0.0, &|_| unreachable!());
+                let is_fast = script.passes_trial(name, 0.0, &|_| unreachable!());
                 let unit = if is_fast { fast_unit.clone()? } else { 1.0 };
                 Ok(vec![script.sample(Dtype::F32, Layout::contiguous(&[100]), unit)?])
             })
         };
-        assert!(is_trusted("a close test", Ok(1.005)));
-        assert!(!is_trusted("a wrong test", Ok(1.02)));
-        assert!(!is_trusted("a test that gives NaN", Ok(f64::NAN)));
-        assert!(!is_trusted("a refused test", Err(Error::Device("no".into()))));
+        assert!(passes("a close test", Ok(1.005)));
+        assert!(!passes("a wrong test", Ok(1.02)));
+        assert!(!passes("a test that gives NaN", Ok(f64::NAN)));
+        assert!(!passes("a refused test", Err(Error::Device("no".into()))));
         let before = runs.get();
-        assert!(is_trusted("a close test", Ok(2.0)) && !is_trusted("a wrong test", Ok(1.0)));
+        assert!(passes("a close test", Ok(2.0)) && !passes("a wrong test", Ok(1.0)));
         assert_eq!(runs.get(), before);
     }
 }

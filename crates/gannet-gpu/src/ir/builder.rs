@@ -71,12 +71,12 @@ pub(super) fn new_name(ty: Type) -> Value {
 /// The kernel's buffer for the slot of `array`.
 pub(super) fn buffer_of(array: &Array) -> u32 {
     with(|recording| {
-        let known = recording.slots.iter().position(|&slot| slot == array.slot);
-        known.unwrap_or_else(|| {
-            recording.slots.push(array.slot);
-            recording.buffers.push(BufferUse { dtype: array.dtype, written: false, atomic: false });
-            recording.slots.len() - 1
-        }) as u32
+        if let Some(known) = recording.slots.iter().position(|&slot| slot == array.slot) {
+            return known as u32;
+        }
+        recording.slots.push(array.slot);
+        recording.buffers.push(BufferUse { dtype: array.dtype, written: false, atomic: false });
+        recording.slots.len() as u32 - 1
     })
 }
 

@@ -37,10 +37,12 @@ impl RowMajor {
 
     /// The position of the element that comes `flat`-th.
     pub fn nth(&self, flat: Value) -> Value {
-        let (mut position, mut rest) = (Value::from(0), flat);
+        let mut position = Value::from(0);
+        let mut rest = flat;
         for &[len, stride] in self.axes[1..].iter().rev() {
             let outer = rest / len;
-            (position, rest) = (position + (rest - outer * len) * stride, outer);
+            position = position + (rest - outer * len) * stride;
+            rest = outer;
         }
         position + rest * self.axes[0][1]
     }
@@ -125,7 +127,8 @@ impl Buffer {
 
     /// Writes `bits`, which are [`Type::stored`], at `position`.
     pub fn store_bits(&self, position: impl Operand, bits: Value) {
-        let (index, bits) = (self.offset + position, bits.of_type(Type::stored(self.dtype())));
+        let index = self.offset + position;
+        let bits = bits.of_type(Type::stored(self.dtype()));
         self.write(self.dtype().size_of() < 4, || push(Statement::Store(Place::Buffer(self.number), index, bits)));
     }
 
@@ -144,7 +147,8 @@ impl Buffer {
                 self.store_bits(position + start, *whole);
                 continue;
             }
-            let (index, word) = (self.offset + position + start, self.word_of(parts));
+            let index = self.offset + position + start;
+            let word = self.word_of(parts);
             self.write(false, || push(Statement::StoreWord(self.number, index, word)));
         }
     }

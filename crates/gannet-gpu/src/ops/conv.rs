@@ -26,12 +26,14 @@ impl Options<'_> {
     /// The two factors, as half floats if a matrix unit can then multiply them. `weights` tell how wide a group is.
     fn factors(&self, script: &mut Script, weights: Array, [first, second]: [Array; 2]) -> Result<[Array; 2]> {
         let capabilities = script.capabilities();
-        let has_unit = |&dtype: &Dtype| {
-            capabilities.tensor_cores || (dtype == Dtype::F16 && capabilities.cooperative[0].is_some())
-        };
-        match self.halves.filter(has_unit).filter(|_| weights.shape()[0] / self.geometry.groups > THIN) {
-            Some(dtype) => Ok([map::converted(script, first, dtype)?, map::converted(script, second, dtype)?]),
-            None => Ok([first, second]),
+        let [f16_matrices, _] = capabilities.cooperative;
+        let has_unit = |dtype: Dtype| capabilities.tensor_cores || (dtype == Dtype::F16 && f16_matrices.is_some());
+        let is_thin = weights.shape()[0] / self.geometry.groups <= THIN;
+        match self.halves {
+            Some(dtype) if has_unit(dtype) && !is_thin => {
+                Ok([map::converted(script, first, dtype)?, map::converted(script, second, dtype)?])
+            }
+            _ => Ok([first, second]),
         }
     }
 }
@@ -126,7 +128,8 @@ pub fn forward(
     y: Array,
     options: Options,
 ) -> Result {
-    let ([x, weights], Options { geometry, epilogue, .. }) = (options.factors(script, weights, [x, weights])?, options);
+    let [x, weights] = options.factors(script, weights, [x, weights])?;
+    let Options { geometry, epilogue, .. } = options;
     let (left, groups) = (patches_under(x, weights, y, geometry), geometry.groups);
     let (right, out) = (filters(weights, whole(weights), groups, false), pixels(y, whole(y), groups));
     Multiplication { left, right, bias: biases(bias, &out, groups), out, epilogue }.run(script)
@@ -141,9 +144,11 @@ pub fn weight_gradient(
     bias: Option<Array>,
     options: Options,
 ) -> Result {
-    let ([x, factor], geometry) = (options.factors(script, weights, [x, y])?, options.geometry);
+    let [x, factor] = options.factors(script, weights, [x, y])?;
+    let geometry = options.geometry;
     let (left, groups) = (patches_under(x, weights, y, geometry).transposed(), geometry.groups);
-    let (right, out) = (pixels(factor, whole(y), groups), filters(weights, whole(weights), groups, false));
+    let right = pixels(factor, whole(y), groups);
+    let out = filters(weights, whole(weights), groups, false);
     Multiplication { left, right, bias: None, out, epilogue: None }.run(script)?;
     bias.filter(|bias| bias.numel() > 0).map_or(Ok(()), |bias| reduce::reduce(script, Fold::Sum, y, 0b1101, bias))
 }
@@ -186,13 +191,15 @@ pub fn transposed(
     x: Array,
     options: Options,
 ) -> Result {
-    let ([y, weights], geometry) = (options.factors(script, weights, [y, weights])?, options.geometry);
+    let [y, weights] = options.factors(script, weights, [y, weights])?;
+    let geometry = options.geometry;
     let [downs, acrosses] = [0, 1].map(|side| phases(x.shape()[2 + side], weights.shape()[2 + side], geometry, side));
     let reached = |phases: &[Phase]| phases.iter().map(|phase| phase.pixels.len).sum::<usize>();
     let reaches_all = [reached(&downs), reached(&acrosses)] == x.shape()[2..];
     let is_one_product = reaches_all && downs.len() * acrosses.len() == 1;
     let mut convolve = |phase: [Phase; 2]| {
-        let (groups, epilogue) = (geometry.groups, options.epilogue.filter(|_| is_one_product));
+        let groups = geometry.groups;
+        let epilogue = options.epilogue.filter(|_| is_one_product);
         let left = patches(y, phase.map(|side| side.corners), phase.map(|side| side.reach), groups);
         let right = filters(weights, phase.map(|side| side.taps), groups, true);
         let out = pixels(x, phase.map(|side| side.pixels), groups);
@@ -203,6 +210,13 @@ pub fn transposed(
         let none = Steps { first: 0, step: 1, len: 0 };
         convolve(whole(x).map(|pixels| Phase { pixels, taps: none, corners: pixels, reach: none }))?;
     }
-    downs.iter().try_for_each(|&down| acrosses.iter().try_for_each(|&across| convolve([down, across])))?;
-    options.epilogue.filter(|_| !is_one_product).map_or(Ok(()), |epilogue| epilogue.run(script))
+    for &down in &downs {
+        for &across in &acrosses {
+            convolve([down, across])?;
+        }
+    }
+    match options.epilogue {
+        Some(epilogue) if !is_one_product => epilogue.run(script),
+        _ => Ok(()),
+    }
 }

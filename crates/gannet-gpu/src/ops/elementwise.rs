@@ -52,7 +52,8 @@ pub fn elementwise<F: Fn(&[Value]) -> Vec<Value>>(
     let Some(run) = run_length(script, len, inputs, outputs) else { return generate(script, name, len, outputs, one) };
     let runs: Vec<_> = inputs.iter().map(|input| Run::of(script, input, run)).collect();
     script.for_each(name, len / run, |index| {
-        let (first, formula) = (index * run as u32, formula());
+        let first = index * run as u32;
+        let formula = formula();
         let loaded: Vec<_> = inputs.iter().zip(runs).map(|(&input, kind)| load(input, kind, first, run)).collect();
         let element = |at: usize| formula(&loaded.iter().map(|bits| bits[at]).collect::<Vec<_>>());
         let results: Vec<_> = (0..run).map(element).collect();
@@ -72,14 +73,18 @@ pub fn elementwise<F: Fn(&[Value]) -> Vec<Value>>(
 
 /// The elements for each thread, if it can store them at once.
 fn run_length(script: &Script, len: usize, inputs: &[Array], outputs: &[Array]) -> Option<usize> {
+    if !script.capabilities().wide_accesses || len < LEAST_FOR_RUNS {
+        return None;
+    }
     let mut varying = inputs.iter().filter(|input| !input.layout.repeats_one_element()).chain(outputs);
-    let run = if varying.all(|array| array.dtype.size_of() <= 2) { 8 } else { 4 };
-    let is_worth_it = script.capabilities().wide_accesses && len >= LEAST_FOR_RUNS;
-    (is_worth_it && outputs.iter().all(|output| Run::of(script, output, run) == Run::Packed)).then_some(run)
+    // As many half floats, or else as many `f32`s, as fill the widest access.
+    let run = if varying.all(|array| array.dtype.size_of() <= 2) { ALIGNMENT / 2 } else { ALIGNMENT / 4 };
+    if outputs.iter().all(|output| Run::of(script, output, run) == Run::Packed) { Some(run) } else { None }
 }
 
 fn load(input: Array, kind: Run, first: Value, len: usize) -> Vec<Value> {
-    let (buffer, order) = (Buffer::new(input), RowMajor::new(&input.layout));
+    let buffer = Buffer::new(input);
+    let order = RowMajor::new(&input.layout);
     match kind {
         Run::Packed => buffer.load_run(order.nth(first), len),
         Run::Repeated => vec![buffer.load_bits(order.nth(first)); len],

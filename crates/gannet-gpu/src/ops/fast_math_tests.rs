@@ -15,7 +15,8 @@ use crate::{Array, Gpu, Result, Script};
 /// differences. If it `sees_through_pins`, it is as if there were none.
 fn rearranged(body: &[Statement], sees_through_pins: bool) -> Vec<Statement> {
     use Binary::{Add, Mul, Sub};
-    let (mut result, mut made) = (Vec::new(), HashMap::<Value, Expression>::new());
+    let mut result = Vec::new();
+    let mut made = HashMap::<Value, Expression>::new();
     for statement in body {
         let &Statement::Let(name @ Value { ty: Type::F32, .. }, mut expression) = statement else {
             result.push(statement.clone());
@@ -97,7 +98,8 @@ fn result(
             kernel.body = rearranged(&kernel.body, sees_through_pins);
         }
     }
-    let (memories, mut found) = ([(); 2].map(|()| gpu.upload(bytemuck::cast_slice(input)).unwrap()), input.to_vec());
+    let memories = [(); 2].map(|()| gpu.upload(bytemuck::cast_slice(input)).unwrap());
+    let mut found = input.to_vec();
     gpu.run(&script, &[memories[0].at(0), memories[1].at(0)]).unwrap();
     gpu.download(memories[1].at(0), bytemuck::cast_slice_mut(&mut found)).unwrap();
     found

@@ -33,7 +33,8 @@ impl<'a> Job<'a> {
 
     /// Binds the program to the kernel being written, as a function of an element of each input.
     pub fn formula(&self) -> impl Fn(&[Value]) -> Vec<Value> + use<'a> {
-        let (ty, program) = (Type::of(self.compute), self.program);
+        let ty = Type::of(self.compute);
+        let program = self.program;
         // Constants are given with the launch too: kernels are then shared, and the compiler cannot fold them.
         let number = |instruction: &Instruction| match *instruction {
             Instruction::Parameter(number) => Some(ir::number(self.parameters[number], ty)),
@@ -61,11 +62,8 @@ impl<'a> Job<'a> {
             move |bits: &[Value]| {
                 let inputs: Vec<_> =
                     bits.iter().zip(self.inputs).map(|(&bits, input)| ir::decode(bits, input.dtype)).collect();
-                formula(&inputs)
-                    .into_iter()
-                    .zip(outputs)
-                    .map(|(value, output)| ir::encode(value, output.dtype))
-                    .collect()
+                let results = formula(&inputs).into_iter().zip(outputs);
+                results.map(|(value, output)| ir::encode(value, output.dtype)).collect()
             }
         })
     }
@@ -156,15 +154,21 @@ fn by_words(a: Value, b: Value, operation: impl Fn(Value, Value) -> Value) -> Va
 
 /// An `I64` moved by `places`, through shifts of words by fewer than 32, as not every device has others.
 fn shifted(value: Value, places: Value, is_left: bool) -> Value {
-    let (low, high, zero) = (value.to(Type::U32), value.high(), Value::constant(0.0, Type::U32));
-    let (by, crosses) = (places.to(Type::U32) & 31, places.ge(32));
+    let low = value.to(Type::U32);
+    let high = value.high();
+    let zero = Value::constant(0.0, Type::U32);
+    let by = places.to(Type::U32) & 31;
+    let crosses = places.ge(32);
+    // A shift by 32 less `by` is one by 1 and one by this.
     let back = Value::constant(31.0, Type::U32) - by;
     let fill = if is_left { zero } else { zero - (high >> 31) };
     let moved = if is_left {
-        let (lower, upper) = (low << by, high << by | low >> 1 >> back);
+        let lower = low << by;
+        let upper = high << by | low >> 1 >> back;
         Value::join(crosses.select(fill, lower), crosses.select(lower, upper))
     } else {
-        let (lower, upper) = (low >> by | high << 1 << back, high >> by | fill << 1 << back);
+        let lower = low >> by | high << 1 << back;
+        let upper = high >> by | fill << 1 << back;
         Value::join(crosses.select(upper, lower), crosses.select(fill, upper))
     };
     (places.lt(0) | places.ge(64)).select(Value::join(fill, fill), moved)

@@ -118,7 +118,8 @@ impl Norm {
             let centre = self.centre(row, &x);
             let gained = |row: &Row, column| self.gained(row.load(&dy, column), column);
             let [plain, shrunk, total, along] = row.sums(|row, column| {
-                let (centred, g) = (row.load(&x, column) - centre, gained(row, column));
+                let centred = row.load(&x, column) - centre;
+                let g = gained(row, column);
                 let [plain, shrunk] = self.squares(centred);
                 [plain, shrunk, g, g * centred]
             });

@@ -11,16 +11,20 @@ use crate::{Array, Error, Result, Script};
 const RUN: usize = GROUP / 2;
 /// The threads that share an output's terms.
 const MEMBERS: u32 = 16;
-/// The most rows that a thread multiplies, and that a product has. More repay widening the matrix slab by slab.
+/// The most rows that a thread multiplies.
 const ROWS_TOGETHER: usize = 4;
+/// The most rows that a product has. With more, it pays to dequantise the matrix slab by slab.
 const MOST_ROWS: usize = 32;
 
 const LANES: u32 = PANEL as u32;
 
 /// The weights of `row` from term `run * RUN` on.
 fn weights(panels: Panels, words: &Buffer, row: Value, run: Value) -> Vec<Value> {
-    let (encoding, runs) = (panels.encoding, (STRETCH / RUN) as u32);
-    let (stretch, run, lane) = (run / runs, run % runs, row % LANES);
+    let encoding = panels.encoding;
+    let runs = (STRETCH / RUN) as u32;
+    let stretch = run / runs;
+    let run = run % runs;
+    let lane = row % LANES;
     let start = row / LANES * ir::size(panels.words()[1]) + stretch * (encoding.stretch_bytes(STRETCH) / 4) as u32;
     let load = |position: Value| words.load(position).to(Type::U32);
     // The last stretch may have a shorter head.
@@ -38,6 +42,7 @@ fn weights(panels: Panels, words: &Buffer, row: Value, run: Value) -> Vec<Value>
         Scales::Half => (half(group), None),
         Scales::HalfAndBase => (half(group * 2), Some(half(group * 2 + 1))),
         Scales::Exponent => {
+            // 2 to the power of the byte less 128, which is subnormal for the two lowest.
             let exponent = byte(group);
             (exponent.lt(2).select((exponent + 1) << 21, (exponent - 1) << 23).bitcast(Type::F32), None)
         }
@@ -56,7 +61,8 @@ fn weights(panels: Panels, words: &Buffer, row: Value, run: Value) -> Vec<Value>
         }
     };
 
-    let (planes, [low, high]) = (after(Head::size) + run / 2 * (encoding.bits * LANES) + lane, encoding.planes());
+    let planes = after(Head::size) + run / 2 * (encoding.bits * LANES) + lane;
+    let [low, high] = encoding.planes();
     let mut weights = Vec::with_capacity(RUN);
     for quad in 0..4 {
         let quad = run % 2 * 4 + quad;
@@ -87,7 +93,9 @@ fn value_of(values: Values, code: Value) -> Value {
 pub fn dequantize(script: &mut Script, panels: Panels, words: Array, chosen: Array, output: Array) -> Result {
     let shape = [chosen.numel(), panels.columns.div_ceil(RUN)];
     script.for_each("dequantize", shape[0] * shape[1], |flat| {
-        let (place, output, columns) = (ir::unravel(flat, &shape), Buffer::new(output), ir::size(panels.columns));
+        let place = ir::unravel(flat, &shape);
+        let output = Buffer::new(output);
+        let columns = ir::size(panels.columns);
         let (row, _) = ir::check_index(Buffer::new(chosen).load(place[0]), panels.rows, false);
         for (term, weight) in (0..).zip(weights(panels, &Buffer::new(words), row, place[1])) {
             let column = place[1] * RUN as u32 + term;
@@ -111,8 +119,11 @@ pub fn multiply(
     let together = if rows == 1 { 1 } else { ROWS_TOGETHER };
     let groups = [panels.count(), rows.div_ceil(together)];
     script.launch("quantized_product", groups[0] * groups[1], MEMBERS * LANES, || {
-        let (group, member) = (ir::unravel(ir::group(), &groups), ir::thread() / LANES);
-        let (x, words, column) = (Buffer::new(x), Buffer::new(words), group[0] * LANES + ir::thread() % LANES);
+        let group = ir::unravel(ir::group(), &groups);
+        let member = ir::thread() / LANES;
+        let x = Buffer::new(x);
+        let words = Buffer::new(words);
+        let column = group[0] * LANES + ir::thread() % LANES;
         let (height, width, depth) = (ir::size(rows), ir::size(panels.rows), ir::size(panels.columns));
         let own_rows: Vec<_> = (0..together as u32).map(|row| group[1] * together as u32 + row).collect();
         let sums: Vec<_> = own_rows.iter().map(|_| Local::new(Value::constant(0.0, Type::F32))).collect();
@@ -120,11 +131,11 @@ pub fn multiply(
             let weights = weights(panels, &words, column, run);
             for (sum, &row) in sums.iter().zip(&own_rows) {
                 let first = row.min(height - 1) * depth + run * RUN as u32;
-                sum.set(
-                    (0..)
-                        .zip(&weights)
-                        .fold(sum.get(), |sum, (term, &weight)| x.load(first + term).mul_add(weight, sum)),
-                );
+                let mut total = sum.get();
+                for (term, &weight) in (0..).zip(&weights) {
+                    total = x.load(first + term).mul_add(weight, total);
+                }
+                sum.set(total);
             }
         });
         let totals: Vec<_> =
@@ -145,7 +156,8 @@ pub fn multiply_bytes(
     [b, b_zeros]: [Array; 2],
     output: Array,
 ) -> Result {
-    let (terms, columns) = (a.shape()[a.shape().len() - 1], b_zeros.numel());
+    let terms = a.shape()[a.shape().len() - 1];
+    let columns = b_zeros.numel();
     let rows = a.numel() / terms;
     let (left, right) = (script.scratch(Dtype::I32, &[rows, terms])?, script.scratch(Dtype::I32, &[terms, columns])?);
     script.for_each("centre_rows", left.numel(), |flat| {
@@ -153,7 +165,8 @@ pub fn multiply_bytes(
         Buffer::new(left).store(flat, Buffer::new(a).load(flat).to(Type::I32) - zero);
     })?;
     script.for_each("centre_panels", right.numel(), |flat| {
-        let (place, b) = (ir::unravel(flat, right.shape()), Buffer::new(b));
+        let place = ir::unravel(flat, right.shape());
+        let b = Buffer::new(b);
         let byte = b.load(b.position(&[place[1] / LANES, place[0] / 4, place[1] % LANES, place[0] % 4]));
         Buffer::new(right).store(flat, byte.to(Type::I32) - Buffer::new(b_zeros).load(place[1]));
     })?;

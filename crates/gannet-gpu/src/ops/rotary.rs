@@ -15,7 +15,8 @@ pub fn tables(script: &mut Script, rates: Array, offset: usize, shifts: Option<A
     let runs = shifts.map_or(1, |shifts| shifts.numel());
     let shape = [runs, outputs[0].shape()[0] / runs, outputs[0].shape()[1]];
     generate(script, "rotary_tables", outputs[0].numel(), outputs, |flat| {
-        let (place, ty) = (ir::unravel(flat, &shape), Type::of(outputs[0].dtype));
+        let place = ir::unravel(flat, &shape);
+        let ty = Type::of(outputs[0].dtype);
         let position = place[1].cast(Dtype::I64) + ir::long(offset as i64);
         let position = shifts.map_or(position, |shifts| position + Buffer::new(shifts).load(place[0]).cast(Dtype::I64));
         let half_turns = (position * Buffer::new(rates).load(place[2])).to(ty) * 0.5f64.powi(63);

@@ -97,8 +97,8 @@ impl Rows {
             script.launch(name, count.div_ceil(in_group as usize) * parts, THREADS, || {
                 let place = ir::unravel(ir::group(), &[count, parts]);
                 let (number, member) = (place[0] * in_group + ir::thread() / team, ir::thread() % team);
-                let (exists, span) =
-                    (number.lt(ir::size(count)), ir::size(width.div_ceil(parts).next_multiple_of(run)));
+                let exists = number.lt(ir::size(count));
+                let span = ir::size(width.div_ceil(parts).next_multiple_of(run));
                 let (number, first) = (exists.select(number, 0), place[1] * span);
                 let mut row = Row {
                     number,
@@ -137,15 +137,19 @@ impl Row<'_> {
 
     /// The row's element of `buffer` in `column`.
     pub fn load(&self, buffer: &Buffer, column: Value) -> Value {
-        let (Turn { columns, loaded }, array) = (&mut *self.turn.borrow_mut(), *buffer.array());
-        let Some(at) = columns.iter().position(|&own| own == column).filter(|_| self.moves_runs(&array)) else {
-            return buffer.load(self.start + column);
+        let Turn { columns, loaded } = &mut *self.turn.borrow_mut();
+        let array = *buffer.array();
+        let at = match columns.iter().position(|&own| own == column) {
+            Some(at) if self.moves_runs(&array) => at,
+            _ => return buffer.load(self.start + column),
         };
-        let known = loaded.iter().position(|(other, _)| *other == array).unwrap_or(loaded.len());
-        if known == loaded.len() {
-            loaded.push((array, buffer.load_run(self.start + columns[0], RUN)));
+        if let Some((_, run)) = loaded.iter().find(|(other, _)| *other == array) {
+            return run[at];
         }
-        loaded[known].1[at]
+        let run = buffer.load_run(self.start + columns[0], RUN);
+        let element = run[at];
+        loaded.push((array, run));
+        element
     }
 
     fn moves_runs(&self, array: &Array) -> bool {

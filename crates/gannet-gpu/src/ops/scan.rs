@@ -195,7 +195,8 @@ fn multiply_apart(a: [Value; 2], b: [Value; 2]) -> [Value; 2] {
 /// Writes the state after each element along `axis`, starting from its end if `reverse`. The inputs and `output`
 /// share a dense layout and a dtype, except that bytes and booleans give `I64`.
 pub fn scan(script: &mut Script, rule: Rule, inputs: &[Array], axis: usize, reverse: bool, output: Array) -> Result {
-    let (dtype, len) = (compute_type([output.dtype]), output.shape()[axis]);
+    let dtype = compute_type([output.dtype]);
+    let len = output.shape()[axis];
     let inner = if len == 1 { output.numel() } else { output.layout.strides()[axis] as usize };
     let shape = [output.numel() / len / inner, len, inner];
     let open = |number| [inputs[0], inputs[inputs.len() - 1], output].map(|x| dense_lane(x, shape, reverse, number));

@@ -61,13 +61,15 @@ pub(super) fn exp2(result: Value, x: Value) -> String {
 pub(super) fn statement(statement: &CudaStatement) -> String {
     match *statement {
         CudaStatement::LoadWords(ref words, buffer, index) => {
-            let (count, first) = (words.len(), value(words[0]));
+            let count = words.len();
+            let first = value(words[0]);
             let parts: Vec<_> = (0..count).map(|at| format!("{} = w{first}.at[{at}]", value(words[at]))).collect();
             let load = format!("words<{count}> w{first} = *(const words<{count}>*)&b{buffer}[{}];", value(index));
             format!("{load} u32 {};", parts.join(", "))
         }
         CudaStatement::StoreWords(buffer, index, ref words) => {
-            let (count, parts) = (words.len(), words.iter().map(|&word| value(word)).collect::<Vec<_>>());
+            let count = words.len();
+            let parts = words.iter().map(|&word| value(word)).collect::<Vec<_>>();
             format!("*(words<{count}>*)&b{buffer}[{}] = words<{count}>{{{{{}}}}};", value(index), parts.join(", "))
         }
         CudaStatement::Copy { target, source: (buffer, index), bytes } => {

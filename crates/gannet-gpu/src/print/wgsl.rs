@@ -30,10 +30,12 @@ pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
         binding += pieces;
     }
     for (number, &(ty, len)) in kernel.shared.iter().enumerate() {
-        let (element, len) = match kernel.holds_quads(number as u32) {
-            true => (format!("vec4<{}>", name(ty)), len / 4),
-            false if kernel.holds_halves(number as u32) => ("f16".to_owned(), len),
-            false => (name(ty).to_owned(), len),
+        let (element, len) = if kernel.holds_quads(number as u32) {
+            (format!("vec4<{}>", name(ty)), len / 4)
+        } else if kernel.holds_halves(number as u32) {
+            ("f16".to_owned(), len)
+        } else {
+            (name(ty).to_owned(), len)
         };
         printer.line(format_args!("var<workgroup> shared{number}: array<{element}, {len}>;"));
     }
@@ -55,6 +57,7 @@ pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
     with_extensions(with_helpers(printer.text))
 }
 
+/// `text` after a directive for each extension whose types or literals it has.
 fn with_extensions(text: String) -> String {
     let extensions: [(&str, &[&str]); 3] =
         [("wgpu_f64", &["f64", "lf)"]), ("f16", &["<f16"]), ("wgpu_cooperative_matrix", &["coop_mat"])];

@@ -17,21 +17,22 @@ pub fn backward(
     d_out: Array,
     [dq, dk, dv]: [Array; 3],
 ) -> Result {
-    if let Some(form) = tensor::Form::of(script, problem, true) {
-        return tensor::backward(script, form, problem, results, d_out, [dq, dk, dv]);
+    if let Some(variant) = tensor::Variant::of(script, problem, true) {
+        return tensor::backward(script, variant, problem, results, d_out, [dq, dk, dv]);
     }
     let plan = |owns_keys, gradient: Array| Plan::new(script, problem, owns_keys, gradient.shape()[3], 0);
-    let plans = [plan(false, dq)?, plan(true, dk)?, plan(true, dv)?];
+    let (dq_plan, dk_plan, dv_plan) = (plan(false, dq)?, plan(true, dk)?, plan(true, dv)?);
     let [q, d_out] = [problem.q, d_out].map(|array| problem.by_query(array));
-    let ([k, v], statistics) =
-        ([problem.k, problem.v].map(Matrices::of), row_statistics(script, problem, results, &d_out)?);
-    let [levels, means] = [0, 1].map(|at| Matrices::of(statistics.with_layout(statistics.layout.slice(2, at, 1, 1))));
+    let [k, v] = [problem.k, problem.v].map(Matrices::of);
+    let statistics = row_statistics(script, problem, results, &d_out)?;
+    let column = |at: usize| Matrices::of(statistics.with_layout(statistics.layout.slice(2, at, 1, 1)));
+    let (levels, means) = (column(0), column(1));
 
     let weights = |sweep: &Sweep, block: Value| -> Square {
         let (scores, levels) = (sweep.scores(block), sweep.gather(block, &levels));
         square(|own, swept| weight(scores[own][swept], levels[own][swept]))
     };
-    for (plan, factor, gradient) in [(plans[0], &k, problem.by_query(dq)), (plans[1], &q, Matrices::of(dk))] {
+    for (plan, factor, gradient) in [(dq_plan, &k, problem.by_query(dq)), (dk_plan, &q, Matrices::of(dk))] {
         plan.launch(script, "attention_backward", problem, |sweep| {
             sweep.for_blocks(|block| {
                 let (weights, d_weights) = (weights(sweep, block), sweep.dots(block, &d_out, &v));
@@ -43,7 +44,7 @@ pub fn backward(
             sweep.store(&gradient);
         })?;
     }
-    plans[2].launch(script, "attention_backward", problem, |sweep| {
+    dv_plan.launch(script, "attention_backward", problem, |sweep| {
         sweep.for_blocks(|block| sweep.add(block, weights(sweep, block), &d_out));
         sweep.store(&Matrices::of(dv));
     })
@@ -60,7 +61,8 @@ pub(super) fn row_statistics(
     let [batch, rows, width] = out.shape();
     let statistics = script.scratch(problem.dtype(), &[batch, rows, 2])?;
     let load = |matrices: &Matrices, query: Value, column: Value| {
-        let (place, bound) = (ir::unravel(query, &[batch, rows]), matrices.bind());
+        let place = ir::unravel(query, &[batch, rows]);
+        let bound = matrices.bind();
         bound.fetch(bound.element(&[place[0], place[1], column]), true.into()).value()
     };
     let term = |query: Value, column: Value| load(&out, query, column) * load(d_out, query, column);

@@ -15,8 +15,8 @@ pub fn forward(script: &mut Script, problem: &Problem, out: Array, log_sum_exp: 
         return Ok(());
     }
     let (out, logs) = (problem.by_query(out), problem.by_query(log_sum_exp));
-    if let Some(form) = tensor::Form::of(script, problem, false) {
-        return tensor::forward(script, form, problem, [&out, &logs]);
+    if let Some(variant) = tensor::Variant::of(script, problem, false) {
+        return tensor::forward(script, variant, problem, [&out, &logs]);
     }
     let plan = Plan::new(script, problem, false, out.shape()[2], BUSY_GROUPS)?;
     in_parts(script, problem, plan.parts, [&out, &logs], |script, [out, logs]| {
@@ -41,7 +41,9 @@ pub(super) fn in_parts(
     let part_logs = script.scratch(problem.dtype(), &[parts, batch, rows, 1])?;
     launch(script, [&Matrices::of(part_outs), &Matrices::of(part_logs)])?;
     script.for_each("attention_parts", batch * rows * width, |flat| {
-        let (place, parts, ty) = (ir::unravel(flat, &[batch, rows, width]), ir::size(parts), problem.ty());
+        let place = ir::unravel(flat, &[batch, rows, width]);
+        let parts = ir::size(parts);
+        let ty = problem.ty();
         let load = |array: Array, part: Value, column: Value| {
             let buffer = Buffer::new(array);
             buffer.load(buffer.position(&[part, place[0], place[1], column]))

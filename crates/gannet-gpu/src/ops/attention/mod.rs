@@ -6,10 +6,10 @@
 
 mod backward;
 mod forward;
-mod reach;
 mod reserve;
 mod sweep;
 mod tensor;
+mod visibility;
 
 pub use backward::backward;
 pub use forward::forward;
@@ -81,8 +81,11 @@ impl Problem {
 }
 
 /// The number of parts of a sweep over so many `lines`, which is at most `wanted`, and the lines in each: whole blocks.
-fn cut_sweep(lines: usize, block: usize, wanted: usize) -> (usize, usize) {
-    let span = lines.div_ceil(wanted.min(lines / (2 * block)).clamp(1, 256)).next_multiple_of(block);
+fn split_sweep(lines: usize, block: usize, wanted: usize) -> (usize, usize) {
+    const MOST_PARTS: usize = 256;
+    const FEWEST_BLOCKS_IN_PART: usize = 2;
+    let parts = wanted.min(lines / (FEWEST_BLOCKS_IN_PART * block)).clamp(1, MOST_PARTS);
+    let span = lines.div_ceil(parts).next_multiple_of(block);
     (lines.div_ceil(span), span)
 }
 

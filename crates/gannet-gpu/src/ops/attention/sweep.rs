@@ -1,7 +1,7 @@
 //! What the forward and backward kernels share: a group's square of scores, and its sums.
 
-use super::reach::{Reach, masked};
-use super::{Problem, cut_sweep};
+use super::visibility::{Visibility, masked};
+use super::{Problem, split_sweep};
 use crate::ir::{self, Local, Type, Value};
 use crate::ops::gemm::{COLUMN, Loader, Matrices, Panel, ROW};
 use crate::{Error, Result, Script};
@@ -42,7 +42,7 @@ impl Plan {
             if single && rows.min(keys) > 32 && script.capabilities().shared_bytes >= 32 << 10 { 64 } else { 32 };
         let columns = width.next_power_of_two().clamp(side, if single { 128 } else { 64 });
         let blocks = [batch, own.div_ceil(side), width.div_ceil(columns)];
-        let (parts, span) = cut_sweep(swept, side, busy_groups / blocks.iter().product::<usize>());
+        let (parts, span) = split_sweep(swept, side, busy_groups / blocks.iter().product::<usize>());
         let (unrolled, steps) = (Panel::unrolled_on(script.gpu()), (depth + problem.v.shape()[3]) / (side / 4) + 8);
         let turns_in_step = if side / 4 > unrolled as usize { side / 4 / unrolled as usize + 2 } else { 1 };
         if span / side * steps * turns_in_step > MOST_TURNS {
@@ -80,7 +80,7 @@ pub(super) struct Sweep<'a> {
     problem: &'a Problem,
     part: Value,
     batch: Value,
-    reach: Reach,
+    visibility: Visibility,
     /// The group's first line and first column.
     corner: [Value; 2],
     /// The thread's row and column in the group.
@@ -104,7 +104,7 @@ impl<'a> Sweep<'a> {
             problem,
             part: group[0],
             batch: group[1],
-            reach: Reach::new(problem, plan.owns_keys, group[1], corner[0]..corner[0] + side, part),
+            visibility: Visibility::new(problem, plan.owns_keys, group[1], corner[0]..corner[0] + side, part),
             corner,
             place,
             own: [0, 1, 2, 3].map(|at| corner[0] + place[0] + at * quads),
@@ -115,11 +115,11 @@ impl<'a> Sweep<'a> {
 
     /// Runs `body` with the first line of each block that is swept, leaving out those that causality hides.
     pub(super) fn for_blocks(&self, body: impl FnOnce(Value)) {
-        ir::for_range(self.reach.swept.start, self.reach.swept.end, self.plan.side, body);
+        ir::for_range(self.visibility.swept.start, self.visibility.swept.end, self.plan.side, body);
     }
 
     /// What belongs to the queries and what to the keys, from what belongs to the own and the swept lines; or the reverse.
-    fn sorted<T>(&self, first: T, second: T) -> [T; 2] {
+    fn by_role<T>(&self, first: T, second: T) -> [T; 2] {
         if self.plan.owns_keys { [second, first] } else { [first, second] }
     }
 
@@ -130,7 +130,8 @@ impl<'a> Sweep<'a> {
     /// The element for each cell's query and key, in `matrices` with a row for each query. One column serves all keys.
     pub(super) fn gather(&self, block: Value, matrices: &Matrices) -> Square {
         let ([_, height, width], bound) = (matrices.shape(), matrices.bind());
-        let ([rows, keys], corner) = (self.sorted(self.own, self.swept_lines(block)), bound.matrix(self.batch));
+        let [rows, keys] = self.by_role(self.own, self.swept_lines(block));
+        let corner = bound.matrix(self.batch);
         let [last_row, last_key] = [height - 1, width - 1].map(ir::size);
         let rows = rows.map(|row| corner + bound.along(ROW, row.min(last_row)));
         let load = |cursor| bound.fetch(cursor, true.into()).value();
@@ -146,8 +147,9 @@ impl<'a> Sweep<'a> {
 
     /// The dot products of the rows of `by_query` with those of `by_key`.
     pub(super) fn dots(&self, block: Value, by_query: &Matrices, by_key: &Matrices) -> Square {
-        let (factors, firsts) = (self.sorted(by_query, by_key), [self.corner[0], block]);
-        let batches = self.sorted(self.batch, self.reach.key_batch);
+        let factors = self.by_role(by_query, by_key);
+        let firsts = [self.corner[0], block];
+        let batches = self.by_role(self.batch, self.visibility.key_batch);
         let loader =
             |at: usize| Loader::new(self.panels[at], factors[at], batches[at], firsts[at], self.plan.threads());
         let (loaders, end) = ([0, 1].map(loader), ir::size(by_key.shape()[COLUMN]));
@@ -167,12 +169,13 @@ impl<'a> Sweep<'a> {
         let (problem, lines) = (self.problem, self.swept_lines(block));
         let dots = self.dots(block, &problem.by_query(problem.q), &Matrices::of(problem.k));
         let mask = problem.mask.map(|mask| (mask.dtype, self.gather(block, &problem.by_query(mask))));
-        let (scale, [rows, keys]) = (ir::number(problem.params.scale, problem.ty()), self.sorted(self.own, lines));
-        let horizons = rows.map(|row| self.reach.horizon(row));
-        let exists = lines.map(|line| line.lt(self.reach.swept.end));
+        let scale = ir::number(problem.params.scale, problem.ty());
+        let [rows, keys] = self.by_role(self.own, lines);
+        let horizons = rows.map(|row| self.visibility.horizon(row));
+        let exists = lines.map(|line| line.lt(self.visibility.swept.end));
         square(|own, swept| {
-            let [row, key] = self.sorted(own, swept);
-            let seen = exists[swept] & self.reach.sees(horizons[row], keys[key]);
+            let [row, key] = self.by_role(own, swept);
+            let seen = exists[swept] & self.visibility.sees(horizons[row], keys[key]);
             masked(dots[own][swept] * scale, seen, mask.map(|(dtype, mask)| (dtype, mask[own][swept])))
         })
     }
@@ -192,11 +195,11 @@ impl<'a> Sweep<'a> {
     /// Adds the product of `weights` with the swept rows of `factor` to the sums.
     pub(super) fn add(&self, block: Value, weights: Square, factor: &Matrices) {
         let ([panel, _, wide], quads) = (self.panels, self.plan.side / 4);
-        let [_, batch] = self.sorted(self.batch, self.reach.key_batch);
+        let [_, batch] = self.by_role(self.batch, self.visibility.key_batch);
         let loader = Loader::new(wide, &factor.clone().transposed(), batch, self.corner[1], self.plan.threads());
         // Each thread has one quad of each quarter of the square.
         ir::for_range(0, 4, 1, |quarter| {
-            let fetched = loader.fetch(block + quarter * quads, self.reach.swept.end);
+            let fetched = loader.fetch(block + quarter * quads, self.visibility.swept.end);
             let chosen = |row: [Value; 4]| (1..4).fold(row[0], |x, at| quarter.eq(at).select(row[at as usize], x));
             ir::barrier();
             panel.store(0.into(), self.place[1], self.place[0], weights.map(chosen));

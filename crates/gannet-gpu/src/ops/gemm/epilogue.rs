@@ -45,7 +45,8 @@ impl<'a> Epilogue<'a> {
 
     /// If all that it does is add an array of the same type: that and the sum, laid out as the kernel's `result`.
     pub(super) fn as_addition(&self, result: &Array) -> Option<[Array; 2]> {
-        let (&[addend, _], &[sum], program) = (self.job.inputs, self.outputs, self.job.program) else { return None };
+        let (&[addend, _], &[sum]) = (self.job.inputs, self.outputs) else { return None };
+        let program = self.job.program;
         let adds = matches!(
             program.instructions(),
             [Instruction::Input(_), Instruction::Input(_), Instruction::Apply(Opcode::Add, [0, 1, _] | [1, 0, _])]
@@ -56,15 +57,15 @@ impl<'a> Epilogue<'a> {
                 .map(|to| array.with_layout(to))
         };
         let fits = adds && program.outputs() == [2] && is_alike && !self.keeps_result && sum.writes == Writes::Always;
-        Some([like_result(addend)?, like_result(sum)?]).filter(|_| fits)
+        if fits { Some([like_result(addend)?, like_result(sum)?]) } else { None }
     }
 
     /// Binds it to the kernel being written, as a function of a result's position and its value.
     pub(super) fn bind(&self) -> Box<dyn Fn(Value, Value) + 'a> {
         let others = &self.job.inputs[..self.job.inputs.len() - 1];
         let others: Vec<_> = others.iter().map(|&input| (Buffer::new(input), RowMajor::new(&input.layout))).collect();
-        let (outputs, formula): (Vec<_>, _) =
-            (self.outputs.iter().copied().map(Buffer::new).collect(), self.job.formula());
+        let outputs: Vec<_> = self.outputs.iter().copied().map(Buffer::new).collect();
+        let formula = self.job.formula();
         Box::new(move |position, result| {
             let loaded = others.iter().map(|(buffer, order)| buffer.load(order.nth(position)));
             let values = formula(&loaded.chain([result]).collect::<Vec<_>>());

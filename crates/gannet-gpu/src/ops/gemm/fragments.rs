@@ -42,7 +42,8 @@ impl SharedTile {
     /// For a warp: 16 lines from `line`, over the `step`-th 32 bytes' worth of terms. The lines are the tile's rows if the
     /// terms lie `along_rows`, and else its columns.
     pub(crate) fn fragment(self, stage: Value, along_rows: bool, line: Value, step: u32, side: Side) -> [Value; 4] {
-        let (lane, unit) = (ir::thread() % WARP, in_quad(self.dtype));
+        let lane = ir::thread() % WARP;
+        let unit = in_quad(self.dtype);
         // A block's first line, and its quad of terms.
         let corner = |block: Value| {
             let (down, across) = if side == Side::Left { (block % 2, block / 2) } else { (block / 2, block % 2) };
@@ -57,7 +58,8 @@ impl SharedTile {
             // No instruction transposes words.
             [0, 1, 2, 3].map(|block| {
                 let (line, terms) = corner(block.into());
-                let (row, column) = (terms * unit + lane % 4, line + lane / 4);
+                let row = terms * unit + lane % 4;
+                let column = line + lane / 4;
                 self.shared.load_word(self.place(stage, row, column / unit), column % unit)
             })
         };
@@ -96,8 +98,11 @@ impl Copier {
         first: Value,
         threads: u32,
     ) -> Self {
-        let (source, other, total) = (factor.bind(), if swept == ROW { COLUMN } else { ROW }, tile.rows * tile.quads);
-        let (matrix, len) = (source.matrix(batch), ir::size(factor.shape()[other]));
+        let source = factor.bind();
+        let other = if swept == ROW { COLUMN } else { ROW };
+        let total = tile.rows * tile.quads;
+        let matrix = source.matrix(batch);
+        let len = ir::size(factor.shape()[other]);
         let copy = |start: u32| {
             let index = ir::thread() + start;
             let place @ [row, quad] = [index / tile.quads, index % tile.quads];
@@ -114,7 +119,8 @@ impl Copier {
     fn start(&self, stage: Value, first: Value, end: Value) {
         for copy in &self.copies {
             ir::when(copy.is_needed, || {
-                let (at, target) = (first + copy.ahead, self.tile.place(stage, copy.place[0], copy.place[1]));
+                let at = first + copy.ahead;
+                let target = self.tile.place(stage, copy.place[0], copy.place[1]);
                 let cursor = copy.fixed + self.source.along(self.swept, at);
                 self.source.copy_quad(cursor, copy.exists & at.lt(end), self.tile.shared, target);
             });

@@ -10,7 +10,7 @@ use crate::ir::{self, Buffer};
 use crate::ops::{copy, map};
 use crate::{ALIGNMENT, Array, Product, Result, Script, Writes};
 
-/// If the rows, terms and columns are all as many, the product takes longer than a copy of its operands.
+/// If the rows, terms and columns are all this many or more, the product takes longer than a copy of its operands.
 const WORTH_A_COPY: usize = 64;
 /// The largest copy.
 const MOST_BYTES: usize = 1 << 31;
@@ -20,8 +20,10 @@ const SIDES: [[usize; 2]; 3] = [[0, 1], [1, 2], [0, 2]];
 
 /// Appends `product` and returns true, if the library takes it.
 pub(super) fn run(script: &mut Script, product: &Multiplication) -> Result<bool> {
-    let is_offered = script.capabilities().library && product.out.dtype().is_float();
-    let Some((arrays, bias)) = as_arrays(product).filter(|_| is_offered) else { return Ok(false) };
+    if !script.capabilities().library || !product.out.dtype().is_float() {
+        return Ok(false);
+    }
+    let Some((arrays, bias)) = as_arrays(product) else { return Ok(false) };
     let sizes = [arrays[0].shape()[ROW], arrays[0].shape()[COLUMN], arrays[1].shape()[COLUMN]];
     let is_large = sizes.iter().all(|&size| size >= WORTH_A_COPY);
     let dtype = if arrays[0].dtype == arrays[1].dtype { arrays[0].dtype } else { Dtype::F32 };
@@ -31,7 +33,10 @@ pub(super) fn run(script: &mut Script, product: &Multiplication) -> Result<bool>
     let tf32 = dtype == Dtype::F32 && script.tf32 && script.capabilities().tensor_cores;
     let call = Call { product, arrays, bias, sizes, dtype, tf32 };
     let pads = is_large && (dtype.size_of() == 2 || tf32);
-    Ok((pads && call.attempt(script, true)?) || call.attempt(script, false)?)
+    if pads && call.attempt(script, true)? {
+        return Ok(true);
+    }
+    call.attempt(script, false)
 }
 
 /// The factors and the result with three axes each, and the bias as a vector, if they are such.
@@ -57,7 +62,8 @@ fn memory_order(array: &Array) -> [usize; 3] {
 }
 
 fn is_aligned(script: &Script, array: &Array) -> bool {
-    let (unit, inner) = (ALIGNMENT / array.dtype.size_of(), inner_axis(array));
+    let unit = ALIGNMENT / array.dtype.size_of();
+    let inner = inner_axis(array);
     let fits = |(axis, (len, stride)): (usize, (usize, isize))| {
         if axis == inner { stride == 1 } else { len == 1 || stride % unit as isize == 0 }
     };
@@ -80,6 +86,7 @@ impl Call<'_> {
     /// Appends nothing unless the library takes it.
     fn attempt(&self, script: &mut Script, pads: bool) -> Result<bool> {
         let Some([a, b, out]) = self.operands(script, pads)? else { return Ok(false) };
+        // Otherwise the sums go to scratch memory, and a kernel of ours adds the bias and runs the epilogue.
         let is_direct = out == self.arrays[2];
         let aligned = [a, b, out].map(|array| script.slots()[array.slot].aligned);
         let plain =
@@ -111,15 +118,18 @@ impl Call<'_> {
     /// What the library is given: each array itself, or scratch memory in its place. `None` if that is too large.
     fn operands(&self, script: &mut Script, pads: bool) -> Result<Option<[Array; 3]>> {
         let mut sizes = self.sizes;
-        for (array, sides) in self.arrays.iter().zip(SIDES).filter(|_| pads) {
-            let inner = &mut sizes[sides[inner_axis(array) - 1]];
-            *inner = inner.next_multiple_of(ALIGNMENT / self.dtype.size_of());
+        if pads {
+            for (array, sides) in self.arrays.iter().zip(SIDES) {
+                let inner = &mut sizes[sides[inner_axis(array) - ROW]];
+                *inner = inner.next_multiple_of(ALIGNMENT / self.dtype.size_of());
+            }
         }
         let mut operands = self.arrays;
         for (at, (array, sides)) in self.arrays.iter().zip(SIDES).enumerate() {
-            let (is_result, [rows, columns]) = (at == 2, sides.map(|side| sizes[side]));
-            let is_right = if is_result { array.writes == Writes::Always } else { array.dtype == self.dtype };
-            if is_right && array.shape()[1..] == [rows, columns] && (!pads || is_aligned(script, array)) {
+            let is_result = at == 2;
+            let [rows, columns] = sides.map(|side| sizes[side]);
+            let is_usable = if is_result { array.writes == Writes::Always } else { array.dtype == self.dtype };
+            if is_usable && array.shape()[1..] == [rows, columns] && (!pads || is_aligned(script, array)) {
                 continue;
             }
             let dtype = match (is_result, self.bias) {
@@ -128,7 +138,8 @@ impl Call<'_> {
                 (true, Some(_)) => gannet_kernels::map::compute_type([array.dtype]),
                 (true, None) => array.dtype,
             };
-            let (batch, repeats) = (array.shape()[BATCH], array.layout.strides()[BATCH] == 0);
+            let batch = array.shape()[BATCH];
+            let repeats = array.layout.strides()[BATCH] == 0;
             let layout = Layout::ordered(&[if repeats { 1 } else { batch }, rows, columns], &memory_order(array));
             let Some(layout) = layout.filter(|layout| layout.numel() < MOST_BYTES / dtype.size_of()) else {
                 return Ok(None);
@@ -153,7 +164,8 @@ fn copy_padded(script: &mut Script, source: Array, target: Array) -> Result {
         return map::convert(script, source, target);
     }
     copy::generate(script, "pad", target.numel(), &[target], |flat| {
-        let (place, buffer) = (ir::unravel(flat, target.shape()), Buffer::new(source));
+        let place = ir::unravel(flat, target.shape());
+        let buffer = Buffer::new(source);
         let is_inside = place[1].lt(ir::size(source.shape()[1])) & place[2].lt(ir::size(source.shape()[2]));
         let value = buffer.load(is_inside.select(buffer.position(&place), 0));
         vec![ir::encode(is_inside.select(value, 0), target.dtype)]

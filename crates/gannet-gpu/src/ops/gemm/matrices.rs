@@ -131,10 +131,12 @@ impl Matrices {
 
     /// Whether its rows are made of runs: aligned 16 bytes, which are wholly inside the window or outside.
     pub(crate) fn has_runs(&self, script: &Script) -> bool {
-        let (unit, [batch, rows, columns]) = (ALIGNMENT / self.dtype().size_of(), &self.indices);
+        let unit = ALIGNMENT / self.dtype().size_of();
+        let [batch, rows, columns] = &self.indices;
         let (fastest, slower) = columns.split_last().expect("an index has a digit");
         let steps = batch.iter().chain(rows).chain(slower).map(|digit| digit.stride);
-        (fastest.stride, fastest.moves, fastest.len % unit) == (1, [0; 2], 0)
+        let is_whole_runs = fastest.stride == 1 && fastest.moves == [0; 2] && fastest.len.is_multiple_of(unit);
+        is_whole_runs
             && steps.chain([self.start]).all(|step| step % unit as isize == 0)
             && script.starts_aligned(&self.array, unit)
     }
@@ -145,10 +147,12 @@ impl Matrices {
             return Ok(self);
         }
         let [batch, rows, columns] = self.shape();
-        let copy = script
-            .scratch(self.dtype(), &[batch, rows, columns.next_multiple_of(ALIGNMENT / self.dtype().size_of())])?;
+        let padded = columns.next_multiple_of(ALIGNMENT / self.dtype().size_of());
+        let copy = script.scratch(self.dtype(), &[batch, rows, padded])?;
         generate(script, "gather_runs", copy.numel(), &[copy], |flat| {
-            let (place, bound, width) = (ir::unravel(flat, copy.shape()), self.bind(), ir::size(columns));
+            let place = ir::unravel(flat, copy.shape());
+            let bound = self.bind();
+            let width = ir::size(columns);
             let cursor = bound.element(&[place[BATCH], place[ROW], place[COLUMN].min(width - 1)]);
             let Fetched { bits, counts, .. } = bound.fetch(cursor, place[COLUMN].lt(width));
             vec![counts.select(bits, 0)]

@@ -74,13 +74,11 @@ impl Multiplication<'_> {
         let matrix = |x: &Array| [x.shape()[x.layout.rank() - 2], x.shape()[x.layout.rank() - 1]];
         let bias = bias.map(|bias| stretched(bias, &matrix(&out))).transpose()?;
         let (left, right, out) = (stretched(a, &matrix(&a))?, stretched(b, &matrix(&b))?, Matrices::of(out));
-        Ok(match right.repeats(BATCH) {
-            true => {
-                let bias = bias.as_ref().map(Matrices::stacked);
-                Self { left: left.stacked(), right: right.first(), bias, out: out.stacked(), epilogue: None }
-            }
-            false => Self { left, right, bias, out, epilogue: None },
-        })
+        if !right.repeats(BATCH) {
+            return Ok(Self { left, right, bias, out, epilogue: None });
+        }
+        let bias = bias.as_ref().map(Matrices::stacked);
+        Ok(Self { left: left.stacked(), right: right.first(), bias, out: out.stacked(), epilogue: None })
     }
 
     /// Appends the launches.
@@ -92,7 +90,8 @@ impl Multiplication<'_> {
         if let Some(epilogue) = self.epilogue {
             let own = [&self.left, &self.right].into_iter().chain(&self.bias).map(Matrices::array);
             if !script.can_bind(own.chain(epilogue.arrays())) || !epilogue.is_short() {
-                return Self { epilogue: None, ..self }.run(script).and_then(|()| epilogue.run(script));
+                Self { epilogue: None, ..self }.run(script)?;
+                return epilogue.run(script);
             }
         }
         if self.left.is_empty() || self.right.is_empty() {
@@ -180,7 +179,7 @@ impl Parts<'_> {
 
 /// Whether to use the kernel that `fast` writes: it must give the tiled kernel's bits on a product that is exact. The
 /// terms of each factor are neighbours if `along_depth`, and the left one's elements are multiples of `unit`.
-fn trusts(
+fn passes_trial(
     script: &Script,
     name: &str,
     (dtype, unit): (Dtype, f64),
@@ -191,12 +190,13 @@ fn trusts(
     let [rows, depth, columns] = [136, 104, 72];
     let layout =
         |shape: [usize; 2], row_major: bool| Layout::ordered(&shape, if row_major { &[0, 1] } else { &[1, 0] });
-    script.trusts(name, 0.0, &|script| {
+    script.passes_trial(name, 0.0, &|script| {
         let a = script.sample(dtype, layout([rows, depth], along_depth[0]), unit)?;
         let b = script.sample(dtype, layout([depth, columns], !along_depth[1]), 1.0)?;
         let out = script.scratch(Dtype::F32, &[rows, columns])?;
         let product = Multiplication::of(a, b, None, out)?;
-        if trusts(script, name, (dtype, unit), along_depth, fast) {
+        // Inside a trial, this only tells which of the two kernels is being written.
+        if passes_trial(script, name, (dtype, unit), along_depth, fast) {
             fast(script, &product)?;
         } else {
             product.run_tiled(script, TILES[1], Panel::unrolled_on(script.gpu()))?;

@@ -64,7 +64,8 @@ impl<'a> Target<'a> {
 
     /// Finishes `sum(row, column)` at each of these rows and columns of the matrix `batch` that it has.
     pub(super) fn store_grid(&self, batch: Value, [rows, columns]: [&[Value]; 2], sum: impl Fn(usize, usize) -> Value) {
-        let (matrix, [height, width]) = (self.both(|bound| bound.matrix(batch)), self.size);
+        let matrix = self.both(|bound| bound.matrix(batch));
+        let [height, width] = self.size;
         let along = |index: usize, line: Value| self.both(|bound| bound.along(index, line));
         let columns: Vec<_> = columns.iter().map(|&column| (column.lt(width), along(COLUMN, column))).collect();
         for (row, &line) in rows.iter().enumerate() {

@@ -9,6 +9,9 @@ use crate::{Result, Script};
 
 /// A group has two warps down and two across.
 const THREADS: u32 = 4 * WARP;
+/// The sides of a group's tile, which is tall or short.
+const TALL_ROWS: u32 = 128;
+const SHORT_ROWS: u32 = 64;
 const COLUMNS: u32 = 64;
 /// The fragments along the terms of a stage. Three such stages of the taller tile just fit in shared memory.
 const STEPS: u32 = 2;
@@ -20,7 +23,7 @@ const MOST_GATHERED: usize = 1 << 28;
 
 /// What tells one such kernel from another.
 #[derive(Clone, Copy)]
-struct Form {
+struct Variant {
     dtype: Dtype,
     /// Whether the terms of each factor are neighbours in memory.
     along_depth: [bool; 2],
@@ -30,35 +33,37 @@ struct Form {
 
 /// Appends `product` and returns true, if it suits tensor cores.
 pub(super) fn run(script: &mut Script, product: &Multiplication) -> Result<bool> {
-    let (dtype, [batch, rows, columns]) = (product.left.dtype(), product.out.shape());
+    let dtype = product.left.dtype();
+    let [batch, rows, columns] = product.out.shape();
     let is_offered = matches!(dtype, Dtype::F16 | Dtype::BF16) || (dtype == Dtype::F32 && script.tf32);
     if !(script.capabilities().tensor_cores && is_offered && dtype == product.right.dtype()) {
         return Ok(false);
     }
     let factors = product.factors();
-    let tall_groups = batch * rows.div_ceil(128) * columns.div_ceil(COLUMNS as usize);
-    let form = Form {
+    let tall_groups = batch * rows.div_ceil(TALL_ROWS as usize) * columns.div_ceil(COLUMNS as usize);
+    let variant = Variant {
         dtype,
         along_depth: factors.each_ref().map(|factor| factor.is_closer_along(COLUMN, ROW)),
-        rows: if tall_groups >= BUSY_GROUPS { 128 } else { 64 },
+        rows: if tall_groups >= BUSY_GROUPS { TALL_ROWS } else { SHORT_ROWS },
     };
     let can_read = |factor: &Matrices| factor.has_runs(script) || factor.numel() <= MOST_GATHERED;
-    let name =
-        format!("products of {dtype} on tensor cores ({} rows, terms adjacent {:?})", form.rows, form.along_depth);
-    let fast = |script: &mut Script, product: &Multiplication| form.run(script, product);
-    if !(form.as_stored(factors).iter().all(can_read)
-        && super::trusts(script, &name, (dtype, 1.0), form.along_depth, &fast))
-    {
+    let name = format!(
+        "products of {dtype} on tensor cores ({} rows, terms adjacent {:?})",
+        variant.rows, variant.along_depth
+    );
+    let fast = |script: &mut Script, product: &Multiplication| variant.run(script, product);
+    let is_readable = variant.as_stored(factors).iter().all(can_read);
+    if !is_readable || !super::passes_trial(script, &name, (dtype, 1.0), variant.along_depth, &fast) {
         return Ok(false);
     }
-    form.run(script, product).map(|()| true)
+    variant.run(script, product).map(|()| true)
 }
 
-impl Form {
-    /// Factors whose columns are terms, turned so that their rows lie along memory.
+impl Variant {
+    /// Factors whose columns are terms, transposed so that their rows lie along memory.
     fn as_stored(self, [left, right]: [Matrices; 2]) -> [Matrices; 2] {
-        let turned = |factor: Matrices, along_depth: bool| if along_depth { factor } else { factor.transposed() };
-        [turned(left, self.along_depth[0]), turned(right, self.along_depth[1])]
+        let stored_as = |factor: Matrices, along_depth: bool| if along_depth { factor } else { factor.transposed() };
+        [stored_as(left, self.along_depth[0]), stored_as(right, self.along_depth[1])]
     }
 
     fn run(self, script: &mut Script, product: &Multiplication) -> Result {
@@ -71,11 +76,14 @@ impl Form {
         let product = parts.product;
         let size = [self.rows, COLUMNS];
         let depth = 2 * STEPS * in_quad(self.dtype);
-        let (batch, [_, rows, columns]) = (product.left.shape()[BATCH], product.out.shape());
+        let batch = product.left.shape()[BATCH];
+        let [_, rows, columns] = product.out.shape();
         let tiles = [parts.count, batch, rows.div_ceil(size[0] as usize), columns.div_ceil(size[1] as usize)];
         script.launch("tensor_product", tiles.iter().product(), THREADS, || {
-            let (place, warp) = (ir::unravel(ir::group(), &tiles), ir::thread() / WARP);
-            let (corner, (first, end)) = ([place[2] * size[0], place[3] * size[1]], parts.range(place[0]));
+            let place = ir::unravel(ir::group(), &tiles);
+            let warp = ir::thread() / WARP;
+            let corner = [place[2] * size[0], place[3] * size[1]];
+            let (first, end) = parts.range(place[0]);
             // The warp's first line of each factor.
             let own = [warp / 2 * (size[0] / 2), warp % 2 * (size[1] / 2)];
             let shared = [0, 1].map(|side| {

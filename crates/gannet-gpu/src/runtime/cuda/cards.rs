@@ -14,9 +14,12 @@ use crate::{Adapter, AdapterKind, Capabilities, Error, Gpu, Result};
 /// The major versions of CUDA that are known to have our functions, newest first.
 const MAJORS: [c_int; 2] = [13, 12];
 
+/// The first compute capability with the tensor cores and the conversions that kernels use.
+const AMPERE: c_int = 80;
+
 /// What kernels may use if they are compiled for this compute capability.
 fn capabilities(architecture: c_int) -> Capabilities {
-    let is_ampere_or_later = architecture >= 80;
+    let is_ampere_or_later = architecture >= AMPERE;
     Capabilities {
         f64: true,
         subgroup: WARP,

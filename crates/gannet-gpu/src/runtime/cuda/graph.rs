@@ -116,7 +116,8 @@ impl Run<'_> {
     }
 
     fn build(&mut self) -> Outcome<Executable> {
-        let (driver, mut nodes) = (self.driver, Vec::<Shared<CUgraphNode>>::new());
+        let driver = self.driver;
+        let mut nodes = Vec::<Shared<CUgraphNode>>::new();
         // SAFETY: the graph is this thread's own, and the driver copies the arguments and child graphs that it is given.
         unsafe {
             let graph = Graph(self.card.context, Shared(made(|graph| driver.cuGraphCreate(graph, 0))?));

@@ -66,6 +66,7 @@ impl Matrix {
 
     /// The alignment in bytes of every column, up to what matters, if the first is so many elements past an aligned one.
     fn alignment(&self, offset: usize) -> u32 {
+        // The lowest bit that is set in any of these is the largest power of two that divides them all.
         let steps = ((self.leading | self.batch_stride) as u64 | offset as u64) * self.dtype.size_of() as u64;
         1 << (steps | ALIGNED).trailing_zeros()
     }

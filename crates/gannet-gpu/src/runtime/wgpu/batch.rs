@@ -6,8 +6,8 @@ use std::collections::{HashMap, VecDeque};
 use std::num::NonZeroU64;
 
 use super::Guarded;
+use super::pass_counter::PassCounter;
 use super::pipelines::{Dispatch, Window};
-use super::tally::Tally;
 use crate::print::wgsl::GROUP_WORDS;
 use crate::{AdapterKind, Result};
 
@@ -20,9 +20,10 @@ const MOST_WORK_OF_A_CARD: u64 = 1 << 37;
 /// Submissions that the host may run ahead by, which bounds the memory that they stage.
 const IN_FLIGHT: usize = 4;
 /// The room for the parameters and small uploads of one batch.
-const LUGGAGE_BYTES: usize = 1 << 20;
-/// Further room for the parameters of the tally, which must not start another batch. It runs twice at most after a step.
-const TALLY_BYTES: usize = 4096;
+const STAGING_BYTES: usize = 1 << 20;
+/// Further room for the parameters of the counter, which must not start another batch. It runs twice at most after a
+/// step.
+const COUNTER_BYTES: usize = 4096;
 /// Bind groups that are kept for the next step, which mostly gets the same buffers from the pool.
 const MOST_GROUPS: usize = 8192;
 /// What every device allows on one axis of a dispatch.
@@ -39,12 +40,12 @@ pub(super) struct Batch {
     /// The work of the steps, and the most that they may have.
     work: u64,
     most_work: u64,
-    tally: Tally,
-    /// Whether something has been gathered that the tally does not cover yet.
+    counter: PassCounter,
+    /// Whether something has been gathered that the counter does not cover yet.
     is_uncounted: bool,
-    /// What is written to `luggage_buffer` ahead of the steps.
-    luggage: Vec<u8>,
-    luggage_buffer: wgpu::Buffer,
+    /// What is written to `staging_buffer` ahead of the steps.
+    staging: Vec<u8>,
+    staging_buffer: wgpu::Buffer,
     alignment: usize,
     groups: HashMap<(wgpu::BindGroupLayout, usize, Vec<Window>), wgpu::BindGroup>,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
@@ -57,10 +58,10 @@ impl Batch {
             steps: Vec::new(),
             work: 0,
             most_work: if kind == AdapterKind::Discrete { MOST_WORK_OF_A_CARD } else { MOST_WORK },
-            tally: Tally::new(&guarded)?,
+            counter: PassCounter::new(&guarded)?,
             is_uncounted: false,
-            luggage: Vec::new(),
-            luggage_buffer: guarded.buffer(LUGGAGE_BYTES + TALLY_BYTES, usage)?,
+            staging: Vec::new(),
+            staging_buffer: guarded.buffer(STAGING_BYTES + COUNTER_BYTES, usage)?,
             alignment: guarded.device.limits().min_uniform_buffer_offset_alignment as usize,
             groups: HashMap::new(),
             in_flight: VecDeque::new(),
@@ -68,19 +69,19 @@ impl Batch {
         })
     }
 
-    /// Submits what was gathered, unless a further step with so many `bytes` of luggage and so much `work` fits.
+    /// Submits what was gathered, unless a further step with so many `bytes` to stage and so much `work` fits.
     fn make_room(&mut self, bytes: usize, work: u64) -> Result {
         let is_full = self.steps.len() >= LONGEST_BATCH
-            || self.luggage.len() + bytes > LUGGAGE_BYTES
+            || self.staging.len() + bytes > STAGING_BYTES
             || self.work.saturating_add(work) > self.most_work;
         if is_full { self.submit().map(drop) } else { Ok(()) }
     }
 
-    /// Adds `bytes` to the luggage, and returns where they start.
-    fn pack(&mut self, bytes: &[u8]) -> usize {
-        let start = self.luggage.len();
-        self.luggage.extend_from_slice(bytes);
-        self.luggage.resize(self.luggage.len().next_multiple_of(self.alignment), 0);
+    /// Adds `bytes` to the staged ones, and returns where they start.
+    fn stage(&mut self, bytes: &[u8]) -> usize {
+        let start = self.staging.len();
+        self.staging.extend_from_slice(bytes);
+        self.staging.resize(self.staging.len().next_multiple_of(self.alignment), 0);
         start
     }
 
@@ -90,26 +91,28 @@ impl Batch {
     }
 
     /// Ends a compute pass.
-    fn count(&mut self) {
-        let raise = self.tally.raise();
-        self.push(&raise);
+    fn end_pass(&mut self) {
+        let increment = self.counter.increment();
+        self.push(&increment);
         self.is_uncounted = false;
     }
 
-    /// Copies each of `sources` to the next bytes of `mailbox`, and then the tally. Returns what that should be.
-    pub(super) fn read(&mut self, sources: &[Window], mailbox: &wgpu::Buffer) -> u32 {
-        // Also if nothing has run, so that the mailbox cannot hold the right number from an earlier read.
-        self.count();
-        let (tally, mut start) = (Window { buffer: self.tally.buffer.clone(), bytes: 0..4 }, 0);
-        for Window { buffer, bytes } in sources.iter().chain([&tally]) {
-            self.copy((buffer, bytes.start), (mailbox, start), bytes.len());
+    /// Copies each of `sources` to the next bytes of `readback`, and then the counter. Returns what that should be.
+    pub(super) fn read(&mut self, sources: &[Window], readback: &wgpu::Buffer) -> u32 {
+        // Also if nothing has run, so that the buffer cannot hold the right number from an earlier read.
+        self.end_pass();
+        let counter = Window { buffer: self.counter.buffer.clone(), bytes: 0..4 };
+        let mut start = 0;
+        for Window { buffer, bytes } in sources.iter().chain([&counter]) {
+            self.copy((buffer, bytes.start), (readback, start), bytes.len());
             start += bytes.len();
         }
-        self.tally.expected
+        self.counter.expected
     }
 
     pub(super) fn upload(&mut self, target: &wgpu::Buffer, offset: usize, bytes: &[u8]) -> Result {
-        let direct = if bytes.len() > LUGGAGE_BYTES / 4 { bytes.len() / 4 * 4 } else { 0 };
+        // The whole words of a large upload bypass the staging buffer.
+        let direct = if bytes.len() > STAGING_BYTES / 4 { bytes.len() / 4 * 4 } else { 0 };
         if direct > 0 {
             // A write goes ahead of the next submission, in which earlier steps may still want the old content.
             self.submit()?;
@@ -117,16 +120,17 @@ impl Batch {
                 self.guarded.queue.write_buffer(target, offset as u64, &bytes[..direct]);
                 Ok(())
             })?;
-            self.count();
+            self.end_pass();
             self.submit()?;
         }
         if direct < bytes.len() {
             self.make_room(bytes.len() - direct, 0)?;
             if matches!(self.steps.last(), Some(Step::Dispatch { .. })) {
-                self.count();
+                self.end_pass();
             }
-            let (start, luggage) = (self.pack(&bytes[direct..]), self.luggage_buffer.clone());
-            self.copy((&luggage, start), (target, offset + direct), (bytes.len() - direct).next_multiple_of(4));
+            let start = self.stage(&bytes[direct..]);
+            let staging = self.staging_buffer.clone();
+            self.copy((&staging, start), (target, offset + direct), (bytes.len() - direct).next_multiple_of(4));
             self.is_uncounted = true;
         }
         Ok(())
@@ -134,7 +138,8 @@ impl Batch {
 
     /// Adds a kernel's `dispatch`, each group of which does so much work.
     pub(super) fn dispatch(&mut self, mut dispatch: Dispatch, work_of_group: u64) -> Result {
-        let (all, most) = (dispatch.groups, (self.most_work / work_of_group).clamp(1, u32::MAX.into()) as u32);
+        let all = dispatch.groups;
+        let most = (self.most_work / work_of_group).clamp(1, u32::MAX.into()) as u32;
         for first in (0..all).step_by(most as usize) {
             dispatch.groups = most.min(all - first);
             dispatch.words[GROUP_WORDS].copy_from_slice(&[first, first + dispatch.groups]);
@@ -148,17 +153,19 @@ impl Batch {
     }
 
     fn push(&mut self, Dispatch { pipeline, windows, words, groups }: &Dispatch) {
-        let words_at = self.pack(bytemuck::cast_slice(words)) as u32;
+        let words_at = self.stage(bytemuck::cast_slice(words)) as u32;
         if self.groups.len() >= MOST_GROUPS {
             self.forget_groups();
         }
         let key = (pipeline.layout.clone(), 4 * words.len(), windows.clone());
         let group = self.groups.entry(key).or_insert_with_key(|key| {
-            let (layout, words) = (&key.0, Window { buffer: self.luggage_buffer.clone(), bytes: 0..key.1 });
+            let layout = &key.0;
+            let words = Window { buffer: self.staging_buffer.clone(), bytes: 0..key.1 };
             let entries: Vec<_> = (0..).zip([&words].into_iter().chain(&key.2)).map(entry).collect();
             self.guarded.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
         });
-        let (pipeline, group) = (pipeline.pipeline.clone(), group.clone());
+        let pipeline = pipeline.pipeline.clone();
+        let group = group.clone();
         self.steps.push(Step::Dispatch { pipeline, group, words_at, groups: *groups });
     }
 
@@ -170,7 +177,7 @@ impl Batch {
     /// Sets the device to work on what was gathered, and returns the latest submission.
     pub(super) fn submit(&mut self) -> Result<Option<wgpu::SubmissionIndex>> {
         if self.is_uncounted {
-            self.count();
+            self.end_pass();
         }
         if !self.steps.is_empty() {
             self.send()?;
@@ -181,10 +188,10 @@ impl Batch {
     fn send(&mut self) -> Result {
         let (steps, Guarded { device, queue, .. }) = (std::mem::take(&mut self.steps), &self.guarded);
         let submission = self.guarded.drive(|| {
-            queue.write_buffer(&self.luggage_buffer, 0, &self.luggage);
+            queue.write_buffer(&self.staging_buffer, 0, &self.staging);
             queue.submit([encode(device, &steps)]).ok_or_else(|| "it takes no more work".to_owned())
         });
-        self.luggage.clear();
+        self.staging.clear();
         self.work = 0;
         self.in_flight.push_back(submission?);
         if self.in_flight.len() > IN_FLIGHT { self.guarded.wait(self.in_flight.pop_front()) } else { Ok(()) }
@@ -234,7 +241,8 @@ mod tests {
 
     /// A script that squares a matrix, and a driver with that matrix and room for the result.
     fn squaring() -> Option<(Script, Driver, [Box<Block>; 2])> {
-        let (mut script, (driver, _)) = (Script::new(logical_device()?), test_driver()?);
+        let mut script = Script::new(logical_device()?);
+        let (driver, _) = test_driver()?;
         let [x, out] = [(); 2].map(|()| script.given(Dtype::F32, Layout::contiguous(&[SIDE, SIDE]).unwrap()).unwrap());
         matmul(&mut script, x, x, None, out).unwrap();
         let blocks = [(); 2].map(|()| driver.allocate(4 * SIDE * SIDE).unwrap());
@@ -264,7 +272,7 @@ mod tests {
                 let end = batch.steps.iter().position(|step| matches!(step, Step::Copy { .. })).unwrap();
                 batch.steps.drain(..end);
             },
-            |batch| batch.luggage.clear(),
+            |batch| batch.staging.clear(),
         ];
         for lose in losses {
             let Some((script, driver, blocks)) = squaring() else { return };
@@ -273,7 +281,7 @@ mod tests {
             run(&script, &driver, &blocks);
             driver.upload(start(&*blocks[0]), &[0; 4]).unwrap();
             let mut batch = lock(&driver.batch);
-            batch.count();
+            batch.end_pass();
             lose(&mut batch);
             batch.submit().unwrap();
             drop(batch);
@@ -287,15 +295,17 @@ mod tests {
     fn a_long_dispatch_is_cut_into_submissions() {
         let Some((script, driver, blocks)) = squaring() else { return };
         let [Command::Launch(launch)] = script.commands() else { panic!("it is one kernel") };
-        let (work, multiplications) = (launch.work_of_group() * u64::from(launch.groups), SIDE.pow(3) as u64);
+        let work = launch.work_of_group() * u64::from(launch.groups);
+        let multiplications = SIDE.pow(3) as u64;
         assert!((multiplications..20 * multiplications).contains(&work), "{work}");
 
         lock(&driver.batch).most_work = 2 * launch.work_of_group();
-        let before = lock(&driver.batch).tally.expected;
+        let before = lock(&driver.batch).counter.expected;
         run(&script, &driver, &blocks);
-        let submitted = lock(&driver.batch).tally.expected - before;
+        let submitted = lock(&driver.batch).counter.expected - before;
         assert_eq!(submitted + 1, launch.groups.div_ceil(2));
-        let (x, found) = (whole_numbers(SIDE * SIDE), read(&driver, &*blocks[1]).unwrap());
+        let x = whole_numbers(SIDE * SIDE);
+        let found = read(&driver, &*blocks[1]).unwrap();
         let element = |at: usize| (0..SIDE).map(|term| x[at / SIDE * SIDE + term] * x[term * SIDE + at % SIDE]).sum();
         assert!(found == (0..SIDE * SIDE).map(element).collect::<Vec<f32>>());
     }

@@ -3,10 +3,10 @@
 #[allow(unsafe_code)]
 mod adapters;
 mod batch;
+mod pass_counter;
 #[allow(unsafe_code)]
 mod pipelines;
 mod subgroups;
-mod tally;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -85,11 +85,11 @@ struct Driver {
     pipelines: Pipelines,
     batch: Mutex<Batch>,
     /// Buffers through which small reads come back.
-    mailboxes: Mutex<Vec<wgpu::Buffer>>,
+    readback_buffers: Mutex<Vec<wgpu::Buffer>>,
 }
 
 impl Driver {
-    /// The size of a mailbox.
+    /// The size of a readback buffer that is kept.
     const SMALL_READ: usize = 64 << 10;
 
     fn new(guarded: Guarded, adapter: &Adapter, capabilities: Capabilities) -> Result<Self> {
@@ -101,7 +101,7 @@ impl Driver {
             pool: Pool::new(256, largest, memory),
             pipelines: Pipelines::new(guarded.clone(), capabilities),
             batch: Mutex::new(Batch::new(guarded.clone(), adapter.kind)?),
-            mailboxes: Mutex::default(),
+            readback_buffers: Mutex::default(),
             guarded,
         })
     }
@@ -115,20 +115,22 @@ impl Driver {
         };
         let sources: Vec<_> = reads.iter().map(window).collect();
         let total = sources.iter().map(|source| source.bytes.len()).sum::<usize>() + size_of::<u32>();
-        let kept = if total <= Self::SMALL_READ { lock(&self.mailboxes).pop() } else { None };
+        let kept = if total <= Self::SMALL_READ { lock(&self.readback_buffers).pop() } else { None };
         let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-        let mailbox = kept.map_or_else(|| self.guarded.buffer(total.max(Self::SMALL_READ), usage), Ok)?;
+        let readback = kept.map_or_else(|| self.guarded.buffer(total.max(Self::SMALL_READ), usage), Ok)?;
         let mut batch = lock(&self.batch);
-        let (tally, submission) = (batch.read(&sources, &mailbox), batch.submit()?);
+        let counter = batch.read(&sources, &readback);
+        let submission = batch.submit()?;
         drop(batch);
 
         let (sender, mapped) = std::sync::mpsc::channel();
-        mailbox.map_async(wgpu::MapMode::Read, ..total as u64, move |outcome| drop(sender.send(outcome)));
+        readback.map_async(wgpu::MapMode::Read, ..total as u64, move |outcome| drop(sender.send(outcome)));
         self.guarded.wait(submission)?;
         self.guarded.drive(|| {
             mapped.recv().map_err(|cause| cause.to_string())?.map_err(|cause| cause.to_string())?;
-            let (view, mut start) = (mailbox.get_mapped_range(..total as u64).map_err(|cause| cause.to_string())?, 0);
-            if !view.ends_with(&tally.to_ne_bytes()) {
+            let view = readback.get_mapped_range(..total as u64).map_err(|cause| cause.to_string())?;
+            let mut start = 0;
+            if !view.ends_with(&counter.to_ne_bytes()) {
                 return Err("it did not finish some of its work; it may have run out of memory or of time".into());
             }
             for (read, source) in reads.iter_mut().zip(&sources) {
@@ -136,10 +138,12 @@ impl Driver {
                 start += source.bytes.len();
             }
             drop(view);
-            mailbox.unmap();
+            readback.unmap();
             Ok(())
         })?;
-        lock(&self.mailboxes).extend((total <= Self::SMALL_READ).then_some(mailbox));
+        if total <= Self::SMALL_READ {
+            lock(&self.readback_buffers).push(readback);
+        }
         Ok(())
     }
 }

@@ -55,7 +55,9 @@ impl Pipelines {
 
     /// `launch` on these bytes of a buffer for each of its kernel's.
     pub(super) fn dispatch(&self, launch: &Launch, slots: &[(&Pooled, Range<usize>)]) -> Result<Dispatch> {
-        let (mut windows, mut pieces, mut words) = (Vec::new(), Pieces::new(), vec![0, 0, launch.groups]);
+        let mut windows = Vec::new();
+        let mut pieces = Pieces::new();
+        let mut words = vec![0, 0, launch.groups];
         for ((pooled, bytes), buffer) in slots.iter().zip(&launch.kernel.buffers) {
             let end = bytes.end.max(1).next_multiple_of(16);
             let (first, step) =
@@ -121,7 +123,8 @@ impl Pipeline {
         let mut checks = wgpu::ShaderRuntimeChecks::unchecked();
         checks.bounds_checks = guarded.device.adapter_info().device_type == wgpu::DeviceType::Cpu;
 
-        let (label, mut messages) = (Some(name), Vec::new());
+        let label = Some(name);
+        let mut messages = Vec::new();
         let pipeline = guarded.attempt(|device| {
             let module = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
             // SAFETY: our kernels check users' indices and divisors, stay inside their arrays, and bound their loops.

@@ -50,7 +50,8 @@ impl Driver {
         for threads in GROUP_SIZES {
             let source = source.replace("THREADS", &threads.to_string());
             let pipeline = Arc::new(Pipeline::compile(&self.guarded, "subgroups", source, &[true])?);
-            let (block, mut seen) = (self.allocate(16 * threads)?, vec![[0u32; 4]; threads]);
+            let block = self.allocate(16 * threads)?;
+            let mut seen = vec![[0u32; 4]; threads];
             let binding = Binding { block: &*block, offset: 0 };
             let windows = vec![Window { buffer: Pooled::of(binding).buffer.clone(), bytes: 0..16 * threads }];
             lock(&self.batch).dispatch(Dispatch { pipeline, windows, words: vec![0; 4], groups: 1 }, 1)?;

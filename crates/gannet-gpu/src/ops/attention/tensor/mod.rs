@@ -25,6 +25,10 @@ const WIDEST: usize = 128;
 /// How far a trial's results may be from the plain kernel's, which rounds nothing: a few units of `bf16`.
 const TOLERANCE: f32 = 0.02;
 
+/// The entries of [`Variant::widths`].
+const LIKE_KEYS: usize = 0;
+const LIKE_VALUES: usize = 1;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass {
     Forward,
@@ -35,14 +39,14 @@ pub(super) enum Pass {
 
 /// What tells one such kernel from another.
 #[derive(Clone, Copy)]
-pub(super) struct Form {
+pub(super) struct Variant {
     pass: Pass,
     dtype: Dtype,
     /// The columns of the keys and of the values, in whole fragments.
     widths: [u32; 2],
 }
 
-impl Form {
+impl Variant {
     /// The kernels for `problem`, if it suits tensor cores.
     pub(super) fn of(script: &Script, problem: &Problem, is_backward: bool) -> Option<Self> {
         let dtype = problem.halves.filter(|_| script.capabilities().tensor_cores)?;
@@ -59,19 +63,20 @@ impl Form {
             rows if rows <= FRAGMENT as usize => Pass::Decoding,
             _ => Pass::Forward,
         };
-        let form = Self { pass, dtype, widths: widths.map(|width| (width as u32).next_multiple_of(FRAGMENT)) };
+        let variant = Self { pass, dtype, widths: widths.map(|width| (width as u32).next_multiple_of(FRAGMENT)) };
         let what = match pass {
             Pass::Forward => "attention",
             Pass::Decoding => "decoding",
             Pass::Backward => "the gradient of attention",
         };
-        let name = format!("{what} in {dtype} on tensor cores (widths {:?})", form.widths);
-        script.trusts(&name, TOLERANCE, &|script| form.sample(script)).then_some(form)
+        let name = format!("{what} in {dtype} on tensor cores (widths {:?})", variant.widths);
+        if script.passes_trial(&name, TOLERANCE, &|script| variant.sample(script)) { Some(variant) } else { None }
     }
 
-    /// A problem of this form with ragged blocks and shared keys, and its results.
+    /// A problem of this variant with ragged blocks and shared keys, and its results.
     fn sample(self, script: &mut Script) -> Result<Vec<Array>> {
-        let (queries, keys) = (if self.pass == Pass::Decoding { 3 } else { 37 }, 141);
+        let queries = if self.pass == Pass::Decoding { 3 } else { 37 };
+        let keys = 141;
         let [width, value_width] = self.widths.map(|width| width as usize);
         let shapes =
             [[1, 2, queries, width], [1, 1, keys, width], [1, 1, keys, value_width], [1, 2, queries, value_width]];
@@ -83,9 +88,10 @@ impl Form {
         if self.pass != Pass::Backward {
             return Ok(results.into());
         }
-        let [dq, dk, dv] = [0, 1, 2].map(|at| script.scratch(Dtype::F32, &shapes[at]));
-        let gradients = [dq?, dk?, dv?];
-        super::backward(script, &problem, results, d_out?, gradients).map(|()| gradients.into())
+        let mut gradient = |input: usize| script.scratch(Dtype::F32, &shapes[input]);
+        let gradients = [gradient(0)?, gradient(1)?, gradient(2)?];
+        super::backward(script, &problem, results, d_out?, gradients)?;
+        Ok(gradients.into())
     }
 
     /// An array with the queries' first three axes, as a factor.

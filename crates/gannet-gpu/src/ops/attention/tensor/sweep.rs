@@ -1,8 +1,8 @@
 //! What the forward and backward kernels share: a warp's scores with a block of lines, and its sums.
 
-use super::super::reach::{Reach, masked};
-use super::super::{Problem, cut_sweep};
-use super::{FRAGMENT, Form, Pass};
+use super::super::visibility::{Visibility, masked};
+use super::super::{Problem, split_sweep};
+use super::{FRAGMENT, Pass, Variant};
 use crate::ir::{self, Local, Type, Value, WARP};
 use crate::ops::gemm::{COLUMN, Copier, Matrices, ROW, SharedTile, Side, WarpSums, pipeline};
 use crate::{Result, Script};
@@ -14,7 +14,7 @@ const BUSY_WARPS: usize = 1000;
 /// How a launch is dealt to groups.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
-    form: Form,
+    variant: Variant,
     /// Whether a group owns keys and sweeps over queries, rather than the reverse.
     owns_keys: bool,
     warps: u32,
@@ -28,20 +28,21 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(form: Form, problem: &Problem, owns_keys: bool) -> Self {
-        let ([batch, rows, _], keys) = (problem.by_query(problem.q).shape(), problem.k.shape()[2]);
+    pub(super) fn new(variant: Variant, problem: &Problem, owns_keys: bool) -> Self {
+        let [batch, rows, _] = problem.by_query(problem.q).shape();
+        let keys = problem.k.shape()[2];
         let (own, swept) = if owns_keys { (keys, rows) } else { (rows, keys) };
-        let (warps, is_wide) =
-            (if form.pass == Pass::Decoding { 1 } else { 4 }, form.widths.iter().any(|&width| width > 64));
+        let warps = if variant.pass == Pass::Decoding { 1 } else { 4 };
+        let is_wide = variant.widths.iter().any(|&width| width > 64);
         // As many lines as shared memory and the registers hold.
-        let block = match form.pass {
+        let block = match variant.pass {
             Pass::Forward if !is_wide => 64,
             Pass::Backward if is_wide && owns_keys => 16,
             _ => 32,
         };
         let groups = [batch, own.div_ceil((warps * FRAGMENT) as usize)];
-        let (parts, span) = cut_sweep(swept, block as usize, BUSY_WARPS / (groups[0] * groups[1] * warps as usize));
-        Self { form, owns_keys, warps, block, groups, parts, span }
+        let (parts, span) = split_sweep(swept, block as usize, BUSY_WARPS / (groups[0] * groups[1] * warps as usize));
+        Self { variant, owns_keys, warps, block, groups, parts, span }
     }
 
     pub(super) fn launch(
@@ -59,9 +60,9 @@ impl Plan {
 /// A thread's scores, or what is made from them: for each 8 swept lines, four as [`WarpSums`] has them.
 pub(super) type Scores = Vec<[Value; 4]>;
 
-/// Those with `cell(eight, at)` for each 8 lines of `model`.
+/// Those with `cell(tile, at)` for each tile of 8 lines of `model`.
 pub(super) fn scores_like(model: &Scores, cell: impl Fn(usize, usize) -> Value) -> Scores {
-    (0..model.len()).map(|eight| [0, 1, 2, 3].map(|at| cell(eight, at))).collect()
+    (0..model.len()).map(|tile| [0, 1, 2, 3].map(|at| cell(tile, at))).collect()
 }
 
 /// The rows of a factor for the block that is being swept.
@@ -75,7 +76,7 @@ pub(super) struct Block {
 pub(super) struct Sweep<'a> {
     plan: Plan,
     problem: &'a Problem,
-    reach: Reach,
+    visibility: Visibility,
     part: Value,
     pub(super) batch: Value,
     /// The warp's first line.
@@ -86,48 +87,49 @@ pub(super) struct Sweep<'a> {
 
 impl<'a> Sweep<'a> {
     fn new(plan: Plan, problem: &'a Problem) -> Self {
-        let (group, lines) =
-            (ir::unravel(ir::group(), &[plan.parts, plan.groups[0], plan.groups[1]]), plan.warps * FRAGMENT);
+        let group = ir::unravel(ir::group(), &[plan.parts, plan.groups[0], plan.groups[1]]);
+        let lines = plan.warps * FRAGMENT;
         // In causal attention the last queries have the longest sweeps, which should not start last.
-        let corner = if plan.owns_keys { group[2] } else { ir::size(plan.groups[1] - 1) - group[2] } * lines;
-        let (first, span) = (corner + ir::thread() / WARP * FRAGMENT, ir::size(plan.span));
-        let reach = Reach::new(
-            problem,
-            plan.owns_keys,
-            group[1],
-            corner..corner + lines,
-            group[0] * span..(group[0] + 1) * span,
-        );
+        let number = if plan.owns_keys { group[2] } else { ir::size(plan.groups[1] - 1) - group[2] };
+        let corner = number * lines;
+        let first = corner + ir::thread() / WARP * FRAGMENT;
+        let span = ir::size(plan.span);
+        let own_lines = corner..corner + lines;
+        let part = group[0] * span..(group[0] + 1) * span;
+        let visibility = Visibility::new(problem, plan.owns_keys, group[1], own_lines, part);
         let own = [0, 2].map(|at| first + WarpSums::place(at)[0]);
-        Self { plan, problem, reach, part: group[0], batch: group[1], first, own }
+        Self { plan, problem, visibility, part: group[0], batch: group[1], first, own }
     }
 
     /// What belongs to the queries and what to the keys, from what belongs to the own and the swept lines; or the reverse.
-    fn sorted<T>(&self, first: T, second: T) -> [T; 2] {
+    fn by_role<T>(&self, first: T, second: T) -> [T; 2] {
         if self.plan.owns_keys { [second, first] } else { [first, second] }
     }
 
-    /// The warp's rows of `factor` as left fragments, for the keys' width if `which` is 0 and else for the values'.
+    /// The warp's rows of `factor` as left fragments. `which` is `LIKE_KEYS` or `LIKE_VALUES`, and gives their width.
     pub(super) fn own_rows(&self, factor: &Matrices, which: usize) -> Vec<[Value; 4]> {
-        let (bound, [_, height, width]) = (factor.bind(), factor.shape().map(ir::size));
-        let matrix = bound.matrix(self.sorted(self.batch, self.reach.key_batch)[0]);
+        let bound = factor.bind();
+        let [_, height, width] = factor.shape().map(ir::size);
+        let matrix = bound.matrix(self.by_role(self.batch, self.visibility.key_batch)[0]);
         let rows = self.own.map(|line| (matrix + bound.along(ROW, line), line.lt(height)));
         let fragment = |first: u32| {
             [0, 1, 2, 3].map(|at: usize| {
-                let (column, (row, exists)) = (WarpSums::place(0)[1] + (first + 8 * (at as u32 / 2)), rows[at % 2]);
+                let column = WarpSums::place(0)[1] + (first + 8 * (at as u32 / 2));
+                let (row, exists) = rows[at % 2];
                 bound.fetch_word(row + bound.along(COLUMN, column), exists & column.lt(width))
             })
         };
-        (0..self.plan.form.widths[which]).step_by(FRAGMENT as usize).map(fragment).collect()
+        (0..self.plan.variant.widths[which]).step_by(FRAGMENT as usize).map(fragment).collect()
     }
 
     /// Runs `body` with the first line of each block that is swept, and that block of two `factors`: one as wide as the
     /// keys, and one as the values.
     pub(super) fn for_blocks(&self, factors: [&Matrices; 2], body: impl FnOnce(Value, [Block; 2])) {
-        let (Plan { form, block, warps, .. }, [_, batch]) = (self.plan, self.sorted(self.batch, self.reach.key_batch));
-        let tiles = form.widths.map(|width| SharedTile::new(form.dtype, [block, width], STAGES));
+        let Plan { variant, block, warps, .. } = self.plan;
+        let [_, batch] = self.by_role(self.batch, self.visibility.key_batch);
+        let tiles = variant.widths.map(|width| SharedTile::new(variant.dtype, [block, width], STAGES));
         let copiers = [0, 1].map(|at| Copier::new(tiles[at], factors[at], batch, ROW, 0.into(), warps * WARP));
-        pipeline(&copiers, STAGES, self.reach.swept.clone(), block, |stage, first| {
+        pipeline(&copiers, STAGES, self.visibility.swept.clone(), block, |stage, first| {
             body(first, tiles.map(|tile| Block { tile, stage }));
         });
     }
@@ -143,7 +145,7 @@ impl<'a> Sweep<'a> {
         for (step, &left) in (0..).zip(own) {
             for (line, pair) in (0..).step_by(FRAGMENT as usize).zip(sums.chunks(2)) {
                 let right = block.tile.fragment(block.stage, true, line.into(), step, Side::Right);
-                WarpSums::add_products(pair, self.plan.form.dtype, left, right);
+                WarpSums::add_products(pair, self.plan.variant.dtype, left, right);
             }
         }
         sums.iter().map(|sums| sums.0.map(Local::get)).collect()
@@ -151,24 +153,26 @@ impl<'a> Sweep<'a> {
 
     /// The scores with the block from `first`, which are -∞ where a key is hidden and past the end of the sweep.
     pub(super) fn scores(&self, first: Value, dots: &Scores) -> Scores {
-        let (problem, reach) = (self.problem, &self.reach);
+        let (problem, visibility) = (self.problem, &self.visibility);
         let scale = ir::number(problem.params.scale, Type::F32);
         let scores: Vec<_> = dots.iter().map(|dots| dots.map(|dot| Local::new(dot * scale))).collect();
         // Most blocks hide nothing, and to look at each score would take as long as the products.
-        let [rows, keys] = self.sorted((self.first, FRAGMENT), (first, self.plan.block));
-        let is_whole = (first + self.plan.block).le(reach.swept.end) & reach.sees_all(rows.0, keys.0 + (keys.1 - 1));
-        ir::when(if problem.mask.is_some() { true.into() } else { !is_whole }, || {
+        let [(first_row, _), (first_key, keys)] = self.by_role((self.first, FRAGMENT), (first, self.plan.block));
+        let is_whole =
+            (first + self.plan.block).le(visibility.swept.end) & visibility.sees_all(first_row, first_key + (keys - 1));
+        let may_hide = if problem.mask.is_some() { true.into() } else { !is_whole };
+        ir::when(may_hide, || {
             let mask = problem.mask.map(|mask| problem.by_query(mask));
             let mask = mask.map(|mask| (mask.dtype(), mask.bind(), mask.shape().map(|len| ir::size(len - 1))));
             for (scores, lines) in scores.iter().zip(self.swept_lines(first).chunks(2)) {
                 for (at, score) in scores.iter().enumerate() {
                     let line = lines[at % 2];
-                    let [row, key] = self.sorted(self.own[at / 2], line);
+                    let [row, key] = self.by_role(self.own[at / 2], line);
                     let element = mask.as_ref().map(|(dtype, bound, last)| {
                         let cursor = bound.element(&[self.batch, row.min(last[ROW]), key.min(last[COLUMN])]);
                         (*dtype, bound.fetch(cursor, true.into()).value())
                     });
-                    let seen = line.lt(reach.swept.end) & reach.sees(reach.horizon(row), key);
+                    let seen = line.lt(visibility.swept.end) & visibility.sees(visibility.horizon(row), key);
                     score.set(masked(score.get(), seen, element));
                 }
             }
@@ -176,24 +180,20 @@ impl<'a> Sweep<'a> {
         scores.iter().map(|scores| scores.map(Local::get)).collect()
     }
 
-    /// Sums that are zero, as wide as the keys if `which` is 0 and else as the values.
+    /// Sums that are zero. `which` is `LIKE_KEYS` or `LIKE_VALUES`, and gives their width.
     pub(super) fn sums(&self, which: usize) -> Vec<WarpSums> {
-        (0..self.plan.form.widths[which] / 8).map(|_| WarpSums::zeros()).collect()
+        (0..self.plan.variant.widths[which] / 8).map(|_| WarpSums::zeros()).collect()
     }
 
     /// Adds the product of `weights` with the rows of `block` to `sums`.
     pub(super) fn add(&self, sums: &[WarpSums], weights: &Scores, block: Block) {
-        let dtype = self.plan.form.dtype;
+        let dtype = self.plan.variant.dtype;
         for (step, weights) in (0..).zip(weights.chunks(2)) {
             // The sums of 16 columns lie in the threads just as a left factor does.
             let left = [0, 1, 2, 3].map(|at| ir::encode_pair(weights[at / 2].as_chunks().0[at % 2], dtype));
             for (column, pair) in (0..).step_by(FRAGMENT as usize).zip(sums.chunks(2)) {
-                WarpSums::add_products(
-                    pair,
-                    dtype,
-                    left,
-                    block.tile.fragment(block.stage, false, column.into(), step, Side::Right),
-                );
+                let right = block.tile.fragment(block.stage, false, column.into(), step, Side::Right);
+                WarpSums::add_products(pair, dtype, left, right);
             }
         }
     }
@@ -216,7 +216,7 @@ impl<'a> Sweep<'a> {
 
 /// Of `count` columns from `first`, the two in each 8 in which the thread has sums.
 fn own_columns(first: Value, count: u32) -> Vec<Value> {
-    (0..count).step_by(8).flat_map(|eight| [0, 1].map(|at| first + WarpSums::place(at)[1] + eight)).collect()
+    (0..count).step_by(8).flat_map(|tile| [0, 1].map(|at| first + WarpSums::place(at)[1] + tile)).collect()
 }
 
 /// `exp(score - level)`. CUDA's arithmetic needs no help with infinities and NaN.

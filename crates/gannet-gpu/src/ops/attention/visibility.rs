@@ -8,42 +8,46 @@ use super::{Problem, minus_infinity};
 use crate::ir::{self, Buffer, Value};
 
 /// One matrix of queries and its keys, as a group that owns some lines of either meets them.
-pub(super) struct Reach {
+pub(super) struct Visibility {
     /// The matrix of keys and of values.
     pub(super) key_batch: Value,
     /// The other lines that the group's can meet, within its part of them.
     pub(super) swept: Range<Value>,
+    /// How many keys are in use, and how many queries each head has.
     keys: Value,
     queries: Value,
+    /// The query heads that share a key head.
     sharing: Value,
-    /// A query sees a key if `key + lead <= query + keys`.
-    lead: Value,
+    /// A query sees a key if `key + causal_offset <= query + keys`.
+    causal_offset: Value,
     /// The window, if it can hide a key.
     window: Option<Value>,
 }
 
-impl Reach {
+impl Visibility {
     /// For a group that has the lines `own` of the matrix `batch`, which are keys if it `owns_keys`.
     pub(super) fn new(problem: &Problem, owns_keys: bool, batch: Value, own: Range<Value>, part: Range<Value>) -> Self {
-        let (count, room) = (problem.q.shape()[2], problem.k.shape()[2]);
-        let window = problem.cached.and_then(|cached| cached.window).filter(|&window| window < room.max(count));
-        let [queries, sharing, room] = [count, problem.sharing(), room].map(ir::size);
-        let (keys, key_batch) = problem.cached.map_or((room, batch), |cached| {
+        let (count, capacity) = (problem.q.shape()[2], problem.k.shape()[2]);
+        let window = problem.cached.and_then(|cached| cached.window).filter(|&window| window < capacity.max(count));
+        let [queries, sharing, capacity] = [count, problem.sharing(), capacity].map(ir::size);
+        let (keys, key_batch) = problem.cached.map_or((capacity, batch), |cached| {
             let key_heads = ir::size(problem.k.shape()[1]);
             let of_item = |numbers| Buffer::new(numbers).load(batch / key_heads).to(ir::Type::U32);
             let row = of_item(cached.rows).min(ir::size(problem.k.shape()[0] - 1));
-            (of_item(cached.lengths).min(room), row * key_heads + batch % key_heads)
+            (of_item(cached.lengths).min(capacity), row * key_heads + batch % key_heads)
         });
-        let (lead, window) = (ir::size(if problem.params.causal { count } else { 0 }), window.map(ir::size));
-        let less = |a: Value, b: Value| a.max(b) - b;
-        let met = if owns_keys {
-            less(own.start + lead, keys) * sharing..queries * sharing
+        let causal_offset = ir::size(if problem.params.causal { count } else { 0 });
+        let window = window.map(ir::size);
+        let saturating_sub = |a: Value, b: Value| a.max(b) - b;
+        let visible = if owns_keys {
+            saturating_sub(own.start + causal_offset, keys) * sharing..queries * sharing
         } else {
-            let first = window.map_or(0.into(), |window| less(own.start / sharing + keys + 1, queries + window));
-            first..less((own.end - 1) / sharing + keys + 1, lead).min(keys)
+            let first =
+                window.map_or(0.into(), |window| saturating_sub(own.start / sharing + keys + 1, queries + window));
+            first..saturating_sub((own.end - 1) / sharing + keys + 1, causal_offset).min(keys)
         };
-        let swept = part.start.max(met.start)..part.end.min(met.end);
-        Self { key_batch, swept, keys, queries, sharing, lead, window }
+        let swept = part.start.max(visible.start)..part.end.min(visible.end);
+        Self { key_batch, swept, keys, queries, sharing, causal_offset, window }
     }
 
     /// What [`Self::sees`] needs to know of the query in `row`.
@@ -56,7 +60,7 @@ impl Reach {
         let is_near = self.window.map_or(true.into(), |window| {
             (key + self.queries + window).gt(horizon) & (key + self.queries).lt(horizon + window)
         });
-        (key + self.lead).le(horizon) & is_near
+        (key + self.causal_offset).le(horizon) & is_near
     }
 
     /// Whether it is sure that the queries from `first_row` on see all keys up to `last_key`.
