@@ -18,19 +18,23 @@ fn problem(call: &Call, first: usize, options: usize) -> Result<(Attention, Vec<
     if !fits || q.numel() == 0 || k.numel() == 0 || [&k, &v].iter().any(|x| x.dtype() != q.dtype()) {
         return Err(unsupported("attention on these shapes"));
     }
-    if call.flag(options) {
+    let [dropout_at, causal_at, mask_at, scale_at] = [0, 1, 2, 3].map(|offset| options + offset);
+    if call.flag(dropout_at) {
         return Err(unsupported("dropout inside attention"));
     }
-    let mut causal = call.flag(options + 1);
-    let mut mask = call.optional_operand(options + 2, q.dtype())?;
+    let mut causal = call.flag(causal_at);
+    let mut mask = call.optional_operand(mask_at, q.dtype())?;
     // PyTorch aligns the first query with the first key, and gannet the last with the last.
     if causal && queries != keys {
         let later = Tensor::full(&[queries, keys], f64::NEG_INFINITY, q.dtype())?.triu(1)?;
-        mask = Some(mask.map_or_else(|| Ok(later.clone()), |mask| mask.add(&later))?);
+        mask = Some(match mask {
+            Some(mask) => mask.add(&later)?,
+            None => later,
+        });
         causal = false;
     }
-    let scale = if call.is_given(options + 3) { call.float(options + 3)? } else { (width as f64).sqrt().recip() };
-    if !scale.is_finite() || call.optional_tensor(options + 2).is_some_and(|mask| mask.dtype() == Dtype::Bool) {
+    let scale = if call.is_given(scale_at) { call.float(scale_at)? } else { (width as f64).sqrt().recip() };
+    if !scale.is_finite() || call.optional_tensor(mask_at).is_some_and(|mask| mask.dtype() == Dtype::Bool) {
         return Err(unsupported("this scale or mask"));
     }
     let mut inputs = vec![q, k, v];
@@ -55,5 +59,7 @@ pub fn backward(call: &Call) -> Result<Vec<Option<Tensor>>> {
     let output = call.operand(4, dtype)?.broadcast_to(shape)?;
     let log_sum_exp = call.operand(5, dtype)?.broadcast_to(&shape[..3])?;
     let operands = [&[&grad][..], &refs(&inputs), &[&output, &log_sum_exp]].concat();
-    Ok(ir::apply_multi(Gradient { of: op, wanted: 0b111 }, &operands)?.into_iter().map(Some).collect())
+    // A bit each for the queries, the keys and the values.
+    let gradients = ir::apply_multi(Gradient { of: op, wanted: 0b111 }, &operands)?;
+    Ok(gradients.into_iter().map(Some).collect())
 }

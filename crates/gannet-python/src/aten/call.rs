@@ -211,17 +211,17 @@ impl Call<'_> {
         self.results.get(result).is_some_and(Option::is_some)
     }
 
-    /// That of the first result that is used.
+    /// The declaration of the first result that is used.
     fn spec(&self) -> &Spec {
         self.results.iter().flatten().next().expect("a program has no node without results")
     }
 
-    /// That of the result.
+    /// The shape of the result.
     pub fn shape(&self) -> &[usize] {
         self.spec().shape()
     }
 
-    /// That of the result.
+    /// The dtype of the result.
     pub fn dtype(&self) -> Dtype {
         self.spec().dtype
     }

@@ -1,5 +1,7 @@
 //! Elementwise operators that need more than a method of `Tensor`, and PyTorch's promotion of dtypes.
 
+use std::cmp::Ordering;
+
 use gannet_core::ir::kernels::math::Function::{Fmod, GeluErfSlope, GeluSlope};
 use gannet_core::{Dtype, Result, Tensor};
 
@@ -11,9 +13,28 @@ pub fn arithmetic_dtype(call: &Call) -> Dtype {
     if call.dtype() == Dtype::Bool { Dtype::U8 } else { working_dtype(call.dtype()) }
 }
 
-/// Booleans, integers and floats, in that order.
-fn category(dtype: Dtype) -> u8 {
-    u8::from(dtype != Dtype::Bool) + u8::from(dtype.is_float())
+/// What decides between two operands' dtypes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Category {
+    Bool,
+    Integer,
+    Float,
+}
+
+/// What decides within a category.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Priority {
+    Number,
+    TensorWithoutAxes,
+    Tensor,
+}
+
+fn category(dtype: Dtype) -> Category {
+    match dtype {
+        Dtype::Bool => Category::Bool,
+        _ if dtype.is_float() => Category::Float,
+        _ => Category::Integer,
+    }
 }
 
 /// The narrowest dtype that holds both, of one category.
@@ -29,21 +50,27 @@ fn wider(a: Dtype, b: Dtype) -> Dtype {
     }
 }
 
-/// The dtype of a comparison. Within a category, a tensor with axes decides over one without, and that over a number.
-pub fn promoted_dtype(call: &Call) -> Result<Dtype> {
-    let ranked = |place| {
-        let (dtype, priority) = match call.optional_tensor(place) {
-            Some(tensor) => (tensor.dtype(), 1 + u8::from(tensor.rank() > 0)),
-            None => match call.number(place)? {
-                Number::Bool(_) => (Dtype::Bool, 0),
-                Number::Int(_) => (Dtype::I64, 0),
-                Number::Float(_) => (Dtype::F32, 0),
-            },
-        };
-        Result::<_>::Ok((dtype, (category(dtype), priority)))
+fn dtype_and_priority(call: &Call, place: usize) -> Result<(Dtype, Priority)> {
+    if let Some(tensor) = call.optional_tensor(place) {
+        return Ok((tensor.dtype(), if tensor.rank() > 0 { Priority::Tensor } else { Priority::TensorWithoutAxes }));
+    }
+    let dtype = match call.number(place)? {
+        Number::Bool(_) => Dtype::Bool,
+        Number::Int(_) => Dtype::I64,
+        Number::Float(_) => Dtype::F32,
     };
-    let (first, second) = (ranked(0)?, ranked(1)?);
-    Ok(if first.1 == second.1 { wider(first.0, second.0) } else { std::cmp::max_by_key(first, second, |x| x.1).0 })
+    Ok((dtype, Priority::Number))
+}
+
+/// The dtype in which the first two arguments are compared.
+pub fn promoted_dtype(call: &Call) -> Result<Dtype> {
+    let (first, first_priority) = dtype_and_priority(call, 0)?;
+    let (second, second_priority) = dtype_and_priority(call, 1)?;
+    Ok(match (category(first), first_priority).cmp(&(category(second), second_priority)) {
+        Ordering::Greater => first,
+        Ordering::Less => second,
+        Ordering::Equal => wider(first, second),
+    })
 }
 
 /// The first operand, and the second times the third.
@@ -87,7 +114,8 @@ pub fn fmod(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 }
 
 pub fn pow_scalar(call: &Call) -> Result<Tensor> {
-    let (x, exponent) = (call.operand(0, arithmetic_dtype(call))?, call.float(1)?);
+    let x = call.operand(0, arithmetic_dtype(call))?;
+    let exponent = call.float(1)?;
     match exponent {
         1.0 => Ok(x),
         2.0 => x.square(),
@@ -117,7 +145,10 @@ pub fn bitwise_not(call: &Call) -> Result<Tensor> {
 }
 
 pub fn elu(call: &Call) -> Result<Tensor> {
-    let (x, alpha, scale, input_scale) = (call.widened(0)?, call.float(1)?, call.float(2)?, call.float(3)?);
+    let x = call.widened(0)?;
+    let alpha = call.float(1)?;
+    let scale = call.float(2)?;
+    let input_scale = call.float(3)?;
     let negative = x.mul_scalar(input_scale)?.expm1()?.mul_scalar(alpha * scale)?;
     x.gt_scalar(0.0)?.where_cond(&x.mul_scalar(scale)?, &negative)
 }

@@ -4,7 +4,7 @@ use gannet_core::ops::checked_positions;
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::call::{Call, unsupported, working_dtype};
-use super::shapes::{stretched, with_an_axis};
+use super::shapes::{at_least_1d, broadcast_to};
 
 pub fn embedding(call: &Call) -> Result<Tensor> {
     call.tensor(0)?.embedding(call.tensor(1)?)
@@ -25,9 +25,9 @@ pub fn embedding_backward(call: &Call) -> Result<Tensor> {
 
 /// The tensor, the axis and the positions along it, which are the first three arguments. Each tensor has an axis.
 fn indexed(call: &Call, op: &'static str) -> Result<(Tensor, isize, Tensor)> {
-    let x = with_an_axis(call.tensor(0)?.clone())?;
+    let x = at_least_1d(call.tensor(0)?.clone())?;
     let axis = call.axis(1, x.rank())?;
-    let positions = checked_positions(op, &with_an_axis(call.tensor(2)?.clone())?, x.shape()[axis], false)?;
+    let positions = checked_positions(op, &at_least_1d(call.tensor(2)?.clone())?, x.shape()[axis], false)?;
     Ok((x, axis as isize, positions))
 }
 
@@ -69,11 +69,13 @@ impl Flattened {
         if given.is_empty() || given.iter().any(|(_, index)| !matches!(index.dtype(), Dtype::I64 | Dtype::I32)) {
             return Err(unsupported("indexing by masks"));
         }
-        let (first, count) = (given[0].0, given.len());
+        let first = given[0].0;
+        let count = given.len();
         let are_neighbours = given[count - 1].0 == first + count - 1;
         let mut order: Vec<_> = (0..x.rank() as isize).collect();
         if !are_neighbours {
-            order.sort_by_key(|&axis| given.iter().all(|indexed| indexed.0 != axis as usize));
+            let is_indexed = |axis: isize| given.iter().any(|&(indexed, _)| indexed == axis as usize);
+            order.sort_by_key(|&axis| !is_indexed(axis));
         }
         let axis = if are_neighbours { first } else { 0 };
 
@@ -119,10 +121,11 @@ pub fn index_put(call: &Call) -> Result<Tensor> {
         let mut shape = mask.shape().to_vec();
         shape.resize(x.rank(), 1);
         let value = values.reshape_to(&[])?;
-        return mask.reshape_to(&shape)?.where_cond(&if accumulates { x.add(&value)? } else { value }, &x);
+        let written = if accumulates { x.add(&value)? } else { value };
+        return mask.reshape_to(&shape)?.where_cond(&written, &x);
     }
     let flat = Flattened::new("index_put", &x, &indices)?;
-    let source = stretched(&values, &flat.shape_with(flat.positions.shape()))?;
+    let source = broadcast_to(&values, &flat.shape_with(flat.positions.shape()))?;
     let source = source.reshape_to(&flat.shape_with(&[flat.positions.numel()]))?;
     let write = if accumulates { Tensor::index_add } else { Tensor::index_copy };
     flat.restored(&write(&flat.merged, flat.axis as isize, &flat.positions.flatten()?, &source)?)

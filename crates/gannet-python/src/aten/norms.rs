@@ -19,9 +19,10 @@ fn per_column(call: &Call, place: usize, rows: &Tensor) -> Result<Option<Tensor>
 }
 
 pub fn layer_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
-    let (x, eps) = (rows(call, 0)?, call.float(4)?);
+    let x = rows(call, 0)?;
+    let eps = call.float(4)?;
     if x.numel() == 0 {
-        return Err(unsupported("norms of nothing"));
+        return Err(unsupported("norms of empty tensors"));
     }
     let y = x.layer_norm_with(per_column(call, 2, &x)?.as_ref(), per_column(call, 3, &x)?.as_ref(), eps)?;
     let mean = x.mean(Some(&[-1]), true)?;
@@ -65,7 +66,7 @@ impl Channels {
     fn at(call: &Call, place: usize) -> Result<Self> {
         let x = call.widened(place)?;
         if x.numel() == 0 || x.rank() < 2 || !x.dtype().is_float() {
-            return Err(unsupported("norms of nothing"));
+            return Err(unsupported("norms of empty tensors"));
         }
         Ok(Self { x })
     }
@@ -106,13 +107,15 @@ impl Channels {
 /// The gradients of the input, the gain and the bias. No gradient reaches the statistics in PyTorch.
 fn channel_gradients(backward: &ChannelNormBackward, gain: &Tensor) -> Result<[Tensor; 3]> {
     let sums = backward.for_gain_and_bias()?;
-    let nothing = Tensor::zeros(&[], gain.dtype())?;
-    let for_input = backward.for_input(gain, &sums, &[nothing.clone(), nothing])?;
+    let zero = Tensor::zeros(&[], gain.dtype())?;
+    let for_input = backward.for_input(gain, &sums, &[zero.clone(), zero])?;
     Ok([for_input, sums[0].sum(Some(&[0]), true)?, sums[1].sum(Some(&[0]), true)?])
 }
 
 pub fn group_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
-    let (channels, groups, eps) = (Channels::at(call, 0)?, call.integer(6)?, call.float(7)?);
+    let channels = Channels::at(call, 0)?;
+    let groups = call.integer(6)?;
+    let eps = call.float(7)?;
     let grouped = channels.grouped(groups)?;
     let [y, mean, variance] = channels.normalised(call, Some(groups), eps)?;
     let per_group = |per_channel: &Tensor| per_channel.reshape_to(&grouped)?.select(2, 0);
@@ -120,8 +123,10 @@ pub fn group_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
 }
 
 pub fn group_norm_backward(call: &Call) -> Result<Vec<Option<Tensor>>> {
-    let (channels, groups) = (Channels::at(call, 1)?, call.integer(8)?);
-    let (x, grouped) = (&channels.x, channels.grouped(groups)?);
+    let channels = Channels::at(call, 1)?;
+    let groups = call.integer(8)?;
+    let x = &channels.x;
+    let grouped = channels.grouped(groups)?;
     let per_channel = |place| {
         let per_group = call.operand(place, x.dtype())?.reshape_to(&[grouped[0], groups, 1])?;
         per_group.broadcast_to(&grouped)?.reshape_to(&channels.shape(grouped[0]))
@@ -171,13 +176,15 @@ pub fn batch_norm_in_eval(call: &Call, eps: f64) -> Result<Vec<Option<Tensor>>> 
 
 pub fn batch_norm_backward(call: &Call) -> Result<Vec<Option<Tensor>>> {
     let channels = Channels::at(call, 1)?;
-    let (x, gain) = (&channels.x, channels.given_or(call, 2, 1.0)?);
+    let x = &channels.x;
+    let gain = channels.given_or(call, 2, 1.0)?;
     let grad = &call.operand(0, x.dtype())?.reshape_to(x.shape())?;
     if call.flag(7) {
         let (mean, scale) = (&channels.given(call, 5)?, &channels.given(call, 6)?);
         return call.reshaped(channel_gradients(&ChannelNormBackward { groups: None, grad, x, mean, scale }, &gain)?);
     }
-    let (mean, scale) = (&channels.given(call, 3)?, &channels.given(call, 4)?.add_scalar(call.float(8)?)?.rsqrt()?);
+    let mean = &channels.given(call, 3)?;
+    let scale = &channels.given(call, 4)?.add_scalar(call.float(8)?)?.rsqrt()?;
     let [for_gain, for_bias] = ChannelNormBackward { groups: None, grad, x, mean, scale }.for_gain_and_bias()?;
     call.reshaped([grad.mul(&scale.mul(&gain)?)?, for_gain, for_bias])
 }

@@ -5,7 +5,7 @@ use gannet_core::{Result, Tensor};
 use super::call::{Call, working_dtype};
 
 /// `beta * first + alpha * (second @ third)`.
-pub fn scaled_product_plus(call: &Call) -> Result<Tensor> {
+pub fn addmm(call: &Call) -> Result<Tensor> {
     let (term, a, b) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?);
     let (beta, alpha) = (call.float(3)?, call.float(4)?);
     if (beta, alpha) == (1.0, 1.0) {

@@ -54,7 +54,7 @@ pub struct Specialised {
     compiled: Compiled<'static>,
     /// The declared layout of each output that is visible.
     visible: Vec<Option<Layout>>,
-    /// Those of all its values together.
+    /// The elements of all its values together.
     elements: usize,
 }
 

@@ -4,14 +4,14 @@ use gannet_core::ops::fused::{Softmax, SoftmaxBackward};
 use gannet_core::{Dtype, Result, Tensor, ir};
 
 use super::call::{Call, unsupported, working_dtype};
-use super::shapes::with_an_axis;
+use super::shapes::at_least_1d;
 
 type OverAxes = fn(&Tensor, Option<&[isize]>, bool) -> Result<Tensor>;
 type OverAxis = fn(&Tensor, isize, bool) -> Result<Tensor>;
 
 /// The first argument in the dtype of the result, which PyTorch rounds it to first.
 fn in_result_dtype(call: &Call) -> Result<Tensor> {
-    with_an_axis(call.operand(0, call.dtype())?.cast(working_dtype(call.dtype()))?)
+    at_least_1d(call.operand(0, call.dtype())?.cast(working_dtype(call.dtype()))?)
 }
 
 /// The axes at `place`. Where none are listed, they are all.
@@ -26,7 +26,7 @@ pub fn over_axes(call: &Call, reduce: OverAxes) -> Result<Tensor> {
 }
 
 pub fn any(call: &Call) -> Result<Tensor> {
-    let x = with_an_axis(call.operand(0, Dtype::Bool)?)?;
+    let x = at_least_1d(call.operand(0, Dtype::Bool)?)?;
     // Here alone, an empty list means no axes.
     let is_each_alone = call.is_given(1) && call.integers::<isize>(1)?.is_empty();
     let result = if is_each_alone { x } else { x.any(Some(&axes(call, 1, &x)?), true)? };
@@ -36,7 +36,7 @@ pub fn any(call: &Call) -> Result<Tensor> {
 /// The first argument, with booleans as numbers.
 fn ordered(call: &Call) -> Result<Tensor> {
     let x = call.tensor(0)?;
-    with_an_axis(if x.dtype() == Dtype::Bool { x.cast(Dtype::U8)? } else { x.clone() })
+    at_least_1d(if x.dtype() == Dtype::Bool { x.cast(Dtype::U8)? } else { x.clone() })
 }
 
 pub fn extreme(call: &Call, reduce: OverAxis) -> Result<Tensor> {
@@ -53,7 +53,8 @@ pub fn position(call: &Call, reduce: OverAxis) -> Result<Tensor> {
 }
 
 pub fn extreme_and_position(call: &Call, value: OverAxis, position: OverAxis) -> Result<Vec<Option<Tensor>>> {
-    let (x, axis) = (ordered(call)?, call.integer(1)?);
+    let x = ordered(call)?;
+    let axis = call.integer(1)?;
     call.reshaped([value(&x, axis, true)?, position(&x, axis, true)?])
 }
 
@@ -82,14 +83,15 @@ pub fn along(call: &Call, op: fn(&Tensor, isize) -> Result<Tensor>) -> Result<Te
 
 /// A softmax that is 0 where all scores are -∞.
 pub fn safe_softmax(call: &Call) -> Result<Tensor> {
-    let (scores, axis) = (in_result_dtype(call)?, call.integer(1)?);
-    let is_blind = scores.amax(axis, true)?.eq_scalar(f64::NEG_INFINITY)?;
-    scores.softmax(axis)?.mask_fill(&is_blind, 0.0)?.reshape_to(call.shape())
+    let scores = in_result_dtype(call)?;
+    let axis = call.integer(1)?;
+    let is_all_masked = scores.amax(axis, true)?.eq_scalar(f64::NEG_INFINITY)?;
+    scores.softmax(axis)?.mask_fill(&is_all_masked, 0.0)?.reshape_to(call.shape())
 }
 
 pub fn softmax_backward(call: &Call, logarithm: bool) -> Result<Tensor> {
     let dtype = working_dtype(call.tensor(1)?.dtype());
-    let (grad, result) = (with_an_axis(call.operand(0, dtype)?)?, with_an_axis(call.operand(1, dtype)?)?);
+    let (grad, result) = (at_least_1d(call.operand(0, dtype)?)?, at_least_1d(call.operand(1, dtype)?)?);
     if grad.shape() != result.shape() || !dtype.is_float() {
         return Err(unsupported("a gradient that is unlike its softmax"));
     }
@@ -103,7 +105,9 @@ pub fn sort(call: &Call, first: usize) -> Result<Vec<Option<Tensor>>> {
 }
 
 pub fn topk(call: &Call) -> Result<Vec<Option<Tensor>>> {
-    let (x, count, axis) = (ordered(call)?, call.integer(1)?, call.integer(2)?);
+    let x = ordered(call)?;
+    let count = call.integer(1)?;
+    let axis = call.integer(2)?;
     if call.flag(3) {
         return call.reshaped(x.topk(axis, count)?.into());
     }

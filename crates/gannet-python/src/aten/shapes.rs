@@ -10,20 +10,20 @@ use gannet_core::{Dtype, Result, Tensor};
 use super::call::{Call, converted, unsupported};
 
 const SLICE_BACKWARD: &str = "slice_backward";
-/// Each sum on the way is traced with all its parts, which takes quadratic time too, if much less.
+/// The most slices that [`joined_slices`] joins. Each sum on the way is traced with all its parts, in quadratic time.
 const MOST_JOINED: usize = 256;
 
 /// `x` broadcast to `shape`, which may lack leading axes of length 1 that `x` has.
-pub fn stretched(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
+pub fn broadcast_to(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
     x.reshape_to(&x.shape()[x.rank().saturating_sub(shape.len())..])?.broadcast_to(shape)
 }
 
 /// PyTorch takes a tensor without axes for one with a single element.
-pub fn with_an_axis(x: Tensor) -> Result<Tensor> {
+pub fn at_least_1d(x: Tensor) -> Result<Tensor> {
     if x.rank() == 0 { x.unsqueeze(0) } else { Ok(x) }
 }
 
-pub fn swapped(x: &Tensor, a: isize, b: isize) -> Result<Tensor> {
+pub fn transpose(x: &Tensor, a: isize, b: isize) -> Result<Tensor> {
     if x.rank() < 2 { Ok(x.clone()) } else { x.swap_axes(a, b) }
 }
 
@@ -66,7 +66,8 @@ impl Slice {
 
     /// `whole` with `part` here.
     fn replaced(&self, whole: &Tensor, part: &Tensor) -> Result<Tensor> {
-        let (axis, part) = (self.axis as isize, converted(part, whole.dtype())?);
+        let axis = self.axis as isize;
+        let part = converted(part, whole.dtype())?;
         if self.step > 1 {
             let end = self.start + self.len * self.step;
             let positions = Tensor::arange(self.start as f64, end as f64, self.step as f64, Dtype::I64)?;
@@ -88,15 +89,20 @@ fn slices_in(x: &Tensor) -> Option<(Vec<Window>, Vec<Tensor>)> {
 /// `a + b` as one op, if both are the gradients of slices. PyTorch pads each with zeros and adds them up, so a loop
 /// over the parts of a tensor would pass over all of it for each.
 pub fn joined_slices(a: &Tensor, b: &Tensor) -> Option<Result<Tensor>> {
-    let (first, second) = (slices_in(a)?, slices_in(b)?);
-    let (windows, parts) = ([first.0, second.0].concat(), [first.1, second.1].concat());
-    (a.shape() == b.shape() && parts.len() <= MOST_JOINED)
-        .then(|| assemble(SLICE_BACKWARD, &fixed(a.shape()), windows, &refs(&parts)))
+    let (mut windows, mut parts) = slices_in(a)?;
+    let (more_windows, more_parts) = slices_in(b)?;
+    windows.extend(more_windows);
+    parts.extend(more_parts);
+    if a.shape() != b.shape() || parts.len() > MOST_JOINED {
+        return None;
+    }
+    Some(assemble(SLICE_BACKWARD, &fixed(a.shape()), windows, &refs(&parts)))
 }
 
 /// The gradient of slices is put together in the new order, as that is the order of the tensor that was cut.
 pub fn permute(call: &Call) -> Result<Tensor> {
-    let (x, axes) = (call.tensor(0)?, call.integers::<isize>(1)?);
+    let x = call.tensor(0)?;
+    let axes = call.integers::<isize>(1)?;
     let permuted = x.permute(&axes)?;
     let Some((windows, parts)) = slices_in(x) else { return Ok(permuted) };
     let order: Vec<_> = axes.iter().map(|axis| axis.rem_euclid(x.rank() as isize) as usize).collect();
@@ -138,9 +144,11 @@ pub fn select_scatter(call: &Call) -> Result<Tensor> {
 
 /// The second argument is the parts' lengths, or one length for all but the last.
 pub fn split(call: &Call) -> Result<Vec<Option<Tensor>>> {
-    let (x, lengths) = (call.tensor(0)?, call.integers::<usize>(1)?);
+    let x = call.tensor(0)?;
+    let lengths = call.integers::<usize>(1)?;
     let axis = call.axis(2, x.rank())?;
-    let (mut parts, mut start) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
     for &len in lengths.iter().cycle().take(call.results.len()) {
         let len = len.min(x.shape()[axis] - start);
         parts.push(Some(x.narrow(axis as isize, start, len)?));
@@ -215,7 +223,9 @@ pub fn flip(call: &Call) -> Result<Tensor> {
 }
 
 pub fn roll(call: &Call) -> Result<Tensor> {
-    let (x, shifts, axes) = (call.tensor(0)?, call.integers::<isize>(1)?, call.integers::<isize>(2)?);
+    let x = call.tensor(0)?;
+    let shifts = call.integers::<isize>(1)?;
+    let axes = call.integers::<isize>(2)?;
     if let ([shift], []) = (&shifts[..], &axes[..]) {
         return x.flatten()?.roll(0, *shift)?.reshape_to(x.shape());
     }

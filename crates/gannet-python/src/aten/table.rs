@@ -31,10 +31,10 @@ const TABLE: &[(&str, Rule)] = &[
     ("alias detach clone lift_fresh_copy _to_copy", One(|c| c.tensor(0).cloned())),
     ("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims", One(|c| c.tensor(0)?.reshape_to(c.shape()))),
     ("expand", One(|c| c.tensor(0)?.broadcast_to(c.shape()))),
-    ("copy", One(|c| shapes::stretched(c.tensor(1)?, c.shape()))),
+    ("copy", One(|c| shapes::broadcast_to(c.tensor(1)?, c.shape()))),
     ("permute", One(shapes::permute)),
-    ("t", One(|c| shapes::swapped(c.tensor(0)?, 0, -1))),
-    ("transpose.int", One(|c| shapes::swapped(c.tensor(0)?, c.integer(1)?, c.integer(2)?))),
+    ("t", One(|c| shapes::transpose(c.tensor(0)?, 0, -1))),
+    ("transpose.int", One(|c| shapes::transpose(c.tensor(0)?, c.integer(1)?, c.integer(2)?))),
     ("select.int", One(|c| c.tensor(0)?.select(c.integer(1)?, c.integer(2)?))),
     ("slice.Tensor", One(shapes::slice)),
     ("split.Tensor split_with_sizes", Many(shapes::split)),
@@ -178,7 +178,7 @@ const TABLE: &[(&str, Rule)] = &[
 
     // Products, attention, norms and images.
     ("mm bmm", One(|c| c.operand(0, c.dtype())?.matmul(&c.operand(1, c.dtype())?))),
-    ("addmm baddbmm", One(products::scaled_product_plus)),
+    ("addmm baddbmm", One(products::addmm)),
     ("_scaled_dot_product_flash_attention_for_cpu", Many(attention::forward)),
     ("_scaled_dot_product_flash_attention_for_cpu_backward", Many(attention::backward)),
     ("native_layer_norm", Many(norms::layer_norm)),

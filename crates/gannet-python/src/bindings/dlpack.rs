@@ -99,9 +99,10 @@ impl Description {
     fn spec(&self) -> Result<Spec> {
         let Self { class, bits, lanes, device_type, rank, .. } = *self;
         ensure!(device_type == CPU, Device, OP, "the array is on a device of type {device_type}, not in main memory");
-        let is_this = |&&(dtype, code): &&(Dtype, u8)| (code, dtype.size_of() * 8, 1) == (class, bits.into(), lanes);
+        let is_this =
+            |&&(dtype, code): &&(Dtype, u8)| code == class && dtype.size_of() * 8 == usize::from(bits) && lanes == 1;
         let unknown = || error!(Dtype, OP, "gannet has no dtype of class {class} with {bits} bits");
-        let dtype = CLASSES.iter().find(is_this).ok_or_else(unknown)?.0;
+        let &(dtype, _) = CLASSES.iter().find(is_this).ok_or_else(unknown)?;
         ensure!((0..=MAX_RANK as i32).contains(&rank), Shape, OP, "the array has {rank} axes, more than {MAX_RANK}");
 
         // SAFETY: the shape, and the strides if there are any, have an entry for each axis.
@@ -112,7 +113,8 @@ impl Description {
         } else {
             let strides: Vec<_> = read(self.strides).map(|stride| stride as isize).collect();
             let backwards = |(len, stride): (&usize, &isize)| (len - 1).saturating_mul(stride.min(&0).unsigned_abs());
-            Layout::strided(&shape, &strides, shape.iter().zip(&strides).map(backwards).fold(0, usize::saturating_add))
+            let offset = shape.iter().zip(&strides).map(backwards).fold(0, usize::saturating_add);
+            Layout::strided(&shape, &strides, offset)
         };
         Ok(Spec::new(dtype, layout.ok_or_else(|| error!(Shape, OP, "{shape:?} has too many elements"))?))
     }
@@ -154,8 +156,9 @@ struct Exported {
 /// A capsule of `tensor`, whose taker may write to the memory.
 pub fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyCapsule>> {
     let dtype = tensor.dtype();
-    let class = CLASSES.iter().find(|entry| entry.0 == dtype);
-    let class = class.ok_or_else(|| exception(error!(Dtype, "to_dlpack", "{dtype} cannot leave gannet")))?.1;
+    let Some(&(_, class)) = CLASSES.iter().find(|(known, _)| *known == dtype) else {
+        return Err(exception(error!(Dtype, "to_dlpack", "{dtype} cannot leave gannet")));
+    };
     let shape: Vec<_> = tensor.shape().iter().map(|&len| len as i64).collect();
     let strides: Vec<_> = tensor.strides().iter().map(|&stride| stride as i64).collect();
     let description = Description {
@@ -181,7 +184,7 @@ pub fn export(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyCapsule>> 
 /// `managed` begins an [`Exported`] that is not used again.
 unsafe extern "C" fn delete(managed: *mut Managed) {
     // PyTorch calls this without the GIL, and the buffer pool takes locks.
-    let _no_fork = fork::postponed_while_freeing();
+    let _no_fork = fork::block_forks_while_freeing();
     // SAFETY: the caller's promise.
     drop(unsafe { Box::from_raw(managed.cast::<Exported>()) });
 }

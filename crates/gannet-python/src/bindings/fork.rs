@@ -1,6 +1,6 @@
 //! Keeping a forked child, such as a `DataLoader`'s worker, from inheriting a lock that another thread holds.
 //!
-//! Python forks with the GIL. Whatever gannet does without the GIL holds one of two gates, and a fork waits for both.
+//! Python forks with the GIL. Whatever gannet does without the GIL holds one of two locks, and a fork waits for both.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
@@ -11,13 +11,13 @@ static FREEING: RwLock<()> = RwLock::new(());
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
 /// While it lives, the process does not fork. Its thread must not ask for the GIL.
-pub type Postponement = RwLockReadGuard<'static, ()>;
+pub type ForkGuard = RwLockReadGuard<'static, ()>;
 
-pub fn postponed_while_working() -> Postponement {
+pub fn block_forks_while_working() -> ForkGuard {
     WORKING.read().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn postponed_while_freeing() -> Postponement {
+pub fn block_forks_while_freeing() -> ForkGuard {
     FREEING.read().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -32,21 +32,22 @@ pub fn register_handlers() {
     use std::sync::{Once, RwLockWriteGuard};
 
     thread_local! {
-        static CLOSED: Cell<Option<[RwLockWriteGuard<'static, ()>; 2]>> = const { Cell::new(None) };
+        static HELD_ACROSS_FORK: Cell<Option<[RwLockWriteGuard<'static, ()>; 2]>> = const { Cell::new(None) };
     }
 
     extern "C" fn before() {
-        CLOSED.set(Some([&WORKING, &FREEING].map(|gate| gate.write().unwrap_or_else(PoisonError::into_inner))));
+        HELD_ACROSS_FORK
+            .set(Some([&WORKING, &FREEING].map(|lock| lock.write().unwrap_or_else(PoisonError::into_inner))));
     }
 
     extern "C" fn in_parent() {
-        CLOSED.set(None);
+        HELD_ACROSS_FORK.set(None);
     }
 
     extern "C" fn in_child() {
         IS_CHILD.store(true, Ordering::Relaxed);
         gannet_core::ir::kernels::pool::forget_workers();
-        CLOSED.set(None);
+        HELD_ACROSS_FORK.set(None);
     }
 
     static ONCE: Once = Once::new();

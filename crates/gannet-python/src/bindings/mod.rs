@@ -43,7 +43,8 @@ fn bernoulli<'py>(
     shape: Vec<usize>,
     probability: f64,
 ) -> PyResult<Vec<Bound<'py, PyCapsule>>> {
-    let (py, state) = (state.py(), dlpack::import(&state)?);
+    let py = state.py();
+    let state = dlpack::import(&state)?;
     let drawn = detached(py, Threads::Own(1), || crate::aten::bernoulli(&state, &shape, probability))?;
     drawn.into_iter().map(|tensor| dlpack::export(py, tensor)).collect()
 }

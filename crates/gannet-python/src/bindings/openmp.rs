@@ -71,10 +71,13 @@ unsafe extern "C" fn join_region(region: *mut c_void) {
 
 /// Runs `work` on this thread, helped by a team of `threads` in all if PyTorch has one to lend.
 pub fn with_team<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
+    let Some(parallel) = PARALLEL.get() else { return work() };
     // In a forked child, GNU's runtime would wait for the threads of the parent.
-    let runtime = PARALLEL.get().filter(|_| threads > 1 && !fork::is_child());
-    let Some(parallel) = runtime.filter(|_| !IS_BORROWED.swap(true, Ordering::Acquire)) else { return work() };
-    let (mut work, mut outcome) = (Some(work), None);
+    if threads <= 1 || fork::is_child() || IS_BORROWED.swap(true, Ordering::Acquire) {
+        return work();
+    }
+    let mut work = Some(work);
+    let mut outcome = None;
     let mut once = || outcome = work.take().map(|work| catch_unwind(AssertUnwindSafe(work)));
     let region = Region {
         caller: thread::current().id(),

@@ -8,11 +8,11 @@ use gannet_core::ir::kernels::settings::{self, MAX_THREADS};
 use gannet_core::{Result, ir};
 use pyo3::prelude::*;
 
-use super::fork::{self, Postponement};
+use super::fork::{self, ForkGuard};
 use super::{GannetError, exception, openmp};
 
-/// Between two looks for a signal. Each may wait 5 ms for the GIL, if another thread is running Python.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
+/// Between two checks for a signal. Each may wait 5 ms for the GIL, if another thread is running Python.
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How many threads a call uses.
 #[derive(Clone, Copy)]
@@ -24,15 +24,15 @@ pub enum Threads {
 
 /// A call in progress on this thread.
 struct Working {
-    _no_fork: Postponement,
-    last_look: Instant,
+    _no_fork: ForkGuard,
+    last_check: Instant,
     /// What a signal's handler has raised.
     raised: Option<PyErr>,
 }
 
 impl Working {
     fn new(raised: Option<PyErr>) -> Self {
-        Self { _no_fork: fork::postponed_while_working(), last_look: Instant::now(), raised }
+        Self { _no_fork: fork::block_forks_while_working(), last_check: Instant::now(), raised }
     }
 }
 
@@ -41,7 +41,8 @@ thread_local! {
 }
 
 fn is_interrupted() -> bool {
-    let is_due = |working: &mut Working| working.raised.is_none() && working.last_look.elapsed() > BETWEEN_LOOKS;
+    let is_due =
+        |working: &mut Working| working.raised.is_none() && working.last_check.elapsed() > SIGNAL_CHECK_INTERVAL;
     // The state is put aside meanwhile, since a handler may fork or call gannet.
     if WORKING.with_borrow_mut(|working| working.take_if(is_due)).is_some() {
         let raised = ir::untraced(&|| Python::try_attach(|py| py.check_signals().err()).flatten());
