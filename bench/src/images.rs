@@ -65,7 +65,8 @@ fn mobilenet() -> Result<Workload> {
     let mut inputs = 32;
     for [expansion, outputs, blocks, first_stride] in stages {
         for block in 0..blocks {
-            let (wide, stride) = (inputs * expansion, if block == 0 { first_stride } else { 1 });
+            let wide = inputs * expansion;
+            let stride = if block == 0 { first_stride } else { 1 };
             let widening =
                 if expansion == 1 { Sequential::new() } else { normed([inputs, wide], 1, 1, 1)?.then_fn(relu6) };
             let filtered = widening.then(normed([wide; 2], 3, stride, wide)?).then_fn(relu6);

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use gannet::{Result, Tensor, compile, default_device, profile, set_default_device};
 use timing::Timer;
 
-const USAGE: &str = "usage: gannet-bench [--device D] [--quick] [--profile] [--compiled] [WORKLOAD...]
+const USAGE: &str = "usage: gannet-bench [--device D] [--tf32] [--quick] [--profile] [--compiled] [WORKLOAD...]
        gannet-bench [--device D] [--quick] --turns
        gannet-bench --model WORKLOAD...
        gannet-bench --scaling | --neighbours | --serving | --batching
@@ -49,6 +49,10 @@ const FLAGS: [&str; 10] = [
     "--batching",
 ];
 
+/// About how long a workload is profiled, unless that would take more calls than these.
+const PROFILE_SECONDS: f64 = 0.2;
+const MOST_PROFILED_CALLS: f64 = 100.0;
+
 type Function = Box<dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 type Step = Box<dyn FnMut() -> Result<()>>;
 
@@ -65,13 +69,14 @@ type Entry = (&'static str, fn() -> Result<Workload>);
 
 #[derive(Clone, Copy)]
 struct Options {
+    /// The factor on the durations of warming up and of timing.
     scale: f64,
     profile: bool,
     eager: bool,
 }
 
 /// A workload in one mode, warmed up.
-struct Contestant {
+struct TimedStep {
     name: &'static str,
     step: Step,
     timer: Timer,
@@ -97,8 +102,8 @@ fn build(name: &str) -> Result<Option<Workload>> {
     }
 }
 
-/// None if there is no such workload.
-fn contestants(workload: &str, options: Options) -> Result<Vec<Contestant>> {
+/// The workload in each of its modes, or nothing if there is no such workload.
+fn timed_steps(workload: &str, options: Options) -> Result<Vec<TimedStep>> {
     let mut steps = Vec::<(_, Step)>::new();
     match build(workload)? {
         None => {}
@@ -115,9 +120,8 @@ fn contestants(workload: &str, options: Options) -> Result<Vec<Contestant>> {
             steps.push(("gannet", Box::new(move || compiled.call(&refs(&inputs)).map(drop))));
         }
     }
-    let warmed_up = |(name, mut step): (_, Step)| {
-        Ok(Contestant { name, timer: Timer::new(&mut step, &wait, options.scale)?, step })
-    };
+    let warmed_up =
+        |(name, mut step): (_, Step)| Ok(TimedStep { name, timer: Timer::new(&mut step, &wait, options.scale)?, step });
     steps.into_iter().map(warmed_up).collect()
 }
 
@@ -125,27 +129,28 @@ fn refs(tensors: &[Tensor]) -> Vec<&Tensor> {
     tensors.iter().collect()
 }
 
-fn take_turns(options: Options) -> Result<()> {
-    let (mut built, mut entered) = (String::new(), Vec::new());
+fn time_on_request(options: Options) -> Result<()> {
+    let mut built = String::new();
+    let mut steps = Vec::new();
     for workload in std::io::stdin().lines().map_while(|line| line.ok()) {
         if workload != built {
-            entered.clear();
-            entered = contestants(workload.trim(), options)?;
+            steps.clear();
+            steps = timed_steps(workload.trim(), options)?;
             built = workload;
         }
-        let turn = |Contestant { name, step, timer }: &mut Contestant| Ok((*name, timer.turn(step, &wait)?));
-        println!("{}", timing::json(&entered.iter_mut().map(turn).collect::<Result<Vec<_>>>()?));
+        let turn = |TimedStep { name, step, timer }: &mut TimedStep| Ok((*name, timer.turn(step, &wait)?));
+        println!("{}", timing::json(&steps.iter_mut().map(turn).collect::<Result<Vec<_>>>()?));
     }
     Ok(())
 }
 
 fn report(workload: &str, options: Options) -> Result<()> {
     let mut times = Vec::new();
-    for Contestant { name, mut step, timer } in contestants(workload, options)? {
+    for TimedStep { name, mut step, timer } in timed_steps(workload, options)? {
         let seconds = timer.median(&mut step, &wait)?;
         times.push((name, seconds));
         if options.profile {
-            let calls = (0.2 / seconds).clamp(1.0, 100.0) as usize;
+            let calls = (PROFILE_SECONDS / seconds).clamp(1.0, MOST_PROFILED_CALLS) as usize;
             let (result, table) = profile(|| (0..calls).try_for_each(|_| step()));
             eprintln!("{workload}, {name}, {calls} calls\n{table}\n\n{table:#}\n");
             result?;
@@ -175,7 +180,7 @@ fn main() -> ExitCode {
     let scale = if has("--quick") { 0.2 } else { 1.0 };
     let options = Options { scale, profile: has("--profile"), eager: !has("--compiled") };
     let outcome = if has("--turns") {
-        take_turns(options)
+        time_on_request(options)
     } else if has("--model") {
         names.iter().try_for_each(|name| model::report(name, options))
     } else if has("--scaling") {

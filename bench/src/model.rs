@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use gannet::{Error, ErrorKind, Result, profile};
 use gannet_kernels::pool::{self, Recorded};
 
-use crate::{Options, Step, contestants};
+use crate::{Options, Step, timed_steps};
 
 const THREADS: [usize; 3] = [1, 16, 64];
 /// Each op keeps its best round, as a shared machine's speed drifts.
@@ -26,6 +26,13 @@ struct Op {
     is_serial: bool,
 }
 
+/// The ops of one label together, on many threads and on one.
+struct Row<'a> {
+    label: &'a str,
+    seconds: f64,
+    seconds_alone: f64,
+}
+
 fn job_seconds(tasks: &[Duration], threads: usize) -> f64 {
     let mut free_at = vec![0f64; threads.min(tasks.len())];
     for task in tasks {
@@ -38,20 +45,22 @@ fn job_seconds(tasks: &[Duration], threads: usize) -> f64 {
 
 /// Each op of one call, and last the time between ops.
 fn modelled(step: &mut Step, threads: usize) -> Result<Vec<Op>> {
-    let (((outcome, start, wall), table), jobs) = pool::record(threads, || {
-        profile(|| {
-            let start = Instant::now();
-            (step(), start, start.elapsed())
-        })
-    });
-    outcome?;
+    let timed_call = || {
+        let start = Instant::now();
+        step().map(|()| (start, start.elapsed()))
+    };
+    let ((outcome, table), jobs) = pool::record(threads, || profile(timed_call));
+    let (start, wall) = outcome?;
     let trace: serde_json::Value = serde_json::from_str(&table.to_trace_json())
         .map_err(|cause| Error::new(ErrorKind::Format, "profile", cause.to_string()))?;
-    let (mut ops, mut between, mut jobs) = (Vec::new(), wall.as_secs_f64(), jobs.iter().peekable());
+    let mut ops = Vec::new();
+    let mut between = wall.as_secs_f64();
+    let mut jobs = jobs.iter().peekable();
     for event in trace["traceEvents"].as_array().into_iter().flatten() {
         let number = |value: &serde_json::Value| value.as_f64().unwrap_or(0.0);
         let (begin, measured) = (number(&event["ts"]) / 1e6, number(&event["dur"]) / 1e6);
-        let (mut seconds, mut is_serial) = (measured, true);
+        let mut seconds = measured;
+        let mut is_serial = true;
         while let Some(Recorded { tasks, .. }) =
             jobs.next_if(|job| (job.start - start).as_secs_f64() < begin + measured - 1e-6)
         {
@@ -71,11 +80,11 @@ fn modelled(step: &mut Step, threads: usize) -> Result<Vec<Op>> {
 }
 
 pub fn report(workload: &str, options: Options) -> Result<()> {
-    let Some(mut contestant) = contestants(workload, Options { eager: false, ..options })?.pop() else { return Ok(()) };
+    let Some(mut timed) = timed_steps(workload, Options { eager: false, ..options })?.pop() else { return Ok(()) };
     let mut best: [Vec<Op>; THREADS.len()] = Default::default();
     for _ in 0..ROUNDS {
         for (best, threads) in best.iter_mut().zip(THREADS) {
-            let mut ops = modelled(&mut contestant.step, threads)?;
+            let mut ops = modelled(&mut timed.step, threads)?;
             ops.iter_mut().zip(&*best).for_each(|(op, earlier)| op.seconds = op.seconds.min(earlier.seconds));
             *best = ops;
         }
@@ -87,16 +96,19 @@ pub fn report(workload: &str, options: Options) -> Result<()> {
         if let Some(op) = ops.iter().filter(|op| op.is_serial).max_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
             println!("the longest op on one thread: {:.1} µs, {}", op.seconds * 1e6, op.label);
         }
-        let mut rows = Vec::<(&str, f64, f64)>::new();
+        let mut rows = Vec::<Row>::new();
         for (op, alone) in ops.iter().zip(&best[0]) {
-            match rows.iter_mut().find(|row| row.0 == op.label) {
-                Some(row) => (row.1, row.2) = (row.1 + op.seconds, row.2 + alone.seconds),
-                None => rows.push((&op.label, op.seconds, alone.seconds)),
+            match rows.iter_mut().find(|row| row.label == op.label) {
+                Some(row) => {
+                    row.seconds += op.seconds;
+                    row.seconds_alone += alone.seconds;
+                }
+                None => rows.push(Row { label: &op.label, seconds: op.seconds, seconds_alone: alone.seconds }),
             }
         }
-        rows.sort_by(|a, b| b.1.total_cmp(&a.1));
-        for (label, seconds, alone) in rows.into_iter().take(SHOWN) {
-            println!("{:>10.3} ms {:>6.1} times  {label}", seconds * 1e3, alone / seconds);
+        rows.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        for Row { label, seconds, seconds_alone } in rows.into_iter().take(SHOWN) {
+            println!("{:>10.3} ms {:>6.1} times  {label}", seconds * 1e3, seconds_alone / seconds);
         }
     }
     Ok(())

@@ -1,7 +1,5 @@
 //! Running ONNX models: the files that `peers/onnxruntime_peer.py --files` fetches and names.
 
-use std::path::PathBuf;
-
 use gannet::models::Source;
 use gannet::onnx::Model;
 use gannet::{Dtype, Error, ErrorKind, Generator, Result, Tensor};
@@ -18,11 +16,6 @@ pub const WORKLOADS: &[Entry] = &[
 ];
 
 const HINT: &str = "`python bench/peers/onnxruntime_peer.py --files` fetches the models";
-
-fn load(path: Option<PathBuf>) -> Result<Model> {
-    let absent = || Error::new(ErrorKind::Io, "onnx", format!("a model is missing; {HINT}"));
-    Model::load(path.filter(|path| path.exists()).ok_or_else(absent)?)
-}
 
 fn load_minilm(name: &str) -> Result<Model> {
     Model::load(Source::from("Xenova/all-MiniLM-L6-v2").file(&format!("onnx/{name}.onnx"))?)
@@ -61,18 +54,24 @@ fn piper() -> Result<Workload> {
 
 fn kokoro() -> Result<Workload> {
     let model = Model::load(Source::from("onnx-community/Kokoro-82M-v1.0-ONNX").file("onnx/model.onnx")?)?;
-    let (style, speed) = (Tensor::zeros(&[1, 256], Dtype::F32)?, Tensor::ones(&[1], Dtype::F32)?);
+    let style = Tensor::zeros(&[1, 256], Dtype::F32)?;
+    let speed = Tensor::ones(&[1], Dtype::F32)?;
     Ok(running(model, vec![phonemes(43, 16)?, style, speed]))
 }
 
 fn resnet18() -> Result<Workload> {
-    let model = load(std::env::home_dir().map(|home| home.join(".cache/gannet-bench/resnet18.onnx")))?;
+    let path = std::env::home_dir().unwrap_or_default().join(".cache/gannet-bench/resnet18.onnx");
+    if !path.exists() {
+        return Err(Error::new(ErrorKind::Io, "onnx", format!("a model is missing; {HINT}")));
+    }
+    let model = Model::load(path)?;
     Ok(running(model, vec![Generator::new(0).normal(&[1, 3, 224, 224], 0.0, 1.0, Dtype::F32)?]))
 }
 
 /// Prints the resident memory while MiniLM serves 10,000 sentences of 1 to 64 tokens.
 pub fn report_memory() -> Result<()> {
-    let (model, lengths) = (load_minilm("model")?, Generator::new(1).integers(&[10_000], 1, 65)?.to_vec_i64()?);
+    let model = load_minilm("model")?;
+    let lengths = Generator::new(1).integers(&[10_000], 1, 65)?.to_vec_i64()?;
     println!("| calls | resident memory |\n|---|---|");
     for (call, length) in (1..).zip(lengths) {
         model.call(&refs(&sentences(1, length as usize)?))?;

@@ -4,7 +4,7 @@ use gannet::models::{Batch, Encoder, Generation, LanguageModel, Prompt, Transcri
 use gannet::nn::Module;
 use gannet::{AdamW, Dtype, Generator, Reduce, Result, Tensor, compile, no_grad};
 
-use crate::{Entry, Workload};
+use crate::{Entry, Step, Workload};
 
 pub const WORKLOADS: &[Entry] = &[
     ("decode_distilgpt2", || generating(language_model("distilbert/distilgpt2", None)?, 16, 64)),
@@ -36,7 +36,8 @@ fn language_model(name: &str, precision: Option<Dtype>) -> Result<&'static Langu
 /// One of the files that `peers/llama_peer.py --files` writes. Like llama.cpp, it multiplies `bf16` weights in `bf16`.
 fn from_gguf(name: &str) -> Result<&'static LanguageModel> {
     let path = std::env::home_dir().unwrap_or_default().join(format!(".cache/gannet-bench/{name}.gguf"));
-    language_model(&path.to_string_lossy(), name.ends_with("bf16").then_some(Dtype::BF16))
+    let precision = if name.ends_with("bf16") { Some(Dtype::BF16) } else { None };
+    language_model(&path.to_string_lossy(), precision)
 }
 
 fn prefill(name: &str) -> Result<Workload> {
@@ -56,16 +57,28 @@ fn generate(batch: &mut Batch, prompts: &[Vec<u32>], count: usize) -> Result<()>
 }
 
 fn generating(model: &'static LanguageModel, given: u32, count: usize) -> Result<Workload> {
-    let (mut batch, prompts) = (model.batch(1)?, [(100..100 + given).collect()]);
+    let mut batch = model.batch(1)?;
+    let prompts = [(100..100 + given).collect()];
     Ok(Workload::Step("gannet", Box::new(move || generate(&mut batch, &prompts, count))))
 }
 
-/// 128 tokens after each of so many prompts, of 8 to 23 tokens.
-fn batching(model: &'static LanguageModel, rows: usize) -> Result<Workload> {
-    let prompts: Vec<_> =
-        (0..rows as u32).map(|row| (100 * row + 100..100 * row + 108 + (row + 8) % 16).collect()).collect();
+/// The tokens that are generated after each prompt of a batch.
+const BATCHED_TOKENS: usize = 128;
+
+/// Generates after so many prompts at once, of 8 to 23 tokens.
+fn batch_step(model: &'static LanguageModel, rows: usize) -> Result<Step> {
+    let prompt = |row: u32| {
+        let first = 100 * (row + 1);
+        let len = 8 + (row + 8) % 16;
+        (first..first + len).collect()
+    };
+    let prompts: Vec<_> = (0..rows as u32).map(prompt).collect();
     let mut batch = model.batch(rows)?;
-    Ok(Workload::Step("gannet", Box::new(move || generate(&mut batch, &prompts, 128))))
+    Ok(Box::new(move || generate(&mut batch, &prompts, BATCHED_TOKENS)))
+}
+
+fn batching(model: &'static LanguageModel, rows: usize) -> Result<Workload> {
+    Ok(Workload::Step("gannet", batch_step(model, rows)?))
 }
 
 /// Prints how many times as many tokens a second 16 prompts at once give as one, prompts included.
@@ -73,19 +86,17 @@ pub fn report_batching() -> Result<()> {
     const TURNS: usize = 5;
     for precision in [None, Some(Dtype::BF16)] {
         let model = language_model(SMOLLM2, precision)?;
-        let (Workload::Step(_, mut one), Workload::Step(_, mut many)) = (batching(model, 1)?, batching(model, 16)?)
-        else {
-            unreachable!("they are steps")
-        };
-        let timed = |step: &mut dyn FnMut() -> Result<()>| {
+        let (mut one, mut many) = (batch_step(model, 1)?, batch_step(model, 16)?);
+        let tokens_a_second = |step: &mut Step, rows: usize| {
             let start = std::time::Instant::now();
-            step().map(|()| start.elapsed().as_secs_f64())
+            step().map(|()| (rows * BATCHED_TOKENS) as f64 / start.elapsed().as_secs_f64())
         };
         one()?;
         many()?;
-        let mut turns = (0..TURNS)
-            .map(|_| Ok([128.0 / timed(&mut one)?, 16.0 * 128.0 / timed(&mut many)?]))
-            .collect::<Result<Vec<_>>>()?;
+        let mut turns = Vec::new();
+        for _ in 0..TURNS {
+            turns.push([tokens_a_second(&mut one, 1)?, tokens_a_second(&mut many, 16)?]);
+        }
         turns.sort_by(|a, b| (a[1] / a[0]).total_cmp(&(b[1] / b[0])));
         let [alone, together] = turns[TURNS / 2];
         let name = precision.unwrap_or(Dtype::F32);
@@ -99,8 +110,8 @@ pub fn report_batching() -> Result<()> {
 
 fn finetune_distilbert() -> Result<Workload> {
     const LENGTHS: [usize; 6] = [37, 64, 45, 91, 52, 78];
-    let (model, generator) =
-        (Encoder::load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")?, Generator::new(0));
+    let model = Encoder::load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")?;
+    let generator = Generator::new(0);
     model.train();
     let batch = |length: usize| {
         let present = [10, 9, 8, 7].into_iter().flat_map(|tenths| (0..length).map(move |at| at < length * tenths / 10));
@@ -122,13 +133,14 @@ fn whisper_tiny() -> Result<Workload> {
     let model = Transcriber::load("openai/whisper-tiny")?.model;
     let features = Generator::new(0).normal(&[1, 80, 3000], 0.0, 1.0, Dtype::F32)?;
     let cache = model.cache(1)?;
-    let (listener, heard) = (model.clone(), cache.clone());
-    let listen = compile(move |x| no_grad(|| listener.listen(x[0], &heard)).map(|()| Vec::new()));
-    let write = compile(move |x| Ok(vec![no_grad(|| model.forward_cached(x[0], &cache))?.argmax(1, true)?]));
+    let (encoder, encoder_cache) = (model.clone(), cache.clone());
+    let encode = compile(move |x| no_grad(|| encoder.listen(x[0], &encoder_cache)).map(|()| Vec::new()));
+    let decode = compile(move |x| Ok(vec![no_grad(|| model.forward_cached(x[0], &cache))?.argmax(1, true)?]));
     let step = move || {
-        listen.call(&[&features])?;
+        encode.call(&[&features])?;
+        // The start of a transcript, English, the task of transcribing, and no timestamps.
         let prompt = Tensor::from_vec([1, 4], vec![50258i64, 50259, 50359, 50363])?;
-        (0..32).try_fold(prompt, |tokens, _| Ok(write.call(&[&tokens])?.remove(0))).map(drop)
+        (0..32).try_fold(prompt, |tokens, _| Ok(decode.call(&[&tokens])?.remove(0))).map(drop)
     };
     Ok(Workload::Step("gannet", Box::new(step)))
 }

@@ -27,7 +27,8 @@ fn normal(shapes: &[&[usize]]) -> Result<Vec<Tensor>> {
 }
 
 fn positive(shape: &[usize]) -> Result<Tensor> {
-    let (a, n) = (normal(&[shape])?.remove(0), shape[shape.len() - 1]);
+    let a = normal(&[shape])?.remove(0);
+    let n = shape[shape.len() - 1];
     a.matmul(&a.t()?)?.div_scalar(n as f64)?.add(&Tensor::eye(n, Dtype::F64)?)
 }
 

@@ -12,8 +12,13 @@ const WORDS: usize = 11;
 /// The example's, then 1 and 2, then 10 and 100 times the example's.
 const LENGTHS: [usize; 5] = [6, 1, 2, 60, 600];
 
+/// The axes of a batch of tokens.
+const SEQUENCES: [(usize, usize, &str); 2] = [(0, 0, "batch"), (0, 1, "length")];
+
 /// All of them.
 pub fn all() -> Result<Vec<Subject>> {
+    let g = &Generator::new(0);
+    let mut subjects = vec![decoder(g)?, rotary_and_scan(g)?, convolutional(g)?, perceptron_gradients(g)?];
     let g = &Generator::new(1);
     let models = [
         ("BERT", bert(g)?),
@@ -23,24 +28,30 @@ pub fn all() -> Result<Vec<Subject>> {
         ("a recurrence's gradients", recurrent_gradients(g)?),
         ("loops and branches", controlled(g)?),
     ];
-    let mut subjects = assorted()?;
+    let shapes: Vec<_> = LENGTHS.into_iter().enumerate().map(|(set, length)| [1 + set % 3, length]).collect();
     for (name, function) in models {
-        let tokens = |(set, length): (usize, usize)| Ok(vec![g.integers(&[1 + set % 3, length], 0, WORDS as i64)?]);
-        let inputs = LENGTHS.into_iter().enumerate().map(tokens).collect::<Result<_>>()?;
-        subjects.push(Subject {
-            name: name.into(),
-            function,
-            dimensions: vec![(0, 0, "batch"), (0, 1, "length")],
-            inputs,
-        });
+        subjects.push(on_tokens(name, function, &shapes, g)?);
     }
     Ok(subjects)
 }
 
+/// A function of a batch of tokens, with inputs of each of these `shapes`.
+fn on_tokens(name: &str, function: Function, shapes: &[[usize; 2]], g: &Generator) -> Result<Subject> {
+    let inputs = shapes.iter().map(|shape| Ok(vec![g.integers(shape, 0, WORDS as i64)?])).collect::<Result<_>>()?;
+    Ok(Subject { name: name.into(), function, dimensions: SEQUENCES.into(), inputs })
+}
+
+fn floats(shape: &[usize], g: &Generator) -> Result<Tensor> {
+    g.normal(shape, 0.0, 1.0, Dtype::F32)
+}
+
 /// Token 0 is padding.
 fn bert(g: &Generator) -> Result<Function> {
-    let (words, places, norm) = (Embedding::new(WORDS, 16, g)?, Embedding::new(600, 16, g)?, LayerNorm::new(16)?);
-    let (block, pooler) = (TransformerBlock::new(MultiHeadAttention::new(16, 4, g)?, g)?, Linear::new(16, 16, g)?);
+    let words = Embedding::new(WORDS, 16, g)?;
+    let places = Embedding::new(600, 16, g)?;
+    let norm = LayerNorm::new(16)?;
+    let block = TransformerBlock::new(MultiHeadAttention::new(16, 4, g)?, g)?;
+    let pooler = Linear::new(16, 16, g)?;
     Ok(Box::new(move |x| {
         let embedded = words.forward(x[0])?.add(&places.weight.get().narrow_dims(0, 0, x[0].dim(1)?)?)?;
         let is_word = x[0].gt(&x[0].zeros_like()?)?.unsqueeze(1)?.unsqueeze(1)?;
@@ -50,7 +61,8 @@ fn bert(g: &Generator) -> Result<Function> {
 }
 
 fn llama(g: &Generator) -> Result<Function> {
-    let (words, norm) = (Embedding::new(WORDS, 16, g)?, RmsNorm::new(16)?);
+    let words = Embedding::new(WORDS, 16, g)?;
+    let norm = RmsNorm::new(16)?;
     let attention = MultiHeadAttention::grouped(16, 4, 2, g)?.causal(true).rotary(RopeOptions::default());
     let [gate, up, down] = [Linear::new(16, 24, g)?, Linear::new(16, 24, g)?, Linear::new(24, 16, g)?];
     Ok(Box::new(move |x| {
@@ -66,7 +78,8 @@ fn llama(g: &Generator) -> Result<Function> {
 fn windowed(g: &Generator) -> Result<Function> {
     let words = Embedding::new(WORDS, 8, g)?;
     Ok(Box::new(move |x| {
-        let (hidden, at) = (words.forward(x[0])?.unsqueeze(1)?, x[0].dim(1)?.arange(Dtype::F32)?);
+        let hidden = words.forward(x[0])?.unsqueeze(1)?;
+        let at = x[0].dim(1)?.arange(Dtype::F32)?;
         let near = at.unsqueeze(1)?.sub(&at)?.abs()?.le(&Tensor::scalar(20f32)?)?;
         let length = x[0].dim(1)?;
         let band = Tensor::full_dims(&[length, length], 1.0, Dtype::Bool)?.tril(0)?.triu(-30)?;
@@ -76,7 +89,9 @@ fn windowed(g: &Generator) -> Result<Function> {
 }
 
 fn recurrent(g: &Generator) -> Result<Function> {
-    let (words, lstm, gru) = (Embedding::new(WORDS, 5, g)?, Lstm::new(5, 7, g)?, Gru::new(7, 3, g)?);
+    let words = Embedding::new(WORDS, 5, g)?;
+    let lstm = Lstm::new(5, 7, g)?;
+    let gru = Gru::new(7, 3, g)?;
     Ok(Box::new(move |x| {
         let (states, [_, cell]) = lstm.forward_from(&words.forward(x[0])?, None)?;
         Ok(vec![gru.forward(&states.flip(&[1])?)?, cell, states])
@@ -84,7 +99,8 @@ fn recurrent(g: &Generator) -> Result<Function> {
 }
 
 fn recurrent_gradients(g: &Generator) -> Result<Function> {
-    let (words, gru) = (Embedding::new(WORDS, 5, g)?, Gru::new(5, 3, g)?);
+    let words = Embedding::new(WORDS, 5, g)?;
+    let gru = Gru::new(5, 3, g)?;
     Ok(Box::new(move |x| {
         let loss = gru.forward(&words.forward(x[0])?)?.square()?.mean(None, false)?;
         grad(&loss, &[&gru.hidden.weight.get(), &words.weight.get()])
@@ -94,7 +110,8 @@ fn recurrent_gradients(g: &Generator) -> Result<Function> {
 fn controlled(g: &Generator) -> Result<Function> {
     let words = Embedding::new(WORDS, 3, g)?;
     Ok(Box::new(move |x| {
-        let (hidden, one) = (words.forward(x[0])?, Tensor::scalar(1f32)?);
+        let hidden = words.forward(x[0])?;
+        let one = Tensor::scalar(1f32)?;
         let is_large = |state: &[&Tensor]| state[0].square()?.sum(None, false)?.gt(&one);
         let halve = |state: &[&Tensor]| Ok(vec![state[0].mul_scalar(0.5)?]);
         let shrunk = vmap(|row| while_loop(is_large, halve, row), &[&hidden], &[Some(0)])?;
@@ -106,39 +123,41 @@ fn controlled(g: &Generator) -> Result<Function> {
     }))
 }
 
-fn assorted() -> Result<Vec<Subject>> {
-    let g = &Generator::new(0);
-    let floats = |shape: &[usize]| g.normal(shape, 0.0, 1.0, Dtype::F32);
-    let tokens =
-        |sizes: &[[usize; 2]]| sizes.iter().map(|shape| Ok(vec![g.integers(shape, 0, 11)?])).collect::<Result<_>>();
-    let sequences = vec![(0, 0, "batch"), (0, 1, "length")];
-    let subject =
-        |name: &str, function, dimensions, inputs| Subject { name: name.into(), function, dimensions, inputs };
-
-    let (words, places) = (Embedding::new(11, 16, g)?, Embedding::new(64, 16, g)?);
+fn decoder(g: &Generator) -> Result<Subject> {
+    let (words, places) = (Embedding::new(WORDS, 16, g)?, Embedding::new(64, 16, g)?);
     let block = TransformerBlock::new(MultiHeadAttention::new(16, 4, g)?.causal(true), g)?;
-    let decoder: Function = Box::new(move |x| {
+    let function: Function = Box::new(move |x| {
         let positions = x[0].dim(1)?.arange(Dtype::I64)?;
         let logits = words.logits(&block.forward(&words.forward(x[0])?.add(&places.forward(&positions)?)?)?)?;
         Ok(vec![logits.select(1, -1)?, logits.cross_entropy(x[0], Reduce::Mean)?, logits])
     });
 
-    let (table, mix) = (floats(&[11, 24])?, Linear::new(24, 24, g)?);
-    let rotary: Function = Box::new(move |x| {
+    on_tokens("a decoder", function, &[[1, 12], [5, 1], [3, 64], [4, 4]], g)
+}
+
+fn rotary_and_scan(g: &Generator) -> Result<Subject> {
+    let table = floats(&[WORDS, 24], g)?;
+    let mix = Linear::new(24, 24, g)?;
+    let function: Function = Box::new(move |x| {
         let heads = |y: Tensor| y.reshape_dims(&[y.dim(0)?, y.dim(1)?, 4.into(), 6.into()])?.swap_axes(1, 2);
         let y = table.embedding(x[0])?.rms_norm(1e-6)?;
-        let (q, v) = (heads(mix.forward(&y)?)?.rope(RopeOptions::default())?, heads(y.silu()?)?.narrow(1, 0, 2)?);
+        let q = heads(mix.forward(&y)?)?.rope(RopeOptions::default())?;
+        let v = heads(y.silu()?)?.narrow(1, 0, 2)?;
         let padding = x[0].gt(&x[0].zeros_like()?)?.unsqueeze(1)?.unsqueeze(1)?;
         let mixed = q.attention(&v, &v, Some(&padding), Default::default())?;
         Ok(vec![mixed.mean(Some(&[2]), false)?, y.sigmoid()?.gated_scan(&y)?.variance(Some(&[0, 1]), false)?])
     });
 
-    let (first, norm) =
-        (Conv2d::new(3, 8, [3, 3], ConvOptions::default().stride([2, 2]).padding([1, 1]), g)?, BatchNorm::new(8)?);
-    norm.forward(&floats(&[4, 8, 2, 2])?)?;
+    on_tokens("rotary attention and a scan", function, &[[2, 32], [1, 1], [7, 32], [40, 5]], g)
+}
+
+fn convolutional(g: &Generator) -> Result<Subject> {
+    let first = Conv2d::new(3, 8, [3, 3], ConvOptions::default().stride([2, 2]).padding([1, 1]), g)?;
+    let norm = BatchNorm::new(8)?;
+    norm.forward(&floats(&[4, 8, 2, 2], g)?)?;
     norm.eval();
-    let filter = floats(&[8, 2, 2, 2])?;
-    let images: Function = Box::new(move |x| {
+    let filter = floats(&[8, 2, 2, 2], g)?;
+    let function: Function = Box::new(move |x| {
         let y =
             norm.forward(&first.forward(&x[0].pad(&[[0, 0], [0, 0], [1, 2], [2, 0]], PadMode::Reflect)?)?)?.relu()?;
         let y = y.max_pool2d(PoolOptions::new([3, 3]).stride([2, 2]).padding([1, 1]))?;
@@ -146,25 +165,21 @@ fn assorted() -> Result<Vec<Subject>> {
         let spread = doubled.conv_transpose2d(&filter, None, ConvOptions::default().stride([2, 2]))?;
         Ok(vec![y.adaptive_avg_pool2d([1, 1])?, Flatten.forward(&spread)?])
     });
-    let pictures = [[1, 3, 24, 20], [3, 3, 9, 31], [2, 3, 64, 5]].iter().map(|shape| Ok(vec![floats(shape)?]));
+    let shapes = [[1, 3, 24, 20], [3, 3, 9, 31], [2, 3, 64, 5]];
+    let inputs = shapes.iter().map(|shape| Ok(vec![floats(shape, g)?])).collect::<Result<_>>()?;
+    let dimensions = vec![(0, 0, "n"), (0, 2, "h"), (0, 3, "w")];
+    Ok(Subject { name: "a convolutional net".into(), function, dimensions, inputs })
+}
 
+fn perceptron_gradients(g: &Generator) -> Result<Subject> {
     let layers = [Linear::new(5, 7, g)?, Linear::new(7, 1, g)?];
-    let gradients: Function = Box::new(move |x| {
+    let function: Function = Box::new(move |x| {
         let loss = layers[1].forward(&layers[0].forward(x[0])?.gelu()?)?.mse_loss(x[1], Reduce::Mean)?;
         let gradients = grad(&loss, &refs(&layers.parameters().iter().map(gannet::Var::get).collect::<Vec<_>>()))?;
         Ok([vec![gannet::optim::global_norm(&refs(&gradients))?], gradients].concat())
     });
-    let rows = [4, 1, 100].iter().map(|&rows| Ok(vec![floats(&[rows, 5])?, floats(&[rows, 1])?]));
-
-    Ok(vec![
-        subject("a decoder", decoder, sequences.clone(), tokens(&[[1, 12], [5, 1], [3, 64], [4, 4]])?),
-        subject("rotary attention and a scan", rotary, sequences, tokens(&[[2, 32], [1, 1], [7, 32], [40, 5]])?),
-        subject(
-            "a convolutional net",
-            images,
-            vec![(0, 0, "n"), (0, 2, "h"), (0, 3, "w")],
-            pictures.collect::<Result<_>>()?,
-        ),
-        subject("a perceptron's gradients", gradients, vec![(0, 0, "n"), (1, 0, "n")], rows.collect::<Result<_>>()?),
-    ])
+    let batch = |rows: usize| Ok(vec![floats(&[rows, 5], g)?, floats(&[rows, 1], g)?]);
+    let inputs = [4, 1, 100].into_iter().map(batch).collect::<Result<_>>()?;
+    let dimensions = vec![(0, 0, "n"), (1, 0, "n")];
+    Ok(Subject { name: "a perceptron's gradients".into(), function, dimensions, inputs })
 }

@@ -11,14 +11,14 @@ use crate::{Call, Record};
 type Number = Complex<f64>;
 
 /// The real tensor at `index`, with half floats widened, as no complex type is made of those.
-fn wide(call: &Call, index: usize) -> Result<Tensor> {
+fn widened(call: &Call, index: usize) -> Result<Tensor> {
     let x = call.x(index)?;
     if matches!(x.dtype(), Dtype::F16 | Dtype::BF16) { x.cast(Dtype::F32) } else { Ok(x.clone()) }
 }
 
 /// The complex tensor at `index`.
 pub(super) fn z(call: &Call, index: usize) -> Result<Tensor> {
-    wide(call, index)?.view_as_complex()
+    widened(call, index)?.view_as_complex()
 }
 
 /// `result` as reals of the first argument's dtype.
@@ -83,7 +83,7 @@ fn product(call: &Call) -> Result<Tensor> {
 }
 
 /// The sums of the definition along `axis`, with this `sign` in the exponent.
-fn summed(x: &Tensor, axis: isize, sign: f64) -> Result<Tensor> {
+fn naive_dft(x: &Tensor, axis: isize, sign: f64) -> Result<Tensor> {
     let lines = x.cast(Dtype::C128)?.swap_axes(axis, -1)?;
     let len = lines.shape()[lines.rank() - 1];
     let roots: Vec<_> = (0..len).map(|turn| Number::cis(sign * TAU * turn as f64 / len as f64)).collect();
@@ -98,16 +98,16 @@ fn summed(x: &Tensor, axis: isize, sign: f64) -> Result<Tensor> {
 
 fn half_spectrum(x: &Tensor, axis: isize) -> Result<Tensor> {
     let len = x.shape()[axis.rem_euclid(x.rank() as isize) as usize];
-    summed(x, axis, -1.0)?.narrow(axis, 0, len / 2 + 1)
+    naive_dft(x, axis, -1.0)?.narrow(axis, 0, len / 2 + 1)
 }
 
 fn real_signal(half: &Tensor, axis: isize, len: usize) -> Result<Tensor> {
     let mirrored = half.narrow(axis, 1, (len - 1) / 2)?.flip(&[axis])?.conj()?;
-    summed(&Tensor::cat(&[half, &mirrored], axis)?, axis, 1.0)?.real()
+    naive_dft(&Tensor::cat(&[half, &mirrored], axis)?, axis, 1.0)?.real()
 }
 
 fn over_axes(call: &Call, x: Tensor, axes: &[isize], sign: f64) -> Result<Tensor> {
-    written(call, axes.iter().try_fold(x, |x, &axis| summed(&x, axis, sign))?)
+    written(call, axes.iter().try_fold(x, |x, &axis| naive_dft(&x, axis, sign))?)
 }
 
 /// The last of the `axes`, and the others.
@@ -116,17 +116,17 @@ fn split_axes(call: &Call) -> Result<(isize, Vec<isize>)> {
     Ok((axes.pop().ok_or_else(|| malformed("there is no axis"))?, axes))
 }
 
-fn frames(call: &Call) -> Result<StftOptions> {
+fn stft_options(call: &Call) -> Result<StftOptions> {
     Ok(StftOptions::new(call.get("hop")?).center(call.get("center")?))
 }
 
 fn numbers() -> Vec<Record> {
     vec![
-        record("complex", &[], |c| Tensor::complex(&wide(c, 0)?, &wide(c, 1)?))
+        record("complex", &[], |c| Tensor::complex(&widened(c, 0)?, &widened(c, 1)?))
             .small("[3,5] [3,5] | [3,1] [4]")
             .large("[131,257] [257]")
             .exact(),
-        record("polar", &[], |c| Tensor::polar(&wide(c, 0)?, &wide(c, 1)?))
+        record("polar", &[], |c| Tensor::polar(&widened(c, 0)?, &widened(c, 1)?))
             .small("[3,5] [3,5] | [3,1] [4]")
             .large("[131,257] [257]"),
         record("real", &[], |c| z(c, 0)?.real()).small("[3,5,2]").large("[131,257,2]").exact(),
@@ -220,10 +220,10 @@ fn transforms() -> Vec<Record> {
                 let (last, others) = split_axes(c)?;
                 real_signal(&over_axes(c, z(c, 0)?, &others, 1.0)?.view_as_complex()?, last, c.get("len")?)
             }),
-        record("stft", &[], |c| fft::stft(c.x(0)?, c.x(1)?, frames(c)?))
+        record("stft", &[], |c| fft::stft(c.x(0)?, c.x(1)?, stft_options(c)?))
             .small("[3,11] [4] hop=3 center=true | [12] [5] center=false")
             .large("[3,11003] [50] hop=23"),
-        record("istft", &[], |c| fft::istft(&z(c, 0)?, c.x(1)?, frames(c)?, c.get("len")?))
+        record("istft", &[], |c| fft::istft(&z(c, 0)?, c.x(1)?, stft_options(c)?, c.get("len")?))
             .small("[3,5,2] [4]@0.5..1.5 hop=2 center=true len=null | [4,3,2] [7]@0.5..1.5 center=false len=13")
             .large("[3,26,211,2] [50]@0.5..1.5 hop=23"),
         Record::new("fftshift", |c| fft::fftshift(c.x(0)?, &c.list("axes")?))

@@ -12,7 +12,8 @@ fn log_gamma(x: f64) -> f64 {
 }
 
 fn dirichlet(call: &Call) -> Result<Tensor> {
-    let (x, concentration) = (call.x(0)?.softmax(-1)?, call.x(1)?);
+    let x = call.x(0)?.softmax(-1)?;
+    let concentration = call.x(1)?;
     let terms = concentration.add_scalar(-1.0)?.mul(&x.log()?)?.sub(&concentration.log_gamma()?)?;
     terms.sum(Some(&[-1]), false)?.add(&concentration.sum(Some(&[-1]), false)?.log_gamma()?)
 }

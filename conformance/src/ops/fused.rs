@@ -53,7 +53,8 @@ fn attention(c: &Call) -> Result<Tensor> {
         weights = weights.tril(keys as isize - queries as isize)?;
     }
     if let Some(window) = c.get::<Option<usize>>("window")? {
-        let (own, reach) = (keys as isize - queries as isize, window as isize - 1);
+        let own = keys as isize - queries as isize;
+        let reach = window as isize - 1;
         weights = weights.tril(own + reach)?.triu(own - reach)?;
     }
     let totals = weights.sum(Some(&[-1]), true)?.clamp(1e-300, f64::INFINITY)?;
@@ -128,7 +129,8 @@ pub(super) fn records() -> Vec<Record> {
             x.sub(&x.mean(None, false)?)?.div(&x.stddev(None, false)?.add_scalar(1e-8)?)
         }),
         Record::new("attention_with_dropout", |c| {
-            let (options, generator) = (attention_options(c)?, Generator::new(7));
+            let options = attention_options(c)?;
+            let generator = Generator::new(7);
             c.x(0)?.attention_with_dropout(c.x(1)?, c.x(2)?, c.optional(3), options, 0.25, &generator)
         })
         .small("[1,2,3,4] [1,1,5,4] [1,1,5,3] - causal=false | [1,2,4,2] [1,2,4,2] [1,2,4,3] [4,4] causal=true window=2")

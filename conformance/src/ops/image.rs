@@ -82,17 +82,20 @@ fn separable(
     taps: impl Fn(usize, usize) -> Taps,
     combine: fn(f64, f64) -> f64,
 ) -> Result<Tensor> {
-    let (mut x, mut shape) = (c.x(0)?.to_vec::<f64>()?, c.x(0)?.shape().to_vec());
+    let mut x = c.x(0)?.to_vec::<f64>()?;
+    let mut shape = c.x(0)?.shape().to_vec();
     for (own, axis) in (shape.len() - axes..shape.len()).enumerate() {
-        let (outputs, inner, mut y) = (taps(own, shape[axis]), shape[axis + 1..].iter().product::<usize>(), Vec::new());
-        for (block, cells) in
-            x.chunks(shape[axis] * inner).flat_map(|block| outputs.iter().map(move |cells| (block, cells)))
-        {
-            let combined =
-                |at: usize| cells.iter().map(|&(cell, weight)| block[cell * inner + at] * weight).reduce(combine);
-            y.extend((0..inner).filter_map(combined));
+        let outputs = taps(own, shape[axis]);
+        let inner: usize = shape[axis + 1..].iter().product();
+        let mut y = Vec::new();
+        for block in x.chunks(shape[axis] * inner) {
+            for cells in &outputs {
+                let terms = |at: usize| cells.iter().map(move |&(cell, weight)| block[cell * inner + at] * weight);
+                y.extend((0..inner).filter_map(|at| terms(at).reduce(combine)));
+            }
         }
-        (x, shape[axis]) = (y, outputs.len());
+        x = y;
+        shape[axis] = outputs.len();
     }
     Tensor::from_vec(shape, x)
 }
@@ -119,9 +122,13 @@ fn pooling<const N: usize>(c: &Call, averages: bool) -> Result<Tensor> {
 /// Keys's cubic, with this `slope` at a distance of 1.
 fn cubic(distance: f64, slope: f64) -> f64 {
     let x = distance.abs();
-    let (inner, outer) =
-        ((slope + 2.0) * x.powi(3) - (slope + 3.0) * x * x + 1.0, slope * (x - 1.0) * (x - 2.0).powi(2));
-    if x < 1.0 { inner } else { outer * f64::from(x < 2.0) }
+    if x < 1.0 {
+        (slope + 2.0) * x.powi(3) - (slope + 3.0) * x * x + 1.0
+    } else if x < 2.0 {
+        slope * (x - 1.0) * (x - 2.0).powi(2)
+    } else {
+        0.0
+    }
 }
 
 fn resizing(c: &Call, mode: &str) -> Result<Tensor> {

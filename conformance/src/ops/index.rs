@@ -100,13 +100,27 @@ fn scattered(call: &Call) -> Result<Tensor> {
 }
 
 fn segmented(call: &Call) -> Result<Tensor> {
-    let (source, segments) = (Array::of(call.x(0)?)?, Array::of(call.x(1)?)?.values);
-    let (count, width) = (call.get::<usize>("count")?, source.shape[1..].iter().product::<usize>());
+    let source = Array::of(call.x(0)?)?;
+    let segments = Array::of(call.x(1)?)?.values;
+    let count = call.get::<usize>("count")?;
+    let width = source.shape[1..].iter().product::<usize>();
     let mut groups = vec![Vec::new(); count * width];
     for (at, value) in source.floats().into_iter().enumerate() {
         groups[segments[at / width].whole() as usize * width + at % width].push(value);
     }
     aggregated(call, &[&[count], &source.shape[1..]].concat(), groups)
+}
+
+/// Indexing the first two axes, as a lookup in a table with a row for each pair.
+fn indexed_by_two(call: &Call) -> Result<Tensor> {
+    let x = call.x(0)?;
+    let shape = call.x(0)?.shape();
+    let (rows, columns) = (Tensor::scalar(shape[0] as i64)?, Tensor::scalar(shape[1] as i64)?);
+    let row = call.x(1)?.rem(&rows)?;
+    let column = call.x(2)?.cast(Dtype::I64)?.rem(&columns)?;
+    let flat = row.mul(&columns)?.add(&column)?;
+    let table = x.reshape(&[(shape[0] * shape[1]) as isize, -1])?;
+    table.embedding(&flat)?.reshape_to(&[flat.shape(), &shape[2..]].concat())
 }
 
 pub(super) fn records() -> Vec<Record> {
@@ -152,13 +166,7 @@ pub(super) fn records() -> Vec<Record> {
         Record::new("index", |c| c.x(0)?.index(&[c.x(1)?, c.x(2)?]))
             .small("[3,4,2] i64[5,1]@-3..3 i32[2]@0..4 | [3,4] i64[]@0..3 i64[5]@-4..4")
             .large("[67,35,9] i64[131,1]@0..67 i64[57]@0..35")
-            .same_as(|c| {
-                let [rows, columns] = [0, 1].map(|axis| Tensor::scalar(c.x(0)?.shape()[axis] as i64));
-                let [rows, columns] = [rows?, columns?];
-                let flat = c.x(1)?.rem(&rows)?.mul(&columns)?.add(&c.x(2)?.cast(Dtype::I64)?.rem(&columns)?)?;
-                let table = c.x(0)?.reshape(&[rows.item::<i64>()? as isize * columns.item::<i64>()? as isize, -1])?;
-                table.embedding(&flat)?.reshape_to(&[flat.shape(), &c.x(0)?.shape()[2..]].concat())
-            })
+            .same_as(indexed_by_two)
             .exact(),
         op!(one_hot(depth)).small("i64[2,3]@0..4 depth=4 | i32[]@0..4").large("i64[393]@0..257 depth=257").same_as(
             |c| {

@@ -20,7 +20,8 @@ fn prepared(call: &Call, prepare: fn(Tensor) -> Result<Tensor>) -> Result<Tensor
     let Some(step) = call.get::<Option<f64>>("diagonal")? else { return Ok(a) };
     let raised = || {
         let [rows, columns] = [-2, -1].map(|axis| a.dim(axis)?.arange(Dtype::F32));
-        let (rows, columns) = (rows?.unsqueeze(1)?, columns?);
+        let rows = rows?.unsqueeze(1)?;
+        let columns = columns?;
         let diagonal = columns.add_scalar(1.0)?.mul_scalar(step)?.mul(&rows.eq(&columns)?.cast(Dtype::F32)?)?;
         prepare(a.clone())?.add(&diagonal.cast(a.dtype())?.to(a.device())?)
     };
@@ -72,7 +73,7 @@ fn system(record: Record, attrs: &str) -> Record {
         .large("[3301,3,3] [3301,3,1] | [7,35,35] [35,67] | [19,11,11,2] [11,5,2] complex=true")
 }
 
-fn oblong(record: Record, attrs: &str) -> Record {
+fn rectangular(record: Record, attrs: &str) -> Record {
     record
         .small(&format!("[2,4,3] diagonal=4.0 {attrs} | [3,4] | [4,3,2] complex=true"))
         .large("[1101,5,3] | [23,19,35] | [19,13,11,2] complex=true")
@@ -103,21 +104,24 @@ pub(super) fn records() -> Vec<Record> {
             .small("[2,3,3] | [4,4] | [3,3,2] complex=true")
             .large("[3301,3,3] | [331,9,9]"),
         square(record("slogdet", |c| linalg::slogdet(&general(c)?)), "output=1").small("[3,3,2] complex=true output=0"),
-        oblong(record("qr", |c| linalg::qr(&general(c)?)), "output=0")
+        rectangular(record("qr", |c| linalg::qr(&general(c)?)), "output=0")
             .small("[4,3] output=1 | [3,4] output=1 | [3,4,2] complex=true output=1"),
         square(record("eigh", |c| linalg::eigh(&hermitian(c)?)), "output=1").small("[3,3] output=0"),
         square(record("eigvalsh", |c| linalg::eigvalsh(&hermitian(c)?)), ""),
-        oblong(record("svd", |c| linalg::svd(&general(c)?)), "output=0")
+        rectangular(record("svd", |c| linalg::svd(&general(c)?)), "output=0")
             .small("[4,3] output=1 | [4,3] output=2 | [3,4] output=2 | [3,4,2] complex=true output=2"),
-        oblong(record("svdvals", |c| linalg::svdvals(&general(c)?)), ""),
-        oblong(record("pinv", |c| linalg::pinv(&general(c)?, None)), ""),
+        rectangular(record("svdvals", |c| linalg::svdvals(&general(c)?)), ""),
+        rectangular(record("pinv", |c| linalg::pinv(&general(c)?, None)), ""),
         record("lstsq", |c| linalg::lstsq(&general(c)?, &operand(c, 1)?, None))
             .small("[2,4,3] [4,2] diagonal=4.0 | [3,4] [3] | [4,3,2] [4,1,2] complex=true")
             .large("[1101,5,3] [1101,5,2] | [23,19,35] [19,7]")
             .needs_lengths(),
-        oblong(record("matrix_rank", |c| linalg::matrix_rank(&general(c)?, None)), ""),
-        oblong(record("matrix_norm", |c| linalg::matrix_norm(&general(c)?, c.choice("norm", NORMS)?)), "norm=nuclear")
-            .small("[3,4] norm=frobenius | [3,4] norm=spectral | [3,4] norm=one | [3,4] norm=infinity"),
+        rectangular(record("matrix_rank", |c| linalg::matrix_rank(&general(c)?, None)), ""),
+        rectangular(
+            record("matrix_norm", |c| linalg::matrix_norm(&general(c)?, c.choice("norm", NORMS)?)),
+            "norm=nuclear",
+        )
+        .small("[3,4] norm=frobenius | [3,4] norm=spectral | [3,4] norm=one | [3,4] norm=infinity"),
         record("matrix_exp", |c| linalg::matrix_exp(&general(c)?))
             .small("[2,3,3] | [3,3]@-0.1..0.1 | [3,3,2] complex=true")
             .large("[3301,3,3] | [23,35,35]@-0.3..0.3")

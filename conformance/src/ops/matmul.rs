@@ -2,7 +2,7 @@
 
 use gannet::{Result, Tensor};
 
-use crate::Record;
+use crate::{Call, Record};
 
 /// A product as a broadcast multiplication and a sum.
 fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -11,6 +11,21 @@ fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         (1, _) => a.unsqueeze(1)?.mul(b)?.sum(Some(&[-2]), false),
         _ => a.unsqueeze(-1)?.mul(&b.unsqueeze(-3)?)?.sum(Some(&[-2]), false),
     }
+}
+
+fn kronecker(call: &Call) -> Result<Tensor> {
+    let as_matrix = |x: &Tensor| x.reshape(&[-1, x.shape()[x.rank() - 1] as isize]);
+    let blocks = Tensor::einsum("ij,kl->ikjl", &[&as_matrix(call.x(0)?)?, &as_matrix(call.x(1)?)?])?;
+    let [i, k, j, l] = blocks.dims()?;
+    blocks.reshape_to(&[i * k, j * l])
+}
+
+fn cross(call: &Call) -> Result<Tensor> {
+    let axis = call.get("axis")?;
+    let (a, b) = (call.x(0)?, call.x(1)?);
+    let term = |i: isize, j: isize| a.select(axis, i)?.mul(&b.select(axis, j)?);
+    let component = |i: isize, j: isize| term(i, j)?.sub(&term(j, i)?);
+    Tensor::stack(&[&component(1, 2)?, &component(2, 0)?, &component(0, 1)?], axis)
 }
 
 fn distances(record: Record, power: f64) -> Record {
@@ -34,21 +49,11 @@ pub(super) fn records() -> Vec<Record> {
             .small("[2,3,4] [4,5] [5] | [3,4] [4,2] -")
             .large("[3,43,151] [151,97] [97]")
             .same_as(|c| c.x(0)?.linear(c.x(1)?, c.optional(2))),
-        op!(kron(#1)).small("[2,3] [3,2] | [3] [2,2]").large("[13,17] [11,19]").same_as(|c| {
-            let [a, b] =
-                [0, 1].map(|index| c.x(index)?.reshape(&[-1, c.x(index)?.shape()[c.x(index)?.rank() - 1] as isize]));
-            let blocks = Tensor::einsum("ij,kl->ikjl", &[&a?, &b?])?;
-            let [i, k, j, l] = blocks.dims()?;
-            blocks.reshape_to(&[i * k, j * l])
-        }),
-        op!(cross(#1, axis)).small("[4,3] [3] axis=-1 | [3,2] [3,2] axis=0").large("[11003,3] [11003,3]").same_as(
-            |c| {
-                let (axis, [a, b]) = (c.get("axis")?, [c.x(0)?, c.x(1)?]);
-                let term = |i: isize, j: isize| a.select(axis, i)?.mul(&b.select(axis, j)?);
-                let [x, y, z] = [(1, 2), (2, 0), (0, 1)].map(|(i, j)| term(i, j)?.sub(&term(j, i)?));
-                Tensor::stack(&[&x?, &y?, &z?], axis)
-            },
-        ),
+        op!(kron(#1)).small("[2,3] [3,2] | [3] [2,2]").large("[13,17] [11,19]").same_as(kronecker),
+        op!(cross(#1, axis))
+            .small("[4,3] [3] axis=-1 | [3,2] [3,2] axis=0")
+            .large("[11003,3] [11003,3]")
+            .same_as(cross),
         distances(op!(cdist(#1)), 0.5),
         distances(op!(cdist_squared(#1)), 1.0),
     ]

@@ -57,7 +57,9 @@ fn tiled(call: &Call) -> Result<Tensor> {
 }
 
 fn unfolded(call: &Call) -> Result<Tensor> {
-    let (mut shape, size, step) = (call.x(0)?.shape().to_vec(), call.get::<usize>("size")?, call.get::<usize>("step")?);
+    let mut shape = call.x(0)?.shape().to_vec();
+    let size = call.get::<usize>("size")?;
+    let step = call.get::<usize>("step")?;
     let axis = call.get::<isize>("axis")?.rem_euclid(shape.len() as isize) as usize;
     shape[axis] = (shape[axis] - size) / step + 1;
     shape.push(size);

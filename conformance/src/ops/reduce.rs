@@ -67,14 +67,17 @@ fn running(x: &[f64], first: f64, step: fn(f64, f64) -> f64) -> Vec<f64> {
 }
 
 fn quantile(x: &[f64], q: f64) -> f64 {
-    let (order, place) = (order(x, false), q * (x.len() - 1) as f64);
+    let order = order(x, false);
+    let place = q * (x.len() - 1) as f64;
     let [low, high] = [place.floor(), place.ceil()].map(|at| x[order[at as usize]]);
     low + (high - low) * place.fract()
 }
 
 fn searched(call: &Call) -> Result<Tensor> {
-    let (sorted, values) = (call.x(0)?.sort(-1, false)?.0.unsqueeze(-2)?, call.x(1)?.unsqueeze(-1)?);
-    if call.get("right")? { sorted.le(&values)? } else { sorted.lt(&values)? }.sum(Some(&[-1]), false)
+    let sorted = call.x(0)?.sort(-1, false)?.0.unsqueeze(-2)?;
+    let values = call.x(1)?.unsqueeze(-1)?;
+    let is_before = if call.get("right")? { sorted.le(&values)? } else { sorted.lt(&values)? };
+    is_before.sum(Some(&[-1]), false)
 }
 
 fn distinct(call: &Call) -> Result<(Tensor, Tensor, Tensor)> {
