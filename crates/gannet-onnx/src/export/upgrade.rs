@@ -3,7 +3,7 @@
 use gannet_core::ir::kernels::MAX_RANK;
 use gannet_core::{Dtype, Result};
 
-use super::draft::{Draft, Node, Value, int, text};
+use super::draft::{Body, Draft, Node, Value, int, text};
 use crate::kind::Kind;
 use crate::program::{self, Attribute, Graph};
 
@@ -81,6 +81,28 @@ fn as_input(to: &Draft, old: &program::Node, name: &str, x: Value) -> Result<Val
     })
 }
 
+/// Whether one of the `scales` of a resize may be below 1.
+fn may_shrink(to: &Draft, scales: Value) -> bool {
+    match &to.items()[scales.id].body {
+        Body::Constant(scales) => !scales.to_vec::<f32>().is_ok_and(|scales| scales.iter().all(|&scale| scale >= 1.0)),
+        _ => true,
+    }
+}
+
+/// Before opset 11, a nearest resize rounded down along axes that grow and up along those that shrink. A later one has
+/// one rounding for all axes, so this writes `node` once for each.
+fn nearest_resize_in_two(to: &Draft, node: Node, scales: Value, dtypes: &[Dtype]) -> Vec<Value> {
+    let one = to.number(1.0, Dtype::F32);
+    let mut growing = node.clone();
+    growing.inputs[2] = to.node("Max", &[scales, one]);
+    let mut shrinking = node;
+    shrinking.inputs[0] = to.multi_output(growing, &[Dtype::F32])[0];
+    shrinking.inputs[2] = to.node("Min", &[scales, one]);
+    shrinking.attributes.retain(|attribute| attribute.name != "nearest_mode");
+    shrinking.attributes.push(text("nearest_mode", "ceil"));
+    to.multi_output(shrinking, dtypes)
+}
+
 /// Adds `node`, which is `old` as its own opset has it, and returns its outputs.
 pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<Vec<Value>> {
     let dtypes = vec![Dtype::F32; old.outputs.len()];
@@ -122,6 +144,12 @@ pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<V
             set(text("nearest_mode", "floor"));
             node.op = "Resize".into();
             node.inputs.insert(1, to.absent());
+            if old.text("mode", "nearest")? == "nearest"
+                && let Some(&scales) = node.inputs.get(2)
+                && may_shrink(to, scales)
+            {
+                return Ok(nearest_resize_in_two(to, node, scales, &dtypes));
+            }
         }
         ("RoiAlign", ..16) => set(text("coordinate_transformation_mode", "output_half_pixel")),
         ("GridSample", ..20) => set(text("mode", old.text("mode", "linear")?.trim_start_matches("bi"))),

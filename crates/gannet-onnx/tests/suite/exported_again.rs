@@ -67,6 +67,21 @@ fn nodes_of_every_opset_keep_their_meaning() {
 }
 
 #[test]
+fn a_nearest_resize_of_opset_10_picks_the_same_pixels() {
+    let x = tensor(&[2, 5], &[0., 1., 2., 3., 4., 5., 6., 7., 8., 9.]);
+    // Rows are taken from 0, 0.67 and 1.33, rounded down, and columns from 0, 1.67 and 3.33, rounded up.
+    let expected = [0., 2., 4., 0., 2., 4., 5., 7., 9.];
+    let scales = tensor(&[2], &[1.5, 0.6]);
+    for (inputs, nodes, given) in
+        [("x:1:2,5", "y = Resize x [1.5,0.6]", vec![&x]), ("x:1:2,5 s:1:2", "y = Resize x s", vec![&x, &scales])]
+    {
+        let first = try_load(&model(graph(inputs, nodes, "y:1:3,3"), 10)).unwrap();
+        assert_close(&first.call(&given).unwrap()[0], &expected, nodes);
+        assert_close(&reloaded(first.export(&given)).call(&given).unwrap()[0], &expected, nodes);
+    }
+}
+
+#[test]
 fn a_quantised_weight_is_written_as_it_was_read() {
     let nodes = "q = QuantizeLinear x 0.02; z = Cast 3 : to=3; y = MatMulInteger q w _ z";
     let mut quantised = graph("x:1:2,n,4,4", nodes, "y");
