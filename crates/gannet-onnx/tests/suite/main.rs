@@ -2,6 +2,7 @@
 
 mod build;
 mod control;
+mod export;
 mod exported_again;
 mod faults;
 mod files;

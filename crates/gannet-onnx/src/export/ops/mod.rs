@@ -10,6 +10,7 @@ mod shape;
 
 use gannet_core::autograd::{Barrier, refs};
 use gannet_core::ir::base::{Length, Lengths};
+use gannet_core::ir::kernels::fused::norm::shrink_factor;
 use gannet_core::ir::kernels::map::compute_type;
 use gannet_core::ir::kernels::random::{Continuous, Standard};
 use gannet_core::ir::kernels::reduce::Fold;
@@ -113,9 +114,18 @@ fn counted(to: &Recorder, count: Count) -> Result<Value> {
     }
 }
 
+/// Like the kernel, it also sums the squares in larger units, in case they overflow.
 fn global_norm(to: &Recorder, x: &[Tensor], dtype: Dtype) -> Result<Value> {
-    let add_squares = |total: Tensor, x: &Tensor| total.add(&x.cast(dtype)?.square()?.sum(None, false)?);
-    to.value(&x.iter().try_fold(Tensor::zeros(&[], dtype)?, add_squares)?.sqrt()?)
+    let shrink = shrink_factor(dtype);
+    let mut plain = Tensor::zeros(&[], dtype)?;
+    let mut shrunk = plain.clone();
+    for x in x {
+        let x = x.cast(dtype)?;
+        plain = plain.add(&x.square()?.sum(None, false)?)?;
+        shrunk = shrunk.add(&x.mul_scalar(shrink)?.square()?.sum(None, false)?)?;
+    }
+    let fits = plain.lt_scalar(f64::INFINITY)?;
+    to.value(&fits.where_cond(&plain.sqrt()?, &shrunk.sqrt()?.div_scalar(shrink)?)?)
 }
 
 fn product(to: &Recorder, x: &[Tensor], dtype: Dtype) -> Result<Value> {
