@@ -101,6 +101,8 @@ fn what_they_cannot_do_is_refused_by_name() -> Result<()> {
         ("y = ms.MultiHeadAttention x x x _ _ _ _ _ ends : num_heads=2", "past_sequence_length"),
         ("y = ms.GroupQueryAttention x narrow narrow past past lasts 4 : num_heads=2 kv_num_heads=1", "out of range"),
         ("y = ms.MatMulNBits x codes row : K=8 N=8 bits=3 block_size=16", "bits is 3"),
+        ("y = ms.MatMulNBits x codes row : K=8 N=8 block_size=8", "block_size is 8"),
+        ("y = ms.MatMulNBits x codes row : K=8 N=8 block_size=24", "block_size is 24"),
         ("y = MatMulInteger x codes", "the weight is bytes"),
     ] {
         assert_refused(with(&x, text, &weights).call(&[&x]), cause);

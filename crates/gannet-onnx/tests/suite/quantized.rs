@@ -167,3 +167,16 @@ fn quantised_layers_are_exported_as_their_floats() -> Result<()> {
     assert_close(&again.call(&[&tokens])?[0], &values(&forward(&[&tokens])?[0]), "the export");
     Ok(())
 }
+
+#[test]
+fn a_quantised_layer_inside_a_loop_is_exported_as_its_floats() -> Result<()> {
+    let layer = Linear::new(32, 32, &Generator::new(0))?;
+    let step = |state: &[&Tensor], _: &[&Tensor]| Ok((vec![layer.forward(state[0])?], Vec::new()));
+    let forward = |x: &[&Tensor]| Ok(gannet_graph::scan(step, x, &[], 3)?.0);
+    layer.quantize(BlockFormat::Q4_1)?;
+    let x = normal(&[2, 32], 1);
+    let again = Model::from_bytes(&Export::function(forward, &[&x]).to_bytes()?, LoadOptions::default())?;
+    layer.dequantize()?;
+    assert_close(&again.call(&[&x])?[0], &values(&forward(&[&x])?[0]), "the export");
+    Ok(())
+}

@@ -111,3 +111,24 @@ fn overlap_add(frames: &Tensor, hop: usize) -> Result<Tensor> {
     let zeros = broadcast(&number(0.0, frames)?, &[leading, &[(count - 1) * hop + width]].concat())?;
     zeros.index_add(-1, &positions, &reshaped(frames, &[leading, &[count * width]].concat())?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hop_length_is_from_1_to_2_to_the_31_less_1() -> Result<()> {
+        let signal = Tensor::ones(&[8], Dtype::F32)?;
+        let window = Tensor::ones(&[4], Dtype::F32)?;
+        let with_hop = |hop_length: usize| stft(&signal, &window, StftOptions::new(hop_length));
+        let spectra = with_hop(i32::MAX as usize)?;
+        assert_eq!(spectra.shape(), [3, 1]);
+        for hop_length in [0, 1 << 31] {
+            let inverse = istft(&spectra, &window, StftOptions::new(hop_length), None);
+            for refused in [with_hop(hop_length), inverse] {
+                assert!(refused.unwrap_err().message().contains("is not from 1 to"));
+            }
+        }
+        Ok(())
+    }
+}
