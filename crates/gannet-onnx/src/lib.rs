@@ -41,6 +41,7 @@ pub mod proto;
 pub use export::Export;
 pub use load::load_tensor;
 pub use model::{LoadOptions, Model};
+pub use operators::operator_names;
 pub use port::{Dimension, Port, declaration};
 pub use summary::{Summary, inspect};
 pub use trainable::Trainable;

@@ -96,6 +96,13 @@ pub(crate) fn find(domain: &str, name: &str) -> Option<(Operator, i64)> {
     tables.iter().copied().flatten().find(|entry| entry.0 == name).map(|entry| (entry.1, newest))
 }
 
+/// The domain and the name of each operator that is built in.
+pub fn operator_names() -> impl Iterator<Item = (&'static str, &'static str)> {
+    DOMAINS
+        .iter()
+        .flat_map(|&(domain, _, tables)| tables.iter().copied().flatten().map(move |&(name, _)| (domain, name)))
+}
+
 impl Operator {
     pub(crate) fn run(self, call: &Call) -> Result<Vec<Value>> {
         let output = match self {

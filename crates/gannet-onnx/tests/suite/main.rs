@@ -9,6 +9,7 @@ mod files;
 mod fusion;
 mod halves;
 mod limits;
+mod manual;
 mod masks;
 mod microsoft;
 mod operators;
