@@ -80,6 +80,14 @@ def test_norms_hold_where_squares_overflow():
     assert_close(compiled(function)(x), function(x.double()), rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
+def test_a_product_of_halves_is_scaled_before_it_is_rounded():
+    def function(term, a, b):
+        return torch.baddbmm(term, a, b, beta=0, alpha=1 / 64), torch.addmm(term[0], a[0], b[0], beta=0, alpha=1 / 64)
+
+    inputs = [torch.full(shape, 64, dtype=torch.float16) for shape in [(1, 2, 2), (1, 2, 64), (1, 64, 2)]]
+    assert all((result == 4096).all() for result in compiled(function)(*inputs))
+
+
 def test_an_op_that_gannet_lacks_splits_the_plan():
     def function(x):
         return torch.special.bessel_j0(x.detach() * 2).mul(x).exp(), x.sin()

@@ -144,6 +144,10 @@ struct Science;
 #[doc = include_str!("../../../docs/onnx.md")]
 struct Onnx;
 
+#[cfg(all(doctest, feature = "onnx"))]
+#[doc = include_str!("../../../docs/onnx-export.md")]
+struct OnnxExport;
+
 #[cfg(all(doctest, feature = "mpi"))]
 #[doc = include_str!("../../../docs/clusters.md")]
 struct Clusters;

@@ -225,6 +225,8 @@ impl Tensor {
         let (shape, dtype) = (self.sizes(), self.dtype());
         for scalar in scalars.iter().filter(|_| !is_differentiable(dtype)) {
             ensure!(scalar.fract() == 0.0, Dtype, op, "{shape:?} is {dtype}, but {scalar} is not whole; use cast");
+            let fits = scalar.abs() <= i64::MAX as f64;
+            ensure!(fits, Dtype, op, "{shape:?} is {dtype}, but no integer type holds {scalar:e}; use cast");
         }
         Ok(())
     }

@@ -179,3 +179,21 @@ fn einsum_avoids_huge_intermediates() -> Result<()> {
     assert_eq!(values(&product), [2f64.powi(count as i32)]);
     Ok(())
 }
+
+#[test]
+fn a_zero_does_not_hide_what_is_not_finite_in_a_segment() -> Result<()> {
+    let (infinity, nan) = (f64::INFINITY, f64::NAN);
+    let pairs = [[infinity, 0.0], [0.0, -infinity], [nan, 0.0], [0.0, nan], [2.0, nan], [-infinity, 2.0], [0.0, 2.0]];
+    let segments: Vec<i64> = (0..14).map(|place| place / 2).collect();
+    let products = vector(pairs.as_flattened()).segment_reduce(&vector(&segments), 7, gannet::Aggregate::Prod)?;
+    assert_eq!(format!("{:?}", values(&products)), "[NaN, NaN, NaN, NaN, NaN, -inf, 0.0]");
+    Ok(())
+}
+
+#[test]
+fn a_scalar_that_no_integer_holds_is_refused() {
+    let x = vector(&[i64::MAX, i64::MIN]);
+    for result in [x.eq_scalar(1e30), x.gt_scalar(-1e30), x.add_scalar(1e30), x.mul_scalar(1e19)] {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::Dtype);
+    }
+}

@@ -220,9 +220,12 @@ impl Tensor {
         let terms = values.mask_fill(&starts.not()?, 0.0)?;
         let factors = values.mask_fill(&starts, 0.0)?;
         let running = apply(Scan { rule: Rule::Linear, axis, reverse: false }, &[&terms, &factors])?;
-        // The scan lets a zero win over a NaN.
-        let nans =
-            formula!("scatter_reduce", |x| x.eq(x).select(0.0, x)).apply(&[&source.detach()], &[], source.dtype())?;
-        self.splat_like(1.0)?.scatter(axis as isize, &places, &running)?.scatter_added(op, axis, index, &nans)
+        let products = self.splat_like(1.0)?.scatter(axis as isize, &places, &running)?;
+
+        // The scan lets a zero win over a NaN or an infinity, whose product with it is NaN.
+        let not_finite = source.is_finite()?.not()?.cast(source.dtype())?;
+        let counts = self.splat_like(0.0)?.scatter_added(op, axis, index, &not_finite)?;
+        let lost_nans = formula!("scatter_reduce", |product, count| (product.eq(0.0) * count).select(f64::NAN, -0.0));
+        products.add(&lost_nans.apply(&[&products.detach(), &counts], &[], source.dtype())?)
     }
 }
