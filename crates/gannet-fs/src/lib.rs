@@ -1,4 +1,5 @@
-//! Replacing a file in one step. Whenever the process or the machine stops, the old content or the new is there whole.
+//! Replacing a file in one step, and reading text. Whenever the process or the machine stops during a replacement, the old
+//! content or the new is there whole.
 //!
 //! This crate is an internal part of `gannet` and makes no promise of stability.
 

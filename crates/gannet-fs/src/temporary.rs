@@ -1,4 +1,4 @@
-//! Files that are deleted unless they get a name. The `tempfile` crate would add four seconds to every cold build.
+//! Files that are deleted unless they get a name. The `tempfile` crate would slow every cold build.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};

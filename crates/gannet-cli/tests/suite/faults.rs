@@ -135,9 +135,10 @@ fn what_does_not_fit_under_a_memory_cap_gets_one_line() {
     sparse("large.safetensors", &head, head.len() as u64 + 500_000_000);
     // Listing a file takes no memory for its tensors.
     assert!(limited(&folder, "-v 250000", "inspect large.safetensors").output().unwrap().status.success());
+    for arguments in ["train long.txt", "train wide.txt"] {
+        assert_refused(&mut limited(&folder, "-v 250000", arguments), "out of memory");
+    }
     for arguments in [
-        "train long.txt",
-        "train wide.txt",
         "train birds.txt --layers 1 --width 2048",
         "train birds.txt --layers 1 --width 16 --batch 10000",
         "train birds.txt --layers 1 --width 16 --batch 10000 --eager",

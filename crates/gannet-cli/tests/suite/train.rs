@@ -99,7 +99,7 @@ fn bad_files_and_flags_get_one_clear_line() {
         ("missing", "missing: "),
         ("empty", "is empty"),
         ("short", "too short"),
-        ("binary", "not text"),
+        ("binary", "line 1 is not UTF-8"),
         ("latin", "line 2 is not UTF-8"),
         ("--steps 0", "--steps"),
         ("--steps -3", "whole number"),
