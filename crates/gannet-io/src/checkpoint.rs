@@ -6,6 +6,7 @@ use gannet_core::ir::stored_untracked;
 use gannet_core::{Dtype, ErrorKind, Result};
 use gannet_nn::nn::Module;
 
+use crate::archive::ALONE;
 use crate::arrangement::Arrangement;
 use crate::file::Place;
 use crate::weight::Weight;
@@ -93,7 +94,7 @@ impl Checkpoint {
     pub fn restore_part(&self, path: &str, module: &impl Module) -> Result<()> {
         let within = |name: &str| match name.strip_prefix(path)? {
             _ if path.is_empty() => Some(name.to_owned()),
-            "" => Some("value".to_owned()),
+            "" => Some(ALONE.to_owned()),
             rest => rest.strip_prefix('.').map(String::from),
         };
         let op = "Checkpoint::restore";

@@ -10,11 +10,8 @@ use crate::zip::Zip;
 use crate::{Archive, gguf, numpy, pytorch, safetensors};
 
 /// The files in which a Hugging Face folder keeps its weights, the best first.
-const WEIGHTS: [&str; 4] =
+pub const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
-
-/// The name of a tensor that is alone in its file, and of a `Var` that is outside any field.
-pub(crate) const ALONE: &str = "value";
 
 /// Reads a safetensors, `.npy`, `.npz`, GGUF or PyTorch file, whatever its name; the `.json` index of a sharded one; or the
 /// weights in a Hugging Face folder.
@@ -22,7 +19,7 @@ pub(crate) const ALONE: &str = "value";
 /// No code in a PyTorch file is run. Its nested names are joined by dots, as in `model.layers.0.weight`, and its
 /// numbers and strings become [`Archive::metadata`]. A tensor that is alone in its file is named `value`.
 ///
-/// A tensor that gannet cannot hold, such as a complex one, is listed in [`Archive::unloaded`], and the rest loads.
+/// A tensor that gannet cannot hold, such as a sparse one, is listed in [`Archive::unloaded`], and the rest loads.
 ///
 /// The tensors are read into main memory, so nothing that happens to the file afterwards can reach them.
 pub fn load(path: impl AsRef<Path>) -> Result<Archive> {
@@ -48,19 +45,27 @@ pub fn outline(path: impl AsRef<Path>) -> Result<Archive> {
 
 fn read(place: Place, access: Access) -> Result<Archive> {
     if place.path.is_dir() {
-        let path = WEIGHTS.iter().map(|name| place.path.join(name)).find(|path| path.is_file());
-        let missing = || place.error(ErrorKind::Io, format_args!("this folder holds none of {}", WEIGHTS.join(", ")));
+        let path = WEIGHT_FILES.iter().map(|name| place.path.join(name)).find(|path| path.is_file());
+        let missing =
+            || place.error(ErrorKind::Io, format_args!("this folder holds none of {}", WEIGHT_FILES.join(", ")));
         return read(Place { path: &path.ok_or_else(missing)?, ..place }, access);
     }
     Input::read_with(place, access, |input| {
-        let text = input.head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&input.head);
-        // The length of a safetensors header can begin with a brace too, but has zeros in it.
-        let is_index = text.trim_ascii_start().starts_with(b"{") && !text.iter().take(8).any(|&byte| byte == 0);
         if input.head.starts_with(gguf::MAGIC) {
-            return gguf::read(place, access).map(gguf::Gguf::into_archive);
+            gguf::read(place, access).map(gguf::Gguf::into_archive)
+        } else if is_index(&input.head) {
+            safetensors::read_shards(input, read_file)
+        } else {
+            read_file(input)
         }
-        if is_index { safetensors::read_shards(input, read_file) } else { read_file(input) }
     })
+}
+
+/// Whether a file that starts with `head` is JSON.
+fn is_index(head: &[u8]) -> bool {
+    let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head);
+    // The length of a safetensors header can begin with a brace too, but has zeros in it.
+    text.trim_ascii_start().starts_with(b"{") && !text.iter().take(8).any(|&byte| byte == 0)
 }
 
 fn read_file(input: &Input) -> Result<Archive> {
@@ -79,14 +84,7 @@ fn read_file(input: &Input) -> Result<Archive> {
     if matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{' | b' ' | b'\n', ..]) {
         return safetensors::read_file(input);
     }
-    Err(input
-        .place
-        .malformed(format_args!("this is not a safetensors, GGUF, NumPy or PyTorch file: {}", mismatch(head))))
-}
-
-/// Why a file that is not of the wanted format is not.
-pub(crate) fn mismatch(file: &[u8]) -> &'static str {
-    resemblance(file).unwrap_or("it does not start with a header")
+    Err(input.place.malformed("this is not a safetensors, GGUF, NumPy or PyTorch file"))
 }
 
 /// What a file that is not of the wanted format seems to be, if its start shows that.

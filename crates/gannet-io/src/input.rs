@@ -44,8 +44,7 @@ pub struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// What `read` makes of the file at `place`. It is an error if the file is empty, is a Git LFS pointer, or is
-    /// written to meanwhile.
+    /// What `read` makes of the file at `place`. It is an error if the file is empty, or is written to meanwhile.
     pub fn read<T>(place: Place<'a>, read: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         Self::read_with(place, Access::Copy, read)
     }
@@ -79,8 +78,6 @@ impl<'a> Input<'a> {
         let reader = file.try_clone().map_err(|cause| place.io(cause))?.into();
         let mut input = Self { place, access, reader, len, stamp: Stamp::of(metadata), head: Vec::new(), mapping };
         input.head = input.bytes(0..len.min(HEAD_BYTES))?;
-        let pointer = input.head.starts_with(b"version https://git-lfs");
-        require!(place, !pointer, "this is a Git LFS pointer, not the data; fetch that with `git lfs pull`");
         Ok(input)
     }
 

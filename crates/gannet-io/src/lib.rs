@@ -9,6 +9,7 @@
 pub mod file;
 
 mod adapt;
+mod archive;
 mod arrangement;
 mod assign;
 mod blocks;
@@ -24,15 +25,11 @@ mod stream;
 mod weight;
 mod zip;
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use gannet_core::{ErrorKind, QuantizedMatrix, Result, Tensor, ensure, error};
-use gannet_nn::nn::Module;
-
+pub use archive::Archive;
 pub use checkpoint::Checkpoint;
-pub use detect::{load, load_mapped};
 #[doc(hidden)]
-pub use detect::{outline, resemblance};
+pub use detect::{WEIGHT_FILES, outline, resemblance};
+pub use detect::{load, load_mapped};
 pub use gguf::{Gguf, GgufNote};
 #[doc(hidden)]
 pub use gguf::{gguf_parts, outline_gguf};
@@ -40,105 +37,3 @@ pub use gguf::{gguf_parts, outline_gguf};
 pub use input::Input;
 pub use numpy::{load_npy, save_npy, save_npz, save_npz_compressed};
 pub use safetensors::{load_safetensors, save_safetensors, save_safetensors_sharded};
-
-use crate::weight::Weight;
-
-/// What a file holds: named tensors, and notes as text.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Archive {
-    /// The tensors by name.
-    pub tensors: BTreeMap<String, Tensor>,
-    /// The quantised matrices by name.
-    pub quantized: BTreeMap<String, QuantizedMatrix>,
-    /// Notes by name.
-    pub metadata: BTreeMap<String, String>,
-    /// The file's tensors that gannet cannot hold, such as complex ones, each with the cause. Saving the archive would
-    /// lose them, so that is an error until this is cleared.
-    pub unloaded: BTreeMap<String, String>,
-    /// The names that [`Self::transpose`] has selected.
-    transposed: BTreeSet<String>,
-}
-
-impl Archive {
-    /// The present values of the parameters and buffers of `module`. It is an error if two have the same name.
-    pub fn of(module: &impl Module) -> Result<Self> {
-        let mut archive = Self::default();
-        for (name, var) in module.named_state() {
-            ensure!(!archive.has(&name), Domain, "Archive::of", "two Vars are named {name:?}");
-            match Weight::of(&var) {
-                Weight::Plain(tensor) => drop(archive.tensors.insert(name, tensor)),
-                Weight::Quantized(matrix) => drop(archive.quantized.insert(name, matrix)),
-            }
-        }
-        Ok(archive)
-    }
-
-    /// The tensor of this name, or an error that says why there is none.
-    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
-        let op = "Archive::tensor";
-        self.expect_loaded(op, name)?;
-        ensure!(!self.quantized.contains_key(name), Dtype, op, "{name:?} is a quantised matrix; it is in `quantized`");
-        self.tensors.get(name).ok_or_else(|| match self.metadata.get(name) {
-            Some(note) => error!(Format, op, "{name:?} is not a tensor, but the note {note:.100}"),
-            None => error!(Format, op, "none of the {} tensors is named {name:?}", self.tensors.len()),
-        })
-    }
-
-    /// The names of its tensors, loaded or not, and of its quantised matrices.
-    #[doc(hidden)]
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.tensors.keys().chain(self.quantized.keys()).chain(self.unloaded.keys())
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.holds(name) || self.unloaded.contains_key(name)
-    }
-
-    fn holds(&self, name: &str) -> bool {
-        self.tensors.contains_key(name) || self.quantized.contains_key(name)
-    }
-
-    /// Its tensors and its quantised matrices together.
-    fn weights(&self, op: &'static str) -> Result<BTreeMap<String, Weight>> {
-        let mut weights: BTreeMap<_, _> =
-            self.tensors.iter().map(|(name, x)| (name.clone(), Weight::Plain(x.clone()))).collect();
-        for (name, matrix) in &self.quantized {
-            let other = weights.insert(name.clone(), Weight::Quantized(matrix.clone()));
-            ensure!(other.is_none(), Domain, op, "a tensor and a quantised matrix are both named {name:?}");
-        }
-        Ok(weights)
-    }
-
-    /// Adds a tensor of a file, or the cause for which it is left out.
-    fn add(&mut self, name: &str, tensor: Result<Tensor, String>) {
-        match tensor {
-            Ok(tensor) => drop(self.tensors.insert(name.into(), tensor)),
-            Err(cause) => drop(self.unloaded.insert(name.into(), cause)),
-        }
-    }
-
-    /// The tensors that were left out, and that the user has not supplied since.
-    fn lacking(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.unloaded.iter().filter(|(name, _)| !self.holds(name))
-    }
-
-    fn expect_loaded(&self, op: &'static str, name: &str) -> Result<()> {
-        match self.unloaded.get(name).filter(|_| !self.holds(name)) {
-            Some(cause) => Err(error!(Unsupported, op, "{name:?} is in the file, but was not loaded: {cause}")),
-            None => Ok(()),
-        }
-    }
-
-    fn expect_whole(&self, place: file::Place) -> Result<()> {
-        let Some((name, cause)) = self.lacking().next() else { return Ok(()) };
-        let fix = "clear the archive's `unloaded` to save without it";
-        Err(place.error(ErrorKind::Unsupported, format_args!("{name:?} was not loaded ({cause}); {fix}")))
-    }
-}
-
-impl<N: Into<String>> FromIterator<(N, Tensor)> for Archive {
-    fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
-        Self { tensors: tensors.into_iter().map(|(name, x)| (name.into(), x)).collect(), ..Self::default() }
-    }
-}

@@ -14,11 +14,7 @@ const MAX_SIZE: u64 = 1 << 24;
 
 /// The text of one of a model's files.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let text = read_file(path, MAX_BYTES)?;
-    if text.starts_with("version https://git-lfs") {
-        return Err(fault(ErrorKind::Format, path, "this is a Git LFS pointer; run `git lfs pull`"));
-    }
-    Ok(text)
+    read_file(path, MAX_BYTES)
 }
 
 pub(crate) fn read_json(path: &Path) -> Result<Value> {

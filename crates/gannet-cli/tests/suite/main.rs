@@ -78,7 +78,7 @@ fn inspect_lists_tensors_and_notes() -> Result<()> {
         "h.2   bool  [2, 3]\nh.10  f16   [2, 3]\nnote = two\\nlines\\u{1b}\ntensors: 2, elements: 12, size: 18 B\n";
     assert_eq!(folder.run("inspect file"), listing);
     folder.write("file", "<html>");
-    folder.refuses("inspect file", "web page");
+    folder.refuses("inspect file", "file: this is not a safetensors");
     Ok(())
 }
 

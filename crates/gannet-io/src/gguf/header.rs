@@ -8,7 +8,7 @@ use rawzip::{FileReader, RangeReader};
 
 use super::note::{BOOL, LIST, TEXT};
 use super::{ALIGNMENT, GgufNote, MAGIC, USUAL_ALIGNMENT};
-use crate::detect::mismatch;
+
 use crate::file::Place;
 use crate::input::Input;
 
@@ -44,7 +44,7 @@ struct Reader<'a> {
 
 pub(super) fn read(input: &Input) -> Result<Header> {
     let place = input.place;
-    require!(place, input.head.starts_with(MAGIC), "this is not a GGUF file: {}", mismatch(&input.head));
+    require!(place, input.head.starts_with(MAGIC), "this is not a GGUF file: it does not start with \"GGUF\"");
     let source = BufReader::new(RangeReader::new(&input.reader, MAGIC.len() as u64..input.len as u64));
     let mut reader = Reader { place, source, position: MAGIC.len(), len: input.len, values_left: MOST_VALUES };
     match reader.word()? {

@@ -6,7 +6,7 @@ use gannet_core::{Dtype, ErrorKind, Result, Tensor};
 
 use super::MAGIC;
 use crate::Archive;
-use crate::detect::{ALONE, mismatch};
+use crate::archive::ALONE;
 use crate::encoding::{Encoding, packed};
 use crate::file::Place;
 use crate::input::Input;
@@ -18,7 +18,7 @@ const MAX_HEADER_BYTES: usize = 1 << 16;
 /// Reads a `.npy` file of either order and either endianness. Of arrays that were appended to one file it reads the
 /// first, as `numpy.load` does.
 ///
-/// `int8`, `int16` and `uint16` load as `i32`, and `uint32` and `uint64` as `i64`.
+/// `int16` and `uint16` load as `i32`, and `uint32` and `uint64` as `i64`.
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Tensor> {
     Input::read(Place { op: "load_npy", path: path.as_ref() }, |input| Ok(read_first(input)?.0))
 }
@@ -34,7 +34,7 @@ pub(crate) fn read_file(input: &Input) -> Result<Archive> {
 
 /// The first array of a file, and whether others follow it.
 fn read_first(input: &Input) -> Result<(Tensor, bool)> {
-    require!(input.place, input.head.starts_with(MAGIC), "this is not a .npy file: {}", mismatch(&input.head));
+    require!(input.place, input.head.starts_with(MAGIC), "this is not a .npy file: it does not start with a header");
     let mut stream = Stream::plain(input, 0..input.len);
     let tensor = Header::parse(&mut stream)?.read(&mut stream)?;
     Ok((tensor, stream.left > 0))

@@ -7,7 +7,7 @@ use super::numpy;
 use super::pickle::{Call, Id, Pickle, Value};
 use super::tensor::Storages;
 use crate::Archive;
-use crate::detect::ALONE;
+use crate::archive::ALONE;
 use crate::file::Place;
 
 /// What notes may come to. A list or table without tensors that would pass this, such as a long log, is left out whole.

@@ -7,7 +7,7 @@ use gannet_core::{BlockFormat, ErrorKind, QuantizedMatrix, Result, Tensor};
 use serde_json::{Map, Value};
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA, read_shards};
-use crate::detect::mismatch;
+
 use crate::encoding::{Encoding, packed};
 use crate::file::Place;
 use crate::input::Input;
@@ -47,7 +47,7 @@ pub(crate) fn read_file(input: &Input) -> Result<Archive> {
     let place = input.place;
     let start = input.head.split_first_chunk::<8>().filter(|(_, rest)| rest.trim_ascii_start().starts_with(b"{"));
     let Some((&length, _)) = start else {
-        return Err(place.malformed(format_args!("this is not a safetensors file: {}", mismatch(&input.head))));
+        return Err(place.malformed("this is not a safetensors file: it does not start with a header"));
     };
     let length = usize::try_from(u64::from_le_bytes(length)).unwrap_or(usize::MAX);
     let fits = length <= input.len - 8;

@@ -57,15 +57,11 @@ fn load_view(class: &str, view: &[u8]) -> Result<Archive> {
 }
 
 #[test]
-fn what_is_not_a_tensor_file_is_named() {
-    let cases: [(&[u8], &str); 8] = [
+fn what_is_not_a_tensor_file_is_refused() {
+    let cases: [(&[u8], &str); 4] = [
         (b"", "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
-        (b"\n<!DOCTYPE html><title>404</title>", "web page"),
-        (b"Entry not found", "it is text"),
+        (b"Entry not found", "not a safetensors, GGUF, NumPy or PyTorch file"),
         (b"{\"error\": \"Invalid username or password.\"}", "no weight_map"),
-        (b"\x1f\x8b\x08\0\0\0\0\0\0\x03", "gzip"),
-        (b"\x80\x04K\x01.", "Python pickle"),
         (&zip(&[("notes.txt", b"hello")], false), "neither .npy arrays nor"),
     ];
     cases.iter().for_each(|(bytes, cause)| assert_refused(load_bytes(bytes), cause));

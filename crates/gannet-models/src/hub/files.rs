@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use gannet_core::{Error, ErrorKind, Result};
-use gannet_io::{Archive, gguf_parts};
+use gannet_io::{Archive, WEIGHT_FILES, gguf_parts};
 
 use super::cache::{Repository, is_plain, make_folder_of};
 use super::client::Client;
@@ -16,10 +16,6 @@ use crate::errors::fault;
 use crate::gguf::GgufModel;
 
 pub(crate) const CONFIG: &str = "config.json";
-
-/// The files in which weights come, the best first. An index lists further ones.
-const WEIGHTS: [&str; 4] =
-    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 pub(crate) struct Files<'a> {
     place: Place<'a>,
@@ -204,7 +200,7 @@ impl<'a> Files<'a> {
 
     /// The weights in the folder `within`, which is empty or ends in a slash, and their file.
     pub fn weights(&self, within: &str) -> Result<(Archive, PathBuf)> {
-        for name in WEIGHTS {
+        for name in WEIGHT_FILES {
             let Some(path) = self.find(&format!("{within}{name}"))? else { continue };
             if name.ends_with(".json") && matches!(self.place, Place::Hub { .. }) {
                 let index = Config::read(&path)?;
@@ -215,7 +211,7 @@ impl<'a> Files<'a> {
             }
             return Ok((gannet_io::load(&path)?, path));
         }
-        Err(self.lack(&format!("weights: none of {}", WEIGHTS.join(", "))))
+        Err(self.lack(&format!("weights: none of {}", WEIGHT_FILES.join(", "))))
     }
 }
 
