@@ -17,14 +17,15 @@ impl Archive {
     /// which that is `None`.
     pub fn rename(self, mut rename: impl FnMut(&str) -> Option<String>) -> Result<Self> {
         let mut transposed = BTreeSet::new();
-        let mut noting = |old: &str| {
+        let mut rename_and_track = |old: &str| {
             let new = rename(old)?;
             if self.transposed.contains(old) {
                 transposed.insert(new.clone());
             }
             Some(new)
         };
-        let (tensors, quantized) = (renamed(self.tensors, &mut noting)?, renamed(self.quantized, &mut noting)?);
+        let (tensors, quantized) =
+            (renamed(self.tensors, &mut rename_and_track)?, renamed(self.quantized, &mut rename_and_track)?);
         Ok(Self { tensors, quantized, unloaded: renamed(self.unloaded, &mut rename)?, transposed, ..self })
     }
 
@@ -149,10 +150,14 @@ impl Archive {
 
 /// The entries at `path` and under it.
 fn beneath<T: Clone>(entries: &BTreeMap<String, T>, path: &str) -> BTreeMap<String, T> {
-    let alike =
-        entries.range(path.to_owned()..).map_while(|(name, entry)| Some((name.strip_prefix(path)?, name, entry)));
-    let within = alike.filter(|(rest, ..)| path.is_empty() || rest.is_empty() || rest.starts_with('.'));
-    within.map(|(_, name, entry)| (name.clone(), entry.clone())).collect()
+    let mut found = BTreeMap::new();
+    for (name, entry) in entries.range(path.to_owned()..) {
+        let Some(rest) = name.strip_prefix(path) else { break };
+        if path.is_empty() || rest.is_empty() || rest.starts_with('.') {
+            found.insert(name.clone(), entry.clone());
+        }
+    }
+    found
 }
 
 fn renamed<T>(
@@ -169,6 +174,7 @@ fn renamed<T>(
 }
 
 fn same(a: &Weight, b: &Weight) -> Result<bool> {
+    // The text has the shape, and the dtype or the format of the blocks.
     if a.to_string() != b.to_string() {
         return Ok(false);
     }

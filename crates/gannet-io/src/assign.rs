@@ -30,17 +30,9 @@ pub(crate) fn pair(
     let mut any_transposed = false;
     for (name, var) in module.named_state() {
         let held = Weight::of(&var);
+        let is_resizable = resizable.contains(&name);
         let fits = |x: &Weight| {
-            let both = |test: fn(Dtype) -> bool| test(x.dtype()) && test(held.dtype());
-            let is_resizable = resizable.contains(&name);
-            let converts = (any_float || is_resizable) && (both(Dtype::is_float) || both(Dtype::is_complex));
-            let is_alike = match (x, &held) {
-                (Weight::Quantized(matrix), Weight::Quantized(_)) => can_hold(&var, matrix),
-                (Weight::Plain(_), Weight::Quantized(_)) => false,
-                (Weight::Quantized(_), Weight::Plain(_)) => both(Dtype::is_float),
-                (Weight::Plain(_), Weight::Plain(_)) => x.dtype() == held.dtype() || converts,
-            };
-            (x.shape() == held.shape() || is_resizable) && is_alike
+            (x.shape() == held.shape() || is_resizable) && dtype_fits(x, &held, &var, any_float || is_resizable)
         };
         match tensors.remove(&name) {
             Some(weight) if fits(&weight) => {
@@ -78,5 +70,18 @@ pub(crate) fn pair(
             ""
         };
         Err(place.error(ErrorKind::Format, format_args!("it does not fit the module; {}{hint}", faults.join("; "))))
+    }
+}
+
+/// Whether `var`, whose value is `held`, takes the elements of `new`.
+fn dtype_fits(new: &Weight, held: &Weight, var: &Var, any_float: bool) -> bool {
+    let both = |test: fn(Dtype) -> bool| test(new.dtype()) && test(held.dtype());
+    match (new, held) {
+        (Weight::Quantized(matrix), Weight::Quantized(_)) => can_hold(var, matrix),
+        (Weight::Plain(_), Weight::Quantized(_)) => false,
+        (Weight::Quantized(_), Weight::Plain(_)) => both(Dtype::is_float),
+        (Weight::Plain(_), Weight::Plain(_)) => {
+            new.dtype() == held.dtype() || (any_float && (both(Dtype::is_float) || both(Dtype::is_complex)))
+        }
     }
 }

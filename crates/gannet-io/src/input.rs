@@ -17,7 +17,7 @@ use crate::file::Place;
 /// The bytes that tell a file's format.
 const HEAD_BYTES: usize = 4096;
 /// What one thread reads at a time: a huge page, so that no two threads wait for the same one to be cleared.
-const PIECE: usize = 2 << 20;
+const THREAD_BYTES: usize = 2 << 20;
 
 /// How the tensors of a file get their elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -83,12 +83,12 @@ impl<'a> Input<'a> {
 
     /// Fills `target` with the bytes from `start` on.
     pub fn read_at(&self, start: usize, target: &mut [u8]) -> Result<()> {
-        let count = target.len().div_ceil(PIECE);
-        let pieces = Mutex::new(target.chunks_mut(PIECE).enumerate());
+        let count = target.len().div_ceil(THREAD_BYTES);
+        let pieces = Mutex::new(target.chunks_mut(THREAD_BYTES).enumerate());
         let failure = Mutex::new(None);
         pool::run(count, |_| {
             let Some((index, piece)) = pieces.lock().unwrap_or_else(PoisonError::into_inner).next() else { return };
-            if let Err(cause) = self.reader.read_exact_at(piece, start as u64 + (index * PIECE) as u64) {
+            if let Err(cause) = self.reader.read_exact_at(piece, start as u64 + (index * THREAD_BYTES) as u64) {
                 *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
             }
         });

@@ -1,6 +1,7 @@
 //! An entry of an archive or the value of a `Var`, quantised or not.
 
 use std::fmt;
+use std::ops::Range;
 
 use gannet_core::{Dtype, QuantizedMatrix, Result, Tensor, Var};
 
@@ -29,7 +30,7 @@ impl Weight {
         }
     }
 
-    /// That of its values.
+    /// The dtype of its values.
     pub fn dtype(&self) -> Dtype {
         if let Self::Plain(tensor) = self { tensor.dtype() } else { Dtype::F32 }
     }
@@ -42,10 +43,10 @@ impl Weight {
         }
     }
 
-    /// The size of that.
+    /// The size of [`Self::stored`].
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Plain(tensor) => tensor.numel().saturating_mul(tensor.dtype().size_of()),
+            Self::Plain(tensor) => byte_len(tensor),
             Self::Quantized(matrix) => {
                 matrix.shape().iter().product::<usize>() / matrix.format().block_len() * matrix.format().block_bytes()
             }
@@ -60,4 +61,26 @@ impl fmt::Display for Weight {
             Self::Quantized(matrix) => write!(f, "{:?} {}", matrix.shape(), matrix.format()),
         }
     }
+}
+
+pub(crate) fn byte_len(tensor: &Tensor) -> usize {
+    tensor.numel().saturating_mul(tensor.dtype().size_of())
+}
+
+/// Cuts a list of weights with these `sizes` into shards of at most `max_bytes` each, unless one weight is larger. An empty
+/// list gives one empty shard.
+pub(crate) fn shard_ranges(sizes: &[usize], max_bytes: usize) -> Vec<Range<usize>> {
+    let mut shards = Vec::new();
+    let mut start = 0;
+    let mut used = 0usize;
+    for (index, &bytes) in sizes.iter().enumerate() {
+        if used > 0 && used.saturating_add(bytes) > max_bytes {
+            shards.push(start..index);
+            start = index;
+            used = 0;
+        }
+        used = used.saturating_add(bytes);
+    }
+    shards.push(start..sizes.len());
+    shards
 }

@@ -1,13 +1,13 @@
 //! Reading a file's notes and its table of tensors. No count is believed before its items have been read.
 
-use std::collections::BTreeMap;
 use std::io::{BufReader, Read};
 
+use gannet_core::ir::kernels::MAX_RANK;
 use gannet_core::{ErrorKind, Result};
 use rawzip::{FileReader, RangeReader};
 
 use super::note::{BOOL, LIST, TEXT};
-use super::{ALIGNMENT, GgufNote, MAGIC, USUAL_ALIGNMENT};
+use super::{ALIGNMENT, GgufNote, MAGIC, Notes, USUAL_ALIGNMENT};
 
 use crate::file::Place;
 use crate::input::Input;
@@ -16,11 +16,12 @@ use crate::input::Input;
 pub(super) const MOST_BYTES: usize = 100_000_000;
 const MOST_VALUES: usize = 1 << 22;
 const MOST_TENSORS: usize = 1 << 16;
-/// Of lists in lists.
+/// How deep lists may be nested.
 const MOST_DEPTH: usize = 8;
+const MAX_ALIGNMENT: u32 = 1 << 20;
 
 pub(super) struct Header {
-    pub notes: BTreeMap<String, GgufNote>,
+    pub notes: Notes,
     pub entries: Vec<Entry>,
     /// Where the tensors' offsets count from.
     pub data: usize,
@@ -59,7 +60,7 @@ pub(super) fn read(input: &Input) -> Result<Header> {
     let (tensors, note_count) = (reader.count("tensors")?, reader.count("notes")?);
     require!(place, tensors <= MOST_TENSORS, "it lists {tensors} tensors, which are more than {MOST_TENSORS}");
 
-    let mut notes = BTreeMap::new();
+    let mut notes = Notes::new();
     for _ in 0..note_count {
         let (name, code) = (reader.text("a note's name")?, reader.word()?);
         let note = reader.note(code, &format!("the note {name:.100}"), 0)?;
@@ -71,10 +72,10 @@ pub(super) fn read(input: &Input) -> Result<Header> {
 }
 
 /// What the tensors' places are multiples of.
-pub(super) fn alignment(place: Place, notes: &BTreeMap<String, GgufNote>) -> Result<usize> {
+pub(super) fn alignment(place: Place, notes: &Notes) -> Result<usize> {
     match notes.get(ALIGNMENT) {
         None => Ok(USUAL_ALIGNMENT),
-        Some(&GgufNote::U32(bytes @ ..=0x10_0000)) if bytes.is_power_of_two() => Ok(bytes as usize),
+        Some(&GgufNote::U32(bytes @ ..=MAX_ALIGNMENT)) if bytes.is_power_of_two() => Ok(bytes as usize),
         Some(other) => Err(place.malformed(format_args!(
             "{ALIGNMENT} is {:.100}, not a power of two up to 2^20 as u32",
             other.to_string()
@@ -155,7 +156,7 @@ impl Reader<'_> {
 
     fn entry(&mut self) -> Result<Entry> {
         let (name, rank) = (self.text("a tensor's name")?, self.word()?);
-        require!(self.place, rank <= 8, "{name:.100} has {rank} axes");
+        require!(self.place, rank as usize <= MAX_RANK, "{name:.100} has {rank} axes");
         let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
         shape.reverse();
         Ok(Entry { name, shape, code: self.word()?, offset: self.size()? })

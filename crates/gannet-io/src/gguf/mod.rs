@@ -19,6 +19,8 @@ use crate::input::Access;
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 
+type Notes = BTreeMap<String, GgufNote>;
+
 const ALIGNMENT: &str = "general.alignment";
 const USUAL_ALIGNMENT: usize = 32;
 
@@ -87,5 +89,5 @@ pub fn gguf_parts(name: &str) -> Option<Vec<String>> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, count) = (rest.rsplit_once('-')?.0, usize::from(count.parse::<u16>().ok()?));
     let names: Vec<_> = (0..count).map(|index| part_name(stem, index, count)).collect();
-    names.iter().any(|part| part == name).then_some(names)
+    if names.iter().any(|part| part == name) { Some(names) } else { None }
 }

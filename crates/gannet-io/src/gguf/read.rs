@@ -1,13 +1,12 @@
 //! Reading a file's tensors, and the parts of a split one.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gannet_core::Result;
 
 use super::header::{self, Entry, Header};
 use super::types::Type;
-use super::{Gguf, GgufNote, PART_COUNT, PART_NUMBER, PART_TENSORS, gguf_parts};
+use super::{Gguf, GgufNote, Notes, PART_COUNT, PART_NUMBER, PART_TENSORS, gguf_parts};
 use crate::encoding::packed;
 use crate::file::Place;
 use crate::input::{Access, Input};
@@ -16,8 +15,6 @@ use crate::{Archive, blocks};
 
 /// A tensor of up to this many bytes may be a setting, so even an outline has its elements.
 const LONGEST_SETTING: usize = 2048;
-
-type Notes = BTreeMap<String, GgufNote>;
 
 pub(crate) fn read(place: Place, access: Access) -> Result<Gguf> {
     let mut whole = Gguf::default();

@@ -1,6 +1,5 @@
 //! Writing GGUF files. The same tensors and notes always give the same bytes.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gannet_core::ir::array;
@@ -9,17 +8,15 @@ use gannet_core::{Device, ErrorKind, Result};
 use super::header::{MOST_BYTES, alignment};
 use super::note::encode_text;
 use super::types::Type;
-use super::{ALIGNMENT, Gguf, GgufNote, MAGIC, PART_COUNT, PART_NUMBER, PART_TENSORS, part_name};
+use super::{ALIGNMENT, Gguf, GgufNote, MAGIC, Notes, PART_COUNT, PART_NUMBER, PART_TENSORS, part_name};
 use crate::encoding::Encoding;
 use crate::file::{Place, Staged};
-use crate::weight::Weight;
+use crate::weight::{Weight, shard_ranges};
 
 const VERSION: u32 = 3;
 /// The format's limits.
 const MOST_AXES: usize = 4;
 const LONGEST_NAME: usize = 63;
-
-type Notes = BTreeMap<String, GgufNote>;
 
 struct Entry {
     name: String,
@@ -70,33 +67,27 @@ pub(super) fn write(place: Place, file: &Gguf) -> Result<()> {
 
 pub(super) fn write_parts(place: Place, file: &Gguf, part_bytes: usize) -> Result<PathBuf> {
     let (entries, mut notes) = (entries(place, file)?, notes(place, file)?);
-    let (mut starts, mut used) = (vec![0], 0usize);
-    for (index, bytes) in entries.iter().map(|entry| entry.weight.bytes()).enumerate() {
-        if used > 0 && used.saturating_add(bytes) > part_bytes {
-            starts.push(index);
-            used = 0;
-        }
-        used = used.saturating_add(bytes);
-    }
+    let sizes: Vec<_> = entries.iter().map(|entry| entry.weight.bytes()).collect();
+    let ranges = shard_ranges(&sizes, part_bytes);
     let count =
-        u16::try_from(starts.len()).map_err(|_| place.error(ErrorKind::Domain, "that would be over 65,535 parts"))?;
+        u16::try_from(ranges.len()).map_err(|_| place.error(ErrorKind::Domain, "that would be over 65,535 parts"))?;
     let name = place.path.file_name().unwrap_or_default().to_string_lossy();
     let path = |index| place.path.with_file_name(part_name(name.trim_end_matches(".gguf"), index, count.into()));
-    let paths: Vec<_> = (0..starts.len()).map(path).collect();
+    let paths: Vec<_> = (0..ranges.len()).map(path).collect();
     // Parts cannot be replaced all at once, and nothing would tell the old ones from the new.
     if let Some(path) = paths.iter().find(|path| path.exists()) {
         return Err(Place { path, ..place }.error(ErrorKind::Io, "it exists; remove the old parts first"));
     }
-    starts.push(entries.len());
+
     let mut staged = Vec::new();
-    for ((index, path), range) in (0..).zip(&paths).zip(starts.windows(2)) {
+    for ((index, path), range) in (0..).zip(&paths).zip(ranges) {
         let own = [
             (PART_NUMBER, GgufNote::U16(index)),
             (PART_COUNT, GgufNote::U16(count)),
             (PART_TENSORS, GgufNote::I32(entries.len() as i32)),
         ];
         notes.extend(own.map(|(name, note)| (name.to_owned(), note)));
-        staged.push(stage(Place { path, ..place }, &notes, &entries[range[0]..range[1]])?);
+        staged.push(stage(Place { path, ..place }, &notes, &entries[range])?);
         notes.retain(|name, _| name == ALIGNMENT);
     }
     staged.into_iter().try_for_each(Staged::commit)?;

@@ -13,6 +13,11 @@ use super::{MAGIC, METADATA_MARK};
 use crate::Archive;
 use crate::file::Place;
 
+/// What precedes the header: the magic string, the version and the header's length.
+const PREFIX_BYTES: usize = MAGIC.len() + 4;
+/// NumPy starts the elements at a multiple of this.
+const ALIGNMENT: usize = 64;
+
 /// Writes a `.npy` file, replacing any file at `path` in one step. NumPy has no `bf16`, so cast that first.
 ///
 /// A transposed matrix is stored as it lies, in Fortran order.
@@ -100,14 +105,16 @@ fn write_array(place: Place, name: &str, tensor: &Tensor, file: &mut dyn Write) 
         }
     };
     let reversed = tensor.detach().permute(&Vec::from_iter((0..tensor.rank() as isize).rev()))?;
-    let (order, elements) = match !tensor.is_contiguous() && reversed.is_contiguous() {
-        true => ("True", reversed),
-        false => ("False", tensor.detach().to_contiguous()?),
+    let (order, elements) = if !tensor.is_contiguous() && reversed.is_contiguous() {
+        ("True", reversed)
+    } else {
+        ("False", tensor.detach().to_contiguous()?)
     };
     let elements = elements.to(Device::Cpu)?;
     let shape: String = tensor.shape().iter().map(|len| format!("{len},")).collect();
     let header = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape}), }}");
-    let len = (header.len() + 11).next_multiple_of(64) - 10;
+    // Spaces and a line feed fill the header up to where the elements begin.
+    let len = (PREFIX_BYTES + header.len() + 1).next_multiple_of(ALIGNMENT) - PREFIX_BYTES;
     let header = format!("{header:0$}\n", len - 1);
     let data = if elements.numel() > 0 { array(place.op, &elements)?.as_bytes() } else { &[] };
     let parts = [MAGIC, &[1, 0], &(len as u16).to_le_bytes(), header.as_bytes(), data];

@@ -91,19 +91,20 @@ type Read<'a> = dyn Fn(&str, Encoding) -> Result<Result<Tensor, String>> + 'a;
 pub(super) struct Storages<'a> {
     input: &'a Input<'a>,
     read: &'a Read<'a>,
-    held: HashMap<&'a str, Held>,
+    loaded: HashMap<&'a str, Loaded>,
 }
 
-struct Held {
+struct Loaded {
     encoding: Encoding,
     elements: Result<Tensor, String>,
-    /// Made for the first view with these flags. A view itself may repeat its elements past any memory.
-    flipped: HashMap<Flags, Tensor>,
+    /// The elements negated or conjugated, made for the first view that asks. Converting a view instead could take any amount
+    /// of memory, since it may repeat its elements.
+    by_flags: HashMap<Flags, Tensor>,
 }
 
 impl<'a> Storages<'a> {
     pub fn new(input: &'a Input<'a>, read: &'a Read<'a>) -> Self {
-        Self { input, read, held: HashMap::new() }
+        Self { input, read, loaded: HashMap::new() }
     }
 
     /// From the arguments of `_rebuild_tensor`: storage, offset, shape and strides; in its second version also
@@ -147,21 +148,21 @@ impl<'a> Storages<'a> {
 
     fn whole(&mut self, key: &'a str, encoding: Encoding, flags: Flags) -> Result<Tensor> {
         let place = self.input.place;
-        let held = match self.held.entry(key) {
+        let loaded = match self.loaded.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Held { encoding, elements: (self.read)(key, encoding)?, flipped: HashMap::new() })
+                entry.insert(Loaded { encoding, elements: (self.read)(key, encoding)?, by_flags: HashMap::new() })
             }
         };
-        if held.encoding != encoding {
+        if loaded.encoding != encoding {
             return Err(lacking(place, "it shares its storage with a tensor of another type; save a clone of it"));
         }
-        let elements = held.elements.as_ref().map_err(|cause| lacking(place, cause))?;
-        if let Entry::Vacant(entry) = held.flipped.entry(flags) {
+        let elements = loaded.elements.as_ref().map_err(|cause| lacking(place, cause))?;
+        if let Entry::Vacant(entry) = loaded.by_flags.entry(flags) {
             let signed = if flags.negated { elements.neg()? } else { elements.clone() };
             entry.insert(if flags.conjugated { signed.conj()? } else { signed });
         }
-        Ok(held.flipped[&flags].clone())
+        Ok(loaded.by_flags[&flags].clone())
     }
 }
 

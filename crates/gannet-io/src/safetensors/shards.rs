@@ -9,9 +9,10 @@ use gannet_fs::Stamp;
 use serde_json::{Value, json};
 
 use super::read::json_object;
-use super::write::{byte_len, stage};
+use super::write::stage;
 use crate::file::{Place, Staged};
 use crate::input::Input;
+use crate::weight::{byte_len, shard_ranges};
 use crate::{Archive, blocks};
 
 /// The ending of the second name that a shard has while its set is replaced.
@@ -99,17 +100,14 @@ pub fn save_safetensors_sharded(folder: impl AsRef<Path>, archive: &Archive, sha
 }
 
 fn split(archive: &Archive, shard_bytes: usize) -> Vec<Archive> {
-    let empty = || Archive { metadata: archive.metadata.clone(), ..Archive::default() };
-    let (mut shards, mut last, mut used) = (Vec::new(), empty(), 0usize);
-    for (name, tensor) in &archive.tensors {
-        if used > 0 && used.saturating_add(byte_len(tensor)) > shard_bytes {
-            shards.push(std::mem::replace(&mut last, empty()));
-            used = 0;
-        }
-        used = used.saturating_add(byte_len(tensor));
-        last.tensors.insert(name.clone(), tensor.clone());
+    let tensors: Vec<_> = archive.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
+    let sizes: Vec<_> = archive.tensors.values().map(byte_len).collect();
+    let mut shards = Vec::new();
+    for range in shard_ranges(&sizes, shard_bytes) {
+        let mut shard: Archive = tensors[range].iter().cloned().collect();
+        shard.metadata = archive.metadata.clone();
+        shards.push(shard);
     }
-    shards.push(last);
     shards
 }
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use gannet_core::ir::array;
-use gannet_core::{Device, ErrorKind, Result, Tensor};
+use gannet_core::{Device, ErrorKind, Result};
 use serde_json::json;
 
 use super::{DTYPES, MAX_HEADER_BYTES, METADATA};
 use crate::file::{Place, Staged};
+use crate::weight::byte_len;
 use crate::{Archive, blocks};
 
 /// Writes a safetensors file, replacing any file at `path` in one step. The tensors may have any layout.
@@ -23,10 +24,6 @@ use crate::{Archive, blocks};
 /// ```
 pub fn save_safetensors(path: impl AsRef<Path>, archive: &Archive) -> Result<()> {
     write(Place { op: "save_safetensors", path: path.as_ref() }, archive)
-}
-
-pub(super) fn byte_len(tensor: &Tensor) -> usize {
-    tensor.numel().saturating_mul(tensor.dtype().size_of())
 }
 
 pub(crate) fn write(place: Place, archive: &Archive) -> Result<()> {
