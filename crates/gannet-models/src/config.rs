@@ -99,6 +99,15 @@ impl Config {
         self.optional(key, &kind, |value| value.as_f64().filter(|number| range.contains(number)))
     }
 
+    pub fn non_negative(&self, key: &str) -> Result<Option<f64>> {
+        self.optional(key, "a number of 0 or more", |value| value.as_f64().filter(|&number| number >= 0.0))
+    }
+
+    /// The number at `key`, where a zero means no setting.
+    pub fn unless_zero(&self, key: &str) -> Result<Option<f64>> {
+        Ok(self.non_negative(key)?.filter(|&number| number > 0.0))
+    }
+
     /// The token or the list of tokens at `key`. A negative number stands for none.
     pub fn tokens(&self, key: &str) -> Result<Vec<u32>> {
         Ok(self.optional(key, "a token's number or a list of them", tokens_in)?.unwrap_or_default())

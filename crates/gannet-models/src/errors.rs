@@ -1,9 +1,11 @@
-//! Errors that name a file.
+//! Errors that name a file, and the reading and writing that gives them.
 
 use std::fmt::Display;
+use std::io;
 use std::path::Path;
 
 use gannet_core::{Error, ErrorKind, Result};
+use gannet_io::Archive;
 
 /// The op of an error about a file, until the public function that met it gives its own name.
 pub(crate) const READ: &str = "read";
@@ -19,18 +21,34 @@ pub(crate) fn blame(op: &'static str, error: Error) -> Error {
     Error::new(error.kind(), op, if is_own { error.message().to_owned() } else { error.to_string() })
 }
 
-/// The text of the file at `path`, which has at most `most_bytes`.
-pub(crate) fn read_file(path: &Path, most_bytes: u64) -> Result<String> {
-    gannet_fs::read_text_file(path, most_bytes).map_err(|cause| {
-        fault(
-            if cause.kind() == std::io::ErrorKind::InvalidData { ErrorKind::Format } else { ErrorKind::Io },
-            path,
-            cause,
-        )
+/// `error` with `op` in the place of its own, which would mean nothing to the caller.
+pub(crate) fn with_op(op: &'static str, error: Error) -> Error {
+    Error::new(error.kind(), op, error.message())
+}
+
+/// The text of the file at `path`, which has at most `max_bytes`.
+pub(crate) fn read_file(path: &Path, max_bytes: u64) -> Result<String> {
+    gannet_fs::read_text_file(path, max_bytes).map_err(|cause| {
+        let kind = match cause.kind() {
+            io::ErrorKind::InvalidData => ErrorKind::Format,
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        fault(kind, path, cause)
     })
+}
+
+/// The tensors in the file at `path`.
+pub(crate) fn read_weights(path: &Path) -> Result<Archive> {
+    gannet_io::load(path).map_err(|error| with_op(READ, error))
 }
 
 /// Replaces the file at `path`.
 pub(crate) fn write_file(path: &Path, content: &[u8]) -> Result<()> {
     gannet_fs::replace(path, content).map_err(|cause| fault(ErrorKind::Io, path, cause))
+}
+
+/// Replaces the file at `path` by indented JSON.
+pub(crate) fn write_json(path: &Path, value: &serde_json::Value) -> Result<()> {
+    write_file(path, format!("{value:#}\n").as_bytes())
 }

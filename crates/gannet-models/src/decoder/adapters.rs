@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 use super::{Decoder, Provenance};
 use crate::Source;
 use crate::block::Block;
+use crate::config::Config;
+use crate::errors::read_weights;
 use crate::hub::{CONFIG, Files};
 use crate::nn::{Linear, Lora, Module};
 use crate::weights::{Origin, Weights};
@@ -17,6 +19,35 @@ pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(super) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// What PEFT puts before a layer's name.
 const PREFIX: &str = "base_model.model.";
+
+/// What `adapter_config.json` says.
+struct LoraSettings {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+}
+
+impl LoraSettings {
+    fn read(config: &Config) -> Result<Self> {
+        config.choice("peft_type", None, &["LORA"])?;
+        config.refuse_other_than(&json!({
+            "bias": "none", "lora_bias": false, "modules_to_save": null, "rank_pattern": null, "alpha_pattern": null,
+            "use_dora": false, "use_qalora": false, "use_bdlora": null, "layer_replication": null, "arrow_config": null,
+            "target_parameters": null, "trainable_token_indices": null, "alora_invocation_tokens": null,
+            "kasa_config": null, "monteclora_config": null,
+        }))?;
+        // The other initialisations also change the model's own weights.
+        if config.value("init_lora_weights").is_some_and(Value::is_string) {
+            config.choice("init_lora_weights", None, &["gaussian", "eva", "orthogonal"])?;
+        }
+        let rank = config.size("r", Some(8))?;
+        let mut alpha = config.number("lora_alpha", Some(8.0))?;
+        if config.flag("use_rslora", false)? {
+            alpha *= (rank as f64).sqrt();
+        }
+        Ok(Self { rank, alpha, dropout: config.probability("lora_dropout", 0.0)? })
+    }
+}
 
 /// What `read` makes of a model's files, and of those of the adapters that `source` holds, if it holds any.
 pub(crate) fn with_base<T>(
@@ -30,6 +61,8 @@ pub(crate) fn with_base<T>(
         }
         let has_model = files.find(CONFIG)?.is_some();
         let Some(config) = files.optional_config(ADAPTER_CONFIG)? else { return read(files, None) };
+        // Adapters that cannot be run are refused before their base model is downloaded.
+        LoraSettings::read(&config)?;
         if has_model {
             return read(files, Some(files));
         }
@@ -85,25 +118,12 @@ impl Decoder {
     }
 
     pub(super) fn read_adapters(&mut self, files: &Files) -> Result<()> {
-        let config = files.config(ADAPTER_CONFIG)?;
-        config.choice("peft_type", None, &["LORA"])?;
-        config.refuse_other_than(&json!({
-            "bias": "none", "lora_bias": false, "modules_to_save": null, "rank_pattern": null, "alpha_pattern": null,
-            "use_dora": false, "use_qalora": false, "use_bdlora": null, "layer_replication": null, "arrow_config": null,
-            "target_parameters": null, "trainable_token_indices": null, "alora_invocation_tokens": null,
-            "kasa_config": null, "monteclora_config": null,
-        }))?;
-        // The other ways to start also change the model's own weights.
-        if config.value("init_lora_weights").is_some_and(Value::is_string) {
-            config.choice("init_lora_weights", None, &["gaussian", "eva", "orthogonal"])?;
-        }
-        let (rank, alpha) = (config.size("r", Some(8))?, config.number("lora_alpha", Some(8.0))?);
-        let alpha = if config.flag("use_rslora", false)? { alpha * (rank as f64).sqrt() } else { alpha };
-
-        let path =
-            files.find(ADAPTER_WEIGHTS)?.map_or_else(|| files.find("adapter_model.bin"), |path| Ok(Some(path)))?;
-        let path = path.ok_or_else(|| files.lack(ADAPTER_WEIGHTS))?;
-        let mut weights = Weights::new(gannet_io::load(&path)?, path)?;
+        let LoraSettings { rank, alpha, dropout } = LoraSettings::read(&files.config(ADAPTER_CONFIG)?)?;
+        let path = match files.find(ADAPTER_WEIGHTS)? {
+            Some(path) => path,
+            None => files.find("adapter_model.bin")?.ok_or_else(|| files.lack(ADAPTER_WEIGHTS))?,
+        };
+        let mut weights = Weights::new(read_weights(&path)?, path)?;
         weights.generator = self.generator.clone();
         let own_name = |name: &str| name.replace(".lora_A.weight", ".down").replace(".lora_B.weight", ".up");
         weights.rename(|name| Some(own_name(name.trim_start_matches(PREFIX))))?;
@@ -113,7 +133,7 @@ impl Decoder {
             let path = path_of(&provenance.origins, &layer.weight);
             if weights.has(&format!("{path}.")) {
                 let mut adapter = weights.take(path, |generator| Lora::new(layer, rank, alpha, generator))?;
-                adapter.dropout = weights.dropout(config.probability("lora_dropout", 0.0)?)?;
+                adapter.dropout = weights.dropout(dropout)?;
                 layer.adapter = Some(adapter.with_dtype(Dtype::F32)?);
             }
         }
@@ -130,8 +150,14 @@ impl Decoder {
             op,
             "the adapters are not all that differs from the model's file; merge them first"
         );
-        let (mut archive, mut targets, mut kinds) = (Archive::default(), BTreeSet::new(), BTreeSet::new());
-        let (mut rank, mut scale, mut is_complete) = (0, 0.0, true);
+        let mut archive = Archive::default();
+        // PEFT takes the layers' paths, or only their last parts if every such layer has an adapter.
+        let mut paths = BTreeSet::new();
+        let mut last_parts = BTreeSet::new();
+        let mut is_complete = true;
+        // All adapters agree in these.
+        let mut rank = 0;
+        let mut scale = 0.0;
         for layer in self.clone().linear_layers() {
             let Some(adapter) = &layer.adapter else {
                 is_complete = false;
@@ -141,15 +167,16 @@ impl Decoder {
             for (name, matrix) in [("lora_A", &adapter.down), ("lora_B", &adapter.up)] {
                 archive.tensors.insert(format!("{PREFIX}{path}.{name}.weight"), matrix.get().detach().t()?);
             }
-            (rank, scale) = (adapter.up.get().shape()[0], adapter.scale);
-            targets.insert(path);
-            kinds.extend(path.rsplit('.').next());
+            rank = adapter.up.get().shape()[0];
+            scale = adapter.scale;
+            paths.insert(path);
+            last_parts.extend(path.rsplit('.').next());
         }
         let config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "inference_mode": true, "bias": "none",
             "base_model_name_or_path": provenance.name, "revision": provenance.commit,
             "r": rank, "lora_alpha": scale * rank as f64, "lora_dropout": 0.0,
-            "target_modules": if is_complete { kinds } else { targets },
+            "target_modules": if is_complete { last_parts } else { paths },
             "fan_in_fan_out": provenance.config.text("model_type")? == Some("gpt2"),
         });
         Ok((config, archive))

@@ -49,18 +49,16 @@ fn read(config: &Config, rope: &Config, default_base: f64, positions: usize) -> 
 }
 
 fn yarn(rope: &Config, context: usize, positions: usize) -> Result<RopeScaling> {
-    // A zero in these means no setting.
-    let given = |key: &str| Result::<_>::Ok(rope.within(key, 0.0..=f64::MAX)?.filter(|&number| number > 0.0));
     let factor = rope.number("factor", Some(positions as f64 / context as f64))?;
     let gain_at = |slope: f64| 1.0 + 0.1 * slope * factor.max(1.0).ln();
-    let usual_gain = match (given("mscale")?, given("mscale_all_dim")?) {
+    let usual_gain = match (rope.unless_zero("mscale")?, rope.unless_zero("mscale_all_dim")?) {
         (Some(own), Some(all)) => gain_at(own) / gain_at(all),
         _ => gain_at(1.0),
     };
     Ok(RopeScaling::Yarn {
         factor,
         context,
-        turns: [given("beta_slow")?.unwrap_or(1.0), given("beta_fast")?.unwrap_or(32.0)],
+        turns: [rope.unless_zero("beta_slow")?.unwrap_or(1.0), rope.unless_zero("beta_fast")?.unwrap_or(32.0)],
         whole_pairs: rope.flag("truncate", true)?,
         gain: rope.number("attention_factor", Some(usual_gain))?,
     })

@@ -67,8 +67,8 @@ impl Embedder {
         let prompt = default_prompt(&files.config_or_empty("config_sentence_transformers.json")?)?;
         let (pooling, steps) = read_modules(files, !prompt.is_empty())?;
         let encoder = load::read(files, Some((Head::None, &[])))?;
-        let usual = tokenizer.longest_text().unwrap_or(usize::MAX);
-        let most_tokens = own.count("max_seq_length")?.unwrap_or(usual).min(encoder.context());
+        let tokenizer_limit = tokenizer.max_length()?.unwrap_or(usize::MAX);
+        let most_tokens = own.count("max_seq_length")?.unwrap_or(tokenizer_limit).min(encoder.context());
         Ok(Self {
             encoder,
             tokenizer,

@@ -192,6 +192,10 @@ fn message((index, entry): (usize, &Value)) -> Result<Message, String> {
     if entry.get("tool_calls").is_some_and(|calls| !calls.is_null()) {
         return Err(format!("message {number} has \"tool_calls\", which are not supported"));
     }
+    // In OpenAI's format, a weight of 0 keeps a reply out of the loss.
+    if entry.get("weight").is_some_and(|weight| !weight.is_null() && weight.as_f64() != Some(1.0)) {
+        return Err(format!("message {number} has a \"weight\" other than 1, which is not supported"));
+    }
     let role = text("role")?;
     if !["system", "developer", "user", ASSISTANT, "tool"].contains(&&*role) {
         return Err(format!(

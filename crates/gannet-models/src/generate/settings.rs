@@ -86,7 +86,7 @@ impl Settings {
             return Ok(Sampler::new(0.0, 0));
         }
         config.refuse_other_than(&json!({"typical_p": 1, "top_h": null, "epsilon_cutoff": 0, "eta_cutoff": 0}))?;
-        let mut temperature = config.within("temperature", 0.0..=f64::MAX)?;
+        let mut temperature = config.non_negative("temperature")?;
         let mut top_k = config.count("top_k")?;
         if do_sample == Some(true) {
             temperature.get_or_insert(SAMPLING_TEMPERATURE);

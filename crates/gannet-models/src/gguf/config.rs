@@ -101,8 +101,7 @@ impl GgufModel {
         config["sliding_window"] = window.into();
         config["rope_local_base_freq"] = own.number("rope.freq_base_swa", Some(10_000.0))?.into();
         config["query_pre_attn_scalar"] = gemma_divisor(layers, width, heads, head_width).into();
-        config["final_logit_softcapping"] =
-            own.within("final_logit_softcapping", 0.0..=f64::MAX)?.filter(|&cap| cap > 0.0).into();
+        config["final_logit_softcapping"] = own.unless_zero("final_logit_softcapping")?.into();
         let key = "attention.sliding_window_pattern";
         if own.value(key).is_some_and(Value::is_array) {
             let kind = |slides: &Value| Some(if slides.as_bool()? { "sliding_attention" } else { "full_attention" });
@@ -114,8 +113,10 @@ impl GgufModel {
     }
 
     fn rope_scaling(&self, own: &Config, base: f64, head_width: usize) -> Result<Value> {
-        let given = |key: &str| Result::<_>::Ok(own.within(key, 0.0..=f64::MAX)?.filter(|&factor| factor > 0.0));
-        let factor = given("rope.scaling.factor")?.or(given("rope.scale_linear")?).filter(|&factor| factor != 1.0);
+        let factor = own
+            .unless_zero("rope.scaling.factor")?
+            .or(own.unless_zero("rope.scale_linear")?)
+            .filter(|&factor| factor != 1.0);
         let kind = own.choice("rope.scaling.type", Some("linear"), &["none", "linear", "yarn"])?;
         let factor = factor.filter(|_| kind != "none");
         if self.has_tensor(SLOWING) {

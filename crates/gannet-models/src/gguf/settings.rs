@@ -50,10 +50,10 @@ pub(super) fn describe(file: &mut Gguf, architecture: &str, layers: &Layers, con
 pub(super) fn describe_sampling(file: &mut Gguf, config: &Config) -> Result<()> {
     for [note, setting] in SAMPLING {
         let is_greedy = setting == "temperature" && config.optional_flag("do_sample")? == Some(false);
-        if let Some(value) = if is_greedy { Some(0.0) } else { config.within(setting, 0.0..=f64::MAX)? } {
-            let value = if setting == "top_k" { GgufNote::I32(value as i32) } else { GgufNote::F32(value as f32) };
-            file.notes.insert(note.into(), value);
-        }
+        let value = if is_greedy { Some(0.0) } else { config.non_negative(setting)? };
+        let Some(value) = value else { continue };
+        let value = if setting == "top_k" { GgufNote::I32(value as i32) } else { GgufNote::F32(value as f32) };
+        file.notes.insert(note.into(), value);
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use super::cache::{Repository, is_plain, make_folder_of};
 use super::client::Client;
 use super::{Access, blob, choice};
 use crate::config::Config;
-use crate::errors::fault;
+use crate::errors::{fault, read_weights};
 use crate::gguf::GgufModel;
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -202,16 +202,24 @@ impl<'a> Files<'a> {
     pub fn weights(&self, within: &str) -> Result<(Archive, PathBuf)> {
         for name in WEIGHT_FILES {
             let Some(path) = self.find(&format!("{within}{name}"))? else { continue };
-            if name.ends_with(".json") && matches!(self.place, Place::Hub { .. }) {
-                let index = Config::read(&path)?;
-                let shards = index.value("weight_map").and_then(|map| map.as_object()).into_iter().flatten();
-                for shard in shards.filter_map(|(_, shard)| shard.as_str()).collect::<BTreeSet<_>>() {
-                    self.require(&format!("{within}{shard}"))?;
-                }
+            if name.ends_with(".json") {
+                self.fetch_shards(within, &Config::read(&path)?)?;
             }
-            return Ok((gannet_io::load(&path)?, path));
+            return Ok((read_weights(&path)?, path));
         }
         Err(self.lack(&format!("weights: none of {}", WEIGHT_FILES.join(", "))))
+    }
+
+    /// Downloads the files that an `index` in the folder `within` lists.
+    fn fetch_shards(&self, within: &str, index: &Config) -> Result<()> {
+        if !matches!(self.place, Place::Hub { .. }) {
+            return Ok(());
+        }
+        let entries = index.value("weight_map").and_then(|map| map.as_object()).into_iter().flatten();
+        for shard in entries.filter_map(|(_, shard)| shard.as_str()).collect::<BTreeSet<_>>() {
+            self.require(&format!("{within}{shard}"))?;
+        }
+        Ok(())
     }
 }
 

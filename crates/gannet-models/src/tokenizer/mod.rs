@@ -148,9 +148,9 @@ impl Tokenizer {
     }
 
     /// The most tokens that its files allow a text, if they say.
-    pub(crate) fn longest_text(&self) -> Option<usize> {
-        // Where there is no limit, transformers writes a number that no integer holds.
-        self.config.value("model_max_length")?.as_u64()?.try_into().ok()
+    pub(crate) fn max_length(&self) -> Result<Option<usize>> {
+        // Where there is no limit, transformers writes a number that no integer holds. The cast saturates.
+        Ok(self.config.non_negative("model_max_length")?.map(|length| length as usize))
     }
 
     pub(crate) fn is_special(&self, token: u32) -> bool {

@@ -41,6 +41,10 @@ impl Template {
 
     /// The text of a conversation, which ends with the start of a reply if it is `open`.
     pub fn render(&self, messages: &[Message], open: bool, roles: &[(String, String)]) -> Result<String> {
+        // The model would answer without having seen the question.
+        if self.source.trim().is_empty() {
+            return Err(fault(ErrorKind::Format, &self.path, "its chat template is empty"));
+        }
         let as_map = |Message { role, content }: &Message| Value::from_pairs([("role", &**role), ("content", content)]);
         let mut variables: BTreeMap<_, _> =
             roles.iter().rev().map(|(role, name)| (&**role, Value::from(&**name))).collect();

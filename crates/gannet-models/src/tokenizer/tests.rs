@@ -187,6 +187,7 @@ fn templates_run_as_in_python_and_cannot_hang() {
         Ok(2)
     );
     assert_eq!(outcome("{% if thinks and tools is none and strftime_now('%Y') | length == 4 %}a{% endif %}"), Ok(1));
+    assert!(outcome("\n").unwrap_err().contains("its chat template is empty"));
     assert!(outcome("{{ raise_exception('no system role') }}").unwrap_err().contains("no system role"));
     assert!(
         outcome("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}")

@@ -84,3 +84,18 @@ fn the_command_writes_a_row_for_each_line_and_nothing_over_other_files() -> Resu
     folder.refuses("embed model zero.txt --out vectors.npy", "zero.txt: this is not text: it holds zero bytes");
     Ok(())
 }
+
+#[test]
+fn a_text_is_cut_at_the_tokenizers_limit_however_that_is_written() -> Result<()> {
+    let folder = Folder::with_model("bert");
+    let load = |limit: serde_json::Value| {
+        folder.write_json("model/tokenizer_config.json", json!({"model_max_length": limit}));
+        Embedder::load(folder.model())
+    };
+    // The model has 40 positions.
+    for (limit, expected) in [(json!(30), 30), (json!(30.0), 30), (json!(1e30), 40), (json!(null), 40)] {
+        assert_eq!(load(limit)?.most_tokens, expected);
+    }
+    assert!(load(json!("30")).unwrap_err().message().contains("model_max_length is \"30\""));
+    Ok(())
+}

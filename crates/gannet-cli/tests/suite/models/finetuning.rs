@@ -116,6 +116,7 @@ fn a_bad_line_is_named_by_its_number() {
         ("{\"dialogue\": []}", "it has no list of \"messages\""),
         ("[{\"role\": \"user\", \"content\": \"a\"}]", "it has no message with the role \"assistant\""),
         ("[{\"role\": \"user\", \"content\": 7}]", "message 1 has no \"content\""),
+        ("[{\"role\": \"assistant\", \"content\": \"a\", \"weight\": 0}]", "message 1 has a \"weight\""),
         ("[{\"role\": \"gpt\", \"content\": \"a\"}]", "message 1 has the role \"gpt\""),
     ] {
         folder.write("bad.jsonl", conversation(&["a", "b"]) + "\n" + line);

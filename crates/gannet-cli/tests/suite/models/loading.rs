@@ -165,3 +165,16 @@ fn a_wrong_configuration_is_named() -> Result<()> {
     assert!(refusal().contains("longer than 67108864 bytes"));
     Ok(())
 }
+
+#[test]
+fn a_wrong_index_or_adapter_configuration_is_named() -> Result<()> {
+    let folder = model_in("base", 0.01)?;
+    fs::remove_file(folder.at("base/model.safetensors")).unwrap();
+    folder.write("base/model.safetensors.index.json", "// shards\n{}");
+    folder.refuses("generate base", "index.json: it is not JSON: expected value at line 1");
+    // That shows before the base model is looked for.
+    let adapters = serde_json::json!({"peft_type": "IA3", "base_model_name_or_path": "./absent"});
+    folder.write_json("tuned/adapter_config.json", adapters);
+    folder.refuses("generate tuned", "adapter_config.json: peft_type is \"IA3\"");
+    Ok(())
+}
