@@ -37,11 +37,19 @@ pub enum Precision {
 }
 
 impl Precision {
-    /// Switches TF32 on or off, and returns the dtype for mixed precision if that is wanted.
+    /// Switches TF32 on or off, and returns [`Self::dtype`].
     pub fn select(self) -> Option<Dtype> {
         #[cfg(feature = "cuda")]
         gannet::set_tf32(self == Self::Tf32);
-        (self == Self::Bf16).then_some(Dtype::BF16)
+        self.dtype()
+    }
+
+    /// The dtype for mixed precision, if that is wanted.
+    pub fn dtype(self) -> Option<Dtype> {
+        match self {
+            Self::Bf16 => Some(Dtype::BF16),
+            Self::F32 | Self::Tf32 => None,
+        }
     }
 }
 

@@ -7,6 +7,9 @@
 // The derive names its trait by the facade's path.
 extern crate self as gannet;
 
+#[macro_use]
+mod setters;
+
 mod audio;
 mod block;
 mod config;
@@ -16,8 +19,10 @@ mod errors;
 mod finetune;
 mod generate;
 mod gguf;
+mod hex;
 mod hub;
 mod pages;
+mod precision;
 mod tokenizer;
 mod vision;
 mod weights;

@@ -38,7 +38,7 @@ pub struct Arguments {
     /// Write a whole model with the adapters added in, and not the adapters
     #[arg(long, conflicts_with = "full")]
     merge: bool,
-    /// Compute each block again in the backward pass, which saves most of the memory
+    /// Gradient checkpointing: compute each block again in the backward pass, which saves most of the memory
     #[arg(long)]
     recompute: bool,
     #[command(flatten)]
@@ -78,17 +78,17 @@ pub struct Arguments {
 
 impl Arguments {
     /// `options` with what the flags say.
-    fn over(&self, mut options: FineTuningOptions) -> FineTuningOptions {
+    fn applied_to(&self, mut options: FineTuningOptions) -> FineTuningOptions {
         options.rank = if self.full { 0 } else { self.rank.unwrap_or(options.rank) };
         options.alpha = self.alpha.or(options.alpha);
-        options.rate = self.rate.or(options.rate);
+        options.learning_rate = self.rate.or(options.learning_rate);
         options.steps = self.steps.or(options.steps);
-        options.batch = self.batch.unwrap_or(options.batch);
+        options.batch_size = self.batch.unwrap_or(options.batch_size);
         options.length = self.length.or(options.length);
         options.held_out = self.held_out.unwrap_or(options.held_out);
         options.seed = self.seed.unwrap_or(options.seed);
         if let Some(precision) = self.precision {
-            options.bf16 = precision == Precision::Bf16;
+            options.precision = precision.dtype();
             options.tf32 = precision == Precision::Tf32;
         }
         options
@@ -126,17 +126,20 @@ impl Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let resumed = arguments.resumed()?.map(|folder| folder.join(CHECKPOINT));
-    let saved = resumed.as_ref().map(FineTuningOptions::of_checkpoint).transpose().map_err(plainly)?;
-    let options = arguments.over(saved.unwrap_or_default());
+    let saved = resumed.as_ref().map(FineTuningOptions::from_checkpoint).transpose().map_err(plainly)?;
+    let options = arguments.applied_to(saved.unwrap_or_default());
     if options.tf32 {
         Precision::Tf32.select();
     }
+    // A folder in use or missing data shows before the model is loaded.
     arguments.destination()?;
     fs::metadata(&arguments.data).with_context(|| arguments.data.display().to_string())?;
     let mut model = language::load(&arguments.model, &arguments.device)?;
     model.decoder.recomputes = arguments.recompute;
     let mut tuning = FineTuning::new(model, &arguments.data, options).map_err(plainly)?;
-    resumed.iter().try_for_each(|checkpoint| tuning.resume(checkpoint)).map_err(plainly)?;
+    if let Some(checkpoint) = &resumed {
+        tuning.resume(checkpoint).map_err(plainly)?;
+    }
 
     // Another run may have taken the folder meanwhile. From here on this one's checkpoint holds it.
     let folder = arguments.destination()?;
@@ -166,7 +169,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     model.save(&folder).map_err(plainly)?;
     note(&format!("saved in {0}; try `gannet chat {0}` or `gannet generate {0}`", folder.display()));
-    loss.map_or(Ok(()), |loss| say!("val_loss {loss:.4}"))?;
+    if let Some(loss) = loss {
+        say!("val_loss {loss:.4}")?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 

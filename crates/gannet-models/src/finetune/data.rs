@@ -22,6 +22,13 @@ pub(super) struct Example {
     pub targets: Vec<Range<usize>>,
 }
 
+impl Example {
+    /// The tokens that the model is fed: all but the last.
+    pub fn input_len(&self) -> usize {
+        self.tokens.len() - 1
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Data {
     pub examples: Vec<Example>,
@@ -44,13 +51,14 @@ pub(super) fn read(path: &Path, model: &LanguageModel, length: usize) -> Result<
         let tokens = encode_long(&model.tokenizer, &text)?;
         reader.add_text(&tokens);
     }
-    let Data { examples, skipped, .. } = &reader.data;
-    let cause = match (examples.is_empty(), skipped) {
-        (false, _) => return Ok(reader.data),
-        (true, 0) => "it has nothing to learn from".into(),
-        (true, _) => {
-            format!("no reply starts within the first {length} tokens of its conversation; allow a greater length")
-        }
+    let data = reader.data;
+    if !data.examples.is_empty() {
+        return Ok(data);
+    }
+    let cause = if data.skipped == 0 {
+        "it has nothing to learn from".into()
+    } else {
+        format!("no reply starts within the first {length} tokens of its conversation; allow a greater length")
     };
     Err(fault(ErrorKind::Format, path, cause))
 }
@@ -92,31 +100,36 @@ impl Reader<'_> {
         }
     }
 
+    /// A whole text, after which the model learns to stop.
+    fn add_document(&mut self, text: &str) -> Result<()> {
+        let LanguageModel { tokenizer, settings, .. } = self.model;
+        let mut tokens = encode_long(tokenizer, text)?;
+        if let Some(end) = tokenizer.token_for("eos_token").or(settings.ends.first().copied())
+            && tokens.last() != Some(&end)
+        {
+            tokens.push(end);
+        }
+        self.add_text(&tokens);
+        Ok(())
+    }
+
     fn add_line(&mut self, line: &str) -> Result<(), String> {
         let value: Value = serde_json::from_str(line).map_err(|cause| {
             let cause = cause.to_string().replace("line 1 ", "");
             format!("it is not JSON ({cause}); each line holds one whole example")
         })?;
         let failed = |error: gannet_core::Error| error.message().to_owned();
-        let messages =
-            match (value.get("messages").unwrap_or(&value), &value["text"], &value["prompt"], &value["completion"]) {
-                (Value::Array(listed), ..) => listed.iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?,
-                (_, _, Value::String(prompt), Value::String(reply)) => {
-                    vec![Message::user(prompt), Message::assistant(reply)]
-                }
-                (_, Value::String(text), ..) => {
-                    let mut tokens = encode_long(&self.model.tokenizer, text).map_err(failed)?;
-                    let end = self.model.tokenizer.token_for("eos_token").or(self.model.settings.ends.first().copied());
-                    tokens.extend(end.filter(|end| tokens.last() != Some(end)));
-                    self.add_text(&tokens);
-                    return Ok(());
-                }
-                _ => {
-                    return Err(
-                        "it has no list of \"messages\", no \"text\", and no \"prompt\" with a \"completion\"".into()
-                    );
-                }
-            };
+        let listed = value.get("messages").unwrap_or(&value).as_array();
+        let exchange = value["prompt"].as_str().zip(value["completion"].as_str());
+        let messages = if let Some(listed) = listed {
+            listed.iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?
+        } else if let Some((prompt, reply)) = exchange {
+            vec![Message::user(prompt), Message::assistant(reply)]
+        } else if let Some(text) = value["text"].as_str() {
+            return self.add_document(text).map_err(failed);
+        } else {
+            return Err("it has no list of \"messages\", no \"text\", and no \"prompt\" with a \"completion\"".into());
+        };
         if value.get("tools").is_some_and(|tools| !tools.is_null()) {
             return Err("it has \"tools\", which are not supported".into());
         }
@@ -169,6 +182,7 @@ impl Reader<'_> {
         Ok(Some(Example { tokens, targets }))
     }
 
+    /// Adds an example up to its last target that fits the length.
     fn add_cut(&mut self, Example { mut tokens, mut targets }: Example) {
         let most = self.length + 1;
         self.data.cut += usize::from(tokens.len() > most);

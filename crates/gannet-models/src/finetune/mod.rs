@@ -10,30 +10,32 @@ use std::sync::Arc;
 
 use gannet_core::autograd::no_grad;
 use gannet_core::ops::fused::Reduce;
-use gannet_core::{Device, Dtype, Generator, Result, Tensor, Var, ensure, mixed_precision, with_default_device};
+use gannet_core::{Device, Dtype, Generator, Result, Tensor, Var, ensure, with_default_device};
 use gannet_graph::{Compiled, compile};
 use gannet_io::Checkpoint;
 use gannet_nn::optim::{AdamW, Schedule};
-use serde_json::{Value, json};
+
 use sha2::{Digest, Sha256};
 
 use self::data::Example;
 pub use self::options::FineTuningOptions;
 use crate::decoder::IGNORED;
 use crate::errors::blame;
+use crate::hex::hex;
 use crate::nn::Module;
+use crate::precision::with_precision;
 use crate::{Decoder, LanguageModel};
 
-/// The note of a checkpoint that has the run's settings, and fingerprints of its model and its data.
-const NOTE: &str = "finetune";
-const USUAL_LENGTH: usize = 512;
-const USUAL_PASSES: u64 = 3;
-const MOST_USUAL_STEPS: u64 = 1000;
-const MOST_HELD_OUT: usize = 64;
-/// The rate rises over one step in this many, and then falls to zero in a line.
+const DEFAULT_LENGTH: usize = 512;
+const DEFAULT_PASSES: u64 = 3;
+const MAX_DEFAULT_STEPS: u64 = 1000;
+const DEFAULT_LORA_RATE: f64 = 2e-4;
+const DEFAULT_FULL_RATE: f64 = 2e-5;
+const MAX_HELD_OUT: usize = 64;
+/// The learning rate rises over one step in this many, and then falls linearly to zero.
 const STEPS_PER_WARM_UP: u64 = 20;
-/// Lengths are rounded up to this, so that few plans serve all batches.
-const ROUNDING: usize = 16;
+/// Lengths are rounded up to a multiple of this, so that few plans serve all batches.
+const LENGTH_MULTIPLE: usize = 16;
 
 /// A run that teaches a [`LanguageModel`] a file: a text, or JSON Lines of conversations, where only the replies count.
 ///
@@ -47,11 +49,12 @@ pub struct FineTuning {
     steps: u64,
     state: State,
     /// Each takes what [`tensors`] gives.
-    learn: Compiled<'static>,
-    measure: Compiled<'static>,
+    train_step: Compiled<'static>,
+    eval_step: Compiled<'static>,
     /// The pass over the data that is under way, with its order.
     order: Option<(u64, Vec<i64>)>,
-    notes: BTreeMap<String, Value>,
+    /// What a checkpoint notes, and a resumed run must agree in.
+    fingerprints: [(&'static str, String); 2],
 }
 
 /// All that a checkpoint holds.
@@ -92,31 +95,44 @@ impl FineTuning {
     pub fn new(mut model: LanguageModel, data: impl AsRef<Path>, options: FineTuningOptions) -> Result<Self> {
         let op = "FineTuning::new";
         options.check(op, model.decoder.context())?;
-        let length = options.length.unwrap_or(USUAL_LENGTH.min(model.decoder.context()));
+        let length = options.length.unwrap_or(DEFAULT_LENGTH.min(model.decoder.context()));
         let data = data::read(data.as_ref(), &model, length).map_err(|error| blame(op, error))?;
-        let mut notes = options.to_json();
-        notes.extend([
-            ("model".into(), fingerprint_of_model(&model.decoder)?),
-            ("data".into(), fingerprint(&data.examples)),
-        ]);
+        let fingerprints =
+            [("model", fingerprint_of_model(&model.decoder)?), ("data", fingerprint_of_data(&data.examples))];
 
         let mut training = data.examples;
-        let held =
-            ((training.len() as f64 * options.held_out).ceil() as usize).min(MOST_HELD_OUT).min(training.len() - 1);
-        let held_out = training.split_off(training.len() - held);
-        let tokens = training.iter().map(|example| example.tokens.len() - 1).sum();
-        let summary =
-            DataSummary { examples: training.len(), tokens, held_out: held, cut: data.cut, skipped: data.skipped };
-        let steps = options
-            .steps
-            .unwrap_or((USUAL_PASSES * training.len().div_ceil(options.batch) as u64).min(MOST_USUAL_STEPS));
+        let share = (training.len() as f64 * options.held_out).ceil() as usize;
+        // At least one example is left to train on.
+        let held_out = training.split_off(training.len() - share.min(MAX_HELD_OUT).min(training.len() - 1));
+        let summary = DataSummary {
+            examples: training.len(),
+            tokens: training.iter().map(Example::input_len).sum(),
+            held_out: held_out.len(),
+            cut: data.cut,
+            skipped: data.skipped,
+        };
+        let steps_per_pass = training.len().div_ceil(options.batch_size) as u64;
+        let steps = options.steps.unwrap_or(MAX_DEFAULT_STEPS.min(DEFAULT_PASSES * steps_per_pass));
 
         let state = prepare(&mut model.decoder, &options, steps)?;
-        let (decoder, optimizer, precision) = (model.decoder.clone(), state.optimizer.clone(), options.precision());
-        let learn = compile(move |batch| Ok(vec![optimizer.step(loss(&decoder, batch, Reduce::Mean, precision)?)?]));
+        let (decoder, optimizer, precision) = (model.decoder.clone(), state.optimizer.clone(), options.precision);
+        let train_step =
+            compile(move |batch| Ok(vec![optimizer.step(loss(&decoder, batch, Reduce::Mean, precision)?)?]));
         let decoder = model.decoder.clone();
-        let measure = compile(move |batch| Ok(vec![no_grad(|| loss(&decoder, batch, Reduce::Sum, precision))?]));
-        Ok(Self { model, options, training, held_out, summary, steps, state, learn, measure, order: None, notes })
+        let eval_step = compile(move |batch| Ok(vec![no_grad(|| loss(&decoder, batch, Reduce::Sum, precision))?]));
+        Ok(Self {
+            model,
+            options,
+            training,
+            held_out,
+            summary,
+            steps,
+            state,
+            train_step,
+            eval_step,
+            order: None,
+            fingerprints,
+        })
     }
 
     /// The model as it has been trained so far, to generate with or to [`save`](LanguageModel::save).
@@ -149,32 +165,31 @@ impl FineTuning {
     pub fn step(&mut self) -> Result<(f32, usize)> {
         let (op, done) = ("FineTuning::step", self.steps_done()?);
         ensure!(done < self.steps, Domain, op, "the run has taken its {} steps", self.steps);
-        let per_pass = self.training.len().div_ceil(self.options.batch) as u64;
+        let batch_size = self.options.batch_size;
+        let steps_per_pass = self.training.len().div_ceil(batch_size) as u64;
+        let pass = done / steps_per_pass;
         let order = match self.order.take() {
-            Some((pass, order)) if pass == done / per_pass => order,
-            _ => self.order_of(done / per_pass)?,
+            Some((known, order)) if known == pass => order,
+            _ => self.order_of(pass)?,
         };
-        let chosen = order.iter().skip((done % per_pass) as usize * self.options.batch).take(self.options.batch);
+        let chosen = order.iter().skip((done % steps_per_pass) as usize * batch_size).take(batch_size);
         let examples: Vec<_> = chosen.map(|&index| &self.training[index as usize]).collect();
+        self.order = Some((pass, order));
+
         self.model.train();
-        let loss = self.run(&self.learn, &examples);
+        let loss = self.run(&self.train_step, &examples);
         self.model.eval();
-        let (loss, tokens) = (loss?, examples.iter().map(|example| example.tokens.len() - 1).sum());
-        self.order = Some((done / per_pass, order));
-        ensure!(
-            self.steps_done()? > done,
-            Domain,
-            op,
-            "the gradient is not finite, at a loss of {loss}; lower the rate"
-        );
-        Ok((loss, tokens))
+        let loss = loss?;
+        let was_skipped = self.steps_done()? == done;
+        ensure!(!was_skipped, Domain, op, "the gradient is not finite, at a loss of {loss}; lower the learning rate");
+        Ok((loss, examples.iter().map(|example| example.input_len()).sum()))
     }
 
     /// The mean loss of the targets that are held out, if any are.
     pub fn held_out_loss(&self) -> Result<Option<f64>> {
         let mut total = 0.0;
-        for examples in self.held_out.chunks(self.options.batch) {
-            total += f64::from(self.run(&self.measure, &examples.iter().collect::<Vec<_>>())?);
+        for examples in self.held_out.chunks(self.options.batch_size) {
+            total += f64::from(self.run(&self.eval_step, &examples.iter().collect::<Vec<_>>())?);
         }
         let targets: usize =
             self.held_out.iter().flat_map(|example| &example.targets).map(ExactSizeIterator::len).sum();
@@ -183,31 +198,29 @@ impl FineTuning {
 
     /// Writes what is trained and the optimiser's state to the file at `path`.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        Checkpoint::save(path, &self.state, &[(NOTE, &json!(self.notes).to_string())])
+        let mut notes = self.options.to_notes();
+        notes.extend(self.fingerprints.clone());
+        let notes: Vec<_> = notes.iter().map(|(&name, note)| (name, note.as_str())).collect();
+        Checkpoint::save(path, &self.state, &notes)
     }
 
     /// Goes on bit for bit from the checkpoint at `path`. Its model, data and options must be this run's, but for `steps`.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let (op, path) = ("FineTuning::resume", path.as_ref());
         let checkpoint = Checkpoint::open(path)?;
-        let saved = options::saved_run(&checkpoint, path)?;
-        for (name, own) in self.options.to_json().into_iter().filter(|(name, _)| name != "steps") {
-            let was = &saved[&name];
-            ensure!(*was == own, Domain, op, "{}: its {name} is {was}, which cannot change to {own}", path.display());
+        let saved = |name: &str| checkpoint.archive().metadata.get(name).ok_or_else(|| options::not_a_run(op, path));
+        let file = path.display();
+        for (name, own) in self.options.to_notes().into_iter().filter(|(name, _)| *name != "steps") {
+            let was = saved(name)?;
+            ensure!(*was == own, Domain, op, "{file}: its {name} is {was}, which cannot change to {own}");
         }
-        for name in ["model", "data"] {
-            ensure!(
-                saved[name] == self.notes[name],
-                Domain,
-                op,
-                "{}: its run did not have this {name}",
-                path.display()
-            );
+        for (name, own) in &self.fingerprints {
+            ensure!(saved(name)? == own, Domain, op, "{file}: its run did not have this {name}");
         }
         checkpoint.restore(&self.state)
     }
 
-    /// It follows from the seed alone, so a checkpoint needs nothing of it.
+    /// The order of the examples in a `pass`. It follows from the seed alone, so a checkpoint needs nothing of it.
     fn order_of(&self, pass: u64) -> Result<Vec<i64>> {
         if !self.options.shuffle {
             return Ok((0..self.training.len() as i64).collect());
@@ -229,26 +242,27 @@ fn prepare(decoder: &mut Decoder, options: &FineTuningOptions, steps: u64) -> Re
     ensure!(!decoder.has_adapters(), Domain, "FineTuning::new", "{cause}");
     let dropout = decoder.generator().clone();
     dropout.state().set(&Generator::new(options.seed).state().get())?;
-    let usual_rate = if options.rank == 0 {
+    let default_rate = if options.rank == 0 {
         decoder.dequantize()?;
         decoder.to_dtype(Dtype::F32)?;
         decoder.unfreeze();
-        2e-5
+        DEFAULT_FULL_RATE
     } else {
         decoder.add_adapters(options.rank, options.alpha.unwrap_or(2.0 * options.rank as f64))?;
-        2e-4
+        DEFAULT_LORA_RATE
     };
     let trained: BTreeMap<_, _> =
         decoder.named_parameters().into_iter().filter(|(_, var)| var.is_trainable()).collect();
-    let schedule = Schedule::linear(options.rate.unwrap_or(usual_rate), 0.0, steps).warm_up(steps / STEPS_PER_WARM_UP);
+    let schedule =
+        Schedule::linear(options.learning_rate.unwrap_or(default_rate), 0.0, steps).warm_up(steps / STEPS_PER_WARM_UP);
     let optimizer = AdamW::options(schedule).decay(0.0).clip(1.0).build(&trained)?;
     Ok(State { trained, optimizer: optimizer.into(), dropout })
 }
 
 /// The inputs, `[batch, length]`; the places among all of those that have a target; and these targets.
 fn tensors(examples: &[&Example], context: usize) -> Result<[Tensor; 3]> {
-    let longest = examples.iter().map(|example| example.tokens.len() - 1).max().unwrap_or(0);
-    let length = longest.next_multiple_of(ROUNDING).min(context);
+    let longest = examples.iter().map(|example| example.input_len()).max().unwrap_or(0);
+    let length = longest.next_multiple_of(LENGTH_MULTIPLE).min(context);
     let (mut inputs, mut places, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     for Example { tokens, targets: ranges } in examples {
         for index in ranges.iter().cloned().flatten() {
@@ -260,7 +274,7 @@ fn tensors(examples: &[&Example], context: usize) -> Result<[Tensor; 3]> {
             tokens[..tokens.len() - 1].iter().map(|&token| i64::from(token)).chain(std::iter::repeat(0)).take(length),
         );
     }
-    let count = places.len().next_multiple_of(ROUNDING);
+    let count = places.len().next_multiple_of(LENGTH_MULTIPLE);
     places.resize(count, 0);
     targets.resize(count, IGNORED);
     Ok([
@@ -276,24 +290,20 @@ fn loss(decoder: &Decoder, batch: &[&Tensor], reduce: Reduce, precision: Option<
         let hidden = decoder.hidden(batch[0])?.reshape(&[batch[0].numel() as isize, -1])?;
         decoder.loss(&hidden.index_select(0, batch[1])?, batch[2], reduce)
     };
-    precision.map_or_else(loss, |dtype| mixed_precision(dtype, loss))
+    with_precision(precision, loss)
 }
 
-fn finished(hasher: Sha256) -> Value {
-    hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>().into()
-}
-
-fn fingerprint(examples: &[Example]) -> Value {
+fn fingerprint_of_data(examples: &[Example]) -> String {
     let mut hasher = Sha256::new();
     for Example { tokens, targets } in examples {
         let bounds = targets.iter().flat_map(|range| [range.start as u32, range.end as u32]);
         hasher.update(tokens.iter().copied().chain(bounds).flat_map(u32::to_le_bytes).collect::<Vec<_>>());
     }
-    finished(hasher)
+    hex(&hasher.finalize())
 }
 
-/// Of a few elements of each parameter, which any training changes.
-fn fingerprint_of_model(decoder: &Decoder) -> Result<Value> {
+/// A hash of a few elements of each parameter, which any training changes.
+fn fingerprint_of_model(decoder: &Decoder) -> Result<String> {
     const ELEMENTS: usize = 64;
     let mut hasher = Sha256::new();
     for var in decoder.parameters() {
@@ -302,5 +312,5 @@ fn fingerprint_of_model(decoder: &Decoder) -> Result<Value> {
         let start = row.narrow(0, 0, row.numel().min(ELEMENTS))?.cast(Dtype::F32)?.to_vec::<f32>()?;
         hasher.update(start.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>());
     }
-    Ok(finished(hasher))
+    Ok(hex(&hasher.finalize()))
 }

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use gannet_core::autograd::no_grad;
-use gannet_core::{Device, Result, Tensor, ensure, mixed_precision, with_default_device};
+use gannet_core::{Device, Result, Tensor, ensure, with_default_device};
 use gannet_graph::{Compiled, compile};
 
 use super::text::Text;
 use super::{Generation, LanguageModel, Piece, Prompt, Stop};
 use crate::nn::{KvCache, Module};
+use crate::precision::with_precision;
 
 /// The tokens of prompts that are fed at once. That bounds a step's memory, and the wait of the running texts.
 const PIECE_TOKENS: usize = 512;
@@ -59,8 +60,7 @@ impl Row<'_> {
 /// The logits after the last of `tokens`, which go into these `rows` of the `caches`.
 fn next_logits(model: &LanguageModel, caches: &[KvCache], tokens: &Tensor, rows: &Tensor) -> Result<Tensor> {
     let caches = caches.iter().map(|cache| cache.rows(rows)).collect::<Result<Vec<_>>>()?;
-    let logits = || no_grad(|| model.decoder.forward_cached(tokens, &caches));
-    model.precision.map_or_else(logits, |dtype| mixed_precision(dtype, logits))
+    with_precision(model.precision, || no_grad(|| model.decoder.forward_cached(tokens, &caches)))
 }
 
 impl fmt::Debug for Batch<'_> {

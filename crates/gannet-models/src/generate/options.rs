@@ -32,47 +32,35 @@ impl<'a> From<&'a [Message]> for Prompt<'a> {
     }
 }
 
-macro_rules! generation {
-    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {
-        /// How a text is generated. What is left `None` comes from the model's own files.
-        #[derive(Debug, Clone, Default, PartialEq)]
-        #[non_exhaustive]
-        pub struct Generation {
-            $($(#[$doc])* pub $name: Option<$type>,)*
-            /// The text ends before the first of these strings.
-            pub stop: Vec<String>,
-            /// The seed of the draws.
-            pub seed: u64,
-        }
-
-        impl Generation {$(
-            #[doc = concat!("Sets [`", stringify!($name), "`](Self#structfield.", stringify!($name), ").")]
-            #[must_use]
-            pub fn $name(self, $name: impl Into<Option<$type>>) -> Self {
-                Self { $name: $name.into(), ..self }
-            }
-        )*}
-    };
-}
-
-generation! {
+/// How a text is generated. What is left `None` comes from the model's own files.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Generation {
     /// The most new tokens. If the model is silent too, that is 400, or 2,048 for a reply.
-    max_tokens: usize,
+    pub max_tokens: Option<usize>,
     /// The model cannot end the text before so many.
-    min_tokens: usize,
+    pub min_tokens: Option<usize>,
     /// What the logits are divided by; 0 always takes the likeliest token. If the model is silent too, it is 0.8.
-    temperature: f64,
+    pub temperature: Option<f64>,
     /// How many of the likeliest tokens stay in the draw.
-    top_k: usize,
+    pub top_k: Option<usize>,
     /// Of those, the fewest likeliest stay whose probabilities add up to this.
-    top_p: f64,
+    pub top_p: Option<f64>,
     /// Of those, the ones stay that are at least this fraction as likely as the likeliest.
-    min_p: f64,
+    pub min_p: Option<f64>,
     /// How much the logits of tokens in the prompt or the text are lowered; 1 leaves them alone.
-    repetition_penalty: f64,
+    pub repetition_penalty: Option<f64>,
+    /// The text ends before the first of these strings.
+    pub stop: Vec<String>,
+    /// The seed of the draws.
+    pub seed: u64,
 }
 
 impl Generation {
+    setters!(seed: u64);
+    optional_setters!(max_tokens: usize, min_tokens: usize, repetition_penalty: f64);
+    optional_setters!(temperature: f64, top_k: usize, top_p: f64, min_p: f64);
+
     /// Always takes the likeliest token.
     pub fn greedy() -> Self {
         Self::default().temperature(0.0)
@@ -83,12 +71,6 @@ impl Generation {
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stop.push(text.into());
         self
-    }
-
-    /// Sets the seed.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
     }
 }
 

@@ -2,10 +2,11 @@
 
 use gannet_core::autograd::no_grad;
 use gannet_core::ops::fused::Reduce;
-use gannet_core::{Dtype, Result, Tensor, ensure, mixed_precision, with_default_device};
+use gannet_core::{Dtype, Result, Tensor, ensure, with_default_device};
 use gannet_graph::compile;
 
 use super::LanguageModel;
+use crate::precision::with_precision;
 
 const WINDOW: usize = 512;
 
@@ -32,10 +33,7 @@ impl LanguageModel {
             let logits = decoder.logits(&decoder.hidden(window)?.narrow(1, first, scored)?)?;
             logits.cross_entropy(&window.narrow(1, first + 1, scored)?, Reduce::Mean)?.cast(Dtype::F32)
         };
-        let step = compile(move |inputs| {
-            let loss = || no_grad(|| loss(inputs[0]));
-            Ok(vec![self.precision.map_or_else(loss, |dtype| mixed_precision(dtype, loss))?])
-        });
+        let step = compile(move |inputs| Ok(vec![with_precision(self.precision, || no_grad(|| loss(inputs[0])))?]));
         Ok((0..tokens.len() / len).map(move |index| {
             let own = &tokens[index * len..][..len];
             let window = [start.unwrap_or(own[0])].into_iter().chain(own[1..].iter().copied()).map(i64::from);

@@ -13,6 +13,7 @@ use super::Download;
 use super::cache::make_folder_of;
 use super::client::{Client, Description, Failure, header, retry};
 use crate::errors::fault;
+use crate::hex::hex;
 
 const CHUNK_BYTES: usize = 1 << 20;
 
@@ -83,7 +84,7 @@ impl Partial {
         self.file.rewind()?;
         loop {
             match self.file.read(&mut chunk)? {
-                0 => return Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()),
+                0 => return Ok(hex(&hasher.finalize())),
                 len => hasher.update(&chunk[..len]),
             }
         }

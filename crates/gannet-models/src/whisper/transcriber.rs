@@ -49,17 +49,7 @@ impl Transcription {
         Self { language: Some(code.into()), ..self }
     }
 
-    /// Sets whether to translate into English.
-    #[must_use]
-    pub fn translate(self, translate: bool) -> Self {
-        Self { translate, ..self }
-    }
-
-    /// Sets whether a short recording gets timestamps.
-    #[must_use]
-    pub fn timestamps(self, timestamps: bool) -> Self {
-        Self { timestamps, ..self }
-    }
+    setters!(translate: bool, timestamps: bool);
 }
 
 /// What is said in a recording.

@@ -3,7 +3,7 @@
 use gannet::io::load;
 use gannet::models::{FineTuning, FineTuningOptions, LanguageModel, Message};
 use gannet::nn::Module;
-use gannet::{Reduce, Result, Tensor};
+use gannet::{Dtype, Reduce, Result, Tensor};
 use serde_json::json;
 
 use super::distance;
@@ -24,10 +24,11 @@ fn with_data(family: &str) -> Folder {
     folder
 }
 
-fn tuning(folder: &Folder, change: impl Fn(&mut FineTuningOptions)) -> Result<FineTuning> {
-    let mut options = FineTuningOptions::default();
-    (options.rank, options.rate, options.steps) = (2, Some(0.03), Some(6));
-    change(&mut options);
+fn options() -> FineTuningOptions {
+    FineTuningOptions::default().rank(2).learning_rate(0.03).steps(6)
+}
+
+fn tuning(folder: &Folder, options: FineTuningOptions) -> Result<FineTuning> {
     FineTuning::new(LanguageModel::load(folder.model())?, folder.at("chats.jsonl"), options)
 }
 
@@ -51,7 +52,7 @@ fn only_the_replies_and_their_ends_count() -> Result<()> {
     let unstable = "{% for m in messages %}{% if loop.revindex <= 2 and m.role == 'user' %}LAST{% endif %}{{ m.content }}<|end|>{% endfor %}";
     for template in [super::TEMPLATE, unstable] {
         folder.write("model/chat_template.jinja", template);
-        let mut tuning = tuning(&folder, |options| options.held_out = 0.0)?;
+        let mut tuning = tuning(&folder, options().held_out(0.0))?;
         let model = tuning.model();
         let expected = (loss_of(model, &earlier[..1], "Ho")? + loss_of(model, &earlier, "So.")?) / 7.0;
         assert!((tuning.step()?.0 - expected).abs() < 1e-4, "{template}");
@@ -62,9 +63,9 @@ fn only_the_replies_and_their_ends_count() -> Result<()> {
 #[test]
 fn a_resumed_run_has_the_same_bits() -> Result<()> {
     // GPT-2 has dropout.
-    for (family, rank, bf16) in [("gpt2", 2, false), ("gpt2", 0, false), ("qwen3", 2, true)] {
+    for (family, rank, precision) in [("gpt2", 2, None), ("gpt2", 0, None), ("qwen3", 2, Some(Dtype::BF16))] {
         let folder = with_data(family);
-        let start = || tuning(&folder, |options| (options.rank, options.bf16) = (rank, bf16));
+        let start = || tuning(&folder, options().rank(rank).precision(precision));
         let (mut whole, mut resumed) = (start()?, start()?);
         let before = whole.held_out_loss()?;
         (0..2).try_for_each(|_| whole.step().map(drop))?;
@@ -79,7 +80,7 @@ fn a_resumed_run_has_the_same_bits() -> Result<()> {
                 && whole.step().is_err()
         );
         let refusal = |mut other: FineTuning| other.resume(folder.at("run")).unwrap_err().to_string();
-        assert!(refusal(tuning(&folder, |options| options.batch = 3)?).contains("its batch is 4"));
+        assert!(refusal(tuning(&folder, options().batch_size(3))?).contains("its batch_size is 4"));
         folder.write("chats.jsonl", conversation(&["other", "data"]));
         assert!(refusal(start()?).contains("this data"));
     }
@@ -90,7 +91,7 @@ fn a_resumed_run_has_the_same_bits() -> Result<()> {
 fn the_result_loads_as_adapters_or_merged() -> Result<()> {
     for family in ["gpt2", "gemma3_text"] {
         let (folder, tokens) = (with_data(family), Tensor::from_vec([1, 3], vec![5i64, 9, 7])?);
-        let mut tuning = tuning(&folder, |_| ())?;
+        let mut tuning = tuning(&folder, options())?;
         (0..3).try_for_each(|_| tuning.step().map(drop))?;
         let mut model = tuning.into_model();
         let trained = model.decoder.forward(&tokens)?;
@@ -156,4 +157,31 @@ fn the_command_learns_a_text_and_never_writes_over_another_run() -> Result<()> {
     folder.run("finetune model birds.txt --resume rounded --steps 2");
     folder.refuses("finetune model birds.txt --resume rounded --steps 3 --precision f32", "its tf32 is true");
     Ok(())
+}
+
+#[test]
+fn a_checkpoint_gives_back_its_options_to_the_bit() -> Result<()> {
+    let folder = with_data("llama");
+    // Floats of 17 digits are what a reader of JSON may round otherwise.
+    let exact = options().learning_rate(0.01 / 7.0).alpha(2f64.sqrt()).held_out(1.0 / 9.0).seed(u64::MAX);
+    for options in [FineTuningOptions::default(), exact.length(50).shuffle(false).precision(Dtype::BF16)] {
+        tuning(&folder, options.clone())?.save_checkpoint(folder.at("run"))?;
+        assert_eq!(FineTuningOptions::from_checkpoint(folder.at("run"))?, options);
+        tuning(&folder, options)?.resume(folder.at("run"))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn options_have_limits() {
+    let folder = with_data("llama");
+    for (options, cause) in [
+        (options().rank((1 << 20) + 1), "not from 0 to 1048576"),
+        (options().batch_size((1 << 20) + 1), "not from 1 to 1048576"),
+        (options().held_out(1.0), "to under 1"),
+        (options().precision(Dtype::F16), "not bf16"),
+    ] {
+        assert!(tuning(&folder, options).unwrap_err().message().contains(cause), "{cause}");
+    }
+    folder.refuses("finetune model chats.jsonl --rank 4097", "from 1 to 4096");
 }
