@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use gannet::io::Archive;
 use indicatif::HumanBytes;
 
 use crate::output::one_line;
 
 /// The characters shown of a note.
 const NOTE_WIDTH: usize = 100;
+/// A longer name does not widen the column of names.
+const MAX_NAME_WIDTH: usize = 80;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,17 +32,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
     let archive = archive?;
-    let plain =
-        archive.tensors.iter().map(|(name, x)| (name, x.dtype().name(), x.shape().to_vec(), [1, x.dtype().size_of()]));
-    let quantized = archive.quantized.iter().map(|(name, matrix)| {
-        let format = matrix.format();
-        (name, format.name(), matrix.shape().to_vec(), [format.block_len(), format.block_bytes()])
-    });
-    let mut tensors: Vec<_> = plain.chain(quantized).collect();
-    tensors.sort_by_cached_key(|(name, ..)| natural_order(name));
-    let width = tensors.iter().map(|(name, ..)| name.chars().count()).fold(0, usize::max).min(80);
-    let (mut elements, mut bytes) = (0u64, 0u64);
-    for (name, kind, shape, [block_len, block_bytes]) in &tensors {
+    let mut entries = entries(&archive);
+    entries.sort_by_cached_key(|entry| natural_order(entry.name));
+    let width = entries.iter().map(|entry| entry.name.chars().count()).fold(0, usize::max).min(MAX_NAME_WIDTH);
+    let mut elements = 0u64;
+    let mut bytes = 0u64;
+    for Entry { name, kind, shape, block_len, block_bytes } in &entries {
         say!("{:width$}  {kind:4}  {shape:?}", one_line(name))?;
         let count = shape.iter().fold(1u64, |count, &len| count.saturating_mul(len as u64));
         elements = elements.saturating_add(count);
@@ -53,7 +51,34 @@ pub fn run(arguments: Arguments) -> Result<()> {
         0 => String::new(),
         count => format!(", not loaded: {count}"),
     };
-    say!("tensors: {}, elements: {elements}, size: {}{unloaded}", tensors.len(), HumanBytes(bytes))
+    say!("tensors: {}, elements: {elements}, size: {}{unloaded}", entries.len(), HumanBytes(bytes))
+}
+
+/// A tensor, or a quantised matrix. A tensor's blocks are its elements.
+struct Entry<'a> {
+    name: &'a str,
+    kind: &'static str,
+    shape: Vec<usize>,
+    block_len: usize,
+    block_bytes: usize,
+}
+
+fn entries(archive: &Archive) -> Vec<Entry<'_>> {
+    let plain = archive.tensors.iter().map(|(name, x)| Entry {
+        name,
+        kind: x.dtype().name(),
+        shape: x.shape().to_vec(),
+        block_len: 1,
+        block_bytes: x.dtype().size_of(),
+    });
+    let quantized = archive.quantized.iter().map(|(name, matrix)| Entry {
+        name,
+        kind: matrix.format().name(),
+        shape: matrix.shape().to_vec(),
+        block_len: matrix.format().block_len(),
+        block_bytes: matrix.format().block_bytes(),
+    });
+    plain.chain(quantized).collect()
 }
 
 pub fn print_notes(notes: &BTreeMap<String, String>) -> Result<()> {

@@ -4,6 +4,8 @@ use gannet::nn::Sampler;
 
 use crate::settings::within;
 
+pub const DEFAULT_TEMPERATURE: f64 = 0.8;
+
 #[derive(clap::Args)]
 pub struct Sampling {
     /// The most tokens to generate [default: the model's, or 400; 2048 for a reply]
@@ -29,7 +31,7 @@ pub struct Sampling {
 impl Sampling {
     /// For a model without settings of its own.
     pub fn sampler(&self) -> Sampler {
-        let mut sampler = Sampler::new(self.temperature.unwrap_or(0.8), self.seed);
+        let mut sampler = Sampler::new(self.temperature.unwrap_or(DEFAULT_TEMPERATURE), self.seed);
         sampler.top_k = self.top_k;
         sampler.top_p = self.top_p.unwrap_or(1.0);
         sampler.min_p = self.min_p.unwrap_or(0.0);

@@ -1,4 +1,4 @@
-//! Sound as Whisper hears it: one channel at 16 kHz.
+//! Sound as Whisper takes it: one channel at 16 kHz.
 
 use std::fs::File;
 use std::path::Path;
@@ -11,7 +11,7 @@ use symphonia::core::errors::Error as DecodeError;
 use symphonia::core::formats::TrackType;
 use symphonia::core::io::MediaSourceStream;
 
-use crate::errors::{blame, fault};
+use crate::errors::{blame, fault, with_op};
 
 /// The rates that can be converted. Below them a short file would take hours, and above them no sound is recorded.
 const RATES: std::ops::RangeInclusive<u32> = 1000..=768_000;
@@ -42,7 +42,7 @@ impl Audio {
             samples.chunks(CHUNK).try_for_each(|chunk| converter.push(chunk.iter().copied()))?;
             converter.finish()
         };
-        convert().map_err(|error| gannet_core::Error::new(error.kind(), "Audio::from_samples", error.message()))
+        convert().map_err(|error| with_op("Audio::from_samples", error))
     }
 
     /// Its samples.
@@ -58,7 +58,7 @@ impl Audio {
 
 fn decode(path: &Path) -> Result<Audio> {
     let damaged = |cause: DecodeError| fault(ErrorKind::Format, path, format_args!("it is damaged: {cause}"));
-    let foreign = |cause: &dyn std::fmt::Display| {
+    let unsupported = |cause: &dyn std::fmt::Display| {
         fault(ErrorKind::Format, path, format_args!("it is not sound in WAV (PCM or floats), FLAC or MP3: {cause}"))
     };
     let in_file = |error: gannet_core::Error| fault(error.kind(), path, error.message());
@@ -66,16 +66,17 @@ fn decode(path: &Path) -> Result<Audio> {
     let stream = MediaSourceStream::new(Box::new(file), Default::default());
     let probed =
         symphonia::default::get_probe().probe(&Default::default(), stream, Default::default(), Default::default());
-    let mut format = probed.map_err(|cause| foreign(&cause))?;
-    let track = format.default_track(TrackType::Audio).ok_or_else(|| foreign(&"it has no track"))?;
+    let mut format = probed.map_err(|cause| unsupported(&cause))?;
+    let track = format.default_track(TrackType::Audio).ok_or_else(|| unsupported(&"it has no track"))?;
     let parameters =
-        track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or_else(|| foreign(&"it has no codec"))?;
+        track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or_else(|| unsupported(&"it has no codec"))?;
     let mut decoder = symphonia::default::get_codecs()
         .make_audio_decoder(parameters, &Default::default())
-        .map_err(|cause| foreign(&cause))?;
+        .map_err(|cause| unsupported(&cause))?;
     // An MP3's count may be an estimate.
     let announced = track.num_frames.filter(|_| parameters.codec != CODEC_ID_MP3).unwrap_or(0);
-    let (is_wav, mut stored_bytes) = (parameters.codec != CODEC_ID_FLAC, 0);
+    let is_flac = parameters.codec == CODEC_ID_FLAC;
+    let mut stored_bytes = 0;
     let (track, rate) = (track.id, parameters.sample_rate.unwrap_or(0));
     let (mut converter, mut interleaved) = (Converter::new(rate).map_err(in_file)?, Vec::new());
     loop {
@@ -102,7 +103,7 @@ fn decode(path: &Path) -> Result<Audio> {
     if converter.received == 0 {
         return Err(fault(ErrorKind::Format, path, "it has no samples, or its recorder did not write their number"));
     }
-    let is_open_ended = is_wav && is_placeholder(announced.saturating_mul(stored_bytes / converter.received));
+    let is_open_ended = !is_flac && is_placeholder(announced.saturating_mul(stored_bytes / converter.received));
     if converter.received < announced && !is_open_ended {
         return Err(fault(ErrorKind::Format, path, "it is cut short or damaged, and has fewer samples than it says"));
     }
@@ -132,10 +133,13 @@ impl Converter {
             TAPS * rate.div_ceil(Audio::RATE) as usize,
             WindowFunction::BlackmanHarris2,
         );
-        let resampler =
-            || Async::new_sinc(f64::from(Audio::RATE) / f64::from(rate), 1.0, &filter, CHUNK, 1, FixedAsync::Input);
-        let resampler =
-            (rate != Audio::RATE).then(resampler).transpose().map_err(|cause| error!(Domain, OP, "{cause}"))?;
+        let resampler = if rate == Audio::RATE {
+            None
+        } else {
+            let ratio = f64::from(Audio::RATE) / f64::from(rate);
+            let resampler = Async::new_sinc(ratio, 1.0, &filter, CHUNK, 1, FixedAsync::Input);
+            Some(resampler.map_err(|cause| error!(Domain, OP, "{cause}"))?)
+        };
         Ok(Self { rate, resampler, pending: Vec::new(), received: 0, converted: Vec::new() })
     }
 

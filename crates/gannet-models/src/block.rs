@@ -1,9 +1,10 @@
 //! The one transformer block, of which each family uses some parts.
 
+use gannet_core::ir::dense_shape;
 use gannet_core::{Dtype, Result, Tensor};
 
 use crate::config::Config;
-use crate::nn::{Dropout, LayerNorm, Linear, Module, MultiHeadAttention, RmsNorm};
+use crate::nn::{Dropout, Embedding, LayerNorm, Linear, Module, MultiHeadAttention, RmsNorm};
 
 pub(crate) type Attention = MultiHeadAttention<Vec<Linear>>;
 pub(crate) type Activation = fn(&Tensor) -> Result<Tensor>;
@@ -20,7 +21,10 @@ pub(crate) fn activation(config: &Config, key: &str, default: &str) -> Result<Ac
 }
 
 pub(crate) fn dropped(dropout: &Option<Dropout>, x: Tensor) -> Result<Tensor> {
-    dropout.as_ref().map_or(Ok(x.clone()), |dropout| dropout.forward(&x))
+    match dropout {
+        Some(dropout) => dropout.forward(&x),
+        None => Ok(x),
+    }
 }
 
 #[derive(Debug, Clone, Module)]
@@ -47,7 +51,10 @@ impl Norm {
 }
 
 fn normed(norm: &Option<Norm>, x: Tensor) -> Result<Tensor> {
-    norm.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(&x))
+    match norm {
+        Some(norm) => norm.forward(&x),
+        None => Ok(x),
+    }
 }
 
 /// A layer whose result is added to its input, with norms wherever the family has them.
@@ -72,7 +79,8 @@ impl<L> Residual<L> {
 
     /// `apply` runs the layer.
     pub fn forward(&self, x: &Tensor, apply: impl FnOnce(&L, &Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        let result = normed(&self.output_norm, apply(&self.layer, &normed(&self.input_norm, x.clone())?)?)?;
+        let input = normed(&self.input_norm, x.clone())?;
+        let result = normed(&self.output_norm, apply(&self.layer, &input)?)?;
         normed(&self.sum_norm, x.add(&dropped(&self.dropout, result)?)?)
     }
 }
@@ -111,10 +119,11 @@ pub(crate) struct Block {
 impl Block {
     /// `present` is false at padding.
     pub fn forward(&self, x: &Tensor, present: Option<&Tensor>) -> Result<Tensor> {
-        self.feed_forward(&self.attention.forward(x, |attention, x| match present {
+        let x = self.attention.forward(x, |attention, x| match present {
             Some(present) => attention.forward_padded(x, present),
             None => attention.forward(x),
-        })?)
+        })?;
+        self.feed_forward(&x)
     }
 
     /// [`Self::forward`] for the first token alone, `[batch, 1, width]`, in a block that has its norms after its sums.
@@ -137,5 +146,13 @@ impl Block {
 /// The position of each of `tokens`, `[batch, length]`, in rows that begin at `starts` or at 0.
 pub(crate) fn positions(tokens: &Tensor, starts: Option<&Tensor>) -> Result<Tensor> {
     let own = tokens.dim(-1)?.arange(Dtype::I64)?.to(tokens.device())?;
-    starts.map_or(Ok(own.clone()), |starts| starts.unsqueeze(1)?.add(&own))
+    match starts {
+        Some(starts) => starts.unsqueeze(1)?.add(&own),
+        None => Ok(own),
+    }
+}
+
+/// How many tokens or positions `table` has a vector for.
+pub(crate) fn rows(table: &Embedding) -> usize {
+    dense_shape(&table.weight).first().copied().unwrap_or(0)
 }

@@ -12,18 +12,21 @@ fn bytes(x: &Tensor) -> usize {
 }
 
 /// Moves the matrices among `parameters` that are too small for huge pages side by side, in their order and their layouts.
-pub(crate) fn gather(parameters: Vec<Var>) -> Result<()> {
+pub(crate) fn pack_into_huge_pages(parameters: Vec<Var>) -> Result<()> {
     let is_small = |x: Tensor| x.rank() == 2 && x.device() == Device::Cpu && bytes(&x) < HUGE_PAGE_BYTES;
-    let mut small: Vec<_> = parameters.into_iter().filter(|var| is_small(var.get())).collect();
-    while let Some(dtype) = small.first().map(|var| var.get().dtype()) {
+    let mut waiting: Vec<_> = parameters.into_iter().filter(|var| is_small(var.get())).collect();
+    while let Some(dtype) = waiting.first().map(|var| var.get().dtype()) {
+        let mut group = Vec::new();
         let mut total = 0;
-        let joins = |var: &Var| {
-            let fits = total + bytes(&var.get()) <= SLAB_BYTES && var.get().dtype() == dtype;
-            total += if fits { bytes(&var.get()) } else { 0 };
-            fits
-        };
-        let group: Vec<_>;
-        (group, small) = small.into_iter().partition(joins);
+        for var in std::mem::take(&mut waiting) {
+            let matrix = var.get();
+            if matrix.dtype() == dtype && total + bytes(&matrix) <= SLAB_BYTES {
+                total += bytes(&matrix);
+                group.push(var);
+            } else {
+                waiting.push(var);
+            }
+        }
         if total >= HUGE_PAGE_BYTES {
             share_a_slab(&group)?;
             release_memory();

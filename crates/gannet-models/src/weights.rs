@@ -77,13 +77,9 @@ impl Weights {
         self.archive.borrow().tensors.get(name).cloned()
     }
 
-    /// Puts a tensor in the place of what the file has under `name`, or with `None` takes that out.
-    pub fn put(&self, name: &str, tensor: Option<Tensor>) {
-        let tensors = &mut self.archive.borrow_mut().tensors;
-        match tensor {
-            Some(tensor) => tensors.insert(name.into(), tensor),
-            None => tensors.remove(name),
-        };
+    /// Puts a tensor in the place of what the file has under `name`.
+    fn put(&self, name: &str, tensor: Tensor) {
+        self.archive.borrow_mut().tensors.insert(name.into(), tensor);
     }
 
     pub fn error(&self, cause: &str) -> Error {
@@ -126,7 +122,7 @@ impl Weights {
     pub fn untransposed_linear(&self, path: &str, sizes: [usize; 2]) -> Result<Linear> {
         let name = format!("{path}.weight");
         if let Some(weight) = self.peek(&name).filter(|weight| weight.rank() == 2) {
-            self.put(&name, Some(weight.t()?.to_contiguous()?));
+            self.put(&name, weight.t()?.to_contiguous()?);
         }
         let layer = self.linear(path, sizes, true)?;
         for origin in self.origins.borrow_mut().iter_mut().filter(|origin| origin.var == layer.weight) {
@@ -143,19 +139,25 @@ impl Weights {
     /// either one serves as both; but a file that has two different ones means them.
     pub fn token_tables(&self, paths: [&str; 2], [tokens, width]: [usize; 2], tied: bool) -> Result<[Embedding; 2]> {
         let [input_name, output_name] = paths.map(|path| format!("{path}.weight"));
-        let shared = match (self.peek(&input_name), self.peek(&output_name)) {
-            _ if !tied => None,
-            (Some(input), Some(output)) => are_equal(&input, &output)?.then_some(input),
-            (input, output) => input.or(output),
-        };
-        let is_shared = shared.is_some() || (tied && !self.has(&output_name));
-        if shared.is_some() {
-            self.put(&input_name, shared);
-            self.put(&output_name, None);
-        }
+        let is_shared = tied && self.merge_tables(&input_name, &output_name)?;
         let input = self.table(paths[0], tokens, width)?;
         let output = if is_shared { input.clone() } else { self.table(paths[1], tokens, width)? };
         Ok([input, output])
+    }
+
+    /// Whether one table can serve as both, because the file has only one or has the same twice. It is left under `input_name`.
+    fn merge_tables(&self, input_name: &str, output_name: &str) -> Result<bool> {
+        let Some(output) = self.peek(output_name) else {
+            // A quantised table is no tensor.
+            return Ok(!self.has(output_name));
+        };
+        match self.peek(input_name) {
+            Some(input) if !are_equal(&input, &output)? => return Ok(false),
+            Some(_) => {}
+            None => self.put(input_name, output),
+        }
+        self.archive.borrow_mut().tensors.remove(output_name);
+        Ok(true)
     }
 
     pub fn layer_norm(&self, path: &str, width: usize, eps: f64) -> Result<LayerNorm> {
@@ -173,7 +175,9 @@ impl Weights {
     pub fn batch_norm(&self, path: &str, channels: usize) -> Result<BatchNorm> {
         // It changes no result, and older files lack it.
         let count = format!("{path}.num_batches_tracked");
-        self.put(&count, Some(self.peek(&count).map_or_else(|| Tensor::scalar(0i64), Ok)?));
+        if self.peek(&count).is_none() {
+            self.put(&count, Tensor::scalar(0i64)?);
+        }
         self.take(path, |_| BatchNorm::new(channels))
     }
 
@@ -191,7 +195,7 @@ impl Weights {
     }
 
     pub fn dropout(&self, probability: f64) -> Result<Option<Dropout>> {
-        (probability > 0.0).then(|| Dropout::new(probability, &self.generator)).transpose()
+        if probability > 0.0 { Dropout::new(probability, &self.generator).map(Some) } else { Ok(None) }
     }
 
     pub fn origins(&self) -> Vec<Origin> {
@@ -211,6 +215,6 @@ impl Weights {
     }
 }
 
-fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+pub(crate) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     Ok(a.shape() == b.shape() && a.dtype() == b.dtype() && a.eq(b)?.all(None, false)?.item()?)
 }

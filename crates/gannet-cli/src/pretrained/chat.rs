@@ -8,7 +8,7 @@ use gannet::models::{Chat, Message};
 
 use super::language::{Flags, Printer};
 use super::meter::note;
-use super::plainly;
+use super::{plainly, plainly_if_library};
 use crate::devices::DeviceFlag;
 use crate::input::piped_text;
 use crate::output::complain;
@@ -62,6 +62,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
 fn reply(chat: &mut Chat, text: &str, context: usize) -> Result<()> {
     let mut printer = Printer::start();
     let reply = chat.stream(text, |text| printer.show(text));
-    let reply = reply.map_err(|error| error.downcast().map_or_else(|other| other, plainly))?;
+    let reply = reply.map_err(plainly_if_library)?;
     printer.finish(&reply.stop, context)
 }

@@ -39,10 +39,16 @@ impl Flags {
     }
 
     pub fn generation(&self, sampling: &Sampling) -> Generation {
-        let mut options = Generation::default().max_tokens(sampling.tokens).seed(sampling.seed);
+        let mut options = Generation::default()
+            .max_tokens(sampling.tokens)
+            .temperature(sampling.temperature)
+            .top_k(sampling.top_k)
+            .top_p(sampling.top_p)
+            .min_p(sampling.min_p)
+            .repetition_penalty(self.repetition_penalty)
+            .seed(sampling.seed);
         options.stop = self.stop.clone();
-        let options = options.temperature(sampling.temperature).top_k(sampling.top_k).top_p(sampling.top_p);
-        options.min_p(sampling.min_p).repetition_penalty(self.repetition_penalty)
+        options
     }
 }
 

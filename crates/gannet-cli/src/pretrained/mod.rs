@@ -42,3 +42,11 @@ fn load<M>(model: &Path, device: &DeviceFlag, load: impl FnOnce(Source) -> ganne
 fn plainly(error: gannet::Error) -> anyhow::Error {
     anyhow!("{}", error.message())
 }
+
+/// [`plainly`] for an error that may also be the command's own.
+fn plainly_if_library(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast() {
+        Ok(error) => plainly(error),
+        Err(own) => own,
+    }
+}

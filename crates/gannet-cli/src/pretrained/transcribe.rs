@@ -6,7 +6,7 @@ use anyhow::Result;
 use gannet::models::{Audio, Segment, Transcriber, Transcription};
 
 use super::meter::{Meter, note};
-use super::plainly;
+use super::{plainly, plainly_if_library};
 use crate::devices::DeviceFlag;
 use crate::output::one_line;
 
@@ -44,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         meter.show(*end as u64, || format!("{end:.0} of {length:.0} s, {speed:.1} times real time"));
         anyhow::Ok(())
     });
-    let transcript = transcript.map_err(|error| error.downcast().map_or_else(|other| other, plainly))?;
+    let transcript = transcript.map_err(plainly_if_library)?;
     let (seconds, language) = (meter.seconds(), transcript.language);
     drop(meter);
     note(&format!("[{length:.1} s of sound ({language}) in {seconds:.1} s, {:.1} times real time]", length / seconds));
@@ -53,11 +53,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 fn clock(seconds: f64) -> String {
     let hundredths = (seconds * 100.0).round() as u64;
-    format!(
-        "{:02}:{:02}:{:02}.{:02}",
-        hundredths / 360_000,
-        hundredths / 6000 % 60,
-        hundredths / 100 % 60,
-        hundredths % 100
-    )
+    let seconds = hundredths / 100;
+    let minutes = seconds / 60;
+    format!("{:02}:{:02}:{:02}.{:02}", minutes / 60, minutes % 60, seconds % 60, hundredths % 100)
 }

@@ -39,7 +39,7 @@ impl Own {
 }
 
 impl Destination {
-    /// That of a run with these flags, which learns `text` or else sums.
+    /// The destination of a run with these flags, which learns `text` or else sums.
     pub fn new(out: Option<&Path>, resumed: Option<&Path>, text: Option<&Path>) -> Self {
         let wanted = out.or(resumed).map(PathBuf::from).unwrap_or_else(|| {
             let mut name = text.and_then(Path::file_stem).unwrap_or(OsStr::new("sums")).to_owned();
@@ -59,7 +59,7 @@ impl Destination {
     /// What the user should know at the start, if another file is in the way.
     pub fn notice(&self) -> Option<String> {
         let (wanted, free) = (self.wanted.display(), self.first_free());
-        if self.own.is_some() || free == self.wanted || self.is_named && is_vacant(&self.wanted) {
+        if self.own.is_some() || free == self.wanted || (self.is_named && is_vacant(&self.wanted)) {
             None
         } else if self.is_named {
             Some(format!("{wanted} is replaced when this run has finished; until then it saves as {}", free.display()))
@@ -71,16 +71,21 @@ impl Destination {
     /// Has `write` save the run, and returns the path that it gave it.
     pub fn save(&mut self, is_finished: bool, write: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
         let own = self.own.take().filter(Own::is_intact).map(|own| own.path);
-        let may_take_wanted = self.is_named
-            && if is_finished {
-                is_vacant(&self.wanted) || is_checkpoint(&self.wanted)
-            } else {
-                own.is_none() && is_vacant(&self.wanted)
-            };
+        let may_take_wanted = if !self.is_named {
+            false
+        } else if is_finished {
+            is_vacant(&self.wanted) || is_checkpoint(&self.wanted)
+        } else {
+            own.is_none() && is_vacant(&self.wanted)
+        };
         let path = if may_take_wanted {
             write(&self.wanted)?;
             // An earlier state of this very run. It does no harm if it has to stay.
-            let _ = own.filter(|own| *own != self.wanted).map(fs::remove_file);
+            if let Some(own) = own
+                && own != self.wanted
+            {
+                let _ = fs::remove_file(own);
+            }
             self.wanted.clone()
         } else if let Some(own) = own {
             write(&own)?;

@@ -133,6 +133,34 @@ fn prepare_and_train(arguments: Arguments, team: &Team) -> Result<ExitCode> {
     train(&run, &*task, &arguments, file.and_then(|file| fs::canonicalize(file).ok()).as_deref(), destination)
 }
 
+/// Prints what is about to be trained, and where.
+fn announce(run: &Run, task: &dyn Task, destination: &Destination) -> Result<()> {
+    let Run { model, team, .. } = run;
+    say!("learning {}", task.description())?;
+    let has_tf32 = matches!(model.device(), Device::Cuda { .. });
+    let precision = match model.settings.precision {
+        Precision::Tf32 if !has_tf32 => Precision::F32,
+        precision => precision,
+    };
+    let threads = gannet::threads();
+    let place = match model.device() {
+        Device::Cpu => {
+            format!("{}, {threads} thread{}", gannet::instruction_set(), if threads == 1 { "" } else { "s" })
+        }
+        device => device.to_string(),
+    };
+    let ranks = if team.size == 1 { String::new() } else { format!(" on each of {} ranks", team.size) };
+    say!("{} parameters in {precision}; {place}{ranks}", model.gpt.parameter_count())?;
+    if let Some(notice) = destination.notice() {
+        say!("{}", output::one_line(&notice))?;
+    }
+    let done = run.steps_done()?;
+    if done > 0 {
+        say!("resuming after step {done}")?;
+    }
+    Ok(())
+}
+
 fn train(
     run: &Run,
     task: &dyn Task,
@@ -142,27 +170,10 @@ fn train(
 ) -> Result<ExitCode> {
     // The first signal asks the loop to stop and save; a second one ends the process at once.
     let stop = interrupt::watch()?;
-    let (model, team, mut done) = (&run.model, &run.team, run.steps_done()?);
-    let Settings { steps, precision, .. } = model.settings;
-    let has_tf32 = matches!(model.device(), Device::Cuda { .. });
-    let precision = if precision == Precision::Tf32 && !has_tf32 { Precision::F32 } else { precision };
-    let (threads, instructions, parameters) =
-        (gannet::threads(), gannet::instruction_set(), model.gpt.parameter_count());
-    say!("learning {}", task.description())?;
-    let place = match model.device() {
-        Device::Cpu => format!("{instructions}, {threads} thread{}", if threads == 1 { "" } else { "s" }),
-        device => device.to_string(),
-    };
-    say!(
-        "{parameters} parameters in {precision}; {place}{}",
-        if team.size == 1 { String::new() } else { format!(" on each of {} ranks", team.size) }
-    )?;
-    if let Some(notice) = destination.notice() {
-        say!("{}", output::one_line(&notice))?;
-    }
-    if done > 0 {
-        say!("resuming after step {done}")?;
-    }
+    let Run { model, team, .. } = run;
+    let steps = model.settings.steps;
+    let mut done = run.steps_done()?;
+    announce(run, task, &destination)?;
 
     let step = run.stepper(arguments.eager)?;
     let (mut progress, mut printed) = (Progress::new(done, steps, team.size > 1), Ok(()));
@@ -170,7 +181,8 @@ fn train(
     while done < steps && !team.any(printed.is_err() || stop.load(Ordering::Relaxed))? {
         let batch = task.batch(&model.settings, &run.data)?;
         let is_time_to_read = unread.push(step(&batch)?);
-        (done, tokens) = (done + 1, batch[0].numel());
+        done += 1;
+        tokens = batch[0].numel();
         let saves =
             done < steps && team.leads() && arguments.save_every.is_some_and(|every| done.is_multiple_of(every));
         let losses = if is_time_to_read || saves { unread.read(done)? } else { Vec::new() };

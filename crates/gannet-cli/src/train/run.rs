@@ -16,6 +16,9 @@ use crate::settings::{Flags, Settings, note};
 
 const GIBIBYTE: f64 = (1 << 30) as f64;
 
+/// The memory of a machine or a card that does not tell its own.
+const ASSUMED_GIBIBYTES: f64 = 4096.0;
+
 /// Starts one step on a batch.
 type Stepper<'a> = Box<dyn Fn(&[Tensor; 2]) -> Result<Outcome> + 'a>;
 
@@ -122,14 +125,17 @@ impl Run {
     /// Every rank is given the whole batch, and works on its share.
     pub fn stepper(&self, eager: bool) -> Result<Stepper<'_>> {
         let Settings { batch, precision, .. } = self.model.settings;
-        let halves = precision.select();
+        let mixed = precision.select();
         let update = self.team.update_by(self.optimizer.clone().into())?;
         // The ranks' losses are averaged, so a larger share must count for more.
         let weight = (self.team.share(batch).len() * self.team.size) as f64 / batch as f64;
         let step = move |batch: &[&Tensor]| {
             let [tokens, targets] = self.share_of(batch)?;
             let loss = || self.loss(&tokens, &targets);
-            let loss = halves.map_or_else(loss, |dtype| mixed_precision(dtype, loss))?;
+            let loss = match mixed {
+                Some(dtype) => mixed_precision(dtype, loss)?,
+                None => loss()?,
+            };
             let loss = update(if weight == 1.0 { loss } else { loss.mul_scalar(weight)? })?;
             Ok(vec![loss, self.optimizer.skipped_steps()?])
         };
@@ -176,7 +182,7 @@ fn check(settings: &Settings, task: &dyn Task, team: &Team, device: Device) -> R
     let weights = Gpt::size(settings, vocabulary);
     let numbers = 4.0 * weights + tokens * (16 * settings.layers * settings.width + 2 * vocabulary) as f64;
     let fits = |numbers: f64, gibibytes: Option<f64>, memory: &str| {
-        let (needed, present) = (4.0 * numbers / GIBIBYTE, gibibytes.unwrap_or(4096.0));
+        let (needed, present) = (4.0 * numbers / GIBIBYTE, gibibytes.unwrap_or(ASSUMED_GIBIBYTES));
         ensure!(
             needed <= present,
             "this run needs about {needed:.0} GiB of {memory}, and there are {present:.0}; lower --width, --layers, --batch or --context"

@@ -10,6 +10,7 @@ use crate::alphabet::Alphabet;
 use crate::gpt::{CharacterModel, token_tensor};
 use crate::memory::with_room;
 use crate::output::printable;
+use crate::sampling::DEFAULT_TEMPERATURE;
 use crate::settings::Settings;
 
 const MOST_BYTES: u64 = 1 << 30;
@@ -90,7 +91,7 @@ impl Task for Text {
 
     fn demonstrate(&self, model: &CharacterModel) -> Result<()> {
         let sample: String = model
-            .sample("", gannet::nn::Sampler::new(0.8, model.settings.seed))?
+            .sample("", gannet::nn::Sampler::new(DEFAULT_TEMPERATURE, model.settings.seed))?
             .take(SAMPLE_LENGTH)
             .collect::<Result<_>>()?;
         say!("\nsample:")?;

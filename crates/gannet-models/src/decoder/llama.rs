@@ -55,7 +55,7 @@ pub(super) fn load(kind: &str, config: &Config, weights: &Weights) -> Result<Lay
     let (defaults, is_gemma) = (Defaults::of(kind), kind == GEMMA);
     let (width, heads) = (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
     // Here a null is not the same as no setting.
-    let key_heads = defaults.key_heads.filter(|_| !config.has("num_key_value_heads")).unwrap_or(heads);
+    let key_heads = if config.has("num_key_value_heads") { heads } else { defaults.key_heads.unwrap_or(heads) };
     let loader = Loader {
         kind,
         config,
@@ -84,7 +84,7 @@ pub(super) fn load(kind: &str, config: &Config, weights: &Weights) -> Result<Lay
     let tied = config.flag("tie_word_embeddings", is_gemma)?;
     let [mut tokens, head] = weights.token_tables(["model.embed_tokens", "lm_head"], sizes, tied)?;
     tokens.padding_idx = config.token("pad_token_id")?.map(|token| token as usize);
-    let capped = config.value("final_logit_softcapping").filter(|_| is_gemma);
+    let is_capped = is_gemma && config.value("final_logit_softcapping").is_some();
     Ok(Layers {
         tokens,
         token_scale: if is_gemma { (width as f64).sqrt() } else { 1.0 },
@@ -94,7 +94,7 @@ pub(super) fn load(kind: &str, config: &Config, weights: &Weights) -> Result<Lay
         norm: Norm::Rms(loader.norm("model.norm", width)?),
         head,
         heads: Heads { count: heads, of_keys: loader.key_heads, width: loader.head_width },
-        logit_cap: capped.map(|_| config.number("final_logit_softcapping", None)).transpose()?,
+        logit_cap: if is_capped { Some(config.number("final_logit_softcapping", None)?) } else { None },
         context: match full.scaling {
             RopeScaling::Dynamic { factor, context } | RopeScaling::Yarn { factor, context, .. } => {
                 positions.max((factor * context as f64).min(f64::from(u32::MAX)) as usize)
@@ -161,17 +161,17 @@ fn windows(kind: &str, config: &Config, layers: usize) -> Result<Vec<Option<usiz
     const DEFAULT_PERIOD: usize = 6;
     let is_sliding = |kind: &serde_json::Value| match kind.as_str()? {
         "sliding_attention" => Some(true),
-        other => (other == "full_attention").then_some(false),
+        "full_attention" => Some(false),
+        _ => None,
     };
     let listed = config.list("layer_types", "full_attention and sliding_attention", is_sliding)?;
     config
         .require(listed.as_ref().is_none_or(|listed| listed.len() == layers), "layer_types does not list each layer")?;
     let is_qwen = kind.starts_with("qwen");
-    let is_null = config.has("sliding_window") && config.value("sliding_window").is_none();
-    if is_null
-        || (kind == "llama" && !config.has("sliding_window"))
-        || (is_qwen && !config.flag("use_sliding_window", false)?)
-    {
+    // A null switches the window off, where no setting leaves the family's default.
+    let has_window =
+        if config.has("sliding_window") { config.value("sliding_window").is_some() } else { kind != "llama" };
+    if !has_window || (is_qwen && !config.flag("use_sliding_window", false)?) {
         return Ok(vec![None; layers]);
     }
     let window = config.size("sliding_window", Some(DEFAULT_WINDOW))?;
@@ -182,5 +182,5 @@ fn windows(kind: &str, config: &Config, layers: usize) -> Result<Vec<Option<usiz
         None if is_qwen => index >= full_layers,
         None => kind != GEMMA || !(index + 1).is_multiple_of(period),
     };
-    Ok((0..layers).map(|index| slides(index).then_some(window)).collect())
+    Ok((0..layers).map(|index| if slides(index) { Some(window) } else { None }).collect())
 }

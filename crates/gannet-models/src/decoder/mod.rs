@@ -9,15 +9,15 @@ mod save;
 use std::sync::Arc;
 
 use gannet_core::autograd::checkpoint;
-use gannet_core::ir::{dense_shape, dense_value};
+use gannet_core::ir::dense_value;
 use gannet_core::ops::fused::{CrossEntropyOptions, Reduce, RopeScaling};
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, ensure};
 
 pub(crate) use self::adapters::with_base;
 use crate::Source;
-use crate::block::{Block, Norm, dropped, positions};
+use crate::block::{Block, Norm, dropped, positions, rows};
 use crate::config::Config;
-use crate::gguf::GgufModel;
+
 use crate::hub::{CONFIG, Files};
 use crate::nn::{Dropout, Embedding, KvCache, Module};
 use crate::weights::{Origin, Weights};
@@ -32,7 +32,7 @@ pub(crate) const IGNORED: i64 = -100;
 pub struct Decoder {
     #[module(rename = "")]
     layers: Layers,
-    /// Whether a backward pass computes each block again, which saves most of its memory: activation checkpointing.
+    /// Whether a backward pass computes each block again, which saves most of its memory. Also called activation checkpointing.
     pub recomputes: bool,
     generator: Generator,
     #[module(skip)]
@@ -57,7 +57,7 @@ pub(crate) struct Layers {
     pub heads: Heads,
 }
 
-/// Those of each block's attention.
+/// The heads of each block's attention.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Heads {
     pub count: usize,
@@ -86,7 +86,10 @@ impl Decoder {
 
     /// The model's `config.json`, if it is of a known family.
     pub(crate) fn configuration(files: &Files) -> Result<Config> {
-        let config = files.gguf()?.map_or_else(|| files.config(CONFIG), GgufModel::config)?;
+        let config = match files.gguf()? {
+            Some(file) => file.config()?,
+            None => files.config(CONFIG)?,
+        };
         config.choice("model_type", None, &[&["gpt2"][..], &llama::FAMILY].concat())?;
         config.refuse_variants(true)?;
         config.refuse_other_than(&serde_json::json!({"is_encoder_decoder": false}))?;
@@ -104,7 +107,7 @@ impl Decoder {
             "gpt2" => (gpt2::load(&config, &weights)?, gpt2::BACKBONE),
             _ => (llama::load(kind, &config, &weights)?, llama::BACKBONE),
         };
-        crate::pages::gather(layers.parameters())?;
+        crate::pages::pack_into_huge_pages(layers.parameters())?;
         let (name, commit) = base.address()?;
         let unused = weights.finish(backbone)?;
         let provenance = Provenance { name, commit, config, origins: weights.origins(), unused, is_merged: false };
@@ -124,7 +127,7 @@ impl Decoder {
 
     /// How many tokens it has logits for.
     pub fn vocabulary(&self) -> usize {
-        dense_shape(&self.layers.head.weight).first().copied().unwrap_or(0)
+        rows(&self.layers.head)
     }
 
     /// The names of its file's tensors that are no part of it, such as those of a value head.
@@ -155,7 +158,10 @@ impl Decoder {
     /// Maps what [`Self::hidden`] gives to `[.., vocabulary]`.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         let logits = self.layers.head.logits(hidden)?;
-        self.layers.logit_cap.map_or(Ok(logits.clone()), |cap| logits.div_scalar(cap)?.tanh()?.mul_scalar(cap))
+        match self.layers.logit_cap {
+            Some(cap) => logits.div_scalar(cap)?.tanh()?.mul_scalar(cap),
+            None => Ok(logits),
+        }
     }
 
     /// The cross-entropy of `targets` under the logits of `hidden`, which are never all stored. A target of -100 does not

@@ -21,7 +21,9 @@ pub(super) fn of_gemma(config: &Config, positions: usize) -> Result<[RopeOptions
     let part = |kind: &str| Result::<_>::Ok(by_kind.part(kind)?.map_or(json!({}), |part| part.object().clone()));
     let (mut full, sliding) = (part("full_attention")?, part("sliding_attention")?);
     if let Some(scaling) = config.part("rope_scaling")? {
-        scaling.keys().for_each(|key| full[key] = scaling.object()[key].clone());
+        for key in scaling.keys() {
+            full[key] = scaling.object()[key].clone();
+        }
     }
     Ok([
         read(config, &config.nested(&full), config.number("rope_theta", Some(1e6))?, positions)?,
@@ -50,6 +52,7 @@ fn read(config: &Config, rope: &Config, default_base: f64, positions: usize) -> 
 
 fn yarn(rope: &Config, context: usize, positions: usize) -> Result<RopeScaling> {
     let factor = rope.number("factor", Some(positions as f64 / context as f64))?;
+    // The attention factor of the YaRN paper (Peng and others, 2023).
     let gain_at = |slope: f64| 1.0 + 0.1 * slope * factor.max(1.0).ln();
     let usual_gain = match (rope.unless_zero("mscale")?, rope.unless_zero("mscale_all_dim")?) {
         (Some(own), Some(all)) => gain_at(own) / gain_at(all),

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Decoder;
 use super::adapters::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-use crate::errors::{blame, fault, write_file};
+use crate::errors::{blame, fault, write_json};
 use crate::hub::CONFIG;
 
 const OP: &str = "Decoder::save";
@@ -25,20 +25,20 @@ impl Decoder {
     fn write(&self, folder: &Path) -> Result<()> {
         let has_adapters = self.has_adapters();
         let (config, mut weights) = if has_adapters { self.adapter_files(OP)? } else { self.model_files()? };
-        let [config_name, weights_name, rival] = if has_adapters {
+        let [config_name, weights_name, conflicting] = if has_adapters {
             [ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG]
         } else {
             [CONFIG, "model.safetensors", ADAPTER_CONFIG]
         };
         // A folder with both is loaded as the model with the adapters on top.
-        if folder.join(rival).exists() {
-            let cause = format_args!("it holds {rival}, which would be loaded with this; choose another folder");
+        if folder.join(conflicting).exists() {
+            let cause = format_args!("it holds {conflicting}, which would be loaded with this; choose another folder");
             return Err(fault(ErrorKind::Io, folder, cause));
         }
         fs::create_dir_all(folder).map_err(|cause| fault(ErrorKind::Io, folder, cause))?;
         weights.metadata.insert("format".into(), "pt".into());
         save_safetensors(folder.join(weights_name), &weights)?;
-        write_file(&folder.join(config_name), format!("{config:#}\n").as_bytes())
+        write_json(&folder.join(config_name), &config)
     }
 
     fn model_files(&self) -> Result<(Value, Archive)> {

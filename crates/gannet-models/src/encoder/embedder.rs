@@ -13,6 +13,7 @@ use crate::config::{Config, read_json};
 use crate::errors::fault;
 use crate::hub::Files;
 use crate::nn::{Linear, Module};
+use crate::tokenizer::Row;
 use crate::weights::Weights;
 use crate::{Source, Tokenizer};
 
@@ -83,9 +84,10 @@ impl Embedder {
     /// The vectors, `[batch, width]`, for the tensors of an [`Encoded`](crate::Encoded). This is what is trained or exported.
     pub fn forward(&self, tokens: &Tensor, present: &Tensor) -> Result<Tensor> {
         let hidden = self.encoder.hidden(tokens, present, None)?;
-        let parts = self.pooling.iter().map(|way| way.apply(&hidden, present)).collect::<Result<Vec<_>>>()?;
+        let parts = self.pooling.iter().map(|mode| mode.apply(&hidden, present)).collect::<Result<Vec<_>>>()?;
         self.steps.iter().try_fold(Tensor::cat(&parts.iter().collect::<Vec<_>>(), 1)?, |x, step| match step {
             Step::Dense { linear, activation } => activation(&linear.forward(&x)?),
+            // The floor is that of PyTorch's `normalize`.
             Step::Normalise => x.div(&x.norm(Some(&[1]), true, 2.0)?.clamp(1e-12, f64::INFINITY)?),
         })
     }
@@ -109,9 +111,9 @@ impl Embedder {
             let rows = texts.iter().zip(group * SORTED_TEXTS..).map(|(text, place)| Ok((self.row(text)?, place)));
             let mut rows = rows.collect::<Result<Vec<_>>>()?;
             // Texts of like lengths need little padding.
-            rows.sort_by_key(|([tokens, _], _)| tokens.len());
-            while let Some(([longest, _], _)) = rows.last() {
-                let count = (BATCH_TOKENS / longest.len().max(1)).clamp(1, rows.len());
+            rows.sort_by_key(|(row, _)| row.tokens.len());
+            while let Some((longest, _)) = rows.last() {
+                let count = (BATCH_TOKENS / longest.tokens.len().max(1)).clamp(1, rows.len());
                 let (batch, places): (Vec<_>, Vec<_>) = rows.split_off(rows.len() - count).into_iter().unzip();
                 let found = with_default_device(self.encoder.device(), || {
                     let encoded = self.tokenizer.padded(&batch)?;
@@ -127,7 +129,7 @@ impl Embedder {
         Ok(vectors)
     }
 
-    fn row(&self, text: &str) -> Result<[Vec<u32>; 2]> {
+    fn row(&self, text: &str) -> Result<Row> {
         let text = format!("{}{text}", self.prompt);
         self.tokenizer.row(&if self.lowers_case { text.to_lowercase() } else { text }, None, self.most_tokens)
     }

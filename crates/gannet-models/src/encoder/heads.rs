@@ -135,7 +135,7 @@ impl Loader<'_> {
             Family::Distilbert => ("pre_classifier", Tensor::relu, "classifier"),
         };
         Ok(Output::Sequence {
-            first_dropout: dropout.clone().filter(|_| family == Family::Roberta),
+            first_dropout: if family == Family::Roberta { dropout.clone() } else { None },
             dense: if is_new && !weights.has(dense) {
                 self.new_layer(width)?
             } else {
@@ -147,7 +147,7 @@ impl Loader<'_> {
         })
     }
 
-    /// As transformers starts one.
+    /// A layer on the hidden states, initialised as in transformers.
     fn new_layer(&self, outputs: usize) -> Result<Linear> {
         let generator = &self.weights.generator;
         let weight = Init::Normal(self.config.number("initializer_range", Some(0.02))?)

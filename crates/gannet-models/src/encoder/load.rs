@@ -19,36 +19,53 @@ pub(super) enum Family {
 
 /// The names of a family's settings, and of the layers in a block.
 struct Names {
-    /// The width, the feed-forward width, the heads and the layers.
-    sizes: [&'static str; 4],
+    width: &'static str,
+    mlp_width: &'static str,
+    heads: &'static str,
+    layers: &'static str,
     activation: &'static str,
-    /// After the embeddings and the feed-forward layers, and on the attention's weights.
-    dropouts: [&'static str; 2],
+    /// After the embeddings and the feed-forward layers.
+    dropout: &'static str,
+    attention_dropout: &'static str,
     blocks: &'static str,
     /// The queries, keys, values and output.
     attention: [&'static str; 4],
-    mlp: [&'static str; 2],
-    norms: [&'static str; 2],
+    attention_norm: &'static str,
+    up: &'static str,
+    down: &'static str,
+    mlp_norm: &'static str,
 }
 
 const BERT: Names = Names {
-    sizes: ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"],
+    width: "hidden_size",
+    mlp_width: "intermediate_size",
+    heads: "num_attention_heads",
+    layers: "num_hidden_layers",
     activation: "hidden_act",
-    dropouts: ["hidden_dropout_prob", "attention_probs_dropout_prob"],
+    dropout: "hidden_dropout_prob",
+    attention_dropout: "attention_probs_dropout_prob",
     blocks: "encoder.layer",
     attention: ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"],
-    mlp: ["intermediate.dense", "output.dense"],
-    norms: ["attention.output.LayerNorm", "output.LayerNorm"],
+    attention_norm: "attention.output.LayerNorm",
+    up: "intermediate.dense",
+    down: "output.dense",
+    mlp_norm: "output.LayerNorm",
 };
 
 const DISTILBERT: Names = Names {
-    sizes: ["dim", "hidden_dim", "n_heads", "n_layers"],
+    width: "dim",
+    mlp_width: "hidden_dim",
+    heads: "n_heads",
+    layers: "n_layers",
     activation: "activation",
-    dropouts: ["dropout", "attention_dropout"],
+    dropout: "dropout",
+    attention_dropout: "attention_dropout",
     blocks: "transformer.layer",
     attention: ["attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"],
-    mlp: ["ffn.lin1", "ffn.lin2"],
-    norms: ["sa_layer_norm", "output_layer_norm"],
+    attention_norm: "sa_layer_norm",
+    up: "ffn.lin1",
+    down: "ffn.lin2",
+    mlp_norm: "output_layer_norm",
 };
 
 /// What the blocks and the heads are made from.
@@ -82,7 +99,10 @@ pub(super) fn configuration(files: &Files) -> Result<(Config, Family)> {
 /// The encoder with the head that is `asked` for and its new labels, or else with its own.
 pub(super) fn read(files: &Files, asked: Option<(Head, &[&str])>) -> Result<Encoder> {
     let (config, family) = &configuration(files)?;
-    let (head, new_labels) = asked.map_or_else(|| Head::named_in(config).map(|head| (head, &[][..])), Ok)?;
+    let (head, new_labels) = match asked {
+        Some(asked) => asked,
+        None => (Head::named_in(config)?, &[][..]),
+    };
     let (prefix, names) = match family {
         Family::Bert => ("bert.", &BERT),
         Family::Roberta => ("roberta.", &BERT),
@@ -99,10 +119,10 @@ pub(super) fn read(files: &Files, asked: Option<(Head, &[&str])>) -> Result<Enco
         config,
         weights,
         prefix,
-        width: config.size(names.sizes[0], None)?,
+        width: config.size(names.width, None)?,
         eps: if *family == Family::Distilbert { 1e-12 } else { config.number("layer_norm_eps", Some(1e-12))? },
         activation: activation(config, names.activation, "gelu")?,
-        dropout: config.probability(names.dropouts[0], 0.1)?,
+        dropout: config.probability(names.dropout, 0.1)?,
         names,
     };
     let encoder = loader.encoder(head, new_labels)?;
@@ -117,8 +137,8 @@ impl Loader<'_> {
     fn encoder(&self, head: Head, new_labels: &[&str]) -> Result<Encoder> {
         let Self { family, config, weights, prefix, width, .. } = *self;
         let at = |name: &str| format!("{prefix}embeddings.{name}");
-        let padding =
-            config.token("pad_token_id")?.map_or(usize::from(family == Family::Roberta), |token| token as usize);
+        let default_padding = if family == Family::Roberta { 1 } else { 0 };
+        let padding = config.token("pad_token_id")?.unwrap_or(default_padding) as usize;
         let vocabulary = config.size("vocab_size", None)?;
         let (mut tokens, output) = match head {
             Head::MaskedWord => {
@@ -133,20 +153,26 @@ impl Loader<'_> {
         tokens.padding_idx = Some(padding);
         let mut positions =
             weights.table(&at("position_embeddings"), config.size("max_position_embeddings", Some(512))?, width)?;
-        positions.padding_idx = (family == Family::Roberta).then_some(padding);
-        let types = || weights.table(&at("token_type_embeddings"), config.size("type_vocab_size", Some(2))?, width);
+        if family == Family::Roberta {
+            positions.padding_idx = Some(padding);
+        }
+        let types = if family == Family::Distilbert {
+            None
+        } else {
+            Some(weights.table(&at("token_type_embeddings"), config.size("type_vocab_size", Some(2))?, width)?)
+        };
         let labels = match head {
             Head::None | Head::MaskedWord => Vec::new(),
             _ if !new_labels.is_empty() => new_labels.iter().map(|&label| label.into()).collect(),
             Head::Answer => vec!["start".into(), "end".into()],
             _ => config.labels()?,
         };
-        let layers = config.layers(self.names.sizes[3], weights.count())?;
+        let layers = config.layers(self.names.layers, weights.count())?;
         Ok(Encoder {
             tokens,
             padding: positions.padding_idx,
             positions,
-            types: (family != Family::Distilbert).then(types).transpose()?,
+            types,
             norm: weights.layer_norm(&at("LayerNorm"), width, self.eps)?,
             dropout: weights.dropout(self.dropout)?,
             blocks: (0..layers).map(|index| self.block(index)).collect::<Result<_>>()?,
@@ -165,19 +191,16 @@ impl Loader<'_> {
         let at = |name: &str| format!("{prefix}{}.{index}.{name}", names.blocks);
         let linear = |name: &str, sizes| weights.linear(&at(name), sizes, true);
         let norm = |name: &str| weights.layer_norm(&at(name), width, self.eps).map(Norm::Layer);
-        let (hidden, heads) = (config.size(names.sizes[1], None)?, config.heads(names.sizes[2], None, width)?);
+        let (hidden, heads) = (config.size(names.mlp_width, None)?, config.heads(names.heads, None, width)?);
         let [q, k, v, out] = names.attention.map(|name| linear(name, [width, width]));
         let mut attention = Attention::from_parts(vec![q?, k?, v?], out?, heads, heads)?;
-        attention.dropout = weights.dropout(config.probability(names.dropouts[1], 0.1)?)?;
+        attention.dropout = weights.dropout(config.probability(names.attention_dropout, 0.1)?)?;
         let after_attention = if self.family == Family::Distilbert { 0.0 } else { self.dropout };
-        let mlp = FeedForward::new(
-            linear(names.mlp[0], [width, hidden])?,
-            self.activation,
-            linear(names.mlp[1], [hidden, width])?,
-        );
+        let mlp =
+            FeedForward::new(linear(names.up, [width, hidden])?, self.activation, linear(names.down, [hidden, width])?);
         Ok(Block {
-            attention: Residual::post_norm(attention, weights.dropout(after_attention)?, norm(names.norms[0])?),
-            mlp: Residual::post_norm(mlp, weights.dropout(self.dropout)?, norm(names.norms[1])?),
+            attention: Residual::post_norm(attention, weights.dropout(after_attention)?, norm(names.attention_norm)?),
+            mlp: Residual::post_norm(mlp, weights.dropout(self.dropout)?, norm(names.mlp_norm)?),
         })
     }
 }

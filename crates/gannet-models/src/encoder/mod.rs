@@ -5,14 +5,13 @@ mod heads;
 mod load;
 mod pooling;
 
-use gannet_core::ir::dense_shape;
 use gannet_core::{Device, Dtype, Generator, Result, Tensor, ensure};
 
 pub use self::embedder::Embedder;
 pub use self::heads::Head;
 use self::heads::Output;
 use crate::Source;
-use crate::block::{Block, dropped, positions};
+use crate::block::{Block, dropped, positions, rows};
 use crate::nn::{Dropout, Embedding, LayerNorm, Module};
 
 /// A text encoder of the BERT family, with one of its usual heads. It is loaded in evaluation mode.
@@ -53,8 +52,7 @@ impl Encoder {
 
     /// The most tokens in a row.
     pub fn context(&self) -> usize {
-        let positions = dense_shape(&self.positions.weight).first().copied().unwrap_or(0);
-        positions.saturating_sub(self.padding.map_or(0, |padding| padding + 1))
+        rows(&self.positions).saturating_sub(self.padding.map_or(0, |padding| padding + 1))
     }
 
     /// What its [`Head`] gives. The arguments are those of an [`Encoded`](crate::Encoded); without `types`, all are 0.
@@ -62,22 +60,31 @@ impl Encoder {
         let hidden = match (&self.head, self.blocks.split_last()) {
             // That head reads only the first token of the last block.
             (Some(Output::Sequence { .. }), Some((last, earlier))) => {
-                last.forward_first(&self.through(earlier, tokens, present, types)?, present)?
+                last.forward_first(&self.run_blocks(earlier, tokens, present, types)?, present)?
             }
             _ => self.hidden(tokens, present, types)?,
         };
-        self.head.as_ref().map_or(Ok(hidden.clone()), |head| head.forward(&hidden))
+        match &self.head {
+            Some(head) => head.forward(&hidden),
+            None => Ok(hidden),
+        }
     }
 
     /// The last layer's `[batch, length, width]`.
     pub fn hidden(&self, tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
-        self.through(&self.blocks, tokens, present, types)
+        self.run_blocks(&self.blocks, tokens, present, types)
     }
 
-    fn through(&self, blocks: &[Block], tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
+    fn run_blocks(
+        &self,
+        blocks: &[Block],
+        tokens: &Tensor,
+        present: &Tensor,
+        types: Option<&Tensor>,
+    ) -> Result<Tensor> {
         let (shape, dtype) = (present.shape_dims(), present.dtype());
         let fits = shape.len() == 2 && dtype == Dtype::Bool;
-        ensure!(fits, Shape, "Encoder", "the tokens that are present are {shape:?} {dtype}, not [batch, length] bool");
+        ensure!(fits, Shape, "Encoder", "the attention mask is {shape:?} {dtype}, not [batch, length] bool");
         let x = self.embed(tokens, types)?;
         blocks.iter().try_fold(x, |x, block| block.forward(&x, Some(present)))
     }
@@ -98,9 +105,14 @@ impl Encoder {
             |table: &Embedding, indices: &Tensor| table.forward(indices)?.cast(self.norm.weight.get().dtype());
         let mut x = look_up(&self.tokens, tokens)?;
         if let Some(table) = &self.types {
-            x = x.add(&look_up(table, &types.map_or_else(|| tokens.zeros_like(), |types| Ok(types.clone()))?)?)?;
+            let types = match types {
+                Some(types) => types.clone(),
+                None => tokens.zeros_like()?,
+            };
+            x = x.add(&look_up(table, &types)?)?;
         }
-        dropped(&self.dropout, self.norm.forward(&x.add(&look_up(&self.positions, &places)?)?)?)
+        let x = x.add(&look_up(&self.positions, &places)?)?;
+        dropped(&self.dropout, self.norm.forward(&x)?)
     }
 
     fn device(&self) -> Device {

@@ -18,8 +18,8 @@ pub(super) enum Pooling {
     Last,
 }
 
-/// Each way with its name, and with the flag for it in older files. Their results are joined in this order.
-const WAYS: [(Pooling, &str, &str); 6] = [
+/// Each mode with its name, and with the flag for it in older files. Their results are joined in this order.
+const MODES: [(Pooling, &str, &str); 6] = [
     (Pooling::First, "cls", "pooling_mode_cls_token"),
     (Pooling::Max, "max", "pooling_mode_max_tokens"),
     (Pooling::Mean, "mean", "pooling_mode_mean_tokens"),
@@ -30,26 +30,30 @@ const WAYS: [(Pooling, &str, &str); 6] = [
 
 impl Pooling {
     pub fn read(config: &Config) -> Result<Vec<Self>> {
-        let named = |name: &Value| WAYS.iter().find(|way| name == way.1).map(|way| way.0);
-        let mut ways = Vec::new();
-        match config.list("pooling_mode", "known ways to pool", named)? {
-            Some(listed) => ways = listed,
-            None => {
-                for (way, _, flag) in WAYS {
-                    if config.flag(flag, false)? {
-                        ways.push(way);
-                    }
-                }
+        let named = |name: &Value| MODES.iter().find(|mode| name == mode.1).map(|mode| mode.0);
+        let modes = match config.list("pooling_mode", "known pooling modes", named)? {
+            Some(listed) => listed,
+            None => Self::flagged(config)?,
+        };
+        config.require(!modes.is_empty(), "it names no pooling mode")?;
+        Ok(modes)
+    }
+
+    fn flagged(config: &Config) -> Result<Vec<Self>> {
+        let mut modes = Vec::new();
+        for (mode, _, flag) in MODES {
+            if config.flag(flag, false)? {
+                modes.push(mode);
             }
         }
-        config.require(!ways.is_empty(), "it names no way to pool")?;
-        Ok(ways)
+        Ok(modes)
     }
 
     /// From `[batch, length, width]` to `[batch, width]`. Rows are padded at their ends, where `present` is false.
     pub fn apply(self, hidden: &Tensor, present: &Tensor) -> Result<Tensor> {
         let counted = present.cast(hidden.dtype())?;
         let weighted = |weights: &Tensor| hidden.mul(&weights.unsqueeze(-1)?)?.sum(Some(&[1]), false);
+        // The floor is that of sentence-transformers, for a text without tokens.
         let total = |weights: &Tensor| weights.sum(Some(&[1]), true)?.clamp(1e-9, f64::INFINITY);
         let ranks = || positions(present, None)?.add_scalar(1.0);
         match self {

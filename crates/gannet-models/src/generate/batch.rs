@@ -13,7 +13,7 @@ use crate::nn::{KvCache, Module};
 use crate::precision::with_precision;
 
 /// The tokens of prompts that are fed at once. That bounds a step's memory, and the wait of the running texts.
-const PIECE_TOKENS: usize = 512;
+const PREFILL_TOKENS: usize = 512;
 /// The most rows that one product takes. Up to this many, a row's result has the bits that it has alone.
 pub(super) const MOST_ROWS: usize = 32;
 /// A prompt's length seldom comes again, so it is planned only if its tokens times the model's weights repay that at once:
@@ -30,14 +30,13 @@ pub struct Batch<'a> {
     caches: Vec<KvCache>,
     /// [`next_logits`], planned.
     step: Compiled<'a>,
-    /// How many the model has.
-    weights: u64,
+    parameter_count: u64,
     rows: Vec<Row<'a>>,
     most_rows: usize,
     waiting: VecDeque<Text<'a>>,
     ready: VecDeque<Result<Piece>>,
     added: usize,
-    /// Whether a prompt goes on from the start that it shares with its row's last text.
+    /// Prefix caching: whether a prompt goes on from the start that it shares with its row's last text.
     pub(super) reuses_starts: bool,
 }
 
@@ -45,14 +44,14 @@ pub struct Batch<'a> {
 struct Row<'a> {
     text: Option<Text<'a>>,
     /// What the caches hold of a text that has left.
-    left: Vec<u32>,
+    cached: Vec<u32>,
 }
 
 impl Row<'_> {
     fn vacate(&mut self) {
         if let Some(mut text) = self.text.take() {
             text.tokens.truncate(text.fed);
-            self.left = text.tokens;
+            self.cached = text.tokens;
         }
     }
 }
@@ -78,17 +77,15 @@ impl<'a> Batch<'a> {
         let caches = model.decoder.caches(0, 0, model.precision.unwrap_or(model.decoder.dtype()))?;
         let shared = caches.clone();
         let step = compile(move |inputs| Ok(vec![next_logits(model, &shared, inputs[0], inputs[1])?]));
-        let (waiting, ready) = (VecDeque::new(), VecDeque::new());
-        let weights = model.parameter_count() as u64;
         Ok(Self {
             model,
             caches,
             step,
-            weights,
+            parameter_count: model.parameter_count() as u64,
             rows: Vec::new(),
             most_rows,
-            waiting,
-            ready,
+            waiting: VecDeque::new(),
+            ready: VecDeque::new(),
             added: 0,
             reuses_starts: false,
         })
@@ -98,7 +95,7 @@ impl<'a> Batch<'a> {
     pub fn add<'p>(&mut self, prompt: impl Into<Prompt<'p>>, options: &Generation) -> Result<usize> {
         let id = self.added;
         let text = Text::new(self.model, id, prompt.into(), options)?;
-        if text.is_void() {
+        if text.allows_no_tokens() {
             self.ready.push_back(Ok(Piece { id, token: None, text: String::new(), stop: Some(Stop::Length) }));
         } else {
             self.waiting.push_back(text);
@@ -124,7 +121,7 @@ impl<'a> Batch<'a> {
         self.rows[row].text.as_mut().expect("the row is in use")
     }
 
-    /// Feeds a piece's worth of prompts, and then a token of each text that was running. False if there is nothing to do.
+    /// Feeds about [`PREFILL_TOKENS`] of prompts, and then a token of each text that was running. False if there is nothing to do.
     fn step(&mut self) -> bool {
         self.admit();
         let (starting, running) = (self.rows_where(false), self.rows_where(true));
@@ -134,10 +131,10 @@ impl<'a> Batch<'a> {
             let decoder = &self.model.decoder;
             let text = self.text(row);
             let rest = text.tokens.len() - text.fed;
-            let count = if decoder.can_split(text.tokens.len()) { rest.min(PIECE_TOKENS) } else { rest };
+            let count = if decoder.can_split(text.tokens.len()) { rest.min(PREFILL_TOKENS) } else { rest };
             self.feed(&[row], count);
             fed += count;
-            if fed >= PIECE_TOKENS {
+            if fed >= PREFILL_TOKENS {
                 break;
             }
         }
@@ -156,11 +153,14 @@ impl<'a> Batch<'a> {
                 self.rows.push(Row::default());
             }
             let Some(mut text) = self.waiting.pop_front() else { return };
-            let left = std::mem::take(&mut self.rows[row].left);
-            if self.reuses_starts && self.model.decoder.can_split(text.tokens.len().max(left.len())) {
+            let cached = std::mem::take(&mut self.rows[row].cached);
+            if self.reuses_starts && self.model.decoder.can_split(text.tokens.len().max(cached.len())) {
                 // The last token is fed in any case, for its logits.
-                text.fed =
-                    left.iter().zip(&text.tokens[..text.tokens.len() - 1]).take_while(|(old, new)| old == new).count();
+                text.fed = cached
+                    .iter()
+                    .zip(&text.tokens[..text.tokens.len() - 1])
+                    .take_while(|(old, new)| old == new)
+                    .count();
             }
             self.rows[row].text = Some(text);
         }
@@ -171,8 +171,11 @@ impl<'a> Batch<'a> {
         let logits = match self.logits(rows, count) {
             Ok(logits) => logits,
             Err(error) => {
-                rows.iter().for_each(|&row| self.rows[row] = Row::default());
-                return self.ready.push_back(Err(error));
+                for &row in rows {
+                    self.rows[row] = Row::default();
+                }
+                self.ready.push_back(Err(error));
+                return;
             }
         };
         for (item, &row) in rows.iter().enumerate() {
@@ -207,8 +210,9 @@ impl<'a> Batch<'a> {
                 self.caches.iter().try_for_each(|cache| cache.rows(&numbers)?.truncate(&[fed]))?;
             }
             let tokens = Tensor::from_vec([rows.len(), count], tokens)?;
-            let is_planned =
-                count == 1 || count == PIECE_TOKENS || (count as u64).saturating_mul(self.weights) >= PLANNED_WORK;
+            let is_planned = count == 1
+                || count == PREFILL_TOKENS
+                || (count as u64).saturating_mul(self.parameter_count) >= PLANNED_WORK;
             let logits = if is_planned {
                 self.step.call(&[&tokens, &numbers])?.remove(0)
             } else {

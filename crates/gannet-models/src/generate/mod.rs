@@ -16,7 +16,7 @@ pub use self::chat::Chat;
 pub use self::options::{Completion, Generation, Piece, Prompt, Stop};
 pub(crate) use self::settings::Settings;
 use crate::decoder::with_base;
-use crate::errors::{blame, write_file};
+use crate::errors::{blame, write_json};
 use crate::hub::Files;
 use crate::nn::Module;
 use crate::tokenizer::TOKENIZER;
@@ -61,14 +61,19 @@ impl LanguageModel {
 
     /// [`Decoder::save`] with the tokenizer and the settings, so that transformers and [`Self::load`] need nothing else.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, config) = (folder.as_ref(), &self.settings.config);
+        let folder = folder.as_ref();
         self.decoder.save(folder)?;
-        let mut outcome = self.tokenizer.copy_files(folder);
+        self.save_settings(folder).map_err(|error| blame("LanguageModel::save", error))
+    }
+
+    fn save_settings(&self, folder: &Path) -> Result<()> {
+        self.tokenizer.copy_files(folder)?;
+        let config = &self.settings.config;
+        // Otherwise they are a part of `config.json`.
         if config.path().ends_with(settings::FILE) {
-            outcome = outcome
-                .and_then(|()| write_file(&folder.join(settings::FILE), format!("{:#}\n", config.object()).as_bytes()));
+            write_json(&folder.join(settings::FILE), config.object())?;
         }
-        outcome.map_err(|error| blame("LanguageModel::save", error))
+        Ok(())
     }
 
     /// What follows `prompt`.
@@ -87,7 +92,10 @@ impl LanguageModel {
             batch.add(prompt, options)?;
             completions.push(Completion::empty());
         }
-        batch.try_for_each(|piece| piece.map(|piece| completions[piece.id].add(piece)))?;
+        for piece in batch {
+            let piece = piece?;
+            completions[piece.id].add(piece);
+        }
         Ok(completions)
     }
 

@@ -99,22 +99,23 @@ impl Settings {
         Ok(sampler)
     }
 
-    /// The most tokens that may follow a prompt of `given`, if the model says.
-    pub fn most_tokens(&self, given: usize) -> Result<Option<usize>> {
+    /// The most tokens that may follow a prompt of this length, if the model says.
+    pub fn max_new_tokens(&self, prompt_len: usize) -> Result<Option<usize>> {
         if let Some(count) = self.config.count("max_new_tokens")? {
             return Ok(Some(count));
         }
         let Some(length) = self.config.count("max_length")? else { return Ok(None) };
-        let cause =
-            format!("max_length is {length}, and the prompt is {given} tokens already; ask for a number of tokens");
-        self.config.require(length > given, &cause)?;
-        Ok(Some(length - given))
+        let cause = format!(
+            "max_length is {length}, and the prompt is {prompt_len} tokens already; ask for a number of tokens"
+        );
+        self.config.require(length > prompt_len, &cause)?;
+        Ok(Some(length - prompt_len))
     }
 
-    /// The `logits` of the token that follows `text`, with penalties and bans. The first `given` tokens are the prompt.
-    pub fn adjust(&self, logits: &Tensor, text: &[u32], given: usize, asked: &Generation) -> Result<Tensor> {
+    /// The `logits` of the token that follows `text`, with penalties and bans. The first `prompt_len` tokens are the prompt.
+    pub fn adjust(&self, logits: &Tensor, text: &[u32], prompt_len: usize, asked: &Generation) -> Result<Tensor> {
         let penalty = asked.repetition_penalty.unwrap_or(self.repetition_penalty) as f32;
-        let banned = self.banned(text, given, asked.min_tokens.or(self.min_new_tokens));
+        let banned = self.banned(text, prompt_len, asked.min_tokens.or(self.min_new_tokens));
         if penalty == 1.0 && banned.is_empty() {
             return Ok(logits.clone());
         }
@@ -134,12 +135,12 @@ impl Settings {
     }
 
     /// The tokens that must not follow `text`.
-    fn banned(&self, text: &[u32], given: usize, fewest_new: Option<usize>) -> Vec<u32> {
+    fn banned(&self, text: &[u32], prompt_len: usize, min_new_tokens: Option<usize>) -> Vec<u32> {
         let mut banned = self.suppressed.clone();
-        if text.len() == given {
+        if text.len() == prompt_len {
             banned.extend(&self.suppressed_at_first);
         }
-        if text.len() < fewest_new.map_or(self.min_length, |count| given.saturating_add(count)) {
+        if text.len() < min_new_tokens.map_or(self.min_length, |count| prompt_len.saturating_add(count)) {
             banned.extend(&self.ends);
         }
         let mut ban_completion = |run: &[u32]| {

@@ -18,8 +18,8 @@ pub(super) struct Text<'a> {
     pub tokens: Vec<u32>,
     /// How many of them the cache holds.
     pub fed: usize,
-    given: usize,
-    most_new: usize,
+    prompt_len: usize,
+    max_new_tokens: usize,
     model: &'a LanguageModel,
     options: Generation,
     sampler: Sampler,
@@ -30,27 +30,9 @@ pub(super) struct Text<'a> {
 
 impl<'a> Text<'a> {
     pub fn new(model: &'a LanguageModel, id: usize, prompt: Prompt, options: &Generation) -> Result<Self> {
-        let LanguageModel { decoder, tokenizer, settings, .. } = model;
-        let mut tokens = match prompt {
-            Prompt::Text(text) => tokenizer.encode(text)?,
-            Prompt::Messages(messages) => tokenizer.encode_chat(messages)?,
-            Prompt::Tokens(tokens) => tokens.to_vec(),
-        };
-        if tokens.is_empty() {
-            // A model without a start token was trained on texts that follow the end of another.
-            tokens.extend(settings.start.or(settings.ends.first().copied()));
-        }
-        let (given, context, vocabulary) = (tokens.len(), decoder.context(), decoder.vocabulary());
-        ensure!(given > 0, Domain, OP, "this model needs a prompt");
-        ensure!(given <= context, Domain, OP, "the prompt is {given} tokens, and this model sees at most {context}");
-        let last = tokens.iter().copied().max().unwrap_or(0);
-        ensure!(
-            (last as usize) < vocabulary,
-            Index,
-            OP,
-            "the prompt has token {last}, and the model only {vocabulary}"
-        );
-
+        let LanguageModel { tokenizer, settings, .. } = model;
+        let tokens = prompt_tokens(model, prompt)?;
+        let prompt_len = tokens.len();
         let mut options = options.clone();
         let penalty = options.repetition_penalty.unwrap_or(1.0);
         ensure!(penalty > 0.0 && penalty.is_finite(), Domain, OP, "the repetition penalty is {penalty}");
@@ -62,40 +44,52 @@ impl<'a> Text<'a> {
         trial.generator = Generator::new(0);
         trial.pick(&Tensor::zeros(&[1], Dtype::F32)?).map_err(|error| blame(OP, error))?;
         let is_reply = matches!(prompt, Prompt::Messages(_));
-        let most_new = match options.max_tokens {
+        let max_new_tokens = match options.max_tokens {
             Some(count) => count,
             None => {
-                let own = settings.most_tokens(given).map_err(|error| blame(OP, error))?;
+                let own = settings.most_tokens(prompt_len).map_err(|error| blame(OP, error))?;
                 own.unwrap_or(if is_reply { REPLY_TOKENS } else { TEXT_TOKENS })
             }
         };
         let stream = TextStream::after(tokenizer, if is_reply { &[] } else { &tokens })?;
-        Ok(Self { id, tokens, fed: 0, given, most_new, model, options, sampler, stream, unsent: String::new() })
+        Ok(Self {
+            id,
+            tokens,
+            fed: 0,
+            prompt_len,
+            max_new_tokens,
+            model,
+            options,
+            sampler,
+            stream,
+            unsent: String::new(),
+        })
     }
 
-    /// Whether it may have no token at all.
-    pub fn is_void(&self) -> bool {
-        self.most_new == 0
+    pub fn allows_no_tokens(&self) -> bool {
+        self.max_new_tokens == 0
     }
 
     /// Whether the cache has all of its prompt.
     pub fn has_started(&self) -> bool {
-        self.fed >= self.given
+        self.fed >= self.prompt_len
     }
 
     /// Draws the next token from its `logits`.
     pub fn advance(&mut self, logits: &Tensor) -> Result<Piece> {
         let settings = &self.model.settings;
-        let adjusted = settings.adjust(logits, &self.tokens, self.given, &self.options);
+        let adjusted = settings.adjust(logits, &self.tokens, self.prompt_len, &self.options);
         let token = adjusted.and_then(|logits| self.sampler.pick(&logits)).map_err(|error| blame(OP, error))? as u32;
         self.tokens.push(token);
         self.unsent += &self.stream.push(token)?;
         let mut stop = if settings.ends.contains(&token) {
             Some(Stop::End)
-        } else if self.tokens.len() - self.given >= self.most_new {
+        } else if self.tokens.len() - self.prompt_len >= self.max_new_tokens {
             Some(Stop::Length)
+        } else if self.tokens.len() > self.model.decoder.context() {
+            Some(Stop::Context)
         } else {
-            (self.tokens.len() > self.model.decoder.context()).then_some(Stop::Context)
+            None
         };
         // A stop string can be of byte tokens, as a line break often is, and those are held back.
         let held_back =
@@ -112,6 +106,28 @@ impl<'a> Text<'a> {
         };
         Ok(Piece { id: self.id, token: Some(token), text, stop })
     }
+}
+
+/// The tokens of `prompt`, of which there is at least one, if the model can take them.
+fn prompt_tokens(model: &LanguageModel, prompt: Prompt) -> Result<Vec<u32>> {
+    let LanguageModel { decoder, tokenizer, settings, .. } = model;
+    let mut tokens = match prompt {
+        Prompt::Text(text) => tokenizer.encode(text)?,
+        Prompt::Messages(messages) => tokenizer.encode_chat(messages)?,
+        Prompt::Tokens(tokens) => tokens.to_vec(),
+    };
+    if tokens.is_empty() {
+        // A model without a start token was trained on texts that follow the end of another.
+        tokens.extend(settings.start.or(settings.ends.first().copied()));
+    }
+    let len = tokens.len();
+    let context = decoder.context();
+    ensure!(len > 0, Domain, OP, "this model needs a prompt");
+    ensure!(len <= context, Domain, OP, "the prompt is {len} tokens, and this model sees at most {context}");
+    let highest = tokens.iter().copied().max().unwrap_or(0) as usize;
+    let known = decoder.vocabulary();
+    ensure!(highest < known, Index, OP, "the prompt has token {highest}, and the model only {known}");
+    Ok(tokens)
 }
 
 /// How much of `text` comes before anything that could become one of the `stops`.

@@ -39,10 +39,10 @@ impl GgufModel {
         let own = self.own_notes(architecture)?;
         let mut config = if kind == "gpt2" { gpt2(&own)? } else { self.llama(architecture, &own)? };
 
-        let tokens = &self.outline.weights;
-        let rows = tokens.tensors.get(TOKENS).and_then(|table| table.shape().first().copied());
-        let rows = rows.or(tokens.quantized.get(TOKENS).map(|table| table.shape()[0]));
-        if let Some(cause) = tokens.unloaded.get(TOKENS) {
+        let weights = &self.outline.weights;
+        let rows = weights.tensors.get(TOKENS).and_then(|table| table.shape().first().copied());
+        let rows = rows.or(weights.quantized.get(TOKENS).map(|table| table.shape()[0]));
+        if let Some(cause) = weights.unloaded.get(TOKENS) {
             return Err(self.notes.refusal(&format!("{TOKENS}: {cause}")));
         }
         config["vocab_size"] = rows.ok_or_else(|| self.notes.error(&format!("it has no {TOKENS}")))?.into();
@@ -70,7 +70,10 @@ impl GgufModel {
             "rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1,
         });
         for name in notes.keys().filter(|name| !KNOWN.contains(name)) {
-            harmless[name] = harmless[name].clone();
+            // An unknown note has no harmless value.
+            if harmless.get(name).is_none() {
+                harmless[name] = Value::Null;
+            }
         }
         notes.refuse_other_than(&harmless)?;
         Ok(notes)
@@ -118,7 +121,7 @@ impl GgufModel {
             .or(own.unless_zero("rope.scale_linear")?)
             .filter(|&factor| factor != 1.0);
         let kind = own.choice("rope.scaling.type", Some("linear"), &["none", "linear", "yarn"])?;
-        let factor = factor.filter(|_| kind != "none");
+        let factor = if kind == "none" { None } else { factor };
         if self.has_tensor(SLOWING) {
             let slowing =
                 self.outline.weights.tensors.get(SLOWING).filter(|x| x.shape() == [head_width / 2] && factor.is_none());
@@ -146,8 +149,12 @@ fn gpt2(own: &Config) -> Result<Value> {
 ///
 /// There the share of its speed that a pair keeps beyond the least is a ramp in its turns, which two points fix.
 fn llama3_scaling(slowing: &[f64], base: f64) -> Option<Value> {
+    /// Only its ratio to the turns matters, so that of Llama 3 serves for all.
     const CONTEXT: f64 = 8192.0;
+    /// Well above the rounding of the factors to `f32`.
     const TOLERANCE: f64 = 1e-4;
+    /// A ramp of this slope, over the turns at its start, is over within a hundredth of those: before the next pair.
+    const STEEP: f64 = 100.0;
     let factor = slowing.iter().copied().fold(1.0, f64::max);
     if slowing.iter().all(|&slowing| slowing == 1.0) {
         return Some(Value::Null);
@@ -160,9 +167,9 @@ fn llama3_scaling(slowing: &[f64], base: f64) -> Option<Value> {
     let on_ramp: Vec<_> = points.iter().filter(|[_, share]| (TOLERANCE..1.0 - TOLERANCE).contains(share)).collect();
     let ([turns, share], slope) = match on_ramp[..] {
         [&first, .., last] => (first, (last[1] - first[1]) / (last[0] - first[0])),
-        // Any ramp will do that is over before the next pair.
-        [&only] => (only, 100.0 / only[0]),
-        [] => points.iter().rfind(|[_, share]| *share < TOLERANCE).map(|&last| (last, 100.0 / last[0]))?,
+        // With fewer than two points on it, any steep ramp will do.
+        [&only] => (only, STEEP / only[0]),
+        [] => points.iter().rfind(|[_, share]| *share < TOLERANCE).map(|&last| (last, STEEP / last[0]))?,
     };
     let few = turns - share / slope;
     let fits =

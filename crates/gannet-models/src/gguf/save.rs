@@ -8,7 +8,7 @@ use gannet_io::{Archive, Gguf, GgufNote};
 
 use super::names::{self, HEAD, TOKENS, Way};
 use super::{ARCHITECTURES, settings, vocabulary};
-use crate::errors::{READ, blame};
+use crate::errors::{READ, blame, with_op};
 use crate::{Decoder, LanguageModel};
 
 /// Which format each of a model's matrices gets. The names and the choices are llama.cpp's.
@@ -31,7 +31,7 @@ pub enum Quantization {
 }
 
 impl Quantization {
-    /// That of most matrices, and llama.cpp's number for the whole.
+    /// The format of most matrices, and llama.cpp's number for the whole.
     fn format_and_code(self) -> (BlockFormat, u32) {
         match self {
             Self::Q4_0 => (BlockFormat::Q4_0, 2),
@@ -45,6 +45,7 @@ impl Quantization {
     /// The format of the matrix `name` in a model of so many `layers`.
     fn format_of(self, name: &str, is_head: bool, layers: usize) -> BlockFormat {
         let is_mixed = matches!(self, Self::Q4_K_M | Self::Q5_K_M);
+        // llama.cpp's rule: the first and the last eighth of the layers, and every third between them.
         let is_sensitive =
             |layer: usize| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
         match name.split('.').collect::<Vec<_>>()[..] {
@@ -62,11 +63,17 @@ impl Quantization {
             !name.starts_with("position_embd") && weights.tensors.get(*name).is_none_or(|x| x.rank() == 2)
         };
         for name in weights.names().filter(is_matrix).cloned().collect::<Vec<_>>() {
-            let (floats, old) = (weights.tensors.get(&name), weights.quantized.get(&name));
-            let columns = floats.map_or_else(|| old.map_or(0, |old| old.shape()[1]), |floats| floats.shape()[1]);
-            let format = fitting_format(self.format_of(&name, name == head, layers), columns);
-            let Some(format) = format.filter(|&format| old.is_none_or(|old| old.format() != format)) else { continue };
-            let floats = old.map_or_else(|| Ok(weights.tensors[&name].clone()), QuantizedMatrix::dequantize)?;
+            let old = weights.quantized.get(&name);
+            let columns = match old {
+                Some(old) => old.shape()[1],
+                None => weights.tensors[&name].shape()[1],
+            };
+            let Some(format) = fitting_format(self.format_of(&name, name == head, layers), columns) else { continue };
+            let floats = match old {
+                Some(old) if old.format() == format => continue,
+                Some(old) => old.dequantize()?,
+                None => weights.tensors[&name].clone(),
+            };
             let named = |error: Error| Error::new(error.kind(), READ, format!("{name}: {}", error.message()));
             let matrix = QuantizedMatrix::new(&floats, format).map_err(named)?;
             weights.tensors.remove(&name);
@@ -100,14 +107,14 @@ impl LanguageModel {
     /// Writes the model with its tokenizer as one GGUF file for [`Self::load`] and llama.cpp, replacing any at `path` in one
     /// step. Adapters are merged into it. Without a `quantization`, the weights keep their types.
     ///
-    /// A setting that the format cannot describe is an error. For a sliding window outside Gemma, or dynamic rotary
-    /// scaling, the file's context ends where they would begin to matter.
+    /// Of the settings for generation, it keeps the end tokens, the temperature, top-k, top-p, min-p and the repetition penalty.
+    ///
+    /// A setting of the network that the format cannot describe is an error. For a sliding window outside Gemma, or dynamic
+    /// rotary scaling, the file's context ends where they would begin to matter.
     pub fn save_gguf(&self, path: impl AsRef<Path>, quantization: impl Into<Option<Quantization>>) -> Result<()> {
         let op = "LanguageModel::save_gguf";
-        self.as_gguf(quantization.into())
-            .map_err(|error| blame(op, error))?
-            .save(path)
-            .map_err(|error| Error::new(error.kind(), op, error.message()))
+        let file = self.as_gguf(quantization.into()).map_err(|error| blame(op, error))?;
+        file.save(path).map_err(|error| with_op(op, error))
     }
 
     fn as_gguf(&self, quantization: Option<Quantization>) -> Result<Gguf> {

@@ -104,7 +104,9 @@ impl Writer<'_> {
         if blocks[0].attention.layer.options.scale != Some((divisor as f64).sqrt().recip()) {
             return Err(self.refusal("query_pre_attn_scalar"));
         }
-        self.layers.logit_cap.into_iter().for_each(|cap| self.number("final_logit_softcapping", cap));
+        if let Some(cap) = self.layers.logit_cap {
+            self.number("final_logit_softcapping", cap);
+        }
         if let Some((window, sliding)) = window.zip(rotary(true)) {
             let period = attentions().take_while(|layer| layer.options.window.is_some()).count() + 1;
             let is_regular =

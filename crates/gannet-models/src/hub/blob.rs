@@ -16,6 +16,8 @@ use crate::errors::fault;
 use crate::hex::hex;
 
 const CHUNK_BYTES: usize = 1 << 20;
+const SHA1_DIGITS: usize = 40;
+const SHA256_DIGITS: usize = 64;
 
 /// Makes sure that `blob` has the content of `file`.
 pub(super) fn download(
@@ -59,7 +61,8 @@ impl Partial {
             // While this one waited, the file may have been renamed or deleted.
             if is_at(&file, &path) {
                 let partial = Self { file, path: path.clone() };
-                return Ok((!blob.is_file()).then_some(partial));
+                // Dropping it removes the empty file.
+                return Ok(if blob.is_file() { None } else { Some(partial) });
             }
         }
         Ok(None)
@@ -72,8 +75,8 @@ impl Partial {
     /// The hub names a large file by its SHA-256, and a small one as git does. A name of another form cannot be checked.
     fn has_hash(&mut self, hash: &str) -> io::Result<bool> {
         let found = match (hash.len(), hash.bytes().all(|digit| digit.is_ascii_hexdigit())) {
-            (64, true) => self.digest(Sha256::new())?,
-            (40, true) => self.digest(Sha1::new_with_prefix(format!("blob {}\0", self.len()?)))?,
+            (SHA256_DIGITS, true) => self.digest(Sha256::new())?,
+            (SHA1_DIGITS, true) => self.digest(Sha1::new_with_prefix(format!("blob {}\0", self.len()?)))?,
             _ => return Ok(true),
         };
         Ok(found.eq_ignore_ascii_case(hash))

@@ -8,13 +8,17 @@ use gannet_io::gguf_parts;
 /// `model` as a repository with any revision, and what picks a GGUF file of it: `owner/name:Q4_0`, `owner/name:file.gguf` or
 /// `owner/name/file.gguf`. A revision may stand before the choice or after it.
 pub(super) fn split(model: &str) -> (String, Option<&str>) {
-    let after_name = |(at, _): (usize, &str)| (&model[..at], &model[at + 1..]);
     let is_path = model.split('@').next().is_some_and(has_gguf_ending);
-    let parts = model.split_once(':').or_else(|| model.match_indices('/').nth(1).filter(|_| is_path).map(after_name));
-    match parts.map(|(name, choice)| (name, choice.split_once('@'), choice)) {
-        Some((name, Some((choice, revision)), _)) => (format!("{name}@{revision}"), Some(choice)),
-        Some((name, None, choice)) => (name.into(), Some(choice)),
-        None => (model.into(), None),
+    let separator = match model.find(':') {
+        None if is_path => model.match_indices('/').nth(1).map(|(at, _)| at),
+        colon => colon,
+    };
+    let Some(at) = separator else { return (model.into(), None) };
+    let name = &model[..at];
+    let choice = &model[at + 1..];
+    match choice.split_once('@') {
+        Some((choice, revision)) => (format!("{name}@{revision}"), Some(choice)),
+        None => (name.into(), Some(choice)),
     }
 }
 

@@ -18,6 +18,8 @@ use crate::errors::READ;
 const MAX_REDIRECTS: u32 = 8;
 /// Tries in a row that bring nothing. The pause between them doubles.
 const MOST_TRIES: u32 = 6;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const DEFAULT_READ_SECONDS: u16 = 30;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub counts requests over five minutes, so it asks for no longer pause.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -85,8 +87,8 @@ impl<'a> Client<'a> {
             .user_agent(concat!("gannet/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .timeout_per_read(Some(Duration::from_secs(timeout.unwrap_or(30).max(1).into())));
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_per_read(Some(Duration::from_secs(timeout.unwrap_or(DEFAULT_READ_SECONDS).max(1).into())));
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let token = access.token.clone().or_else(implicit_token);
         Ok(Self {
@@ -112,15 +114,15 @@ impl<'a> Client<'a> {
 
     /// `None` if there is no such file.
     pub fn describe(&self, revision: &str, file: &str) -> Result<Option<Description>> {
-        self.if_patient_again(|| self.describe_once(revision, file))
+        self.with_retries(|| self.describe_once(revision, file))
     }
 
     /// The names of the model's files.
     pub fn list(&self, revision: &str) -> Result<Vec<String>> {
         let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.model, revision.replace('/', "%2F"));
-        self.if_patient_again(|| {
+        self.with_retries(|| {
             let mut response =
-                self.ask(Method::GET, &url, 0)?.ok_or_else(|| self.failure("has no such model or revision"))?;
+                self.request(Method::GET, &url, 0)?.ok_or_else(|| self.failure("has no such model or revision"))?;
             let broken =
                 |cause| Failure::Passing(self.failure(format_args!("broke off its list of files: {cause}")), None);
             let listing: Value =
@@ -131,7 +133,7 @@ impl<'a> Client<'a> {
         })
     }
 
-    fn if_patient_again<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> Result<T> {
+    fn with_retries<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> Result<T> {
         retry(|| match attempt() {
             Err(Failure::Passing(error, _)) if !self.is_patient => Err(Failure::Lasting(error)),
             outcome => outcome,
@@ -140,7 +142,7 @@ impl<'a> Client<'a> {
 
     /// The content of `file`, from the byte `start` on if the answer's status is 206.
     pub fn get(&self, commit: &str, file: &str, start: u64) -> Result<Response<Body>, Failure> {
-        let response = self.ask(Method::GET, &self.url(commit, file), start)?;
+        let response = self.request(Method::GET, &self.url(commit, file), start)?;
         Ok(response.ok_or_else(|| self.failure(format_args!("no longer has {file}")))?)
     }
 
@@ -148,7 +150,7 @@ impl<'a> Client<'a> {
         format!("{}/{}/resolve/{}/{file}", self.endpoint, self.model, revision.replace('/', "%2F"))
     }
 
-    fn ask(&self, method: Method, url: &str, start: u64) -> Result<Option<Response<Body>>, Failure> {
+    fn request(&self, method: Method, url: &str, start: u64) -> Result<Option<Response<Body>>, Failure> {
         let redirects = if method == Method::GET { MAX_REDIRECTS } else { 0 };
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
         if let Some(token) = &self.token {
@@ -180,11 +182,12 @@ impl<'a> Client<'a> {
     fn describe_once(&self, revision: &str, file: &str) -> Result<Option<Description>, Failure> {
         let mut url = self.url(revision, file);
         for _ in 0..=MAX_REDIRECTS {
-            let Some(response) = self.ask(Method::HEAD, &url, 0)? else { return Ok(None) };
+            let Some(response) = self.request(Method::HEAD, &url, 0)? else { return Ok(None) };
             let header = |name: &str| header(&response, name);
             // A path leads to a renamed model. A whole URL leads to storage, and the hub has then said what is there.
             if let Some(path) = header("location").filter(|path| path.starts_with('/') && !path.starts_with("//")) {
-                url = self.endpoint.split('/').take(3).collect::<Vec<_>>().join("/") + path;
+                let scheme_and_host = self.endpoint.split('/').take(3).collect::<Vec<_>>().join("/");
+                url = scheme_and_host + path;
                 continue;
             }
             let name = |text: Option<&str>| {

@@ -132,7 +132,11 @@ impl Source {
         let missing =
             |more: &str| fault(ErrorKind::Io, &self.model, format_args!("there is no such file or folder{more}"));
         let (model, choice) = choice::split(self.model.to_str().ok_or_else(|| missing(""))?);
-        if !is_name(&model) || !choice.map_or(!choice::has_gguf_ending(&model), is_plain) {
+        let is_valid = match choice {
+            Some(choice) => is_plain(choice),
+            None => !choice::has_gguf_ending(&model),
+        };
+        if !is_name(&model) || !is_valid {
             return Err(missing(""));
         }
         let repository = Repository::new(&model, choice)?;

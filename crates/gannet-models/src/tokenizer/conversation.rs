@@ -1,6 +1,6 @@
 //! The tokens of a conversation, in which only the template can give a control token.
 //!
-//! Each character of a message that could be part of one is first swapped for a stand-in. The control tokens that the
+//! Each character of a message that could be part of one is first swapped for a placeholder. The control tokens that the
 //! conversation has then are the template's own, and all between them is encoded as plain text.
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use crate::errors::blame;
 const OP: &str = "Tokenizer::encode_chat";
 pub(crate) const ASSISTANT: &str = "assistant";
 /// Unicode leaves these to private use.
-const STAND_INS: std::ops::RangeInclusive<char> = '\u{100000}'..='\u{10fffd}';
+const PLACEHOLDERS: std::ops::RangeInclusive<char> = '\u{100000}'..='\u{10fffd}';
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,16 +44,16 @@ impl Message {
 }
 
 /// Characters, each with one that stands for it and that no text at hand has.
-struct StandIns {
+struct Placeholders {
     free: Box<dyn Iterator<Item = char>>,
     given: BTreeMap<char, char>,
 }
 
-impl StandIns {
-    fn beside<'a>(texts: impl Iterator<Item = &'a str>) -> Self {
+impl Placeholders {
+    fn unused_in<'a>(texts: impl Iterator<Item = &'a str>) -> Self {
         let taken: std::collections::HashSet<_> =
-            texts.flat_map(str::chars).filter(|c| STAND_INS.contains(c)).collect();
-        Self { free: Box::new(STAND_INS.filter(move |c| !taken.contains(c))), given: BTreeMap::new() }
+            texts.flat_map(str::chars).filter(|c| PLACEHOLDERS.contains(c)).collect();
+        Self { free: Box::new(PLACEHOLDERS.filter(move |c| !taken.contains(c))), given: BTreeMap::new() }
     }
 
     fn of(&mut self, character: char) -> Result<char> {
@@ -66,7 +66,7 @@ impl StandIns {
     }
 
     fn restore(&self, text: &str) -> String {
-        self.given.iter().fold(text.into(), |text, (real, &stand_in)| text.replace(stand_in, &real.to_string()))
+        self.given.iter().fold(text.into(), |text, (real, &placeholder)| text.replace(placeholder, &real.to_string()))
     }
 }
 
@@ -95,37 +95,37 @@ impl Tokenizer {
         let none = || error!(Unsupported, OP, "{}: the model has no chat template", self.folder.display());
         let template = self.template.as_ref().ok_or_else(none)?;
         let controls = self.control_tokens(template);
-        let mut stand_ins =
-            StandIns::beside(messages.iter().map(|message| &*message.content).chain([&*template.source]));
-        let mut disarmed = Vec::new();
+        let mut placeholders =
+            Placeholders::unused_in(messages.iter().map(|message| &*message.content).chain([&*template.source]));
+        let mut escaped = Vec::new();
         for Message { role, content } in messages {
             let is_word = !role.is_empty() && role.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
             ensure!(is_word, Domain, OP, "{role:?} cannot be a role, which is one word such as \"user\"");
             // A template looks for marks such as `</think>` in the model's own replies.
             let guarded = controls.iter().filter(|(_, token)| token.special || role != ASSISTANT);
             let guarded = guarded.map(|(&id, &token)| (id, token)).collect();
-            disarmed.push(Message { role: role.clone(), content: self.disarm(content, &guarded, &mut stand_ins)? });
+            escaped.push(Message { role: role.clone(), content: self.escape(content, &guarded, &mut placeholders)? });
         }
-        let text = template.render(&disarmed, open, &self.roles).map_err(|error| blame(OP, error))?;
+        let text = template.render(&escaped, open, &self.roles).map_err(|error| blame(OP, error))?;
         let safe = self.with_offsets(&text)?;
-        if stand_ins.given.is_empty() {
+        if placeholders.given.is_empty() {
             return Ok(safe.get_ids().to_vec());
         }
         let own = self.controls_in(&safe, &text, &controls);
-        let real_text = stand_ins.restore(&text);
+        let real_text = placeholders.restore(&text);
         let real = self.with_offsets(&real_text)?;
         let found = self.controls_in(&real, &real_text, &controls);
-        // Mostly the doubt was groundless, and the tokens are those of any other program.
+        // Mostly the real text has no further control token, and then its tokens are those that any other program gives.
         if found.iter().map(|control| control.0).eq(own.iter().map(|control| control.0)) {
             return Ok(real.get_ids().to_vec());
         }
         let (mut tokens, mut done) = (Vec::new(), 0);
         for (token, (start, end)) in own {
-            tokens.extend(self.as_text(&stand_ins.restore(&text[done..start.max(done)]), &controls)?);
+            tokens.extend(self.as_text(&placeholders.restore(&text[done..start.max(done)]), &controls)?);
             tokens.push(token);
             done = end.max(done);
         }
-        tokens.extend(self.as_text(&stand_ins.restore(&text[done..]), &controls)?);
+        tokens.extend(self.as_text(&placeholders.restore(&text[done..]), &controls)?);
         Ok(tokens)
     }
 
@@ -165,8 +165,13 @@ impl Tokenizer {
         }
     }
 
-    /// `content` with stand-ins for the `controls` in it, and for the start of one that further text could finish.
-    fn disarm(&self, content: &str, controls: &BTreeMap<u32, &AddedToken>, stand_ins: &mut StandIns) -> Result<String> {
+    /// `content` with placeholders for the `controls` in it, and for the start of one that further text could finish.
+    fn escape(
+        &self,
+        content: &str,
+        controls: &BTreeMap<u32, &AddedToken>,
+        placeholders: &mut Placeholders,
+    ) -> Result<String> {
         // The tokenizer itself knows best what it would take for one, as after normalising.
         let found = self.controls_in(&self.with_offsets(content)?, content, controls);
         let mut spans: Vec<_> = found.into_iter().map(|(_, (start, end))| start..end).collect();
@@ -176,9 +181,14 @@ impl Tokenizer {
                 (1..name.len()).filter(|&len| name.get(..len).is_some_and(|start| trimmed.ends_with(start)));
             spans.extend(unfinished.map(|len| trimmed.len() - len..trimmed.len()));
         }
-        let mut is_doubtful = vec![false; content.len()];
-        spans.into_iter().for_each(|span| is_doubtful.get_mut(span).into_iter().for_each(|part| part.fill(true)));
-        let swap = |(at, c): (usize, char)| if is_doubtful[at] && !c.is_whitespace() { stand_ins.of(c) } else { Ok(c) };
+        let mut needs_escape = vec![false; content.len()];
+        for span in spans {
+            if let Some(part) = needs_escape.get_mut(span) {
+                part.fill(true);
+            }
+        }
+        let swap =
+            |(at, c): (usize, char)| if needs_escape[at] && !c.is_whitespace() { placeholders.of(c) } else { Ok(c) };
         content.char_indices().map(swap).collect()
     }
 

@@ -59,7 +59,12 @@ fn word_pieces(list: &str, config: &Config) -> Value {
         (name, id)
     };
     let special = ["pad", "unk", "cls", "sep", "mask"].map(named).into_iter().filter(|(_, id)| !id.is_null());
-    let added = |(name, id)| json!({"id": id, "content": name, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let added = |(name, id)| {
+        json!({
+            "id": id, "content": name, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    };
     json!({
         "added_tokens": special.map(added).collect::<Value>(),
         "normalizer": {"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true},

@@ -22,7 +22,7 @@ pub(crate) use self::stream::{TextStream, is_byte};
 use self::template::Template;
 use crate::Source;
 use crate::config::Config;
-use crate::errors::{fault, write_file};
+use crate::errors::{fault, write_file, write_json};
 use crate::hub::Files;
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -55,6 +55,12 @@ pub struct Encoded {
     pub present: Tensor,
     /// The token types, which tell the second text of a pair from the first.
     pub types: Tensor,
+}
+
+/// One text or pair of an [`Encoded`], before it is padded.
+pub(crate) struct Row {
+    pub tokens: Vec<u32>,
+    types: Vec<u32>,
 }
 
 impl fmt::Debug for Tokenizer {
@@ -106,8 +112,8 @@ impl Tokenizer {
         self.tokens(text, true)
     }
 
-    pub(crate) fn tokens(&self, text: &str, is_whole: bool) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, is_whole).map_err(failed("Tokenizer::encode"))?.get_ids().to_vec())
+    pub(crate) fn tokens(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, add_special_tokens).map_err(failed("Tokenizer::encode"))?.get_ids().to_vec())
     }
 
     /// The text of `tokens`, without the special ones.
@@ -169,8 +175,7 @@ impl Tokenizer {
         self.padded(&rows.collect::<Result<Vec<_>>>()?)
     }
 
-    /// One row of a batch: its tokens and their types.
-    pub(crate) fn row(&self, first: &str, second: Option<&str>, most_tokens: usize) -> Result<[Vec<u32>; 2]> {
+    pub(crate) fn row(&self, first: &str, second: Option<&str>, most_tokens: usize) -> Result<Row> {
         let op = "Tokenizer::encode_batch";
         let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
         ensure!(most_tokens > added, Domain, op, "{most_tokens} tokens leave no room beside the {added} special ones");
@@ -184,22 +189,32 @@ impl Tokenizer {
         let (mut first, mut second) = cut.map_err(failed(op))?;
         // What was cut off would be processed too, in every combination.
         first.take_overflowing();
-        second.as_mut().map(Encoding::take_overflowing);
+        if let Some(second) = &mut second {
+            second.take_overflowing();
+        }
         let whole = self.inner.post_process(first, second, true).map_err(failed(op))?;
-        Ok([whole.get_ids().to_vec(), whole.get_type_ids().to_vec()])
+        Ok(Row { tokens: whole.get_ids().to_vec(), types: whole.get_type_ids().to_vec() })
     }
 
-    pub(crate) fn padded(&self, rows: &[[Vec<u32>; 2]]) -> Result<Encoded> {
-        let length = rows.iter().map(|[tokens, _]| tokens.len()).max().unwrap_or(0);
+    pub(crate) fn padded(&self, rows: &[Row]) -> Result<Encoded> {
+        let length = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0);
         let padding = self.token_for("pad_token").or(self.token("[PAD]")).or(self.token("<pad>")).unwrap_or(0);
-        let table = |which: usize, filler: u32| {
-            let row =
-                |row: &[Vec<u32>; 2]| row[which].clone().into_iter().chain(std::iter::repeat(filler)).take(length);
-            Tensor::from_vec([rows.len(), length], rows.iter().flat_map(row).map(i64::from).collect())
-        };
-        let present = rows.iter().flat_map(|[tokens, _]| (0..length).map(|position| position < tokens.len()));
-        let present = Tensor::from_vec([rows.len(), length], present.collect())?;
-        Ok(Encoded { tokens: table(0, padding)?, present, types: table(1, 0)? })
+        let mut tokens = Vec::new();
+        let mut types = Vec::new();
+        let mut present = Vec::new();
+        for row in rows {
+            for position in 0..length {
+                tokens.push(i64::from(*row.tokens.get(position).unwrap_or(&padding)));
+                types.push(i64::from(*row.types.get(position).unwrap_or(&0)));
+                present.push(position < row.tokens.len());
+            }
+        }
+        let shape = [rows.len(), length];
+        Ok(Encoded {
+            tokens: Tensor::from_vec(shape, tokens)?,
+            present: Tensor::from_vec(shape, present)?,
+            types: Tensor::from_vec(shape, types)?,
+        })
     }
 
     /// Refuses to tidy the spaces of generated text, which transformers would do only afterwards.
@@ -215,9 +230,10 @@ impl Tokenizer {
 
     /// Copies its files into `folder`, or for one from a GGUF file makes them.
     pub(crate) fn copy_files(&self, folder: &Path) -> Result<()> {
-        if self.config.path() == self.folder {
+        let is_gguf = self.config.path() == self.folder;
+        if is_gguf {
             write_file(&folder.join(TOKENIZER), self.description()?.to_string().as_bytes())?;
-            return write_file(&folder.join(TOKENIZER_CONFIG), format!("{:#}\n", self.config.object()).as_bytes());
+            return write_json(&folder.join(TOKENIZER_CONFIG), self.config.object());
         }
         for name in [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE] {
             let path = self.folder.join(name);

@@ -10,6 +10,7 @@ use self::preprocess::Preprocessing;
 use self::resnet::ResNet;
 use self::vit::Vit;
 use crate::Source;
+use crate::config::Config;
 use crate::hub::{CONFIG, Files};
 use crate::nn::{Linear, Module};
 use crate::weights::Weights;
@@ -66,13 +67,8 @@ impl ImageModel {
             Backbone::ResNet(resnet) => resnet.width,
             Backbone::Vit(vit) => vit.width(),
         };
-        let (mut labels, mut classes) = (Vec::new(), 0);
-        if weights.has(head) {
-            let names = || config.list("label_names", "texts", |name| name.as_str().map(String::from));
-            labels = if is_timm { names()?.unwrap_or_default() } else { config.labels()? };
-            classes = if is_timm { config.size("num_classes", None)? } else { labels.len() };
-        }
-        let head = (classes > 0).then(|| weights.linear(head, [width, classes], true)).transpose()?;
+        let (labels, classes) = if weights.has(head) { read_classes(config, is_timm)? } else { (Vec::new(), 0) };
+        let head = if classes > 0 { Some(weights.linear(head, [width, classes], true)?) } else { None };
         weights.finish(prefix)?;
         let model = Self { backbone, head, labels, preprocessing, generator: weights.generator.clone() };
         model.eval();
@@ -84,14 +80,17 @@ impl ImageModel {
     pub fn preprocess(&self, picture: &Tensor) -> Result<Tensor> {
         let op = "ImageModel::preprocess";
         let preprocessing = self.preprocessing.as_ref().map_err(|error| crate::errors::blame(op, error.clone()))?;
-        let (dtype, device) = self.place();
+        let (dtype, device) = self.dtype_and_device();
         preprocessing.apply(op, picture)?.cast(dtype)?.to(device)
     }
 
     /// The logits of the classes for prepared `[batch, 3, height, width]`, or without a head the features.
     pub fn forward(&self, pictures: &Tensor) -> Result<Tensor> {
         let features = self.features(pictures)?;
-        self.head.as_ref().map_or(Ok(features.clone()), |head| head.forward(&features))
+        match &self.head {
+            Some(head) => head.forward(&features),
+            None => Ok(features),
+        }
     }
 
     /// What the head takes, `[batch, width]`.
@@ -111,10 +110,21 @@ impl ImageModel {
     }
 
     /// Those of its first convolution.
-    fn place(&self) -> (Dtype, Device) {
+    fn dtype_and_device(&self) -> (Dtype, Device) {
         self.backbone
             .parameters()
             .first()
             .map_or((Dtype::F32, Device::Cpu), |var| (var.get().dtype(), var.get().device()))
     }
+}
+
+/// The names of a model's classes, which timm's may lack, and their number.
+fn read_classes(config: &Config, is_timm: bool) -> Result<(Vec<String>, usize)> {
+    if is_timm {
+        let labels = config.list("label_names", "texts", |name| name.as_str().map(String::from))?;
+        return Ok((labels.unwrap_or_default(), config.size("num_classes", None)?));
+    }
+    let labels = config.labels()?;
+    let classes = labels.len();
+    Ok((labels, classes))
 }

@@ -10,10 +10,14 @@ pub(super) const FILE: &str = "preprocessor_config.json";
 
 const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_DEVIATION: [f64; 3] = [0.229, 0.224, 0.225];
+const DEFAULT_SIDE: usize = 224;
+const DEFAULT_CROP_SHARE: f64 = 0.875;
+const PILLOW_BILINEAR: usize = 2;
+const PILLOW_BICUBIC: usize = 3;
 /// From this side on, transformers' processor for ResNets squeezes a picture instead of cropping it.
 const SQUEEZED_FROM: usize = 384;
 /// A picture that is longer than this many times its breadth would take much memory, for a crop of next to nothing.
-const MOST_STRETCHED: usize = 100;
+const MAX_ASPECT_RATIO: usize = 100;
 
 #[derive(Debug, Clone)]
 pub(super) struct Preprocessing {
@@ -34,6 +38,46 @@ enum Resize {
     ShorterSide(usize),
 }
 
+/// The image processors of transformers that can be run. Its ResNets use ConvNeXt's.
+#[derive(Clone, Copy)]
+enum Processor {
+    ConvNext,
+    Vit,
+}
+
+impl Processor {
+    fn named_in(config: &Config, is_resnet: bool) -> Result<Self> {
+        let key = if config.value("image_processor_type").is_some() {
+            "image_processor_type"
+        } else {
+            "feature_extractor_type"
+        };
+        let name = config.text(key)?.unwrap_or(if is_resnet { "ConvNext" } else { "ViT" });
+        let parts = name.split_once("ImageProcessor").or(name.split_once("FeatureExtractor"));
+        match parts.map_or(name, |(family, _)| family) {
+            "ConvNext" => Ok(Self::ConvNext),
+            "ViT" => Ok(Self::Vit),
+            _ => Err(config.refusal(&format!("{key} is {name:?}, and only ViT's and ConvNeXt's can be run"))),
+        }
+    }
+
+    /// How a picture is resized, and to what it is then cropped.
+    fn sizes(self, config: &Config) -> Result<(Resize, Option<[usize; 2]>)> {
+        // `size` is an object of named sides, or in older files one number.
+        let side = |key: &str, default: usize| match config.value("size") {
+            Some(sides) if sides.is_object() => config.nested(sides).size(key, None),
+            _ => config.size("size", Some(default)),
+        };
+        match self {
+            Self::Vit => Ok((Resize::Exactly([side("height", DEFAULT_SIDE)?, side("width", DEFAULT_SIDE)?]), None)),
+            Self::ConvNext => match side("shortest_edge", SQUEEZED_FROM)? {
+                side @ ..SQUEEZED_FROM => Ok((Resize::ShorterSide(side_before_crop(side, config)?), Some([side; 2]))),
+                side => Ok((Resize::Exactly([side; 2]), None)),
+            },
+        }
+    }
+}
+
 fn channels(config: &Config, key: &str, default: [f64; 3]) -> Result<[f64; 3]> {
     match config.list(key, "numbers", Value::as_f64)?.as_deref() {
         None => Ok(default),
@@ -43,8 +87,8 @@ fn channels(config: &Config, key: &str, default: [f64; 3]) -> Result<[f64; 3]> {
     }
 }
 
-fn shrunk(side: usize, config: &Config) -> Result<usize> {
-    Ok((side as f64 / config.within("crop_pct", 0.01..=100.0)?.unwrap_or(0.875)) as usize)
+fn side_before_crop(side: usize, config: &Config) -> Result<usize> {
+    Ok((side as f64 / config.within("crop_pct", 0.01..=100.0)?.unwrap_or(DEFAULT_CROP_SHARE)) as usize)
 }
 
 impl Preprocessing {
@@ -52,12 +96,12 @@ impl Preprocessing {
         let config = &model.part("pretrained_cfg")?.ok_or_else(|| model.error("pretrained_cfg is missing"))?;
         config.choice("crop_mode", Some("center"), &["center"])?;
         let side = match config.sizes("input_size")?.as_deref() {
-            None => 224,
+            None => DEFAULT_SIDE,
             Some(&[3, height, width]) if height == width => height,
             Some(_) => return Err(config.refusal("input_size is not a square of three channels")),
         };
         Ok(Self {
-            resize: Some(Resize::ShorterSide(shrunk(side, config)?)),
+            resize: Some(Resize::ShorterSide(side_before_crop(side, config)?)),
             filter: match config.choice("interpolation", Some("bicubic"), &["bicubic", "bilinear"])? {
                 "bicubic" => Interpolation::BicubicAntialiased,
                 _ => Interpolation::BilinearAntialiased,
@@ -71,54 +115,39 @@ impl Preprocessing {
     }
 
     pub fn of_transformers(config: &Config, is_resnet: bool) -> Result<Self> {
-        let key = if config.value("image_processor_type").is_some() {
-            "image_processor_type"
-        } else {
-            "feature_extractor_type"
-        };
-        let name = config.text(key)?.unwrap_or(if is_resnet { "ConvNext" } else { "ViT" });
-        let crops = match name
-            .split_once("ImageProcessor")
-            .or(name.split_once("FeatureExtractor"))
-            .map_or(name, |parts| parts.0)
-        {
-            "ConvNext" => true,
-            "ViT" => false,
-            _ => return Err(config.refusal(&format!("{key} is {name:?}, and only ViT's and ConvNeXt's can be run"))),
-        };
+        let processor = Processor::named_in(config, is_resnet)?;
         config.refuse_other_than(&json!({"do_center_crop": false, "do_pad": false}))?;
-        let size = config.value("size").filter(|size| size.is_object()).map(|size| config.nested(size));
-        let (resize, crop) = if crops {
-            let side =
-                size.map_or_else(|| config.size("size", Some(SQUEEZED_FROM)), |size| size.size("shortest_edge", None))?;
-            if side < SQUEEZED_FROM {
-                (Resize::ShorterSide(shrunk(side, config)?), Some([side; 2]))
-            } else {
-                (Resize::Exactly([side; 2]), None)
-            }
-        } else {
-            let side = |key| size.as_ref().map_or_else(|| config.size("size", Some(224)), |size| size.size(key, None));
-            (Resize::Exactly([side("height")?, side("width")?]), None)
+        let (resize, crop) = processor.sizes(config)?;
+        let default_filter = match processor {
+            Processor::ConvNext => PILLOW_BICUBIC,
+            Processor::Vit => PILLOW_BILINEAR,
         };
-        let (resizes, normalises) = (config.flag("do_resize", true)?, config.flag("do_normalize", true)?);
-        Ok(Self {
-            resize: resizes.then_some(resize),
-            // These are Pillow's numbers.
-            filter: match config.count("resample")?.unwrap_or(if crops { 3 } else { 2 }) {
-                2 => Interpolation::BilinearAntialiased,
-                3 => Interpolation::BicubicAntialiased,
-                other => return Err(config.refusal(&format!("resample is {other}, and only 2 and 3 can be run"))),
-            },
-            crop: crop.filter(|_| resizes),
+        let filter = match config.count("resample")?.unwrap_or(default_filter) {
+            PILLOW_BILINEAR => Interpolation::BilinearAntialiased,
+            PILLOW_BICUBIC => Interpolation::BicubicAntialiased,
+            other => return Err(config.refusal(&format!("resample is {other}, and only 2 and 3 can be run"))),
+        };
+        let mut steps = Self {
+            resize: None,
+            filter,
+            crop: None,
             rounds_margins: false,
-            scale: if config.flag("do_rescale", true)? {
-                config.number("rescale_factor", Some(1.0 / 255.0))?
-            } else {
-                1.0
-            },
-            mean: if normalises { channels(config, "image_mean", [0.5; 3])? } else { [0.0; 3] },
-            deviation: if normalises { channels(config, "image_std", [0.5; 3])? } else { [1.0; 3] },
-        })
+            scale: 1.0,
+            mean: [0.0; 3],
+            deviation: [1.0; 3],
+        };
+        if config.flag("do_resize", true)? {
+            steps.resize = Some(resize);
+            steps.crop = crop;
+        }
+        if config.flag("do_rescale", true)? {
+            steps.scale = config.number("rescale_factor", Some(1.0 / 255.0))?;
+        }
+        if config.flag("do_normalize", true)? {
+            steps.mean = channels(config, "image_mean", [0.5; 3])?;
+            steps.deviation = channels(config, "image_std", [0.5; 3])?;
+        }
+        Ok(steps)
     }
 
     /// `[3, height, width]` in `f32` on the CPU.
@@ -129,10 +158,10 @@ impl Preprocessing {
         let size = [shape[0], shape[1]];
         let [shorter, longer] = [size[0].min(size[1]), size[0].max(size[1])];
         ensure!(
-            longer / shorter <= MOST_STRETCHED,
+            longer / shorter <= MAX_ASPECT_RATIO,
             Domain,
             op,
-            "{shape:?} is over {MOST_STRETCHED} times as long as broad"
+            "{shape:?} is over {MAX_ASPECT_RATIO} times as long as broad"
         );
         let pixels = picture.to(Device::Cpu)?.reshape(&[1, size[0] as isize, size[1] as isize, -1])?;
         let mut x = pixels.permute(&[0, 3, 1, 2])?.cast(Dtype::F32)?;

@@ -35,42 +35,42 @@ pub(super) struct Block {
 
 /// Which unit of a file is meant. Stages, blocks and units count from 0.
 #[derive(Clone, Copy)]
-enum Place {
+enum UnitId {
     Stem,
     Unit { stage: usize, block: usize, unit: usize },
     Shortcut { stage: usize, block: usize },
 }
 
-struct Plan {
+struct Architecture {
     channels: usize,
     stem_width: usize,
     /// The blocks and the width of each stage.
     stages: Vec<(usize, usize)>,
     has_bottlenecks: bool,
     /// Whether the first stage halves the picture too, and whether a bottleneck does so in its first unit.
-    halves_at_first: bool,
-    halves_early: bool,
+    downsample_in_first_stage: bool,
+    downsample_in_bottleneck: bool,
     /// The names of a unit's convolution and norm.
-    names: fn(Place) -> [String; 2],
+    names: fn(UnitId) -> [String; 2],
 }
 
-fn timm_names(place: Place) -> [String; 2] {
-    match place {
-        Place::Stem => ["conv1".into(), "bn1".into()],
-        Place::Unit { stage, block, unit } => {
+fn timm_names(id: UnitId) -> [String; 2] {
+    match id {
+        UnitId::Stem => ["conv1".into(), "bn1".into()],
+        UnitId::Unit { stage, block, unit } => {
             ["conv", "bn"].map(|kind| format!("layer{}.{block}.{kind}{}", stage + 1, unit + 1))
         }
-        Place::Shortcut { stage, block } => {
+        UnitId::Shortcut { stage, block } => {
             [0, 1].map(|index| format!("layer{}.{block}.downsample.{index}", stage + 1))
         }
     }
 }
 
-fn transformers_names(place: Place) -> [String; 2] {
-    let path = match place {
-        Place::Stem => "embedder.embedder".into(),
-        Place::Unit { stage, block, unit } => format!("encoder.stages.{stage}.layers.{block}.layer.{unit}"),
-        Place::Shortcut { stage, block } => format!("encoder.stages.{stage}.layers.{block}.shortcut"),
+fn transformers_names(id: UnitId) -> [String; 2] {
+    let path = match id {
+        UnitId::Stem => "embedder.embedder".into(),
+        UnitId::Unit { stage, block, unit } => format!("encoder.stages.{stage}.layers.{block}.layer.{unit}"),
+        UnitId::Shortcut { stage, block } => format!("encoder.stages.{stage}.layers.{block}.shortcut"),
     };
     ["convolution", "normalization"].map(|kind| format!("resnet.{path}.{kind}"))
 }
@@ -93,9 +93,17 @@ impl ResNet {
         };
         let widths = [64, 128, 256, 512].map(|width| if has_bottlenecks { EXPANSION * width } else { width });
         let stages = depths.into_iter().zip(widths).collect();
-        let (halves_at_first, halves_early) = (false, false);
-        Plan { channels: 3, stem_width: 64, stages, has_bottlenecks, halves_at_first, halves_early, names: timm_names }
-            .load(weights)
+
+        Architecture {
+            channels: 3,
+            stem_width: 64,
+            stages,
+            has_bottlenecks,
+            downsample_in_first_stage: false,
+            downsample_in_bottleneck: false,
+            names: timm_names,
+        }
+        .load(weights)
     }
 
     pub fn of_transformers(config: &Config, weights: &Weights) -> Result<Self> {
@@ -104,16 +112,16 @@ impl ResNet {
         let depths = config.sizes("depths")?.unwrap_or(vec![3, 4, 6, 3]);
         let widths = config.sizes("hidden_sizes")?.unwrap_or(vec![256, 512, 1024, 2048]);
         config.require(depths.len() == widths.len(), "depths and hidden_sizes differ in length")?;
-        let plan = Plan {
+        let architecture = Architecture {
             channels: config.size("num_channels", Some(3))?,
             stem_width: config.size("embedding_size", Some(64))?,
             stages: depths.into_iter().zip(widths).collect(),
             has_bottlenecks: config.choice("layer_type", Some("bottleneck"), &["basic", "bottleneck"])? == "bottleneck",
-            halves_at_first: config.flag("downsample_in_first_stage", false)?,
-            halves_early: config.flag("downsample_in_bottleneck", false)?,
+            downsample_in_first_stage: config.flag("downsample_in_first_stage", false)?,
+            downsample_in_bottleneck: config.flag("downsample_in_bottleneck", false)?,
             names: transformers_names,
         };
-        plan.load(weights)
+        architecture.load(weights)
     }
 
     pub fn forward(&self, pictures: &Tensor) -> Result<Tensor> {
@@ -131,18 +139,21 @@ impl Unit {
 
 impl Block {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let shortcut = self.shortcut.as_ref().map_or(Ok(x.clone()), |unit| unit.forward(x))?;
+        let shortcut = match &self.shortcut {
+            Some(unit) => unit.forward(x)?,
+            None => x.clone(),
+        };
         let first = self.units[0].forward(x)?;
         self.units[1..].iter().try_fold(first, |x, unit| unit.forward(&x.relu()?))?.add(&shortcut)?.relu()
     }
 }
 
-impl Plan {
+impl Architecture {
     fn load(&self, weights: &Weights) -> Result<ResNet> {
-        let stem = self.unit(weights, Place::Stem, [self.channels, self.stem_width], 7, 2)?;
+        let stem = self.unit(weights, UnitId::Stem, [self.channels, self.stem_width], 7, 2)?;
         let (mut stages, mut inputs) = (Vec::new(), self.stem_width);
         for (stage, &(depth, width)) in self.stages.iter().enumerate() {
-            let stride = if stage > 0 || self.halves_at_first { 2 } else { 1 };
+            let stride = if stage > 0 || self.downsample_in_first_stage { 2 } else { 1 };
             let block = |block: usize| match block {
                 0 => self.block(weights, [stage, block], [inputs, width], stride),
                 _ => self.block(weights, [stage, block], [width, width], 1),
@@ -161,11 +172,11 @@ impl Plan {
         stride: usize,
     ) -> Result<Block> {
         let unit = |unit, channels, size, stride| {
-            self.unit(weights, Place::Unit { stage, block, unit }, channels, size, stride)
+            self.unit(weights, UnitId::Unit { stage, block, unit }, channels, size, stride)
         };
         let units = if self.has_bottlenecks {
             let middle = outputs / EXPANSION;
-            let [early, late] = if self.halves_early { [stride, 1] } else { [1, stride] };
+            let [early, late] = if self.downsample_in_bottleneck { [stride, 1] } else { [1, stride] };
             vec![
                 unit(0, [inputs, middle], 1, early)?,
                 unit(1, [middle, middle], 3, late)?,
@@ -174,12 +185,16 @@ impl Plan {
         } else {
             vec![unit(0, [inputs, outputs], 3, stride)?, unit(1, [outputs, outputs], 3, 1)?]
         };
-        let shortcut = || self.unit(weights, Place::Shortcut { stage, block }, [inputs, outputs], 1, stride);
-        Ok(Block { units, shortcut: (inputs != outputs || stride > 1).then(shortcut).transpose()? })
+        let shortcut = if inputs != outputs || stride > 1 {
+            Some(self.unit(weights, UnitId::Shortcut { stage, block }, [inputs, outputs], 1, stride)?)
+        } else {
+            None
+        };
+        Ok(Block { units, shortcut })
     }
 
-    fn unit(&self, weights: &Weights, place: Place, channels: [usize; 2], size: usize, stride: usize) -> Result<Unit> {
-        let [conv, norm] = (self.names)(place);
+    fn unit(&self, weights: &Weights, id: UnitId, channels: [usize; 2], size: usize, stride: usize) -> Result<Unit> {
+        let [conv, norm] = (self.names)(id);
         Ok(Unit { conv: weights.conv2d(&conv, channels, size, stride)?, norm: weights.batch_norm(&norm, channels[1])? })
     }
 }

@@ -40,6 +40,8 @@ pub(super) fn log_mel(audio: &Audio, bands: usize, fewest_frames: usize) -> Resu
         };
         let chunks = (0..frames).step_by(CHUNK_FRAMES).map(chunk).collect::<Result<Vec<_>>>()?;
         let logs = Tensor::cat(&chunks.iter().collect::<Vec<_>>(), 1)?;
-        logs.maximum(&logs.max_all()?.add_scalar(-RANGE)?)?.add_scalar(4.0)?.div_scalar(4.0)
+        let floor = logs.max_all()?.add_scalar(-RANGE)?;
+        // Whisper's own scaling, to about -1 to 1.
+        logs.maximum(&floor)?.add_scalar(4.0)?.div_scalar(4.0)
     })
 }

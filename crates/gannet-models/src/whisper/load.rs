@@ -35,8 +35,8 @@ pub(super) fn read(files: &Files) -> Result<Whisper> {
     let width = config.size("d_model", None)?;
     let [encoder, decoder] = ["encoder", "decoder"].map(|name| Side { name, config, weights, width });
     let whisper = Whisper {
-        encoder: encoder.listener()?,
-        decoder: decoder.writer()?,
+        encoder: encoder.encoder()?,
+        decoder: decoder.decoder()?,
         dropout: weights.dropout(config.probability("dropout", 0.0)?)?,
         generator: weights.generator.clone(),
     };
@@ -55,7 +55,7 @@ impl Side<'_> {
         Ok((0..count).map(|index| self.at(&format!("layers.{index}"))))
     }
 
-    fn listener(&self) -> Result<Listener> {
+    fn encoder(&self) -> Result<Listener> {
         let Self { config, weights, width, .. } = *self;
         let bands = config.size("num_mel_bins", Some(80))?;
         let positions =
@@ -72,7 +72,7 @@ impl Side<'_> {
         })
     }
 
-    fn writer(&self) -> Result<Writer> {
+    fn decoder(&self) -> Result<Writer> {
         let Self { config, weights, width, .. } = *self;
         let (sizes, tied) = ([config.size("vocab_size", None)?, width], config.flag("tie_word_embeddings", true)?);
         let [mut tokens, head] = weights.token_tables([&self.at("embed_tokens"), "proj_out"], sizes, tied)?;

@@ -6,12 +6,12 @@ mod session;
 mod timestamps;
 mod transcriber;
 
-use gannet_core::ir::{dense_shape, dense_value};
+use gannet_core::ir::dense_value;
 use gannet_core::{Dtype, Generator, Result, Tensor, ensure};
 
 pub use self::transcriber::{Segment, Transcriber, Transcript, Transcription};
 use crate::Source;
-use crate::block::{Attention, Block, Residual, dropped, positions};
+use crate::block::{Attention, Block, Residual, dropped, positions, rows};
 use crate::nn::{Conv1d, Dropout, Embedding, KvCache, LayerNorm, Module};
 
 /// The network of a Whisper model: an encoder of sound and a decoder of text. It is loaded in evaluation mode.
@@ -50,22 +50,18 @@ struct CrossBlock {
     cross: Residual<Attention>,
 }
 
-/// What a [`Whisper`] has heard and what it has written so far, for each block of its decoder.
+/// The keys and values of the encoded sound and of the text so far, for each block of a [`Whisper`]'s decoder.
 #[derive(Debug, Clone, Module)]
 pub struct WhisperCache {
-    heard: Vec<KvCache>,
-    written: Vec<KvCache>,
+    sound: Vec<KvCache>,
+    text: Vec<KvCache>,
 }
 
 impl WhisperCache {
     /// Forgets the text, and keeps the sound.
-    pub fn clear_text(&self) -> Result<()> {
-        self.written.iter().try_for_each(KvCache::clear)
+    fn clear_text(&self) -> Result<()> {
+        self.text.iter().try_for_each(KvCache::clear)
     }
-}
-
-fn rows(table: &Embedding) -> usize {
-    dense_shape(&table.weight).first().copied().unwrap_or(0)
 }
 
 impl Whisper {
@@ -76,11 +72,11 @@ impl Whisper {
 
     /// The logits of the token after each of `tokens`, `[batch, length]`, for the `features` of 30 s of sound.
     pub fn forward(&self, features: &Tensor, tokens: &Tensor) -> Result<Tensor> {
-        let heard = self.encode(features)?;
+        let encoded = self.encode(features)?;
         let mut x = self.embed(tokens, None)?;
         for CrossBlock { own, cross } in &self.decoder.blocks {
             x = own.attention.forward(&x, |attention, x| attention.forward(x))?;
-            x = own.feed_forward(&cross.forward(&x, |attention, x| attention.forward_cross(x, &heard, None))?)?;
+            x = own.feed_forward(&cross.forward(&x, |attention, x| attention.forward_cross(x, &encoded, None))?)?;
         }
         self.decoder.head.logits(&self.decoder.norm.forward(&x)?)
     }
@@ -99,32 +95,34 @@ impl Whisper {
 
     /// An empty cache for `batch` recordings.
     pub fn cache(&self, batch: usize) -> Result<WhisperCache> {
-        let (sound, text, dtype) = (rows(&self.encoder.positions), self.context(), self.dtype());
+        let dtype = self.dtype();
         let blocks = || self.decoder.blocks.iter();
         Ok(WhisperCache {
-            heard: blocks().map(|block| block.cross.layer.cache_of(batch, sound, dtype)).collect::<Result<_>>()?,
-            written: blocks()
-                .map(|block| block.own.attention.layer.cache_of(batch, text, dtype))
+            sound: blocks()
+                .map(|block| block.cross.layer.cache_of(batch, rows(&self.encoder.positions), dtype))
+                .collect::<Result<_>>()?,
+            text: blocks()
+                .map(|block| block.own.attention.layer.cache_of(batch, self.context(), dtype))
                 .collect::<Result<_>>()?,
         })
     }
 
-    /// Makes `cache` hold the sound with these `features`, and no text.
+    /// Runs the encoder on `features`, and makes `cache` hold its result and no text, for [`Self::forward_cached`].
     pub fn listen(&self, features: &Tensor, cache: &WhisperCache) -> Result<()> {
         self.expect_own(cache)?;
-        let heard = self.encode(features)?;
-        let mut blocks = self.decoder.blocks.iter().zip(&cache.heard);
-        blocks.try_for_each(|(block, cache)| block.cross.layer.cache_context(&heard, cache))?;
+        let encoded = self.encode(features)?;
+        let mut blocks = self.decoder.blocks.iter().zip(&cache.sound);
+        blocks.try_for_each(|(block, cache)| block.cross.layer.cache_context(&encoded, cache))?;
         cache.clear_text()
     }
 
     /// The logits, `[batch, vocabulary]`, after `tokens` that follow those in `cache`, to which they are added.
     pub fn forward_cached(&self, tokens: &Tensor, cache: &WhisperCache) -> Result<Tensor> {
         self.expect_own(cache)?;
-        let mut x = self.embed(tokens, Some(&cache.written[0].lengths()?))?;
+        let mut x = self.embed(tokens, Some(&cache.text[0].lengths()?))?;
         for (index, CrossBlock { own, cross }) in self.decoder.blocks.iter().enumerate() {
-            x = own.attention.forward(&x, |attention, x| attention.forward_cached(x, &cache.written[index]))?;
-            x = cross.forward(&x, |attention, x| attention.forward_cross_cached(x, &cache.heard[index]))?;
+            x = own.attention.forward(&x, |attention, x| attention.forward_cached(x, &cache.text[index]))?;
+            x = cross.forward(&x, |attention, x| attention.forward_cross_cached(x, &cache.sound[index]))?;
             x = own.feed_forward(&x)?;
         }
         self.decoder.head.logits(&self.decoder.norm.forward(&x.select(1, -1)?)?)
@@ -137,7 +135,7 @@ impl Whisper {
     }
 
     fn expect_own(&self, cache: &WhisperCache) -> Result<()> {
-        ensure!(cache.heard.len() == self.decoder.blocks.len(), Shape, "Whisper", "the cache is another model's");
+        ensure!(cache.sound.len() == self.decoder.blocks.len(), Shape, "Whisper", "the cache is another model's");
         Ok(())
     }
 
@@ -145,7 +143,7 @@ impl Whisper {
         self.decoder.norm.weight.get().dtype()
     }
 
-    /// The frames of features that it hears at once.
+    /// The frames of features that it takes at once.
     fn frames(&self) -> usize {
         2 * rows(&self.encoder.positions)
     }

@@ -13,6 +13,10 @@ use crate::{Audio, Generation};
 
 pub(super) const OP: &str = "Transcriber::transcribe";
 
+/// Where a text has these tokens, after its start token.
+const LANGUAGE_POSITION: usize = 1;
+const TASK_POSITION: usize = 2;
+
 fn seconds(frames: usize) -> f64 {
     (frames * HOP) as f64 / f64::from(Audio::RATE)
 }
@@ -25,9 +29,9 @@ pub(super) struct Session<'a> {
     frames: usize,
     reached: usize,
     cache: WhisperCache,
-    listen: Compiled<'a>,
-    write: Compiled<'a>,
-    /// The tokens with which each window's text starts. They are known once the first has been heard.
+    encode: Compiled<'a>,
+    decode: Compiled<'a>,
+    /// The tokens with which each window's text starts. They are known once the first has been encoded.
     prompt: Vec<u32>,
     pub language: String,
     has_timestamps: bool,
@@ -37,9 +41,11 @@ impl<'a> Session<'a> {
     pub fn new(transcriber: &'a Transcriber, audio: &Audio, options: &'a Transcription) -> Result<Self> {
         let (model, features) = (&transcriber.model, transcriber.features(audio)?);
         let cache = model.cache(1)?;
-        let (heard, written) = (cache.clone(), cache.clone());
+        let encoder_cache = cache.clone();
+        let decoder_cache = cache.clone();
         let is_long = features.shape()[1] > model.frames();
-        let own = transcriber.settings.config.flag("return_timestamps", false).map_err(|error| blame(OP, error))?;
+        let model_wants_timestamps =
+            transcriber.settings.config.flag("return_timestamps", false).map_err(|error| blame(OP, error))?;
         Ok(Self {
             transcriber,
             options,
@@ -47,11 +53,11 @@ impl<'a> Session<'a> {
             features,
             reached: 0,
             cache,
-            listen: compile(move |features| no_grad(|| model.listen(features[0], &heard)).map(|()| Vec::new())),
-            write: compile(move |tokens| Ok(vec![no_grad(|| model.forward_cached(tokens[0], &written))?])),
+            encode: compile(move |features| no_grad(|| model.listen(features[0], &encoder_cache)).map(|()| Vec::new())),
+            decode: compile(move |tokens| Ok(vec![no_grad(|| model.forward_cached(tokens[0], &decoder_cache))?])),
             prompt: Vec::new(),
             language: options.language.clone().unwrap_or("en".into()),
-            has_timestamps: is_long || options.timestamps || own,
+            has_timestamps: is_long || options.timestamps || model_wants_timestamps,
         })
     }
 
@@ -70,14 +76,14 @@ impl<'a> Session<'a> {
         let features =
             self.features.narrow(1, start, len)?.pad(&[[0, 0], [0, window - len]], PadMode::Constant(0.0))?;
         let features = features.to_contiguous()?.unsqueeze(0)?.cast(model.dtype())?.to(self.device())?;
-        with_default_device(self.device(), || self.listen.call(&[&features]))?;
+        with_default_device(self.device(), || self.encode.call(&[&features]))?;
         if self.prompt.is_empty() {
             self.prompt = self.prompt()?;
         }
-        let written = self.write_window()?;
-        let (spans, heard) = timestamps.segments(&written, window.min(self.frames - start));
+        let written = self.decode_window()?;
+        let (spans, consumed) = timestamps.segments(&written, window.min(self.frames - start));
         // Without timestamps there is only one window, whatever the model has written.
-        self.reached = if self.has_timestamps { start + heard } else { self.frames };
+        self.reached = if self.has_timestamps { start + consumed } else { self.frames };
         let mut segments = Vec::new();
         for span in spans {
             let words: Vec<_> = written[span.tokens].iter().copied().filter(|&token| token < timestamps.end).collect();
@@ -93,7 +99,7 @@ impl<'a> Session<'a> {
     fn feed(&self, tokens: &[u32]) -> Result<Tensor> {
         with_default_device(self.device(), || {
             let tokens = Tensor::from_vec([1, tokens.len()], tokens.iter().map(|&token| i64::from(token)).collect())?;
-            self.write.call(&[&tokens])?[0].squeeze(0)?.cast(Dtype::F32)?.to(Device::Cpu)
+            self.decode.call(&[&tokens])?[0].squeeze(0)?.cast(Dtype::F32)?.to(Device::Cpu)
         })
     }
 
@@ -111,7 +117,7 @@ impl<'a> Session<'a> {
             let named = |task: &str| config.part("task_to_id")?.map_or(Ok(None), |tasks| tasks.token(task));
             let task = match task {
                 Some(task) => named(task)?,
-                None => transcriber.forced(2).or(named("transcribe")?),
+                None => transcriber.forced(TASK_POSITION).or(named("transcribe")?),
             };
             prompt.extend([*token, task.ok_or_else(|| config.error("task_to_id lacks the task"))?]);
         }
@@ -129,7 +135,9 @@ impl<'a> Session<'a> {
             let unknown = || error!(Domain, OP, "the model knows no language {asked:?}; give a code such as \"en\"");
             return languages.iter().find(|language| language.0 == code).ok_or_else(unknown);
         }
-        if let Some(forced) = languages.iter().find(|language| Some(language.1) == self.transcriber.forced(1)) {
+        if let Some(forced) =
+            languages.iter().find(|language| Some(language.1) == self.transcriber.forced(LANGUAGE_POSITION))
+        {
             return Ok(forced);
         }
         let logits = self.feed(&[start])?.to_vec::<f32>()?;
@@ -138,16 +146,17 @@ impl<'a> Session<'a> {
         Ok(languages.iter().max_by(|a, b| logit(a).total_cmp(&logit(b))).unwrap_or(&languages[0]))
     }
 
-    /// The tokens for the window that has been heard, without the prompt and the end.
-    fn write_window(&self) -> Result<Vec<u32>> {
+    /// The tokens for the window that has been encoded, without the prompt and the end.
+    fn decode_window(&self) -> Result<Vec<u32>> {
         let Transcriber { model, settings, timestamps, .. } = self.transcriber;
-        let (given, greedy) = (self.prompt.len(), Sampler::new(0.0, 0));
+        let (prompt_len, greedy) = (self.prompt.len(), Sampler::new(0.0, 0));
         let (mut tokens, mut fed) = (self.prompt.clone(), 0);
         while tokens.len() < model.context() {
-            let mut logits = settings.adjust(&self.feed(&tokens[fed..])?, &tokens, given, &Generation::default())?;
+            let mut logits =
+                settings.adjust(&self.feed(&tokens[fed..])?, &tokens, prompt_len, &Generation::default())?;
             if self.has_timestamps {
                 logits = logits.copy()?;
-                timestamps.restrict(logits.as_mut_slice()?, &tokens[given..]);
+                timestamps.restrict(logits.as_mut_slice()?, &tokens[prompt_len..]);
             }
             let token = greedy.pick(&logits)? as u32;
             if settings.ends.contains(&token) {
@@ -156,7 +165,7 @@ impl<'a> Session<'a> {
             fed = tokens.len();
             tokens.push(token);
         }
-        Ok(tokens.split_off(given))
+        Ok(tokens.split_off(prompt_len))
     }
 }
 
@@ -165,7 +174,10 @@ impl Transcriber {
     fn languages(&self) -> Result<Vec<(String, u32)>> {
         let config = &self.settings.config;
         let is_multilingual = config.flag("is_multilingual", true)?;
-        let Some(tokens) = config.part("lang_to_id")?.filter(|_| is_multilingual) else { return Ok(Vec::new()) };
+        if !is_multilingual {
+            return Ok(Vec::new());
+        }
+        let Some(tokens) = config.part("lang_to_id")? else { return Ok(Vec::new()) };
         let entry =
             |name: &str| Ok(tokens.token(name)?.map(|token| (name.trim_matches(['<', '|', '>']).to_owned(), token)));
         tokens.keys().map(entry).filter_map(Result::transpose).collect()

@@ -58,7 +58,7 @@ impl Timestamps {
     }
 
     /// The finished segments of what was `written` for a window of `frames`, and where the next window starts. One that
-    /// the window has cut off is heard again there.
+    /// the window has cut off is transcribed again there.
     pub fn segments(&self, written: &[u32], frames: usize) -> (Vec<Span>, usize) {
         let frame_at = |index: usize| self.step_of(written[index]).map(|step| step * FRAMES_PER_STEP);
         let joints = (1..written.len()).filter(|&index| frame_at(index - 1).is_some() && frame_at(index).is_some());
@@ -105,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn a_segment_that_is_cut_off_is_heard_again() {
+    fn a_segment_that_is_cut_off_is_transcribed_again() {
         let span = |tokens, frames| Span { tokens, frames };
         assert_eq!(RULES.segments(&[4, 0, 6, 7, 1], 12), (vec![span(0..3, 0..4)], 4));
         assert_eq!(RULES.segments(&[4, 0, 6, 7, 1, 9], 12), (vec![span(0..3, 0..4), span(3..6, 6..10)], 12));

@@ -1,6 +1,6 @@
 //! Speech to text.
 
-use gannet_core::{Dtype, Result, Tensor};
+use gannet_core::{Dtype, Result, Tensor, Var};
 use serde_json::json;
 
 use super::session::{OP, Session};
@@ -10,6 +10,7 @@ use crate::errors::blame;
 use crate::generate::Settings;
 use crate::hub::Files;
 use crate::nn::Module;
+use crate::weights::are_equal;
 use crate::{Audio, Source, Tokenizer};
 
 /// A [`Whisper`] with all that it takes to transcribe recordings of any length, greedily.
@@ -98,17 +99,9 @@ impl Transcriber {
             latest_start: config.count("max_initial_timestamp_index")?,
         };
         let (tokenizer, model) = (Tokenizer::read(files)?, load::read(files)?);
-        // Writing a token takes as long as reading the decoder's weights.
-        for var in model.decoder.parameters() {
-            let weight = var.get().detach();
-            if weight.rank() == 2 && weight.dtype() == Dtype::F32 {
-                let halves = weight.cast(Dtype::F16)?;
-                if halves.cast(Dtype::F32)?.eq(&weight)?.all(None, false)?.item()? {
-                    var.replace(&halves)?;
-                }
-            }
-        }
-        crate::pages::gather(model.decoder.parameters())?;
+        // Decoding a token takes as long as reading the decoder's weights.
+        halve_exact_matrices(&model.decoder.parameters())?;
+        crate::pages::pack_into_huge_pages(model.decoder.parameters())?;
         gannet_core::release_memory();
         Ok(Self { model, tokenizer, settings, timestamps, bands })
     }
@@ -138,4 +131,18 @@ impl Transcriber {
         let text = segments.iter().map(|segment| &*segment.text).collect::<String>().trim().to_owned();
         Ok(Transcript { text, segments, language: session.language })
     }
+}
+
+/// Stores in `f16` each `f32` matrix that loses nothing by it.
+fn halve_exact_matrices(parameters: &[Var]) -> Result<()> {
+    for var in parameters {
+        let weight = var.get().detach();
+        if weight.rank() == 2 && weight.dtype() == Dtype::F32 {
+            let halves = weight.cast(Dtype::F16)?;
+            if are_equal(&halves.cast(Dtype::F32)?, &weight)? {
+                var.replace(&halves)?;
+            }
+        }
+    }
+    Ok(())
 }

@@ -14,13 +14,13 @@ use crate::gguf::GgufModel;
 use crate::tokenizer::piece_decoder;
 
 /// Many files name only one of the tokens that end a reply, so these end one wherever they are not plain text.
-const USUAL_ENDS: [&str; 7] =
+const COMMON_ENDS: [&str; 7] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"];
 /// Each way to cut a piece in two is tried, so its bytes are bounded.
 const LONGEST_PIECE: usize = 128;
 
 impl GgufModel {
-    fn unfit(&self, cause: impl Display) -> Error {
+    fn damaged(&self, cause: impl Display) -> Error {
         self.notes.error(&format!("its tokenizer is damaged: {cause}"))
     }
 
@@ -32,7 +32,7 @@ impl GgufModel {
         self.outline
             .notes
             .get(name)
-            .map(|note| items(note).ok_or_else(|| self.unfit(format_args!("{name} has the wrong type"))))
+            .map(|note| items(note).ok_or_else(|| self.damaged(format_args!("{name} has the wrong type"))))
             .transpose()
     }
 
@@ -52,21 +52,25 @@ impl GgufModel {
     /// The token that has this `role`.
     pub(in crate::gguf) fn special_token(&self, role: &str) -> Result<Option<u32>> {
         // SentencePiece has these unless it is told otherwise.
-        let is_pieces = self.notes.text(MODEL)? == Some("llama");
-        let usual =
-            ["unknown", "bos", "eos"].iter().zip(0..).find(|(own, _)| is_pieces && **own == role).map(|(_, id)| id);
+        let default = match (self.notes.text(MODEL)?, role) {
+            (Some("llama"), "unknown") => Some(0),
+            (Some("llama"), "bos") => Some(1),
+            (Some("llama"), "eos") => Some(2),
+            _ => None,
+        };
         // Some files write the largest number for none.
-        Ok(self.notes.token(&key_of(role))?.or(usual).filter(|&token| token != u32::MAX))
+        Ok(self.notes.token(&key_of(role))?.or(default).filter(|&token| token != u32::MAX))
     }
 
     /// The tokens that end a text.
     pub(in crate::gguf) fn end_tokens(&self) -> Result<Vec<u32>> {
         let mut ends =
             ENDS.iter().filter_map(|role| self.special_token(role).transpose()).collect::<Result<Vec<_>>>()?;
-        for (id, (token, kind)) in
-            (0..).zip(if self.outline.notes.contains_key(TOKENS) { self.tokens()? } else { Vec::new() })
-        {
-            if kind != NORMAL && USUAL_ENDS.contains(&token) && !ends.contains(&id) {
+        if !self.outline.notes.contains_key(TOKENS) {
+            return Ok(ends);
+        }
+        for (id, (token, kind)) in (0..).zip(self.tokens()?) {
+            if kind != NORMAL && COMMON_ENDS.contains(&token) && !ends.contains(&id) {
                 ends.push(id);
             }
         }
@@ -83,7 +87,7 @@ impl GgufModel {
         }
         let named = |role: &str| {
             let name = |id: u32| tokens.get(id as usize).map(|token| (token.0, id));
-            let absent = || self.unfit(format_args!("{} is none of its {} tokens", key_of(role), tokens.len()));
+            let absent = || self.damaged(format_args!("{} is none of its {} tokens", key_of(role), tokens.len()));
             self.special_token(role)?.map(|id| name(id).ok_or_else(absent)).transpose()
         };
         let (mut tokenizer, usually_starts) = match self.notes.choice(MODEL, None, &["gpt2", "llama"])? {
@@ -96,11 +100,11 @@ impl GgufModel {
             let is_special = [CONTROL, UNKNOWN].contains(&kind) || ends.contains(&id);
             (is_special || kind == USER_DEFINED).then(|| AddedToken::from(token, is_special).normalized(false))
         };
-        tokenizer.add_tokens((0..).zip(&tokens).filter_map(added)).map_err(|cause| self.unfit(cause))?;
+        tokenizer.add_tokens((0..).zip(&tokens).filter_map(added)).map_err(|cause| self.damaged(cause))?;
         let start = if self.notes.flag(ADDS_START, usually_starts)? { named("bos")? } else { None };
         let end = if self.notes.flag(ADDS_END, false)? { named("eos")? } else { None };
         tokenizer.with_post_processor(Some(
-            from_value::<PostProcessorWrapper>(frame(start, end)).map_err(|cause| self.unfit(cause))?,
+            from_value::<PostProcessorWrapper>(frame(start, end)).map_err(|cause| self.damaged(cause))?,
         ));
 
         let mut config =
@@ -113,29 +117,29 @@ impl GgufModel {
         Ok((tokenizer, self.notes.nested(&config)))
     }
 
-    /// With whether a text usually starts with a token.
+    /// A byte-level tokenizer, and whether its texts usually start with a token.
     fn byte_pairs(&self, vocabulary: Vocab) -> Result<(Tokenizer, bool)> {
         let names: Vec<_> = SPLITTINGS.iter().flat_map(|splitting| splitting.names).copied().collect();
         let name = self.notes.choice(SPLITTING, None, &names)?;
         let splitting = SPLITTINGS.iter().find(|splitting| splitting.names.contains(&name)).expect("it is known");
         let pair = |merge: &str| {
             let (left, right) =
-                merge.split_once(' ').ok_or_else(|| self.unfit(format_args!("{merge:.50} is no merge")))?;
+                merge.split_once(' ').ok_or_else(|| self.damaged(format_args!("{merge:.50} is no merge")))?;
             self.notes
                 .require(vocabulary.contains_key(&[left, right].concat()), "a merge of its tokenizer gives no token")?;
             Ok((left.to_owned(), right.to_owned()))
         };
         let merges = self.texts(MERGES)?.into_iter().map(pair).collect::<Result<Merges>>()?;
         let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(splitting.is_like_llama3).build();
-        let mut tokenizer = Tokenizer::new(model.map_err(|cause| self.unfit(cause))?);
+        let mut tokenizer = Tokenizer::new(model.map_err(|cause| self.damaged(cause))?);
 
         let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
         let split =
             |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         let steps: Vec<_> = splitting.patterns.iter().map(split).chain([bytes.clone()]).collect();
         let steps = from_value::<PreTokenizerWrapper>(json!({"type": "Sequence", "pretokenizers": steps}));
-        tokenizer.with_pre_tokenizer(Some(steps.map_err(|cause| self.unfit(cause))?));
-        tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(bytes).map_err(|cause| self.unfit(cause))?));
+        tokenizer.with_pre_tokenizer(Some(steps.map_err(|cause| self.damaged(cause))?));
+        tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(bytes).map_err(|cause| self.damaged(cause))?));
         Ok((tokenizer, splitting.is_like_llama3))
     }
 
@@ -143,7 +147,7 @@ impl GgufModel {
     fn pieces(&self, vocabulary: Vocab, tokens: &[(&str, i64)], unknown: Option<&str>) -> Result<Tokenizer> {
         let scores = self.list(SCORES, |note| if let GgufNote::F32(score) = note { Some(*score) } else { None })?;
         let scores = scores.filter(|scores| scores.len() == tokens.len());
-        let scores = scores.ok_or_else(|| self.unfit(format_args!("{SCORES} does not list each token")))?;
+        let scores = scores.ok_or_else(|| self.damaged(format_args!("{SCORES} does not list each token")))?;
         let mut pairs = Vec::new();
         for (&(piece, _), score) in tokens.iter().zip(scores).filter(|((_, kind), _)| *kind == NORMAL) {
             self.notes.require(piece.len() <= LONGEST_PIECE, "a piece of its tokenizer has over 128 bytes")?;
@@ -159,7 +163,7 @@ impl GgufModel {
         if let Some(unknown) = unknown {
             model = model.unk_token(unknown.into());
         }
-        let mut tokenizer = Tokenizer::new(model.build().map_err(|cause| self.unfit(cause))?);
+        let mut tokenizer = Tokenizer::new(model.build().map_err(|cause| self.damaged(cause))?);
 
         let adds_space = self.notes.flag(ADDS_SPACE, true)?;
         let mut steps = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})];
@@ -168,10 +172,10 @@ impl GgufModel {
         }
         let steps = from_value::<NormalizerWrapper>(json!({"type": "Sequence", "normalizers": steps}));
         tokenizer
-            .with_normalizer(Some(steps.map_err(|cause| self.unfit(cause))?))
-            .map_err(|cause| self.unfit(cause))?;
+            .with_normalizer(Some(steps.map_err(|cause| self.damaged(cause))?))
+            .map_err(|cause| self.damaged(cause))?;
         tokenizer.with_decoder(Some(
-            from_value::<DecoderWrapper>(piece_decoder(adds_space)).map_err(|cause| self.unfit(cause))?,
+            from_value::<DecoderWrapper>(piece_decoder(adds_space)).map_err(|cause| self.damaged(cause))?,
         ));
         Ok(tokenizer)
     }

@@ -108,7 +108,9 @@ fn splitting(description: &Value) -> Result<&'static str> {
             }
             Some("ByteLevel") if step["add_prefix_space"] == false => {
                 has_bytes = true;
-                patterns.extend((step["use_regex"] == true).then_some(GPT2_WORDS));
+                if step["use_regex"] == true {
+                    patterns.push(GPT2_WORDS);
+                }
             }
             _ => return Err(refusal("pre-tokenizer")),
         }
@@ -131,8 +133,12 @@ fn describe_roles(notes: &mut Notes, model: &LanguageModel) -> Result<()> {
     if whole.len() != bare.len() + usize::from(starts) + usize::from(ends) {
         return Err(refusal("post-processor"));
     }
-    roles.extend(start.or(roles.get("bos").copied()).or(settings.start).map(|token| ("bos", token)));
-    roles.extend(whole.last().filter(|_| ends).map(|&token| ("eos", token)));
+    if let Some(token) = start.or(roles.get("bos").copied()).or(settings.start) {
+        roles.insert("bos", token);
+    }
+    if ends && let Some(&token) = whole.last() {
+        roles.insert("eos", token);
+    }
     let others: Vec<_> = settings.ends.iter().filter(|token| roles.get("eos") != Some(token)).collect();
     let free: Vec<_> = ENDS.into_iter().filter(|role| !roles.contains_key(role)).collect();
     if others.len() > free.len() {
