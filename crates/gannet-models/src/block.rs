@@ -117,18 +117,18 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    /// `present` is false at padding.
-    pub fn forward(&self, x: &Tensor, present: Option<&Tensor>) -> Result<Tensor> {
-        let x = self.attention.forward(x, |attention, x| match present {
-            Some(present) => attention.forward_padded(x, present),
+    /// `attention_mask` is false at padding.
+    pub fn forward(&self, x: &Tensor, attention_mask: Option<&Tensor>) -> Result<Tensor> {
+        let x = self.attention.forward(x, |attention, x| match attention_mask {
+            Some(attention_mask) => attention.forward_padded(x, attention_mask),
             None => attention.forward(x),
         })?;
         self.feed_forward(&x)
     }
 
     /// [`Self::forward`] for the first token alone, `[batch, 1, width]`, in a block that has its norms after its sums.
-    pub fn forward_first(&self, x: &Tensor, present: &Tensor) -> Result<Tensor> {
-        let mask = present.unsqueeze(1)?.unsqueeze(1)?;
+    pub fn forward_first(&self, x: &Tensor, attention_mask: &Tensor) -> Result<Tensor> {
+        let mask = attention_mask.unsqueeze(1)?.unsqueeze(1)?;
         let first = x.narrow(1, 0, 1)?;
         self.feed_forward(&self.attention.forward(&first, |layer, first| layer.forward_cross(first, x, Some(&mask)))?)
     }

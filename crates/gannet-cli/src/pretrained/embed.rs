@@ -51,7 +51,7 @@ pub fn run(Arguments { model, file, out, prompt, device }: Arguments) -> Result<
     let (vectors, seconds) = (vectors.map_err(plainly)?, meter.seconds());
     drop(meter);
     gannet::io::save_npy(&out, &vectors)?;
-    let (speed, most) = (lines.len() as f64 / seconds, embedder.most_tokens);
+    let (speed, most) = (lines.len() as f64 / seconds, embedder.max_tokens);
     let shape = vectors.shape();
     note(&format!("{shape:?} in {}: {seconds:.1} s, {speed:.0} lines/s, of at most {most} tokens each", named()));
     Ok(())

@@ -135,7 +135,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     arguments.destination()?;
     fs::metadata(&arguments.data).with_context(|| arguments.data.display().to_string())?;
     let mut model = language::load(&arguments.model, &arguments.device)?;
-    model.decoder.recomputes = arguments.recompute;
+    model.decoder.gradient_checkpointing = arguments.recompute;
     let mut tuning = FineTuning::new(model, &arguments.data, options).map_err(plainly)?;
     if let Some(checkpoint) = &resumed {
         tuning.resume(checkpoint).map_err(plainly)?;

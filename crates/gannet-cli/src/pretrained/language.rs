@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
-use gannet::models::{Generation, LanguageModel, Stop};
+use gannet::models::{GenerationOptions, LanguageModel, Stop};
 
 use super::meter::note;
 use super::plainly;
@@ -38,8 +38,8 @@ impl Flags {
         Ok(model)
     }
 
-    pub fn generation(&self, sampling: &Sampling) -> Generation {
-        let mut options = Generation::default()
+    pub fn generation(&self, sampling: &Sampling) -> GenerationOptions {
+        let mut options = GenerationOptions::default()
             .max_tokens(sampling.tokens)
             .temperature(sampling.temperature)
             .top_k(sampling.top_k)
@@ -102,7 +102,7 @@ impl Printer {
 }
 
 /// Prints `prompt`, and then what follows it.
-pub fn generate(model: &LanguageModel, prompt: &str, options: &Generation) -> Result<()> {
+pub fn generate(model: &LanguageModel, prompt: &str, options: &GenerationOptions) -> Result<()> {
     let (mut printer, mut stop) = (Printer::start(), Stop::Length);
     let pieces = model.stream(prompt, options).map_err(plainly)?;
     print(&printable(prompt))?;

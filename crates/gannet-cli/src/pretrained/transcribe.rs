@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use gannet::models::{Audio, Segment, Transcriber, Transcription};
+use gannet::models::{Audio, Segment, Transcriber, TranscriptionOptions};
 
 use super::meter::{Meter, note};
 use super::{plainly, plainly_if_library};
@@ -32,7 +32,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let audio = Audio::read(&arguments.audio).map_err(plainly)?;
     let transcriber = super::load(&arguments.model, &arguments.device, Transcriber::load)?;
-    let mut options = Transcription::default().translate(arguments.translate).timestamps(arguments.timestamps);
+    let mut options = TranscriptionOptions::default().translate(arguments.translate).timestamps(arguments.timestamps);
     options.language = arguments.language;
     let length = audio.seconds();
     let mut meter = Meter::new(Some(length as u64), 0);

@@ -33,7 +33,7 @@ pub struct Decoder {
     #[module(rename = "")]
     layers: Layers,
     /// Whether a backward pass computes each block again, which saves most of its memory. Also called activation checkpointing.
-    pub recomputes: bool,
+    pub gradient_checkpointing: bool,
     generator: Generator,
     #[module(skip)]
     provenance: Arc<Provenance>,
@@ -112,7 +112,7 @@ impl Decoder {
         let unused = weights.finish(backbone)?;
         let provenance = Provenance { name, commit, config, origins: weights.origins(), unused, is_merged: false };
         let mut decoder =
-            Self { layers, recomputes: false, generator: weights.generator, provenance: provenance.into() };
+            Self { layers, gradient_checkpointing: false, generator: weights.generator, provenance: provenance.into() };
         if let Some(adapters) = adapters {
             decoder.read_adapters(adapters)?;
         }
@@ -126,7 +126,7 @@ impl Decoder {
     }
 
     /// How many tokens it has logits for.
-    pub fn vocabulary(&self) -> usize {
+    pub fn vocabulary_size(&self) -> usize {
         rows(&self.layers.head)
     }
 
@@ -145,7 +145,7 @@ impl Decoder {
     pub fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
         let mut x = self.embed(tokens, None)?;
         for block in &self.layers.blocks {
-            x = if self.recomputes {
+            x = if self.gradient_checkpointing {
                 let block = block.clone();
                 checkpoint(move |x| Ok(vec![block.forward(x[0], None)?]), &[&x])?.remove(0)
             } else {

@@ -34,7 +34,7 @@ pub struct Embedder {
     #[module(skip)]
     pub tokenizer: Tokenizer,
     /// Where a text is cut off.
-    pub most_tokens: usize,
+    pub max_tokens: usize,
     /// What is put before each text: at first the model's default prompt, which is mostly empty.
     pub prompt: String,
     lowers_case: bool,
@@ -69,11 +69,11 @@ impl Embedder {
         let (pooling, steps) = read_modules(files, !prompt.is_empty())?;
         let encoder = load::read(files, Some((Head::None, &[])))?;
         let tokenizer_limit = tokenizer.max_length()?.unwrap_or(usize::MAX);
-        let most_tokens = own.count("max_seq_length")?.unwrap_or(tokenizer_limit).min(encoder.context());
+        let max_tokens = own.count("max_seq_length")?.unwrap_or(tokenizer_limit).min(encoder.context());
         Ok(Self {
             encoder,
             tokenizer,
-            most_tokens,
+            max_tokens,
             prompt,
             lowers_case: own.flag("do_lower_case", false)?,
             pooling,
@@ -82,9 +82,9 @@ impl Embedder {
     }
 
     /// The vectors, `[batch, width]`, for the tensors of an [`Encoded`](crate::Encoded). This is what is trained or exported.
-    pub fn forward(&self, tokens: &Tensor, present: &Tensor) -> Result<Tensor> {
-        let hidden = self.encoder.hidden(tokens, present, None)?;
-        let parts = self.pooling.iter().map(|mode| mode.apply(&hidden, present)).collect::<Result<Vec<_>>>()?;
+    pub fn forward(&self, tokens: &Tensor, attention_mask: &Tensor) -> Result<Tensor> {
+        let hidden = self.encoder.hidden(tokens, attention_mask, None)?;
+        let parts = self.pooling.iter().map(|mode| mode.apply(&hidden, attention_mask)).collect::<Result<Vec<_>>>()?;
         self.steps.iter().try_fold(Tensor::cat(&parts.iter().collect::<Vec<_>>(), 1)?, |x, step| match step {
             Step::Dense { linear, activation } => activation(&linear.forward(&x)?),
             // The floor is that of PyTorch's `normalize`.
@@ -117,7 +117,7 @@ impl Embedder {
                 let (batch, places): (Vec<_>, Vec<_>) = rows.split_off(rows.len() - count).into_iter().unzip();
                 let found = with_default_device(self.encoder.device(), || {
                     let encoded = self.tokenizer.padded(&batch)?;
-                    pass.call(&[&encoded.tokens, &encoded.present])?[0].to_vec::<f32>()
+                    pass.call(&[&encoded.tokens, &encoded.attention_mask])?[0].to_vec::<f32>()
                 })?;
                 for (vector, place) in found.chunks(width).zip(places) {
                     all[place * width..][..width].copy_from_slice(vector);
@@ -131,7 +131,7 @@ impl Embedder {
 
     fn row(&self, text: &str) -> Result<Row> {
         let text = format!("{}{text}", self.prompt);
-        self.tokenizer.row(&if self.lowers_case { text.to_lowercase() } else { text }, None, self.most_tokens)
+        self.tokenizer.row(&if self.lowers_case { text.to_lowercase() } else { text }, None, self.max_tokens)
     }
 
     fn width(&self) -> usize {

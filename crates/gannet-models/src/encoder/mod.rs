@@ -56,13 +56,13 @@ impl Encoder {
     }
 
     /// What its [`Head`] gives. The arguments are those of an [`Encoded`](crate::Encoded); without `types`, all are 0.
-    pub fn forward(&self, tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
+    pub fn forward(&self, tokens: &Tensor, attention_mask: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
         let hidden = match (&self.head, self.blocks.split_last()) {
             // That head reads only the first token of the last block.
             (Some(Output::Sequence { .. }), Some((last, earlier))) => {
-                last.forward_first(&self.run_blocks(earlier, tokens, present, types)?, present)?
+                last.forward_first(&self.run_blocks(earlier, tokens, attention_mask, types)?, attention_mask)?
             }
-            _ => self.hidden(tokens, present, types)?,
+            _ => self.hidden(tokens, attention_mask, types)?,
         };
         match &self.head {
             Some(head) => head.forward(&hidden),
@@ -71,22 +71,22 @@ impl Encoder {
     }
 
     /// The last layer's `[batch, length, width]`.
-    pub fn hidden(&self, tokens: &Tensor, present: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
-        self.run_blocks(&self.blocks, tokens, present, types)
+    pub fn hidden(&self, tokens: &Tensor, attention_mask: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
+        self.run_blocks(&self.blocks, tokens, attention_mask, types)
     }
 
     fn run_blocks(
         &self,
         blocks: &[Block],
         tokens: &Tensor,
-        present: &Tensor,
+        attention_mask: &Tensor,
         types: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let (shape, dtype) = (present.shape_dims(), present.dtype());
+        let (shape, dtype) = (attention_mask.shape_dims(), attention_mask.dtype());
         let fits = shape.len() == 2 && dtype == Dtype::Bool;
         ensure!(fits, Shape, "Encoder", "the attention mask is {shape:?} {dtype}, not [batch, length] bool");
         let x = self.embed(tokens, types)?;
-        blocks.iter().try_fold(x, |x, block| block.forward(&x, Some(present)))
+        blocks.iter().try_fold(x, |x, block| block.forward(&x, Some(attention_mask)))
     }
 
     fn embed(&self, tokens: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {

@@ -49,16 +49,16 @@ impl Pooling {
         Ok(modes)
     }
 
-    /// From `[batch, length, width]` to `[batch, width]`. Rows are padded at their ends, where `present` is false.
-    pub fn apply(self, hidden: &Tensor, present: &Tensor) -> Result<Tensor> {
-        let counted = present.cast(hidden.dtype())?;
+    /// From `[batch, length, width]` to `[batch, width]`. Rows are padded at their ends, where `attention_mask` is false.
+    pub fn apply(self, hidden: &Tensor, attention_mask: &Tensor) -> Result<Tensor> {
+        let counted = attention_mask.cast(hidden.dtype())?;
         let weighted = |weights: &Tensor| hidden.mul(&weights.unsqueeze(-1)?)?.sum(Some(&[1]), false);
         // The floor is that of sentence-transformers, for a text without tokens.
         let total = |weights: &Tensor| weights.sum(Some(&[1]), true)?.clamp(1e-9, f64::INFINITY);
-        let ranks = || positions(present, None)?.add_scalar(1.0);
+        let ranks = || positions(attention_mask, None)?.add_scalar(1.0);
         match self {
             Self::First => hidden.select(1, 0),
-            Self::Max => hidden.mask_fill(&present.not()?.unsqueeze(-1)?, f64::NEG_INFINITY)?.amax(1, false),
+            Self::Max => hidden.mask_fill(&attention_mask.not()?.unsqueeze(-1)?, f64::NEG_INFINITY)?.amax(1, false),
             Self::Mean => weighted(&counted)?.div(&total(&counted)?),
             Self::MeanByRoot => weighted(&counted)?.div(&total(&counted)?.sqrt()?),
             Self::WeightedMean => {
@@ -66,7 +66,7 @@ impl Pooling {
                 weighted(&weights)?.div(&total(&weights)?)
             }
             Self::Last => {
-                let lengths = present.cast(Dtype::I64)?.sum(Some(&[1]), true)?;
+                let lengths = attention_mask.cast(Dtype::I64)?.sum(Some(&[1]), true)?;
                 weighted(&ranks()?.eq(&lengths)?.cast(hidden.dtype())?)
             }
         }

@@ -8,7 +8,7 @@ use gannet_core::{Device, Result, Tensor, ensure, with_default_device};
 use gannet_graph::{Compiled, compile};
 
 use super::text::Text;
-use super::{Generation, LanguageModel, Piece, Prompt, Stop};
+use super::{GenerationOptions, LanguageModel, Piece, Prompt, Stop};
 use crate::nn::{KvCache, Module};
 use crate::precision::with_precision;
 
@@ -92,7 +92,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Adds a prompt, which starts when a row is free, and returns the [`id`](Piece::id) of its pieces. Those count from 0.
-    pub fn add<'p>(&mut self, prompt: impl Into<Prompt<'p>>, options: &Generation) -> Result<usize> {
+    pub fn add<'p>(&mut self, prompt: impl Into<Prompt<'p>>, options: &GenerationOptions) -> Result<usize> {
         let id = self.added;
         let text = Text::new(self.model, id, prompt.into(), options)?;
         if text.allows_no_tokens() {

@@ -2,7 +2,7 @@
 
 use gannet_core::{Result, ensure};
 
-use super::{Batch, Completion, Generation, LanguageModel};
+use super::{Batch, Completion, GenerationOptions, LanguageModel};
 use crate::Message;
 
 /// A conversation with a [`LanguageModel`]. Each turn feeds only what is new since the last.
@@ -11,12 +11,12 @@ pub struct Chat<'a> {
     /// What has been said. Change it freely, as to begin with a system message or to drop old turns.
     pub messages: Vec<Message>,
     /// How the replies are generated.
-    pub options: Generation,
+    pub options: GenerationOptions,
     batch: Batch<'a>,
 }
 
 impl<'a> Chat<'a> {
-    pub(super) fn new(model: &'a LanguageModel, options: Generation) -> Result<Self> {
+    pub(super) fn new(model: &'a LanguageModel, options: GenerationOptions) -> Result<Self> {
         let cause = "the model has no chat template, as one that was not tuned to converse lacks; generate from text";
         ensure!(model.tokenizer.has_chat_template(), Unsupported, "LanguageModel::chat", "{cause}");
         let mut batch = model.batch(1)?;

@@ -13,7 +13,7 @@ use gannet_core::{Dtype, Result};
 
 pub use self::batch::Batch;
 pub use self::chat::Chat;
-pub use self::options::{Completion, Generation, Piece, Prompt, Stop};
+pub use self::options::{Completion, GenerationOptions, Piece, Prompt, Stop};
 pub(crate) use self::settings::Settings;
 use crate::decoder::with_base;
 use crate::errors::{blame, write_json};
@@ -77,7 +77,7 @@ impl LanguageModel {
     }
 
     /// What follows `prompt`.
-    pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &Generation) -> Result<Completion> {
+    pub fn generate<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerationOptions) -> Result<Completion> {
         Ok(self.generate_all([prompt], options)?.remove(0))
     }
 
@@ -85,7 +85,7 @@ impl LanguageModel {
     pub fn generate_all<'p>(
         &self,
         prompts: impl IntoIterator<Item = impl Into<Prompt<'p>>>,
-        options: &Generation,
+        options: &GenerationOptions,
     ) -> Result<Vec<Completion>> {
         let (mut batch, mut completions) = (self.batch(batch::MOST_ROWS)?, Vec::new());
         for prompt in prompts {
@@ -100,7 +100,7 @@ impl LanguageModel {
     }
 
     /// What follows `prompt`, a piece at a time.
-    pub fn stream<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &Generation) -> Result<Batch<'_>> {
+    pub fn stream<'p>(&self, prompt: impl Into<Prompt<'p>>, options: &GenerationOptions) -> Result<Batch<'_>> {
         let mut batch = self.batch(1)?;
         batch.add(prompt, options)?;
         Ok(batch)
@@ -112,7 +112,7 @@ impl LanguageModel {
     }
 
     /// A new conversation.
-    pub fn chat(&self, options: Generation) -> Result<Chat<'_>> {
+    pub fn chat(&self, options: GenerationOptions) -> Result<Chat<'_>> {
         Chat::new(self, options)
     }
 }

@@ -35,7 +35,7 @@ impl<'a> From<&'a [Message]> for Prompt<'a> {
 /// How a text is generated. What is left `None` comes from the model's own files.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Generation {
+pub struct GenerationOptions {
     /// The most new tokens. If the model is silent too, that is 400, or 2,048 for a reply.
     pub max_tokens: Option<usize>,
     /// The model cannot end the text before so many.
@@ -56,7 +56,7 @@ pub struct Generation {
     pub seed: u64,
 }
 
-impl Generation {
+impl GenerationOptions {
     setters!(seed: u64);
     optional_setters!(max_tokens: usize, min_tokens: usize, repetition_penalty: f64);
     optional_setters!(temperature: f64, top_k: usize, top_p: f64, min_p: f64);

@@ -3,7 +3,7 @@
 use gannet_core::{Device, Dtype, Result, Tensor, with_default_device};
 use serde_json::{Value, json};
 
-use super::Generation;
+use super::GenerationOptions;
 use crate::config::Config;
 use crate::hub::{CONFIG, Files};
 use crate::nn::Sampler;
@@ -78,7 +78,7 @@ impl Settings {
     }
 
     /// The sampler that the user `asked` for, with the model's settings for what they left open.
-    pub fn sampler(&self, asked: &Generation) -> Result<Sampler> {
+    pub fn sampler(&self, asked: &GenerationOptions) -> Result<Sampler> {
         let config = &self.config;
         let do_sample = config.optional_flag("do_sample")?;
         let asks_to_sample = asked.temperature.or(asked.top_p).or(asked.min_p).is_some() || asked.top_k.is_some();
@@ -113,7 +113,13 @@ impl Settings {
     }
 
     /// The `logits` of the token that follows `text`, with penalties and bans. The first `prompt_len` tokens are the prompt.
-    pub fn adjust(&self, logits: &Tensor, text: &[u32], prompt_len: usize, asked: &Generation) -> Result<Tensor> {
+    pub fn adjust(
+        &self,
+        logits: &Tensor,
+        text: &[u32],
+        prompt_len: usize,
+        asked: &GenerationOptions,
+    ) -> Result<Tensor> {
         let penalty = asked.repetition_penalty.unwrap_or(self.repetition_penalty) as f32;
         let banned = self.banned(text, prompt_len, asked.min_tokens.or(self.min_new_tokens));
         if penalty == 1.0 && banned.is_empty() {

@@ -2,7 +2,7 @@
 
 use gannet_core::{Dtype, Generator, Result, Tensor, ensure};
 
-use super::{Generation, LanguageModel, Piece, Prompt, Stop};
+use super::{GenerationOptions, LanguageModel, Piece, Prompt, Stop};
 use crate::errors::blame;
 use crate::nn::Sampler;
 use crate::tokenizer::TextStream;
@@ -21,7 +21,7 @@ pub(super) struct Text<'a> {
     prompt_len: usize,
     max_new_tokens: usize,
     model: &'a LanguageModel,
-    options: Generation,
+    options: GenerationOptions,
     sampler: Sampler,
     stream: TextStream<'a>,
     /// The end of the text, while it could be the start of a stop string.
@@ -29,7 +29,7 @@ pub(super) struct Text<'a> {
 }
 
 impl<'a> Text<'a> {
-    pub fn new(model: &'a LanguageModel, id: usize, prompt: Prompt, options: &Generation) -> Result<Self> {
+    pub fn new(model: &'a LanguageModel, id: usize, prompt: Prompt, options: &GenerationOptions) -> Result<Self> {
         let LanguageModel { tokenizer, settings, .. } = model;
         let tokens = prompt_tokens(model, prompt)?;
         let prompt_len = tokens.len();
@@ -47,7 +47,7 @@ impl<'a> Text<'a> {
         let max_new_tokens = match options.max_tokens {
             Some(count) => count,
             None => {
-                let own = settings.most_tokens(prompt_len).map_err(|error| blame(OP, error))?;
+                let own = settings.max_tokens(prompt_len).map_err(|error| blame(OP, error))?;
                 own.unwrap_or(if is_reply { REPLY_TOKENS } else { TEXT_TOKENS })
             }
         };
@@ -125,7 +125,7 @@ fn prompt_tokens(model: &LanguageModel, prompt: Prompt) -> Result<Vec<u32>> {
     ensure!(len > 0, Domain, OP, "this model needs a prompt");
     ensure!(len <= context, Domain, OP, "the prompt is {len} tokens, and this model sees at most {context}");
     let highest = tokens.iter().copied().max().unwrap_or(0) as usize;
-    let known = decoder.vocabulary();
+    let known = decoder.vocabulary_size();
     ensure!(highest < known, Index, OP, "the prompt has token {highest}, and the model only {known}");
     Ok(tokens)
 }

@@ -52,7 +52,7 @@ pub struct Encoded {
     /// Padded at their ends.
     pub tokens: Tensor,
     /// `Bool`: false at the padding.
-    pub present: Tensor,
+    pub attention_mask: Tensor,
     /// The token types, which tell the second text of a pair from the first.
     pub types: Tensor,
 }
@@ -163,28 +163,28 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token).is_some_and(|token| token.special)
     }
 
-    /// `texts`, each cut to `most_tokens`, on the default device.
-    pub fn encode_batch(&self, texts: &[impl AsRef<str>], most_tokens: usize) -> Result<Encoded> {
-        let rows = texts.iter().map(|text| self.row(text.as_ref(), None, most_tokens));
+    /// `texts`, each cut to `max_tokens`, on the default device.
+    pub fn encode_batch(&self, texts: &[impl AsRef<str>], max_tokens: usize) -> Result<Encoded> {
+        let rows = texts.iter().map(|text| self.row(text.as_ref(), None, max_tokens));
         self.padded(&rows.collect::<Result<Vec<_>>>()?)
     }
 
     /// [`Self::encode_batch`] for pairs, such as a question and a passage. The longer of the two is cut first.
-    pub fn encode_pairs(&self, pairs: &[[impl AsRef<str>; 2]], most_tokens: usize) -> Result<Encoded> {
-        let rows = pairs.iter().map(|[first, second]| self.row(first.as_ref(), Some(second.as_ref()), most_tokens));
+    pub fn encode_pairs(&self, pairs: &[[impl AsRef<str>; 2]], max_tokens: usize) -> Result<Encoded> {
+        let rows = pairs.iter().map(|[first, second]| self.row(first.as_ref(), Some(second.as_ref()), max_tokens));
         self.padded(&rows.collect::<Result<Vec<_>>>()?)
     }
 
-    pub(crate) fn row(&self, first: &str, second: Option<&str>, most_tokens: usize) -> Result<Row> {
+    pub(crate) fn row(&self, first: &str, second: Option<&str>, max_tokens: usize) -> Result<Row> {
         let op = "Tokenizer::encode_batch";
         let added = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(second.is_some()));
-        ensure!(most_tokens > added, Domain, op, "{most_tokens} tokens leave no room beside the {added} special ones");
+        ensure!(max_tokens > added, Domain, op, "{max_tokens} tokens leave no room beside the {added} special ones");
         let encode = |text: &str, kind: u32| {
             let mut encoding = self.inner.encode_fast(text, false).map_err(failed(op))?;
             encoding.set_type_ids(vec![kind; encoding.len()]);
             Result::<Encoding>::Ok(encoding)
         };
-        let limit = TruncationParams { max_length: most_tokens - added, ..TruncationParams::default() };
+        let limit = TruncationParams { max_length: max_tokens - added, ..TruncationParams::default() };
         let cut = truncate_encodings(encode(first, 0)?, second.map(|text| encode(text, 1)).transpose()?, &limit);
         let (mut first, mut second) = cut.map_err(failed(op))?;
         // What was cut off would be processed too, in every combination.
@@ -201,18 +201,18 @@ impl Tokenizer {
         let padding = self.token_for("pad_token").or(self.token("[PAD]")).or(self.token("<pad>")).unwrap_or(0);
         let mut tokens = Vec::new();
         let mut types = Vec::new();
-        let mut present = Vec::new();
+        let mut attention_mask = Vec::new();
         for row in rows {
             for position in 0..length {
                 tokens.push(i64::from(*row.tokens.get(position).unwrap_or(&padding)));
                 types.push(i64::from(*row.types.get(position).unwrap_or(&0)));
-                present.push(position < row.tokens.len());
+                attention_mask.push(position < row.tokens.len());
             }
         }
         let shape = [rows.len(), length];
         Ok(Encoded {
             tokens: Tensor::from_vec(shape, tokens)?,
-            present: Tensor::from_vec(shape, present)?,
+            attention_mask: Tensor::from_vec(shape, attention_mask)?,
             types: Tensor::from_vec(shape, types)?,
         })
     }

@@ -9,7 +9,7 @@ mod transcriber;
 use gannet_core::ir::dense_value;
 use gannet_core::{Dtype, Generator, Result, Tensor, ensure};
 
-pub use self::transcriber::{Segment, Transcriber, Transcript, Transcription};
+pub use self::transcriber::{Segment, Transcriber, Transcript, TranscriptionOptions};
 use crate::Source;
 use crate::block::{Attention, Block, Residual, dropped, positions, rows};
 use crate::nn::{Conv1d, Dropout, Embedding, KvCache, LayerNorm, Module};
@@ -108,7 +108,7 @@ impl Whisper {
     }
 
     /// Runs the encoder on `features`, and makes `cache` hold its result and no text, for [`Self::forward_cached`].
-    pub fn listen(&self, features: &Tensor, cache: &WhisperCache) -> Result<()> {
+    pub fn encode_cached(&self, features: &Tensor, cache: &WhisperCache) -> Result<()> {
         self.expect_own(cache)?;
         let encoded = self.encode(features)?;
         let mut blocks = self.decoder.blocks.iter().zip(&cache.sound);

@@ -6,10 +6,10 @@ use gannet_core::{Device, Dtype, Result, Tensor, ensure, error, with_default_dev
 use gannet_graph::{Compiled, compile};
 
 use super::features::HOP;
-use super::{Segment, Transcriber, Transcription, WhisperCache};
+use super::{Segment, Transcriber, TranscriptionOptions, WhisperCache};
 use crate::errors::blame;
 use crate::nn::Sampler;
-use crate::{Audio, Generation};
+use crate::{Audio, GenerationOptions};
 
 pub(super) const OP: &str = "Transcriber::transcribe";
 
@@ -23,7 +23,7 @@ fn seconds(frames: usize) -> f64 {
 
 pub(super) struct Session<'a> {
     transcriber: &'a Transcriber,
-    options: &'a Transcription,
+    options: &'a TranscriptionOptions,
     features: Tensor,
     /// The frames that have sound, and the first that has not been transcribed.
     frames: usize,
@@ -38,12 +38,12 @@ pub(super) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(transcriber: &'a Transcriber, audio: &Audio, options: &'a Transcription) -> Result<Self> {
-        let (model, features) = (&transcriber.model, transcriber.features(audio)?);
-        let cache = model.cache(1)?;
+    pub fn new(transcriber: &'a Transcriber, audio: &Audio, options: &'a TranscriptionOptions) -> Result<Self> {
+        let (whisper, features) = (&transcriber.whisper, transcriber.features(audio)?);
+        let cache = whisper.cache(1)?;
         let encoder_cache = cache.clone();
         let decoder_cache = cache.clone();
-        let is_long = features.shape()[1] > model.frames();
+        let is_long = features.shape()[1] > whisper.frames();
         let model_wants_timestamps =
             transcriber.settings.config.flag("return_timestamps", false).map_err(|error| blame(OP, error))?;
         Ok(Self {
@@ -53,8 +53,10 @@ impl<'a> Session<'a> {
             features,
             reached: 0,
             cache,
-            encode: compile(move |features| no_grad(|| model.listen(features[0], &encoder_cache)).map(|()| Vec::new())),
-            decode: compile(move |tokens| Ok(vec![no_grad(|| model.forward_cached(tokens[0], &decoder_cache))?])),
+            encode: compile(move |features| {
+                no_grad(|| whisper.encode_cached(features[0], &encoder_cache)).map(|()| Vec::new())
+            }),
+            decode: compile(move |tokens| Ok(vec![no_grad(|| whisper.forward_cached(tokens[0], &decoder_cache))?])),
             prompt: Vec::new(),
             language: options.language.clone().unwrap_or("en".into()),
             has_timestamps: is_long || options.timestamps || model_wants_timestamps,
@@ -62,7 +64,7 @@ impl<'a> Session<'a> {
     }
 
     fn device(&self) -> Device {
-        self.transcriber.model.decoder.tokens.weight.get().device()
+        self.transcriber.whisper.decoder.tokens.weight.get().device()
     }
 
     /// The segments of the next 30 s, if any sound is left.
@@ -70,12 +72,12 @@ impl<'a> Session<'a> {
         if self.reached >= self.frames {
             return Ok(None);
         }
-        let Transcriber { model, tokenizer, timestamps, .. } = self.transcriber;
-        let (start, window) = (self.reached, model.frames());
+        let Transcriber { whisper, tokenizer, timestamps, .. } = self.transcriber;
+        let (start, window) = (self.reached, whisper.frames());
         let len = window.min(self.features.shape()[1] - start);
         let features =
             self.features.narrow(1, start, len)?.pad(&[[0, 0], [0, window - len]], PadMode::Constant(0.0))?;
-        let features = features.to_contiguous()?.unsqueeze(0)?.cast(model.dtype())?.to(self.device())?;
+        let features = features.to_contiguous()?.unsqueeze(0)?.cast(whisper.dtype())?.to(self.device())?;
         with_default_device(self.device(), || self.encode.call(&[&features]))?;
         if self.prompt.is_empty() {
             self.prompt = self.prompt()?;
@@ -148,12 +150,12 @@ impl<'a> Session<'a> {
 
     /// The tokens for the window that has been encoded, without the prompt and the end.
     fn decode_window(&self) -> Result<Vec<u32>> {
-        let Transcriber { model, settings, timestamps, .. } = self.transcriber;
+        let Transcriber { whisper, settings, timestamps, .. } = self.transcriber;
         let (prompt_len, greedy) = (self.prompt.len(), Sampler::new(0.0, 0));
         let (mut tokens, mut fed) = (self.prompt.clone(), 0);
-        while tokens.len() < model.context() {
+        while tokens.len() < whisper.context() {
             let mut logits =
-                settings.adjust(&self.feed(&tokens[fed..])?, &tokens, prompt_len, &Generation::default())?;
+                settings.adjust(&self.feed(&tokens[fed..])?, &tokens, prompt_len, &GenerationOptions::default())?;
             if self.has_timestamps {
                 logits = logits.copy()?;
                 timestamps.restrict(logits.as_mut_slice()?, &tokens[prompt_len..]);

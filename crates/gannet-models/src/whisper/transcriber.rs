@@ -20,7 +20,7 @@ pub struct Transcriber {
     /// The network. Its matrices are kept in `f16` if that holds them exactly, as it does OpenAI's; to train it, load a
     /// [`Whisper`] or convert this one to `f32`.
     #[module(rename = "")]
-    pub model: Whisper,
+    pub whisper: Whisper,
     /// The tokenizer.
     #[module(skip)]
     pub tokenizer: Tokenizer,
@@ -34,7 +34,7 @@ pub struct Transcriber {
 /// How a recording is transcribed.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Transcription {
+pub struct TranscriptionOptions {
     /// The code of the language that is spoken, such as `de`. By default it is told from the first 30 s.
     pub language: Option<String>,
     /// Whether to write English, whatever is spoken.
@@ -43,7 +43,7 @@ pub struct Transcription {
     pub timestamps: bool,
 }
 
-impl Transcription {
+impl TranscriptionOptions {
     /// Sets the language.
     #[must_use]
     pub fn language(self, code: impl Into<String>) -> Self {
@@ -103,16 +103,16 @@ impl Transcriber {
         halve_exact_matrices(&model.decoder.parameters())?;
         crate::pages::pack_into_huge_pages(model.decoder.parameters())?;
         gannet_core::release_memory();
-        Ok(Self { model, tokenizer, settings, timestamps, bands })
+        Ok(Self { whisper: model, tokenizer, settings, timestamps, bands })
     }
 
     /// The log-mel spectrogram of `audio`, `[bands, frames]`, with 100 frames in a second. Silence fills it up to 30 s.
     pub fn features(&self, audio: &Audio) -> Result<Tensor> {
-        features::log_mel(audio, self.bands, self.model.frames())
+        features::log_mel(audio, self.bands, self.whisper.frames())
     }
 
     /// What is said in `audio`.
-    pub fn transcribe(&self, audio: &Audio, options: &Transcription) -> Result<Transcript> {
+    pub fn transcribe(&self, audio: &Audio, options: &TranscriptionOptions) -> Result<Transcript> {
         self.stream(audio, options, |_| Ok(()))
     }
 
@@ -120,7 +120,7 @@ impl Transcriber {
     pub fn stream<E: From<gannet_core::Error>>(
         &self,
         audio: &Audio,
-        options: &Transcription,
+        options: &TranscriptionOptions,
         mut show: impl FnMut(&Segment) -> Result<(), E>,
     ) -> Result<Transcript, E> {
         let (mut session, mut segments) = (Session::new(self, audio, options)?, Vec::new());

@@ -42,7 +42,7 @@ pub(in crate::gguf) fn describe(notes: &mut Notes, model: &LanguageModel) -> Res
     let merges = bpe["merges"].as_array().into_iter().flatten();
     let merges: Vec<_> = merges.map(|merge| [0, 1].map(|side| merge[side].as_str().unwrap_or_default())).collect();
     let has_bytes = bpe["byte_fallback"] == true;
-    let tokens = typed_tokens(tokenizer, &description, model.decoder.vocabulary(), has_bytes);
+    let tokens = typed_tokens(tokenizer, &description, model.decoder.vocabulary_size(), has_bytes);
     let mut add = |name: &str, note: GgufNote| drop(notes.insert(name.into(), note));
     if has_bytes {
         if !steps(&description["normalizer"], "normalizers")
@@ -145,7 +145,7 @@ fn describe_roles(notes: &mut Notes, model: &LanguageModel) -> Result<()> {
         return Err(refusal("tokens that end a text"));
     }
     roles.extend(free.into_iter().zip(others.into_iter().copied()));
-    let in_model = roles.into_iter().filter(|&(_, token)| (token as usize) < model.decoder.vocabulary());
+    let in_model = roles.into_iter().filter(|&(_, token)| (token as usize) < model.decoder.vocabulary_size());
     notes.extend(in_model.map(|(role, token)| (key_of(role), GgufNote::U32(token))));
     notes.extend([(ADDS_START.into(), GgufNote::Bool(starts)), (ADDS_END.into(), GgufNote::Bool(ends))]);
     Ok(())
