@@ -1,6 +1,6 @@
 //! Pretrained models, as `peers/models_peer.py`, `peers/llama_peer.py` and `peers/torch_peer.py` run them.
 
-use gannet::models::{Batch, Encoder, Generation, LanguageModel, Prompt, Transcriber};
+use gannet::models::{Batch, Encoder, GenerationOptions, LanguageModel, Prompt, Transcriber};
 use gannet::nn::Module;
 use gannet::{AdamW, Dtype, Generator, Reduce, Result, Tensor, compile, no_grad};
 
@@ -51,7 +51,7 @@ fn decode(name: &str) -> Result<Workload> {
 
 /// Generates exactly `count` greedy tokens after each of `prompts`.
 fn generate(batch: &mut Batch, prompts: &[Vec<u32>], count: usize) -> Result<()> {
-    let options = Generation::greedy().min_tokens(count).max_tokens(count);
+    let options = GenerationOptions::greedy().min_tokens(count).max_tokens(count);
     prompts.iter().try_for_each(|prompt| batch.add(Prompt::Tokens(prompt), &options).map(drop))?;
     batch.try_for_each(|piece| piece.map(drop))
 }
@@ -130,11 +130,11 @@ fn finetune_distilbert() -> Result<Workload> {
 }
 
 fn whisper_tiny() -> Result<Workload> {
-    let model = Transcriber::load("openai/whisper-tiny")?.model;
+    let model = Transcriber::load("openai/whisper-tiny")?.whisper;
     let features = Generator::new(0).normal(&[1, 80, 3000], 0.0, 1.0, Dtype::F32)?;
     let cache = model.cache(1)?;
     let (encoder, encoder_cache) = (model.clone(), cache.clone());
-    let encode = compile(move |x| no_grad(|| encoder.listen(x[0], &encoder_cache)).map(|()| Vec::new()));
+    let encode = compile(move |x| no_grad(|| encoder.encode_cached(x[0], &encoder_cache)).map(|()| Vec::new()));
     let decode = compile(move |x| Ok(vec![no_grad(|| model.forward_cached(x[0], &cache))?.argmax(1, true)?]));
     let step = move || {
         encode.call(&[&features])?;

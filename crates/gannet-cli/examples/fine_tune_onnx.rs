@@ -55,7 +55,7 @@ fn main() -> Result<()> {
     let tokenizer = Tokenizer::load(&folder)?;
     let encode = |sentences: &[&str]| {
         let encoded = tokenizer.encode_batch(sentences, 512)?;
-        anyhow::Ok((encoded.tokens, encoded.present.cast(Dtype::I64)?))
+        anyhow::Ok((encoded.tokens, encoded.attention_mask.cast(Dtype::I64)?))
     };
 
     let encoder = Trainable::load(folder.join("onnx/model.onnx"))?;

@@ -3,7 +3,7 @@
 //! `cargo run --release -p gannet-cli --example lora`
 
 use anyhow::{Result, ensure};
-use gannet::models::{Generation, LanguageModel};
+use gannet::models::{GenerationOptions, LanguageModel};
 use gannet::{AdamW, Reduce, Tensor, compile};
 
 const PROMPT: &str = "The gannet is";
@@ -13,8 +13,9 @@ fn main() -> Result<()> {
     let mut model = LanguageModel::load("distilbert/distilgpt2")?;
     model.decoder.add_adapters(8, 16.0)?;
     let (prompt, ending) = (model.tokenizer.encode(PROMPT)?, model.tokenizer.encode(ENDING)?);
-    let complete =
-        || model.generate(PROMPT, &Generation::greedy().max_tokens(ending.len())).map(|completion| completion.text);
+    let complete = || {
+        model.generate(PROMPT, &GenerationOptions::greedy().max_tokens(ending.len())).map(|completion| completion.text)
+    };
     println!("before: {:?}", complete()?);
 
     let text = Tensor::from_vec(

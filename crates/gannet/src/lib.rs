@@ -84,8 +84,8 @@ pub mod io {
 /// take tensors, as [`ImageModel`](models::ImageModel) does. All are ordinary modules.
 #[cfg(feature = "models")]
 pub mod models {
-    pub use gannet_models::{Audio, Segment, Transcriber, Transcript, Transcription, Whisper, WhisperCache};
-    pub use gannet_models::{Batch, Chat, Completion, Decoder, Generation, LanguageModel, Piece, Prompt, Stop};
+    pub use gannet_models::{Audio, Segment, Transcriber, Transcript, TranscriptionOptions, Whisper, WhisperCache};
+    pub use gannet_models::{Batch, Chat, Completion, Decoder, GenerationOptions, LanguageModel, Piece, Prompt, Stop};
     pub use gannet_models::{DataSummary, FineTuning, FineTuningOptions, Quantization};
     pub use gannet_models::{Download, Embedder, Encoded, Encoder, Head, ImageModel, Message, Source, Tokenizer};
 }

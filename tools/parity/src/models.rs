@@ -85,7 +85,7 @@ fn language(request: &Value, inputs: &Archive, give: &mut dyn FnMut(&str, Tensor
         list(request, "chats").map(|chat| list(chat, "messages").map(message).collect()).collect();
     let texts = list(request, "texts").filter_map(Value::as_str).map(Prompt::Text);
     let prompts: Vec<_> = texts.chain(conversations.iter().map(|messages| Prompt::Messages(messages))).collect();
-    let options = Generation::greedy().max_tokens(request["count"].as_u64().map(|count| count as usize));
+    let options = GenerationOptions::greedy().max_tokens(request["count"].as_u64().map(|count| count as usize));
     let alone =
         prompts.iter().map(|&prompt| Ok(model.generate(prompt, &options)?.tokens)).collect::<Result<Vec<_>>>()?;
     let together: Vec<_> =
@@ -99,8 +99,8 @@ fn encoder(request: &Value, give: &mut dyn FnMut(&str, Tensor)) -> Result<Value>
     let (model, tokenizer) = (Encoder::load(text(request, "model"))?, Tokenizer::load(text(request, "model"))?);
     let pairs: Vec<_> =
         list(request, "pairs").map(|pair| [0, 1].map(|at| pair[at].as_str().unwrap_or_default())).collect();
-    let Encoded { tokens, present, types, .. } = tokenizer.encode_pairs(&pairs, 24)?;
-    give("output", model.forward(&tokens, &present, Some(&types))?);
+    let Encoded { tokens, attention_mask, types, .. } = tokenizer.encode_pairs(&pairs, 24)?;
+    give("output", model.forward(&tokens, &attention_mask, Some(&types))?);
     give("tokens", tokens);
     Ok(json!({"labels": model.labels()}))
 }
@@ -108,18 +108,16 @@ fn encoder(request: &Value, give: &mut dyn FnMut(&str, Tensor)) -> Result<Value>
 fn speech(request: &Value, inputs: &Archive, give: &mut dyn FnMut(&str, Tensor)) -> Result<Value> {
     let (transcriber, audio) = (Transcriber::load(text(request, "model"))?, Audio::read(text(request, "audio"))?);
     give("features", transcriber.features(&audio)?);
-    give("logits", transcriber.model.forward(inputs.tensor("window")?, inputs.tensor("tokens")?)?);
-    let transcript = transcriber.transcribe(&audio, &Transcription::default())?;
+    give("logits", transcriber.whisper.forward(inputs.tensor("window")?, inputs.tensor("tokens")?)?);
+    let transcript = transcriber.transcribe(&audio, &TranscriptionOptions::default())?;
     let starts: Vec<_> = transcript.segments.iter().map(|segment| (segment.start * 100.0).round() as u64).collect();
     Ok(json!({"text": transcript.text, "starts": starts}))
 }
 
 /// Saves the model before and after a run, and gives each step's loss and seconds.
 fn finetune(request: &Value) -> Result<Value> {
-    let mut options = FineTuningOptions::default();
-    options.shuffle = false;
-    options.steps = request["steps"].as_u64();
-    options.length = request["length"].as_u64().map(|length| length as usize);
+    let length = request["length"].as_u64().map(|length| length as usize);
+    let options = FineTuningOptions::default().shuffle(false).steps(request["steps"].as_u64()).length(length);
     let mut tuning = FineTuning::new(LanguageModel::load(text(request, "model"))?, text(request, "data"), options)?;
     tuning.model().save(text(request, "before"))?;
     let first_held_out = tuning.held_out_loss()?;

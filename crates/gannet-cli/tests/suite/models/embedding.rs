@@ -24,7 +24,7 @@ fn each_pooling_is_that_of_the_texts_own_tokens() -> Result<()> {
     let folder = Folder::with_model("bert");
     let plain = Embedder::load(folder.model())?;
     let encoded = plain.tokenizer.encode_batch(&["Short"], 9)?;
-    let hidden = plain.encoder.hidden(&encoded.tokens, &encoded.present, None)?.squeeze(0)?;
+    let hidden = plain.encoder.hidden(&encoded.tokens, &encoded.attention_mask, None)?.squeeze(0)?;
     let (sum, ranks) = (hidden.sum(Some(&[0]), false)?, Tensor::arange(1.0, 6.0, 1.0, Dtype::F32)?);
     assert!(distance(&plain.embed(&LINES)?.select(0, 2)?, &sum.div_scalar(5.0)?) < 1e-5);
 
@@ -94,7 +94,7 @@ fn a_text_is_cut_at_the_tokenizers_limit_however_that_is_written() -> Result<()>
     };
     // The model has 40 positions.
     for (limit, expected) in [(json!(30), 30), (json!(30.0), 30), (json!(1e30), 40), (json!(null), 40)] {
-        assert_eq!(load(limit)?.most_tokens, expected);
+        assert_eq!(load(limit)?.max_tokens, expected);
     }
     assert!(load(json!("30")).unwrap_err().message().contains("model_max_length is \"30\""));
     Ok(())

@@ -135,7 +135,7 @@ fn cached_steps_give_the_logits_of_a_whole_pass() -> Result<()> {
             }
             Network::Whisper(model) => {
                 whisper_cache = model.cache(2)?;
-                model.listen(&case.inputs[0], &whisper_cache)?;
+                model.encode_cached(&case.inputs[0], &whisper_cache)?;
                 &|tokens| model.forward_cached(tokens, &whisper_cache)
             }
             _ => continue,
@@ -155,9 +155,9 @@ fn cached_steps_give_the_logits_of_a_whole_pass() -> Result<()> {
 #[test]
 fn recomputing_gives_the_same_gradients_even_with_dropout() -> Result<()> {
     let tokens = load(tiny("gpt2").join("expected.safetensors"))?.tensors["input_ids"].clone();
-    let gradient = |recomputes: bool| {
+    let gradient = |gradient_checkpointing: bool| {
         let mut model = Decoder::load(tiny("gpt2"))?;
-        model.recomputes = recomputes;
+        model.gradient_checkpointing = gradient_checkpointing;
         model.train();
         let loss = model.loss(&model.hidden(&tokens)?, &tokens, Reduce::Mean)?;
         Result::<_>::Ok(grad(&loss, &[&model.parameters()[0].get()])?.remove(0))
@@ -216,7 +216,7 @@ fn a_picture_is_prepared_as_its_files_say() -> Result<()> {
 #[cfg(feature = "gpu")]
 #[test]
 fn devices_give_what_the_cpu_does() -> Result<()> {
-    use gannet::models::{Generation, LanguageModel};
+    use gannet::models::{GenerationOptions, LanguageModel};
 
     let Ok(device) = "gpu".parse() else {
         eprintln!("skipped: there is no GPU adapter");
@@ -229,7 +229,7 @@ fn devices_give_what_the_cpu_does() -> Result<()> {
         case.check(family, 1e-3, case.forward(&inputs.iter().collect::<Vec<_>>()));
     }
     let model = LanguageModel::load(Folder::with_model("gemma3_text").model())?;
-    let generate = || model.generate_all(["A gannet", "dives"], &Generation::greedy().max_tokens(4));
+    let generate = || model.generate_all(["A gannet", "dives"], &GenerationOptions::greedy().max_tokens(4));
     let expected = generate()?;
     model.to_device(device)?;
     assert_eq!(generate()?, expected);

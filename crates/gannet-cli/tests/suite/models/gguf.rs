@@ -3,7 +3,7 @@
 use std::fs;
 
 use gannet::io::{Archive, Gguf, GgufNote, load, save_safetensors};
-use gannet::models::{Embedder, Generation, LanguageModel, Message, Quantization, Tokenizer};
+use gannet::models::{Embedder, GenerationOptions, LanguageModel, Message, Quantization, Tokenizer};
 use gannet::nn::Module;
 use gannet::{BlockFormat, Reduce, Result, Tensor, randn_f32};
 use serde_json::{Value, json};
@@ -104,7 +104,7 @@ fn a_quantised_file_is_the_quantised_model() -> Result<()> {
     let again = LanguageModel::load(folder.at("file"))?;
     assert_eq!(distance(&again.decoder.forward(&tokens())?, &model.decoder.forward(&tokens())?), 0.0);
 
-    let (prompts, options) = (["Once", "a longer one"], Generation::greedy().min_tokens(6).max_tokens(6));
+    let (prompts, options) = (["Once", "a longer one"], GenerationOptions::greedy().min_tokens(6).max_tokens(6));
     let together = again.generate_all(prompts, &options)?;
     for (prompt, completion) in prompts.into_iter().zip(together) {
         assert_eq!(again.generate(prompt, &options)?.tokens, completion.tokens);

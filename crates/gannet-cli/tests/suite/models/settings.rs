@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use gannet::io::{Archive, save_safetensors};
-use gannet::models::{Decoder, Encoder, Generation, ImageModel, LanguageModel, Stop};
+use gannet::models::{Decoder, Encoder, GenerationOptions, ImageModel, LanguageModel, Stop};
 use gannet::nn::Module;
 use gannet::{Dtype, Tensor};
 use serde_json::{Value, json};
@@ -171,7 +171,7 @@ fn options_overrule_the_models_sampling() {
     }
     model.weights.tensors.insert("lm_head.weight".into(), Tensor::from_vec([WIDTH, WIDTH], head).unwrap());
     model.save();
-    let open = || Generation::default().max_tokens(1);
+    let open = || GenerationOptions::default().max_tokens(1);
     // The last is the share of `b`, the likeliest.
     let cases = [
         (json!({}), open(), "abcx", 0.43),
@@ -198,13 +198,13 @@ fn options_overrule_the_models_sampling() {
 #[test]
 fn a_text_says_why_it_has_stopped() {
     let model = Model::new("a→b b→c c→<0x0A> <0x0A>→x");
-    let ended = |model: &Model, options: Generation| {
+    let ended = |model: &Model, options: GenerationOptions| {
         let loaded = LanguageModel::load(model.folder.0.path()).unwrap();
         let pieces: Vec<_> = loaded.stream("a", &options).unwrap().map(Result::unwrap).collect();
         let texts: Vec<_> = pieces.iter().map(|piece| &*piece.text).collect();
         (texts.join("|"), pieces.last().unwrap().stop.clone().unwrap())
     };
-    let (greedy, string) = (Generation::greedy, |text: &str| Stop::String(text.into()));
+    let (greedy, string) = (GenerationOptions::greedy, |text: &str| Stop::String(text.into()));
     assert_eq!(ended(&model, greedy()), ("b|c||\nx|".into(), Stop::End));
     assert_eq!(ended(&model, greedy().max_tokens(2)), ("b|c".into(), Stop::Length));
     assert_eq!(ended(&model, greedy().max_tokens(0)), ("".into(), Stop::Length));

@@ -3,7 +3,7 @@
 use std::f32::consts::TAU;
 
 use gannet::Result;
-use gannet::models::{Audio, Transcriber, Transcription};
+use gannet::models::{Audio, Transcriber, TranscriptionOptions};
 use serde_json::json;
 
 use crate::Folder;
@@ -87,7 +87,7 @@ fn with_whisper() -> Folder {
 #[test]
 fn a_long_recording_is_heard_to_its_end() -> Result<()> {
     let transcriber = Transcriber::load(with_whisper().model())?;
-    let (audio, options) = (Audio::from_samples(&tone(16_000).repeat(5), 16_000)?, Transcription::default());
+    let (audio, options) = (Audio::from_samples(&tone(16_000).repeat(5), 16_000)?, TranscriptionOptions::default());
     let segments = transcriber.transcribe(&audio, &options)?.segments;
     assert!(segments.windows(2).all(|pair| pair[0].start < pair[1].start), "{segments:?}");
     assert!(segments.last().is_some_and(|last| last.end > 2.0 && last.end <= 2.5), "{segments:?}");
