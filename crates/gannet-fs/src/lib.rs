@@ -19,7 +19,7 @@ use temporary::Temporary;
 pub use text::{read_text, read_text_file};
 
 /// Linux follows as many.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// Replaces the file at `path` by `content`.
 pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
@@ -162,7 +162,7 @@ fn sync_folder_of(path: &Path) {
 /// Where `path` leads, even if nothing is there yet.
 fn follow_links(path: &Path) -> PathBuf {
     let mut path = path.to_owned();
-    for _ in 0..MOST_LINKS {
+    for _ in 0..MAX_LINKS {
         let Ok(next) = fs::read_link(&path) else { break };
         path = folder_of(&path).join(next);
     }

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::path::{self, Path, PathBuf};
 
 /// A name is 64 random bits, so a second try is needed only if something is badly wrong.
-const MOST_TRIES: u32 = 16;
+const MAX_TRIES: u32 = 16;
 
 pub(crate) struct Temporary {
     /// Absolute, so that it outlasts a change of the working folder.
@@ -17,7 +17,7 @@ pub(crate) struct Temporary {
 impl Temporary {
     pub(crate) fn create_in(folder: &Path) -> io::Result<(File, Self)> {
         let (folder, random) = (path::absolute(folder)?, RandomState::new());
-        for attempt in 0..MOST_TRIES {
+        for attempt in 0..MAX_TRIES {
             let path = folder.join(format!(".gannet-{:016x}.partial", random.hash_one(attempt)));
             match File::create_new(&path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}

@@ -13,7 +13,7 @@ use crate::files;
 use crate::output::one_line;
 
 /// The bytes of an output's name that go into that of its file.
-const LONGEST_NAME: usize = 200;
+const MAX_NAME_BYTES: usize = 200;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -108,7 +108,7 @@ fn output_paths<'a>(model: &'a Model, folder: &Path, sources: &[&Path]) -> Resul
 /// A name that stays in its folder on any system, and differs from those `taken` in more than case.
 fn file_name(output: &str, taken: &mut HashSet<String>) -> String {
     let plain = |c: char| if c.is_alphanumeric() || "-_.".contains(c) { c } else { '_' };
-    let stem: String = output[..output.floor_char_boundary(LONGEST_NAME)].chars().map(plain).collect();
+    let stem: String = output[..output.floor_char_boundary(MAX_NAME_BYTES)].chars().map(plain).collect();
     let stem = if stem.is_empty() || stem.starts_with('.') { format!("_{stem}") } else { stem };
     let mut names = [format!("{stem}.npy")].into_iter().chain((2u64..).map(|number| format!("{stem}_{number}.npy")));
     names.find(|name| taken.insert(name.to_lowercase())).expect("the numbers do not run out")

@@ -8,7 +8,7 @@ use gannet::models::{Chat, Message};
 
 use super::language::{Flags, Printer};
 use super::meter::note;
-use super::{plainly, plainly_if_library};
+use super::{without_library_op, without_op};
 use crate::devices::DeviceFlag;
 use crate::input::piped_text;
 use crate::output::complain;
@@ -32,7 +32,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let model = arguments.flags.load(&arguments.model, &arguments.device)?;
     let options = arguments.flags.generation(&arguments.sampling);
-    let mut chat = model.chat(options).map_err(plainly).with_context(|| arguments.model.display().to_string())?;
+    let mut chat = model.chat(options).map_err(without_op).with_context(|| arguments.model.display().to_string())?;
     let opening = Vec::from_iter(arguments.system.map(Message::system));
     chat.messages = opening.clone();
     let context = model.decoder.context();
@@ -62,6 +62,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
 fn reply(chat: &mut Chat, text: &str, context: usize) -> Result<()> {
     let mut printer = Printer::start();
     let reply = chat.stream(text, |text| printer.show(text));
-    let reply = reply.map_err(plainly_if_library)?;
+    let reply = reply.map_err(without_library_op)?;
     printer.finish(&reply.stop, context)
 }

@@ -7,11 +7,11 @@ use gannet::models::Embedder;
 use gannet_fs::Unnamed;
 
 use super::meter::{Meter, note};
-use super::plainly;
+use super::without_op;
 use crate::devices::DeviceFlag;
 use crate::files::{holds_other_than_npy, is_same};
 
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -37,7 +37,7 @@ pub fn run(Arguments { model, file, out, prompt, device }: Arguments) -> Result<
         // A folder that cannot be written shows before the work.
         Unnamed::beside(&out).with_context(named)?;
     }
-    let text = gannet_fs::read_text_file(&file, MOST_BYTES).with_context(|| file.display().to_string())?;
+    let text = gannet_fs::read_text_file(&file, MAX_BYTES).with_context(|| file.display().to_string())?;
     let lines: Vec<_> = text.lines().collect();
     ensure!(!lines.is_empty(), "{}: the file is empty", file.display());
 
@@ -48,7 +48,7 @@ pub fn run(Arguments { model, file, out, prompt, device }: Arguments) -> Result<
         let speed = meter.rate(done as u64);
         meter.show(done as u64, || format!("{done}/{} lines, {speed:.0} lines/s", lines.len()));
     });
-    let (vectors, seconds) = (vectors.map_err(plainly)?, meter.seconds());
+    let (vectors, seconds) = (vectors.map_err(without_op)?, meter.seconds());
     drop(meter);
     gannet::io::save_npy(&out, &vectors)?;
     let (speed, most) = (lines.len() as f64 / seconds, embedder.max_tokens);

@@ -11,7 +11,7 @@ use gannet::nn::Module;
 use gannet_fs::Unnamed;
 
 use super::meter::{Meter, note};
-use super::{language, plainly};
+use super::{language, without_op};
 use crate::devices::DeviceFlag;
 use crate::interrupt::{self, INTERRUPTED};
 use crate::settings::{Precision, precision, within};
@@ -126,7 +126,7 @@ impl Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let resumed = arguments.resumed()?.map(|folder| folder.join(CHECKPOINT));
-    let saved = resumed.as_ref().map(FineTuningOptions::from_checkpoint).transpose().map_err(plainly)?;
+    let saved = resumed.as_ref().map(FineTuningOptions::from_checkpoint).transpose().map_err(without_op)?;
     let options = arguments.applied_to(saved.unwrap_or_default());
     if options.tf32 {
         Precision::Tf32.select();
@@ -136,9 +136,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     fs::metadata(&arguments.data).with_context(|| arguments.data.display().to_string())?;
     let mut model = language::load(&arguments.model, &arguments.device)?;
     model.decoder.gradient_checkpointing = arguments.recompute;
-    let mut tuning = FineTuning::new(model, &arguments.data, options).map_err(plainly)?;
+    let mut tuning = FineTuning::new(model, &arguments.data, options).map_err(without_op)?;
     if let Some(checkpoint) = &resumed {
-        tuning.resume(checkpoint).map_err(plainly)?;
+        tuning.resume(checkpoint).map_err(without_op)?;
     }
 
     // Another run may have taken the folder meanwhile. From here on this one's checkpoint holds it.
@@ -167,7 +167,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if arguments.merge {
         model.decoder.merge_adapters()?;
     }
-    model.save(&folder).map_err(plainly)?;
+    model.save(&folder).map_err(without_op)?;
     note(&format!("saved in {0}; try `gannet chat {0}` or `gannet generate {0}`", folder.display()));
     if let Some(loss) = loss {
         say!("val_loss {loss:.4}")?;
@@ -201,7 +201,7 @@ fn train(
         if must_stop() {
             return Ok(false);
         }
-        let (loss, more) = tuning.step().map_err(plainly).with_context(|| format!("step {step}"))?;
+        let (loss, more) = tuning.step().map_err(without_op).with_context(|| format!("step {step}"))?;
         tokens += more;
         let status = format!("step {step}/{steps}  loss {loss:.4}  {:.0} tokens/s", tokens as f64 / meter.seconds());
         if step == first + 1 || step == steps || step.is_multiple_of(steps.div_ceil(LINES)) {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use gannet::models::{GenerationOptions, LanguageModel, Stop};
 
 use super::meter::note;
-use super::plainly;
+use super::without_op;
 use crate::devices::DeviceFlag;
 use crate::output::{complain, print, printable};
 use crate::sampling::Sampling;
@@ -104,10 +104,10 @@ impl Printer {
 /// Prints `prompt`, and then what follows it.
 pub fn generate(model: &LanguageModel, prompt: &str, options: &GenerationOptions) -> Result<()> {
     let (mut printer, mut stop) = (Printer::start(), Stop::Length);
-    let pieces = model.stream(prompt, options).map_err(plainly)?;
+    let pieces = model.stream(prompt, options).map_err(without_op)?;
     print(&printable(prompt))?;
     for piece in pieces {
-        let piece = piece.map_err(plainly)?;
+        let piece = piece.map_err(without_op)?;
         if piece.token.is_some() {
             printer.show(&piece.text)?;
         }

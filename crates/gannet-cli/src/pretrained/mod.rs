@@ -35,18 +35,18 @@ fn load<M>(model: &Path, device: &DeviceFlag, load: impl FnOnce(Source) -> ganne
             meter::note(&format!("downloaded {file} ({})", HumanBytes(received)));
         }
     };
-    load(Source::from(model).on_progress(show)).map_err(plainly)
+    load(Source::from(model).on_progress(show)).map_err(without_op)
 }
 
 /// The error without the name of the library's function, which means nothing to a user of the command.
-fn plainly(error: gannet::Error) -> anyhow::Error {
+fn without_op(error: gannet::Error) -> anyhow::Error {
     anyhow!("{}", error.message())
 }
 
-/// [`plainly`] for an error that may also be the command's own.
-fn plainly_if_library(error: anyhow::Error) -> anyhow::Error {
+/// [`without_op`] for an error that may also be the command's own.
+fn without_library_op(error: anyhow::Error) -> anyhow::Error {
     match error.downcast() {
-        Ok(error) => plainly(error),
+        Ok(error) => without_op(error),
         Err(own) => own,
     }
 }

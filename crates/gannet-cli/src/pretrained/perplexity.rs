@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::meter::{Meter, note};
-use super::{language, plainly};
+use super::{language, without_op};
 use crate::devices::DeviceFlag;
 use crate::settings::{Precision, precision};
 
 /// Tokenising takes some hundred times the memory of its text.
-const MOST_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,15 +30,15 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let name = || arguments.text.display().to_string();
-    let text = gannet_fs::read_text_file(&arguments.text, MOST_BYTES).with_context(name)?;
+    let text = gannet_fs::read_text_file(&arguments.text, MAX_BYTES).with_context(name)?;
     let mut model = language::load(&arguments.model, &arguments.device)?;
     model.precision = arguments.precision.and_then(Precision::select);
-    let losses = model.window_losses(&text).map_err(plainly).with_context(name)?;
+    let losses = model.window_losses(&text).map_err(without_op).with_context(name)?;
     let losses = losses.take(arguments.windows.map_or(usize::MAX, |count| count as usize));
     let count = losses.len() as u64;
     let (mut meter, mut total) = (Meter::new(Some(count), 0), 0.0);
     for (done, loss) in (1..).zip(losses) {
-        total += loss.map_err(plainly)?;
+        total += loss.map_err(without_op)?;
         meter.show(done, || format!("window {done}/{count}: {:.4} so far", (total / done as f64).exp()));
     }
     let seconds = meter.seconds();

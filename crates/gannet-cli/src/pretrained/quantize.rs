@@ -9,7 +9,7 @@ use gannet_fs::Unnamed;
 use indicatif::HumanBytes;
 
 use super::meter::note;
-use super::{language, plainly};
+use super::{language, without_op};
 use crate::devices::DeviceFlag;
 
 #[derive(clap::Args)]
@@ -59,7 +59,7 @@ pub fn run(Arguments { model, format, out }: Arguments) -> Result<()> {
         Format::Six => Quantization::Q6_K,
         Format::Eight => Quantization::Q8_0,
     };
-    model.save_gguf(file.path(), quantization).map_err(plainly)?;
+    model.save_gguf(file.path(), quantization).map_err(without_op)?;
     let bytes = file.path().metadata()?.len();
     file.name([out.clone()]).with_context(|| name.to_string())?;
     let bits = 8.0 * bytes as f64 / model.parameter_count() as f64;

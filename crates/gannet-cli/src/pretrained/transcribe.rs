@@ -6,7 +6,7 @@ use anyhow::Result;
 use gannet::models::{Audio, Segment, Transcriber, TranscriptionOptions};
 
 use super::meter::{Meter, note};
-use super::{plainly, plainly_if_library};
+use super::{without_library_op, without_op};
 use crate::devices::DeviceFlag;
 use crate::output::one_line;
 
@@ -30,7 +30,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let audio = Audio::read(&arguments.audio).map_err(plainly)?;
+    let audio = Audio::read(&arguments.audio).map_err(without_op)?;
     let transcriber = super::load(&arguments.model, &arguments.device, Transcriber::load)?;
     let mut options = TranscriptionOptions::default().translate(arguments.translate).timestamps(arguments.timestamps);
     options.language = arguments.language;
@@ -44,7 +44,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         meter.show(*end as u64, || format!("{end:.0} of {length:.0} s, {speed:.1} times real time"));
         anyhow::Ok(())
     });
-    let transcript = transcript.map_err(plainly_if_library)?;
+    let transcript = transcript.map_err(without_library_op)?;
     let (seconds, language) = (meter.seconds(), transcript.language);
     drop(meter);
     note(&format!("[{length:.1} s of sound ({language}) in {seconds:.1} s, {:.1} times real time]", length / seconds));

@@ -13,7 +13,7 @@ use crate::output::printable;
 use crate::sampling::DEFAULT_TEMPERATURE;
 use crate::settings::Settings;
 
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 const SAMPLE_LENGTH: usize = 300;
 
 pub struct Text {
@@ -27,7 +27,7 @@ pub struct Text {
 
 impl Text {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = gannet_fs::read_text_file(path, MOST_BYTES)?;
+        let text = gannet_fs::read_text_file(path, MAX_BYTES)?;
         ensure!(!text.is_empty(), "the file is empty");
         let alphabet = Alphabet::of(&text)?;
         let tokens = alphabet.encode(&text)?;

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use gannet::{Device, Tensor};
 
 const BETWEEN_READS: Duration = Duration::from_millis(100);
-const MOST_STEPS: usize = 64;
+const MAX_STEPS: usize = 64;
 
 /// What a step gives, on its device.
 pub struct Outcome {
@@ -47,7 +47,7 @@ impl Unread {
         }
         if device != Device::Cpu {
             let in_time = BETWEEN_READS.div_duration_f64(self.last_read.elapsed()) * losses.len() as f64;
-            self.wanted = (in_time as usize).clamp(1, MOST_STEPS);
+            self.wanted = (in_time as usize).clamp(1, MAX_STEPS);
             self.last_read = Instant::now();
         }
         Ok(losses)

@@ -7,17 +7,17 @@ use gannet_core::{ErrorKind, Result};
 use rawzip::{FileReader, RangeReader};
 
 use super::note::{BOOL, LIST, TEXT};
-use super::{ALIGNMENT, GgufNote, MAGIC, Notes, USUAL_ALIGNMENT};
+use super::{ALIGNMENT, DEFAULT_ALIGNMENT, GgufNote, MAGIC, Notes};
 
 use crate::file::Place;
 use crate::input::Input;
 
 /// Real headers take up to some 20 MB, for a million tokens and merges.
-pub(super) const MOST_BYTES: usize = 100_000_000;
-const MOST_VALUES: usize = 1 << 22;
-const MOST_TENSORS: usize = 1 << 16;
+pub(super) const MAX_BYTES: usize = 100_000_000;
+const MAX_VALUES: usize = 1 << 22;
+const MAX_TENSORS: usize = 1 << 16;
 /// How deep lists may be nested.
-const MOST_DEPTH: usize = 8;
+const MAX_DEPTH: usize = 8;
 const MAX_ALIGNMENT: u32 = 1 << 20;
 
 pub(super) struct Header {
@@ -47,7 +47,7 @@ pub(super) fn read(input: &Input) -> Result<Header> {
     let place = input.place;
     require!(place, input.head.starts_with(MAGIC), "this is not a GGUF file: it does not start with \"GGUF\"");
     let source = BufReader::new(RangeReader::new(&input.reader, MAGIC.len() as u64..input.len as u64));
-    let mut reader = Reader { place, source, position: MAGIC.len(), len: input.len, values_left: MOST_VALUES };
+    let mut reader = Reader { place, source, position: MAGIC.len(), len: input.len, values_left: MAX_VALUES };
     match reader.word()? {
         2 | 3 => {}
         version if version.swap_bytes() <= 3 && version > 0 => {
@@ -58,7 +58,7 @@ pub(super) fn read(input: &Input) -> Result<Header> {
         }
     }
     let (tensors, note_count) = (reader.count("tensors")?, reader.count("notes")?);
-    require!(place, tensors <= MOST_TENSORS, "it lists {tensors} tensors, which are more than {MOST_TENSORS}");
+    require!(place, tensors <= MAX_TENSORS, "it lists {tensors} tensors, which are more than {MAX_TENSORS}");
 
     let mut notes = Notes::new();
     for _ in 0..note_count {
@@ -74,7 +74,7 @@ pub(super) fn read(input: &Input) -> Result<Header> {
 /// What the tensors' places are multiples of.
 pub(super) fn alignment(place: Place, notes: &Notes) -> Result<usize> {
     match notes.get(ALIGNMENT) {
-        None => Ok(USUAL_ALIGNMENT),
+        None => Ok(DEFAULT_ALIGNMENT),
         Some(&GgufNote::U32(bytes @ ..=MAX_ALIGNMENT)) if bytes.is_power_of_two() => Ok(bytes as usize),
         Some(other) => Err(place.malformed(format_args!(
             "{ALIGNMENT} is {:.100}, not a power of two up to 2^20 as u32",
@@ -92,7 +92,7 @@ impl Reader<'_> {
             bytes <= len - position,
             "the file is truncated or corrupt: byte {position} of {len} begins {bytes} more"
         );
-        require!(self.place, position + bytes <= MOST_BYTES, "the header is longer than {MOST_BYTES} bytes");
+        require!(self.place, position + bytes <= MAX_BYTES, "the header is longer than {MAX_BYTES} bytes");
         Ok(())
     }
 
@@ -124,7 +124,7 @@ impl Reader<'_> {
             count <= self.len - self.position,
             "the file is truncated or corrupt: it cannot hold {count} {items}"
         );
-        require!(self.place, count <= self.values_left, "the header has more than {MOST_VALUES} values");
+        require!(self.place, count <= self.values_left, "the header has more than {MAX_VALUES} values");
         self.values_left -= count;
         Ok(count)
     }
@@ -142,7 +142,7 @@ impl Reader<'_> {
             BOOL => Ok(GgufNote::Bool(self.bytes(1)?[0] != 0)),
             TEXT => self.text(what).map(GgufNote::Text),
             LIST => {
-                require!(self.place, depth < MOST_DEPTH, "{what} has lists more than {MOST_DEPTH} deep");
+                require!(self.place, depth < MAX_DEPTH, "{what} has lists more than {MAX_DEPTH} deep");
                 let (code, count) = (self.word()?, self.count("items of a list")?);
                 (0..count).map(|_| self.note(code, what, depth + 1)).collect::<Result<_>>().map(GgufNote::List)
             }

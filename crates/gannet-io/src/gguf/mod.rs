@@ -22,7 +22,7 @@ pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 type Notes = BTreeMap<String, GgufNote>;
 
 const ALIGNMENT: &str = "general.alignment";
-const USUAL_ALIGNMENT: usize = 32;
+const DEFAULT_ALIGNMENT: usize = 32;
 
 /// The notes of a file that is one of several parts: its number from 0, how many there are, and the tensors of all.
 const PART_NUMBER: &str = "split.no";

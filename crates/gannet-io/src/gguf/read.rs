@@ -14,7 +14,7 @@ use crate::stream::Stream;
 use crate::{Archive, blocks};
 
 /// A tensor of up to this many bytes may be a setting, so even an outline has its elements.
-const LONGEST_SETTING: usize = 2048;
+const MAX_SETTING_BYTES: usize = 2048;
 
 pub(crate) fn read(place: Place, access: Access) -> Result<Gguf> {
     let mut whole = Gguf::default();
@@ -101,7 +101,7 @@ fn add_tensors(input: &Input, header: &Header, archive: &mut Archive) -> Result<
             }
             Some(Type::Plain(encoding)) => {
                 let mut stream = Stream::plain(input, bytes);
-                stream.is_outline &= stream.left > LONGEST_SETTING;
+                stream.is_outline &= stream.left > MAX_SETTING_BYTES;
                 archive.add(name, Ok(encoding.read(&mut stream, &packed(place, shape, encoding.dtype)?)?));
             }
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use gannet_core::ir::array;
 use gannet_core::{Device, ErrorKind, Result};
 
-use super::header::{MOST_BYTES, alignment};
+use super::header::{MAX_BYTES, alignment};
 use super::note::encode_text;
 use super::types::Type;
 use super::{ALIGNMENT, Gguf, GgufNote, MAGIC, Notes, PART_COUNT, PART_NUMBER, PART_TENSORS, part_name};
@@ -15,8 +15,8 @@ use crate::weight::{Weight, shard_ranges};
 
 const VERSION: u32 = 3;
 /// The format's limits.
-const MOST_AXES: usize = 4;
-const LONGEST_NAME: usize = 63;
+const MAX_AXES: usize = 4;
+const MAX_NAME_BYTES: usize = 63;
 
 struct Entry {
     name: String,
@@ -36,9 +36,9 @@ fn entries(place: Place, file: &Gguf) -> Result<Vec<Entry>> {
             }
             Weight::Quantized(matrix) => Type::Blocks(matrix.format()).code(),
         };
-        if weight.shape().len() > MOST_AXES || name.len() > LONGEST_NAME {
+        if weight.shape().len() > MAX_AXES || name.len() > MAX_NAME_BYTES {
             return Err(refusal(&format!(
-                "the format has up to {MOST_AXES} axes, and names of up to {LONGEST_NAME} bytes"
+                "the format has up to {MAX_AXES} axes, and names of up to {MAX_NAME_BYTES} bytes"
             )));
         }
         Ok(Entry { code: code.ok_or_else(|| refusal("the format lacks that type"))?, name, weight })
@@ -113,7 +113,7 @@ fn stage<'a>(place: Place<'a>, notes: &Notes, entries: &[Entry]) -> Result<Stage
         offset =
             offset.saturating_add((weight.bytes() as u64).div_ceil(alignment as u64).saturating_mul(alignment as u64));
     }
-    require!(place, header.len() <= MOST_BYTES, "the header would be longer than {MOST_BYTES} bytes");
+    require!(place, header.len() <= MAX_BYTES, "the header would be longer than {MAX_BYTES} bytes");
     let padding = vec![0; alignment];
     place.stage(&mut |file| {
         let mut put = |bytes: &[u8]| {

@@ -53,7 +53,7 @@ pub(super) fn load(config: &Config, weights: &Weights) -> Result<Layers> {
         blocks: (0..layers).map(block).collect::<Result<_>>()?,
         norm: norm("transformer.ln_f")?,
         head,
-        heads: Heads { count: heads, of_keys: heads, width: width / heads },
+        heads: Heads { count: heads, key_value_count: heads, width: width / heads },
         logit_cap: None,
         context,
     })

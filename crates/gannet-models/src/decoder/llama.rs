@@ -93,7 +93,7 @@ pub(super) fn load(kind: &str, config: &Config, weights: &Weights) -> Result<Lay
         blocks: windows.into_iter().enumerate().map(block).collect::<Result<_>>()?,
         norm: Norm::Rms(loader.norm("model.norm", width)?),
         head,
-        heads: Heads { count: heads, of_keys: loader.key_heads, width: loader.head_width },
+        heads: Heads { count: heads, key_value_count: loader.key_heads, width: loader.head_width },
         logit_cap: if is_capped { Some(config.number("final_logit_softcapping", None)?) } else { None },
         context: match full.scaling {
             RopeScaling::Dynamic { factor, context } | RopeScaling::Yarn { factor, context, .. } => {

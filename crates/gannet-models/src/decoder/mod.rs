@@ -61,7 +61,7 @@ pub(crate) struct Layers {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Heads {
     pub count: usize,
-    pub of_keys: usize,
+    pub key_value_count: usize,
     pub width: usize,
 }
 

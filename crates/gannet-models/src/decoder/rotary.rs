@@ -54,7 +54,7 @@ fn yarn(rope: &Config, context: usize, positions: usize) -> Result<RopeScaling> 
     let factor = rope.number("factor", Some(positions as f64 / context as f64))?;
     // The attention factor of the YaRN paper (Peng and others, 2023).
     let gain_at = |slope: f64| 1.0 + 0.1 * slope * factor.max(1.0).ln();
-    let usual_gain = match (rope.unless_zero("mscale")?, rope.unless_zero("mscale_all_dim")?) {
+    let default_gain = match (rope.unless_zero("mscale")?, rope.unless_zero("mscale_all_dim")?) {
         (Some(own), Some(all)) => gain_at(own) / gain_at(all),
         _ => gain_at(1.0),
     };
@@ -63,6 +63,6 @@ fn yarn(rope: &Config, context: usize, positions: usize) -> Result<RopeScaling> 
         context,
         turns: [rope.unless_zero("beta_slow")?.unwrap_or(1.0), rope.unless_zero("beta_fast")?.unwrap_or(32.0)],
         whole_pairs: rope.flag("truncate", true)?,
-        gain: rope.number("attention_factor", Some(usual_gain))?,
+        gain: rope.number("attention_factor", Some(default_gain))?,
     })
 }

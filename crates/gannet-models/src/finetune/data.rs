@@ -10,7 +10,7 @@ use crate::errors::{fault, read_file};
 use crate::tokenizer::ASSISTANT;
 use crate::{LanguageModel, Message, Tokenizer};
 
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 /// A tokenizer takes about a hundred times its text's memory, so a long text goes through it in parts.
 const PART_BYTES: usize = 256 << 10;
 
@@ -40,7 +40,7 @@ pub(super) struct Data {
 
 /// The examples in the file at `path`, each of which has at most `length` inputs.
 pub(super) fn read(path: &Path, model: &LanguageModel, length: usize) -> Result<Data> {
-    let text = read_file(path, MOST_BYTES)?;
+    let text = read_file(path, MAX_BYTES)?;
     let mut reader = Reader { model, length, data: Data::default() };
     if is_json_lines(path, &text) {
         for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {

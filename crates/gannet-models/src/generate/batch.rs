@@ -15,7 +15,7 @@ use crate::precision::with_precision;
 /// The tokens of prompts that are fed at once. That bounds a step's memory, and the wait of the running texts.
 const PREFILL_TOKENS: usize = 512;
 /// The most rows that one product takes. Up to this many, a row's result has the bits that it has alone.
-pub(super) const MOST_ROWS: usize = 32;
+pub(super) const MAX_ROWS: usize = 32;
 /// A prompt's length seldom comes again, so it is planned only if its tokens times the model's weights repay that at once:
 /// with SmolLM2, from some 220 tokens on.
 const PLANNED_WORK: u64 = 30_000_000_000;
@@ -32,12 +32,12 @@ pub struct Batch<'a> {
     step: Compiled<'a>,
     parameter_count: u64,
     rows: Vec<Row<'a>>,
-    most_rows: usize,
+    max_rows: usize,
     waiting: VecDeque<Text<'a>>,
     ready: VecDeque<Result<Piece>>,
     added: usize,
     /// Prefix caching: whether a prompt goes on from the start that it shares with its row's last text.
-    pub(super) reuses_starts: bool,
+    pub(super) reuses_prefixes: bool,
 }
 
 #[derive(Default)]
@@ -72,8 +72,8 @@ impl fmt::Debug for Batch<'_> {
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn new(model: &'a LanguageModel, most_rows: usize) -> Result<Self> {
-        ensure!(most_rows > 0, Domain, "LanguageModel::batch", "a batch of no rows generates nothing");
+    pub(super) fn new(model: &'a LanguageModel, max_rows: usize) -> Result<Self> {
+        ensure!(max_rows > 0, Domain, "LanguageModel::batch", "a batch of no rows generates nothing");
         let caches = model.decoder.caches(0, 0, model.precision.unwrap_or(model.decoder.dtype()))?;
         let shared = caches.clone();
         let step = compile(move |inputs| Ok(vec![next_logits(model, &shared, inputs[0], inputs[1])?]));
@@ -83,11 +83,11 @@ impl<'a> Batch<'a> {
             step,
             parameter_count: model.parameter_count() as u64,
             rows: Vec::new(),
-            most_rows,
+            max_rows,
             waiting: VecDeque::new(),
             ready: VecDeque::new(),
             added: 0,
-            reuses_starts: false,
+            reuses_prefixes: false,
         })
     }
 
@@ -138,7 +138,7 @@ impl<'a> Batch<'a> {
                 break;
             }
         }
-        running.chunks(MOST_ROWS).for_each(|rows| self.feed(rows, 1));
+        running.chunks(MAX_ROWS).for_each(|rows| self.feed(rows, 1));
         !(starting.is_empty() && running.is_empty())
     }
 
@@ -146,7 +146,7 @@ impl<'a> Batch<'a> {
     fn admit(&mut self) {
         while !self.waiting.is_empty() {
             let row = self.rows.iter().position(|row| row.text.is_none()).unwrap_or(self.rows.len());
-            if row == self.most_rows {
+            if row == self.max_rows {
                 return;
             }
             if row == self.rows.len() {
@@ -154,7 +154,7 @@ impl<'a> Batch<'a> {
             }
             let Some(mut text) = self.waiting.pop_front() else { return };
             let cached = std::mem::take(&mut self.rows[row].cached);
-            if self.reuses_starts && self.model.decoder.can_split(text.tokens.len().max(cached.len())) {
+            if self.reuses_prefixes && self.model.decoder.can_split(text.tokens.len().max(cached.len())) {
                 // The last token is fed in any case, for its logits.
                 text.fed = cached
                     .iter()
@@ -224,7 +224,7 @@ impl<'a> Batch<'a> {
 
     /// Grows the caches to hold all the rows, and `tokens` in each.
     fn make_room(&self, tokens: usize) -> Result<()> {
-        let rows = self.rows.len().next_power_of_two().min(self.most_rows);
+        let rows = self.rows.len().next_power_of_two().min(self.max_rows);
         let capacity = tokens.max(FIRST_CAPACITY).next_power_of_two().min(self.model.decoder.context());
         self.caches.iter().try_for_each(|cache| cache.grow(rows, capacity))
     }

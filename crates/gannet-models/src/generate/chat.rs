@@ -20,7 +20,7 @@ impl<'a> Chat<'a> {
         let cause = "the model has no chat template, as one that was not tuned to converse lacks; generate from text";
         ensure!(model.tokenizer.has_chat_template(), Unsupported, "LanguageModel::chat", "{cause}");
         let mut batch = model.batch(1)?;
-        batch.reuses_starts = true;
+        batch.reuses_prefixes = true;
         Ok(Self { messages: Vec::new(), options, batch })
     }
 

@@ -11,7 +11,7 @@ use crate::nn::Sampler;
 pub(super) const FILE: &str = "generation_config.json";
 
 /// For a model that says nothing.
-const USUAL_TEMPERATURE: f64 = 0.8;
+const DEFAULT_TEMPERATURE: f64 = 0.8;
 /// What `do_sample` means in transformers, unless the file says more.
 const SAMPLING_TEMPERATURE: f64 = 1.0;
 const SAMPLING_TOP_K: usize = 50;
@@ -92,7 +92,7 @@ impl Settings {
             temperature.get_or_insert(SAMPLING_TEMPERATURE);
             top_k.get_or_insert(SAMPLING_TOP_K);
         }
-        let mut sampler = Sampler::new(asked.temperature.or(temperature).unwrap_or(USUAL_TEMPERATURE), asked.seed);
+        let mut sampler = Sampler::new(asked.temperature.or(temperature).unwrap_or(DEFAULT_TEMPERATURE), asked.seed);
         sampler.top_k = asked.top_k.or(top_k.filter(|&top_k| top_k > 0));
         sampler.top_p = asked.top_p.unwrap_or(config.probability("top_p", 1.0)?);
         sampler.min_p = asked.min_p.unwrap_or(config.probability("min_p", 0.0)?);

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use gannet_core::{Dtype, Result};
 use serde_json::{Value, json};
 
-use super::names::{HEAD, SLOWING, TOKENS};
+use super::names::{HEAD, ROPE_FACTORS, TOKENS};
 use super::{ARCHITECTURE, ARCHITECTURES, GgufModel, SAMPLING};
 use crate::config::Config;
 
@@ -122,12 +122,16 @@ impl GgufModel {
             .filter(|&factor| factor != 1.0);
         let kind = own.choice("rope.scaling.type", Some("linear"), &["none", "linear", "yarn"])?;
         let factor = if kind == "none" { None } else { factor };
-        if self.has_tensor(SLOWING) {
-            let slowing =
-                self.outline.weights.tensors.get(SLOWING).filter(|x| x.shape() == [head_width / 2] && factor.is_none());
+        if self.has_tensor(ROPE_FACTORS) {
+            let slowing = self
+                .outline
+                .weights
+                .tensors
+                .get(ROPE_FACTORS)
+                .filter(|x| x.shape() == [head_width / 2] && factor.is_none());
             let slowing = slowing.map(|x| x.cast(Dtype::F64)?.to_vec::<f64>()).transpose()?;
             let scaling = slowing.and_then(|slowing| llama3_scaling(&slowing, base));
-            return scaling.ok_or_else(|| own.refusal(&format!("{SLOWING} is not the scaling of Llama 3")));
+            return scaling.ok_or_else(|| own.refusal(&format!("{ROPE_FACTORS} is not the scaling of Llama 3")));
         }
         let context = own.size("rope.scaling.original_context_length", Some(own.size("context_length", None)?))?;
         Ok(factor

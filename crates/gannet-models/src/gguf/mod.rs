@@ -41,7 +41,7 @@ const SAMPLING: [[&str; 2]; 5] = [
 ];
 
 /// A longer list is a vocabulary's, and no setting.
-const LONGEST_SETTING: usize = 1024;
+const MAX_SETTING_ITEMS: usize = 1024;
 
 /// A file whose header has been read.
 pub(crate) struct GgufModel {
@@ -55,7 +55,7 @@ pub(crate) struct GgufModel {
 fn as_json(note: &GgufNote) -> Option<Value> {
     match note {
         GgufNote::Text(text) => Some(text.as_str().into()),
-        GgufNote::List(items) if items.len() > LONGEST_SETTING => None,
+        GgufNote::List(items) if items.len() > MAX_SETTING_ITEMS => None,
         GgufNote::List(items) => items.iter().map(as_json).collect(),
         other => Some(other.to_string().parse().unwrap_or_else(|_| other.to_string().into())),
     }

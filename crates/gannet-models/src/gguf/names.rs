@@ -8,7 +8,7 @@ use crate::config::Config;
 pub(super) const TOKENS: &str = "token_embd.weight";
 pub(super) const HEAD: &str = "output.weight";
 /// How many times as slowly each pair of a head turns.
-pub(super) const SLOWING: &str = "rope_freqs.weight";
+pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
 
 const GEMMA: &str = "gemma3_text";
 
@@ -70,7 +70,7 @@ const GPT2: Family = Family {
 
 /// Which way names and values go. It is the place in a [`Table`] of the names that they come from.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Way {
+pub(super) enum Direction {
     FromFile,
     IntoFile,
 }
@@ -84,8 +84,8 @@ fn family(kind: &str) -> Family {
 }
 
 /// The other name of a tensor in a model of this `kind`.
-pub(super) fn translated(kind: &str, name: &str, way: Way) -> Option<String> {
-    let (family, from, to) = (family(kind), way as usize, 1 - way as usize);
+pub(super) fn translated(kind: &str, name: &str, direction: Direction) -> Option<String> {
+    let (family, from, to) = (family(kind), direction as usize, 1 - direction as usize);
     let (layer, part) = name.rsplit_once('.')?;
     let blocks = ["blk.", family.blocks];
     let Some((index, layer)) = layer.strip_prefix(blocks[from]).and_then(|rest| rest.split_once('.')) else {
@@ -96,40 +96,42 @@ pub(super) fn translated(kind: &str, name: &str, way: Way) -> Option<String> {
 }
 
 /// Changes the tensors of `archive`, which has a file's names, in all but their layout.
-pub(super) fn convert(archive: &mut Archive, kind: &str, head_width: usize, way: Way) -> Result<()> {
+pub(super) fn convert(archive: &mut Archive, kind: &str, head_width: usize, direction: Direction) -> Result<()> {
     let is_rotated =
         |name: &str| ["llama", "mistral"].contains(&kind) && (name.contains(".attn_q.") || name.contains(".attn_k."));
     for (name, x) in &mut archive.tensors {
         if is_rotated(name) {
-            *x = with_pairs_moved(x, head_width, way)?;
+            *x = with_pairs_moved(x, head_width, direction)?;
         }
         if kind == GEMMA && name.ends_with("norm.weight") {
-            *x = x.cast(Dtype::F32)?.add_scalar(if way == Way::IntoFile { 1.0 } else { -1.0 })?;
+            *x = x.cast(Dtype::F32)?.add_scalar(if direction == Direction::IntoFile { 1.0 } else { -1.0 })?;
         }
     }
     for (_, matrix) in archive.quantized.iter_mut().filter(|(name, _)| is_rotated(name)) {
-        *matrix =
-            QuantizedMatrix::from_blocks(&with_pairs_moved(&matrix.to_blocks()?, head_width, way)?, matrix.format())?;
+        *matrix = QuantizedMatrix::from_blocks(
+            &with_pairs_moved(&matrix.to_blocks()?, head_width, direction)?,
+            matrix.format(),
+        )?;
     }
     Ok(())
 }
 
 /// A file's Llama rotates neighbouring rows of a head, where transformers' rotates its two halves. A tensor that has no
 /// whole heads is left for the loader to refuse.
-fn with_pairs_moved(x: &Tensor, head_width: usize, way: Way) -> Result<Tensor> {
+fn with_pairs_moved(x: &Tensor, head_width: usize, direction: Direction) -> Result<Tensor> {
     let rows = x.shape().first().copied().unwrap_or(1);
     if x.numel() == 0 || !head_width.is_multiple_of(2) || !rows.is_multiple_of(head_width) {
         return Ok(x.clone());
     }
-    let [outer, inner] = if way == Way::FromFile { [head_width / 2, 2] } else { [2, head_width / 2] };
+    let [outer, inner] = if direction == Direction::FromFile { [head_width / 2, 2] } else { [2, head_width / 2] };
     x.reshape_to(&[rows / head_width, outer, inner, x.numel() / rows])?.swap_axes(1, 2)?.reshape_to(x.shape())
 }
 
 /// A file's weights as transformers has them for a model of this `config`.
 pub(super) fn for_transformers(mut archive: Archive, config: &Config) -> Result<Archive> {
     let kind = config.text("model_type")?.unwrap_or_default();
-    archive.tensors.remove(SLOWING);
-    convert(&mut archive, kind, config.size("head_dim", Some(1))?, Way::FromFile)?;
+    archive.tensors.remove(ROPE_FACTORS);
+    convert(&mut archive, kind, config.size("head_dim", Some(1))?, Direction::FromFile)?;
     if kind == "gpt2" {
         // Its loader takes floats as `[in, out]`.
         for (_, x) in archive.tensors.iter_mut().filter(|(name, x)| name.starts_with("blk.") && x.rank() == 2) {
@@ -138,5 +140,6 @@ pub(super) fn for_transformers(mut archive: Archive, config: &Config) -> Result<
     }
     // The loader refuses what it finds in the backbone and has no place for.
     let backbone = family(kind).backbone;
-    archive.rename(|name| Some(translated(kind, name, Way::FromFile).unwrap_or_else(|| format!("{backbone}{name}"))))
+    archive
+        .rename(|name| Some(translated(kind, name, Direction::FromFile).unwrap_or_else(|| format!("{backbone}{name}"))))
 }

@@ -6,7 +6,7 @@ use gannet_core::ops::quantized::fitting_format;
 use gannet_core::{BlockFormat, Device, Dtype, Error, QuantizedMatrix, Result};
 use gannet_io::{Archive, Gguf, GgufNote};
 
-use super::names::{self, HEAD, TOKENS, Way};
+use super::names::{self, Direction, HEAD, TOKENS};
 use super::{ARCHITECTURES, settings, vocabulary};
 use crate::errors::{READ, blame, with_op};
 use crate::{Decoder, LanguageModel};
@@ -87,8 +87,8 @@ impl Quantization {
 fn weights_of(decoder: &Decoder, kind: &str) -> Result<Archive> {
     let mut archive = Archive::default();
     for origin in decoder.origins() {
-        let name =
-            names::translated(kind, &origin.name, Way::IntoFile).expect("each of the loaders' weights has a name");
+        let name = names::translated(kind, &origin.name, Direction::IntoFile)
+            .expect("each of the loaders' weights has a name");
         let is_linear = name.starts_with("blk.");
         if let Some(matrix) = origin.var.quantized().filter(|matrix| matrix.is_transposed() == is_linear) {
             archive.quantized.insert(name, if is_linear { matrix.t() } else { matrix }.to(Device::Cpu)?);
@@ -99,7 +99,7 @@ fn weights_of(decoder: &Decoder, kind: &str) -> Result<Archive> {
         let x = if is_wide { x.cast(Dtype::F32)? } else { x };
         archive.tensors.insert(name, if is_linear && x.rank() == 2 { x.t()? } else { x });
     }
-    names::convert(&mut archive, kind, decoder.layers().heads.width, Way::IntoFile)?;
+    names::convert(&mut archive, kind, decoder.layers().heads.width, Direction::IntoFile)?;
     Ok(archive)
 }
 

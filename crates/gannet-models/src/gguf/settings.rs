@@ -7,7 +7,7 @@ use gannet_io::{Gguf, GgufNote};
 use serde_json::json;
 
 use super::config::gemma_divisor;
-use super::names::SLOWING;
+use super::names::ROPE_FACTORS;
 use super::{ARCHITECTURE, SAMPLING};
 use crate::block::Norm;
 use crate::config::Config;
@@ -77,7 +77,7 @@ impl Writer<'_> {
 
     fn llama(&mut self, width: usize) -> Result<()> {
         let Layers { blocks, heads, context, .. } = self.layers;
-        self.size("attention.head_count_kv", heads.of_keys);
+        self.size("attention.head_count_kv", heads.key_value_count);
         for name in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
             self.size(name, heads.width);
         }
@@ -136,7 +136,7 @@ impl Writer<'_> {
             RopeScaling::Llama3 { .. } if self.architecture == "llama" => {
                 let slowing = rope_slowing(scaling, base, self.layers.heads.width);
                 let slowing = with_default_device(Device::Cpu, || Tensor::from_vec([slowing.len()], slowing))?;
-                self.file.weights.tensors.insert(SLOWING.into(), slowing);
+                self.file.weights.tensors.insert(ROPE_FACTORS.into(), slowing);
                 return Ok(());
             }
             _ => return Err(self.refusal("rope_scaling")),

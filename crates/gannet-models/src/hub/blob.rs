@@ -134,7 +134,7 @@ impl Transfer<'_> {
             received = 0;
             file.set_len(0).map_err(unwritable)?;
             if response.status() != 200 {
-                return Err(Failure::Passing(self.broken("it cannot be resumed"), None));
+                return Err(Failure::Transient(self.broken("it cannot be resumed"), None));
             }
         }
         file.seek(io::SeekFrom::Start(received)).map_err(unwritable)?;
@@ -159,7 +159,7 @@ impl Transfer<'_> {
         };
         let error = self.broken(&cause);
         if received <= self.furthest {
-            return Err(Failure::Passing(error, None));
+            return Err(Failure::Transient(error, None));
         }
         self.furthest = received;
         Err(Failure::Partial(error))

@@ -17,12 +17,12 @@ use crate::errors::READ;
 
 const MAX_REDIRECTS: u32 = 8;
 /// Tries in a row that bring nothing. The pause between them doubles.
-const MOST_TRIES: u32 = 6;
+const MAX_TRIES: u32 = 6;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_READ_SECONDS: u16 = 30;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub counts requests over five minutes, so it asks for no longer pause.
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 pub(super) struct Client<'a> {
     agent: Agent,
@@ -31,7 +31,7 @@ pub(super) struct Client<'a> {
     token: Option<String>,
     access: &'a Access,
     /// If not, a question about a file is asked only once.
-    is_patient: bool,
+    retries: bool,
 }
 
 /// What the hub says of a file.
@@ -43,16 +43,16 @@ pub(super) struct Description {
 
 /// Why one try failed.
 pub(super) enum Failure {
-    Lasting(Error),
+    Permanent(Error),
     /// Another may succeed, after the pause that the hub has asked for, if any.
-    Passing(Error, Option<Duration>),
+    Transient(Error, Option<Duration>),
     /// It brought part of what was wanted.
     Partial(Error),
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self::Lasting(error)
+        Self::Permanent(error)
     }
 }
 
@@ -62,8 +62,8 @@ pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Resul
     loop {
         let (error, asked) = match attempt() {
             Ok(value) => return Ok(value),
-            Err(Failure::Lasting(error)) => return Err(error),
-            Err(Failure::Passing(error, asked)) => (error, asked),
+            Err(Failure::Permanent(error)) => return Err(error),
+            Err(Failure::Transient(error, asked)) => (error, asked),
             Err(Failure::Partial(error)) => {
                 failures = 0;
                 (error, None)
@@ -71,7 +71,7 @@ pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Resul
         };
         let pause = asked.unwrap_or(FIRST_PAUSE * (1 << failures));
         failures += 1;
-        if failures == MOST_TRIES || pause > LONGEST_PAUSE {
+        if failures == MAX_TRIES || pause > MAX_PAUSE {
             return Err(error);
         }
         thread::sleep(pause);
@@ -79,7 +79,7 @@ pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Resul
 }
 
 impl<'a> Client<'a> {
-    pub fn new(model: &'a str, access: &'a Access, is_patient: bool) -> Result<Self> {
+    pub fn new(model: &'a str, access: &'a Access, retries: bool) -> Result<Self> {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u16>().ok());
         let config = Agent::config_builder()
@@ -97,7 +97,7 @@ impl<'a> Client<'a> {
             model,
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             access,
-            is_patient,
+            retries,
         })
     }
 
@@ -124,7 +124,7 @@ impl<'a> Client<'a> {
             let mut response =
                 self.request(Method::GET, &url, 0)?.ok_or_else(|| self.failure("has no such model or revision"))?;
             let broken =
-                |cause| Failure::Passing(self.failure(format_args!("broke off its list of files: {cause}")), None);
+                |cause| Failure::Transient(self.failure(format_args!("broke off its list of files: {cause}")), None);
             let listing: Value =
                 serde_json::from_slice(&response.body_mut().read_to_vec().map_err(broken)?).unwrap_or_default();
             let files =
@@ -135,7 +135,7 @@ impl<'a> Client<'a> {
 
     fn with_retries<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> Result<T> {
         retry(|| match attempt() {
-            Err(Failure::Passing(error, _)) if !self.is_patient => Err(Failure::Lasting(error)),
+            Err(Failure::Transient(error, _)) if !self.retries => Err(Failure::Permanent(error)),
             outcome => outcome,
         })
     }
@@ -163,7 +163,7 @@ impl<'a> Client<'a> {
         let response = self.agent.run(self.agent.configure_request(request).max_redirects(redirects).build());
         let response = response.map_err(|cause| {
             let error = self.failure(format_args!("cannot be reached: {cause}"));
-            if is_broken_connection(&cause) { Failure::Passing(error, None) } else { Failure::Lasting(error) }
+            if is_broken_connection(&cause) { Failure::Transient(error, None) } else { Failure::Permanent(error) }
         })?;
         let status = response.status();
         let refusal = |more: &str| self.failure(format_args!("answers {status}{more}"));
@@ -173,7 +173,7 @@ impl<'a> Client<'a> {
             401 | 403 => Err(refusal(": there is no such model, or it needs an HF_TOKEN with access").into()),
             408 | 429 | 500 | 502..=504 => {
                 let seconds = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                Err(Failure::Passing(refusal(""), seconds.map(Duration::from_secs)))
+                Err(Failure::Transient(refusal(""), seconds.map(Duration::from_secs)))
             }
             _ => Err(refusal("").into()),
         }

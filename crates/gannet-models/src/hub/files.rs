@@ -18,11 +18,11 @@ use crate::gguf::GgufModel;
 pub(crate) const CONFIG: &str = "config.json";
 
 pub(crate) struct Files<'a> {
-    place: Place<'a>,
+    location: Location<'a>,
     gguf: OnceCell<GgufModel>,
 }
 
-enum Place<'a> {
+enum Location<'a> {
     Folder(&'a Path),
     Gguf(&'a Path),
     Cache {
@@ -38,31 +38,31 @@ enum Place<'a> {
 }
 
 impl<'a> Files<'a> {
-    fn new(place: Place<'a>) -> Self {
-        Self { place, gguf: OnceCell::new() }
+    fn new(location: Location<'a>) -> Self {
+        Self { location, gguf: OnceCell::new() }
     }
 
     pub(super) fn in_gguf(file: &'a Path) -> Self {
-        Self::new(Place::Gguf(file))
+        Self::new(Location::Gguf(file))
     }
 
     pub(super) fn in_folder(folder: &'a Path) -> Self {
-        Self::new(Place::Folder(folder))
+        Self::new(Location::Folder(folder))
     }
 
     pub(super) fn in_cache(repository: &'a Repository) -> Self {
-        Self::new(Place::Cache { repository, commit: repository.latest_commit() })
+        Self::new(Location::Cache { repository, commit: repository.latest_commit() })
     }
 
-    pub(super) fn on_hub(repository: &'a Repository, access: &'a Access, is_patient: bool) -> Result<Self> {
-        let client = Client::new(&repository.name, access, is_patient)?;
-        Ok(Self::new(Place::Hub { repository, client, commit: OnceCell::new() }))
+    pub(super) fn on_hub(repository: &'a Repository, access: &'a Access, retries: bool) -> Result<Self> {
+        let client = Client::new(&repository.name, access, retries)?;
+        Ok(Self::new(Location::Hub { repository, client, commit: OnceCell::new() }))
     }
 
     /// The branch moves last, so that it never names a snapshot with files missing.
     pub(super) fn finish(&self) -> Result<()> {
-        match &self.place {
-            Place::Hub { repository, commit, .. } => {
+        match &self.location {
+            Location::Hub { repository, commit, .. } => {
                 commit.get().map_or(Ok(()), |commit| repository.move_branch(commit))
             }
             _ => Ok(()),
@@ -71,21 +71,23 @@ impl<'a> Files<'a> {
 
     /// Where the files lie that have been asked for.
     pub fn folder(&self) -> PathBuf {
-        match &self.place {
-            Place::Folder(path) | Place::Gguf(path) => path.into(),
-            Place::Cache { repository, commit } => repository.snapshot(commit),
-            Place::Hub { repository, commit, .. } => repository.snapshot(commit.get().unwrap_or(&repository.revision)),
+        match &self.location {
+            Location::Folder(path) | Location::Gguf(path) => path.into(),
+            Location::Cache { repository, commit } => repository.snapshot(commit),
+            Location::Hub { repository, commit, .. } => {
+                repository.snapshot(commit.get().unwrap_or(&repository.revision))
+            }
         }
     }
 
     /// What finds this model again from anywhere: a whole path, or a name and a commit.
     pub fn address(&self) -> Result<(String, Option<String>)> {
-        let (repository, commit) = match &self.place {
-            Place::Folder(path) | Place::Gguf(path) => {
+        let (repository, commit) = match &self.location {
+            Location::Folder(path) | Location::Gguf(path) => {
                 return Ok((std::path::absolute(path).unwrap_or(path.into()).display().to_string(), None));
             }
-            Place::Cache { repository, commit } => (repository, Some(commit)),
-            Place::Hub { repository, commit, .. } => (repository, commit.get()),
+            Location::Cache { repository, commit } => (repository, Some(commit)),
+            Location::Hub { repository, commit, .. } => (repository, commit.get()),
         };
         let file = self.gguf()?.and_then(|model| model.path.strip_prefix(self.folder()).ok());
         let file = file.map(|file| format!(":{}", file.display()).replace('\\', "/")).unwrap_or_default();
@@ -95,8 +97,8 @@ impl<'a> Files<'a> {
     /// The model's GGUF file, if it is one.
     pub fn gguf(&self) -> Result<Option<&GgufModel>> {
         if self.gguf.get().is_none() {
-            let path = match (&self.place, self.choice()) {
-                (Place::Gguf(path), _) => path.into(),
+            let path = match (&self.location, self.choice()) {
+                (Location::Gguf(path), _) => path.into(),
                 (_, Some(choice)) => self.fetch_gguf(choice)?,
                 (_, None) => return Ok(None),
             };
@@ -106,17 +108,17 @@ impl<'a> Files<'a> {
     }
 
     fn choice(&self) -> Option<&str> {
-        match &self.place {
-            Place::Folder(_) | Place::Gguf(_) => None,
-            Place::Cache { repository, .. } | Place::Hub { repository, .. } => repository.choice.as_deref(),
+        match &self.location {
+            Location::Folder(_) | Location::Gguf(_) => None,
+            Location::Cache { repository, .. } | Location::Hub { repository, .. } => repository.choice.as_deref(),
         }
     }
 
     /// The path of the repository's file of this name or quantisation, beside which any further parts then lie.
     fn fetch_gguf(&self, choice: &str) -> Result<PathBuf> {
-        let file = match &self.place {
+        let file = match &self.location {
             _ if choice::has_gguf_ending(choice) => choice.to_owned(),
-            Place::Hub { repository, client, .. } => {
+            Location::Hub { repository, client, .. } => {
                 let models = choice::models(client.list(&repository.revision)?);
                 let lack = || format!("it has no GGUF file for {choice}, but these: {}", models.join(", "));
                 let found = choice::with_quantization(&models, choice);
@@ -136,7 +138,7 @@ impl<'a> Files<'a> {
 
     /// The path of `file`, if the model has it.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        if matches!(self.place, Place::Gguf(_)) || self.choice().is_some() {
+        if matches!(self.location, Location::Gguf(_)) || self.choice().is_some() {
             let cause = "name the model's folder; only a language model can be one file, in GGUF";
             return Err(fault(ErrorKind::Unsupported, &self.folder(), cause));
         }
@@ -147,7 +149,7 @@ impl<'a> Files<'a> {
         if !is_plain(file) {
             return Err(fault(ErrorKind::Format, &self.folder(), format_args!("{file:?} cannot be a model's file")));
         }
-        if let Place::Hub { repository, client, commit } = &self.place {
+        if let Location::Hub { repository, client, commit } = &self.location {
             fetch(repository, client, commit, file)?;
         }
         let path = self.folder().join(file);
@@ -161,8 +163,8 @@ impl<'a> Files<'a> {
 
     /// Whether the model is sure to lack `file`. The cache alone may not know.
     pub fn surely_lacks(&self, file: &str) -> Result<bool> {
-        match &self.place {
-            Place::Cache { repository, commit } => Ok(repository.absence_mark(commit, file).is_file()),
+        match &self.location {
+            Location::Cache { repository, commit } => Ok(repository.absence_mark(commit, file).is_file()),
             _ => Ok(self.find(file)?.is_none()),
         }
     }
@@ -178,8 +180,8 @@ impl<'a> Files<'a> {
         } else {
             ""
         };
-        match &self.place {
-            Place::Hub { client, commit, .. } if commit.get().is_none() => {
+        match &self.location {
+            Location::Hub { client, commit, .. } if commit.get().is_none() => {
                 client.failure(format_args!("has no such model or revision, or it has no {what}{hint}"))
             }
             _ => fault(ErrorKind::Io, &self.folder(), format_args!("it has no {what}")),
@@ -212,7 +214,7 @@ impl<'a> Files<'a> {
 
     /// Downloads the files that an `index` in the folder `within` lists.
     fn fetch_shards(&self, within: &str, index: &Config) -> Result<()> {
-        if !matches!(self.place, Place::Hub { .. }) {
+        if !matches!(self.location, Location::Hub { .. }) {
             return Ok(());
         }
         let entries = index.value("weight_map").and_then(|map| map.as_object()).into_iter().flatten();

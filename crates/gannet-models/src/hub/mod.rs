@@ -111,8 +111,8 @@ impl Source {
             return read(&Files::in_cache(&repository))
                 .map_err(|error| if is_lack(&error) { explained(error) } else { error });
         }
-        let online = |is_patient: bool, read: &mut dyn FnMut(&Files) -> Result<()>| {
-            let files = Files::on_hub(&repository, &self.access, is_patient)?;
+        let online = |retries: bool, read: &mut dyn FnMut(&Files) -> Result<()>| {
+            let files = Files::on_hub(&repository, &self.access, retries)?;
             read(&files).and_then(|()| files.finish())
         };
         // A cached copy is used at once if the hub fails, and the hub is waited for only if that copy will not do.

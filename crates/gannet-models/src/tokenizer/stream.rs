@@ -5,7 +5,7 @@ use gannet_core::Result;
 use super::Tokenizer;
 
 /// A character has at most this many bytes, and so spans at most this many tokens.
-const LONGEST_CHARACTER: usize = 4;
+const MAX_CHARACTER_BYTES: usize = 4;
 
 /// Gives in pieces the text that decoding all tokens at once would give, without the special ones.
 ///
@@ -26,7 +26,7 @@ impl<'a> TextStream<'a> {
         let mut stream = Self { tokenizer, window: Vec::new(), settled: 0, settled_text: String::new() };
         // The prompt is final, so no stray byte may reach back into it.
         let is_word = |token: &u32| stream.name_of(*token).is_some_and(|name| !is_byte(&name));
-        stream.window = prompt.iter().rev().copied().filter(is_word).take(LONGEST_CHARACTER).collect();
+        stream.window = prompt.iter().rev().copied().filter(is_word).take(MAX_CHARACTER_BYTES).collect();
         stream.window.reverse();
         stream.settle()?;
         Ok(stream)

@@ -2,7 +2,7 @@
 
 use gannet_core::Result;
 
-use super::{CrossBlock, Listener, Whisper, Writer};
+use super::{AudioEncoder, CrossBlock, TextDecoder, Whisper};
 use crate::block::{Attention, Block, FeedForward, Norm, Residual, activation};
 use crate::config::Config;
 use crate::hub::{CONFIG, Files};
@@ -55,13 +55,13 @@ impl Side<'_> {
         Ok((0..count).map(|index| self.at(&format!("layers.{index}"))))
     }
 
-    fn encoder(&self) -> Result<Listener> {
+    fn encoder(&self) -> Result<AudioEncoder> {
         let Self { config, weights, width, .. } = *self;
         let bands = config.size("num_mel_bins", Some(80))?;
         let positions =
             weights.table(&self.at("embed_positions"), config.size("max_source_positions", Some(1500))?, width)?;
         positions.freeze();
-        Ok(Listener {
+        Ok(AudioEncoder {
             convolutions: [
                 weights.conv1d(&self.at("conv1"), [bands, width], 3, 1)?,
                 weights.conv1d(&self.at("conv2"), [width, width], 3, 2)?,
@@ -72,7 +72,7 @@ impl Side<'_> {
         })
     }
 
-    fn decoder(&self) -> Result<Writer> {
+    fn decoder(&self) -> Result<TextDecoder> {
         let Self { config, weights, width, .. } = *self;
         let (sizes, tied) = ([config.size("vocab_size", None)?, width], config.flag("tie_word_embeddings", true)?);
         let [mut tokens, head] = weights.token_tables([&self.at("embed_tokens"), "proj_out"], sizes, tied)?;
@@ -83,7 +83,7 @@ impl Side<'_> {
                 cross: self.attention(&format!("{path}.encoder_attn"), false)?,
             })
         };
-        Ok(Writer {
+        Ok(TextDecoder {
             tokens,
             positions: weights.table(
                 &self.at("embed_positions"),

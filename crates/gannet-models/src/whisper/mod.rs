@@ -17,14 +17,14 @@ use crate::nn::{Conv1d, Dropout, Embedding, KvCache, LayerNorm, Module};
 /// The network of a Whisper model: an encoder of sound and a decoder of text. It is loaded in evaluation mode.
 #[derive(Debug, Clone, Module)]
 pub struct Whisper {
-    encoder: Listener,
-    decoder: Writer,
+    encoder: AudioEncoder,
+    decoder: TextDecoder,
     dropout: Option<Dropout>,
     generator: Generator,
 }
 
 #[derive(Debug, Clone, Module)]
-struct Listener {
+struct AudioEncoder {
     convolutions: [Conv1d; 2],
     /// Sines and cosines, which are not trained.
     #[module(buffer)]
@@ -34,7 +34,7 @@ struct Listener {
 }
 
 #[derive(Debug, Clone, Module)]
-struct Writer {
+struct TextDecoder {
     tokens: Embedding,
     positions: Embedding,
     blocks: Vec<CrossBlock>,
@@ -84,7 +84,7 @@ impl Whisper {
     /// The encoder's `[batch, 1500, width]` for log-mel `features`, `[batch, bands, 3000]`, as
     /// [`Transcriber::features`] gives them.
     pub fn encode(&self, features: &Tensor) -> Result<Tensor> {
-        let Listener { convolutions, positions, blocks, norm } = &self.encoder;
+        let AudioEncoder { convolutions, positions, blocks, norm } = &self.encoder;
         let (shape, frames) = (features.shape_dims(), self.frames());
         let fits = shape.len() == 3 && shape[2].known().is_none_or(|given| given == frames);
         ensure!(fits, Shape, "Whisper", "the features are {shape:?}, not [batch, bands, {frames}]");

@@ -17,7 +17,7 @@ use crate::tokenizer::piece_decoder;
 const COMMON_ENDS: [&str; 7] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"];
 /// Each way to cut a piece in two is tried, so its bytes are bounded.
-const LONGEST_PIECE: usize = 128;
+const MAX_PIECE_BYTES: usize = 128;
 
 impl GgufModel {
     fn damaged(&self, cause: impl Display) -> Error {
@@ -150,7 +150,7 @@ impl GgufModel {
         let scores = scores.ok_or_else(|| self.damaged(format_args!("{SCORES} does not list each token")))?;
         let mut pairs = Vec::new();
         for (&(piece, _), score) in tokens.iter().zip(scores).filter(|((_, kind), _)| *kind == NORMAL) {
-            self.notes.require(piece.len() <= LONGEST_PIECE, "a piece of its tokenizer has over 128 bytes")?;
+            self.notes.require(piece.len() <= MAX_PIECE_BYTES, "a piece of its tokenizer has over 128 bytes")?;
             let halves = piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at));
             let known =
                 halves.filter(|(left, right)| vocabulary.contains_key(*left) && vocabulary.contains_key(*right));
