@@ -59,7 +59,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     ensure!(!arguments.flags.are_given(), "--repetition-penalty, --stop and --precision are for pretrained models");
     let checkpoint = Checkpoint::open(&arguments.model)?;
     let model = CharacterModel::load(&checkpoint).with_context(|| name.to_string())?;
-    let (one_line, prompt) = (is_of_sums(&checkpoint), arguments.prompt()?);
+    let one_line = is_of_sums(&checkpoint);
+    let prompt = arguments.prompt()?;
     let characters = model.sample(&prompt, arguments.sampling.sampler()).context("--prompt")?;
     print(&printable(&prompt))?;
     for character in characters.take(arguments.sampling.tokens.unwrap_or(DEFAULT_TOKENS)) {

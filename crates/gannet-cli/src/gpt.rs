@@ -69,8 +69,8 @@ impl CharacterModel {
     /// The model in a checkpoint of `gannet train`.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
         let archive = checkpoint.archive();
-        let (settings, alphabet) =
-            (Settings::from_notes(&archive.metadata)?, Alphabet::of(note(&archive.metadata, "alphabet")?)?);
+        let settings = Settings::from_notes(&archive.metadata)?;
+        let alphabet = Alphabet::of(note(&archive.metadata, "alphabet")?)?;
         let held: f64 = archive.tensors.values().map(|tensor| tensor.numel() as f64).sum();
         ensure!(
             Gpt::size(&settings, alphabet.len()) <= held,

@@ -16,7 +16,8 @@ pub(crate) struct Temporary {
 
 impl Temporary {
     pub(crate) fn create_in(folder: &Path) -> io::Result<(File, Self)> {
-        let (folder, random) = (path::absolute(folder)?, RandomState::new());
+        let folder = path::absolute(folder)?;
+        let random = RandomState::new();
         for attempt in 0..MAX_TRIES {
             let path = folder.join(format!(".gannet-{:016x}.partial", random.hash_one(attempt)));
             match File::create_new(&path) {

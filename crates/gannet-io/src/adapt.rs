@@ -24,8 +24,8 @@ impl Archive {
             }
             Some(new)
         };
-        let (tensors, quantized) =
-            (renamed(self.tensors, &mut rename_and_track)?, renamed(self.quantized, &mut rename_and_track)?);
+        let tensors = renamed(self.tensors, &mut rename_and_track)?;
+        let quantized = renamed(self.quantized, &mut rename_and_track)?;
         Ok(Self { tensors, quantized, unloaded: renamed(self.unloaded, &mut rename)?, transposed, ..self })
     }
 
@@ -69,7 +69,8 @@ impl Archive {
 
     fn fill(&mut self, path: &str, module: &dyn Module) -> Result<()> {
         let placed = BTreeMap::from([(path, module)]);
-        let (tensors, unloaded) = (beneath(&self.tensors, path), beneath(&self.unloaded, path));
+        let tensors = beneath(&self.tensors, path);
+        let unloaded = beneath(&self.unloaded, path);
         let part = Self { tensors, quantized: beneath(&self.quantized, path), unloaded, ..Self::default() }
             .transpose_for(&placed)?;
         part.assign("Archive::take_pytorch", &placed, &|old, new| new.to(old.device()))?;
@@ -178,7 +179,9 @@ fn same(a: &Weight, b: &Weight) -> Result<bool> {
     if a.to_string() != b.to_string() {
         return Ok(false);
     }
-    let (a, b) = (a.stored()?.to_contiguous()?.to(Device::Cpu)?, b.stored()?.to_contiguous()?.to(Device::Cpu)?);
-    let (a, b) = (array("same", &a)?.as_bytes(), array("same", &b)?.as_bytes());
+    let a = a.stored()?.to_contiguous()?.to(Device::Cpu)?;
+    let b = b.stored()?.to_contiguous()?.to(Device::Cpu)?;
+    let a = array("same", &a)?.as_bytes();
+    let b = array("same", &b)?.as_bytes();
     Ok(std::ptr::eq(a, b) || a == b)
 }

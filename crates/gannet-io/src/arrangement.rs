@@ -82,7 +82,8 @@ fn copy_like(x: &Tensor, strides: &[isize]) -> Result<Tensor> {
 
 /// A row-major copy of `x`, with gaps where these falling strides leave some.
 fn with_gaps(x: &Tensor, steps: &[usize]) -> Result<Tensor> {
-    let (shape, last) = (x.shape(), x.rank() - 1);
+    let shape = x.shape();
+    let last = x.rank() - 1;
     let spread = if steps[last] > 1 { 2 } else { 1 };
     let has_gap =
         |axis: usize| axis > 0 && shape[axis - 1] > 1 && steps[axis - 1] != steps[axis].saturating_mul(shape[axis]);

@@ -22,11 +22,14 @@ pub(crate) fn pair(
     mut tensors: BTreeMap<String, Weight>,
     any_float: bool,
 ) -> Result<Vec<(String, Var, Weight)>> {
-    let (mut pairs, mut missing, mut unfit) = (Vec::new(), Vec::new(), Vec::new());
+    let mut pairs = Vec::new();
+    let mut missing = Vec::new();
+    let mut unfit = Vec::new();
     for (name, default) in gannet_nn::defaults(module)? {
         tensors.entry(name).or_insert(Weight::Plain(default));
     }
-    let (resizable, quantizable) = (gannet_nn::resizable(module), gannet_nn::quantizable(module));
+    let resizable = gannet_nn::resizable(module);
+    let quantizable = gannet_nn::quantizable(module);
     let mut any_transposed = false;
     for (name, var) in module.named_state() {
         let held = Weight::of(&var);

@@ -51,7 +51,8 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Writes the parameters and buffers of `module` with your `notes`, replacing any file at `path` in one step.
     pub fn save(path: impl AsRef<Path>, module: &impl Module, notes: &[(&str, &str)]) -> Result<()> {
-        let (place, mut archive) = (Place { op: "Checkpoint::save", path: path.as_ref() }, Archive::of(module)?);
+        let place = Place { op: "Checkpoint::save", path: path.as_ref() };
+        let mut archive = Archive::of(module)?;
         archive.metadata.extend(notes.iter().map(|&(name, note)| (name.into(), note.into())));
         let own = [(FORMAT_KEY, FORMAT.to_string()), (PAIRS_KEY, split_into_pairs(&mut archive)?)];
         for (key, note) in Arrangement::of(module).notes().into_iter().chain(own) {

@@ -43,7 +43,8 @@ impl Encoding {
     pub fn read(self, stream: &mut Stream, spec: &Spec) -> Result<Tensor> {
         let place = stream.place;
         let len = spec.layout.numel().saturating_mul(self.size);
-        let (shape, left) = (spec.shape(), stream.left);
+        let shape = spec.shape();
+        let left = stream.left;
         require!(place, len <= left, "the file is truncated: {shape:?} takes {len} bytes, and {left} remain");
         let is_native = self == Self::of(self.dtype) && self.dtype != Dtype::Bool;
         let may_overflow = self.unsigned && self.size == 8;

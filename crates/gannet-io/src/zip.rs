@@ -40,7 +40,9 @@ impl<'a> Zip<'a> {
         let archive = ZipLocator::new().locate_in_reader(&input.reader, &mut buffer, input.len as u64);
         let archive = archive.map_err(|(_, cause)| broken(cause))?;
         let mut records = archive.entries(&mut buffer);
-        let (mut members, mut total, mut count) = (BTreeMap::new(), 0u64, 0);
+        let mut members = BTreeMap::new();
+        let mut total = 0u64;
+        let mut count = 0;
         while let Some(record) = records.next_entry().map_err(broken)? {
             let name = String::from_utf8_lossy(record.file_path().as_ref()).into_owned();
             count += 1;

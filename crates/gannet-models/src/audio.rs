@@ -77,8 +77,10 @@ fn decode(path: &Path) -> Result<Audio> {
     let announced = track.num_frames.filter(|_| parameters.codec != CODEC_ID_MP3).unwrap_or(0);
     let is_flac = parameters.codec == CODEC_ID_FLAC;
     let mut stored_bytes = 0;
-    let (track, rate) = (track.id, parameters.sample_rate.unwrap_or(0));
-    let (mut converter, mut interleaved) = (Converter::new(rate).map_err(in_file)?, Vec::new());
+    let track = track.id;
+    let rate = parameters.sample_rate.unwrap_or(0);
+    let mut converter = Converter::new(rate).map_err(in_file)?;
+    let mut interleaved = Vec::new();
     loop {
         let packet = match format.next_packet() {
             Ok(Some(packet)) if packet.track_id == track => packet,

@@ -138,7 +138,8 @@ impl Block {
     }
 
     pub fn linear_layers(&mut self) -> impl Iterator<Item = &mut Linear> {
-        let (attention, mlp) = (&mut self.attention.layer, &mut self.mlp.layer);
+        let attention = &mut self.attention.layer;
+        let mlp = &mut self.mlp.layer;
         attention.qkv.iter_mut().chain([&mut attention.out]).chain(&mut mlp.gate).chain([&mut mlp.up, &mut mlp.down])
     }
 }

@@ -40,7 +40,8 @@ fn share_a_slab(group: &[Var]) -> Result<()> {
     let in_memory_order = |var: &Var| if is_transposed(var) { var.get().detach().t() } else { Ok(var.get().detach()) };
     let matrices = group.iter().map(in_memory_order).collect::<Result<Vec<_>>>()?;
     let flat = matrices.iter().map(Tensor::flatten).collect::<Result<Vec<_>>>()?;
-    let (slab, mut start) = (Tensor::cat(&flat.iter().collect::<Vec<_>>(), 0)?, 0);
+    let slab = Tensor::cat(&flat.iter().collect::<Vec<_>>(), 0)?;
+    let mut start = 0;
     for (var, matrix) in group.iter().zip(matrices) {
         let moved = slab.narrow(0, start, matrix.numel())?.reshape_to(matrix.shape())?;
         var.replace(&if is_transposed(var) { moved.t()? } else { moved })?;

@@ -52,7 +52,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let sources: Vec<_> = given.iter().map(|&(_, path)| path).chain([&*arguments.model]).collect();
         paths = output_paths(&model, folder, &sources)?;
     }
-    let (mut outputs, mut lines) = (model.run(&inputs)?, Vec::new());
+    let mut outputs = model.run(&inputs)?;
+    let mut lines = Vec::new();
     for (name, tensor) in model.outputs().iter().filter_map(|port| outputs.remove_entry(&port.name)) {
         let mut line = format!("{name}: {} {:?}", tensor.dtype(), tensor.shape());
         if let Some(path) = paths.get(&*name) {
@@ -91,7 +92,8 @@ fn read_input(model: &Model, name: &str, path: &Path) -> Result<Tensor> {
 
 /// The file in `folder` for each output, none of which is one of the run's `sources` or holds anything but an array.
 fn output_paths<'a>(model: &'a Model, folder: &Path, sources: &[&Path]) -> Result<HashMap<&'a str, PathBuf>> {
-    let (mut paths, mut taken) = (HashMap::new(), HashSet::new());
+    let mut paths = HashMap::new();
+    let mut taken = HashSet::new();
     for Port { name, .. } in model.outputs() {
         let path = paths.entry(&**name).or_insert_with(|| folder.join(file_name(name, &mut taken)));
         if let Some(source) = sources.iter().find(|source| files::is_same(source, path)) {

@@ -48,10 +48,12 @@ pub fn run(Arguments { model, file, out, prompt, device }: Arguments) -> Result<
         let speed = meter.rate(done as u64);
         meter.show(done as u64, || format!("{done}/{} lines, {speed:.0} lines/s", lines.len()));
     });
-    let (vectors, seconds) = (vectors.map_err(without_op)?, meter.seconds());
+    let vectors = vectors.map_err(without_op)?;
+    let seconds = meter.seconds();
     drop(meter);
     gannet::io::save_npy(&out, &vectors)?;
-    let (speed, most) = (lines.len() as f64 / seconds, embedder.max_tokens);
+    let speed = lines.len() as f64 / seconds;
+    let most = embedder.max_tokens;
     let shape = vectors.shape();
     note(&format!("{shape:?} in {}: {seconds:.1} s, {speed:.0} lines/s, of at most {most} tokens each", named()));
     Ok(())

@@ -184,7 +184,8 @@ fn describe(tuning: &FineTuning, data: &Path) {
         ));
     }
     let trained = tuning.model().parameters().into_iter().filter(|var| var.is_trainable());
-    let (trained, all) = (trained.collect::<Vec<_>>().parameter_count(), tuning.model().parameter_count());
+    let trained = trained.collect::<Vec<_>>().parameter_count();
+    let all = tuning.model().parameter_count();
     note(&format!("training {trained} of {all} parameters for {} steps", tuning.steps()));
 }
 
@@ -195,8 +196,10 @@ fn train(
     save_every: Option<u64>,
     must_stop: &dyn Fn() -> bool,
 ) -> Result<bool> {
-    let (first, steps) = (tuning.steps_done()?, tuning.steps());
-    let (mut meter, mut tokens) = (Meter::new(Some(steps), first), 0);
+    let first = tuning.steps_done()?;
+    let steps = tuning.steps();
+    let mut meter = Meter::new(Some(steps), first);
+    let mut tokens = 0;
     for step in first + 1..=steps {
         if must_stop() {
             return Ok(false);

@@ -103,7 +103,8 @@ impl Printer {
 
 /// Prints `prompt`, and then what follows it.
 pub fn generate(model: &LanguageModel, prompt: &str, options: &GenerationOptions) -> Result<()> {
-    let (mut printer, mut stop) = (Printer::start(), Stop::Length);
+    let mut printer = Printer::start();
+    let mut stop = Stop::Length;
     let pieces = model.stream(prompt, options).map_err(without_op)?;
     print(&printable(prompt))?;
     for piece in pieces {

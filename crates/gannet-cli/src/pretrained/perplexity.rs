@@ -36,7 +36,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let losses = model.window_losses(&text).map_err(without_op).with_context(name)?;
     let losses = losses.take(arguments.windows.map_or(usize::MAX, |count| count as usize));
     let count = losses.len() as u64;
-    let (mut meter, mut total) = (Meter::new(Some(count), 0), 0.0);
+    let mut meter = Meter::new(Some(count), 0);
+    let mut total = 0.0;
     for (done, loss) in (1..).zip(losses) {
         total += loss.map_err(without_op)?;
         meter.show(done, || format!("window {done}/{count}: {:.4} so far", (total / done as f64).exp()));

@@ -45,7 +45,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         anyhow::Ok(())
     });
     let transcript = transcript.map_err(without_library_op)?;
-    let (seconds, language) = (meter.seconds(), transcript.language);
+    let seconds = meter.seconds();
+    let language = transcript.language;
     drop(meter);
     note(&format!("[{length:.1} s of sound ({language}) in {seconds:.1} s, {:.1} times real time]", length / seconds));
     Ok(())

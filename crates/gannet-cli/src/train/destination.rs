@@ -58,7 +58,8 @@ impl Destination {
 
     /// What the user should know at the start, if another file is in the way.
     pub fn notice(&self) -> Option<String> {
-        let (wanted, free) = (self.wanted.display(), self.first_free());
+        let wanted = self.wanted.display();
+        let free = self.first_free();
         if self.own.is_some() || free == self.wanted || (self.is_named && is_vacant(&self.wanted)) {
             None
         } else if self.is_named {

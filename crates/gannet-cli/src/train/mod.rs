@@ -176,8 +176,10 @@ fn train(
     announce(run, task, &destination)?;
 
     let step = run.stepper(arguments.eager)?;
-    let (mut progress, mut printed) = (Progress::new(done, steps, team.size > 1), Ok(()));
-    let (mut unread, mut tokens) = (Unread::new(), 0);
+    let mut progress = Progress::new(done, steps, team.size > 1);
+    let mut printed = Ok(());
+    let mut unread = Unread::new();
+    let mut tokens = 0;
     while done < steps && !team.any(printed.is_err() || stop.load(Ordering::Relaxed))? {
         let batch = task.batch(&model.settings, &run.data)?;
         let is_time_to_read = unread.push(step(&batch)?);

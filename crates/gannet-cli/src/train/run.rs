@@ -41,7 +41,8 @@ impl Module for Run {
 
 impl Run {
     pub fn start(settings: Settings, task: &dyn Task, team: &Team, device: Device) -> Result<Self> {
-        let (alphabet, generator) = (task.alphabet().clone(), Generator::new(settings.seed));
+        let alphabet = task.alphabet().clone();
+        let generator = Generator::new(settings.seed);
         check(&settings, task, team, device)?;
         Self::around(
             CharacterModel { gpt: Gpt::new(&settings, alphabet.len(), &generator)?, alphabet, settings },
@@ -66,7 +67,8 @@ impl Run {
         check(&model.settings, task, team, device)?;
         let run = Self::around(model, Generator::new(0), team)?;
         checkpoint.restore(&run)?;
-        let (done, steps) = (run.steps_done()?, run.model.settings.steps);
+        let done = run.steps_done()?;
+        let steps = run.model.settings.steps;
         ensure!(done <= steps, "it has had {done} steps, more than --steps {steps}");
         run.moved_to(device)
     }
@@ -110,7 +112,8 @@ impl Run {
     /// The mean loss on the last tokens of each row, for which there are `targets`.
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> gannet::Result<Tensor> {
         let logits = self.model.gpt.forward(tokens)?;
-        let (length, scored) = (tokens.shape()[1], targets.shape()[1]);
+        let length = tokens.shape()[1];
+        let scored = targets.shape()[1];
         let logits = if scored < length { logits.narrow(1, length - scored, scored)? } else { logits };
         logits.reshape(&[targets.numel() as isize, -1])?.cross_entropy(&targets.flatten()?, Reduce::Mean)
     }
@@ -149,7 +152,8 @@ impl Run {
 
     /// The mean loss on every held-out token.
     pub fn held_out_loss(&self, task: &dyn Task) -> Result<f64> {
-        let (mut total, mut count) = (0.0, 0.0);
+        let mut total = 0.0;
+        let mut count = 0.0;
         for batch in task.held_out(&self.model.settings) {
             let [tokens, targets] = self.share_of(&batch?.each_ref())?;
             if targets.numel() == 0 {
@@ -175,14 +179,17 @@ impl Run {
 /// Refuses a run that cannot work, before the system would kill it for its memory.
 fn check(settings: &Settings, task: &dyn Task, team: &Team, device: Device) -> Result<()> {
     task.check(settings)?;
-    let (batch, ranks) = (settings.batch, team.size);
+    let batch = settings.batch;
+    let ranks = team.size;
     ensure!(batch >= ranks, "--batch {batch} is shared by all ranks, and is too small for {ranks}; raise it");
-    let (vocabulary, tokens) = (task.alphabet().len(), team.share(batch).len() as f64 * settings.context as f64);
+    let vocabulary = task.alphabet().len();
+    let tokens = team.share(batch).len() as f64 * settings.context as f64;
     // Weights, gradients and two moments; and the activations that a backward pass reads.
     let weights = Gpt::size(settings, vocabulary);
     let numbers = 4.0 * weights + tokens * (16 * settings.layers * settings.width + 2 * vocabulary) as f64;
     let fits = |numbers: f64, gibibytes: Option<f64>, memory: &str| {
-        let (needed, present) = (4.0 * numbers / GIBIBYTE, gibibytes.unwrap_or(ASSUMED_GIBIBYTES));
+        let needed = 4.0 * numbers / GIBIBYTE;
+        let present = gibibytes.unwrap_or(ASSUMED_GIBIBYTES);
         ensure!(
             needed <= present,
             "this run needs about {needed:.0} GiB of {memory}, and there are {present:.0}; lower --width, --layers, --batch or --context"

@@ -35,7 +35,8 @@ impl Text {
         let hash = text
             .bytes()
             .fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        let (name, identity) = (printable(&path.display().to_string()), format!("text {} {hash:016x}", tokens.len()));
+        let name = printable(&path.display().to_string());
+        let identity = format!("text {} {hash:016x}", tokens.len());
         Ok(Self { name, alphabet, split: tokens.len() - tokens.len().div_ceil(10), tokens, identity })
     }
 
@@ -64,7 +65,9 @@ impl Task for Text {
     }
 
     fn check(&self, &Settings { context, .. }: &Settings) -> Result<()> {
-        let (name, len, needed) = (&self.name, self.tokens.len(), ((context + 1) * 10).div_ceil(9));
+        let name = &self.name;
+        let len = self.tokens.len();
+        let needed = ((context + 1) * 10).div_ceil(9);
         ensure!(
             self.split > context,
             "{name} is too short: it has {len} characters, and --context {context} needs {needed}"
@@ -82,7 +85,8 @@ impl Task for Text {
         &'a self,
         &Settings { context, batch, .. }: &Settings,
     ) -> Box<dyn Iterator<Item = Result<[Tensor; 2]>> + 'a> {
-        let (first, rest) = (self.split - 1, (self.tokens.len() - self.split) % context);
+        let first = self.split - 1;
+        let rest = (self.tokens.len() - self.split) % context;
         let end = self.tokens.len() - 1 - rest;
         let whole = move |start: usize| self.windows((start..end).step_by(context).take(batch), context);
         let last = (rest > 0).then(|| self.windows([end].into_iter(), rest));

@@ -39,8 +39,10 @@ impl Unread {
         let outcomes = std::mem::take(&mut self.outcomes);
         let Some(device) = outcomes.first().map(|outcome| outcome.loss.device()) else { return Ok(Vec::new()) };
         let stacked = |part: fn(&Outcome) -> &Tensor| Tensor::stack(&outcomes.iter().map(part).collect::<Vec<_>>(), 0);
-        let (losses, skipped) = (stacked(|outcome| &outcome.loss)?, stacked(|outcome| &outcome.skipped)?);
-        let (losses, skipped) = (losses.to_vec::<f32>()?, skipped.to_vec::<i64>()?);
+        let losses = stacked(|outcome| &outcome.loss)?;
+        let skipped = stacked(|outcome| &outcome.skipped)?;
+        let losses = losses.to_vec::<f32>()?;
+        let skipped = skipped.to_vec::<i64>()?;
         for ((step, loss), skipped) in (last_step + 1 - losses.len() as u64..).zip(&losses).zip(skipped) {
             ensure!(loss.is_finite(), "the loss became {loss} in step {step}; try a lower --rate");
             ensure!(skipped == 0, "the gradients were not finite in step {step}; try a lower --rate");

@@ -57,12 +57,14 @@ pub(super) fn read(input: &Input) -> Result<Header> {
             return Err(place.error(ErrorKind::Unsupported, format_args!("it is GGUF version {version}, not 2 or 3")));
         }
     }
-    let (tensors, note_count) = (reader.count("tensors")?, reader.count("notes")?);
+    let tensors = reader.count("tensors")?;
+    let note_count = reader.count("notes")?;
     require!(place, tensors <= MAX_TENSORS, "it lists {tensors} tensors, which are more than {MAX_TENSORS}");
 
     let mut notes = Notes::new();
     for _ in 0..note_count {
-        let (name, code) = (reader.text("a note's name")?, reader.word()?);
+        let name = reader.text("a note's name")?;
+        let code = reader.word()?;
         let note = reader.note(code, &format!("the note {name:.100}"), 0)?;
         require!(place, !notes.contains_key(&name), "it has the note {name:.100} twice");
         notes.insert(name, note);
@@ -86,7 +88,8 @@ pub(super) fn alignment(place: Place, notes: &Notes) -> Result<usize> {
 impl Reader<'_> {
     /// Fails unless the header can have so many more bytes.
     fn expect(&self, bytes: usize) -> Result<()> {
-        let (position, len) = (self.position, self.len);
+        let position = self.position;
+        let len = self.len;
         require!(
             self.place,
             bytes <= len - position,
@@ -143,7 +146,8 @@ impl Reader<'_> {
             TEXT => self.text(what).map(GgufNote::Text),
             LIST => {
                 require!(self.place, depth < MAX_DEPTH, "{what} has lists more than {MAX_DEPTH} deep");
-                let (code, count) = (self.word()?, self.count("items of a list")?);
+                let code = self.word()?;
+                let count = self.count("items of a list")?;
                 (0..count).map(|_| self.note(code, what, depth + 1)).collect::<Result<_>>().map(GgufNote::List)
             }
             _ => {
@@ -155,7 +159,8 @@ impl Reader<'_> {
     }
 
     fn entry(&mut self) -> Result<Entry> {
-        let (name, rank) = (self.text("a tensor's name")?, self.word()?);
+        let name = self.text("a tensor's name")?;
+        let rank = self.word()?;
         require!(self.place, rank as usize <= MAX_RANK, "{name:.100} has {rank} axes");
         let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
         shape.reverse();

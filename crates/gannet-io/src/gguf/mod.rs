@@ -87,7 +87,8 @@ fn part_name(stem: &str, index: usize, count: usize) -> String {
 /// The names of all the parts of a split file, if `name` is that of one.
 pub fn gguf_parts(name: &str) -> Option<Vec<String>> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (stem, count) = (rest.rsplit_once('-')?.0, usize::from(count.parse::<u16>().ok()?));
+    let stem = rest.rsplit_once('-')?.0;
+    let count = usize::from(count.parse::<u16>().ok()?);
     let names: Vec<_> = (0..count).map(|index| part_name(stem, index, count)).collect();
     if names.iter().any(|part| part == name) { Some(names) } else { None }
 }

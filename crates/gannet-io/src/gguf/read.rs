@@ -64,7 +64,9 @@ fn read_parts(place: Place, access: Access, count: i64) -> Result<Gguf> {
 
 /// Where `entry` lies in the file. It is empty if its type is unknown.
 fn bytes_of(input: &Input, header: &Header, entry: &Entry) -> Result<Range<usize>> {
-    let (place, name, shape) = (input.place, &entry.name, &entry.shape);
+    let place = input.place;
+    let name = &entry.name;
+    let shape = &entry.shape;
     let Some([block_len, block_bytes]) = Type::with(entry.code).and_then(Type::block) else { return Ok(0..0) };
     let is_whole = shape.last().unwrap_or(&1).is_multiple_of(block_len);
     require!(place, is_whole, "{name:.100} is {shape:?}, whose rows are not whole blocks of {block_len}");

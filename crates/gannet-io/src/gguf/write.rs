@@ -66,7 +66,8 @@ pub(super) fn write(place: Place, file: &Gguf) -> Result<()> {
 }
 
 pub(super) fn write_parts(place: Place, file: &Gguf, part_bytes: usize) -> Result<PathBuf> {
-    let (entries, mut notes) = (entries(place, file)?, notes(place, file)?);
+    let entries = entries(place, file)?;
+    let mut notes = notes(place, file)?;
     let sizes: Vec<_> = entries.iter().map(|entry| entry.weight.bytes()).collect();
     let ranges = shard_ranges(&sizes, part_bytes);
     let count =

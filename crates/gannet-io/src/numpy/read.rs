@@ -89,7 +89,8 @@ impl Header {
         };
         let mut len = [0; 4];
         stream.read(&mut len[..width])?;
-        let (len, left) = (u32::from_le_bytes(len) as usize, stream.left);
+        let len = u32::from_le_bytes(len) as usize;
+        let left = stream.left;
         require!(place, len <= left, "the file is truncated or corrupt: a header of {len} bytes in {left}");
         if len > MAX_HEADER_BYTES {
             let cause = format_args!("the header is longer than {MAX_HEADER_BYTES} bytes");
@@ -155,7 +156,8 @@ impl Header {
             self.shape.reverse();
         }
         let spec = packed(place, &self.shape, encoding.dtype)?;
-        let (needed, held) = (spec.layout.numel().saturating_mul(encoding.size), stream.left);
+        let needed = spec.layout.numel().saturating_mul(encoding.size);
+        let held = stream.left;
         require!(place, needed <= held, "the file is truncated: its shape takes {needed} bytes, and {held} are there");
         let tensor = encoding.read(stream, &spec)?;
         // Only further arrays may follow. Anything else would mean that the header is wrong, or the elements shifted.

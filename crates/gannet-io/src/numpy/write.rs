@@ -54,7 +54,8 @@ fn write_zip(place: Place, archive: &Archive, method: CompressionMethod) -> Resu
         let mut zip = ZipArchiveWriter::new(file);
         zip.set_comment(comment.as_str());
         for (name, tensor) in &archive.tensors {
-            let (member, name) = (format!("{name}.npy"), format!("{name:?}"));
+            let member = format!("{name}.npy");
+            let name = format!("{name:?}");
             let (mut entry, config) =
                 zip.new_file(member.as_str()).compression_method(method).start().map_err(failed)?;
             let fill = |sink: &mut dyn Write| {
@@ -80,7 +81,8 @@ fn comment_of(place: Place, archive: &Archive) -> Result<String> {
         return Ok(String::new());
     }
     let comment = format!("{METADATA_MARK}{}", serde_json::json!(archive.metadata));
-    let (len, most) = (comment.len(), usize::from(u16::MAX));
+    let len = comment.len();
+    let most = usize::from(u16::MAX);
     let fix = "save as safetensors, or clear the archive's `metadata`";
     require!(place, len <= most, "the metadata takes {len} bytes, and a .npz file holds {most}; {fix}");
     Ok(comment)

@@ -128,7 +128,8 @@ impl<'a> Walk<'a> {
 
     fn call(&mut self, call: &'a Call, name: &str) -> Result<()> {
         let pickle = self.pickle;
-        let (mut function, mut arguments) = (call.function, pickle.sequence(call.arguments).unwrap_or_default());
+        let mut function = call.function;
+        let mut arguments = pickle.sequence(call.arguments).unwrap_or_default();
         // A tensor of a subclass, or with attributes: the function, the class, and the function's arguments.
         if let (Some((b"torch._tensor", b"_rebuild_from_type" | b"_rebuild_from_type_v2")), &[inner, _, rest, ..]) =
             (pickle.global(function), arguments)

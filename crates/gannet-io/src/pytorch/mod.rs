@@ -74,7 +74,8 @@ fn read_storages(input: &Input, pickle: &Pickle, keys: &Pickle, start: usize) ->
             storages.insert(storage.key, storage);
         }
     }
-    let (mut ranges, mut at) = (HashMap::new(), start);
+    let mut ranges = HashMap::new();
+    let mut at = start;
     let unlisted = || place.malformed("the list of storages is corrupt");
     for &key in keys.sequence(keys.root).ok_or_else(unlisted)? {
         let storage = tensor::key(keys, key).and_then(|key| storages.get(key)).ok_or_else(unlisted)?;

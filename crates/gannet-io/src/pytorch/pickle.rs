@@ -74,7 +74,8 @@ impl Fault {
 impl<'a> Pickle<'a> {
     /// Reads one pickle off the front of `input`, which comes from a file of `file_len` bytes.
     pub fn parse(input: &mut &'a [u8], file_len: usize) -> Result<Self, Fault> {
-        let (given, most) = (input.len(), FREE_INSTRUCTIONS.saturating_add(file_len));
+        let given = input.len();
+        let most = FREE_INSTRUCTIONS.saturating_add(file_len);
         let mut machine =
             Machine { input, values: Vec::new(), stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
         for _ in 0..most {
@@ -156,7 +157,8 @@ impl<'a> Machine<'a, '_> {
             b's' => return self.last(2).and_then(|entries| self.extend(entries, true)),
             b'u' => return self.marked().and_then(|entries| self.extend(entries, true)),
             b'b' => {
-                let (state, target) = (self.pop()?, self.top()?);
+                let state = self.pop()?;
+                let target = self.top()?;
                 let Value::Call(call) = &mut self.values[target] else {
                     return Err(Fault::Corrupt("a plain value is given a state"));
                 };
@@ -191,7 +193,8 @@ impl<'a> Machine<'a, '_> {
             b'd' => Value::Dict(self.marked()?),
             b'c' => Value::Global(self.line()?, self.line()?),
             0x93 => {
-                let (name, module) = (self.pop()?, self.pop()?);
+                let name = self.pop()?;
+                let module = self.pop()?;
                 match (&self.values[module], &self.values[name]) {
                     (Value::Text(module), Value::Text(name)) => Value::Global(module, name),
                     _ => return Err(Fault::Corrupt("a name is not text")),
@@ -200,7 +203,8 @@ impl<'a> Machine<'a, '_> {
             b'Q' => Value::Persistent(self.pop()?),
             b'R' | 0x81 | 0x92 => {
                 let parts = self.last(if code == 0x92 { 3 } else { 2 })?;
-                let (function, arguments) = (parts[0], parts[1]);
+                let function = parts[0];
+                let arguments = parts[1];
                 Value::Call(Box::new(Call { function, arguments, entries: Vec::new(), items: Vec::new(), state: None }))
             }
             _ => return Err(Fault::Corrupt("it has an unknown instruction")),

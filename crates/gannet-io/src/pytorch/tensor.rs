@@ -140,7 +140,8 @@ impl<'a> Storages<'a> {
         let whole = self.whole(storage.key, encoding, if is_outline { Flags::default() } else { flags })?;
         let layout = Layout::strided(&shape, &strides, offset).filter(|layout| layout.extent() <= whole.numel());
         let layout = layout.ok_or_else(|| {
-            let (view, len) = (format!("{shape:?} with strides {strides:?} from {offset}"), whole.numel());
+            let view = format!("{shape:?} with strides {strides:?} from {offset}");
+            let len = whole.numel();
             place.malformed(format_args!("{name:?} is {view}, which leaves its storage of {len} elements"))
         })?;
         if is_outline { blank(place, &spec) } else { Ok(view(&whole, layout)) }

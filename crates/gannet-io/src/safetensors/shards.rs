@@ -47,7 +47,8 @@ fn files_in(map: &WeightMap) -> BTreeSet<String> {
 }
 
 pub(crate) fn read_shards(index: &Input, read_file: fn(&Input) -> Result<Archive>) -> Result<Archive> {
-    let (place, map) = (index.place, weight_map(index)?);
+    let place = index.place;
+    let map = weight_map(index)?;
     let mut whole = Archive::default();
     for shard in &files_in(&map) {
         let path = place.path.with_file_name(shard);
@@ -84,7 +85,8 @@ pub fn save_safetensors_sharded(folder: impl AsRef<Path>, archive: &Archive, sha
     let count = shards.len();
     let files: Vec<_> = (1..=count).map(|number| format!("model-{number:05}-of-{count:05}.safetensors")).collect();
     let paths: Vec<_> = files.iter().map(|file| place.path.join(file)).collect();
-    let (mut staged, mut map) = (Vec::new(), WeightMap::new());
+    let mut staged = Vec::new();
+    let mut map = WeightMap::new();
     for ((file, path), shard) in files.iter().zip(&paths).zip(shards) {
         staged.push(stage(Place { path, ..place }, &shard)?);
         map.extend(shard.tensors.into_keys().map(|name| (name, file.clone())));

@@ -36,7 +36,8 @@ pub(super) fn stage<'a>(place: Place<'a>, archive: &Archive) -> Result<Staged<'a
     // With the widest elements first, every tensor is aligned.
     let mut tensors: Vec<_> = archive.tensors.iter().collect();
     gannet_core::ir::base::sort_by_number(&mut tensors, |(_, tensor)| u64::MAX - tensor.dtype().size_of() as u64);
-    let (mut header, mut end) = (BTreeMap::new(), 0usize);
+    let mut header = BTreeMap::new();
+    let mut end = 0usize;
     if !archive.metadata.is_empty() {
         header.insert(METADATA, json!(archive.metadata));
     }

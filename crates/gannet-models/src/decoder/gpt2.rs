@@ -31,7 +31,8 @@ pub(super) fn load(config: &Config, weights: &Weights) -> Result<Layers> {
     let block = |index: usize| {
         let at = |part: &str| format!("{BACKBONE}h.{index}.{part}");
         let linear = |part, sizes| weights.untransposed_linear(&at(part), sizes);
-        let (qkv, out) = (linear("attn.c_attn", [width, 3 * width])?, linear("attn.c_proj", [width, width])?);
+        let qkv = linear("attn.c_attn", [width, 3 * width])?;
+        let out = linear("attn.c_proj", [width, width])?;
         let mut attention = Attention::from_parts(vec![qkv], out, heads, heads)?.causal(true);
         attention.options.scale = Some(if scales_by_depth { scale / (index + 1) as f64 } else { scale });
         attention.dropout = dropout("attn_pdrop")?;

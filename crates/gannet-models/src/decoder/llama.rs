@@ -52,8 +52,10 @@ pub(super) fn load(kind: &str, config: &Config, weights: &Weights) -> Result<Lay
     config.refuse_other_than(&json!({"attn_logit_softcapping": null, "use_bidirectional_attention": false}))?;
     weights.ignore(&[".inv_freq"])?;
     weights.ensure_prefix(BACKBONE, &["lm_head.", "v_head.", "score."])?;
-    let (defaults, is_gemma) = (Defaults::of(kind), kind == GEMMA);
-    let (width, heads) = (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
+    let defaults = Defaults::of(kind);
+    let is_gemma = kind == GEMMA;
+    let width = config.size("hidden_size", None)?;
+    let heads = config.size("num_attention_heads", None)?;
     // Here a null is not the same as no setting.
     let key_heads = if config.has("num_key_value_heads") { heads } else { defaults.key_heads.unwrap_or(heads) };
     let loader = Loader {
@@ -146,7 +148,8 @@ impl Loader<'_> {
     }
 
     fn mlp(&self, path: &str) -> Result<FeedForward> {
-        let (width, hidden) = (self.width, self.config.size("intermediate_size", None)?);
+        let width = self.width;
+        let hidden = self.config.size("intermediate_size", None)?;
         let has_bias = self.config.flag("mlp_bias", false)? && self.kind == "llama";
         let linear = |name: &str, sizes| self.weights.linear(&format!("{path}.{name}_proj"), sizes, has_bias);
         let plain = FeedForward::new(linear("up", [width, hidden])?, self.activation, linear("down", [hidden, width])?);

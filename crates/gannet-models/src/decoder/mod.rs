@@ -181,7 +181,8 @@ impl Decoder {
 
     /// The logits, `[batch, vocabulary]`, after `tokens` that follow those in `caches`, to which they are added.
     pub fn forward_cached(&self, tokens: &Tensor, caches: &[KvCache]) -> Result<Tensor> {
-        let (given, blocks) = (caches.len(), self.layers.blocks.len());
+        let given = caches.len();
+        let blocks = self.layers.blocks.len();
         ensure!(given == blocks, Shape, "Decoder::forward_cached", "{given} caches were given for {blocks} blocks");
         let starts = caches[0].lengths()?;
         let mut x = self.embed(tokens, Some(&starts))?;

@@ -19,7 +19,8 @@ pub(super) fn of(config: &Config, positions: usize) -> Result<RopeOptions> {
 pub(super) fn of_gemma(config: &Config, positions: usize) -> Result<[RopeOptions; 2]> {
     let by_kind = config.part("rope_parameters")?.unwrap_or_else(|| config.nested(&json!({})));
     let part = |kind: &str| Result::<_>::Ok(by_kind.part(kind)?.map_or(json!({}), |part| part.object().clone()));
-    let (mut full, sliding) = (part("full_attention")?, part("sliding_attention")?);
+    let mut full = part("full_attention")?;
+    let sliding = part("sliding_attention")?;
     if let Some(scaling) = config.part("rope_scaling")? {
         for key in scaling.keys() {
             full[key] = scaling.object()[key].clone();

@@ -106,7 +106,8 @@ impl Embedder {
         let pass = compile(|inputs| Ok(vec![no_grad(|| self.forward(inputs[0], inputs[1]))?.cast(Dtype::F32)?]));
         let width = self.width();
         let mut vectors = with_default_device(Device::Cpu, || Tensor::zeros(&[texts.len(), width], Dtype::F32))?;
-        let (all, mut done) = (vectors.as_mut_slice::<f32>()?, 0);
+        let all = vectors.as_mut_slice::<f32>()?;
+        let mut done = 0;
         for (group, texts) in texts.chunks(SORTED_TEXTS).enumerate() {
             let rows = texts.iter().zip(group * SORTED_TEXTS..).map(|(text, place)| Ok((self.row(text)?, place)));
             let mut rows = rows.collect::<Result<Vec<_>>>()?;
@@ -198,8 +199,8 @@ fn read_dense(files: &Files, folder: &str) -> Result<Step> {
             _ => |x| Ok(x.clone()),
         };
     let (archive, path) = files.weights(&format!("{folder}/"))?;
-    let (weights, sizes) =
-        (Weights::new(archive, path)?, [config.size("in_features", None)?, config.size("out_features", None)?]);
+    let weights = Weights::new(archive, path)?;
+    let sizes = [config.size("in_features", None)?, config.size("out_features", None)?];
     let linear = weights.linear("linear", sizes, config.flag("bias", true)?)?;
     weights.finish("")?;
     Ok(Step::Dense { linear, activation })

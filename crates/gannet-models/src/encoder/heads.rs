@@ -107,7 +107,8 @@ impl Loader<'_> {
             Family::Roberta => ("lm_head.dense", Tensor::gelu_erf, "lm_head.layer_norm"),
             Family::Distilbert => ("vocab_transform", self.activation, "vocab_layer_norm"),
         };
-        let (dense, norm) = (weights.linear(dense, [width, width], true)?, weights.layer_norm(norm, width, self.eps)?);
+        let dense = weights.linear(dense, [width, width], true)?;
+        let norm = weights.layer_norm(norm, width, self.eps)?;
         Ok(Output::MaskedWord { dense, activation, norm, words, bias })
     }
 

@@ -191,7 +191,8 @@ impl Loader<'_> {
         let at = |name: &str| format!("{prefix}{}.{index}.{name}", names.blocks);
         let linear = |name: &str, sizes| weights.linear(&at(name), sizes, true);
         let norm = |name: &str| weights.layer_norm(&at(name), width, self.eps).map(Norm::Layer);
-        let (hidden, heads) = (config.size(names.mlp_width, None)?, config.heads(names.heads, None, width)?);
+        let hidden = config.size(names.mlp_width, None)?;
+        let heads = config.heads(names.heads, None, width)?;
         let [q, k, v, out] = names.attention.map(|name| linear(name, [width, width]));
         let mut attention = Attention::from_parts(vec![q?, k?, v?], out?, heads, heads)?;
         attention.dropout = weights.dropout(config.probability(names.attention_dropout, 0.1)?)?;

@@ -39,7 +39,8 @@ impl Encoder {
     /// Loads a model with `head`. A classifier that has `labels` is a new one, to be trained; with none, and for the other
     /// heads, it is the file's.
     pub fn load_with_head(source: impl Into<Source>, head: Head, labels: &[&str]) -> Result<Self> {
-        let (op, classifies) = ("Encoder::load_with_head", matches!(head, Head::Sequence | Head::Token | Head::Answer));
+        let op = "Encoder::load_with_head";
+        let classifies = matches!(head, Head::Sequence | Head::Token | Head::Answer);
         ensure!(classifies || labels.is_empty(), Domain, op, "the head {head:?} has no labels");
         ensure!(head != Head::Answer || [0, 2].contains(&labels.len()), Domain, op, "an answer has a start and an end");
         source.into().read(op, |files| load::read(files, Some((head, labels))))
@@ -82,7 +83,8 @@ impl Encoder {
         attention_mask: &Tensor,
         types: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let (shape, dtype) = (attention_mask.shape_dims(), attention_mask.dtype());
+        let shape = attention_mask.shape_dims();
+        let dtype = attention_mask.dtype();
         let fits = shape.len() == 2 && dtype == Dtype::Bool;
         ensure!(fits, Shape, "Encoder", "the attention mask is {shape:?} {dtype}, not [batch, length] bool");
         let x = self.embed(tokens, types)?;
@@ -90,7 +92,9 @@ impl Encoder {
     }
 
     fn embed(&self, tokens: &Tensor, types: Option<&Tensor>) -> Result<Tensor> {
-        let (op, shape, context) = ("Encoder", tokens.shape_dims(), self.context());
+        let op = "Encoder";
+        let shape = tokens.shape_dims();
+        let context = self.context();
         ensure!(shape.len() == 2, Shape, op, "the tokens are {shape:?}, not [batch, length]");
         let fits = shape[1].known().is_none_or(|length| length <= context);
         ensure!(fits, Shape, op, "the tokens are {shape:?}, and this model sees at most {context}");

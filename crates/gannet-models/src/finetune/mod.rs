@@ -115,7 +115,9 @@ impl FineTuning {
         let steps = options.steps.unwrap_or(MAX_DEFAULT_STEPS.min(DEFAULT_PASSES * steps_per_pass));
 
         let state = prepare(&mut model.decoder, &options, steps)?;
-        let (decoder, optimizer, precision) = (model.decoder.clone(), state.optimizer.clone(), options.precision);
+        let decoder = model.decoder.clone();
+        let optimizer = state.optimizer.clone();
+        let precision = options.precision;
         let train_step =
             compile(move |batch| Ok(vec![optimizer.step(loss(&decoder, batch, Reduce::Mean, precision)?)?]));
         let decoder = model.decoder.clone();
@@ -163,7 +165,8 @@ impl FineTuning {
     /// Takes a step, and returns the mean loss of its targets and the number of its tokens. If the gradient is not finite,
     /// that is an error and no weight changes.
     pub fn step(&mut self) -> Result<(f32, usize)> {
-        let (op, done) = ("FineTuning::step", self.steps_done()?);
+        let op = "FineTuning::step";
+        let done = self.steps_done()?;
         ensure!(done < self.steps, Domain, op, "the run has taken its {} steps", self.steps);
         let batch_size = self.options.batch_size;
         let steps_per_pass = self.training.len().div_ceil(batch_size) as u64;
@@ -206,7 +209,8 @@ impl FineTuning {
 
     /// Goes on bit for bit from the checkpoint at `path`. Its model, data and options must be this run's, but for `steps`.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (op, path) = ("FineTuning::resume", path.as_ref());
+        let op = "FineTuning::resume";
+        let path = path.as_ref();
         let checkpoint = Checkpoint::open(path)?;
         let saved = |name: &str| checkpoint.archive().metadata.get(name).ok_or_else(|| options::not_a_run(op, path));
         let file = path.display();
@@ -263,7 +267,9 @@ fn prepare(decoder: &mut Decoder, options: &FineTuningOptions, steps: u64) -> Re
 fn tensors(examples: &[&Example], context: usize) -> Result<[Tensor; 3]> {
     let longest = examples.iter().map(|example| example.input_len()).max().unwrap_or(0);
     let length = longest.next_multiple_of(LENGTH_MULTIPLE).min(context);
-    let (mut inputs, mut places, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+    let mut inputs = Vec::new();
+    let mut places = Vec::new();
+    let mut targets = Vec::new();
     for Example { tokens, targets: ranges } in examples {
         for index in ranges.iter().cloned().flatten() {
             places.push((inputs.len() + index - 1) as i64);

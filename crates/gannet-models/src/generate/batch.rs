@@ -124,7 +124,8 @@ impl<'a> Batch<'a> {
     /// Feeds about [`PREFILL_TOKENS`] of prompts, and then a token of each text that was running. False if there is nothing to do.
     fn step(&mut self) -> bool {
         self.admit();
-        let (starting, running) = (self.rows_where(false), self.rows_where(true));
+        let starting = self.rows_where(false);
+        let running = self.rows_where(true);
         let mut fed = 0;
         // Each prompt is fed by itself and cut alike, whatever else there is, so that its sums are the same.
         for &row in &starting {
@@ -193,7 +194,8 @@ impl<'a> Batch<'a> {
     }
 
     fn logits(&mut self, rows: &[usize], count: usize) -> Result<Tensor> {
-        let (mut tokens, mut needed) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut needed = 0;
         for &row in rows {
             let text = self.text(row);
             tokens.extend(text.tokens[text.fed..][..count].iter().map(|&token| i64::from(token)));

@@ -87,7 +87,8 @@ impl LanguageModel {
         prompts: impl IntoIterator<Item = impl Into<Prompt<'p>>>,
         options: &GenerationOptions,
     ) -> Result<Vec<Completion>> {
-        let (mut batch, mut completions) = (self.batch(batch::MAX_ROWS)?, Vec::new());
+        let mut batch = self.batch(batch::MAX_ROWS)?;
+        let mut completions = Vec::new();
         for prompt in prompts {
             batch.add(prompt, options)?;
             completions.push(Completion::empty());

@@ -23,13 +23,16 @@ impl LanguageModel {
     /// The windows are separate, and have 512 tokens or as many as the model sees. If the tokenizer starts a text with a
     /// token, each window has that in the place of its first.
     pub fn window_losses(&self, text: &str) -> Result<impl ExactSizeIterator<Item = Result<f64>> + use<'_>> {
-        let (op, decoder) = ("LanguageModel::window_losses", &self.decoder);
-        let (tokens, len) = (self.tokenizer.encode(text)?, WINDOW.min(decoder.context()));
+        let op = "LanguageModel::window_losses";
+        let decoder = &self.decoder;
+        let tokens = self.tokenizer.encode(text)?;
+        let len = WINDOW.min(decoder.context());
         ensure!(len > 2, Domain, op, "the model sees only {len} tokens");
         ensure!(tokens.len() >= len, Domain, op, "the text is {} tokens, and a window takes {len}", tokens.len());
         let start = self.tokenizer.start_of_texts()?;
         let loss = move |window: &Tensor| {
-            let (first, scored) = (len / 2, len - 1 - len / 2);
+            let first = len / 2;
+            let scored = len - 1 - len / 2;
             let logits = decoder.logits(&decoder.hidden(window)?.narrow(1, first, scored)?)?;
             logits.cross_entropy(&window.narrow(1, first + 1, scored)?, Reduce::Mean)?.cast(Dtype::F32)
         };

@@ -80,11 +80,13 @@ impl GgufModel {
     }
 
     fn llama(&self, architecture: &str, own: &Config) -> Result<Value> {
-        let (width, heads) = (own.size("embedding_length", None)?, own.size("attention.head_count", None)?);
-        let (layers, head_width) =
-            (own.size("block_count", None)?, own.size("attention.key_length", Some(width / heads))?);
+        let width = own.size("embedding_length", None)?;
+        let heads = own.size("attention.head_count", None)?;
+        let layers = own.size("block_count", None)?;
+        let head_width = own.size("attention.key_length", Some(width / heads))?;
         own.refuse_other_than(&json!({"attention.value_length": head_width, "rope.dimension_count": head_width}))?;
-        let (context, base) = (own.size("context_length", None)?, own.number("rope.freq_base", Some(10_000.0))?);
+        let context = own.size("context_length", None)?;
+        let base = own.number("rope.freq_base", Some(10_000.0))?;
         let mut config = json!({
             "hidden_size": width, "num_hidden_layers": layers, "max_position_embeddings": context,
             "intermediate_size": own.size("feed_forward_length", None)?,

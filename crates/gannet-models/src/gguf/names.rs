@@ -85,7 +85,9 @@ fn family(kind: &str) -> Family {
 
 /// The other name of a tensor in a model of this `kind`.
 pub(super) fn translated(kind: &str, name: &str, direction: Direction) -> Option<String> {
-    let (family, from, to) = (family(kind), direction as usize, 1 - direction as usize);
+    let family = family(kind);
+    let from = direction as usize;
+    let to = 1 - direction as usize;
     let (layer, part) = name.rsplit_once('.')?;
     let blocks = ["blk.", family.blocks];
     let Some((index, layer)) = layer.strip_prefix(blocks[from]).and_then(|rest| rest.split_once('.')) else {

@@ -118,7 +118,8 @@ impl LanguageModel {
     }
 
     fn as_gguf(&self, quantization: Option<Quantization>) -> Result<Gguf> {
-        let (mut decoder, mut file) = (self.decoder.clone(), Gguf::default());
+        let mut decoder = self.decoder.clone();
+        let mut file = Gguf::default();
         let config = self.decoder.config();
         let kind = config.text("model_type")?.unwrap_or_default();
         let [architecture, ..] =

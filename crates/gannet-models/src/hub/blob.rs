@@ -138,7 +138,8 @@ impl Transfer<'_> {
             }
         }
         file.seek(io::SeekFrom::Start(received)).map_err(unwritable)?;
-        let (mut body, mut chunk) = (response.into_body().into_reader(), vec![0; CHUNK_BYTES]);
+        let mut body = response.into_body().into_reader();
+        let mut chunk = vec![0; CHUNK_BYTES];
         let cause = loop {
             match body.read(&mut chunk) {
                 Ok(0) if self.total.is_none_or(|total| total == received) => return Ok(()),

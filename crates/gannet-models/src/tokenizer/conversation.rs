@@ -119,7 +119,8 @@ impl Tokenizer {
         if found.iter().map(|control| control.0).eq(own.iter().map(|control| control.0)) {
             return Ok(real.get_ids().to_vec());
         }
-        let (mut tokens, mut done) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut done = 0;
         for (token, (start, end)) in own {
             tokens.extend(self.as_text(&placeholders.restore(&text[done..start.max(done)]), &controls)?);
             tokens.push(token);

@@ -152,7 +152,8 @@ impl Preprocessing {
 
     /// `[3, height, width]` in `f32` on the CPU.
     pub fn apply(&self, op: &'static str, picture: &Tensor) -> Result<Tensor> {
-        let (shape, dtype) = (picture.shape(), picture.dtype());
+        let shape = picture.shape();
+        let dtype = picture.dtype();
         let fits = matches!(shape, [_, _] | [_, _, 1 | 3]) && !shape.contains(&0) && dtype == Dtype::U8;
         ensure!(fits, Shape, op, "the picture is {shape:?} {dtype}, not [height, width, 3] u8");
         let size = [shape[0], shape[1]];
@@ -186,7 +187,8 @@ impl Preprocessing {
     /// The middle `len` of `axis`, with black around a picture that is smaller.
     fn cropped(&self, x: &Tensor, axis: usize, len: usize) -> Result<Tensor> {
         let Some(margin) = x.shape()[axis].checked_sub(len) else {
-            let (lack, mut widths) = (len - x.shape()[axis], [[0; 2]; 4]);
+            let lack = len - x.shape()[axis];
+            let mut widths = [[0; 2]; 4];
             widths[axis] = [lack / 2, lack.div_ceil(2)];
             return x.pad(&widths, PadMode::Constant(0.0));
         };

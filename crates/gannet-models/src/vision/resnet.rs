@@ -151,7 +151,8 @@ impl Block {
 impl Architecture {
     fn load(&self, weights: &Weights) -> Result<ResNet> {
         let stem = self.unit(weights, UnitId::Stem, [self.channels, self.stem_width], 7, 2)?;
-        let (mut stages, mut inputs) = (Vec::new(), self.stem_width);
+        let mut stages = Vec::new();
+        let mut inputs = self.stem_width;
         for (stage, &(depth, width)) in self.stages.iter().enumerate() {
             let stride = if stage > 0 || self.downsample_in_first_stage { 2 } else { 1 };
             let block = |block: usize| match block {

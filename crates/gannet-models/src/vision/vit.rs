@@ -37,7 +37,8 @@ impl Vit {
         weights.ignore(&[".pooler.dense.weight", ".pooler.dense.bias", ".mask_token"])?;
         weights
             .rename(|name| Some(RENAMED.iter().fold(name.into(), |name: String, (new, old)| name.replace(new, old))))?;
-        let (width, hidden) = (config.size("hidden_size", None)?, config.size("intermediate_size", None)?);
+        let width = config.size("hidden_size", None)?;
+        let hidden = config.size("intermediate_size", None)?;
         let heads = config.heads("num_attention_heads", None, width)?;
         let eps = config.number("layer_norm_eps", Some(1e-12))?;
         let dropout = |key| weights.dropout(config.probability(key, 0.0)?);
@@ -56,15 +57,18 @@ impl Vit {
             let mut attention =
                 Attention::from_parts(qkv, linear("attention.output.dense", [width, width])?, heads, heads)?;
             attention.dropout = dropout("attention_probs_dropout_prob")?;
-            let (up, down) = (linear("intermediate.dense", [width, hidden])?, linear("output.dense", [hidden, width])?);
+            let up = linear("intermediate.dense", [width, hidden])?;
+            let down = linear("output.dense", [hidden, width])?;
             let mlp = FeedForward::new(up, activation(config, "hidden_act", "gelu")?, down);
             Ok(Block {
                 attention: Residual::pre_norm(norm("layernorm_before")?, attention, dropout("hidden_dropout_prob")?),
                 mlp: Residual::pre_norm(norm("layernorm_after")?, mlp, dropout("hidden_dropout_prob")?),
             })
         };
-        let (size, patch) = (sides(config, "image_size", 224)?, sides(config, "patch_size", 16)?);
-        let (channels, options) = (config.size("num_channels", Some(3))?, ConvOptions::default().stride(patch));
+        let size = sides(config, "image_size", 224)?;
+        let patch = sides(config, "patch_size", 16)?;
+        let channels = config.size("num_channels", Some(3))?;
+        let options = ConvOptions::default().stride(patch);
         let patches = |generator: &_| Conv2d::new(channels, width, patch, options, generator);
         let count = (size[0] / patch[0]) * (size[1] / patch[1]);
         Ok(Self {

@@ -74,7 +74,8 @@ impl Side<'_> {
 
     fn decoder(&self) -> Result<TextDecoder> {
         let Self { config, weights, width, .. } = *self;
-        let (sizes, tied) = ([config.size("vocab_size", None)?, width], config.flag("tie_word_embeddings", true)?);
+        let sizes = [config.size("vocab_size", None)?, width];
+        let tied = config.flag("tie_word_embeddings", true)?;
         let [mut tokens, head] = weights.token_tables([&self.at("embed_tokens"), "proj_out"], sizes, tied)?;
         tokens.padding_idx = config.token("pad_token_id")?.map(|token| token as usize);
         let block = |path: String| {

@@ -85,7 +85,8 @@ impl Whisper {
     /// [`Transcriber::features`] gives them.
     pub fn encode(&self, features: &Tensor) -> Result<Tensor> {
         let AudioEncoder { convolutions, positions, blocks, norm } = &self.encoder;
-        let (shape, frames) = (features.shape_dims(), self.frames());
+        let shape = features.shape_dims();
+        let frames = self.frames();
         let fits = shape.len() == 3 && shape[2].known().is_none_or(|given| given == frames);
         ensure!(fits, Shape, "Whisper", "the features are {shape:?}, not [batch, bands, {frames}]");
         let x = convolutions.iter().try_fold(features.clone(), |x, layer| layer.forward(&x)?.gelu_erf())?;

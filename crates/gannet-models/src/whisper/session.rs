@@ -39,7 +39,8 @@ pub(super) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(transcriber: &'a Transcriber, audio: &Audio, options: &'a TranscriptionOptions) -> Result<Self> {
-        let (whisper, features) = (&transcriber.whisper, transcriber.features(audio)?);
+        let whisper = &transcriber.whisper;
+        let features = transcriber.features(audio)?;
         let cache = whisper.cache(1)?;
         let encoder_cache = cache.clone();
         let decoder_cache = cache.clone();
@@ -73,7 +74,8 @@ impl<'a> Session<'a> {
             return Ok(None);
         }
         let Transcriber { whisper, tokenizer, timestamps, .. } = self.transcriber;
-        let (start, window) = (self.reached, whisper.frames());
+        let start = self.reached;
+        let window = whisper.frames();
         let len = window.min(self.features.shape()[1] - start);
         let features =
             self.features.narrow(1, start, len)?.pad(&[[0, 0], [0, window - len]], PadMode::Constant(0.0))?;
@@ -106,10 +108,12 @@ impl<'a> Session<'a> {
     }
 
     fn prompt(&mut self) -> Result<Vec<u32>> {
-        let (transcriber, config) = (self.transcriber, &self.transcriber.settings.config);
+        let transcriber = self.transcriber;
+        let config = &self.transcriber.settings.config;
         let start =
             config.token("decoder_start_token_id")?.ok_or_else(|| config.error("decoder_start_token_id is missing"))?;
-        let (mut prompt, languages) = (vec![start], transcriber.languages()?);
+        let mut prompt = vec![start];
+        let languages = transcriber.languages()?;
         if languages.is_empty() {
             ensure!(self.language == "en" && !self.options.translate, Unsupported, OP, "this model knows only English");
         } else {
@@ -151,8 +155,10 @@ impl<'a> Session<'a> {
     /// The tokens for the window that has been encoded, without the prompt and the end.
     fn decode_window(&self) -> Result<Vec<u32>> {
         let Transcriber { whisper, settings, timestamps, .. } = self.transcriber;
-        let (prompt_len, greedy) = (self.prompt.len(), Sampler::new(0.0, 0));
-        let (mut tokens, mut fed) = (self.prompt.clone(), 0);
+        let prompt_len = self.prompt.len();
+        let greedy = Sampler::new(0.0, 0);
+        let mut tokens = self.prompt.clone();
+        let mut fed = 0;
         while tokens.len() < whisper.context() {
             let mut logits =
                 settings.adjust(&self.feed(&tokens[fed..])?, &tokens, prompt_len, &GenerationOptions::default())?;

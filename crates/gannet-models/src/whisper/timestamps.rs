@@ -29,7 +29,8 @@ impl Timestamps {
 
     /// Rules out the tokens that cannot follow those `written`.
     pub fn restrict(&self, logits: &mut [f32], written: &[u32]) {
-        let (first, all) = (self.first as usize, logits.len());
+        let first = self.first as usize;
+        let all = logits.len();
         let ban = |logits: &mut [f32], tokens: Range<usize>| {
             logits[tokens.start.min(all)..tokens.end.min(all)].fill(f32::NEG_INFINITY)
         };

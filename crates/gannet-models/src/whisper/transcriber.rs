@@ -98,7 +98,8 @@ impl Transcriber {
             end: token("eos_token_id")?,
             latest_start: config.count("max_initial_timestamp_index")?,
         };
-        let (tokenizer, model) = (Tokenizer::read(files)?, load::read(files)?);
+        let tokenizer = Tokenizer::read(files)?;
+        let model = load::read(files)?;
         // Decoding a token takes as long as reading the decoder's weights.
         halve_exact_matrices(&model.decoder.parameters())?;
         crate::pages::pack_into_huge_pages(model.decoder.parameters())?;
@@ -123,7 +124,8 @@ impl Transcriber {
         options: &TranscriptionOptions,
         mut show: impl FnMut(&Segment) -> Result<(), E>,
     ) -> Result<Transcript, E> {
-        let (mut session, mut segments) = (Session::new(self, audio, options)?, Vec::new());
+        let mut session = Session::new(self, audio, options)?;
+        let mut segments = Vec::new();
         while let Some(new) = session.next_window().map_err(|error| blame(OP, error))? {
             new.iter().try_for_each(&mut show)?;
             segments.extend(new);

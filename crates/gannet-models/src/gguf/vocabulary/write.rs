@@ -33,7 +33,8 @@ fn steps<'a>(stage: &'a Value, list: &str) -> &'a [Value] {
 }
 
 pub(in crate::gguf) fn describe(notes: &mut Notes, model: &LanguageModel) -> Result<()> {
-    let (tokenizer, description) = (&model.tokenizer, model.tokenizer.description()?);
+    let tokenizer = &model.tokenizer;
+    let description = model.tokenizer.description()?;
     let bpe = &description["model"];
     let is_plain = |key: &str| bpe[key].as_str().is_none_or(str::is_empty);
     if bpe["type"] != "BPE" || !is_plain("continuing_subword_prefix") || !is_plain("end_of_word_suffix") {
@@ -99,7 +100,8 @@ fn splitting(description: &Value) -> Result<&'static str> {
     if steps(&description["normalizer"], "normalizers").iter().any(|step| step["type"] != "NFC") {
         return Err(refusal("normalizer"));
     }
-    let (mut patterns, mut has_bytes) = (Vec::new(), false);
+    let mut patterns = Vec::new();
+    let mut has_bytes = false;
     for step in steps(&description["pre_tokenizer"], "pretokenizers") {
         match step["type"].as_str() {
             Some("Digits") if step["individual_digits"] == true => patterns.push(DIGIT),
@@ -124,12 +126,15 @@ fn splitting(description: &Value) -> Result<&'static str> {
 }
 
 fn describe_roles(notes: &mut Notes, model: &LanguageModel) -> Result<()> {
-    let (tokenizer, settings) = (&model.tokenizer, &model.settings);
+    let tokenizer = &model.tokenizer;
+    let settings = &model.settings;
     let mut roles: HashMap<_, _> =
         ROLES.iter().filter_map(|[role, key]| Some((*role, tokenizer.token_for(key)?))).collect();
-    let (bare, whole) = (tokenizer.tokens("a", false)?, tokenizer.tokens("a", true)?);
+    let bare = tokenizer.tokens("a", false)?;
+    let whole = tokenizer.tokens("a", true)?;
     let start = tokenizer.start_of_texts()?;
-    let (starts, ends) = (start.is_some(), whole.last() != bare.last());
+    let starts = start.is_some();
+    let ends = whole.last() != bare.last();
     if whole.len() != bare.len() + usize::from(starts) + usize::from(ends) {
         return Err(refusal("post-processor"));
     }
