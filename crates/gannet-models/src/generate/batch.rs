@@ -121,7 +121,7 @@ impl<'a> Batch<'a> {
         self.rows[row].text.as_mut().expect("the row is in use")
     }
 
-    /// Feeds about [`PREFILL_TOKENS`] of prompts, and then a token of each text that was running. False if there is nothing to do.
+    /// Feeds about [`PREFILL_TOKENS`] of prompts, and then a token of each running text. False if there is nothing to do.
     fn step(&mut self) -> bool {
         self.admit();
         let starting = self.rows_where(false);

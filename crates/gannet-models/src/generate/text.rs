@@ -47,7 +47,7 @@ impl<'a> Text<'a> {
         let max_new_tokens = match options.max_tokens {
             Some(count) => count,
             None => {
-                let own = settings.max_tokens(prompt_len).map_err(|error| blame(OP, error))?;
+                let own = settings.max_new_tokens(prompt_len).map_err(|error| blame(OP, error))?;
                 own.unwrap_or(if is_reply { REPLY_TOKENS } else { TEXT_TOKENS })
             }
         };

@@ -68,7 +68,7 @@ const GPT2: Family = Family {
     ]],
 };
 
-/// Which way names and values go. It is the place in a [`Table`] of the names that they come from.
+/// Which way names and values go.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
     FromFile,
@@ -86,8 +86,11 @@ fn family(kind: &str) -> Family {
 /// The other name of a tensor in a model of this `kind`.
 pub(super) fn translated(kind: &str, name: &str, direction: Direction) -> Option<String> {
     let family = family(kind);
-    let from = direction as usize;
-    let to = 1 - direction as usize;
+    // The columns of a `Table`.
+    let [from, to] = match direction {
+        Direction::FromFile => [0, 1],
+        Direction::IntoFile => [1, 0],
+    };
     let (layer, part) = name.rsplit_once('.')?;
     let blocks = ["blk.", family.blocks];
     let Some((index, layer)) = layer.strip_prefix(blocks[from]).and_then(|rest| rest.split_once('.')) else {

@@ -30,7 +30,7 @@ pub(super) struct Client<'a> {
     model: &'a str,
     token: Option<String>,
     access: &'a Access,
-    /// If not, a question about a file is asked only once.
+    /// Whether a question about a file is asked again after a transient failure. A download always is.
     retries: bool,
 }
 

@@ -109,7 +109,7 @@ impl<'a> Session<'a> {
 
     fn prompt(&mut self) -> Result<Vec<u32>> {
         let transcriber = self.transcriber;
-        let config = &self.transcriber.settings.config;
+        let config = &transcriber.settings.config;
         let start =
             config.token("decoder_start_token_id")?.ok_or_else(|| config.error("decoder_start_token_id is missing"))?;
         let mut prompt = vec![start];

@@ -99,12 +99,12 @@ impl Transcriber {
             latest_start: config.count("max_initial_timestamp_index")?,
         };
         let tokenizer = Tokenizer::read(files)?;
-        let model = load::read(files)?;
+        let whisper = load::read(files)?;
         // Decoding a token takes as long as reading the decoder's weights.
-        halve_exact_matrices(&model.decoder.parameters())?;
-        crate::pages::pack_into_huge_pages(model.decoder.parameters())?;
+        halve_exact_matrices(&whisper.decoder.parameters())?;
+        crate::pages::pack_into_huge_pages(whisper.decoder.parameters())?;
         gannet_core::release_memory();
-        Ok(Self { whisper: model, tokenizer, settings, timestamps, bands })
+        Ok(Self { whisper, tokenizer, settings, timestamps, bands })
     }
 
     /// The log-mel spectrogram of `audio`, `[bands, frames]`, with 100 frames in a second. Silence fills it up to 30 s.
