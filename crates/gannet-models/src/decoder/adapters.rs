@@ -10,7 +10,7 @@ use super::{Decoder, Provenance};
 use crate::Source;
 use crate::block::Block;
 use crate::config::Config;
-use crate::errors::read_weights;
+use crate::errors::{PENDING_OP, read_weights};
 use crate::hub::{CONFIG, Files};
 use crate::nn::{Linear, Lora, Module};
 use crate::weights::{Origin, Weights};
@@ -141,13 +141,13 @@ impl Decoder {
     }
 
     /// PEFT's configuration and weights for the adapters.
-    pub(super) fn adapter_files(&self, op: &'static str) -> Result<(Value, Archive)> {
+    pub(super) fn adapter_files(&self) -> Result<(Value, Archive)> {
         let provenance = &self.provenance;
         let is_changed = self.clone().linear_layers().any(|layer| layer.weight.is_trainable()) || provenance.is_merged;
         ensure!(
             !is_changed,
             Domain,
-            op,
+            PENDING_OP,
             "the adapters are not all that differs from the model's file; merge them first"
         );
         let mut archive = Archive::default();

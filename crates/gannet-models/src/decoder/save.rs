@@ -10,34 +10,29 @@ use serde_json::Value;
 
 use super::Decoder;
 use super::adapters::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-use crate::errors::{blame, fault, write_json};
+use crate::errors::{PENDING_OP, blame, expect_absent, fault, with_op, write_json};
 use crate::hub::CONFIG;
-
-const OP: &str = "Decoder::save";
 
 impl Decoder {
     /// Writes into `folder` its adapters in PEFT's format if it has any, and otherwise the whole model in transformers',
     /// where quantised weights are `f32`.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        self.write(folder.as_ref()).map_err(|error| blame(OP, error))
+        self.write(folder.as_ref()).map_err(|error| blame("Decoder::save", error))
     }
 
-    fn write(&self, folder: &Path) -> Result<()> {
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
         let has_adapters = self.has_adapters();
-        let (config, mut weights) = if has_adapters { self.adapter_files(OP)? } else { self.model_files()? };
+        let (config, mut weights) = if has_adapters { self.adapter_files()? } else { self.model_files()? };
         let [config_name, weights_name, conflicting] = if has_adapters {
             [ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG]
         } else {
             [CONFIG, "model.safetensors", ADAPTER_CONFIG]
         };
         // A folder with both is loaded as the model with the adapters on top.
-        if folder.join(conflicting).exists() {
-            let cause = format_args!("it holds {conflicting}, which would be loaded with this; choose another folder");
-            return Err(fault(ErrorKind::Io, folder, cause));
-        }
+        expect_absent(folder, &[conflicting])?;
         fs::create_dir_all(folder).map_err(|cause| fault(ErrorKind::Io, folder, cause))?;
         weights.metadata.insert("format".into(), "pt".into());
-        save_safetensors(folder.join(weights_name), &weights)?;
+        save_safetensors(folder.join(weights_name), &weights).map_err(|error| with_op(PENDING_OP, error))?;
         write_json(&folder.join(config_name), &config)
     }
 

@@ -16,7 +16,7 @@ pub use self::chat::Chat;
 pub use self::options::{Completion, GenerationOptions, Piece, Prompt, Stop};
 pub(crate) use self::settings::Settings;
 use crate::decoder::with_base;
-use crate::errors::{blame, write_json};
+use crate::errors::{blame, expect_absent, write_json};
 use crate::hub::Files;
 use crate::nn::Module;
 use crate::tokenizer::TOKENIZER;
@@ -60,17 +60,24 @@ impl LanguageModel {
     }
 
     /// [`Decoder::save`] with the tokenizer and the settings, so that transformers and [`Self::load`] need nothing else.
+    ///
+    /// It is an error if `folder` holds another model's file that would be loaded with this one, such as a chat template.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        self.decoder.save(folder)?;
-        self.save_settings(folder).map_err(|error| blame("LanguageModel::save", error))
+        self.write(folder.as_ref()).map_err(|error| blame("LanguageModel::save", error))
     }
 
-    fn save_settings(&self, folder: &Path) -> Result<()> {
-        self.tokenizer.copy_files(folder)?;
+    fn write(&self, folder: &Path) -> Result<()> {
         let config = &self.settings.config;
-        // Otherwise they are a part of `config.json`.
-        if config.path().ends_with(settings::FILE) {
+        // Otherwise the settings are a part of `config.json`.
+        let has_settings_file = config.path().ends_with(settings::FILE);
+        if !has_settings_file {
+            expect_absent(folder, &[settings::FILE])?;
+        }
+        expect_absent(folder, &self.tokenizer.absent_files())?;
+
+        self.decoder.write(folder)?;
+        self.tokenizer.copy_files(folder)?;
+        if has_settings_file {
             write_json(&folder.join(settings::FILE), config.object())?;
         }
         Ok(())

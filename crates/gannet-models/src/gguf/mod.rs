@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub use self::save::Quantization;
 use crate::config::Config;
-use crate::errors::{READ, fault, with_op};
+use crate::errors::{PENDING_OP, fault, with_op};
 
 pub(crate) type Notes = BTreeMap<String, GgufNote>;
 
@@ -63,7 +63,7 @@ fn as_json(note: &GgufNote) -> Option<Value> {
 
 impl GgufModel {
     pub fn open(path: &Path) -> Result<Self> {
-        let outline = gannet_io::outline_gguf(path).map_err(|error| with_op(READ, error))?;
+        let outline = gannet_io::outline_gguf(path).map_err(|error| with_op(PENDING_OP, error))?;
         let notes = outline.notes.iter().filter_map(|(name, note)| Some((name.clone(), as_json(note)?))).collect();
         Ok(Self { path: path.into(), notes: Config::empty(path.into()).nested(&Value::Object(notes)), outline })
     }
@@ -73,7 +73,7 @@ impl GgufModel {
         if let Some((name, cause)) = self.outline.weights.unloaded.first_key_value() {
             return Err(fault(ErrorKind::Unsupported, &self.path, format_args!("{name}: {cause}")));
         }
-        names::for_transformers(Gguf::load(&self.path).map_err(|error| with_op(READ, error))?.weights, config)
+        names::for_transformers(Gguf::load(&self.path).map_err(|error| with_op(PENDING_OP, error))?.weights, config)
     }
 
     fn has_tensor(&self, name: &str) -> bool {

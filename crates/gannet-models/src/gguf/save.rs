@@ -8,7 +8,7 @@ use gannet_io::{Archive, Gguf, GgufNote};
 
 use super::names::{self, Direction, HEAD, TOKENS};
 use super::{ARCHITECTURES, settings, vocabulary};
-use crate::errors::{READ, blame, with_op};
+use crate::errors::{PENDING_OP, blame, with_op};
 use crate::{Decoder, LanguageModel};
 
 /// Which format each of a model's matrices gets. The names and the choices are llama.cpp's.
@@ -74,7 +74,7 @@ impl Quantization {
                 Some(old) => old.dequantize()?,
                 None => weights.tensors[&name].clone(),
             };
-            let named = |error: Error| Error::new(error.kind(), READ, format!("{name}: {}", error.message()));
+            let named = |error: Error| Error::new(error.kind(), PENDING_OP, format!("{name}: {}", error.message()));
             let matrix = QuantizedMatrix::new(&floats, format).map_err(named)?;
             weights.tensors.remove(&name);
             weights.quantized.insert(name, matrix);

@@ -13,7 +13,7 @@ use ureq::{Agent, Body};
 
 use super::cache::{home, is_plain, is_set, path_variable, variable};
 use super::{Access, Download};
-use crate::errors::READ;
+use crate::errors::PENDING_OP;
 
 const MAX_REDIRECTS: u32 = 8;
 /// Tries in a row that bring nothing. The pause between them doubles.
@@ -109,7 +109,7 @@ impl<'a> Client<'a> {
 
     /// An error whose sentence begins with the hub's address.
     pub fn failure(&self, cause: impl Display) -> Error {
-        error!(Io, READ, "{} {cause}", self.endpoint)
+        error!(Io, PENDING_OP, "{} {cause}", self.endpoint)
     }
 
     /// `None` if there is no such file.
@@ -159,7 +159,7 @@ impl<'a> Client<'a> {
         if start > 0 {
             request = request.header("range", format!("bytes={start}-"));
         }
-        let request = request.body(()).map_err(|_| error!(Io, READ, "HF_ENDPOINT or the token is not valid"))?;
+        let request = request.body(()).map_err(|_| error!(Io, PENDING_OP, "HF_ENDPOINT or the token is not valid"))?;
         let response = self.agent.run(self.agent.configure_request(request).max_redirects(redirects).build());
         let response = response.map_err(|cause| {
             let error = self.failure(format_args!("cannot be reached: {cause}"));
@@ -243,5 +243,5 @@ fn with_cryptography(tls: TlsConfigBuilder) -> Result<TlsConfig> {
             return Ok(tls.unversioned_rustls_crypto_provider(rustls_graviola::default_provider().into()).build());
         }
     }
-    Err(error!(Io, READ, "downloads are not supported on this processor; fetch the model with `hf download`"))
+    Err(error!(Io, PENDING_OP, "downloads are not supported on this processor; fetch the model with `hf download`"))
 }

@@ -31,6 +31,7 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const ADDED_TOKENS: &str = "added_tokens.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const OPTIONAL_FILES: [&str; 4] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
 
 /// A model's tokenizer, with its chat template.
 pub struct Tokenizer {
@@ -228,19 +229,29 @@ impl Tokenizer {
         Ok(())
     }
 
+    fn is_from_gguf(&self) -> bool {
+        self.config.path() == self.folder
+    }
+
+    /// The files that a tokenizer is read from, but that [`Self::copy_files`] does not write for this one.
+    pub(crate) fn absent_files(&self) -> Vec<&'static str> {
+        if self.is_from_gguf() {
+            return vec![SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE];
+        }
+        OPTIONAL_FILES.into_iter().filter(|name| !self.folder.join(name).is_file()).collect()
+    }
+
     /// Copies its files into `folder`, or for one from a GGUF file makes them.
     pub(crate) fn copy_files(&self, folder: &Path) -> Result<()> {
-        let is_gguf = self.config.path() == self.folder;
-        if is_gguf {
+        if self.is_from_gguf() {
             write_file(&folder.join(TOKENIZER), self.description()?.to_string().as_bytes())?;
             return write_json(&folder.join(TOKENIZER_CONFIG), self.config.object());
         }
-        for name in [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE] {
+        let others = OPTIONAL_FILES.into_iter().filter(|name| self.folder.join(name).is_file());
+        for name in [TOKENIZER].into_iter().chain(others) {
             let path = self.folder.join(name);
-            if path.is_file() || name == TOKENIZER {
-                let content = std::fs::read(&path).map_err(|cause| fault(ErrorKind::Io, &path, cause))?;
-                write_file(&folder.join(name), &content)?;
-            }
+            let content = std::fs::read(&path).map_err(|cause| fault(ErrorKind::Io, &path, cause))?;
+            write_file(&folder.join(name), &content)?;
         }
         Ok(())
     }

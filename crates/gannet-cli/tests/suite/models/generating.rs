@@ -119,3 +119,18 @@ fn the_command_answers_a_piped_question_with_the_reply_alone() -> Result<()> {
     folder.refuses("chat model", "no chat template");
     Ok(())
 }
+
+#[test]
+fn a_model_is_not_saved_beside_another_models_settings() -> Result<()> {
+    let folder = Folder::with_model("llama");
+    let model = LanguageModel::load(folder.model())?;
+    for name in ["chat_template.jinja", "generation_config.json", "added_tokens.json"] {
+        let stale = Folder::new();
+        stale.write(name, "{}");
+        assert!(model.save(stale.0.path()).unwrap_err().message().contains(name));
+        assert!(!stale.at("model.safetensors").exists());
+    }
+    // Its own earlier files are no obstacle.
+    model.save(folder.at("copy"))?;
+    model.save(folder.at("copy"))
+}

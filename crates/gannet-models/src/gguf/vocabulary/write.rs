@@ -7,7 +7,7 @@ use gannet_io::GgufNote;
 use serde_json::Value;
 
 use super::*;
-use crate::errors::READ;
+use crate::errors::PENDING_OP;
 use crate::gguf::Notes;
 use crate::tokenizer::is_byte;
 use crate::{LanguageModel, Tokenizer};
@@ -16,7 +16,11 @@ use crate::{LanguageModel, Tokenizer};
 const LOWEST_SCORE: f32 = -1e9;
 
 fn refusal(what: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, READ, format!("a GGUF file cannot describe the {what} of the model's tokenizer"))
+    Error::new(
+        ErrorKind::Unsupported,
+        PENDING_OP,
+        format!("a GGUF file cannot describe the {what} of the model's tokenizer"),
+    )
 }
 
 fn text(text: impl Into<String>) -> GgufNote {
