@@ -103,6 +103,12 @@ fn what_the_format_cannot_hold_is_not_written() -> Result<()> {
     refused(&|file| drop(file.weights.quantized.insert("x".into(), matrix.t())), "run down its columns");
     refused(&|file| drop(file.weights.tensors.insert("x".into(), flags.clone())), "lacks that type");
     refused(&|file| drop(file.weights.tensors.insert("x".repeat(64), x.clone())), "up to 63 bytes");
+    let five_axes = x.reshape_to(&[1, 1, 1, 1, 32])?;
+    refused(&|file| drop(file.weights.tensors.insert("x".into(), five_axes.clone())), "up to 4 axes");
+    refused(
+        &|file| drop(file.notes.insert("x".into(), GgufNote::Text("x".repeat(100_000_000)))),
+        "longer than 100000000 bytes",
+    );
     refused(&|file| drop(file.weights.unloaded.insert("x".into(), "so".into())), "was not loaded");
     refused(
         &|file| drop(file.notes.insert("x".into(), GgufNote::List(vec![GgufNote::U8(0), GgufNote::I8(0)]))),
@@ -131,6 +137,7 @@ fn a_file_that_is_cut_short_or_lies_is_refused() {
         (file(&[("x", 9, &deep)], &[], &[]), "more than 8 deep"),
         (file(&[("x", 7, &[1]), ("x", 7, &[1])], &[], &[]), "the note x twice"),
         (file(&[("general.alignment", 4, &[0; 4])], &[], &[]), "not a power of two"),
+        (file(&[("general.alignment", 4, &(2u32 << 20).to_le_bytes())], &[], &[]), "up to 2^20"),
         (file(&[], &[("x", &[1], 0, 0), ("x", &[1], 0, 32)], &[0; 64]), "x twice"),
         (file(&[], &[("x", &[9], 0, 0), ("y", &[1], 0, 32)], &[0; 64]), "overlap"),
         ([changed(8, &70_000u64.to_le_bytes()), vec![0; 70_000]].concat(), "more than 65536"),
@@ -142,4 +149,19 @@ fn a_file_that_is_cut_short_or_lies_is_refused() {
     ] {
         assert_refused(load_bytes(&bytes), cause);
     }
+}
+
+#[test]
+fn a_header_and_the_number_of_parts_are_bounded() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    fs::write(&path, file(&[("x", 8, &100_000_000u64.to_le_bytes())], &[], &[])).unwrap();
+    fs::File::options().write(true).open(&path).unwrap().set_len(200_000_000).unwrap();
+    assert_refused(load(&path), "header is longer than 100000000 bytes");
+
+    let x = randn_f32(&[1], 0)?;
+    let mut many = Gguf::default();
+    many.weights.tensors.extend((0..65_536).map(|index| (index.to_string(), x.clone())));
+    assert_refused(many.save_split(&path, 1), "over 65,535 parts");
+    Ok(())
 }

@@ -20,6 +20,7 @@ const WEIGHTS: &str = "model.safetensors";
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
     TooManyRequests,
+    AsksForALongPause,
     Forbidden,
     BrokenOff,
     IgnoresRange,
@@ -80,6 +81,7 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
     }
     let status = match fault {
         Some(Fault::TooManyRequests) => "429 Too Many Requests\r\nretry-after: 0".into(),
+        Some(Fault::AsksForALongPause) => "429 Too Many Requests\r\nretry-after: 301".into(),
         Some(Fault::Forbidden) => "403 Forbidden".into(),
         _ if content.is_empty() => "404 Not Found".into(),
         _ if start > 0 => {
@@ -169,6 +171,13 @@ fn a_file_with_the_wrong_hash_never_enters_the_cache() {
     assert!(!succeeded && starts.len() == 6 && hub.litter().is_empty());
     let (succeeded, _, starts) = hub.run(&[Fault::Damaged, Fault::BrokenOff, Fault::IgnoresRange]);
     assert!(succeeded && starts == [0, 0, 1000], "{starts:?}");
+}
+
+#[test]
+fn a_pause_of_over_five_minutes_is_not_waited_for() {
+    let Some(hub) = Hub::start() else { return };
+    let (succeeded, notes, starts) = hub.run(&[Fault::AsksForALongPause]);
+    assert!(!succeeded && notes.contains("429") && starts == [0], "{notes}{starts:?}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod families;
 mod finetuning;
 mod generating;
 mod gguf;
+mod limits;
 mod loading;
 mod settings;
 mod speech;
