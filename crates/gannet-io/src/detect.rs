@@ -86,20 +86,3 @@ fn read_file(input: &Input) -> Result<Archive> {
     }
     Err(input.place.malformed("this is not a safetensors, GGUF, NumPy or PyTorch file"))
 }
-
-/// What a file that is not of the wanted format seems to be, if its start shows that.
-pub fn resemblance(file: &[u8]) -> Option<&'static str> {
-    let start = &file[..file.len().min(256)];
-    Some(match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start() {
-        [b'P', b'K', 3, 4, ..] => "it is a zip archive, such as PyTorch and NumPy write, which `load` reads",
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy array, which `load` reads",
-        [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
-        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file, which `load` reads",
-        [0x89, b'H', b'D', b'F', ..] => "it is an HDF5 file",
-        [0x80, 2..=5, ..] => "it is a Python pickle",
-        [b'<', ..] => "it looks like a web page, as from a failed download",
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => "it is UTF-16 text, as when PowerShell redirects a download",
-        text if text.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) => "it is text",
-        _ => return None,
-    })
-}

@@ -39,7 +39,7 @@ pub struct Input<'a> {
     /// The version that was opened.
     pub stamp: Stamp,
     /// The first bytes.
-    pub head: Vec<u8>,
+    pub(crate) head: Vec<u8>,
     mapping: Option<Arc<Mmap>>,
 }
 

@@ -28,7 +28,7 @@ mod zip;
 pub use archive::Archive;
 pub use checkpoint::Checkpoint;
 #[doc(hidden)]
-pub use detect::{WEIGHT_FILES, outline, resemblance};
+pub use detect::{WEIGHT_FILES, outline};
 pub use detect::{load, load_mapped};
 pub use gguf::{Gguf, GgufNote};
 #[doc(hidden)]

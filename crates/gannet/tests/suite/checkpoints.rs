@@ -62,8 +62,7 @@ fn a_broken_file_gets_an_error_that_names_the_cause() {
     let one = |shape, offsets| file(&format!(r#"{{"x":{}}}"#, entry(shape, offsets)), &[0; 8]);
     let cases = [
         (vec![], "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "Git LFS"),
-        (b"PK\x03\x04 and so on".to_vec(), "zip"),
+        (b"Entry not found".to_vec(), "not a safetensors file"),
         ([&u64::MAX.to_le_bytes()[..], b"{}"].concat(), "truncated"),
         (file(&"{\"a\":".repeat(100_000), &[]), "recursion"),
         (one("[1000000000000]", "[0,4000000000000]"), "truncated"),
