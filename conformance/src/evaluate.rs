@@ -36,9 +36,12 @@ pub fn at<T, E: std::fmt::Display>(stage: impl std::fmt::Display, result: Result
 
 /// `Σ sum(a[i] * b[i])`.
 fn inner_product(a: &[Tensor], b: &[Tensor]) -> Result<Tensor> {
-    let term = |(a, b): (&Tensor, &Tensor)| match a.shape() == b.shape() {
-        true => a.mul(&b.cast(a.dtype())?)?.sum(None, false),
-        false => Err(malformed(format!("{:?} cannot be weighted by {:?}", a.shape(), b.shape()))),
+    let term = |(a, b): (&Tensor, &Tensor)| {
+        if a.shape() == b.shape() {
+            a.mul(&b.cast(a.dtype())?)?.sum(None, false)
+        } else {
+            Err(malformed(format!("{:?} cannot be weighted by {:?}", a.shape(), b.shape())))
+        }
     };
     let total = a.iter().zip(b).map(term).reduce(|total, term| total?.add(&term?));
     total.unwrap_or_else(|| Err(malformed("there is nothing to differentiate")))

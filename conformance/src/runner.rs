@@ -162,10 +162,7 @@ impl Attempt<'_> {
         }
         let (found, expected): (f64, f64) = (products(forward.floats(), listed_cotangent).sum(), terms.iter().sum());
         let allowed = precision(self.float) * terms.iter().map(|term| term.abs()).sum::<f64>().max(1.0);
-        let is_right = match expected.is_finite() {
-            true => (found - expected).abs() <= allowed,
-            false => !found.is_finite(),
-        };
+        let is_right = if expected.is_finite() { (found - expected).abs() <= allowed } else { !found.is_finite() };
         if is_right { Ok(()) } else { Err(format!("jvp: sum(jvp * cotangent) is {found:?}, not {expected:?}")) }
     }
 }

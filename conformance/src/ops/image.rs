@@ -43,9 +43,10 @@ fn convolution<const N: usize>(c: &Call, transposed: bool) -> Result<Tensor> {
     for axis in 0..N {
         let (len, taps, stride, padding) = (lengths[axis], filter[axis], options.stride[axis], options.padding[axis]);
         let span = (taps - 1) * options.dilation[axis] + 1;
-        let (wide, narrow) = match transposed {
-            true => ((len - 1) * stride + span + options.output_padding[axis] - 2 * padding, len),
-            false => (len, (len + 2 * padding - span) / stride + 1),
+        let (wide, narrow) = if transposed {
+            ((len - 1) * stride + span + options.output_padding[axis] - 2 * padding, len)
+        } else {
+            (len, (len + 2 * padding - span) / stride + 1)
         };
         let (out, mut longer) = (if transposed { wide } else { narrow }, Vec::new());
         for (step, tap) in (0..narrow).flat_map(|step| (0..taps).map(move |tap| (step, tap))) {

@@ -35,9 +35,10 @@ fn options(c: &Call) -> Result<CrossEntropyOptions> {
 fn row_losses(c: &Call, logs: fn(&[f64]) -> Vec<f64>) -> Result<(Tensor, usize)> {
     let CrossEntropyOptions { ignore_index, label_smoothing, .. } = options(c)?;
     let (scores, targets) = (reference::lanes(c, &logs)?.to_vec::<f64>()?, c.x(1)?.cast(Dtype::I64)?.to_vec::<i64>()?);
-    let loss = |(row, &target): (&[f64], &i64)| match Some(target) == ignore_index {
-        true => 0.0,
-        false => {
+    let loss = |(row, &target): (&[f64], &i64)| {
+        if Some(target) == ignore_index {
+            0.0
+        } else {
             let even = row.iter().sum::<f64>() / row.len() as f64;
             -(1.0 - label_smoothing) * row[target as usize] - label_smoothing * even
         }

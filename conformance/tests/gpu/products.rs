@@ -92,7 +92,8 @@ fn rows_of_a_half_cache_slide_each_at_its_own_length() {
         [(&[2i64][..], 150, true), (&[0, 2], 1, true), (&[2, 1, 0], 40, false)].map(|(rows, count, causal)| {
             let (wide, narrow) = ([rows.len(), 4, count, 8], [rows.len(), 2, count, 8]);
             let [q, k, v] = values(F32, [&wide, &narrow, &narrow]).map(|x| x.to(device).unwrap());
-            let chosen = cache.rows(&Tensor::from_slice(&[rows.len()], rows).unwrap().to(device).unwrap()).unwrap();
+            let chosen =
+                cache.select_rows(&Tensor::from_slice(&[rows.len()], rows).unwrap().to(device).unwrap()).unwrap();
             chosen.attend(&q, &k, &v, AttentionOptions::default().causal(causal).window(21)).unwrap()
         })
     };

@@ -77,9 +77,10 @@ fn tensor(operand: &Operand, dtype: Dtype, record: &Record, random: &mut Random)
     stored.shape.iter_mut().filter(|len| **len >= HUGE).for_each(|len| *len = 1);
     let mut array: Array = stored.draw(dtype, record.domain, random);
     if !array.values.is_empty() && random.below(4) == 0 {
-        let value = match array.dtype.is_float() {
-            true => Number::Float(random.pick(&[f64::NAN, f64::INFINITY, f64::MIN, 0.0, -1.0, 1e15, 1e30, 1e-310])),
-            false => Number::Whole(random.pick(&[i64::MIN, i64::MAX, i32::MIN.into(), i32::MAX.into(), -1, 0, 99])),
+        let value = if array.dtype.is_float() {
+            Number::Float(random.pick(&[f64::NAN, f64::INFINITY, f64::MIN, 0.0, -1.0, 1e15, 1e30, 1e-310]))
+        } else {
+            Number::Whole(random.pick(&[i64::MIN, i64::MAX, i32::MIN.into(), i32::MAX.into(), -1, 0, 99]))
         };
         let (first, len) = (random.below(array.values.len()), random.pick(&[1, usize::MAX]));
         array.values.iter_mut().skip(first).take(len).for_each(|element| *element = value);

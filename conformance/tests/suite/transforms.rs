@@ -124,9 +124,12 @@ fn the_nan_check_names_the_callers_line() {
             let point = point.generic().into_iter().fold(point.stored(dtype), fill);
             let Ok(unchecked) = point.outcome(Layout::Packed) else { continue };
             let line = format!("conformance{0}src{0}ops{0}", std::path::MAIN_SEPARATOR);
-            let checked = with_nan_check(|| match has_nan(&unchecked.gradients) {
-                true => point.outcome(Layout::Packed).map(drop),
-                false => point.outputs().map(drop),
+            let checked = with_nan_check(|| {
+                if has_nan(&unchecked.gradients) {
+                    point.outcome(Layout::Packed).map(drop)
+                } else {
+                    point.outputs().map(drop)
+                }
             });
             match (checked, has_nan(&unchecked.outputs) || has_nan(&unchecked.gradients)) {
                 (Ok(()), false) => {}

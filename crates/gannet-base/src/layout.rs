@@ -58,7 +58,8 @@ impl Layout {
     /// Any layout, or `None` if it has too many axes or elements or would reach below position 0.
     pub fn strided(shape: &[usize], strides: &[isize], offset: usize) -> Option<Self> {
         Self::contiguous(shape).filter(|_| shape.len() == strides.len())?;
-        let (mut low, mut high) = (isize::try_from(offset).ok()?, offset as isize);
+        let mut low = isize::try_from(offset).ok()?;
+        let mut high = offset as isize;
         for (&len, &stride) in shape.iter().zip(strides) {
             let reach = stride.checked_mul(len.saturating_sub(1) as isize)?;
             (low, high) = (low.checked_add(reach.min(0))?, high.checked_add(reach.max(0))?);

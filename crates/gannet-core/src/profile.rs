@@ -59,7 +59,8 @@ pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     if !nested {
         EVENTS.take();
     }
-    let (first, start) = (EVENTS.with_borrow(Vec::len), now());
+    let first = EVENTS.with_borrow(Vec::len);
+    let start = now();
     let result = f();
     let duration = now() - start;
     let events = if nested { EVENTS.with_borrow(|events| events[first..].to_vec()) } else { EVENTS.take() };
@@ -152,7 +153,8 @@ impl fmt::Display for Profile {
         } else {
             self.totals()
         };
-        let (millis, whole) = (|time: Duration| time.as_secs_f64() * 1e3, self.duration.max(Duration::from_nanos(1)));
+        let millis = |time: Duration| time.as_secs_f64() * 1e3;
+        let whole = self.duration.max(Duration::from_nanos(1));
         let share = |time: Duration| 100.0 * time.div_duration_f64(whole);
         writeln!(f, "{:>10} {:>6} {:>7} {:>10}  op", "total ms", "share", "runs", "each µs")?;
         for (name, runs, time) in &totals {

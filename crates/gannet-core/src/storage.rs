@@ -167,7 +167,8 @@ pub fn moved(op: &'static str, tensor: &Tensor, device: Device) -> Result<Tensor
     if dense.device().is_cpu() {
         return holding(op, &target, array(op, &dense)?.as_bytes());
     }
-    let (memory, mut on_host) = (device_memory(op, &dense)?, allocate(op, &target.on(Device::Cpu))?);
+    let memory = device_memory(op, &dense)?;
+    let mut on_host = allocate(op, &target.on(Device::Cpu))?;
     backend::download(op, spec(&dense), memory, array_mut(op, &mut on_host)?.into_bytes())?;
     moved(op, &on_host, device)
 }
@@ -210,7 +211,8 @@ pub(crate) fn expect_values(op: &'static str, tensor: &Tensor) -> Result<()> {
 /// A read-only tensor over the bytes of `owner` from `start` on, which must not change while it lives. It is
 /// `None` if they are too few or misaligned, or stand for booleans and are not all 0 or 1.
 pub fn borrowing(owner: Arc<dyn AsRef<[u8]> + Send + Sync>, start: usize, spec: &Spec) -> Option<Tensor> {
-    let (bytes, size) = ((*owner).as_ref().get(start..)?, spec.dtype.size_of());
+    let bytes = (*owner).as_ref().get(start..)?;
+    let size = spec.dtype.size_of();
     let fits = spec.layout.extent().checked_mul(size)? <= bytes.len() && bytes.as_ptr().addr().is_multiple_of(size);
     let base = bytes.as_ptr().cast_mut();
     let is_valid = || spec.dtype != Dtype::Bool || bytes[..spec.layout.extent()].iter().fold(0, |a, b| a | b) <= 1;

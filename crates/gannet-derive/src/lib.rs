@@ -40,7 +40,8 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
     {
         parameter.bounds.push(parse_quote!(::gannet::nn::Module));
     }
-    let (name, (generics, arguments, bounds)) = (&input.ident, input.generics.split_for_impl());
+    let name = &input.ident;
+    let (generics, arguments, bounds) = input.generics.split_for_impl();
     Ok(quote! {
         #[automatically_derived]
         impl #generics ::gannet::nn::Module for #name #arguments #bounds {

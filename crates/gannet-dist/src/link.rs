@@ -42,7 +42,8 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn open() -> Result<Self> {
-        let ((jobs, queue), (report, started)) = (channel(), channel());
+        let (jobs, queue) = channel();
+        let (report, started) = channel();
         let waiting = Arc::new(AtomicUsize::new(0));
         let shared = waiting.clone();
         // Its sums run on one thread, so that it never takes the pool from the training step.

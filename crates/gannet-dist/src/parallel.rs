@@ -38,7 +38,9 @@ impl DataParallel {
         ensure!(!is_tracing(), Graph, OP, "it cannot be made in a traced function; make it before");
         let optimizer = optimizer.into();
         let stages = Stages(&optimizer);
-        let (version, isa, settings) = (env!("CARGO_PKG_VERSION"), instruction_set(), stages.describe());
+        let version = env!("CARGO_PKG_VERSION");
+        let isa = instruction_set();
+        let settings = stages.describe();
         world.meet(OP, format!("{OP}::new\ngannet {version}\nGANNET_ISA={isa}\n{settings}"))?;
         let state = optimizer.named_state();
         let vars: Vec<_> = stages.parameters().map(|(_, var)| var).chain(state.iter().map(|(_, var)| var)).collect();
@@ -66,7 +68,8 @@ impl DataParallel {
         let mut members = vec![Member { name: "the parameters in use", dtype: Dtype::F32, bytes: flag_bytes }];
         members.extend(stages.parameters().map(|(name, var)| Member::of(name, &var.get(), var.is_trainable())));
         members.push(Member::of("the loss", &value, true));
-        let (mut exchange, last) = (Exchange::new(&self.world, &members), members.len() - 1);
+        let mut exchange = Exchange::new(&self.world, &members);
+        let last = members.len() - 1;
         exchange.arrived[last] = Some(value);
         if let Some(used) = stages.totals(loss, &mut |index, gradient| exchange.offer(1 + index, gradient))? {
             exchange.offer(0, used.cast(Dtype::F32)?)?;
@@ -93,12 +96,11 @@ fn copy_from_rank_0(world: &World, vars: &[&Var]) -> Result<()> {
     let uniform = Tensor::from_vec([vars.len()], vars.iter().map(is_uniform).collect())?;
     for (var, uniform) in vars.iter().zip(world.broadcast(&uniform, 0)?.to_vec::<bool>()?) {
         let own = stored_untracked(var);
-        let value = match uniform {
-            true => {
-                let element = (0..own.rank()).try_fold(own.clone(), |part, _| part.select(0, 0))?;
-                world.broadcast(&element, 0)?.broadcast_to(own.shape())?
-            }
-            false => world.broadcast(&own, 0)?,
+        let value = if uniform {
+            let element = (0..own.rank()).try_fold(own.clone(), |part, _| part.select(0, 0))?;
+            world.broadcast(&element, 0)?.broadcast_to(own.shape())?
+        } else {
+            world.broadcast(&own, 0)?
         };
         var.set(&value)?;
     }
@@ -155,7 +157,8 @@ struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     fn new(world: &'a World, members: &'a [Member<'a>]) -> Self {
-        let (buckets, arrived) = (cut_into_buckets(members), vec![None; members.len()]);
+        let buckets = cut_into_buckets(members);
+        let arrived = vec![None; members.len()];
         Self { world, members, buckets, arrived, started: Vec::new() }
     }
 

@@ -16,7 +16,9 @@ pub(crate) struct Placement {
 
 impl Placement {
     pub(crate) fn find(peers: &Peers) -> Self {
-        let (rank, size, machine) = (peers.rank, peers.size, mpi::environment::processor_name().unwrap_or_default());
+        let rank = peers.rank;
+        let size = peers.size;
+        let machine = mpi::environment::processor_name().unwrap_or_default();
         let all = peers.gather_pairs([fingerprint(&machine), fingerprint(&allowed_cores().unwrap_or_default())]);
         Self {
             rank,

@@ -73,9 +73,10 @@ impl<'a> Peers<'a> {
         while let Err(unfinished) = request.test() {
             request = unfinished;
             let so_far = started.elapsed();
-            match self.waiting.load(Ordering::Relaxed) > 0 && so_far < LONGEST_SPIN {
-                true => thread::yield_now(),
-                false => thread::park_timeout(so_far.clamp(SHORTEST_NAP, LONGEST_NAP)),
+            if self.waiting.load(Ordering::Relaxed) > 0 && so_far < LONGEST_SPIN {
+                thread::yield_now()
+            } else {
+                thread::park_timeout(so_far.clamp(SHORTEST_NAP, LONGEST_NAP))
             }
         }
     }
@@ -133,7 +134,8 @@ impl<'a> Peers<'a> {
     }
 
     fn reduce(&self, how: Combine, message: &Tensor) -> Result<Tensor> {
-        let (dtype, program) = (message.dtype(), how.program(self.size));
+        let dtype = message.dtype();
+        let program = how.program(self.size);
         let mut answer = blank(message.shape(), dtype)?;
         let step = PIECE.next_multiple_of(self.size * dtype.size_of());
         for (given, combined) in bytes(message)?.chunks(step).zip(bytes_mut(&mut answer)?.chunks_mut(step)) {
@@ -168,7 +170,8 @@ impl<'a> Peers<'a> {
 
     fn gather(&self, message: &Tensor) -> Result<Tensor> {
         let mut gathered = blank(&[self.size, message.numel()], message.dtype())?;
-        let (own, all) = (bytes(message)?, bytes_mut(&mut gathered)?);
+        let own = bytes(message)?;
+        let all = bytes_mut(&mut gathered)?;
         if all.len() <= PIECE {
             self.gather_into(own, all);
         } else {

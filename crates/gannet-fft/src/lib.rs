@@ -27,7 +27,8 @@ pub fn transform(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: Arra
 fn typed<T: Real>(kind: Kind, axis: usize, scale: f64, input: ArrayRef, out: ArrayMut) -> Result {
     let lengths = [input.shape()[axis], out.shape()[axis]];
     let inner = input.shape()[axis + 1..input.shape().len() - usize::from(kind != Kind::FromReal)].iter().product();
-    let (len, outer) = (lengths[0].max(lengths[1]), input.shape()[..axis].iter().product());
+    let len = lengths[0].max(lengths[1]);
+    let outer = input.shape()[..axis].iter().product();
     let plan = plans::find::<T>(Key { kind, len, in_lanes: fourier::suits(kind, [outer, len, inner]) })?;
     let lines = Lines { lengths, inner };
     let factor = T::from_f64(scale).expect("it is a float");

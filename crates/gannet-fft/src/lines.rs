@@ -41,9 +41,11 @@ impl Lines {
         transform: &Transform<I, O, S>,
     ) -> Result {
         let Self { lengths: [from, to], inner } = *self;
-        let (outer, width) = (input.len() / (from * inner), inner.min(STRIP_BYTES / size_of::<I>()));
+        let outer = input.len() / (from * inner);
+        let width = inner.min(STRIP_BYTES / size_of::<I>());
         assert!(out.len() == outer * to * inner, "the output does not fit");
-        let (strips, out) = (inner.div_ceil(width), Output(out.as_mut_ptr()));
+        let strips = inner.div_ceil(width);
+        let out = Output(out.as_mut_ptr());
         let cost = width * (64 + 2 * from.max(to) * (2 + from.ilog2() as usize));
         pool::try_for_ranges(outer * strips, cost, |items| {
             let mut scratch = Scratch::<S>::new(scratch_len)?;
@@ -57,8 +59,8 @@ impl Lines {
                 return Ok(());
             }
             let [from_stride, to_stride] = [from, to].map(spaced);
-            let (mut sources, mut targets) =
-                (Scratch::<I>::new(width * from_stride)?, Scratch::<O>::new(width * to_stride)?);
+            let mut sources = Scratch::<I>::new(width * from_stride)?;
+            let mut targets = Scratch::<O>::new(width * to_stride)?;
             for item in items {
                 let (plane, first) = (item / strips, item % strips * width);
                 let count = width.min(inner - first);

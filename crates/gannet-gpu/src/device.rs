@@ -329,7 +329,9 @@ impl Gpu {
         if script.uses_record {
             doubts |= (1 << own) & self.watched.load(Ordering::Relaxed);
         }
-        let (mut bindings, mut regions, mut given) = (vec![Some(self.record(own))], vec![None], given.iter());
+        let mut bindings = vec![Some(self.record(own))];
+        let mut regions = vec![None];
+        let mut given = given.iter();
         for (slot, block) in script.slots().iter().zip(&packing.block_of).skip(1) {
             let region = (!slot.scratch).then(|| given.next().expect("each given slot has a region"));
             assert!(!slot.aligned || region.is_none_or(|region| region.is_aligned()), "a region is not aligned");

@@ -316,7 +316,8 @@ impl Script {
             let (op, shapes) = (self.blamed.0, self.blamed.1.to_vec());
             Arc::make_mut(&mut self.checks).push(Check { tag, complaint, op, shapes });
         }
-        let (kernel, groups) = (Arc::new(recording.take_kernel()), groups as u32);
+        let kernel = Arc::new(recording.take_kernel());
+        let groups = groups as u32;
         let (slots, parameters) = (recording.slots, recording.parameters);
         self.commands.push(Command::Launch(Launch { name, kernel, groups, slots, parameters, work: OnceLock::new() }));
         Ok(())
@@ -360,7 +361,8 @@ impl Script {
             }
             let mut packing = Packing { block_bytes: Vec::new(), block_of: vec![None; self.slots.len()] };
             // Blocks serve slots of sizes within a factor of two, and grow to the largest.
-            let (mut free, class) = (HashMap::<u32, Vec<usize>>::new(), |bytes: usize| bytes.max(1).ilog2());
+            let mut free = HashMap::<u32, Vec<usize>>::new();
+            let class = |bytes: usize| bytes.max(1).ilog2();
             for (position, command) in self.commands.iter().enumerate() {
                 let mut slots = command.slots();
                 slots.retain(|slot| self.slots[*slot].scratch);

@@ -35,8 +35,8 @@ fn indented(lines: &[Line], depth: usize, f: &mut fmt::Formatter<'_>) -> fmt::Re
 }
 
 pub(crate) fn dot(lines: &[Line]) -> String {
-    let (mut dot, mut defined_at) =
-        (String::from("digraph {\n  node [shape=box];\n"), std::collections::HashMap::new());
+    let mut dot = String::from("digraph {\n  node [shape=box];\n");
+    let mut defined_at = std::collections::HashMap::new();
     for (number, Line { defines, operation, reads, detail, .. }) in lines.iter().enumerate() {
         let title = format!("{} {}", defines.join(", "), operation.escape_debug());
         let _ = writeln!(dot, "  n{number} [label=\"{}\\n{}\"];", escape(title.trim()), escape(detail));

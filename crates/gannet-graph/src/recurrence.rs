@@ -232,7 +232,8 @@ unsafe impl Kernel for RecurrenceBackward {
         };
         let mut outputs = outputs.iter_mut().map(ArrayMut::reborrow);
         let mut next = || outputs.next().expect("each gradient has an output");
-        let (driven, parameters) = (next(), self.for_parameters.then(|| [next(), next()]));
+        let driven = next();
+        let parameters = self.for_parameters.then(|| [next(), next()]);
         let out = Gradients { driven, parameters, hidden: next(), memory: (self.cell == Cell::Lstm).then(next) };
         recurrent::backward(layer(self.cell, inputs), [hidden, saved, arrived], at_memory.first().copied(), out)
     }

@@ -43,7 +43,8 @@ fn numbers(list: &str) -> Option<Vec<usize>> {
 
 #[cfg(target_os = "macos")]
 fn fast_cores() -> Option<usize> {
-    let (mut cores, mut size) = (0i32, size_of::<i32>());
+    let mut cores = 0i32;
+    let mut size = size_of::<i32>();
     let name = c"hw.perflevel0.physicalcpu".as_ptr();
     // SAFETY: the name ends in a zero, and `size` bytes are writable at `cores`.
     let status = unsafe { libc::sysctlbyname(name, (&raw mut cores).cast(), &mut size, std::ptr::null_mut(), 0) };

@@ -17,7 +17,9 @@ fn sizes(points: ArrayRef, others: ArrayRef) -> [usize; 3] {
 /// `out[i, j] = Σ (points[i, k] - others[k, j])²`.
 pub fn squared_distances(points: ArrayRef, others: ArrayRef, out: ArrayMut) -> Result {
     fn typed<T: Float>(points: ArrayRef, others: ArrayRef, out: ArrayMut) -> Result {
-        let ([n, d, m], points, others) = (sizes(points, others), points.as_slice::<T>(), others.as_slice::<T>());
+        let [n, d, m] = sizes(points, others);
+        let points = points.as_slice::<T>();
+        let others = others.as_slice::<T>();
         pool::for_rows(out.into_slice(), m, m * (d + 4) / 4, |rows, out| {
             for (row, out) in rows.zip(out.chunks_exact_mut(m)) {
                 distances_from::<T>(&points[row * d..][..d], &others[row / n * d * m..][..d * m], out);
@@ -31,7 +33,9 @@ pub fn squared_distances(points: ArrayRef, others: ArrayRef, out: ArrayMut) -> R
 /// `out[i, k] = Σ weights[i, j] (points[i, k] - others[k, j])`.
 pub fn weighted_differences(points: ArrayRef, others: ArrayRef, weights: ArrayRef, out: ArrayMut) -> Result {
     fn typed<T: Float>(points: ArrayRef, others: ArrayRef, weights: ArrayRef, out: ArrayMut) -> Result {
-        let ([n, d, m], points, others) = (sizes(points, others), points.as_slice::<T>(), others.as_slice::<T>());
+        let [n, d, m] = sizes(points, others);
+        let points = points.as_slice::<T>();
+        let others = others.as_slice::<T>();
         pool::for_rows(out.into_slice(), d, d * (m + 32) / 4, |rows, out| {
             for (row, out) in rows.zip(out.chunks_exact_mut(d)) {
                 let weights = &weights.as_slice()[row * m..][..m];
@@ -45,7 +49,8 @@ pub fn weighted_differences(points: ArrayRef, others: ArrayRef, weights: ArrayRe
 
 simd! {
     fn distances_from<T, V>(point: &[T], others: &[T], out: &mut [T]) {
-        let (m, zero) = (out.len(), V::constant(0.0));
+        let m = out.len();
+        let zero = V::constant(0.0);
         let whole = m - m % (TOGETHER * V::LANES);
         for start in (0..whole).step_by(TOGETHER * V::LANES) {
             let mut sums = [zero; TOGETHER];
@@ -74,7 +79,9 @@ simd! {
         // Sums move on to `f64` after this many terms, before they drift.
         const RUN: usize = 1024;
         for (axis, (&own, slot)) in point.iter().zip(out).enumerate() {
-            let (row, own, mut total) = (&others[axis * weights.len()..][..weights.len()], V::splat(own), 0.0);
+            let row = &others[axis * weights.len()..][..weights.len()];
+            let own = V::splat(own);
+            let mut total = 0.0;
             for (row, weights) in row.chunks(RUN).zip(weights.chunks(RUN)) {
                 let mut sum = V::constant(0.0);
                 for at in (0..row.len()).step_by(V::LANES) {

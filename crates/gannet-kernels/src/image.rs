@@ -36,7 +36,8 @@ impl<T: Pod> Images<T> {
     pub(crate) fn of(array: ArrayRef) -> Self {
         assert!(is_channels_last(array.layout()), "{:?} is not channels-last", array.layout());
         let [_, channels, height, width] = lengths(array);
-        let (first, row_stride) = (Shared::new(array.first()), width * channels);
+        let first = Shared::new(array.first());
+        let row_stride = width * channels;
         Self { first, image_stride: height * row_stride, row_stride, pixel_stride: channels }
     }
 
@@ -61,8 +62,12 @@ pub(crate) struct Line {
 /// The lines that make up `cells`, which are counted in row-major order through grids of `height` by `width`.
 #[inline(always)]
 pub(crate) fn lines([height, width]: [usize; 2], cells: Range<usize>) -> impl Iterator<Item = Line> + Clone {
-    let (row, mut x, mut before) = (cells.start / width, cells.start % width, 0);
-    let (mut image, mut y, len) = (row / height, row % height, cells.len());
+    let row = cells.start / width;
+    let mut x = cells.start % width;
+    let mut before = 0;
+    let mut image = row / height;
+    let mut y = row % height;
+    let len = cells.len();
     std::iter::from_fn(move || {
         let line = Line { image, y, xs: x..width.min(x + len - before), before };
         (x, before) = (0, before + line.xs.len());

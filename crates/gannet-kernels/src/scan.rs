@@ -38,7 +38,8 @@ pub enum Rule {
 /// Writes the state after each element along `axis`, starting from its end if `reverse`. The inputs and `out` share
 /// a dense layout and a dtype, except that bytes and booleans give `I64`.
 pub fn scan(rule: Rule, inputs: &[ArrayRef], axis: usize, reverse: bool, mut out: ArrayMut) -> Result {
-    let (len, numel) = (out.shape()[axis], out.layout().numel());
+    let len = out.shape()[axis];
+    let numel = out.layout().numel();
     if numel == 0 {
         return Ok(());
     }
@@ -180,7 +181,9 @@ impl State for f64 {
 
 simd! {
     fn advance_floats<T, V>(rule: Rule, states: &mut [T], tile: &mut [T], factors: &[T]) {
-        let (width, zero, one) = (states.len(), V::constant(0.0), V::constant(1.0));
+        let width = states.len();
+        let zero = V::constant(0.0);
+        let one = V::constant(1.0);
         for column in (0..width).step_by(V::LANES) {
             let mut state = V::read(states, column);
             let (mut largest, mut scaled_sum) = (state, one);
@@ -233,10 +236,12 @@ impl<T: Element> Job<'_, T> {
             Lanes::Adjacent(..) => self.shape.len,
             Lanes::Apart(lanes) => lanes.iter().map(|lane| lane.1).max().unwrap_or(0),
         };
-        let (rows, operands) = ((TILE / width).min(len), if self.rule == Rule::Linear { 2 } else { 1 });
+        let rows = (TILE / width).min(len);
+        let operands = if self.rule == Rule::Linear { 2 } else { 1 };
         let mut tiles = Scratch::<T::State>::zeroed(operands * rows * width)?;
         for done in (0..len).step_by(rows) {
-            let (count, at) = (rows.min(len - done), |start: usize, row| start as isize + (done + row) as isize * step);
+            let count = rows.min(len - done);
+            let at = |start: usize, row| start as isize + (done + row) as isize * step;
             for (tile, input) in tiles.chunks_exact_mut(rows * width).zip(self.inputs) {
                 let (tile, input) = (tile.as_mut_ptr(), input.as_ptr());
                 // SAFETY: the lanes lie inside the input, and are no more than the tile is wide.
@@ -244,7 +249,8 @@ impl<T: Element> Job<'_, T> {
                     match lanes {
                         Lanes::Adjacent(lanes, start) => {
                             for row in 0..count {
-                                let (from, to) = (input.offset(at(start, row)), tile.add(row * width));
+                                let from = input.offset(at(start, row));
+                                let to = tile.add(row * width);
                                 convert::run(from.cast(), T::DTYPE, to.cast(), <T::State>::DTYPE, lanes);
                             }
                         }
@@ -266,7 +272,8 @@ impl<T: Element> Job<'_, T> {
                 match lanes {
                     Lanes::Adjacent(lanes, start) => {
                         for row in 0..count {
-                            let (from, to) = (tile.add(row * width), out.offset(at(start, row)));
+                            let from = tile.add(row * width);
+                            let to = out.offset(at(start, row));
                             convert::run(from.cast(), <T::State>::DTYPE, to.cast(), T::OUTPUT, lanes);
                         }
                     }
@@ -317,7 +324,9 @@ impl<T: Element> Job<'_, T> {
         out: Option<Shared<T::Output>>,
         combine: impl Fn(T::State, T::State) -> T::State,
     ) {
-        let (input, step, out) = (self.inputs[0].as_ptr(), self.shape.step(), out.map(Shared::get));
+        let input = self.inputs[0].as_ptr();
+        let step = self.shape.step();
+        let out = out.map(Shared::get);
         let (mut starts, mut running) = ([0; N], [states[0]; N]);
         for lane in 0..N {
             (starts[lane], running[lane]) = (lanes[lane].0 as isize, states[lane]);
@@ -363,20 +372,23 @@ impl<T: Element> Job<'_, T> {
     /// Runs lanes that are short rows, many at a time: converted as vectors, and then taken in one by one. Rows do not
     /// wait for each other, which hides the latency.
     fn run_short_rows(&self, out: &mut [T::Output], combine: impl Fn(T::State, T::State) -> T::State + Sync) -> Result {
-        let (Shape { len, reverse, .. }, first) = (self.shape, State::first(self.rule));
+        let Shape { len, reverse, .. } = self.shape;
+        let first = State::first(self.rule);
         pool::for_rows(out, len, len * self.cost(), |rows, out| {
             let mut tile = Scratch::<T::State>::new(TILE / 4 / len * len)?;
             for (input, out) in self.inputs[0][rows.start * len..].chunks(tile.len()).zip(out.chunks_mut(tile.len())) {
-                let (tile, wide) = (&mut tile[..out.len()], <T::State>::DTYPE);
+                let tile = &mut tile[..out.len()];
+                let wide = <T::State>::DTYPE;
                 // SAFETY: `input` is at least as long as `tile`.
                 unsafe { convert::run(input.as_ptr().cast(), T::DTYPE, tile.as_mut_ptr().cast(), wide, tile.len()) };
                 let take_in = |state, x: &mut T::State| {
                     *x = combine(state, *x);
                     *x
                 };
-                match reverse {
-                    true => tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().rfold(first, take_in)),
-                    false => tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().fold(first, take_in)),
+                if reverse {
+                    tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().rfold(first, take_in))
+                } else {
+                    tile.chunks_exact_mut(len).for_each(|row| _ = row.iter_mut().fold(first, take_in))
                 }
                 // SAFETY: `out` is as long as `tile`.
                 unsafe { convert::run(tile.as_ptr().cast(), wide, out.as_mut_ptr().cast(), T::OUTPUT, tile.len()) };
@@ -389,10 +401,12 @@ impl<T: Element> Job<'_, T> {
     /// last state there.
     fn run_apart(&self, piece: usize, states: Option<&mut [T::State]>, out: Option<Shared<T::Output>>) -> Result {
         let (lanes, len) = (self.shape.outer * self.shape.inner, self.shape.len);
-        let (count, states) = (lanes * len.div_ceil(piece), states.map(|states| Shared::new(states.as_mut_ptr())));
+        let count = lanes * len.div_ceil(piece);
+        let states = states.map(|states| Shared::new(states.as_mut_ptr()));
         pool::try_for_ranges(count.div_ceil(GROUP), GROUP * piece * self.cost(), |groups| {
             for group in groups {
-                let (mut members, mut fresh) = ([(0, 0); GROUP], [State::first(self.rule); GROUP]);
+                let mut members = [(0, 0); GROUP];
+                let mut fresh = [State::first(self.rule); GROUP];
                 let members = &mut members[..GROUP.min(count - group * GROUP)];
                 for (number, member) in (group * GROUP..).zip(members.iter_mut()) {
                     let (done, lane) =
@@ -422,7 +436,8 @@ fn scan_as<T: Element>(rule: Rule, inputs: &[ArrayRef], shape: Shape, out: &mut 
         Rule::Product if shape.inner == 1 && shape.len < SHORT => return job.run_short_rows(out, State::times),
         _ => {}
     }
-    let (lanes, out) = (shape.outer * shape.inner, Shared::new(out.as_mut_ptr()));
+    let lanes = shape.outer * shape.inner;
+    let out = Shared::new(out.as_mut_ptr());
     if shape.inner >= GROUP {
         return job.run_adjacent(out);
     }
@@ -435,7 +450,8 @@ fn scan_as<T: Element>(rule: Rule, inputs: &[ArrayRef], shape: Shape, out: &mut 
     states.fill(State::first(rule));
     job.run_apart(PIECE, Some(&mut states), None)?;
     // The pieces' totals become running totals, and each piece starts from that of the one before.
-    let (totals, mut running) = (&mut states[..pieces * lanes], [State::first(rule); GROUP]);
+    let totals = &mut states[..pieces * lanes];
+    let mut running = [State::first(rule); GROUP];
     for piece in totals.chunks_exact_mut(lanes) {
         let (before, mut row) = (running, running);
         row[..lanes].copy_from_slice(piece);

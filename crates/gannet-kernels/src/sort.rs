@@ -87,9 +87,11 @@ struct Job<'a> {
 
 impl Job<'_> {
     fn run<T: Pod, K: Key>(mut self, key: impl Fn(T) -> K + Sync) -> Result {
-        let (layouts, axis) = ([self.input.layout(), self.out.layout()], self.axis);
+        let layouts = [self.input.layout(), self.out.layout()];
+        let axis = self.axis;
         let others: Dims = (0..layouts[0].rank()).filter(|&other| other != axis).collect();
-        let (lanes, steps) = (layouts.map(|all| all.permute(&others)), layouts.map(|all| all.strides()[axis]));
+        let lanes = layouts.map(|all| all.permute(&others));
+        let steps = layouts.map(|all| all.strides()[axis]);
         let [len, wanted] = layouts.map(|all| all.shape()[axis]);
         assert!(lanes[0].shape() == lanes[1].shape() && wanted <= len, "the output does not fit");
         let (from, to) = (Shared::new(self.input.first::<T>()), Shared::new(self.out.first::<i64>()));
@@ -174,7 +176,8 @@ fn sort_by_digits<K: Key>(entries: &mut [K::Entry]) -> Result<bool> {
         return Ok(false);
     }
     let digit = |entry: K::Entry, place: usize| ((key(entry) - least) >> (place as u32 * DIGIT_BITS)) as usize % VALUES;
-    let (mut counts, mut spare) = ([[0u32; VALUES]; 3], Scratch::<K::Entry>::new(entries.len())?);
+    let mut counts = [[0u32; VALUES]; 3];
+    let mut spare = Scratch::<K::Entry>::new(entries.len())?;
     for &entry in &*entries {
         counts.iter_mut().enumerate().take(digits).for_each(|(place, counts)| counts[digit(entry, place)] += 1);
     }
@@ -201,7 +204,9 @@ fn sort_by_digits<K: Key>(entries: &mut [K::Entry]) -> Result<bool> {
 /// Halves the entries at their median, and the halves in turn, until there is a part for each thread.
 fn sort_in_parallel<E: Ord + Send>(entries: &mut [E]) {
     let wanted = pool::task_count(entries.len() / 1024, 256).min(pool::threads());
-    let (len, all, most) = (entries.len(), Shared::new(entries.as_mut_ptr()), wanted.next_power_of_two());
+    let len = entries.len();
+    let all = Shared::new(entries.as_mut_ptr());
+    let most = wanted.next_power_of_two();
     let width = len.div_ceil(most);
     for parts in (0..=most.ilog2()).map(|level| 1 << level) {
         let span = width * (most / parts);
@@ -242,7 +247,8 @@ mod tests {
                     [ArrayRef::new(&singles, Dtype::F32, &layout), ArrayRef::new(&doubles, Dtype::F64, &layout)]
                 {
                     for count in [1, len.div_ceil(20), len.div_ceil(2), len] {
-                        let (mut got, first) = (vec![0i64; count], Layout::contiguous(&[count]).unwrap());
+                        let mut got = vec![0i64; count];
+                        let first = Layout::contiguous(&[count]).unwrap();
                         let out = ArrayMut::new(&mut got, Dtype::I64, &first);
                         with_threads(threads, || argsort(input, 0, descending, out)).unwrap();
                         assert!(got == expected[..count], "{count} of {len} in {}", input.dtype());

@@ -112,7 +112,8 @@ impl<const N: usize> Stretch<N> {
     /// The longest one that begins at element `start` and has at most `most` elements.
     #[inline(never)]
     fn at(layouts: [&Layout; N], start: usize, most: usize) -> Self {
-        let (shape, last) = (layouts[0].shape(), layouts[0].rank() - 1);
+        let shape = layouts[0].shape();
+        let last = layouts[0].rank() - 1;
         let length = |back: usize| last.checked_sub(back).map_or(1, |axis| shape[axis]);
         let (width, rows, planes) = (length(0), length(1), length(2));
         let (line, column) = (start / width, start % width);

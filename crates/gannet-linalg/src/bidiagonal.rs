@@ -40,7 +40,8 @@ pub(crate) fn reduce<T: Scalar>(a: Mat<T>, scale: f64) -> Result<(Band, [Reflect
         row[k + 1..].iter_mut().for_each(|value| *value = value.conj());
         band.beside[k] = right.make(k, row);
 
-        let (vector, right_factor) = (right.vectors.chunks(k), -right.taus[k]);
+        let vector = right.vectors.chunks(k);
+        let right_factor = -right.taus[k];
         let step = Step { column: k, combined: &combined, left_factor: -tau.conj() * factor, vector, right_factor };
         matrix.sweep([k + 1; 2], &mut sums, &|rows, sums| reflect_rows(rows, &step, sums))?;
     }

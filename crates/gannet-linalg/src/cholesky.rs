@@ -46,7 +46,9 @@ pub(crate) fn finish_factor<T: Scalar>(
 
 fn factor_each<T: Scalar>(a: ArrayRef, must_succeed: bool, mut share: Share) -> Result {
     let shape @ [n, _] = matrices(a).1;
-    let (inputs, factors, flags) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<u8>());
+    let inputs = share.input::<T>(a, n * n);
+    let factors = share.output::<T>();
+    let flags = share.output::<u8>();
     for (at, (input, factor)) in inputs.chunks_exact(n * n).zip(factors.chunks_exact_mut(n * n)).enumerate() {
         let mut status = hermitian_part(Mat::new(input, shape), MatMut::new(factor, shape))?.0;
         if status == Status::Fine {

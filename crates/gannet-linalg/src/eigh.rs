@@ -23,7 +23,8 @@ pub fn eigh(a: ArrayRef, out: &mut [ArrayMut]) -> Result {
 
 fn decompose_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
     let shape @ [n, _] = matrices(a).1;
-    let (all_values, mut all_vectors) = (share.output::<T::Part>(), share.optional::<T>());
+    let all_values = share.output::<T::Part>();
+    let mut all_vectors = share.optional::<T>();
     for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
         let values = &mut all_values[at * n..][..n];
         let vectors = all_vectors.as_mut().map(|all| &mut all[at * n * n..][..n * n]);
@@ -38,7 +39,8 @@ fn decompose_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
         let (mut band, reflectors) = tridiagonal::reduce(columns.view(), scale)?;
         drop(columns);
         let order = if let Some(vectors) = vectors {
-            let (found, mut vectors) = (symmetric::decompose(&mut band)?, MatMut::new(vectors, shape));
+            let found = symmetric::decompose(&mut band)?;
+            let mut vectors = MatMut::new(vectors, shape);
             let order = ascending(&band.diagonal);
             copy_vectors(found.view(), &order, vectors.reborrow());
             reflectors.apply(vectors)?;

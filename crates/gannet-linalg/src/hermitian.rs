@@ -58,7 +58,8 @@ pub(crate) fn hermitian_part<T: Scalar>(a: Mat<T>, mut out: MatMut<T>) -> Result
 vectorised! {
     /// Fills the rows from `first` on that `band` has, and returns the largest difference of mirrored elements in them.
     fn mirror<T: Scalar>(a: Mat<T>, first: usize, band: &mut MatMut<T>) -> f64 {
-        let (n, half) = (a.rows(), T::real(0.5));
+        let n = a.rows();
+        let half = T::real(0.5);
         let (mut tile, mut differences) = ([[T::ZERO; CHUNK]; CHUNK], [0.0; CHUNK]);
         for start in (first..n).step_by(CHUNK) {
             let width = CHUNK.min(n - start);

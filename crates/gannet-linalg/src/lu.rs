@@ -56,8 +56,11 @@ pub fn solve(a: ArrayRef, b: ArrayRef, out: &mut [ArrayMut]) -> Result {
 }
 
 fn solve_each<T: Scalar>(a: ArrayRef, b: ArrayRef, mut share: Share) -> Result {
-    let (shape @ [n, k], out) = (matrices(b).1, share.output::<T>());
-    let (mut work, mut panel, mut order) = (MatBuf::new([n, n])?, MatBuf::new([PANEL, n])?, vec![0; n]);
+    let shape @ [n, k] = matrices(b).1;
+    let out = share.output::<T>();
+    let mut work = MatBuf::new([n, n])?;
+    let mut panel = MatBuf::new([PANEL, n])?;
+    let mut order = vec![0; n];
     for (at, input) in share.input::<T>(a, n * n).chunks_exact(n * n).enumerate() {
         factorise(Mat::new(input, [n, n]), &mut work, &mut panel, &mut order)?;
         status_of(work.view()).check(share.items.start + at, true)?;
@@ -124,7 +127,8 @@ impl<T: Scalar> Elimination<'_, T> {
             self.eliminate_panel(columns);
             return Ok(());
         }
-        let (half, n) = (middle(columns.len()), self.matrix.rows());
+        let half = middle(columns.len());
+        let n = self.matrix.rows();
         self.eliminate(columns.start..columns.start + half)?;
         let [corner, mut right, below, rest] =
             self.matrix.reborrow().part(columns.start..n, columns.clone()).quarters(half);

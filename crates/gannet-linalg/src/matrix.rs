@@ -63,7 +63,8 @@ impl<'a, T: Scalar> Mat<'a, T> {
     }
 
     pub fn transposed(self) -> Self {
-        let ([rows, columns], [down, across]) = (self.shape, self.strides);
+        let [rows, columns] = self.shape;
+        let [down, across] = self.strides;
         Self { shape: [columns, rows], strides: [across, down], ..self }
     }
 
@@ -141,7 +142,8 @@ impl<'a, T: Scalar> MatMut<'a, T> {
     /// The top left, top right, bottom left and bottom right parts, which meet on the diagonal at `at`.
     pub fn quarters(self, at: usize) -> [Self; 4] {
         let (top, bottom) = self.split_rows(at);
-        let ((a, b), (c, d)) = (top.split_columns(at), bottom.split_columns(at));
+        let (a, b) = top.split_columns(at);
+        let (c, d) = bottom.split_columns(at);
         [a, b, c, d]
     }
 

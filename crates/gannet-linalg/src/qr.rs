@@ -27,7 +27,9 @@ pub fn qr(a: ArrayRef, out: &mut [ArrayMut]) -> Result {
 
 fn factor_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
     let [m, n] = matrices(a).1;
-    let (k, q, r) = (m.min(n), share.output::<T>(), share.output::<T>());
+    let k = m.min(n);
+    let q = share.output::<T>();
+    let r = share.output::<T>();
     for (at, input) in share.input::<T>(a, m * n).chunks_exact(m * n).enumerate() {
         let reflectors = triangulate(Mat::new(input, [n, m]), MatMut::new(&mut r[at * n * k..], [n, k]))?;
         reflectors.expand(MatMut::new(&mut q[at * k * m..], [k, m]))?;
@@ -39,7 +41,8 @@ fn factor_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
 pub(crate) fn triangulate<T: Scalar>(columns: Mat<T>, mut triangle: MatMut<T>) -> Result<Reflectors<T>> {
     let (n, m, k) = (columns.rows(), columns.columns(), triangle.columns());
     // Scaling a column changes no reflector, and keeps its squares in range.
-    let (mut work, mut scales) = (MatBuf::new([n, m])?, Vec::with_capacity(n));
+    let mut work = MatBuf::new([n, m])?;
+    let mut scales = Vec::with_capacity(n);
     for column in 0..n {
         let size = largest(columns.row(column));
         scales.push(if size.is_finite() { normalising(size) } else { f64::NAN });
@@ -68,7 +71,8 @@ fn reflect_block<T: Scalar>(work: &mut MatBuf<T>, block: Range<usize>, reflector
         }
         return Ok(());
     }
-    let (half, len) = (block.start + middle(block.len()), work.view().columns());
+    let half = block.start + middle(block.len());
+    let len = work.view().columns();
     reflect_block(work, block.start..half, reflectors)?;
     reflectors.apply_block(block.start..half, true, work.view_mut().part(half..block.end, 0..len))?;
     reflect_block(work, half..block.end, reflectors)

@@ -48,7 +48,8 @@ impl<T: Scalar> Reflectors<T> {
 
     /// Makes reflector `k` from the part of `source` that it acts on, and returns the length that it leaves.
     pub fn make(&mut self, k: usize, source: &[T]) -> f64 {
-        let (first, len) = (k + self.offset, self.vectors.view().columns());
+        let first = k + self.offset;
+        let len = self.vectors.view().columns();
         self.vectors.row(k)[first + 1..].copy_from_slice(&source[first + 1..len]);
         let tail = &self.vectors.chunks(k)[first / CHUNK..];
         let Reflection { length, tau, factor } = Reflection::new(source[first], dot(tail, tail).re());
@@ -61,7 +62,8 @@ impl<T: Scalar> Reflectors<T> {
     /// Applies the adjoint of reflector `k` to one vector.
     pub fn reflect(&self, k: usize, target: &mut [Chunk<T>]) {
         let first = (k + self.offset) / CHUNK;
-        let (vector, target) = (&self.vectors.chunks(k)[first..], &mut target[first..]);
+        let vector = &self.vectors.chunks(k)[first..];
+        let target = &mut target[first..];
         let factor = -self.taus[k].conj() * dot(vector, target);
         add_multiple(target.as_flattened_mut(), vector.as_flattened(), factor);
     }
@@ -73,13 +75,14 @@ impl<T: Scalar> Reflectors<T> {
             return Ok(());
         }
         let columns = (block.start + self.offset) / CHUNK * CHUNK..targets.columns();
-        let (vectors, targets) =
-            (self.vectors.view().part(block.clone(), columns.clone()), targets.part(0..rows, columns));
+        let vectors = self.vectors.view().part(block.clone(), columns.clone());
+        let targets = targets.part(0..rows, columns);
         let mut turned = MatBuf::new([vectors.columns(), count])?;
         turned.view_mut().copy_from(vectors.adjoint());
 
         // The block is `I - V T Vᴴ`, and `mixing` is the transpose of that triangle.
-        let (mut overlaps, mut mixing) = (MatBuf::new([count, count])?, MatBuf::zeroed([count, count])?);
+        let mut overlaps = MatBuf::new([count, count])?;
+        let mut mixing = MatBuf::zeroed([count, count])?;
         set_product(overlaps.view_mut(), vectors, turned.view())?;
         for (k, &tau) in self.taus[block].iter().enumerate() {
             for earlier in 0..k {

@@ -25,7 +25,8 @@ pub fn svd(a: ArrayRef, out: &mut [ArrayMut]) -> Result {
 
 fn decompose_each<T: Scalar>(a: ArrayRef, mut share: Share) -> Result {
     let shape @ [m, n] = matrices(a).1;
-    let (all_values, mut all_vectors) = (share.output::<T::Part>(), share.optional::<T>().zip(share.optional::<T>()));
+    let all_values = share.output::<T::Part>();
+    let mut all_vectors = share.optional::<T>().zip(share.optional::<T>());
     for (at, input) in share.input::<T>(a, m * n).chunks_exact(m * n).enumerate() {
         let values = &mut all_values[at * n..][..n];
         let vectors = all_vectors.as_mut().map(|(u, v)| [&mut u[at * n * m..][..n * m], &mut v[at * n * n..][..n * n]]);

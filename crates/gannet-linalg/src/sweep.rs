@@ -48,7 +48,8 @@ pub(crate) type Visit<'a, T> = dyn Fn(Rows<T>, &mut [Chunk<T>]) + Sync + 'a;
 impl<T: Scalar> CyclicRows<T> {
     /// A matrix of zeros.
     pub fn new([rows, columns]: [usize; 2]) -> Result<Self> {
-        let (width, parts) = (columns.div_ceil(CHUNK), 1 << (rows / ROWS_PER_PART).clamp(1, MOST_PARTS).ilog2());
+        let width = columns.div_ceil(CHUNK);
+        let parts = 1 << (rows / ROWS_PER_PART).clamp(1, MOST_PARTS).ilog2();
         Ok(Self { chunks: Scratch::zeroed(parts * (1 + rows.div_ceil(parts)) * width)?, rows, width, parts })
     }
 

@@ -60,7 +60,8 @@ fn check_diagonals<T: Scalar>(a: ArrayRef, n: usize, share: &Share) -> Result {
 }
 
 fn solve_each<T: Scalar>(a: ArrayRef, triangle: Triangle, b: ArrayRef, mut share: Share) -> Result {
-    let (shape @ [n, k], out) = (matrices(b).1, share.output::<T>());
+    let shape @ [n, k] = matrices(b).1;
+    let out = share.output::<T>();
     out.copy_from_slice(share.input(b, n * k));
     for (stored, x) in share.input(a, n * n).chunks_exact(n * n).zip(out.chunks_exact_mut(n * k)) {
         let stored = Mat::new(stored, [n, n]);
@@ -105,7 +106,8 @@ fn by_halves<T: Scalar>(a: Mat<T>, triangle: Triangle, mut x: MatMut<T>) -> Resu
 
 vectorised! {
     fn substitute<T: Scalar>(a: Mat<T>, triangle: Triangle, x: &mut MatMut<T>) {
-        let (n, mut factors) = (x.rows(), [[T::ZERO; SUBSTITUTED]; SUBSTITUTED]);
+        let n = x.rows();
+        let mut factors = [[T::ZERO; SUBSTITUTED]; SUBSTITUTED];
         for (row, factors) in factors.iter_mut().enumerate().take(n) {
             for column in if triangle.upper { row..n } else { 0..row + 1 } {
                 factors[column] = if row == column { a.get(row, row) } else { -a.get(row, column) };
@@ -126,7 +128,8 @@ fn substitute_from<T: Scalar, const WIDTH: usize, const FUSED: bool>(
     triangle: Triangle,
     x: &mut MatMut<T>,
 ) -> usize {
-    let (n, mut solved) = (x.rows(), [[T::ZERO; WIDTH]; SUBSTITUTED]);
+    let n = x.rows();
+    let mut solved = [[T::ZERO; WIDTH]; SUBSTITUTED];
     while start + WIDTH <= x.columns() {
         for step in 0..n {
             let row = if triangle.upper { n - 1 - step } else { step };

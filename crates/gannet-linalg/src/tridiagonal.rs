@@ -23,7 +23,8 @@ pub(crate) fn reduce<T: Scalar>(columns: Mat<T>, scale: f64) -> Result<(Band, Re
     // The matrix has yet to lose `v wᴴ + w vᴴ`.
     let (mut v, mut w, mut product) = (matrix.vector(), matrix.vector(), matrix.vector());
     for k in 0..n {
-        let (column, [v_rest, w_rest]) = (matrix.row(k), [&v, &w].map(|vector| &vector.as_flattened()[k..]));
+        let column = matrix.row(k);
+        let [v_rest, w_rest] = [&v, &w].map(|vector| &vector.as_flattened()[k..]);
         add_multiple(&mut column[k..], v_rest, -w_rest[0].conj());
         add_multiple(&mut column[k..], w_rest, -v_rest[0].conj());
         band.diagonal[k] = column[k].re();
@@ -31,7 +32,9 @@ pub(crate) fn reduce<T: Scalar>(columns: Mat<T>, scale: f64) -> Result<(Band, Re
             break;
         }
         band.beside[k] = reflectors.make(k, column);
-        let (next, tau, live) = (reflectors.vectors.chunks(k), reflectors.taus[k], (k + 1) / CHUNK);
+        let next = reflectors.vectors.chunks(k);
+        let tau = reflectors.taus[k];
+        let live = (k + 1) / CHUNK;
         matrix.sweep([k + 1; 2], &mut product, &|rows, sums| update_and_multiply(rows, [&v, &w, next], sums))?;
 
         v.copy_from_slice(next);

@@ -139,7 +139,8 @@ impl Loader {
     }
 
     fn new(source: Source) -> Result<Self> {
-        let (len, LoaderOptions { batch_size, seed, prefetch, rank, ranks, .. }) = (source.len, source.options);
+        let len = source.len;
+        let LoaderOptions { batch_size, seed, prefetch, rank, ranks, .. } = source.options;
         ensure!(batch_size > 0, Domain, OP, "the batch size is 0");
         ensure!(prefetch <= MOST_PREFETCHED, Domain, OP, "{prefetch} batches ahead are more than {MOST_PREFETCHED}");
         ensure!(rank < ranks, Domain, OP, "there is no rank {rank} among {ranks}");
@@ -174,7 +175,8 @@ impl Loader {
 
     /// The batches that are left of this epoch, up to the first error.
     pub fn epoch(&self) -> impl Iterator<Item = Result<Vec<Tensor>>> + '_ {
-        let (epoch, mut failed) = (self.epochs_done().ok(), false);
+        let epoch = self.epochs_done().ok();
+        let mut failed = false;
         std::iter::from_fn(move || {
             let batch = (!failed && self.epochs_done().ok() == epoch).then(|| self.next_batch())?;
             failed = batch.is_err();
@@ -213,7 +215,8 @@ impl Source {
             }
         };
         // On one thread, so that it never takes the pool from the training step.
-        let (device, thread) = (default_device(), std::thread::Builder::new().name("gannet-loader".into()));
+        let device = default_device();
+        let thread = std::thread::Builder::new().name("gannet-loader".into());
         thread.spawn(move || with_default_device(device, || with_threads(1, work))).ok()?;
         Some(receiver)
     }

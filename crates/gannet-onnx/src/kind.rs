@@ -132,9 +132,10 @@ impl Kind {
                 x.rem(&host::number(greatest - least + 1.0, &x)?)?.add_scalar(least)?.cast(self.dtype())
             }
             (_, None) => {
-                let fits = match x.dtype().is_float() {
-                    true => host::read::<f64>(x)?.iter().all(|&value| value > -1.0 && value < 2f64.powi(63)),
-                    false => host::read::<i64>(x)?.iter().all(|&value| value >= 0),
+                let fits = if x.dtype().is_float() {
+                    host::read::<f64>(x)?.iter().all(|&value| value > -1.0 && value < 2f64.powi(63))
+                } else {
+                    host::read::<i64>(x)?.iter().all(|&value| value >= 0)
                 };
                 require!(fits, Unsupported, "a uint64 of 2^63 or more is not supported");
                 x.cast(Dtype::I64)

@@ -243,7 +243,9 @@ impl Model {
     /// Adds the model to `graph` as one node per output, with `inputs` in the order of [`Self::inputs`]. Its ops are
     /// optimised together with the rest of the graph. No shape in it may depend on values.
     pub fn add_to(&self, graph: &mut Graph, inputs: &[NodeId]) -> Result<Vec<NodeId>> {
-        let (op, function, device) = ("Model::add_to", self.function.clone(), self.device);
+        let op = "Model::add_to";
+        let function = self.function.clone();
+        let device = self.device;
         graph.call_multi("onnx", inputs, move |inputs| {
             port::check(op, &function.program.inputs, inputs)?;
             function.evaluate(op, inputs.first().map_or(device, |input| input.device()), inputs)
@@ -254,7 +256,10 @@ impl Model {
     /// are declared with the length that `lengths` gives for their name, or else 1. One that has no name is called
     /// after its input and axis, as in `image:2`.
     pub fn to_graph(&self, lengths: &[(&str, usize)]) -> Result<Graph> {
-        let (op, mut graph, mut inputs, mut unused) = ("Model::to_graph", Graph::new(), Vec::new(), lengths.to_vec());
+        let op = "Model::to_graph";
+        let mut graph = Graph::new();
+        let mut inputs = Vec::new();
+        let mut unused = lengths.to_vec();
         for port in self.inputs() {
             let undeclared = || error!(Shape, op, "input {:?} declares no shape; use add_to", port.name);
             let (mut shape, mut names) = (Vec::new(), Vec::new());

@@ -40,7 +40,8 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
         graph.node.iter().chain(model.functions.iter().flat_map(|each| &each.node)).collect();
     let (mut counts, mut unsupported) = (BTreeMap::new(), Vec::new());
     while let Some(node) = pending.pop() {
-        let (name, domain) = (qualified_name(node), domain_of(&node.domain));
+        let name = qualified_name(node);
+        let domain = domain_of(&node.domain);
         let is_known = functions.contains(&(domain, &node.op_type)) || operators::find(domain, &node.op_type).is_some();
         if !is_known && !counts.contains_key(&name) {
             unsupported.push(name.clone());

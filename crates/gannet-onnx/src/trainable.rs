@@ -70,7 +70,8 @@ impl Trainable {
     /// [`Self::load`] with other options.
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         let mut loaded = Loaded::from_source("Trainable::load", Source::File(path.as_ref()))?;
-        let (roles, device) = (special_roles(&loaded.graph), default_device());
+        let roles = special_roles(&loaded.graph);
+        let device = default_device();
         let (mut variables, mut names) = (Vec::new(), Vec::new());
         for (name, slot) in std::mem::take(&mut loaded.initializers) {
             let role = roles.get(&slot).copied().unwrap_or(Role::Parameter);

@@ -199,7 +199,8 @@ impl<const D: usize> Ranked<D> {
     #[track_caller]
     pub fn unsqueeze_dims<const D2: usize>(self, dims: &[isize]) -> Result<Ranked<D2>> {
         const { assert!(D2 >= D, "unsqueeze_dims cannot remove axes") };
-        let (old, mut is_new) = (self.dims(), [false; D2]);
+        let old = self.dims();
+        let mut is_new = [false; D2];
         for &dim in dims {
             let free = match usize::try_from(dim) {
                 Ok(first) => (first..D2).find(|&axis| !is_new[axis]),

@@ -94,7 +94,8 @@ impl Bounds for RangeFull {
 
 /// One entry of `s!`, in Python's terms: there a backward range starts at its high end.
 pub fn axis_range(range: impl Bounds, step: impl Position) -> AxisRange {
-    let ((start, end), step) = (range.bounds(), step.position());
+    let (start, end) = range.bounds();
+    let step = step.position();
     let before = |bound: Option<isize>| bound.filter(|&bound| bound != 0).map(|bound| bound.saturating_sub(1));
     match step {
         0.. => (start, end, Some(step)),

@@ -22,7 +22,8 @@ pub(super) struct Kinds<R> {
 /// Both kinds of order `ORDER` at a positive finite `x`, which is `angle` in radians.
 #[inline(always)]
 pub(super) fn cylinder<const ORDER: usize, R: Real>(x: R, angle: Angle<R>) -> Kinds<R> {
-    let (inverse, zero) = (x.recip(), R::constant(0.0));
+    let inverse = x.recip();
+    let zero = R::constant(0.0);
     // The limit keeps powers of the reciprocal from underflowing, which is slow.
     let u = inverse.at_least(1e-18);
     let modulus = ([MODULUS_0, MODULUS_1][ORDER].at(u - 0.25) * u).mul_add(u, two_over_pi::<R>().lo) + FRAC_2_PI;
@@ -87,7 +88,8 @@ pub fn y1<R: Real>(x: R) -> R {
 #[inline(always)]
 fn modified<const ORDER: usize, R: Real>(x: R) -> R {
     // The series runs in the rounded square, so the first-order effect of that rounding is taken back.
-    let (held, one) = (x.at_most(8.0), R::constant(1.0));
+    let held = x.at_most(8.0);
+    let one = R::constant(1.0);
     let square = Pair::product(held, held);
     let series = [I0_NEAR, I1_NEAR][ORDER].at(square.hi);
     let near = series.mul_add(square.lo / (held + 1.0 + ORDER as f64) * 0.5, series) * exp(-held) * [one, x][ORDER];

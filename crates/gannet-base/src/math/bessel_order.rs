@@ -23,9 +23,11 @@ const MOST_STEPS: u32 = 200_000;
 fn debye<R: Real>(order: R, x: R, angle: Angle<R>) -> Kinds<R> {
     outlined!({
         let root = (x - order).sqrt() * (x + order).sqrt();
-        let (inverse, close) = (root.recip(), root.lt(order));
+        let inverse = root.recip();
+        let close = root.lt(order);
         let cotangent = order * inverse;
-        let (mut coefficients, mut power) = (DEBYE.of::<R>(), R::constant(1.0));
+        let mut coefficients = DEBYE.of::<R>();
+        let mut power = R::constant(1.0);
         let mut sums = [R::constant(1.0), R::constant(0.0)];
         for k in 1..=6 {
             let (own, rest) = coefficients.split_at(k + 1);
@@ -83,10 +85,12 @@ fn of_order<R: Real>(second: bool, n: R, x: R) -> R {
         // Near zero the functions are powers of `x`, so most of its exponent can wait until the end.
         let lift = (pick::<R>(-16.0, -40.0) - x.split().1).at_least(0.0).except(n.is(0.0), 0.0);
         let x = ldexp(x, lift);
-        let (angle, cbrt) = (Angle::from_radians(x), rcbrt(x).recip());
+        let angle = Angle::from_radians(x);
+        let cbrt = rcbrt(x).recip();
         let (lower, upper) = (cylinder::<0, R>(x, angle), cylinder::<1, R>(x, angle));
         let start = n.min(cbrt.mul_add(R::constant(-MARGIN), x).floor());
-        let (jumps, gone) = (n.above(LOW_ORDER) & start.above(0.0), out_of_range(n, x));
+        let jumps = n.above(LOW_ORDER) & start.above(0.0);
+        let gone = out_of_range(n, x);
         let [k, lower_j, lower_y, upper_j, upper_y] = R::where_set(
             jumps,
             #[inline(always)]
@@ -111,7 +115,8 @@ fn of_order<R: Real>(second: bool, n: R, x: R) -> R {
             #[inline(always)]
             |going, [k, lower, upper, exponent]| {
                 let k = k + 1.0;
-                let (next, large) = (((k + k) / x).mul_add(upper, -lower), going & upper.abs().above(1e18));
+                let next = ((k + k) / x).mul_add(upper, -lower);
+                let large = going & upper.abs().above(1e18);
                 let shrink = R::constant(1.0).except(large, 1.0 / (1u64 << 60) as f64);
                 let (lower, upper) = (R::select(going, upper * shrink, lower), R::select(going, next * shrink, upper));
                 (k.lt(n) & live, [k, lower, upper, R::select(large, exponent + 60.0, exponent)])

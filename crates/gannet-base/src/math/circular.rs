@@ -78,7 +78,8 @@ impl<R: Real> Angle<R> {
     fn sin_cos_of_rest(self) -> (Pair<R>, Pair<R>) {
         let Pair { hi, lo } = self.rest;
         let square = Pair::product(hi, hi);
-        let (z, cos) = (square.hi, Pair::ordered_sum(R::constant(1.0), square.hi * -0.5));
+        let z = square.hi;
+        let cos = Pair::ordered_sum(R::constant(1.0), square.hi * -0.5);
         let cos_rest = (z * z).mul_add(COS.at(z), (-hi).mul_add(lo, square.lo * -0.5));
         (Pair { hi, lo: (z * hi).mul_add(SIN.at(z), lo * cos.hi) }, cos.nudged(cos_rest))
     }

@@ -25,7 +25,8 @@ fn reduce_rounded<R: Real>(x: R) -> (R, R) {
 /// `exp(x)` as a factor near 1 and a power of two.
 #[inline(always)]
 fn exp_split<R: Real>(x: R) -> (R, R) {
-    let ((n, r), one) = (reduce_rounded(x), R::constant(1.0));
+    let (n, r) = reduce_rounded(x);
+    let one = R::constant(1.0);
     (EXP.at(r).mul_add(r, one).mul_add(r, one), n)
 }
 
@@ -87,7 +88,9 @@ fn half_exp<R: Real>(x: R) -> R {
 
 #[inline(always)]
 pub fn sinh<R: Real>(x: R) -> R {
-    let (size, half, square) = (x.abs(), half_exp(x), x * x);
+    let size = x.abs();
+    let half = half_exp(x);
+    let square = x * x;
     let near = (size * square).mul_add(SINH.at(square), size);
     R::select(size.below(1.0), near, half - R::constant(0.25) / half).or(x.sign_bit())
 }

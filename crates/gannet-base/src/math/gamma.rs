@@ -16,7 +16,8 @@ pub(super) const FAR: f64 = 3.0;
 /// `log_gamma(x)` from 1 to [`FAR`], and `log_gamma(1 + x)` below 1.
 #[inline(always)]
 pub(super) fn log_gamma_near<R: Real>(x: R) -> Pair<R> {
-    let (low, less_one) = (x.below(1.0), x - 1.0);
+    let low = x.below(1.0);
+    let less_one = x - 1.0;
     let t = R::select(low, less_one, x - 2.0);
     Pair::product(t, R::select(low, x, less_one)) * LOG_GAMMA_NEAR.pair_at(t)
 }
@@ -106,7 +107,8 @@ pub(super) fn digamma_shortfall<R: Real>(inverse: R) -> R {
 
 #[inline(always)]
 pub fn digamma<R: Real>(x: R) -> R {
-    let (size, negative) = (x.abs(), x.below(0.0));
+    let size = x.abs();
+    let negative = x.below(0.0);
     let inverse = Pair::exact(R::constant(1.0)) / Pair::exact(size);
     let base =
         Pair::select(size.below(FAR), digamma_near(size), log_parts(size).nudged(-digamma_shortfall(inverse.hi)));
@@ -140,12 +142,15 @@ fn scaled_zeta<R: Real>(s: R, x: R) -> R {
         [zero, zero, zero, R::constant(1.0)],
         #[inline(always)]
         |short, [hi, lo, k, term]| {
-            let (sum, k) = (Pair { hi, lo } + term.except(!short, 0.0), R::select(short, k + 1.0, k));
+            let sum = Pair { hi, lo } + term.except(!short, 0.0);
+            let k = R::select(short, k + 1.0, k);
             ((x + k).lt(enough), [sum.hi, sum.lo, k, R::select(short, decay(s, x, k), term)])
         },
     );
-    let (z, weights) = (x + k, BERNOULLI.of::<R>());
-    let (inverse, mut series) = (z.recip(), R::constant(0.0));
+    let z = x + k;
+    let weights = BERNOULLI.of::<R>();
+    let inverse = z.recip();
+    let mut series = R::constant(0.0);
     for (j, &weight) in weights.iter().enumerate().rev() {
         let rise = s + (2 * j + 1) as f64;
         series = series.mul_add((rise * inverse) * ((rise + 1.0) * inverse), R::constant(weight));
@@ -157,10 +162,13 @@ fn scaled_zeta<R: Real>(s: R, x: R) -> R {
 /// For an order from 1 on. A negative `x` takes three sums: to the right of zero, to the left, and past `x`.
 #[inline(always)]
 pub fn polygamma<R: Real>(order: R, x: R) -> R {
-    let (s, negative, whole) = (order + 1.0, x.below(0.0), x.round().eq(x));
+    let s = order + 1.0;
+    let negative = x.below(0.0);
+    let whole = x.round().eq(x);
     let log_factorial = log_gamma_fine(s);
     let sign = R::constant(1.0).except(s.is_odd(), -1.0);
-    let (right, left) = (R::select(negative, x - x.floor(), x), x.ceil() - x);
+    let right = R::select(negative, x - x.floor(), x);
+    let left = x.ceil() - x;
     let mut total = R::constant(0.0);
     for part in 0..3 {
         let (start, weight) = [(right, sign), (left, R::constant(1.0)), (x.taken_from(1.0), R::constant(-1.0))][part];

@@ -28,7 +28,9 @@ pub(super) struct LogKernel<R> {
 #[inline(always)]
 pub(super) fn log_peak<R: Real>(a: R) -> LogKernel<R> {
     outlined!({
-        let (log, inverse, low) = (log_fine(a), a.recip(), a.below(1.0));
+        let log = log_fine(a);
+        let inverse = a.recip();
+        let low = a.below(1.0);
         let near = log * Pair::sum(a, R::constant(-1.0).except(low, 0.0)) - log_gamma_near(a) + -a;
         let far = -(log.scaled(R::constant(0.5)) + log_root_tau().nudged(stirling_rest(a)));
         let near_slope = (log - digamma_near(a)).value() - inverse.except(low, 0.0);
@@ -43,12 +45,15 @@ pub(super) fn log_peak<R: Real>(a: R) -> LogKernel<R> {
 #[inline(always)]
 pub(super) fn log_kernel<R: Real>(a: R, total: Pair<R>, part: Pair<R>) -> LogKernel<R> {
     outlined!({
-        let (x, (bottom, low)) = (total * part, a.split());
-        let ((whole, high), (fraction, drop)) = (total.split(), part.split());
+        let x = total * part;
+        let (bottom, low) = a.split();
+        let (whole, high) = total.split();
+        let (fraction, drop) = part.split();
         let ratio = (whole * fraction / Pair::exact(bottom)).normalised();
         let log_ratio = log_fine_doubled(ratio.hi, high + drop - low).nudged(ratio.lo / ratio.hi).renormalised();
         let excess = (x + -a).renormalised();
-        let (fall, share) = ((log_ratio * a - excess).renormalised(), excess.hi / a);
+        let fall = (log_ratio * a - excess).renormalised();
+        let share = excess.hi / a;
         // So close to the peak even pairs cancel, and two terms of a series are enough.
         let close = Pair::exact(excess.hi * share * share.affine(1.0 / 3.0, -0.5));
         let fall = Pair::select(share.abs().lt(pick(1e-4, 1e-8)), close, fall);

@@ -23,7 +23,9 @@ fn domain<R: Real>(a: R, b: R, x: R) -> (R::Mask, R::Mask) {
 fn log_binomial<R: Real>(a: R, b: R, x: Pair<R>, y: Pair<R>) -> (Pair<R>, R, R) {
     outlined!({
         let total = Pair::sum(a, b);
-        let (left, right, whole) = (log_kernel(a, total, x), log_kernel(b, total, y), log_peak(total.hi));
+        let left = log_kernel(a, total, x);
+        let right = log_kernel(b, total, y);
+        let whole = log_peak(total.hi);
         (left.value + right.value - whole.value, left.slope - whole.slope, right.slope - whole.slope)
     })
 }
@@ -40,7 +42,10 @@ fn near_tail<const SLOPE: bool, R: Real>(a: R, b: R, x: R, seed: [f64; 2], insid
     let (x, y) = (Pair::select(lower, x, y), Pair::select(lower, y, x));
     let (log, slope_a, slope_b) = log_binomial(a.value, b.value, x, y);
 
-    let (x, y, one, total) = (x.hi, y.hi, R::constant(1.0), a + b);
+    let x = x.hi;
+    let y = y.hi;
+    let one = R::constant(1.0);
+    let total = a + b;
     let shortfall = Dual { value: shortfall.negated_if(!lower), slope: a.slope * y - b.slope * x };
     let large = a.value.min(b.value).above(LARGE_SHAPE);
     // DiDonato and Morris's form of the fraction, which stays accurate when one shape is huge.
@@ -116,7 +121,8 @@ pub fn betainc_slope_b<R: Real>(a: R, b: R, x: R) -> R {
 pub fn beta_density<R: Real>(a: R, b: R, x: R) -> R {
     let (inside, undefined) = domain(a, b, x);
     let y = Pair::ordered_sum(R::constant(1.0), -x);
-    let ((top, high), (bottom, low)) = ((a.min(b) * (a.max(b) / (a + b))).split(), (x * y.hi).split());
+    let (top, high) = (a.min(b) * (a.max(b) / (a + b))).split();
+    let (bottom, low) = (x * y.hi).split();
     let (factor, n) = exp_parts((log_binomial(a, b, Pair::exact(x), y).0 + Pair::ln_2() * (high - low)).renormalised());
     let edge = R::select(x.is(0.0), density_at_zero(a, b), density_at_zero(b, a).except(!x.is(1.0), 0.0));
     R::select(inside, ldexp(factor.hi * top / bottom, n), edge).except(undefined, f64::NAN)

@@ -40,7 +40,8 @@ fn lower_series<const SLOPE: bool, R: Real>(a: Dual<R>, x: R, wanted: R::Mask) -
 /// The tail that converges quickly, with its derivative in `a`, and the lanes in which that is the lower one.
 #[inline(always)]
 fn near_tail<const SLOPE: bool, R: Real>(a: R, x: R, inside: R::Mask) -> (Dual<R>, R::Mask) {
-    let (lower, large) = (x.lt(a.at_least(1.0)), a.above(LARGE_SHAPE));
+    let lower = x.lt(a.at_least(1.0));
+    let large = a.above(LARGE_SHAPE);
     let (shape, excess) = (Dual { value: a, slope: R::constant(1.0) }, Dual { value: x - a, slope: R::constant(-1.0) });
     let fraction = continued_fraction::<SLOPE, R>(
         excess + R::constant(1.0),
@@ -123,7 +124,8 @@ pub fn gammainc_slope<R: Real>(a: R, x: R) -> R {
 #[inline(always)]
 pub fn gamma_density<R: Real>(a: R, x: R) -> R {
     let (inside, undefined) = domain(a, x);
-    let ((top, high), (bottom, low)) = (a.split(), x.split());
+    let (top, high) = a.split();
+    let (bottom, low) = x.split();
     let (factor, n) = exp_parts(
         (log_kernel(a, Pair::exact(x), Pair::exact(R::constant(1.0))).value + Pair::ln_2() * (high - low))
             .renormalised(),

@@ -113,7 +113,8 @@ fn area<R: Real>(x: R, excess: R) -> R {
 
 #[inline(always)]
 pub fn asinh<R: Real>(x: R) -> R {
-    let (size, square) = (x.abs(), x * x);
+    let size = x.abs();
+    let square = x * x;
     area(size, size + square / ((square + 1.0).sqrt() + 1.0)).or(x.sign_bit())
 }
 

@@ -80,11 +80,13 @@ pub fn norm_cdf<R: Real>(x: R) -> R {
 
 #[inline(always)]
 pub fn log_norm_cdf<R: Real>(x: R) -> R {
-    let (scaled, (tail, _, n)) = (scaled_tail(x.abs()), tail_parts(x.abs()));
+    let scaled = scaled_tail(x.abs());
+    let (tail, _, n) = tail_parts(x.abs());
     // Beyond the limit in `scaled_tail`, the square outweighs the logarithm altogether.
     let left = log_parts(scaled.hi).nudged(scaled.lo / scaled.hi) + Pair::product(x, x * -0.5);
     let tail = tail.normalised();
-    let (above, rounding) = (tail.hi.scale_down(n), tail.lo.scale_unless(n.below(-40.0), n));
+    let above = tail.hi.scale_down(n);
+    let rounding = tail.lo.scale_unless(n.below(-40.0), n);
     let right = log1p_plus(-above, R::constant(0.0), rounding / (above - 1.0)).copysign(-above);
     R::select(x.below(0.0), left.value_or_overflow(), right)
 }
@@ -109,7 +111,8 @@ pub fn inverse_gaussian<R: Real>(x: R, tail: R) -> R {
 
 #[inline(always)]
 pub fn log_norm_cdf_slope<R: Real>(x: R) -> R {
-    let (scaled, (bell, n)) = (scaled_tail(x.abs()).value(), bell_parts(x, 0.5));
+    let scaled = scaled_tail(x.abs()).value();
+    let (bell, n) = bell_parts(x, 0.5);
     let tail = scaled * bell.hi * n.at_least(-60.0).power_of_two();
     let left = R::select(x.below(-1e30), -x, R::constant(DENSITY_AT_ZERO) / scaled);
     R::select(x.below(0.0), left, (bell.hi * DENSITY_AT_ZERO / tail.taken_from(1.0)).scale_down(n))
@@ -119,7 +122,8 @@ pub fn log_norm_cdf_slope<R: Real>(x: R) -> R {
 /// `h(order, x) / h(order - 1, x)`. Derivatives of `erfcx` and `log_norm_cdf` are products of these.
 #[inline(always)]
 pub fn tail_ratio<R: Real>(order: R, x: R) -> R {
-    let (mut inverse, mut value) = (log_norm_cdf_slope(-x), R::constant(f64::NAN));
+    let mut inverse = log_norm_cdf_slope(-x);
+    let mut value = R::constant(f64::NAN);
     for k in 1..=MOST_RATIOS {
         let k = f64::from(k);
         let ratio = (inverse - x) * (1.0 / k);
@@ -133,10 +137,11 @@ pub fn tail_ratio<R: Real>(order: R, x: R) -> R {
     let right = x.above(2.0);
     if right.any() {
         let depth = if R::DOUBLE { 72 } else { 16 };
-        let (inverse, one) = (x.recip(), R::constant(1.0));
+        let inverse = x.recip();
+        let one = R::constant(1.0);
         let weight = inverse.at_least(1e-12) * inverse.at_least(1e-12);
-        let (mut upper, mut lower) =
-            (one, ((order + (f64::from(depth) + 0.5)).mul_add(weight, one * 0.25)).sqrt() + 0.5);
+        let mut upper = one;
+        let mut lower = ((order + (f64::from(depth) + 0.5)).mul_add(weight, one * 0.25)).sqrt() + 0.5;
         for k in (1..=depth).rev() {
             (upper, lower) = (lower, ((order + f64::from(k)) * weight).mul_add(upper, lower));
         }

@@ -10,7 +10,8 @@ use super::table::pick;
 
 #[inline(always)]
 pub fn pow<R: Real>(x: R, y: R) -> R {
-    let (size, log) = (x.abs(), log_fine(x.abs()));
+    let size = x.abs();
+    let log = log_fine(x.abs());
     let (factor, n) = exp_parts(Pair { hi: with_log_limits(size, log.hi), lo: log.lo } * y);
     let value = factor.hi.scale_down(n).except(size.is(1.0), 1.0);
     let no_real_root = x.below(0.0) & x.above(f64::NEG_INFINITY) & !y.round().eq(y);
@@ -21,7 +22,8 @@ pub fn pow<R: Real>(x: R, y: R) -> R {
 pub fn hypot<R: Real>(x: R, y: R) -> R {
     let (x, y) = (x.abs(), y.abs());
     let (shrink, grow) = if R::DOUBLE { (2f64.powi(-600), 2f64.powi(600)) } else { (2f64.powi(-90), 2f64.powi(90)) };
-    let (huge, tiny) = (x.max(y).gt(pick(1e15, 1e140)), x.max(y).lt(pick(1e-14, 1e-140)));
+    let huge = x.max(y).gt(pick(1e15, 1e140));
+    let tiny = x.max(y).lt(pick(1e-14, 1e-140));
     let into = R::constant(1.0).except(huge, shrink).except(tiny, grow);
     let back = R::constant(1.0).except(huge, grow).except(tiny, shrink);
     let (a, b) = (x * into, y * into);
@@ -34,7 +36,8 @@ pub fn fmod<R: Real>(x: R, y: R) -> R {
     let digit_bits = if R::DOUBLE { 24 } else { 20 };
     let defined = x.abs().below(f64::INFINITY) & y.abs().above(0.0);
     let divides = defined & x.abs().ge(y.abs());
-    let ((rest, high), (divisor, low)) = (x.abs().split(), y.abs().split());
+    let (rest, high) = x.abs().split();
+    let (divisor, low) = y.abs().split();
     let [rest, _] = R::repeat(
         (2 * R::BIAS as u32 + R::FRACTION_BITS) / digit_bits + 1,
         divides,

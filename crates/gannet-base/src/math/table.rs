@@ -46,7 +46,8 @@ impl Table {
         let mut sum = R::constant(terms[at]);
         // A long chain would wait on its own latency, so all but its last steps run as two.
         if at >= first + 10 {
-            let (square, mut lower) = (x * x, R::constant(terms[at - 1]));
+            let square = x * x;
+            let mut lower = R::constant(terms[at - 1]);
             at -= 1;
             while at >= first + 4 {
                 sum = sum.mul_add(square, R::constant(terms[at - 1]));

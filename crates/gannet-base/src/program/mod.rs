@@ -45,7 +45,8 @@ impl Program {
                 arguments.iter().for_each(|&argument| live[argument] = true);
             }
         }
-        let (mut position, mut instructions) = (vec![0; all.len()], Vec::new());
+        let mut position = vec![0; all.len()];
+        let mut instructions = Vec::new();
         for (value, &instruction) in all.iter().enumerate().filter(|&(value, _)| live[value]) {
             position[value] = instructions.len();
             instructions.push(match instruction {

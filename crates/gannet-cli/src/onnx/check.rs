@@ -25,7 +25,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let device = arguments.device.open()?;
     let tests = arguments.paths.iter().map(|path| tests_in(path)).collect::<Result<Vec<_>>>()?.concat();
-    let (mut passed, mut printed) = (0, Ok(()));
+    let mut passed = 0;
+    let mut printed = Ok(());
     for test in &tests {
         match check(test, device) {
             Ok(()) => passed += 1,
@@ -65,7 +66,8 @@ fn tests_in(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn check(test: &Path, device: Device) -> Result<()> {
-    let (model, sets) = (Model::load(test.join(MODEL))?.to(device)?, data_sets(test)?);
+    let model = Model::load(test.join(MODEL))?.to(device)?;
+    let sets = data_sets(test)?;
     ensure!(!sets.is_empty(), "it has no test_data_set_N folder");
     for set in sets {
         check_set(&model, &set).with_context(|| set.file_name().unwrap_or_default().display().to_string())?;
@@ -79,7 +81,8 @@ fn check_set(model: &Model, set: &Path) -> Result<()> {
         ensure!(found == wanted, "it has {found} files named {side}N.pb, and the model needs {wanted}");
         (0..wanted).map(|index| Ok(load_tensor(set.join(format!("{side}{index}.pb")))?)).collect::<Result<Vec<_>>>()
     };
-    let (inputs, expected) = (read("input_", model.inputs().len())?, read("output_", model.outputs().len())?);
+    let inputs = read("input_", model.inputs().len())?;
+    let expected = read("output_", model.outputs().len())?;
     let inputs = inputs.iter().map(|input| input.to(model.device())).collect::<gannet::Result<Vec<_>>>()?;
     let outputs = model.call(&inputs.iter().collect::<Vec<_>>())?;
     for ((port, output), expected) in model.outputs().iter().zip(outputs).zip(expected) {
@@ -117,6 +120,7 @@ fn compare_elements<E: gannet::Element>(
     let (output, expected) = (output.cast(E::DTYPE)?.to_vec::<E>()?, expected.cast(E::DTYPE)?.to_vec::<E>()?);
     let mut wrong = (0..output.len()).filter(|&place| !agree(output[place], expected[place]));
     let Some(first) = wrong.next() else { return Ok(()) };
-    let (count, total) = (1 + wrong.count(), output.len());
+    let count = 1 + wrong.count();
+    let total = output.len();
     bail!("{count} of {total} elements differ; element {first} is {:?}, not {:?}", output[first], expected[first])
 }

@@ -33,7 +33,8 @@ impl Progress {
             ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").unwrap_or(ProgressStyle::default_bar());
         let target = if launched { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stdout_with_hz(10) };
         let bar = ProgressBar::with_draw_target(Some(steps), target);
-        let (bar, now) = (bar.with_style(style).with_position(done), Instant::now());
+        let bar = bar.with_style(style).with_position(done);
+        let now = Instant::now();
         let columns = vec![(0.0, 0.0); (steps - done).min(PLOT_COLUMNS) as usize];
         Self { bar, first: done, done, steps, tokens: 0.0, recent_loss: 0.0, started: now, last_line: now, columns }
     }
@@ -44,7 +45,8 @@ impl Progress {
         let column = &mut self.columns[column as usize];
         *column = (column.0 + f64::from(loss), column.1 + 1.0);
         (self.done, self.tokens) = (self.done + 1, self.tokens + tokens as f64);
-        let (taken, seconds) = ((self.done - self.first) as f64, self.started.elapsed().as_secs_f64());
+        let taken = (self.done - self.first) as f64;
+        let seconds = self.started.elapsed().as_secs_f64();
         self.recent_loss += (f64::from(loss) - self.recent_loss) / taken.min(10.0);
 
         let left = clock(seconds / taken * (self.steps - self.done) as f64);
@@ -68,11 +70,13 @@ impl Progress {
         self.bar.finish_and_clear();
         let losses: Vec<_> = self.columns.iter().map(|(sum, count)| sum / count).collect();
         if losses.len() > 1 {
-            let (first, last) = (format!("step {}", self.first + 1), self.steps);
+            let first = format!("step {}", self.first + 1);
+            let last = self.steps;
             let gap = losses.len().saturating_sub(first.len() + 1);
             say!("\n   loss\n{}{:9}{first} {last:>gap$}\n", plot(&losses), "")?;
         }
-        let (taken, seconds) = (self.done - self.first, self.started.elapsed().as_secs_f64());
+        let taken = self.done - self.first;
+        let seconds = self.started.elapsed().as_secs_f64();
         if taken == 0 { Ok(()) } else { say!("{taken} steps in {seconds:.1} s, {:.0} tokens/s", self.tokens / seconds) }
     }
 }

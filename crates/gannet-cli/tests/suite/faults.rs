@@ -110,9 +110,10 @@ fn in_a_read_only_folder_only_writing_fails() {
         if is_root {
             command.uid(NOBODY).gid(NOBODY);
         }
-        match writes(arguments) {
-            true => assert_refused(&mut command, "Permission denied"),
-            false => assert!(command.output().unwrap().status.success(), "{arguments}"),
+        if writes(arguments) {
+            assert_refused(&mut command, "Permission denied")
+        } else {
+            assert!(command.output().unwrap().status.success(), "{arguments}")
         }
     }
     fs::set_permissions(&folder.0, fs::Permissions::from_mode(0o755)).unwrap();

@@ -60,7 +60,8 @@ pub(super) fn leaves(root: &Edge) -> Vec<Tensor> {
 
 /// Whether `tensors` depend on a leaf, or on anything recorded before `first`.
 pub(super) fn reaches_outside(tensors: &[Tensor], first: &Edge) -> bool {
-    let (roots, is_older) = (tensors.iter().flat_map(|x| &x.edge), |edge: &Edge| edge.node.id < first.node.id);
+    let roots = tensors.iter().flat_map(|x| &x.edge);
+    let is_older = |edge: &Edge| edge.node.id < first.node.id;
     let leads_out = |node: &Arc<Node>| {
         matches!(node.kind, Kind::Leaf(_)) || node.inputs.iter().flat_map(|input| &input.edge).any(is_older)
     };

@@ -93,7 +93,8 @@ opaque_op!(Custom);
 impl Custom {
     #[track_caller]
     fn apply(self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let (name, untracked) = (self.name(), inputs.iter().map(|input| input.detach()).collect::<Vec<_>>());
+        let name = self.name();
+        let untracked = inputs.iter().map(|input| input.detach()).collect::<Vec<_>>();
         if inputs.iter().any(|input| crate::storage::symbol(input).is_some()) {
             crate::ir::note_custom_op(name);
         }
@@ -130,7 +131,8 @@ impl Op for Custom {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (name, ports) = (self.name(), 0..cx.grads().len());
+        let name = self.name();
+        let ports = 0..cx.grads().len();
         // As variables, the gradients show whether the results were computed from them in tensor ops.
         let watched = |grad: Tensor| if is_recording() { variable(&grad) } else { Ok(grad) };
         let given = CustomBackward {
@@ -140,7 +142,8 @@ impl Op for Custom {
             wanted: cx.wanted().to_vec(),
         };
         let (results, floats_read) = with_local(&FLOATS_READ, false, || (self.0.backward(&given), FLOATS_READ.get()));
-        let (results, count) = (results?, given.inputs.len());
+        let results = results?;
+        let count = given.inputs.len();
         let returned = results.len();
         ensure!(returned == count, Gradient, name, "its backward gave {returned} gradients for {count} inputs");
         let present: Vec<_> = results.iter().zip(&given.inputs).map(|(grad, x)| grad.as_ref().unwrap_or(x)).collect();

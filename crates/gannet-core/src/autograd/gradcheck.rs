@@ -51,8 +51,8 @@ fn check(f: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> R
             let step = STEP * centre.abs().max(1.0);
             let mut outputs_at = |value: f64| {
                 values[element] = value;
-                let (moved, mut arguments) =
-                    (Tensor::from_slice(input.shape(), &values)?.to(input.device())?, inputs.to_vec());
+                let moved = Tensor::from_slice(input.shape(), &values)?.to(input.device())?;
+                let mut arguments = inputs.to_vec();
                 values[element] = centre;
                 arguments[i] = &moved;
                 // Recorded like the first call, as `f` may take derivatives itself.
@@ -64,7 +64,8 @@ fn check(f: &dyn Fn(&[&Tensor]) -> Result<Vec<Tensor>>, inputs: &[&Tensor]) -> R
             for (o, (above, below)) in above.iter().zip(&below).enumerate() {
                 let jacobian = jacobians[o][i].to_vec::<f64>()?;
                 for (row, (above, below)) in above.iter().zip(below).enumerate() {
-                    let (derived, measured) = (jacobian[row * values.len() + element], (above - below) / (2.0 * step));
+                    let derived = jacobian[row * values.len() + element];
+                    let measured = (above - below) / (2.0 * step);
                     ensure!(
                         (derived - measured).abs() <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * measured.abs()
                             && measured.is_finite(),

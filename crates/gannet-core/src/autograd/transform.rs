@@ -51,7 +51,8 @@ pub fn stack_each(columns: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
 
 /// Fails unless `given` has one tensor like each of `models`.
 pub(super) fn check_alike(op: &'static str, what: [&str; 2], given: &[&Tensor], models: &[&Tensor]) -> Result<()> {
-    let ([noun, owner], count) = (what, models.len());
+    let [noun, owner] = what;
+    let count = models.len();
     ensure!(given.len() == count, Shape, op, "{} {noun}s were given for {count} {owner}s", given.len());
     for (i, (given, model)) in given.iter().zip(models).enumerate() {
         let (a, b) = (given.sizes(), model.sizes());

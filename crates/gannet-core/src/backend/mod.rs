@@ -42,7 +42,8 @@ pub fn gpu_error(op: &'static str, operands: &[&Spec], error: gannet_gpu::Error)
 
 /// Memory for a dense tensor, holding `bytes` if they are given.
 pub(crate) fn allocate(op: &'static str, spec: &Spec, bytes: Option<&[u8]>) -> Result<Memory> {
-    let (gpu, len) = (gpu_of(spec.device)?, spec.layout.numel() * spec.dtype.size_of());
+    let gpu = gpu_of(spec.device)?;
+    let len = spec.layout.numel() * spec.dtype.size_of();
     let memory = || bytes.map_or_else(|| gpu.allocate(len), |bytes| gpu.upload(bytes));
     let too_large = |error| {
         if spec.layout.numel() > gannet_gpu::MOST_ELEMENTS { gannet_gpu::Error::OutOfMemory(len) } else { error }

@@ -201,7 +201,8 @@ impl Op for Convolution {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, wanted) = (cx.grad()?, cx.wanted());
+        let grad = cx.grad()?;
+        let wanted = cx.wanted();
         if !self.gives_images() {
             let bias = cx.grads().get(1).and_then(Option::as_ref);
             return cx.each(|index| {
@@ -215,7 +216,8 @@ impl Op for Convolution {
         }
         // Two kernels read the gradient, and would each copy it.
         let grad = grad.in_memory_order(CHANNELS_LAST)?;
-        let (is_forward, wants_bias) = (self.role == ConvRole::Forward, wanted.get(2) == Some(&true));
+        let is_forward = self.role == ConvRole::Forward;
+        let wants_bias = wanted.get(2) == Some(&true);
         let mut grads: Grads = smallvec![None, None, None];
         grads.truncate(wanted.len());
         if wanted[1] {
@@ -252,7 +254,9 @@ unsafe impl Kernel for Convolution {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let (first, second, dtype) = (inputs[0].shape(), inputs[1].shape(), inputs[0].dtype);
+        let first = inputs[0].shape();
+        let second = inputs[1].shape();
+        let dtype = inputs[0].dtype;
         let [height, width] = self.size.map(Length::example);
         let groups = self.geometry.groups;
         let images = |channels| ordered(self.name, [first[0], channels, height, width], CHANNELS_LAST, dtype);
@@ -414,7 +418,8 @@ impl Tensor {
 
 /// The channels of the output, or why the weight does not fit those of the input.
 fn output_channels(role: ConvRole, channels: usize, filter: &[usize], groups: usize) -> Result<usize, String> {
-    let (whole, grouped) = (filter[0], filter[1].saturating_mul(groups));
+    let whole = filter[0];
+    let grouped = filter[1].saturating_mul(groups);
     let (inputs, outputs) = if role == ConvRole::Forward { (grouped, whole) } else { (whole, grouped) };
     if !whole.is_multiple_of(groups) {
         Err(format!("its first axis does not divide into {groups} groups"))

@@ -36,7 +36,8 @@ impl MatMul {
         if shape.len() == 2 {
             return matmul(a, b, out.reborrow(), options);
         }
-        let (batch, [k, n]) = (&shape[..shape.len() - 2], last_two(b.shape()));
+        let batch = &shape[..shape.len() - 2];
+        let [k, n] = last_two(b.shape());
         let rows = out.layout().numel() / n;
         let joined =
             || Some([a.layout().reshape(&[rows, k])?, b.layout().reshape(&[k, n])?, out.layout().reshape(&[rows, n])?]);
@@ -215,7 +216,8 @@ impl Tensor {
     /// the bandwidth.
     #[track_caller]
     pub fn linear_mixed(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
-        let (op, dtype) = ("linear_mixed", self.dtype());
+        let op = "linear_mixed";
+        let dtype = self.dtype();
         [self, weight].into_iter().chain(bias).try_for_each(|x| x.expect_float(op))?;
         if product_dtype(dtype).is_some() {
             return self.linear(weight, bias).map_err(|error| error.in_op(op));
@@ -246,7 +248,8 @@ impl Tensor {
         let (a, b) = (self.sizes(), other.sizes());
         self.expect_number(op)?;
         ensure!(!a.is_empty() && !b.is_empty(), Shape, op, "{a:?} @ {b:?}: an operand has no axes; did you mean mul?");
-        let (inner, other_inner) = (a[a.len() - 1], b[b.len().saturating_sub(2)]);
+        let inner = a[a.len() - 1];
+        let other_inner = b[b.len().saturating_sub(2)];
         if inner != other_inner {
             let hint = if b[b.len() - 1] == inner {
                 "; the transpose would fit, so did you mean b.t()?"

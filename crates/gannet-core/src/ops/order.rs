@@ -75,7 +75,8 @@ impl Tensor {
                 element.lt(value).maximum(only_value_is_nan)
             })
         };
-        let (lengths, mut len) = (values.lengths(), fixed_length(self.lengths()[last]));
+        let lengths = values.lengths();
+        let mut len = fixed_length(self.lengths()[last]);
         composite(op, || {
             let rows = values.detach().reshaped(&[&lengths[..last], &[product(&lengths[last..])]].concat())?;
             let mut places = Self::filled(op, &rows.lengths(), 0.0, Dtype::I64, rows.device())?;

@@ -89,7 +89,8 @@ impl PoolOptions {
         let is_thin = slides.iter().all(|slide| slide.padding <= slide.size / 2);
         ensure!(is_thin, Domain, op, "{shape:?}: padding {padding:?} is more than half of kernel {kernel:?}");
         let counts = [0, 1].map(|axis| {
-            let (Slide { size, stride, padding }, len) = (slides[axis], lengths[axis]);
+            let Slide { size, stride, padding } = slides[axis];
+            let len = lengths[axis];
             let room = len + 2 * padding - size;
             if self.ceil_mode {
                 ((room + (stride - 1)) / stride + 1).min((len + padding).div_ceil(stride))

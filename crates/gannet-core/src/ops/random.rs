@@ -125,7 +125,8 @@ unsafe impl Kernel for Draw {
     fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
         let last = inputs[inputs.len() - 1];
         for [state, logits, out] in each_draw([*inputs[0].layout(), *last.layout(), *outputs[0].layout()]) {
-            let (stream, out) = (Stream::of(inputs[0].with_layout(&state)), outputs[0].with_layout(&out));
+            let stream = Stream::of(inputs[0].with_layout(&state));
+            let out = outputs[0].with_layout(&out);
             match self.distribution {
                 Distribution::Continuous(ref distribution) => random::continuous(stream, distribution, out),
                 Distribution::Integers(low, high) => random::integers(stream, low, high, out),

@@ -227,7 +227,8 @@ impl Tensor {
         let layout = Layout::strided(&[rows, columns], &[-1, 1], rows - 1).ok_or_else(too_large)?;
         let len = rows + columns - 1;
         let place = |diagonal: isize| diagonal.saturating_add(rows as isize - 1).clamp(0, len as isize) as usize;
-        let (start, end) = (place(*diagonals.start()), place(diagonals.end().saturating_add(1)));
+        let start = place(*diagonals.start());
+        let end = place(diagonals.end().saturating_add(1));
         let filled = Self::splat(&[(end - start).into()], 1.0, dtype, device)?;
         let window = Window::range(0, start.into(), (end - start).into());
         Ok(storage::view(&assemble(op, &[len.into()], vec![window], &[&filled])?, layout))

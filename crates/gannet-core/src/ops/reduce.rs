@@ -138,7 +138,8 @@ impl Op for Reduction {
             Fold::Sum => grad.cast(dtype)?.broadcasted(shape),
             Fold::Product => self.products_of_others(&cx.input(0)?.widened()?)?.mul(&grad)?.cast(dtype),
             Fold::Max | Fold::Min => {
-                let (x, extreme) = (cx.input(0)?.detach(), self.aligned(cx.output(0)?.detach(), shape)?);
+                let x = cx.input(0)?.detach();
+                let extreme = self.aligned(cx.output(0)?.detach(), shape)?;
                 let hits = formula!("extreme_backward", |x, extreme| x.eq(extreme) + x.ne(x));
                 let hits = hits.apply(&[&x, &extreme], &[], dtype)?;
                 let share = grad.div(&apply(Self { fold: Fold::Sum, keepdims: true, ..*self }, &[&hits])?)?;

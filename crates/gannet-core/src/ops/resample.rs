@@ -68,7 +68,8 @@ impl Resample {
             weights.copy_from_slice(&own);
             cells.iter_mut().zip(span.start..).for_each(|(slot, cell)| *slot = cell.min(span.end - 1) as i64);
         }
-        let (cells, weights) = (cells.to(x.device())?, weights.cast(x.dtype())?.to(x.device())?);
+        let cells = cells.to(x.device())?;
+        let weights = weights.cast(x.dtype())?.to(x.device())?;
         let lines = x.swap_axes(axis as isize, 3)?;
         if !self.transposed {
             return lines.index_select(3, &cells)?.mul(&weights)?.sum(Some(&[4]), false)?.swap_axes(axis as isize, 3);

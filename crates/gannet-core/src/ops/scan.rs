@@ -81,7 +81,8 @@ impl Op for Scan {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, Self { rule, axis, reverse }) = (cx.grad()?, *self);
+        let grad = cx.grad()?;
+        let Self { rule, axis, reverse } = *self;
         let states_before = |first: f64| cx.output(0)?.delayed(axis, reverse, first);
         match rule {
             Rule::Sum => cx.each(|_| grad.scanned(rule, axis, !reverse)),

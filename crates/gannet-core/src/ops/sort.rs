@@ -84,7 +84,8 @@ impl Tensor {
     /// The first `k` of a descending [`Self::sort`], found without sorting the rest.
     #[track_caller]
     pub fn topk(&self, axis: isize, k: usize) -> Result<(Self, Self)> {
-        let (shape, axis) = (self.sizes(), axis::axis("topk", self.sizes(), axis)?);
+        let shape = self.sizes();
+        let axis = axis::axis("topk", self.sizes(), axis)?;
         ensure!(k <= shape[axis], Index, "topk", "axis {axis} of {shape:?} has fewer than {k} elements");
         self.ordered(ArgSort { name: "topk", axis, count: k.into(), descending: true })
     }

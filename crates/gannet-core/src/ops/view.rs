@@ -394,7 +394,8 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn narrowed(&self, op: &'static str, axis: isize, start: Length, len: Length) -> Result<Self> {
-        let (shape, axis) = (self.sizes(), axis::axis(op, self.sizes(), axis)?);
+        let shape = self.sizes();
+        let axis = axis::axis(op, self.sizes(), axis)?;
         let (first, count) = (start.example(), len.example());
         let inside = first.checked_add(count).is_some_and(|end| end <= shape[axis]);
         ensure!(inside, Index, op, "{count} positions from {first} on do not fit axis {axis} of {shape:?}");
@@ -404,7 +405,8 @@ impl Tensor {
     /// A view at one `index` of `axis`, without that axis.
     #[track_caller]
     pub fn select(&self, axis: isize, index: isize) -> Result<Self> {
-        let (shape, axis) = (self.sizes(), axis::axis("select", self.sizes(), axis)?);
+        let shape = self.sizes();
+        let axis = axis::axis("select", self.sizes(), axis)?;
         let outside = || error!(Index, "select", "index {index} is out of range for axis {axis} of {shape:?}");
         wrap(index, shape[axis]).ok_or_else(outside)?;
         let origin = if index < 0 { self.lengths()[axis] } else { Length::ZERO };
@@ -415,7 +417,8 @@ impl Tensor {
     /// Views of consecutive parts of `axis`, with lengths `sizes` that add up to its own.
     #[track_caller]
     pub fn split(&self, axis: isize, sizes: &[usize]) -> Result<Vec<Self>> {
-        let (shape, axis) = (self.sizes(), axis::axis("split", self.sizes(), axis)?);
+        let shape = self.sizes();
+        let axis = axis::axis("split", self.sizes(), axis)?;
         let total = sizes.iter().try_fold(0usize, |total, &size| total.checked_add(size));
         ensure!(
             total == Some(fixed_length(self.lengths()[axis])),

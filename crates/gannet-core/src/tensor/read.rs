@@ -17,7 +17,8 @@ impl Tensor {
     pub fn to_vec<E: Element>(&self) -> Result<Vec<E>> {
         self.readable::<E>("to_vec")?;
         let packed = self.detach().to_contiguous().map_err(|error| error.in_op("to_vec"))?.on_host("to_vec")?;
-        let (elements, mut vec) = (packed.elements("to_vec")?, Vec::new());
+        let elements = packed.elements("to_vec")?;
+        let mut vec = Vec::new();
         let reserved = vec.try_reserve_exact(elements.len()).is_ok();
         ensure!(reserved, OutOfMemory, "to_vec", "a vector for {:?} could not be allocated", self.sizes());
         vec.extend_from_slice(elements);

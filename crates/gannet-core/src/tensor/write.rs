@@ -28,7 +28,8 @@ impl Tensor {
     /// # Ok::<(), gannet::Error>(())
     /// ```
     pub fn set<E: Element>(&mut self, index: &[isize], value: E) -> Result<()> {
-        let (place, dtype) = (self.element_layout("set", index)?, self.dtype());
+        let place = self.element_layout("set", index)?;
+        let dtype = self.dtype();
         if !self.device().is_cpu() {
             return self.fill_on_device("set", place, value);
         }

@@ -44,9 +44,11 @@ pub(super) fn with<R>(change: impl FnOnce(&mut Recording) -> R) -> R {
 
 impl Recording {
     pub(crate) fn take_kernel(&mut self) -> Kernel {
-        let (threads, parameters) = (self.threads, self.parameters.len() as u32);
-        let (buffers, shared, body) =
-            (std::mem::take(&mut self.buffers), std::mem::take(&mut self.shared), std::mem::take(&mut self.body));
+        let threads = self.threads;
+        let parameters = self.parameters.len() as u32;
+        let buffers = std::mem::take(&mut self.buffers);
+        let shared = std::mem::take(&mut self.shared);
+        let body = std::mem::take(&mut self.body);
         let mut hasher = DefaultHasher::new();
         (threads, parameters, &buffers, &shared, &body).hash(&mut hasher);
         Kernel { fingerprint: hasher.finish(), threads, parameters, buffers, shared, body }
@@ -237,8 +239,11 @@ pub fn check_with(holds: Value, error: gannet_kernels::Error) {
 /// and whether it is in range. If not, the position is 0 and the next read from the device fails with an index error.
 pub fn check_index(index: Value, len: usize, wraps: bool) -> (Value, Value) {
     let index = index.cast(Dtype::I64);
-    let (low, high, end) = (index.to(Type::U32), index.high(), size(len));
-    let (mut position, mut valid) = (low, high.eq(0) & low.lt(end));
+    let low = index.to(Type::U32);
+    let high = index.high();
+    let end = size(len);
+    let mut position = low;
+    let mut valid = high.eq(0) & low.lt(end);
     if wraps {
         let from_end = high.eq(u32::MAX) & (low + end).lt(low);
         (position, valid) = (from_end.select(low + end, low), valid | from_end);

@@ -24,7 +24,8 @@ pub fn across<const N: usize>(
         distance *= 2;
     }
     while distance < end {
-        let (radix, arrays) = (RADIX.min(end / distance), exchanges(values.map(|value| value.ty)));
+        let radix = RADIX.min(end / distance);
+        let arrays = exchanges(values.map(|value| value.ty));
         arrays.iter().zip(values).for_each(|(array, value)| array.store(thread(), value));
         barrier();
         let first = thread() & !((radix - 1) * distance);

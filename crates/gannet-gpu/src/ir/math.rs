@@ -151,7 +151,8 @@ impl<const DOUBLE: bool> Real for Exact<DOUBLE> {
         state: [Self; N],
         step: impl Fn(Value, [Self; N]) -> (Value, [Self; N]),
     ) -> [Self; N] {
-        let (going, state) = (Local::new(going), state.map(|value| Local::new(value.0)));
+        let going = Local::new(going);
+        let state = state.map(|value| Local::new(value.0));
         for_range(0, most, 1, |_| {
             leave_if(!going.get());
             let (goes_on, next) = step(true.into(), state.map(|value| Self(value.get())));

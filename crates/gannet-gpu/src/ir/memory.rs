@@ -9,7 +9,8 @@ use crate::{Array, Writes};
 
 /// The row-major indices of the `flat`-th element of `shape`, whose lengths are given with the launch.
 pub fn unravel(flat: Value, shape: &[usize]) -> SmallVec<[Value; MAX_RANK]> {
-    let (mut indices, mut rest) = (SmallVec::from_elem(flat, shape.len()), flat);
+    let mut indices = SmallVec::from_elem(flat, shape.len());
+    let mut rest = flat;
     for (axis, &len) in shape.iter().enumerate().skip(1).rev() {
         let len = size(len);
         let outer = rest / len;

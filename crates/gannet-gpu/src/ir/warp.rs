@@ -135,7 +135,8 @@ pub fn round_to_tf32(word: Value) -> Value {
 /// `left` is 16 rows of 32 bytes, as its upper and lower blocks on the left and then those on the right. `right` is 8
 /// such rows. Thread `4 * g + t` has the `F32` sums in columns `2 * t` and `2 * t + 1` of row `g`, and then of `g + 8`.
 pub fn multiply_add(dtype: Dtype, left: [Value; 4], right: [Value; 2], sums: [Value; 4]) -> [Value; 4] {
-    let (results, sums) = ([Type::F32; 4].map(new_name), sums.map(|sum| sum.of_type(Type::F32)));
+    let results = [Type::F32; 4].map(new_name);
+    let sums = sums.map(|sum| sum.of_type(Type::F32));
     record(CudaStatement::MultiplyAdd { dtype, results, left, right, sums });
     results
 }

@@ -47,18 +47,22 @@ impl Job<'_> {
 
     /// The parts of the factors that these rows need.
     fn layouts(&self, rows: &Range<usize>) -> [Layout; 2] {
-        let (b, cut) = (self.b.layout(), |layout: &Layout| layout.slice(0, rows.start, rows.len(), 1));
+        let b = self.b.layout();
+        let cut = |layout: &Layout| layout.slice(0, rows.start, rows.len(), 1);
         [cut(self.a.layout()), if b.rank() > 2 { cut(b) } else { *b }]
     }
 
     fn on_cpu(&self, rows: &Range<usize>, out: &mut ArrayMut, options: Options) -> kernels::Result {
-        let ([a, b], part) = (self.layouts(rows), out.layout().slice(0, rows.start, rows.len(), 1));
+        let [a, b] = self.layouts(rows);
+        let part = out.layout().slice(0, rows.start, rows.len(), 1);
         gemm::matmul(self.a.with_layout(&a), self.b.with_layout(&b), out.with_layout(&part), options)
     }
 
     /// These rows of an output of the layout `out`.
     fn on_gpu(&self, gpu: &'static Gpu, rows: &Range<usize>, out: &Layout) -> Result<Vec<f32>> {
-        let ([a, b], mut script, mut memories) = (self.layouts(rows), Script::new(gpu), Vec::new());
+        let [a, b] = self.layouts(rows);
+        let mut script = Script::new(gpu);
+        let mut memories = Vec::new();
         let mut send = |array: ArrayRef| upload(&mut script, &mut memories, array);
         let (a, b) = (send(self.a.with_layout(&a))?, send(self.b.with_layout(&b))?);
         let bias = self.options.bias.map(send).transpose()?;
@@ -79,7 +83,8 @@ impl Job<'_> {
         pool::for_ranges(rows.len() * lines, width, |part| {
             let (mut line, end) = (rows.start * lines + part.start, rows.start * lines + part.end);
             while line < end {
-                let (first, len) = (line % height, (end - line).min(height - line % height));
+                let first = line % height;
+                let len = (end - line).min(height - line % height);
                 epilogue(Block { batch: line / height, rows: first..first + len, columns: 0..width });
                 line += len;
             }
@@ -143,7 +148,8 @@ fn distinct(layout: &Layout) -> Layout {
 /// Sends `array` to the device, in its own memory order, as the script's next given slot.
 fn upload(script: &mut Script, memories: &mut Vec<Memory>, array: ArrayRef) -> Result<Array> {
     let source = distinct(array.layout());
-    let (in_order, packed) = (source.permute(&source.memory_order()), source.packed_in_order());
+    let in_order = source.permute(&source.memory_order());
+    let packed = source.packed_in_order();
     let given = script.given_whole(Dtype::F32, packed)?;
     memories.push(if in_order.is_contiguous() {
         script.gpu().upload(array.with_layout(&in_order).as_bytes())?
@@ -182,16 +188,19 @@ fn square(side: usize) -> Layout {
 impl Pace {
     fn measure(gpu: &'static Gpu, side: usize) -> Result<Self> {
         let mut bytes = vec![0; 4 * side * side];
-        let (factor, out, mut script) = (gpu.upload(&bytes)?, gpu.upload(&bytes)?, Script::new(gpu));
-        let (a, product) =
-            (script.given_whole(Dtype::F32, square(side))?, script.given_whole(Dtype::F32, square(side))?);
+        let factor = gpu.upload(&bytes)?;
+        let out = gpu.upload(&bytes)?;
+        let mut script = Script::new(gpu);
+        let a = script.given_whole(Dtype::F32, square(side))?;
+        let product = script.given_whole(Dtype::F32, square(side))?;
         ops::gemm::matmul(&mut script, a, a, None, product)?;
         let wait = || gpu.download(out.at(0), &mut [0; 4]);
         let round_trip = seconds(wait)?;
         let multiplying = seconds(|| gpu.run(&script, &[factor.at(0), out.at(0)]).and_then(|()| wait()))?;
         let moving = seconds(|| gpu.download(gpu.upload(&bytes)?.at(0), &mut bytes))?;
         let net = |time: f64| (time - round_trip).max(time / 4.0);
-        let (elements, multiplications) = (2.0 * (side * side) as f64, side.pow(3) as f64);
+        let elements = 2.0 * (side * side) as f64;
+        let multiplications = side.pow(3) as f64;
         Ok(Self {
             round_trip,
             per_element: net(moving) / elements,
@@ -201,7 +210,8 @@ impl Pace {
 
     /// What `job` costs: a factor that all rows need is sent once, and the rest goes with the rows.
     fn cost(self, job: &Job, out: &ArrayMut) -> Cost {
-        let (mut once, mut in_rows) = (0, out.layout().numel());
+        let mut once = 0;
+        let mut in_rows = out.layout().numel();
         for (factor, is_cut) in [(job.a, true), (job.b, job.b.shape().len() > 2)] {
             let sent = distinct(factor.layout());
             *(if is_cut && sent.shape()[0] > 1 { &mut in_rows } else { &mut once }) += sent.numel();
@@ -225,7 +235,9 @@ impl Paces {
         if let Some((pace, _)) = self.cpu.filter(|cpu| cpu.1 == threads) {
             return Ok(pace);
         }
-        let (layout, factor, mut out) = (square(side), vec![1f32; side * side], zeros(side * side)?);
+        let layout = square(side);
+        let factor = vec![1f32; side * side];
+        let mut out = zeros(side * side)?;
         let a = ArrayRef::new(&factor, Dtype::F32, &layout);
         let time = seconds(|| {
             gemm::matmul(a, a, ArrayMut::new(&mut out, Dtype::F32, &layout), Options::default())
@@ -258,8 +270,10 @@ impl Default for Offload {
 impl Offload {
     /// Runs an [eligible](Job::is_eligible) `job` on the CPU and on those of `gpus` that would speed it up.
     pub fn run(&self, gpus: &[&'static Gpu], job: Job, out: &mut ArrayMut) -> kernels::Result {
-        let (lock, side) = (|| self.paces.lock().unwrap_or_else(PoisonError::into_inner), self.measured_side);
-        let (rows, mut paces) = (out.shape()[0], lock());
+        let lock = || self.paces.lock().unwrap_or_else(PoisonError::into_inner);
+        let side = self.measured_side;
+        let rows = out.shape()[0];
+        let mut paces = lock();
         let work_per_row = job.work(out) as f64 / rows as f64;
         let costed = |&gpu: &&'static Gpu| paces.of_gpu(gpu, side).map(|pace| (gpu, pace.cost(&job, out)));
         let (gpus, costs): (Vec<_>, Vec<_>) = gpus.iter().filter_map(costed).unzip();
@@ -267,7 +281,8 @@ impl Offload {
         drop(paces);
 
         let outcome = job.run_shared(out, &gpus.into_iter().zip(shares).collect::<Vec<_>>())?;
-        let (mut paces, work) = (lock(), outcome.cpu_rows as f64 * work_per_row);
+        let mut paces = lock();
+        let work = outcome.cpu_rows as f64 * work_per_row;
         // The CPU's speed drifts with its load and its heat. A small share is no measure of it.
         if let Some((pace, _)) = paces.cpu.as_mut().filter(|_| work >= side.pow(3) as f64) {
             *pace = pace.midpoint(outcome.cpu_seconds / work);

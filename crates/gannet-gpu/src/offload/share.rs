@@ -18,7 +18,9 @@ pub(super) fn shares(rows: usize, cpu_per_row: f64, gpus: &[Cost]) -> Vec<usize>
     soonest.sort_by(|a, b| a.fixed.total_cmp(&b.fixed));
     let alone = rows as f64 * cpu_per_row;
     // By `finish`, a worker does `(finish - fixed) / per_row` rows.
-    let (mut work, mut rate, mut finish) = (rows as f64, 1.0 / cpu_per_row, alone);
+    let mut work = rows as f64;
+    let mut rate = 1.0 / cpu_per_row;
+    let mut finish = alone;
     for gpu in soonest {
         if gpu.fixed < finish {
             (work, rate) = (work + gpu.fixed / gpu.per_row, rate + 1.0 / gpu.per_row);

@@ -59,7 +59,8 @@ impl ClassLoss {
 
     /// Writes the loss. A target that is not a class is an error.
     pub fn forward(&self, script: &mut Script, output: Array) -> Result {
-        let (Params { logits, smoothing, total, .. }, rows) = (self.params, self.rows());
+        let Params { logits, smoothing, total, .. } = self.params;
+        let rows = self.rows();
         if rows.count == 0 {
             return fill(script, self.of_no_rows(), output);
         }
@@ -71,7 +72,8 @@ impl ClassLoss {
             let (largest, sum) = if logits { normaliser(row, &scores) } else { (row.float(0.0), row.float(1.0)) };
             let gaps = (smoothing != 0.0).then(|| row.sums(|row, column| [largest - row.load(&scores, column)]));
             row.once(|| {
-                let (weight, losses) = (self.weight(row.number), Buffer::new(losses));
+                let weight = self.weight(row.number);
+                let losses = Buffer::new(losses);
                 losses.store(row.number, row.float(0.0));
                 ir::when(weight.ne(0), || {
                     let (class, valid) = self.class(row.number);
@@ -94,7 +96,8 @@ impl ClassLoss {
 
     /// Writes the scores' gradient, given the loss's. `output` may be the scores.
     pub fn backward(&self, script: &mut Script, mut gradient: Array, output: Array) -> Result {
-        let (Params { logits, smoothing, total, ignored }, rows) = (self.params, self.rows());
+        let Params { logits, smoothing, total, ignored } = self.params;
+        let rows = self.rows();
         let mut share = if total == Total::Mean { 1.0 / rows.count as f64 } else { 1.0 };
         if total == Total::Mean && (self.weights.is_some() || ignored.is_some()) {
             let divided = script.scratch(rows.dtype, &[])?;
@@ -102,7 +105,8 @@ impl ClassLoss {
             (gradient, share) = (divided, 1.0);
         }
         rows.run(script, "class_loss_backward", &|row| {
-            let (scores, weight) = (Buffer::new(self.scores), self.weight(row.number));
+            let scores = Buffer::new(self.scores);
+            let weight = self.weight(row.number);
             let gradient = Buffer::new(gradient).load(if total == Total::None { row.number } else { 0.into() });
             let factor = weight.ne(0).select(gradient * weight * row.float(share), 0);
             let softmax =

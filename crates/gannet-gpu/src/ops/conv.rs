@@ -72,7 +72,8 @@ fn plain(array: Array, axis: usize) -> Digit {
 
 /// The group, and the channel in it, along `axis`.
 fn grouped(array: Array, axis: usize, groups: usize) -> [Digit; 2] {
-    let (len, stride) = (array.shape()[axis] / groups, array.layout.strides()[axis]);
+    let len = array.shape()[axis] / groups;
+    let stride = array.layout.strides()[axis];
     [(groups, stride.wrapping_mul(len as isize)), (len, stride)].map(Digit::plain)
 }
 
@@ -96,7 +97,8 @@ fn patches(images: Array, corners: Grid, taps: Grid, groups: usize) -> Matrices 
 /// For each group, a row for each of `taps` in each input and a column for each output; or, if `reversed`, with
 /// inputs and outputs exchanged.
 fn filters(weights: Array, taps: Grid, groups: usize, reversed: bool) -> Matrices {
-    let ([group, output], input) = (grouped(weights, 0, groups), plain(weights, 1));
+    let [group, output] = grouped(weights, 0, groups);
+    let input = plain(weights, 1);
     let (summed, kept) = if reversed { (output, input) } else { (input, output) };
     let rows = [taps[0].digit(weights, 0), taps[1].digit(weights, 1), summed];
     Matrices::new(weights, position(weights, taps.map(|side| side.first)), [&[group], &rows, &[kept]], None)
@@ -130,8 +132,10 @@ pub fn forward(
 ) -> Result {
     let [x, weights] = options.factors(script, weights, [x, weights])?;
     let Options { geometry, epilogue, .. } = options;
-    let (left, groups) = (patches_under(x, weights, y, geometry), geometry.groups);
-    let (right, out) = (filters(weights, whole(weights), groups, false), pixels(y, whole(y), groups));
+    let left = patches_under(x, weights, y, geometry);
+    let groups = geometry.groups;
+    let right = filters(weights, whole(weights), groups, false);
+    let out = pixels(y, whole(y), groups);
     Multiplication { left, right, bias: biases(bias, &out, groups), out, epilogue }.run(script)
 }
 
@@ -146,7 +150,8 @@ pub fn weight_gradient(
 ) -> Result {
     let [x, factor] = options.factors(script, weights, [x, y])?;
     let geometry = options.geometry;
-    let (left, groups) = (patches_under(x, weights, y, geometry).transposed(), geometry.groups);
+    let left = patches_under(x, weights, y, geometry).transposed();
+    let groups = geometry.groups;
     let right = pixels(factor, whole(y), groups);
     let out = filters(weights, whole(weights), groups, false);
     Multiplication { left, right, bias: None, out, epilogue: None }.run(script)?;
@@ -169,7 +174,8 @@ fn phases(len: usize, taps: usize, geometry: Geometry, side: usize) -> Vec<Phase
     let period = (1..taps).find(|&apart| apart as isize * dilation % stride == 0).unwrap_or(taps);
     let phase = |tap: usize| {
         let lead = tap as isize * dilation - padding;
-        let (first, count) = (lead.rem_euclid(stride), (taps - tap).div_ceil(period));
+        let first = lead.rem_euclid(stride);
+        let count = (taps - tap).div_ceil(period);
         let len = len.saturating_sub(first as usize).div_ceil(stride as usize);
         Phase {
             pixels: Steps { first, step: stride, len },

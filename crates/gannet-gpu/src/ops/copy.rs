@@ -48,7 +48,9 @@ pub fn copy(script: &mut Script, source: Array, target: Array) -> Result {
     if source.dtype.is_complex() {
         return copy(script, parts_of(source.with_layout(from))?, parts_of(target.with_layout(to))?);
     }
-    let (source, target, last) = (source.with_layout(from), target.with_layout(to), from.rank() - 1);
+    let source = source.with_layout(from);
+    let target = target.with_layout(to);
+    let last = from.rank() - 1;
     let wide = |axis: usize| from.shape()[axis] >= TILE as usize / 2;
     if let Some(across) = (0..last).find(|&axis| from.strides()[axis] == 1 && wide(axis) && wide(last))
         && from.strides()[last].abs() > 1
@@ -71,8 +73,8 @@ fn transpose(script: &mut Script, source: Array, target: Array, across: usize) -
     let (rows, columns) = (target.shape()[across], target.shape()[last]);
     let tiles = [target.numel() / (rows * columns), rows.div_ceil(TILE as usize), columns.div_ceil(TILE as usize)];
     script.launch("transpose", tiles.iter().product(), TILE * TILE_ROWS, || {
-        let (tile, place) =
-            (Shared::new(Type::stored(source.dtype), TILE * (TILE + 1)), ir::unravel(ir::group(), &tiles));
+        let tile = Shared::new(Type::stored(source.dtype), TILE * (TILE + 1));
+        let place = ir::unravel(ir::group(), &tiles);
         let (lane, line) = (ir::thread() % TILE, ir::thread() / TILE);
         let (height, width) = (ir::size(rows), ir::size(columns));
         for (array, reads) in [(source, true), (target, false)] {
@@ -83,9 +85,12 @@ fn transpose(script: &mut Script, source: Array, target: Array, across: usize) -
                 let cell = row * (TILE + 1) + column;
                 let (row, column) = (place[1] * TILE + row, place[2] * TILE + column);
                 let position = corner + row * buffer.stride(across) + column * buffer.stride(last);
-                ir::when(row.lt(height) & column.lt(width), || match reads {
-                    true => tile.store(cell, buffer.load_bits(position)),
-                    false => buffer.store_bits(position, tile.load(cell)),
+                ir::when(row.lt(height) & column.lt(width), || {
+                    if reads {
+                        tile.store(cell, buffer.load_bits(position))
+                    } else {
+                        buffer.store_bits(position, tile.load(cell))
+                    }
                 });
             }
             if reads {

@@ -20,7 +20,8 @@ const FEW_WRITES: usize = 32;
 pub fn select(script: &mut Script, source: Array, axis: usize, index: Array, wraps: bool, output: Array) -> Result {
     let [outer, len, inner] = around(source.shape(), axis);
     generate(script, "index_select", output.numel(), &[output], |flat| {
-        let ((lane, slice), index) = (place_in_lane(flat, [outer, index.numel(), inner]), Buffer::new(index));
+        let (lane, slice) = place_in_lane(flat, [outer, index.numel(), inner]);
+        let index = Buffer::new(index);
         let (position, _) = ir::check_index(index.load(index.nth(slice)), len, wraps);
         vec![Lane::new(source, axis, lane).load_bits(position)]
     })
@@ -34,7 +35,8 @@ fn reached(array: Array, axis: usize, shape: &[usize]) -> Array {
 
 /// Puts the elements of `source` at the positions along `axis` in `index` into the row-major `output`.
 pub fn gather(script: &mut Script, source: Array, axis: usize, index: Array, output: Array) -> Result {
-    let (source, shape) = (reached(source, axis, index.shape()), around(index.shape(), axis));
+    let source = reached(source, axis, index.shape());
+    let shape = around(index.shape(), axis);
     generate(script, "gather", output.numel(), &[output], |flat| {
         let index = Buffer::new(index);
         let (position, _) = ir::check_index(index.load(index.nth(flat)), source.shape()[axis], true);
@@ -91,7 +93,8 @@ impl Writes {
         let lanes = lanes_of(self.shape());
         script.for_each("scatter", lanes.count, |lane| {
             let [index, source, output] = [self.index, self.source, self.output].map(|x| Lane::new(x, self.axis, lane));
-            let (len, all_valid) = (ir::size(lanes.len), Local::new(true.into()));
+            let len = ir::size(lanes.len);
+            let all_valid = Local::new(true.into());
             ir::for_range(0, len, 1, |at| all_valid.set(all_valid.get() & self.checked(index.load(at)).1));
             ir::for_range(0, all_valid.get().select(len, 0), 1, |at| {
                 let (position, _) = self.checked(index.load(at));
@@ -137,7 +140,8 @@ impl Writes {
 
     /// Calls `write` with the sorted position at `rank`, if it is the last of its equals and its lane is valid.
     fn if_last(&self, positions: &Lane, rank: Value, write: impl FnOnce(Value)) {
-        let (position, last) = (positions.load(rank), ir::size(self.shape()[1] - 1));
+        let position = positions.load(rank);
+        let last = ir::size(self.shape()[1] - 1);
         let is_last = rank.eq(last) | positions.load((rank + 1).min(last)).ne(position);
         ir::when(is_last & positions.load(0).ge(0), || write(position.to(Type::U32)));
     }
@@ -185,7 +189,8 @@ pub fn nonzero(script: &mut Script, mask: Array, output: Array) -> Result {
         &|_, flat, [[row], [next]]| {
             let row = row.to(Type::U32);
             ir::when(next.to(Type::U32).ne(row) & row.lt(ir::size(output.shape()[0])), || {
-                let (output, first) = (Buffer::new(output), row * mask.layout.rank() as u32);
+                let output = Buffer::new(output);
+                let first = row * mask.layout.rank() as u32;
                 (0..).zip(ir::unravel(flat, mask.shape())).for_each(|(axis, index)| output.store(first + axis, index));
             });
         },

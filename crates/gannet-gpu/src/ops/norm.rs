@@ -124,7 +124,8 @@ impl Norm {
                 [plain, shrunk, g, g * centred]
             });
             let moments = self.moments(row, centre, [plain, shrunk]);
-            let (shift, slope) = (self.mean(row, total), self.mean(row, moments.scaled(along)));
+            let shift = self.mean(row, total);
+            let slope = self.mean(row, moments.scaled(along));
             row.each(dx, |column| {
                 let g = if self.params.centred { gained(row, column) - shift } else { gained(row, column) };
                 moments.scaled(g - moments.normalised(row.load(&x, column)) * slope)

@@ -55,7 +55,8 @@ impl<const N: usize> Folder<'_, N> {
             (false, _) if folds.count >= 16 => 8,
             (false, _) => 64,
         };
-        let (per_group, run) = (THREADS / team, folds.len.div_ceil(team as usize));
+        let per_group = THREADS / team;
+        let run = folds.len.div_ceil(team as usize);
         let groups = folds.count.div_ceil(per_group as usize);
         let parts = (BUSY_GROUPS / groups.max(1)).min(run / SHORTEST_RUN).max(run.div_ceil(LONGEST_RUN)).max(1);
         let span = run.div_ceil(parts) * team as usize;
@@ -64,13 +65,15 @@ impl<const N: usize> Folder<'_, N> {
             partials.push(script.scratch(dtype, &[folds.count, parts])?);
         }
         script.launch("fold", groups * parts, THREADS, || {
-            let (place, thread) = (ir::unravel(ir::group(), &[groups, parts]), ir::thread());
+            let place = ir::unravel(ir::group(), &[groups, parts]);
+            let thread = ir::thread();
             let (member, local) = if folds.along_memory {
                 (thread % team, thread / team)
             } else {
                 (thread / per_group, thread % per_group)
             };
-            let (fold, first) = (place[0] * per_group + local, place[1] * ir::size(span));
+            let fold = place[0] * per_group + local;
+            let first = place[1] * ir::size(span);
             let exists = fold.lt(ir::size(folds.count));
             let end = exists.select((first + ir::size(span)).min(ir::size(folds.len)), 0);
             let state: [_; N] =
@@ -113,7 +116,8 @@ pub struct Division {
 impl Division {
     /// Divides arrays of the shape of `layout`, visiting them in its memory order.
     pub fn new(layout: &Layout, axes: u8) -> Self {
-        let (memory_order, mut order) = (layout.memory_order(), [0; _]);
+        let memory_order = layout.memory_order();
+        let mut order = [0; _];
         order[..layout.rank()].copy_from_slice(&memory_order);
         let folded = |axis: usize| axes >> axis & 1 == 1;
         let size = |wanted| {
@@ -137,7 +141,8 @@ impl Division {
 
     /// An array with an element for each fold, with or without the folded axes, and the position of that of `fold`.
     pub fn result(&self, array: Array, fold: Value) -> (Buffer, Value) {
-        let (mut lengths, keeps) = (array.shape().iter(), array.layout.rank() == self.rank);
+        let mut lengths = array.shape().iter();
+        let keeps = array.layout.rank() == self.rank;
         let len = |axis: usize| {
             if keeps || self.axes >> axis & 1 == 0 { *lengths.next().expect("it has the axis") } else { 1 }
         };
@@ -187,7 +192,8 @@ pub fn reduce(script: &mut Script, kind: Fold, input: Array, axes: u8, output: A
 /// Runs `job` on `[outer, len, inner]` elements. Its last output is folded over the middle into the last of `outputs`,
 /// which is dense, and the others are stored.
 pub fn reduce_job(script: &mut Script, job: &map::Job, kind: Fold, shape: [usize; 3], outputs: &[Array]) -> Result {
-    let ([outer, len, inner], (&folded, stored)) = (shape, outputs.split_last().expect("there is the fold's output"));
+    let [outer, len, inner] = shape;
+    let (&folded, stored) = outputs.split_last().expect("there is the fold's output");
     let element = |at: Value, index: Value| {
         let place = ir::unravel(at, &[outer, inner]);
         let flat = (place[0] * ir::size(len) + index) * ir::size(inner) + place[1];

@@ -32,8 +32,10 @@ pub fn rotate(script: &mut Script, interleaved: bool, [x, cos, sin]: [Array; 3],
         let place = ir::unravel(pair, &[output.numel() / width, width / 2]);
         let (row, first) = (place[0], if interleaved { place[1] * 2 } else { place[1] });
         let columns = [first, first + if interleaved { 1.into() } else { ir::size(width / 2) }];
-        let (x, [cos, sin, output]) = (Lane::new(x, x.layout.rank() - 1, row), [cos, sin, output].map(Buffer::new));
-        let (values, angles) = (columns.map(|column| x.load(column)), row % ir::size(length) * ir::size(width));
+        let x = Lane::new(x, x.layout.rank() - 1, row);
+        let [cos, sin, output] = [cos, sin, output].map(Buffer::new);
+        let values = columns.map(|column| x.load(column));
+        let angles = row % ir::size(length) * ir::size(width);
         for (own, column) in columns.into_iter().enumerate() {
             let across = values[1 - own] * sin.load(angles + column);
             output.store(row * ir::size(width) + column, values[own].mul_add(cos.load(angles + column), across));

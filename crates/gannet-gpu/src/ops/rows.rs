@@ -87,19 +87,22 @@ impl Rows {
             _ => THREADS,
         };
         let parts = (BUSY_GROUPS / count.max(1)).min(width / SHORTEST_PART).max(width.div_ceil(LONGEST_PART));
-        let (parts, in_group) = (parts.clamp(1, THREADS as usize), THREADS / team);
+        let parts = parts.clamp(1, THREADS as usize);
+        let in_group = THREADS / team;
         let array = (parts > 1).then(|| script.scratch(dtype, &[count, MOST_RESULTS, parts])).transpose()?;
         let has_runs = script.capabilities().wide_accesses && dtype == Dtype::F32 && width.is_multiple_of(RUN);
         let run = if has_runs && width >= RUN * team as usize { RUN } else { 1 };
         let aligned: Vec<_> = script.slots().iter().map(|slot| slot.aligned).collect();
-        let (mut partials, mut finished) = (array.map(|array| Partials { array, known: 0 }), true);
+        let mut partials = array.map(|array| Partials { array, known: 0 });
+        let mut finished = true;
         loop {
             script.launch(name, count.div_ceil(in_group as usize) * parts, THREADS, || {
                 let place = ir::unravel(ir::group(), &[count, parts]);
                 let (number, member) = (place[0] * in_group + ir::thread() / team, ir::thread() % team);
                 let exists = number.lt(ir::size(count));
                 let span = ir::size(width.div_ceil(parts).next_multiple_of(run));
-                let (number, first) = (exists.select(number, 0), place[1] * span);
+                let number = exists.select(number, 0);
+                let first = place[1] * span;
                 let mut row = Row {
                     number,
                     start: number * ir::size(width),
@@ -179,7 +182,8 @@ impl Row<'_> {
             return identity;
         }
         let combine = |a: [Value; N], b: [Value; N]| std::array::from_fn(|at| join(a[at], b[at]));
-        let (state, first) = (identity.map(Local::new), self.results);
+        let state = identity.map(Local::new);
+        let first = self.results;
         let take_in = |values| state.iter().zip(combine(state.map(Local::get), values)).for_each(|(a, b)| a.set(b));
         self.results += N;
         assert!(self.results <= MOST_RESULTS, "a row has too many folds");

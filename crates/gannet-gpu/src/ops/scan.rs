@@ -76,7 +76,9 @@ impl<const N: usize> Scanner<'_, N> {
         let pass = |script: &mut Script, finishes: bool| {
             let scan_part = |task: Value| {
                 let place = ir::unravel(task, &[parts, count]);
-                let (part, number, lane) = (place[0], place[1], open(place[1]));
+                let part = place[0];
+                let number = place[1];
+                let lane = open(place[1]);
                 let identity = self.identity.map(|value| ir::number(value, Type::of(self.dtype)));
                 let state = identity.map(Local::new);
                 let set = |values: [Value; N]| state.iter().zip(values).for_each(|(local, value)| local.set(value));
@@ -85,7 +87,8 @@ impl<const N: usize> Scanner<'_, N> {
                 }
                 let first = part * ir::size(span);
                 let end = (first + ir::size(span)).min(ir::size(len));
-                let (element, finish) = (|index| element(&lane, index), |index, states| finish(&lane, index, states));
+                let element = |index| element(&lane, index);
+                let finish = |index, states| finish(&lane, index, states);
                 let finish = finishes.then_some(&finish as &dyn Fn(_, _));
                 ir::for_range(first, end, team * each, |index| {
                     let before = state.map(Local::get);
@@ -147,7 +150,8 @@ impl<const N: usize> Scanner<'_, N> {
         }
         let half = TEAM.ilog2() % 2;
         share(half, total);
-        let (earlier, whole) = (behind(half, 1), arrays.map(|array| array.load(half * TEAM + TEAM - 1)));
+        let earlier = behind(half, 1);
+        let whole = arrays.map(|array| array.load(half * TEAM + TEAM - 1));
         ir::barrier();
 
         if let Some(finish) = finish {
@@ -181,13 +185,15 @@ fn compose(first: [Value; 2], [factor, addend]: [Value; 2], times: impl Fn(Value
 /// Joins two sums of exponentials, each given as its largest exponent and its ratio to that term.
 fn add_exponentials(a: [Value; 2], b: [Value; 2]) -> [Value; 2] {
     let gap = exactly(Opcode::Sub, a[0], b[0]).abs();
-    let (ratio, leads) = ((!a[0].eq(b[0])).select(-gap, 0).call(Function::Exp, &[]), a[0].gt(b[0]));
+    let ratio = (!a[0].eq(b[0])).select(-gap, 0).call(Function::Exp, &[]);
+    let leads = a[0].gt(b[0]);
     [leads.select(a[0], b[0]), leads.select(b[1].mul_add(ratio, a[1]), a[1].mul_add(ratio, b[1]))]
 }
 
 /// Multiplies two floats given as significand and exponent, so that no part's product overflows on its own.
 fn multiply_apart(a: [Value; 2], b: [Value; 2]) -> [Value; 2] {
-    let (product, exponent) = (exactly(Opcode::Mul, a[0], b[0]), a[1] + b[1]);
+    let product = exactly(Opcode::Mul, a[0], b[0]);
+    let exponent = a[1] + b[1];
     let small = product.abs().lt(0.5);
     [small.select(product * 2, product), small.select(exponent - 1, exponent)]
 }
@@ -218,10 +224,8 @@ pub fn scan(script: &mut Script, rule: Rule, inputs: &[Array], axis: usize, reve
             pairs([1.0, 0.0], &combine, &|x, factor| [factor, x], &|[_, state]| state)
         }
         Rule::LogSumExp => {
-            let (state, result) = (
-                |x: Value, _| [x, ir::number(1.0, x.ty)],
-                |[largest, ratio]: [Value; 2]| largest + ratio.call(Function::Log, &[]),
-            );
+            let state = |x: Value, _| [x, ir::number(1.0, x.ty)];
+            let result = |[largest, ratio]: [Value; 2]| largest + ratio.call(Function::Log, &[]);
             pairs([f64::NEG_INFINITY, 0.0], &add_exponentials, &state, &result)
         }
         Rule::Product if dtype.is_float() => {
@@ -281,7 +285,8 @@ pub fn recurrence_backward(script: &mut Script, [dh, a, h]: [Array; 3], db: Arra
             [gate, gate * dh.load(step)]
         },
         &|[dh, _, h, for_b, for_a], step, [[_, passed], _]| {
-            let (gradient, last) = (dh.load(step) + passed, ir::size(shape[1] - 1));
+            let gradient = dh.load(step) + passed;
+            let last = ir::size(shape[1] - 1);
             for_b.store(step, gradient);
             if da.is_some() {
                 for_a.store(step, step.lt(last).select(gradient * h.load((step + 1).min(last)), 0));

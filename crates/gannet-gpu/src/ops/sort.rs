@@ -14,7 +14,8 @@ const TILE: u32 = 1024;
 
 /// The first `U32` below `len` for which `holds` does not, or `len`. It holds for all before that and none after.
 pub fn partition_point(len: impl Operand, holds: impl Fn(Value) -> Value) -> Value {
-    let (low, high) = (Local::new(0.into()), Local::new(len.of_type(Type::U32)));
+    let low = Local::new(0.into());
+    let high = Local::new(len.of_type(Type::U32));
     ir::repeat(|| {
         let (from, to) = (low.get(), high.get());
         ir::leave_if(from.ge(to));
@@ -65,7 +66,8 @@ struct Runs {
 
 impl Runs {
     fn new(script: &mut Script, sort: Sort, width: usize) -> Result<Self> {
-        let (shape, mut arrays) = ([sort.rows, sort.len.div_ceil(width), sort.keep.min(width)], None);
+        let shape = [sort.rows, sort.len.div_ceil(width), sort.keep.min(width)];
+        let mut arrays = None;
         if shape[1] > 1 {
             arrays = Some([script.scratch(sort.keys, &shape)?, script.scratch(Dtype::I32, &shape)?]);
         }
@@ -95,11 +97,16 @@ impl Sort {
         while let Some(arrays) = runs.arrays {
             let merged = Runs::new(script, self, 2 * runs.width)?;
             script.for_each("merge", runs.shape.iter().product(), |flat| {
-                let (place, [keys, indices]) = (ir::unravel(flat, &runs.shape), arrays.map(Buffer::new));
-                let (row, run, rank, len) = (place[0], place[1], place[2], ir::size(self.len));
+                let place = ir::unravel(flat, &runs.shape);
+                let [keys, indices] = arrays.map(Buffer::new);
+                let row = place[0];
+                let run = place[1];
+                let rank = place[2];
+                let len = ir::size(self.len);
                 let entries = |run: Value| (len - (run * ir::size(runs.width)).min(len)).min(ir::size(runs.shape[2]));
                 ir::when(rank.lt(entries(run)), || {
-                    let (key, other) = (keys.load(flat), runs.start(row, run ^ 1));
+                    let key = keys.load(flat);
+                    let other = runs.start(row, run ^ 1);
                     let rank = rank + preceding(key, (run & 1).eq(1), entries(run ^ 1), |at| keys.load(other + at));
                     merged.put([row, run >> 1, rank], [key, indices.load(flat).to(Type::U32)], emit);
                 });
@@ -132,7 +139,8 @@ impl Sort {
             ir::for_range(0, ir::word(runs.width.ilog2()), 1, |level| {
                 let len = Value::from(1) << level;
                 let moved = |cell: Value| {
-                    let (key, rank) = (keys.load(cell), cell & (len - 1));
+                    let key = keys.load(cell);
+                    let rank = cell & (len - 1);
                     let (own, other) = (cell - rank, (cell - rank) ^ len);
                     let rank = rank + preceding(key, own.gt(other), len, |at| keys.load(other + at));
                     (own.min(other) + rank, key, indices.load(cell))

@@ -14,7 +14,8 @@ use crate::{Array, Result, Script};
 /// Of two values with their positions, the one that `kind` picks: NaN before any number, and the first of equals.
 /// Of two NaNs it is the last if `last_nan`.
 pub fn winner(kind: Fold, last_nan: bool, [a, a_at]: [Value; 2], [b, b_at]: [Value; 2]) -> [Value; 2] {
-    let (beats, is_earlier) = (if kind == Fold::Max { a.gt(b) } else { a.lt(b) }, a_at.lt(b_at));
+    let beats = if kind == Fold::Max { a.gt(b) } else { a.lt(b) };
+    let is_earlier = a_at.lt(b_at);
     let wins_as_nan = a.is_nan() & (!b.is_nan() | if last_nan { !is_earlier } else { is_earlier });
     let wins = wins_as_nan | beats | (a.eq(b) & is_earlier);
     [wins.select(a, b), wins.select(a_at, b_at)]
@@ -22,7 +23,8 @@ pub fn winner(kind: Fold, last_nan: bool, [a, a_at]: [Value; 2], [b, b_at]: [Val
 
 /// Writes the position along `axis`, which is not empty, of the first extreme or NaN.
 pub fn locate(script: &mut Script, kind: Fold, input: Array, axis: usize, output: Array) -> Result {
-    let (division, combine) = (Division::new(&input.layout, 1 << axis), |a, b| winner(kind, false, a, b));
+    let division = Division::new(&input.layout, 1 << axis);
+    let combine = |a, b| winner(kind, false, a, b);
     let dtype = compute_type([input.dtype]);
     Folder { dtypes: [dtype, Dtype::I32], identity: [kind.identity(), f64::INFINITY], combine: &combine }.run(
         script,

@@ -75,7 +75,8 @@ pub fn update(script: &mut Script, shared: &Shared, parameters: &[Parameter]) ->
 
 fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, norm: Array, factors: Array) -> Result {
     script.for_each("count_updates", counters.len(), |index| {
-        let (counter, ty) = (ir::size(counters.start) + index, Type::of(factors.dtype));
+        let counter = ir::size(counters.start) + index;
+        let ty = Type::of(factors.dtype);
         let norm = Buffer::new(norm).load(0);
         let is_finite = norm.lt(f64::INFINITY);
         let is_used = shared.used.map_or(true.into(), |used| Buffer::new(used).load(counter.max(1) - 1).to(ty).ne(0));
@@ -98,7 +99,8 @@ fn count(script: &mut Script, shared: &Shared, counters: Range<usize>, norm: Arr
             -(ir::number(beta.ln().max(LEAST_LOG_BETA), ty) * count.max(1).to(ty)).call(Function::Expm1, &[])
         };
         let [first, second] = if let Rule::Adam { betas, .. } = shared.rule { betas.map(correction) } else { [one; 2] };
-        let (factors, rate) = (Buffer::new(factors), Buffer::new(shared.rate).load(0));
+        let factors = Buffer::new(factors);
+        let rate = Buffer::new(shared.rate).load(0);
         for (at, value) in [
             (RATE, rate),
             (CLIPPING, clipping),

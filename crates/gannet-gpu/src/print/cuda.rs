@@ -33,16 +33,20 @@ pub fn print(kernel_name: &str, kernel: &Kernel) -> String {
         lines.push(ptx::TYPES.into());
     }
     for (function, ty) in kernel.calls() {
-        let (routine, ty) = (ir::routine(function, ty), name(ty));
+        let routine = ir::routine(function, ty);
+        let ty = name(ty);
         let arguments: Vec<_> = routine.arguments.iter().map(|&x| format!("{ty} {}", value(x))).collect();
         lines.push(format!("static __device__ {ty} {}_{ty}({}) {{", function.name(), arguments.join(", ")));
         lines.extend(routine.body.iter().map(|line| statement(kernel, line)));
         lines.push(format!("return {};\n}}", value(routine.result)));
     }
     // A written buffer is not `__restrict__`, which would let its loads move past a barrier.
-    let buffers = kernel.buffers.iter().enumerate().map(|(number, buffer)| match buffer.written {
-        true => format!("{}* b{number}", element(buffer.dtype)),
-        false => format!("const {}* __restrict__ b{number}", element(buffer.dtype)),
+    let buffers = kernel.buffers.iter().enumerate().map(|(number, buffer)| {
+        if buffer.written {
+            format!("{}* b{number}", element(buffer.dtype))
+        } else {
+            format!("const {}* __restrict__ b{number}", element(buffer.dtype))
+        }
     });
     let arguments: Vec<_> = buffers.chain((0..kernel.parameters).map(|number| format!("u32 p{number}"))).collect();
     lines.push(format!(
@@ -53,12 +57,11 @@ pub fn print(kernel_name: &str, kernel: &Kernel) -> String {
     ));
     for (number, &(ty, len)) in kernel.shared.iter().enumerate() {
         let ty = name(ty);
-        lines.push(match kernel.holds_quads(number as u32) {
-            true => {
-                let quad = format!("struct alignas(16) quad{number} {{ {ty} x, y, z, w; }};");
-                format!("{quad}\n__shared__ quad{number} shared{number}[{}];", len / 4)
-            }
-            false => format!("__shared__ {ty} shared{number}[{}];", len.max(1)),
+        lines.push(if kernel.holds_quads(number as u32) {
+            let quad = format!("struct alignas(16) quad{number} {{ {ty} x, y, z, w; }};");
+            format!("{quad}\n__shared__ quad{number} shared{number}[{}];", len / 4)
+        } else {
+            format!("__shared__ {ty} shared{number}[{}];", len.max(1))
         });
     }
     lines.extend(kernel.body.iter().map(|line| statement(kernel, line)));
@@ -143,13 +146,15 @@ fn statement(kernel: &Kernel, statement: &Statement) -> String {
         Statement::Store(place, index, new) => format!("{} = {};", cell(place, index), value(new)),
         Statement::StoreWord(buffer, index, word) => {
             let dtype = kernel.buffers[buffer as usize].dtype;
-            let (ty, first) = (element(dtype), cell(Place::Buffer(buffer), index));
+            let ty = element(dtype);
+            let first = cell(Place::Buffer(buffer), index);
             let part = |shift| format!("({ty})({} >> {shift})", value(word));
             let parts: Vec<_> = (0..32).step_by(8 * dtype.size_of()).map(part).collect();
             format!("*(word_of_{ty}*)&{first} = word_of_{ty}{{{}}};", parts.join(", "))
         }
         Statement::LoadQuad(values, array, index) => {
-            let (ty, [x, y, z, w]) = (name(values[0].ty), values.map(value));
+            let ty = name(values[0].ty);
+            let [x, y, z, w] = values.map(value);
             let parts = format!("{ty} {x} = q{x}.x, {y} = q{x}.y, {z} = q{x}.z, {w} = q{x}.w;");
             format!("quad{array} q{x} = shared{array}[{}]; {parts}", value(index))
         }
@@ -220,7 +225,9 @@ fn unary(op: Unary, operand: Value, ty: Type) -> String {
 }
 
 fn binary(op: Binary, first: Value, second: Value) -> String {
-    let (a, b, ty) = (value(first), value(second), first.ty);
+    let a = value(first);
+    let b = value(second);
+    let ty = first.ty;
     let plain = |symbol: &str| format!("{a} {symbol} {b}");
     let wrapping = |symbol: &str, b: &str| match ty {
         Type::I32 | Type::I64 => format!("({})(({wide}){a} {symbol} ({wide}){b})", name(ty), wide = name(unsigned(ty))),

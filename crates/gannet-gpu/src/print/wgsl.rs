@@ -40,7 +40,8 @@ pub fn print(kernel: &Kernel, pieces: &[usize], piece_bytes: usize) -> String {
         printer.line(format_args!("var<workgroup> shared{number}: array<{element}, {len}>;"));
     }
     for (function, ty) in kernel.calls() {
-        let (routine, ty) = (ir::routine(function, ty), name(ty));
+        let routine = ir::routine(function, ty);
+        let ty = name(ty);
         let arguments: Vec<_> = routine.arguments.iter().map(|&x| format!("{}: {ty}", printer.value(x))).collect();
         printer.line(format_args!("fn {}_{ty}({}) -> {ty} {{", function.name(), arguments.join(", ")));
         printer.statements(&routine.body);
@@ -143,7 +144,8 @@ impl Printer<'_> {
 
     /// Declares a buffer's bindings, and the functions through which its elements are reached.
     fn buffer(&mut self, number: usize, buffer: &BufferUse, bindings: std::ops::Range<usize>, piece_bytes: usize) {
-        let (size, ty) = (buffer.dtype.size_of(), name(Type::stored(buffer.dtype)));
+        let size = buffer.dtype.size_of();
+        let ty = name(Type::stored(buffer.dtype));
         let element = if buffer.atomic { format!("atomic<{ty}>") } else { ty.to_owned() };
         let access = if buffer.written { "read_write" } else { "read" };
         for binding in bindings.clone() {
@@ -157,17 +159,21 @@ impl Printer<'_> {
             self.line(format_args!("let at = index / {in_word}u; let shift = index % {in_word}u * {}u;", 8 * size));
             for (piece, binding) in bindings.clone().enumerate() {
                 let action = action(&format!("b{binding}[at - {}u]", piece * in_piece));
-                match binding + 1 < bindings.end {
-                    true => self.line(format_args!("if at < {}u {{ {action} }}", (piece + 1) * in_piece)),
-                    false => self.line(format_args!("{action}\n}}")),
+                if binding + 1 < bindings.end {
+                    self.line(format_args!("if at < {}u {{ {action} }}", (piece + 1) * in_piece))
+                } else {
+                    self.line(format_args!("{action}\n}}"))
                 }
             }
         };
         let mask = if size < 4 { (1u32 << (8 * size)) - 1 } else { 0 };
         let get = |cell: &str| if buffer.atomic { format!("atomicLoad(&{cell})") } else { cell.to_owned() };
-        let put = |cell: &str| match buffer.atomic {
-            true => format!("atomicStore(&{cell}, value); return;"),
-            false => format!("{cell} = value; return;"),
+        let put = |cell: &str| {
+            if buffer.atomic {
+                format!("atomicStore(&{cell}, value); return;")
+            } else {
+                format!("{cell} = value; return;")
+            }
         };
         accessor(format!("load{number}(position: u32) -> {ty}"), &|cell| match size {
             ..4 => format!("return ({} >> shift) & {mask}u;", get(cell)),
@@ -220,7 +226,8 @@ impl Printer<'_> {
                     format!("put{buffer}({}, {});", v(index), v(value))
                 }
                 Statement::LoadQuad(values, array, index) => {
-                    let ([x, y, z, w], index) = (values.map(v), v(index));
+                    let [x, y, z, w] = values.map(v);
+                    let index = v(index);
                     let parts = format!("let {x} = q{x}.x; let {y} = q{x}.y; let {z} = q{x}.z; let {w} = q{x}.w;");
                     format!("let q{x} = shared{array}[{index}]; {parts}")
                 }
@@ -310,7 +317,9 @@ impl Printer<'_> {
     }
 
     fn binary(&self, op: Binary, first: Value, second: Value) -> String {
-        let (a, b, ty) = (self.value(first), self.value(second), first.ty);
+        let a = self.value(first);
+        let b = self.value(second);
+        let ty = first.ty;
         let symbol = match (op, ty) {
             (Binary::Add, Type::I64) => return format!("long_add({a}, {b})"),
             (Binary::Sub, Type::I64) => return format!("long_sub({a}, {b})"),

@@ -109,7 +109,8 @@ impl Graph {
     /// Adds the gradient of the one-element node `loss` with respect to each of `inputs`, which may be any float
     /// nodes. The new nodes can be differentiated in turn.
     pub fn gradients(&mut self, loss: NodeId, inputs: &[NodeId]) -> Result<Vec<NodeId>> {
-        let (op, shape) = ("gradients", &self.node(loss)?.shape);
+        let op = "gradients";
+        let shape = &self.node(loss)?.shape;
         ensure!(
             !self.traced,
             Graph,

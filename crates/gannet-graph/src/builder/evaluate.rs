@@ -23,7 +23,8 @@ pub(crate) fn evaluate(graph: &Graph, inputs: &[&Tensor], kernels: &Kernels) -> 
     }
     // Tracking that the graph's own gradient nodes need is switched on even inside `no_grad`.
     with_recording(is_recording() || differentiated.contains(&true), || {
-        let (mut inputs, mut values) = (inputs.iter(), Vec::<Tensor>::with_capacity(graph.nodes.len()));
+        let mut inputs = inputs.iter();
+        let mut values = Vec::<Tensor>::with_capacity(graph.nodes.len());
         while let Some(node) = graph.nodes.get(values.len()) {
             let results = match &node.body {
                 Body::Input(_) => inputs.next().into_iter().copied().cloned().collect(),
@@ -53,7 +54,9 @@ fn operands(node: &Node, values: &[Tensor]) -> Vec<Tensor> {
 }
 
 fn compute(node: &Node, operands: &[Tensor], kernels: &Kernels) -> Result<Vec<Tensor>> {
-    let (id, kind, inputs) = (node.id, node.op, refs(operands));
+    let id = node.id;
+    let kind = node.op;
+    let inputs = refs(operands);
     let at_node = |error: gannet_core::Error| {
         gannet_core::Error::new(error.kind(), error.op().to_owned(), format!("at node {id}: {}", error.message()))
     };

@@ -87,7 +87,8 @@ pub(crate) struct UserKernel {
 
 impl UserKernel {
     fn compute(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        let (Self { node, kind, .. }, (shape, dtype)) = (self, (self.output.shape(), self.output.dtype));
+        let Self { node, kind, .. } = self;
+        let (shape, dtype) = (self.output.shape(), self.output.dtype);
         let failed = |error_kind, cause: String| {
             Error::new(error_kind, "execute", format!("the {kind:?} kernel failed at node {node}: {cause}"))
         };

@@ -46,7 +46,8 @@ pub(super) fn run(schedule: &mut Schedule) {
 /// One step of `head` and the group `tail`, whose input at `index` is the output of `head`.
 fn join(head: Step, mut tail: Step, index: usize) -> Option<Step> {
     let (Work::Op(op), Work::Fused(group)) = (head.work, tail.work) else { return None };
-    let (builder, last) = (Builder::default(), tail.inputs.len() - 1);
+    let builder = Builder::default();
+    let last = tail.inputs.len() - 1;
     let renumbered =
         |input: usize| builder.input(if input == index { last } else { input - usize::from(input > index) });
     let values = builder.inline(&group.program, renumbered, |parameter| builder.parameter(parameter));

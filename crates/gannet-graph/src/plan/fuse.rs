@@ -48,7 +48,8 @@ fn in_order(step: &Step, value: &Value) -> Value {
 }
 
 pub(super) fn run(schedule: &mut Schedule) {
-    let (producers, clusters) = (schedule.producers(), cluster(schedule));
+    let producers = schedule.producers();
+    let clusters = cluster(schedule);
     let mut escapes = vec![false; schedule.buffers.len()];
     schedule.results.iter().chain(&schedule.updates).for_each(|value| escapes[value.buffer] = true);
     for (position, step) in schedule.steps.iter().enumerate() {
@@ -70,7 +71,8 @@ pub(super) fn run(schedule: &mut Schedule) {
 }
 
 fn cluster(schedule: &Schedule) -> Clusters {
-    let (producers, mut reads) = (schedule.producers(), vec![0; schedule.buffers.len()]);
+    let producers = schedule.producers();
+    let mut reads = vec![0; schedule.buffers.len()];
     let read = schedule.steps.iter().flat_map(|step| &step.inputs).chain(&schedule.results).chain(&schedule.updates);
     read.for_each(|value| reads[value.buffer] += 1);
     let mut clusters = Clusters { all: Vec::new(), of_step: Vec::new(), reads };
@@ -81,8 +83,8 @@ fn cluster(schedule: &Schedule) -> Clusters {
         // Each cluster that feeds this step, and whether all that it feeds it could stay in registers.
         let mut sources = Vec::<(usize, bool)>::new();
         for (input, producer) in step.inputs.iter().filter_map(|input| Some((input, producers[input.buffer]?))) {
-            let (source, joinable) =
-                (clusters.of_step[producer], can_pass(schedule, &schedule.steps[producer], step, input));
+            let source = clusters.of_step[producer];
+            let joinable = can_pass(schedule, &schedule.steps[producer], step, input);
             match sources.iter_mut().take(LONGEST_PROGRAM).find(|known| known.0 == source) {
                 Some(known) => known.1 &= joinable,
                 None => sources.push((source, joinable)),
@@ -125,7 +127,8 @@ impl Clusters {
 
 /// Whether `producer` could hand `input` to `consumer` in a register, with the value that memory would give.
 fn can_pass(schedule: &Schedule, producer: &Step, consumer: &Step, input: &Value) -> bool {
-    let (compute, dtype) = (compute_of(producer), input.spec.dtype);
+    let compute = compute_of(producer);
+    let dtype = input.spec.dtype;
     map_of(producer).is_some()
         && map_of(consumer).is_some()
         && producer.epoch == consumer.epoch
@@ -137,7 +140,8 @@ fn can_pass(schedule: &Schedule, producer: &Step, consumer: &Step, input: &Value
 }
 
 fn join(schedule: &Schedule, members: &[&Step], escapes: &[bool]) -> Step {
-    let (builder, len) = (Builder::default(), members[0].outputs[0].spec.layout.numel());
+    let builder = Builder::default();
+    let len = members[0].outputs[0].spec.layout.numel();
     let flat = Layout::contiguous(&[len]).expect("it is the length of a layout");
     let (mut inputs, mut outputs, mut stored, mut names) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     let mut registers = HashMap::<usize, Expr>::new();

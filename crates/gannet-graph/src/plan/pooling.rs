@@ -20,7 +20,8 @@ pub(super) fn run(schedule: &mut Schedule) {
             (op.downcast::<MaxPool>()?.role == role).then_some(producer)
         };
         let found = || {
-            let (mask, [gradient, test]) = (&steps[position], masked_inputs(&steps[position])?);
+            let mask = &steps[position];
+            let [gradient, test] = masked_inputs(&steps[position])?;
             let unpool = pooling(&mask.inputs[gradient], PoolRole::Unpool)?;
             let (spread, positions) = (&steps[unpool].outputs[0], &steps[unpool].inputs[1]);
             let choose = &steps[pooling(positions, PoolRole::Choose)?];

@@ -52,7 +52,8 @@ pub(super) fn order(schedule: &mut Schedule) {
         return;
     }
     // The host acts in even rounds and scripts in odd ones; a step takes the first round in which it can run.
-    let (mut ready, mut steps) = (vec![0usize; schedule.buffers.len()], Vec::new());
+    let mut ready = vec![0usize; schedule.buffers.len()];
+    let mut steps = Vec::new();
     let (mut epoch, mut first_round, mut last_round) = (0, 0, 0);
     for step in std::mem::take(&mut schedule.steps) {
         if step.epoch != epoch {

@@ -79,8 +79,10 @@ pub(super) unsafe fn run<T: Float>(problem: &Problem, gradients: &Gradients) -> 
         with_areas(areas, |areas| {
             for task in tasks {
                 let (shared, piece) = (task / pieces, task % pieces);
-                let (item, first_head) = (shared / key_heads, shared % key_heads * problem.group());
-                let ([dk, dv], mut written) = (targets(shared, piece), false);
+                let item = shared / key_heads;
+                let first_head = shared % key_heads * problem.group();
+                let [dk, dv] = targets(shared, piece);
+                let mut written = false;
                 // SAFETY: the caller's promise; no other task has these targets or these queries.
                 unsafe {
                     // Dealt to and fro, the pieces get equal work under causality.
@@ -147,7 +149,8 @@ impl Unit {
     /// As for [`run`]; the targets and these rows of `dq` are this task's; and the areas are as `run` sizes them.
     unsafe fn run<T: Float>(&self, problem: &Problem, gradients: &Gradients, areas: [*mut T; 7]) {
         let [scorer_area, d_out_panel, weights, slopes, q_spare, d_out_spare, k_spare] = areas;
-        let (&Self { item, head, .. }, &Problem { width, value_width, .. }) = (self, problem);
+        let &Self { item, head, .. } = self;
+        let &Problem { width, value_width, .. } = problem;
         let (queries, len) = (self.queries.clone(), self.queries.len());
         let [k, v] = [problem.k, problem.v].map(|heads| heads.head(item, head / problem.group()));
         let [q, out, d_out, dq] = [problem.q, problem.out, gradients.d_out, gradients.dq]
@@ -206,7 +209,8 @@ simd! {
         use crate::simd::Mask;
         let mut coarse = false;
         for lanes in steps(0, log_sum_exp.len(), V::LANES) {
-            let (shift, mut delta) = (shift_for(V::read(log_sum_exp, lanes.start)), V::constant(0.0));
+            let shift = shift_for(V::read(log_sum_exp, lanes.start));
+            let mut delta = V::constant(0.0);
             for at in (0..width).map(|row| row * QUERIES + lanes.start) {
                 // SAFETY: the panels' rows are padded to whole vectors.
                 delta = unsafe { V::load(d_out.add(at)).mul_add(V::load(out.add(at)), delta) };
@@ -242,7 +246,8 @@ simd! {
         for (queries, keys) in block.runs() {
             for lanes in steps(queries.start, queries.end, V::LANES) {
                 let (shift, remainder) = (V::read(&rows.shifts, lanes.start), V::read(&rows.remainders, lanes.start));
-                let (places, zero) = ((0..keys).map(|key| key * QUERIES + lanes.start), V::constant(0.0));
+                let places = (0..keys).map(|key| key * QUERIES + lanes.start);
+                let zero = V::constant(0.0);
                 let (mut weighted, mut total) = (zero, zero);
                 // SAFETY: the block has scores and slopes for these keys and lanes.
                 unsafe {

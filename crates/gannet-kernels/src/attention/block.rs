@@ -42,7 +42,9 @@ pub(super) fn blocks(problem: &Problem, queries: Range<usize>) -> impl Iterator<
 
 impl Block {
     fn new(problem: &Problem, queries: Range<usize>, keys: Range<usize>) -> Self {
-        let (mut stairs, mut stair_count, mut seen) = (<[Stair; _]>::default(), 0, 0);
+        let mut stairs = <[Stair; _]>::default();
+        let mut stair_count = 0;
+        let mut seen = 0;
         for step in steps(queries.start, queries.end, STAIR) {
             let end = problem.keys_seen_before(step.end).clamp(keys.start, keys.end) - keys.start;
             if end > seen {
@@ -68,12 +70,14 @@ impl Block {
 
     /// Asks for the keys and values that follow this block's: the head's next ones, or else the next head's first.
     pub(super) fn fetch_next(&self, problem: &Problem, item: usize, head: usize, ahead: &mut Ahead) {
-        let (next, first) = match self.keys.end < problem.keys_seen_before(self.queries.end) {
-            true => (Some((item, head)), self.keys.end),
-            false => (problem.next_head(item, head).filter(|_| problem.queries <= QUERIES), 0),
+        let (next, first) = if self.keys.end < problem.keys_seen_before(self.queries.end) {
+            (Some((item, head)), self.keys.end)
+        } else {
+            (problem.next_head(item, head).filter(|_| problem.queries <= QUERIES), 0)
         };
         let Some((item, head)) = next else { return };
-        let (shared, keys) = (head / problem.group(), KEYS.min(problem.keys - first));
+        let shared = head / problem.group();
+        let keys = KEYS.min(problem.keys - first);
         ahead.push(problem.v.head(item, shared).at(first, 0), keys, problem.value_width);
         ahead.push(problem.k.head(item, shared).at(first, 0), keys, problem.width);
         if first == 0 {
@@ -235,7 +239,8 @@ impl<'a, T: Float> Scorer<'a, T> {
         let q = problem.q.head(item, head).at(queries.start, 0);
         // SAFETY: the caller's promise.
         unsafe { pack(q.transposed(), problem.width, queries.len(), area, QUERIES) };
-        let (k, mask) = (problem.k.head(item, head / problem.group()), problem.mask.map(|mask| mask.head(item, head)));
+        let k = problem.k.head(item, head / problem.group());
+        let mask = problem.mask.map(|mask| mask.head(item, head));
         Self { problem, k, mask, panel: area, spare: area.wrapping_add(problem.width * QUERIES) }
     }
 
@@ -273,7 +278,8 @@ simd! {
             if selects {
                 let numbers = spare.add(SCORES);
                 for query in 0..rows {
-                    let (from, to) = (row::<u8>(mask, query), std::slice::from_raw_parts_mut(numbers.add(query * KEYS), keys));
+                    let from = row::<u8>(mask, query);
+                    let to = std::slice::from_raw_parts_mut(numbers.add(query * KEYS), keys);
                     let number = |truth: u8| if truth == 0 { T::ZERO } else { T::ONE };
                     if mask.column_stride == 1 {
                         to.iter_mut().zip(std::slice::from_raw_parts(from, keys)).for_each(|(to, &from)| *to = number(from));
@@ -290,11 +296,13 @@ simd! {
                 for lanes in steps(queries.start, queries.end, V::LANES) {
                     for key in 0..keys {
                         let at = key * QUERIES + lanes.start;
-                        let entry = match shared {
-                            true => V::splat(*mask.address.cast::<T>().offset(key as isize * mask.column_stride)),
-                            false => V::load(spare.add(at)),
+                        let entry = if shared {
+V::splat(*mask.address.cast::<T>().offset(key as isize * mask.column_stride))
+} else {
+V::load(spare.add(at))
                         };
-                        let (score, hidden) = (V::load(scores.add(at)), entry.eq(V::constant(0.0)));
+                        let score = V::load(scores.add(at));
+                        let hidden = entry.eq(V::constant(0.0));
                         let masked = if selects { V::select(hidden, V::constant(f64::NEG_INFINITY), score) } else { score + entry };
                         masked.store(scores.add(at));
                     }

@@ -72,7 +72,9 @@ unsafe fn attend<T: Float>(
     scales: &mut [Scale<T>],
 ) -> Result {
     let Problem { queries, width, value_width, .. } = *problem;
-    let (item, head, len) = (head / problem.heads, head % problem.heads, keys.len());
+    let item = head / problem.heads;
+    let head = head % problem.heads;
+    let len = keys.len();
     let [k, v] = [problem.k, problem.v].map(|heads| heads.head(item, head / problem.group()).at(keys.start, 0));
     // SAFETY: the caller's promise.
     unsafe {
@@ -140,7 +142,8 @@ simd! {
                 }
             }
         }
-        let (nothing, len) = (V::splat(nothing), scores.len());
+        let nothing = V::splat(nothing);
+        let len = scores.len();
         let vectors = || steps(0, len, V::LANES).map(|lanes| lanes.start);
         let peak = V::splat(vectors().fold(nothing, |peak, at| V::read_or(scores, at, nothing).max(peak)).largest());
         let mut totals = V::constant(0.0);

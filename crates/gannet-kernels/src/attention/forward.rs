@@ -32,7 +32,8 @@ pub(super) unsafe fn run<T: Float>(mut problem: Problem) -> Result {
         // SAFETY: the caller's promise.
         return unsafe { few_queries::run::<T>(problem) };
     }
-    let (per_head, value_room) = (problem.queries.div_ceil(QUERIES), padded(problem.value_width));
+    let per_head = problem.queries.div_ceil(QUERIES);
+    let value_room = padded(problem.value_width);
     let cost = problem.cost(problem.queries.min(QUERIES));
     pool::try_for_ranges(problem.batch * problem.heads * per_head, cost, |units| {
         with_areas([Scorer::<T>::area(problem), SCORES, QUERIES * value_room, KEYS * value_room], |areas| {
@@ -52,8 +53,10 @@ pub(super) unsafe fn run<T: Float>(mut problem: Problem) -> Result {
 /// # Safety
 /// As for [`run`]; these queries' results are this task's; and the areas have the sizes that `run` gives them.
 unsafe fn attend<T: Float>(problem: &Problem, item: usize, head: usize, queries: Range<usize>, areas: [*mut T; 4]) {
-    let ([scorer_area, scores, sums, spare], width) = (areas, problem.value_width);
-    let (v, sums) = (problem.v.head(item, head / problem.group()), Matrix::new(sums, padded(width) as isize, 1));
+    let [scorer_area, scores, sums, spare] = areas;
+    let width = problem.value_width;
+    let v = problem.v.head(item, head / problem.group());
+    let sums = Matrix::new(sums, padded(width) as isize, 1);
     let out = problem.out.head(item, head).at(queries.start, 0);
     let mut running = Running { peaks: [T::from_f64(f64::NEG_INFINITY); QUERIES], totals: [T::ZERO; QUERIES] };
     // SAFETY: the caller's promise.
@@ -82,7 +85,8 @@ simd! {
         let mut corrections = [T::ONE; QUERIES];
         for (queries, keys) in block.runs() {
             for lanes in steps(queries.start, queries.end, V::LANES) {
-                let (at, earlier) = (lanes.start, V::read(&running.peaks, lanes.start));
+                let at = lanes.start;
+                let earlier = V::read(&running.peaks, lanes.start);
                 // SAFETY: the block has scores for these keys and lanes.
                 unsafe {
                     let score = |key: usize| scores.add(key * QUERIES + at);
@@ -94,7 +98,8 @@ simd! {
                     }
                     (keys & !3..keys).for_each(|key| peaks[0] = V::load(score(key)).max(peaks[0]));
                     let peak = peaks[0].max(peaks[1]).max(peaks[2].max(peaks[3]));
-                    let (shift, mut total) = (shift_for(peak), V::constant(0.0));
+                    let shift = shift_for(peak);
+                    let mut total = V::constant(0.0);
                     for key in 0..keys {
                         let weight = weight(V::load(score(key)) - shift);
                         weight.store(score(key));
@@ -132,7 +137,8 @@ simd! {
         for (query, &inverse) in inverses[..log_sum_exp.len()].iter().enumerate() {
             // SAFETY: `sums` has a padded row for each query, and `out` has a row of `width`.
             unsafe {
-                let (from, to) = (row::<T>(sums, query), std::slice::from_raw_parts_mut(row::<T>(out, query), width));
+                let from = row::<T>(sums, query);
+                let to = std::slice::from_raw_parts_mut(row::<T>(out, query), width);
                 if running.totals[query] == T::ZERO {
                     to.fill(T::ZERO);
                     continue;

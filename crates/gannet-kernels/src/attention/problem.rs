@@ -99,7 +99,8 @@ impl Problem {
                 && mask.is_none_or(mask_fits),
             "the arrays of an attention do not fit together"
         );
-        let ([q, k, v, out], mask) = ([q, k, v, out].map(Heads::new), mask.map(Heads::new));
+        let [q, k, v, out] = [q, k, v, out].map(Heads::new);
+        let mask = mask.map(Heads::new);
         let log_sum_exp = log_sum_exp.address();
         Self { batch, heads, key_heads, queries, keys, width, value_width, q, k, v, mask, out, log_sum_exp, params }
     }

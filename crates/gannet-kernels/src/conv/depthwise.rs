@@ -28,7 +28,8 @@ pub(super) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue: Epilogue
     if problem.terms() == 0 {
         (problem.axes[0].taps, problem.axes[1].taps) = (0, 0);
     }
-    let ([down, across], stride) = (problem.axes, channels.next_multiple_of(16));
+    let [down, across] = problem.axes;
+    let stride = channels.next_multiple_of(16);
     let mut weights = Scratch::<T>::new(down.taps * across.taps * stride)?;
     for row in 0..down.taps {
         let taps =
@@ -68,9 +69,12 @@ simd! {
         let interior = if across.taps == 0 { 0..across.output } else { across.interior(0..across.taps) };
         let channels = problem.groups * problem.outputs;
         for line in problem.lines(pixels) {
-            let (inside, rows, mut x) = (clipped(&line.xs, &interior), down.taps_inside(line.y), line.xs.start);
+            let inside = clipped(&line.xs, &interior);
+            let rows = down.taps_inside(line.y);
+            let mut x = line.xs.start;
             while x < line.xs.end {
-                let (columns, left) = (across.taps_inside(x), if inside.contains(&x) { inside.end - x } else { 0 });
+                let columns = across.taps_inside(x);
+                let left = if inside.contains(&x) { inside.end - x } else { 0 };
                 let corner = [down.position(line.y, rows.start), across.position(x, columns.start)];
                 let tile = Tile {
                     source: source.at(line.image, corner[0] as usize, corner[1] as usize),
@@ -88,7 +92,8 @@ simd! {
                     match left {
                         1.. if !joined.is_empty() && inside.len() >= JOINED => {
                             // The last tile steps back to be whole.
-                            let (wide, back) = (JOINED * channels, JOINED.saturating_sub(left));
+                            let wide = JOINED * channels;
+                            let back = JOINED.saturating_sub(left);
                             let bias = joined[joined.len() - wide..].as_ptr();
                             let tile = Tile {
                                 source: tile.source.wrapping_sub(back * channels),
@@ -246,11 +251,13 @@ pub(super) unsafe fn correlate<T: Float>(problem: &Problem<T>, weights: &mut [T]
 simd! {
     unsafe fn correlate_pixels<T, V>(problem: &Problem<T>, pixels: Range<usize>, weights: *mut T) {
         let Problem { axes: [down, across], source, target, groups: channels, .. } = *problem;
-        let (lines, steps) = (problem.lines(pixels), [across.stride * channels, channels]);
+        let lines = problem.lines(pixels);
+        let steps = [across.stride * channels, channels];
         for column in 0..across.taps {
             let interior = across.interior(column..column + 1);
             for line in lines.clone() {
-                let (xs, mut rows) = (clipped(&line.xs, &interior), down.taps_inside(line.y));
+                let xs = clipped(&line.xs, &interior);
+                let mut rows = down.taps_inside(line.y);
                 while !rows.is_empty() {
                     let corner = [down.position(line.y, rows.start), across.position(xs.start, column)];
                     let run = Run {

@@ -26,15 +26,18 @@ const GRADIENT_BAND: usize = 96;
 /// # Safety
 /// As for [`super::convolve`], and there are terms.
 pub(super) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue: Epilogue) -> Result {
-    let (pixels, groups, width) = (problem.pixels(), problem.groups, panel_width::<T>());
+    let pixels = problem.pixels();
+    let groups = problem.groups;
+    let width = panel_width::<T>();
     let panels = problem.outputs.div_ceil(width);
     let wanted = pool::task_count(pixels * groups * panels, 8 * problem.terms()).div_ceil(groups);
     // Cutting the pixels repeats the packing of weights, and cutting the columns repeats the gathering.
-    let (needed, free) = (wanted.min(pool::threads().div_ceil(groups)), wanted.min(pixels / PIXELS_PER_PACKING));
+    let needed = wanted.min(pool::threads().div_ceil(groups));
+    let free = wanted.min(pixels / PIXELS_PER_PACKING);
     let (row_parts, column_parts) = if free >= needed {
         (free - free % needed, 1)
     } else {
-        let column_parts = (1..=needed.min(panels)).rfind(|parts| panels % parts == 0).unwrap_or(1);
+        let column_parts = (1..=needed.min(panels)).rfind(|parts| panels.is_multiple_of(*parts)).unwrap_or(1);
         (needed.div_ceil(column_parts).min(pixels.div_ceil(6)), column_parts)
     };
     pool::try_run(row_parts * column_parts * groups, |task| {
@@ -56,17 +59,23 @@ unsafe fn convolve_block<T: Float>(
     block: Range<usize>,
     epilogue: Epilogue,
 ) -> Result {
-    let (all_terms, lanes, width, target) = (problem.terms(), lanes::<T>(), panel_width::<T>(), problem.target);
+    let all_terms = problem.terms();
+    let lanes = lanes::<T>();
+    let width = panel_width::<T>();
+    let target = problem.target;
     let depth = even_step(all_terms, DEPTH, 16);
-    let (stride, padded) = (patch_stride(depth), block.len().next_multiple_of(lanes));
+    let stride = patch_stride(depth);
+    let padded = block.len().next_multiple_of(lanes);
     let band = even_step(pixels.len(), if stride <= 64 { 192 } else { 72 }, 24);
     // With a single band each panel is used once, so all can share one place that stays in the L1 cache.
     let one_band = band == pixels.len();
     let slab =
         if one_band { all_terms } else { all_terms.min((SLAB_BYTES / size_of::<T>() / padded / depth).max(1) * depth) };
     let mut scratch = Scratch::<T>::new(band * stride + if one_band { depth * width } else { slab * padded })?;
-    let (patches, panels) = (scratch.as_mut_ptr(), scratch.as_mut_ptr().wrapping_add(band * stride));
-    let (channel, is_even) = (group * problem.outputs, problem.has_even_target());
+    let patches = scratch.as_mut_ptr();
+    let panels = scratch.as_mut_ptr().wrapping_add(band * stride);
+    let channel = group * problem.outputs;
+    let is_even = problem.has_even_target();
 
     for slab in steps(0, all_terms, slab) {
         for band in steps(pixels.start, pixels.end, band) {
@@ -74,15 +83,17 @@ unsafe fn convolve_block<T: Float>(
                 // SAFETY: the caller's promise; the scratch area holds a band of patches.
                 unsafe { gather(problem, group, band.clone(), terms.clone(), patches, stride) };
                 for columns in steps(block.start, block.end, width) {
-                    let (panel_stride, mut ahead) = (columns.len().next_multiple_of(lanes), Ahead::new());
+                    let panel_stride = columns.len().next_multiple_of(lanes);
+                    let mut ahead = Ahead::new();
                     let at = (terms.start - slab.start) * padded + (columns.start - block.start) * terms.len();
                     let panel = panels.wrapping_add(if one_band { 0 } else { at });
                     if band.start == pixels.start {
                         // SAFETY: the caller's promise; the scratch area holds the slab's panels.
                         unsafe { problem.pack_weights(group, terms.clone(), columns.clone(), panel, panel_stride) };
-                        let (next_terms, next) = match columns.end < block.end {
-                            true => (terms.clone(), columns.end),
-                            false => (terms.end..all_terms.min(terms.end + depth), block.start),
+                        let (next_terms, next) = if columns.end < block.end {
+                            (terms.clone(), columns.end)
+                        } else {
+                            (terms.end..all_terms.min(terms.end + depth), block.start)
                         };
                         for (weights, rows) in
                             problem.weight_blocks(group, next_terms, next).filter(|block| block.1 > 0)
@@ -124,17 +135,25 @@ unsafe fn convolve_block<T: Float>(
 /// # Safety
 /// As for [`super::correlate`].
 pub(super) unsafe fn correlate<T: Float>(problem: &Problem<T>, weights: &mut [T], bias: Option<&mut [T]>) -> Result {
-    let (all_terms, pixels, outputs, channels) =
-        (problem.terms(), problem.pixels(), problem.outputs, problem.target.pixel_stride);
+    let all_terms = problem.terms();
+    let pixels = problem.pixels();
+    let outputs = problem.outputs;
+    let channels = problem.target.pixel_stride;
     let (height, breadth) = (even_step(all_terms, 192, 48), even_step(outputs, SLAB_COLUMNS, 64));
     let (down, across) = (all_terms.div_ceil(height), outputs.div_ceil(breadth));
-    let (lanes, width, stride) = (lanes::<T>(), panel_width::<T>(), patch_stride(height));
+    let lanes = lanes::<T>();
+    let width = panel_width::<T>();
+    let stride = patch_stride(height);
     let blocks = problem.groups * down * across;
     partials::sum(pixels, 4 * GRADIENT_BAND, blocks, weights, bias, |pixels, block, weights, bias| {
-        let (group, term, column) = (block / across / down, block / across % down * height, block % across * breadth);
-        let (terms, band) = (term..all_terms.min(term + height), even_step(pixels.len(), GRADIENT_BAND, 4));
+        let group = block / across / down;
+        let term = block / across % down * height;
+        let column = block % across * breadth;
+        let terms = term..all_terms.min(term + height);
+        let band = even_step(pixels.len(), GRADIENT_BAND, 4);
         let mut scratch = Scratch::<T>::new(band * (stride + width))?;
-        let (patches, panel) = (scratch.as_mut_ptr(), scratch.as_mut_ptr().wrapping_add(band * stride));
+        let patches = scratch.as_mut_ptr();
+        let panel = scratch.as_mut_ptr().wrapping_add(band * stride);
         for band in steps(pixels.start, pixels.end, band) {
             // SAFETY: the caller's promise; the scratch area holds a band of patches and a panel; and this task has
             // its block of the sums to itself.

@@ -180,7 +180,8 @@ fn weight_gradient_as<T: Float>(
     if problem.pixels() == 0 || weights.layout().numel() == 0 {
         copy::clear(weights)?;
     } else if problem.is_matrix_product() {
-        let (x_rows, y_rows) = (as_rows(x.layout()).swap_axes(0, 1), as_rows(y.layout()));
+        let x_rows = as_rows(x.layout()).swap_axes(0, 1);
+        let y_rows = as_rows(y.layout());
         let matrix = weights.layout().permute(&[1, 0]).packed();
         let matrix =
             Layout::strided(matrix.shape(), matrix.strides(), weights.layout().offset()).expect("it is as large");

@@ -44,9 +44,11 @@ struct Reach {
 
 impl Reach {
     fn new(axis: &Axis, position: usize) -> Self {
-        let ((phase, last, tap_step), index) = (axis.phase(position % axis.stride), position / axis.stride);
+        let (phase, last, tap_step) = axis.phase(position % axis.stride);
+        let index = position / axis.stride;
         let taps = phase.taps_inside(index);
-        let (output, tap) = (phase.position(index, taps.start) as usize, last.wrapping_sub(taps.start * tap_step));
+        let output = phase.position(index, taps.start) as usize;
+        let tap = last.wrapping_sub(taps.start * tap_step);
         Self { output, output_step: phase.dilation, tap, tap_step, count: taps.len() }
     }
 
@@ -62,7 +64,9 @@ impl Reach {
 /// The problem [`suits`] this method; its target, weights and bias are readable; and its source is writable and dense.
 pub(super) unsafe fn transpose<T: Float>(problem: &Problem<T>, epilogue: Epilogue) -> Result {
     let Problem { axes: [down, across], inputs, outputs, source, target, .. } = *problem;
-    let (terms, width, ring) = (problem.terms(), panel_width::<T>(), ring_rows(&down));
+    let terms = problem.terms();
+    let width = panel_width::<T>();
+    let ring = ring_rows(&down);
     let (stride, padded_outputs) = (terms.next_multiple_of(lanes::<T>()), outputs.next_multiple_of(lanes::<T>()));
     let (mut by_term, mut panels) = (Scratch::<T>::new(width * padded_outputs)?, Scratch::<T>::new(outputs * stride)?);
     for columns in steps(0, terms, width) {
@@ -79,16 +83,18 @@ pub(super) unsafe fn transpose<T: Float>(problem: &Problem<T>, epilogue: Epilogu
         let Reach { output, tap, count, .. } = Reach::new(&across, x);
         *entry = [if count == 0 { 0 } else { output * stride + tap * inputs }, count];
     }
-    let (column_step, rows) = (Reach::new(&across, 0).step(stride, inputs), problem.batch * down.input);
+    let column_step = Reach::new(&across, 0).step(stride, inputs);
+    let rows = problem.batch * down.input;
     // Each task computes some rows of products again.
     let tasks = pool::task_count(rows, across.output * terms * outputs / 8 + 16 * across.input);
     let tasks = tasks.min((rows / (16 * ring * down.stride)).max(1).next_multiple_of(pool::threads()));
 
     pool::try_run(tasks, |task| {
         let rows = pool::share(rows, tasks, task);
-        let (mut products, mut held) =
-            (Scratch::<T>::new(ring * across.output * stride)?, Scratch::<usize>::zeroed(ring)?);
-        let (mut starts, mut reported) = (Scratch::<usize>::new(ring)?, rows.start);
+        let mut products = Scratch::<T>::new(ring * across.output * stride)?;
+        let mut held = Scratch::<usize>::zeroed(ring)?;
+        let mut starts = Scratch::<usize>::new(ring)?;
+        let mut reported = rows.start;
         for row in rows.clone() {
             let (image, y) = (row / down.input, row % down.input);
             let reach = Reach::new(&down, y);
@@ -142,7 +148,8 @@ simd! {
     /// Writes a row of the source. Each pixel adds, from each of `starts`, a number of products that lie `step` apart;
     /// `columns` holds where they begin and that number.
     unsafe fn add_products<T, V>(problem: &Problem<T>, products: &[T], starts: &[usize], columns: &[[usize; 2]], step: isize, out: *mut T) {
-        let (channels, bias) = (problem.inputs, problem.bias_from(0));
+        let channels = problem.inputs;
+        let bias = problem.bias_from(0);
         // SAFETY: the caller's promise, and the channels fit one vector.
         unsafe {
             let bias = if bias.is_null() { V::constant(0.0) } else { load_some(bias, channels) };

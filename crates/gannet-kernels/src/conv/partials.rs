@@ -28,11 +28,13 @@ pub(super) fn sum<T: Float>(
     let affordable = (SMALL_SUMS_BYTES / size_of_val(weights).max(1)).min(AMPLE_TASKS.div_ceil(blocks));
     let most = ENOUGH_TASKS.div_ceil(blocks).next_power_of_two().max(affordable);
     let slices = 1 << (items / shortest).clamp(1, most).ilog2();
-    let (weights_len, bias_len) = (weights.len(), bias.as_ref().map_or(0, |bias| bias.len()));
+    let weights_len = weights.len();
+    let bias_len = bias.as_ref().map_or(0, |bias| bias.len());
     let stride = (weights_len + bias_len).next_multiple_of(16);
     let mut scratch = Scratch::<T>::new(if slices == 1 { 0 } else { slices * stride })?;
     let partials = Shared::new(scratch.as_mut_ptr());
-    let (weights, bias) = (Shared::new(weights.as_mut_ptr()), bias.map(|bias| Shared::new(bias.as_mut_ptr())));
+    let weights = Shared::new(weights.as_mut_ptr());
+    let bias = bias.map(|bias| Shared::new(bias.as_mut_ptr()));
     pool::try_run(slices * blocks, |index| {
         let (slice, block) = (index / blocks, index % blocks);
         if slices == 1 {

@@ -34,12 +34,17 @@ simd! {
         patches: *mut T,
         stride: usize,
     ) {
-        let ([down, across], source) = (problem.axes, problem.source);
+        let [down, across] = problem.axes;
+        let source = problem.source;
         // Taps that are neighbours in memory are copied as one, which matters when there are few channels.
         let joined = if across.dilation == 1 && problem.groups == 1 { across.taps } else { 1 };
-        let (lines, step, mut column) = (problem.lines(pixels), across.stride * source.pixel_stride, patches);
+        let lines = problem.lines(pixels);
+        let step = across.stride * source.pixel_stride;
+        let mut column = patches;
         for (run, part) in pieces(terms, joined * problem.inputs) {
-            let (tap_row, tap, len) = (run * joined / across.taps, run * joined % across.taps, part.len());
+            let tap_row = run * joined / across.taps;
+            let tap = run * joined % across.taps;
+            let len = part.len();
             let interior = across.interior(tap..tap + joined);
             let start = across.position(0, tap) * source.pixel_stride as isize + (group * problem.inputs + part.start) as isize;
             for line in lines.clone() {
@@ -51,11 +56,13 @@ simd! {
                         line.xs.clone().for_each(|x| copy_clipped::<V>(patches, 0, 0, len, patch(x)));
                         continue;
                     };
-                    let (row, inside) = (source.at(line.image, y, 0), clipped(&line.xs, &interior));
+                    let row = source.at(line.image, y, 0);
+                    let inside = clipped(&line.xs, &interior);
                     for x in (line.xs.start..inside.start).chain(inside.end..line.xs.end) {
                         copy_clipped::<V>(row, source.row_stride, start + (x * step) as isize, len, patch(x));
                     }
-                    let (from, to) = (row.wrapping_offset(start + (inside.start * step) as isize), patch(inside.start));
+                    let from = row.wrapping_offset(start + (inside.start * step) as isize);
+                    let to = patch(inside.start);
                     for (at, left) in vectors::<V>(len) {
                         for x in 0..inside.len() {
                             load_some::<V>(from.add(x * step + at), left).store(to.add(x * stride + at));
@@ -74,7 +81,8 @@ simd! {
 /// The row is readable, and `to` has room for `len` elements and all but one of a vector.
 #[inline(always)]
 unsafe fn copy_clipped<V: Vector>(row: *const V::Elem, row_len: usize, start: isize, len: usize, to: *mut V::Elem) {
-    let (first, end) = (start.max(0), (start + len as isize).min(row_len as isize));
+    let first = start.max(0);
+    let end = (start + len as isize).min(row_len as isize);
     // SAFETY: the caller's promise.
     unsafe {
         for (at, _) in vectors::<V>(len) {

@@ -111,10 +111,16 @@ impl<T: Float> Problem<T> {
     /// Panics unless the arrays fit each other.
     pub(super) fn new(x: ArrayRef, weights: ArrayRef, y: ArrayRef, geometry: Geometry) -> Self {
         let Geometry { stride, padding, dilation, groups } = geometry;
-        let (from, filter, to, strides) = (lengths(x), lengths(weights), lengths(y), weights.layout().strides());
+        let from = lengths(x);
+        let filter = lengths(weights);
+        let to = lengths(y);
+        let strides = weights.layout().strides();
         assert!([x, weights, y].iter().all(|array| array.dtype() == T::DTYPE), "the dtypes differ");
         let channels_fit = filter[1].checked_mul(groups) == Some(from[1]) && filter[0] == to[1];
-        assert!(from[0] == to[0] && channels_fit && to[1] % groups == 0, "{from:?}, {filter:?} and {to:?} do not fit");
+        assert!(
+            from[0] == to[0] && channels_fit && to[1].is_multiple_of(groups),
+            "{from:?}, {filter:?} and {to:?} do not fit"
+        );
         let in_range = stride.iter().chain(&dilation).all(|step| (1..=MAX_STEP).contains(step));
         assert!(in_range && padding.iter().all(|&zeros| zeros <= MAX_STEP), "{geometry:?} is out of range");
         let axes = [0, 1].map(|axis| Axis {

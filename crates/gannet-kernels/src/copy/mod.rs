@@ -24,7 +24,8 @@ const STRETCH: usize = 64 << 10;
 /// Copies `source`, broadcast if need be, into `destination`, which has the same dtype.
 pub fn copy(source: ArrayRef, mut destination: ArrayMut) -> Result {
     assert!(source.dtype() == destination.dtype(), "a copy cannot convert");
-    let (size, len) = (source.dtype().size_of(), destination.layout().numel());
+    let size = source.dtype().size_of();
+    let len = destination.layout().numel();
     let (from, to) = (Shared::new(source.address()), Shared::new(destination.address()));
     if len == 0 {
         return Ok(());
@@ -111,12 +112,16 @@ impl Transfer {
     /// The destination is not empty.
     fn new(source: ArrayRef, mut destination: ArrayMut) -> Self {
         assert!(source.dtype() == destination.dtype(), "a copy cannot convert");
-        let (size, order) = (source.dtype().size_of(), destination.layout().memory_order());
+        let size = source.dtype().size_of();
+        let order = destination.layout().memory_order();
         let stretched = source.layout().broadcast_to(destination.shape()).expect("the source broadcasts");
         let mut layouts = Layout::merge_axes([&stretched.permute(&order), &destination.layout().permute(&order)]);
-        let ([from, to], last) = (layouts, layouts[1].rank() - 1);
-        let (shape, width, from_step, to_step) =
-            (to.shape(), to.shape()[last], from.strides()[last], to.strides()[last]);
+        let [from, to] = layouts;
+        let last = layouts[1].rank() - 1;
+        let shape = to.shape();
+        let width = to.shape()[last];
+        let from_step = from.strides()[last];
+        let to_step = to.strides()[last];
         let part = |axes: Dims| [from.permute(&axes), to.permute(&axes)];
         let moves_whole_rows = matches!((from_step, to_step), (0 | 1, 1)) && width * size >= 8;
         let has_short_rows = last > 0 && width < SHORT_ROW && !moves_whole_rows && to.numel() >= 8 * FEW;
@@ -125,7 +130,8 @@ impl Transfer {
             .or(crossing_axis(&from).map(|axis| (axis, None)));
         let (method, items, cost) = if let Some((across, outer)) = crossing.filter(|_| to_step == 1) {
             layouts = part((0..last).filter(|&axis| axis != across && Some(axis) != outer).collect());
-            let (rows, row_step) = (shape[across] * outer.map_or(1, |outer| shape[outer]), to.strides()[across]);
+            let rows = shape[across] * outer.map_or(1, |outer| shape[outer]);
+            let row_step = to.strides()[across];
             let fold = outer.map(|outer| Fold { rows: shape[across], step: to.strides()[outer] });
             let tiles = layouts[1].numel() * rows.div_ceil(TILE) * width.div_ceil(TILE);
             let residence = Residence::of(to.numel() * size);
@@ -153,9 +159,13 @@ impl Transfer {
     }
 
     unsafe fn run_as<E: Copy>(&self, items: Range<usize>) {
-        let (from, to, layouts) = (self.from.get().cast::<E>(), self.to.get().cast::<E>(), self.layouts.each_ref());
+        let from = self.from.get().cast::<E>();
+        let to = self.to.get().cast::<E>();
+        let layouts = self.layouts.each_ref();
         let [from_step, to_step] = layouts.map(|layout| layout.strides().last().copied().unwrap_or(0));
-        let (start, len, size) = (items.start, items.len(), size_of::<E>());
+        let start = items.start;
+        let len = items.len();
+        let size = size_of::<E>();
         // SAFETY: the caller's promise; each layout is a rearrangement of its array's, and no two items overlap.
         unsafe {
             match self.method {
@@ -221,7 +231,8 @@ mod tests {
             base.slice(2, 9, 1, 1).broadcast_to(&[3, 67, 17]).unwrap(),
         ];
         for layout in parts.iter().flat_map(|part| orders.map(|order| part.permute(&order))) {
-            let (mut copied, packed) = (vec![E::zeroed(); layout.numel()], layout.packed());
+            let mut copied = vec![E::zeroed(); layout.numel()];
+            let packed = layout.packed();
             with_threads(3, || copy(ArrayRef::new(&data, dtype, &layout), ArrayMut::new(&mut copied, dtype, &packed)))
                 .unwrap();
             let expected = (0..layout.numel()).map(|i| data[layout.offset().wrapping_add_signed(layout.distance(i))]);
@@ -234,7 +245,8 @@ mod tests {
         for shape in [[70, 33, 3, 3], [16, 5, 1, 3], [130, 64, 5, 5], [64, 1, 3, 3]] {
             let turned = Layout::contiguous(&shape).unwrap().permute(&[2, 3, 1, 0]);
             let data: Vec<u32> = (0..turned.numel() as u32).collect();
-            let (mut copied, packed) = (vec![0u32; data.len()], turned.packed());
+            let mut copied = vec![0u32; data.len()];
+            let packed = turned.packed();
             copy(ArrayRef::new(&data, Dtype::F32, &turned), ArrayMut::new(&mut copied, Dtype::F32, &packed)).unwrap();
             assert!(copied.iter().enumerate().all(|(at, &x)| x as isize == turned.distance(at)), "{shape:?}");
         }
@@ -245,7 +257,8 @@ mod tests {
         for shape in [[2048, 1601], [2001, 1600], [800, 700]] {
             let turned = Layout::contiguous(&shape).unwrap().swap_axes(0, 1);
             let data: Vec<u32> = (0..turned.numel() as u32).collect();
-            let (mut copied, packed) = (crate::buffer::Scratch::<u32>::new(data.len()).unwrap(), turned.packed());
+            let mut copied = crate::buffer::Scratch::<u32>::new(data.len()).unwrap();
+            let packed = turned.packed();
             copy(ArrayRef::new(&data, Dtype::F32, &turned), ArrayMut::new(&mut copied, Dtype::F32, &packed)).unwrap();
             assert!(copied.iter().enumerate().all(|(at, &x)| x as isize == turned.distance(at)), "{shape:?}");
         }

@@ -45,7 +45,8 @@ impl Rotation {
         };
         let mut at = elements.start;
         while at < elements.end {
-            let ((position, in_a_row), left) = (self.position(at), elements.end - at);
+            let (position, in_a_row) = self.position(at);
+            let left = elements.end - at;
             if left >= self.period && at.is_multiple_of(self.period) {
                 let rows = left / self.period;
                 copy(position, at, [rows, in_a_row]);
@@ -61,7 +62,9 @@ impl Rotation {
 
 /// Writes `source` rotated to `out`. Both are contiguous, and of one length and dtype.
 pub fn rotate(source: ArrayRef, rotation: Rotation, out: ArrayMut) {
-    let (size, source, out) = (source.dtype().size_of(), source.as_bytes(), out.into_bytes());
+    let size = source.dtype().size_of();
+    let source = source.as_bytes();
+    let out = out.into_bytes();
     assert!(source.len() == out.len() && rotation.fits(out.len() / size), "the rotation does not fit");
     let to = Shared::new(out.as_mut_ptr());
     // SAFETY: the arrays have been checked, and the ranges are disjoint.

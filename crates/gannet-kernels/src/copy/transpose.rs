@@ -172,9 +172,11 @@ simd! {
         shape: [usize; 2],
         residence: Residence,
     ) -> (usize, usize) {
-        let ([rows, columns], is_fetching) = (shape, residence != Residence::OwnCache && shape[1] == TILE);
+        let [rows, columns] = shape;
+        let is_fetching = residence != Residence::OwnCache && shape[1] == TILE;
         let is_streamed = residence == Residence::Memory && simd::can_stream::<V>(destination, row_step.unsigned_abs());
-        let (group, line) = (simd::group::<V>(), LINE / size_of::<T>());
+        let group = simd::group::<V>();
+        let line = LINE / size_of::<T>();
         let (rows, columns) = (rows - rows % group, columns - columns % V::LANES);
         // Each cache line of the source is used up before the next, as power-of-two strides would evict it.
         for band in (0..rows).step_by(line) {

@@ -98,7 +98,8 @@ fn butterfly<V: Vector>(x: &mut [Point<V>]) {
             [x[1], x[3]] = (a - c).with_turned(b - d);
         }
         [a, b, c, d, e] => {
-            let ([cos1, cos2], [sin1, sin2]) = (COS_FIFTHS, SIN_FIFTHS);
+            let [cos1, cos2] = COS_FIFTHS;
+            let [sin1, sin2] = SIN_FIFTHS;
             let (sums, differences) = ([b + e, c + d], [b - e, c - d]);
             x[0] = a + (sums[0] + sums[1]);
             [x[1], x[4]] = (a + sums[0].scaled(cos1) + sums[1].scaled(cos2))
@@ -113,7 +114,8 @@ fn butterfly<V: Vector>(x: &mut [Point<V>]) {
 /// Splits each block of `len` points into `RADIX` shorter transforms. `roots` are those of a multiple of `len`.
 #[inline(always)]
 fn split_blocks<V: Vector, const RADIX: usize>(buffer: &mut [V::Elem], len: usize, roots: &[[V::Elem; 2]]) {
-    let (part, stride) = (len / RADIX, roots.len() / len);
+    let part = len / RADIX;
+    let stride = roots.len() / len;
     for block in buffer.chunks_exact_mut(len * 2 * V::LANES) {
         let block = block.as_mut_ptr();
         for first in 0..part {
@@ -171,7 +173,8 @@ simd! {
             assert!(low < points && high < points);
             // SAFETY: both are in the buffer.
             unsafe {
-                let (a, b) = (Point::<V>::load(buffer.as_ptr(), low), Point::load(buffer.as_ptr(), high).conj());
+                let a = Point::<V>::load(buffer.as_ptr(), low);
+                let b = Point::load(buffer.as_ptr(), high).conj();
                 let odd = (a - b).times([sin, if places.is_some() { -cos } else { cos }]);
                 (a + b - odd).conj().store(buffer.as_mut_ptr(), high);
                 (a + b + odd).store(buffer.as_mut_ptr(), low);

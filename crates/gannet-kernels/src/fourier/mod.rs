@@ -117,7 +117,8 @@ impl Plan {
     }
 
     fn run_typed<T: Float>(&self, inner: usize, scale: f64, input: &[T], out: &mut [T]) -> Result {
-        let (points, lanes) = (self.kind.points(self.roots.len()), lanes::<T>());
+        let points = self.kind.points(self.roots.len());
+        let lanes = lanes::<T>();
         let [from, to] =
             [points + usize::from(self.kind == Kind::ToReal), self.places.len()].map(|len| 2 * len * inner);
         let outer = input.len() / from;
@@ -125,13 +126,15 @@ impl Plan {
         let roots: Vec<[T; 2]> = self.roots.iter().map(|root| root.map(T::from_f64)).collect();
         let scale = T::from_f64(if self.kind == Kind::FromReal { scale / 2.0 } else { scale });
         let is_large = size_of_val(out) >= STREAMED_FROM;
-        let (out, strips) = (Shared::new(out.as_mut_ptr()), inner.div_ceil(lanes));
+        let out = Shared::new(out.as_mut_ptr());
+        let strips = inner.div_ceil(lanes);
         let groups = if inner == 1 { outer.div_ceil(lanes) } else { outer * strips };
         pool::try_for_ranges(groups, lanes * points * (8 + points.ilog2() as usize), |groups| {
             let mut buffer = Scratch::<T>::new((points + 1) * 2 * lanes)?;
             for group in groups {
                 if inner == 1 {
-                    let (first, count) = (group * lanes, lanes.min(outer - group * lanes));
+                    let first = group * lanes;
+                    let count = lanes.min(outer - group * lanes);
                     read_rows(&input[first * from..][..count * from], from, &mut buffer);
                     self.transform(&mut buffer, &roots);
                     // SAFETY: these rows are in the output, and are this group's.
@@ -153,7 +156,8 @@ impl Plan {
     }
 
     fn transform<T: Float>(&self, buffer: &mut [T], roots: &[[T; 2]]) {
-        let (point, end) = (2 * lanes::<T>(), buffer.len() - 2 * lanes::<T>());
+        let point = 2 * lanes::<T>();
+        let end = buffer.len() - 2 * lanes::<T>();
         // The lowest and the highest frequency of a real signal are real. A zero of the wrong sign would turn their phase.
         let make_ends_real = |buffer: &mut [T]| {
             buffer[point / 2..point].fill(T::ZERO);

@@ -9,7 +9,8 @@ simd! {
     avx512: Always,
     /// Reads `rows` of `len` floats. The last stands in for any that are missing.
     pub(super) fn read_rows<T, V>(rows: &[T], len: usize, buffer: &mut [T]) {
-        let (group, last) = (simd::group::<V>(), rows.len() - len);
+        let group = simd::group::<V>();
+        let last = rows.len() - len;
         let (buffer, whole) = (&mut buffer[..len * V::LANES], len - len % group);
         for at in (0..whole).step_by(group) {
             // SAFETY: each row has these `group` floats.
@@ -28,7 +29,8 @@ simd! {
     avx512: Always,
     /// Writes the points at `places`, times `scale`, to as many `rows` as there are, of an output that `is_large` or not.
     pub(super) fn write_rows<T, V>(buffer: &[T], places: &[u32], scale: T, rows: &mut [T], is_large: bool) {
-        let (group, len) = (simd::group::<V>(), 2 * places.len());
+        let group = simd::group::<V>();
+        let len = 2 * places.len();
         let (count, last) = (rows.len() / len, buffer.len() / V::LANES - 1);
         let is_streamed = is_large && simd::can_stream::<V>(rows.as_ptr(), len);
         for at in (0..len).step_by(V::LANES) {
@@ -40,7 +42,8 @@ simd! {
                 // SAFETY: each source is a vector of the buffer, which has these `group` lanes.
                 let vectors = unsafe { simd::transpose::<V>(|lane| sources[lane].add(first)) };
                 for (row, vector) in (first..count).zip(vectors).take(group) {
-                    let (row, scaled) = (&mut rows[row * len..][..len], vector * V::splat(scale));
+                    let row = &mut rows[row * len..][..len];
+                    let scaled = vector * V::splat(scale);
                     if is_streamed {
                         // SAFETY: such a row is whole vectors.
                         unsafe { simd::stream(scaled, row.as_mut_ptr().add(at)) };
@@ -80,7 +83,8 @@ simd! {
     /// # Safety
     /// The strip has a row for each place, which nothing else touches.
     pub(super) unsafe fn write_columns<T, V>(buffer: &[T], places: &[u32], scale: T, out: *mut T, strip: [usize; 2]) {
-        let ([width, stride], scale) = (strip, V::splat(scale));
+        let [width, stride] = strip;
+        let scale = V::splat(scale);
         for (index, &place) in places.iter().enumerate() {
             prefetch(Cache::First, out.wrapping_add((index + ROWS_AHEAD) * stride), 2 * size_of::<V>() + simd::LINE);
             let point = &buffer[place as usize * 2 * V::LANES..][..2 * V::LANES];

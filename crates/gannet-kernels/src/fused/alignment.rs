@@ -107,7 +107,9 @@ simd! {
     fn merge<T, V>(sources: [&[T]; 3], allowed: &[T], out: &mut [T]) {
         let [stays, moves, skips] = sources;
         for at in (0..out.len()).step_by(V::LANES) {
-            let (a, b, c) = (V::read(stays, at), V::read(moves, at), V::read(skips, at) + V::read(allowed, at));
+            let a = V::read(stays, at);
+            let b = V::read(moves, at);
+            let c = V::read(skips, at) + V::read(allowed, at);
             let shift = a.max(b).max(c).max(V::constant(f64::MIN));
             (log(exp(a - shift) + exp(b - shift) + exp(c - shift)) + shift).write(out, at);
         }
@@ -140,7 +142,8 @@ pub fn ctc_loss(batch: Alignments, out: ArrayMut) -> Result {
 /// The gradient of the emissions, given that of each row's loss. A row whose loss is infinite gets zeros.
 pub fn ctc_loss_backward(batch: Alignments, grad: ArrayRef, out: ArrayMut) -> Result {
     fn typed<T: Float>(batch: Alignments, grad: ArrayRef, out: ArrayMut) -> Result {
-        let (len, grad) = (batch.emissions.shape()[1..].iter().product::<usize>(), grad.as_slice::<T>());
+        let len = batch.emissions.shape()[1..].iter().product::<usize>();
+        let grad = grad.as_slice::<T>();
         pool::for_rows(out.into_slice::<T>(), len, 2 * COST * len, |rows, out| {
             let mut rows = rows.zip(out.chunks_exact_mut(len));
             rows.try_for_each(|(row, out)| Row::new(batch, row)?.shares(-grad[row].to_f64(), out))

@@ -60,7 +60,8 @@ struct Problem<'a, T> {
 
 impl<'a, T: Float> Problem<'a, T> {
     fn new(params: Params, Batch { scores, targets, weights }: Batch<'a>) -> Self {
-        let (targets, classes) = (targets.as_slice(), scores.shape()[scores.shape().len() - 1]);
+        let targets = targets.as_slice();
+        let classes = scores.shape()[scores.shape().len() - 1];
         let weights = weights.map(|weights| weights.as_slice());
         Self { scores: Rows::reading(scores, targets.len(), classes), targets, weights, params }
     }
@@ -90,7 +91,8 @@ impl<'a, T: Float> Problem<'a, T> {
 
     /// Writes each row's weighted loss.
     fn losses(&self, out: &mut [T]) -> Result {
-        let (scores, Params { logits, smoothing, .. }) = (self.scores, self.params);
+        let scores = self.scores;
+        let Params { logits, smoothing, .. } = self.params;
         assert!(out.len() == scores.count, "there is not one loss per row");
         pool::for_rows(out, 1, if logits { row_cost(scores.width) } else { 32 }, |rows, out| {
             for group in groups::<T>(rows.clone(), scores.width) {
@@ -101,7 +103,8 @@ impl<'a, T: Float> Problem<'a, T> {
                     log_sums = logarithms(log_sums);
                 }
                 for (i, row) in group.enumerate() {
-                    let (weight, out) = (self.weight(row), &mut out[row - rows.start]);
+                    let weight = self.weight(row);
+                    let out = &mut out[row - rows.start];
                     if weight == 0.0 {
                         *out = T::ZERO;
                         continue;
@@ -131,7 +134,8 @@ simd! {
 }
 
 fn forward_as<T: Float>(params: Params, batch: Batch, out: ArrayMut) -> Result {
-    let (problem, out) = (Problem::<T>::new(params, batch), out.into_slice::<T>());
+    let problem = Problem::<T>::new(params, batch);
+    let out = out.into_slice::<T>();
     if params.total == Total::None {
         return problem.losses(out);
     }
@@ -148,9 +152,11 @@ fn negligible<T: Float>() -> f64 {
 }
 
 fn backward_as<T: Float>(params: Params, gradient: ArrayRef, batch: Batch, out: ArrayMut) -> Result {
-    let (problem, gradient) = (Problem::<T>::new(params, batch), gradient.as_slice::<T>());
+    let problem = Problem::<T>::new(params, batch);
+    let gradient = gradient.as_slice::<T>();
     let Rows { count, width, .. } = problem.scores;
-    let (out, share) = (Rows::<T>::writing(out, count, width), 1.0 / problem.divisor());
+    let out = Rows::<T>::writing(out, count, width);
+    let share = 1.0 / problem.divisor();
     let spread = T::from_f64(params.smoothing / width as f64);
     pool::try_for_ranges(count, row_cost(width), |rows| {
         for group in groups::<T>(rows, width) {

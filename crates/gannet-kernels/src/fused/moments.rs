@@ -45,7 +45,8 @@ fn run<T: Float>(
     [outer, len, inner]: [usize; 3],
     out: [ArrayMut; 2],
 ) -> Result {
-    let (x, out) = (x.as_slice::<T>(), out.map(|out| out.into_slice::<T>()));
+    let x = x.as_slice::<T>();
+    let out = out.map(|out| out.into_slice::<T>());
     let given = given.map(|arrays| arrays.map(|array| array.as_slice::<T>()));
     let fits = |[weights, centres]: [&[T]; 2]| weights.len() == x.len() && centres.len() == outer * inner;
     assert!(
@@ -76,11 +77,13 @@ fn run<T: Float>(
         }
     });
 
-    let (partials, out) = (&partials[..], out.map(|out| Shared::new(out.as_mut_ptr())));
+    let partials = &partials[..];
+    let out = out.map(|out| Shared::new(out.as_mut_ptr()));
     let groups = inner.div_ceil(JOINED);
     pool::for_ranges(outer * groups, 8 * pieces * inner.min(JOINED) + 32, |tasks| {
         for (slab, column) in tasks.map(|task| (task / groups, task % groups * JOINED)) {
-            let (first, count) = (slab * pieces * inner + column, JOINED.min(inner - column));
+            let first = slab * pieces * inner + column;
+            let count = JOINED.min(inner - column);
             let parts = [0, 1, 2].map(|part| &partials[part * results + first..]);
             // SAFETY: the places lie inside both outputs, and are this task's.
             let out = out.map(|out| unsafe { out.slice(slab * inner + column, count) });
@@ -94,11 +97,15 @@ simd! {
     /// Adds up, for at most [`JOINED`] columns, the sums of pieces of `height` rows, which lie `stride` apart. With
     /// `has_own_centres`, it gives the mean and the variance of all `len` rows.
     fn join_pieces<T, V>(parts: [&[T]; 3], shape: [usize; 3], has_own_centres: bool, out: [&mut [T]; 2]) {
-        let ([centres, firsts, seconds], [len, height, stride], [first_out, second_out]) = (parts, shape, out);
-        let (count, mut totals) = (first_out.len().min(JOINED), [[0f64; JOINED]; 2]);
+        let [centres, firsts, seconds] = parts;
+        let [len, height, stride] = shape;
+        let [first_out, second_out] = out;
+        let count = first_out.len().min(JOINED);
+        let mut totals = [[0f64; JOINED]; 2];
         for (piece, rows) in steps(0, len, height).enumerate() {
             let [own, firsts, seconds] = [centres, firsts, seconds].map(|part| &part[piece * stride..][..count]);
-            let (centres, rows) = (&centres[..count], rows.len() as f64);
+            let centres = &centres[..count];
+            let rows = rows.len() as f64;
             for column in 0..count {
                 let (mut first, mut second) = (firsts[column].to_f64(), seconds[column].to_f64());
                 if has_own_centres {
@@ -145,7 +152,8 @@ simd! {
     /// The piece's memory is valid, and nothing else touches its results.
     unsafe fn sum_piece<T, V>(piece: &Piece<T>) {
         let &Piece { x, weights, rows, columns, stride, centres, sums } = piece;
-        let (zero, ahead) = (V::constant(0.0), rows * stride);
+        let zero = V::constant(0.0);
+        let ahead = rows * stride;
         // A single column lies along the lanes, and else each lane has a column.
         let is_single = stride == 1;
         let (count, step) = if is_single { (rows / V::LANES, V::LANES) } else { (rows, stride) };

@@ -113,7 +113,8 @@ unsafe fn load_or<V: Vector>(span: Span<V>, row: Option<Rows<V::Elem>>, neutral:
 fn forward_as<T: Float>(params: Params, x: ArrayRef, gain: Option<ArrayRef>, bias: Option<ArrayRef>, out: ArrayMut) {
     let problem = Problem::<T>::new(params, x, gain);
     let Rows { count, width, .. } = problem.x;
-    let (bias, out) = (bias.map(|bias| Rows::reading(bias, 1, width)), Rows::writing(out, count, width));
+    let bias = bias.map(|bias| Rows::reading(bias, 1, width));
+    let out = Rows::writing(out, count, width);
     // SAFETY: the arrays have these rows, and no other task has them.
     pool::for_ranges(count, 2 * width + 48, |rows| unsafe { forward_rows(problem, bias, rows, out) });
 }
@@ -126,9 +127,12 @@ simd! {
         // SAFETY: the caller's promise.
         unsafe {
             for group in groups::<T>(rows, x.width) {
-                let (means, mut squares) = (problem.centres::<V>(&group), [T::ZERO; GROUP]);
+                let means = problem.centres::<V>(&group);
+                let mut squares = [T::ZERO; GROUP];
                 for quad in quads(&group) {
-                    let (source, target, mean) = (quad.rows(x), quad.rows(out), quad.splat::<V>(&means));
+                    let source = quad.rows(x);
+                    let target = quad.rows(out);
+                    let mean = quad.splat::<V>(&means);
                     let [sums] = sums!(V, QUAD, x.width, |span, i, [sum]| {
                         span.prefetch(target[i]);
                         let centred = span.load(source[i]) - mean[i];
@@ -140,12 +144,15 @@ simd! {
                     overflow::forward(problem, bias, group, out);
                     continue;
                 }
-                let (scales, ahead) = (problem.scales::<V>(squares), ahead::<T>(&group, x.width));
+                let scales = problem.scales::<V>(squares);
+                let ahead = ahead::<T>(&group, x.width);
                 for quad in quads(&group) {
                     let (source, target) = (quad.rows(x), quad.rows(out));
                     let (mean, scale) = (quad.splat::<V>(&means), quad.splat::<V>(&scales));
                     for_spans!(V, 0..x.width, |span| {
-                        let (lanes, gain, bias) = (span.load_quad(source), load_or(span, gain, 1.0), load_or(span, bias, -0.0));
+                        let lanes = span.load_quad(source);
+                        let gain = load_or(span, gain, 1.0);
+                        let bias = load_or(span, bias, -0.0);
                         for i in quad.present() {
                             span.prefetch(source[i].wrapping_add(ahead));
                             span.store(target[i], ((lanes[i] - mean[i]) * scale[i]).mul_add(gain, bias));
@@ -160,7 +167,8 @@ simd! {
 fn backward_as<T: Float>(params: Params, dy: ArrayRef, x: ArrayRef, gain: Option<ArrayRef>, out: Gradients) -> Result {
     let problem = Problem::<T>::new(params, x, gain);
     let Rows { count, width, .. } = problem.x;
-    let (dy, dx) = (Rows::reading(dy, count, width), out.x.map(|dx| Rows::writing(dx, count, width)));
+    let dy = Rows::reading(dy, count, width);
+    let dx = out.x.map(|dx| Rows::writing(dx, count, width));
     let row_cost = 4 * width + 64;
     if out.gain.is_none() && out.bias.is_none() {
         // SAFETY: the arrays have these rows, and no other task has them.
@@ -175,7 +183,8 @@ fn backward_as<T: Float>(params: Params, dy: ArrayRef, x: ArrayRef, gain: Option
     let sums = [Rows::over(for_gain, width), Rows::over(for_bias, width)];
     pool::for_ranges(chunks, chunk_rows * row_cost, |chunks| {
         for chunk in chunks {
-            let (rows, sums) = (chunk * chunk_rows..count.min((chunk + 1) * chunk_rows), sums.map(|s| s.row(chunk)));
+            let rows = chunk * chunk_rows..count.min((chunk + 1) * chunk_rows);
+            let sums = sums.map(|s| s.row(chunk));
             // SAFETY: the arrays have these rows and this chunk, and no other task has them.
             unsafe {
                 sums.iter().for_each(|sum| sum.write_bytes(0, width));
@@ -203,18 +212,24 @@ simd! {
         sums: Option<[*mut T; 2]>,
     ) {
         let Problem { x, gain, params } = problem;
-        let (width, share, zero) = (x.width, 1.0 / x.width as f64, V::constant(0.0));
+        let width = x.width;
+        let share = 1.0 / x.width as f64;
+        let zero = V::constant(0.0);
         // SAFETY: the caller's promise.
         unsafe {
             for group in groups::<T>(rows, width) {
                 // With n as the normalised row and g as its gradient, dx = (g - mean(g) - n mean(g n)) scale.
-                let (means, [mut squares, mut totals, mut along]) = (problem.centres::<V>(&group), [[T::ZERO; GROUP]; 3]);
+                let means = problem.centres::<V>(&group);
+                let [mut squares, mut totals, mut along] = [[T::ZERO; GROUP]; 3];
                 let ahead = ahead::<T>(&group, width);
                 for quad in quads(&group) {
-                    let (x, dy, mean) = (quad.rows(x), quad.rows(dy), quad.splat::<V>(&means));
+                    let x = quad.rows(x);
+                    let dy = quad.rows(dy);
+                    let mean = quad.splat::<V>(&means);
                     let sums = sums!(V, QUAD, width, |span, i, [squares, total, along]| {
                         span.prefetch(x[i].wrapping_add(ahead));
-                        let (centred, g) = (span.load(x[i]) - mean[i], span.load(dy[i]) * load_or(span, gain, 1.0));
+                        let centred = span.load(x[i]) - mean[i];
+                        let g = span.load(dy[i]) * load_or(span, gain, 1.0);
                         [centred.mul_add(centred, squares), total + g, g.mul_add(centred, along)]
                     });
                     quad.set(&mut squares, sums[0]);
@@ -229,11 +244,15 @@ simd! {
                 let shifts = if params.centred { per_row!(V, |totals| totals * -share) } else { [T::ZERO; GROUP] };
                 let slopes = per_row!(V, |along, scales| along * scales * -share);
                 for quad in quads(&group) {
-                    let (source, dy, target) = (quad.rows(x), quad.rows(dy), quad.rows(dx.unwrap_or(x)));
+                    let source = quad.rows(x);
+                    let dy = quad.rows(dy);
+                    let target = quad.rows(dx.unwrap_or(x));
                     let (mean, scale) = (quad.splat::<V>(&means), quad.splat::<V>(&scales));
                     let (shift, slope) = (quad.splat::<V>(&shifts), quad.splat::<V>(&slopes));
                     for_spans!(V, 0..width, |span| {
-                        let (gain, mut for_gain, mut for_bias) = (load_or(span, gain, 1.0), zero, zero);
+                        let gain = load_or(span, gain, 1.0);
+                        let mut for_gain = zero;
+                        let mut for_bias = zero;
                         let (lanes, grads) = (span.load_quad(source), span.load_quad(dy));
                         for i in quad.present() {
                             span.prefetch(dy[i].wrapping_add(ahead));

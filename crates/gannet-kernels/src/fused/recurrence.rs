@@ -47,8 +47,10 @@ fn for_strips(shape: &[usize], element_cost: usize, task: &(dyn Fn(Range<usize>,
 }
 
 fn forward_as<T: Float>(a: ArrayRef, b: ArrayRef, h: ArrayMut) {
-    let (shape, (count, width)) = (a.shape(), rows_of(a));
-    let ([a, b], h) = ([a, b].map(|x| Rows::<T>::reading(x, count, width)), Rows::writing(h, count, width));
+    let shape = a.shape();
+    let (count, width) = rows_of(a);
+    let [a, b] = [a, b].map(|x| Rows::<T>::reading(x, count, width));
+    let h = Rows::writing(h, count, width);
     // SAFETY: the arrays have this strip, and no other task has it.
     for_strips(shape, 2, &|rows, columns| unsafe { forward_strip(a, b, rows, columns, h) });
 }
@@ -63,7 +65,10 @@ simd! {
             let states = cleared(&mut states, columns.len().div_ceil(V::LANES));
             let ahead = AHEAD.div_ceil(columns.len()) * a.width;
             for row in rows {
-                let (a, b, h, mut state) = (a.row(row), b.row(row), h.row(row), states);
+                let a = a.row(row);
+                let b = b.row(row);
+                let h = h.row(row);
+                let mut state = states;
                 for_spans!(V, columns.clone(), |span| {
                     for row in [a, b, h] {
                         span.prefetch(row.wrapping_add(ahead));
@@ -88,9 +93,11 @@ fn cleared<V>(vectors: &mut std::mem::MaybeUninit<[V; STRIP]>, len: usize) -> *m
 }
 
 fn backward_as<T: Float>(dh: ArrayRef, a: ArrayRef, h: ArrayRef, db: ArrayMut, da: Option<ArrayMut>) {
-    let (shape, (count, width)) = (a.shape(), rows_of(a));
+    let shape = a.shape();
+    let (count, width) = rows_of(a);
     let inputs = [dh, a, h].map(|x| Rows::<T>::reading(x, count, width));
-    let (db, da) = (Rows::writing(db, count, width), da.map(|da| Rows::writing(da, count, width)));
+    let db = Rows::writing(db, count, width);
+    let da = da.map(|da| Rows::writing(da, count, width));
     // SAFETY: the arrays have this strip, and no other task has it.
     for_strips(shape, 3, &|rows, columns| unsafe { backward_strip(inputs, rows, columns, db, da) });
 }
@@ -105,7 +112,8 @@ simd! {
         db: Rows<T>,
         da: Option<Rows<T>>,
     ) {
-        let ([dh, a, h], mut carries) = (inputs, std::mem::MaybeUninit::<[V; STRIP]>::uninit());
+        let [dh, a, h] = inputs;
+        let mut carries = std::mem::MaybeUninit::<[V; STRIP]>::uninit();
         // SAFETY: the caller's promise; a strip fills no more vectors than it has columns.
         unsafe {
             let carries = cleared(&mut carries, columns.len().div_ceil(V::LANES));

@@ -18,8 +18,10 @@ pub fn rotate(interleaved: bool, x: ArrayRef, cos: ArrayRef, sin: ArrayRef, out:
 fn rotate_as<T: Float>(interleaved: bool, x: ArrayRef, cos: ArrayRef, sin: ArrayRef, out: ArrayMut) {
     let (layout, &[.., length, width]) = (x.layout(), x.shape()) else { panic!("a rotation needs two axes") };
     assert!(width % 2 == 0 && layout.strides()[layout.rank() - 1] == 1, "{layout:?} has no whole rows of pairs");
-    let (count, x) = (layout.numel() / width, Shared::new(x.first::<T>()));
-    let (tables, out) = ([cos, sin].map(|table| Rows::reading(table, length, width)), Rows::writing(out, count, width));
+    let count = layout.numel() / width;
+    let x = Shared::new(x.first::<T>());
+    let tables = [cos, sin].map(|table| Rows::reading(table, length, width));
+    let out = Rows::writing(out, count, width);
     // SAFETY: the arrays have these rows, and no other task has them.
     pool::for_ranges(count, 2 * width + 16, |rows| unsafe { rotate_rows(interleaved, x, layout, tables, rows, out) });
 }
@@ -46,11 +48,15 @@ simd! {
         rows: Range<usize>,
         out: Rows<T>,
     ) {
-        let ([cos, sin], width) = (tables, out.width);
+        let [cos, sin] = tables;
+        let width = out.width;
         let (mut position, mut row) = (rows.start % cos.count, rows.start);
         // SAFETY: the caller's promise.
         for_pieces([layout], rows.start * width, rows.len() * width, |[distance], _, _| unsafe {
-            let (x, cos, sin, out) = (x.get().offset(distance), cos.row(position), sin.row(position), out.row(row));
+            let x = x.get().offset(distance);
+            let cos = cos.row(position);
+            let sin = sin.row(position);
+            let out = out.row(row);
             if !interleaved {
                 for (own, other) in [(0, width / 2), (width / 2, 0)] {
                     for_spans!(V, 0..width / 2, |span| {

@@ -48,7 +48,8 @@ pub(super) struct Quad {
 /// Cuts a group into quads.
 #[inline(always)]
 pub(super) fn quads(group: &Range<usize>) -> impl Iterator<Item = Quad> + use<> {
-    let (start, len) = (group.start, group.len().min(GROUP));
+    let start = group.start;
+    let len = group.len().min(GROUP);
     (0..len.div_ceil(QUAD)).map(move |quad| quad * QUAD).map(move |at| Quad { first: start + at, at, len: len - at })
 }
 
@@ -217,7 +218,8 @@ macro_rules! sums {
         let (mut start, width) = (0, $width);
         let (mut totals, mut results) = ([[0.0; $rows]; SUMS], [[<$vector::Elem as Float>::ZERO; $rows]; SUMS]);
         loop {
-            let (stop, mut running) = (width.min(start + super::rows::SUM_BLOCK), [[$vector::constant(0.0); SUMS]; $rows]);
+            let stop = width.min(start + super::rows::SUM_BLOCK);
+            let mut running = [[$vector::constant(0.0); SUMS]; $rows];
             for_spans!($vector, start..stop, |$span| {
                 $(let $lanes = $together;)?
                 for $row in 0..$rows {

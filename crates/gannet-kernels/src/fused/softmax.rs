@@ -26,15 +26,17 @@ pub(super) fn row_cost(width: usize) -> usize {
 
 fn forward_as<T: Float>(logarithm: bool, x: ArrayRef, width: usize, out: ArrayMut) {
     let count = x.layout().numel().checked_div(width).unwrap_or(0);
-    let (x, out) = (Rows::<T>::reading(x, count, width), Rows::<T>::writing(out, count, width));
+    let x = Rows::<T>::reading(x, count, width);
+    let out = Rows::<T>::writing(out, count, width);
     pool::for_ranges(count, row_cost(width), |rows| {
         for group in groups::<T>(rows, width) {
             // SAFETY: both arrays have these rows, and no other task has them.
             unsafe {
                 let (largest, sums) = exponentials(x, group.clone(), f64::NEG_INFINITY, (!logarithm).then_some(out));
-                match logarithm {
-                    true => rescale(x, group, &largest, &[T::ONE; GROUP], &logarithms(sums), out),
-                    false => rescale(out, group, &[T::ZERO; GROUP], &sums.map(|s| T::ONE / s), &[T::ZERO; GROUP], out),
+                if logarithm {
+                    rescale(x, group, &largest, &[T::ONE; GROUP], &logarithms(sums), out)
+                } else {
+                    rescale(out, group, &[T::ZERO; GROUP], &sums.map(|s| T::ONE / s), &[T::ZERO; GROUP], out)
                 }
             }
         }
@@ -48,11 +50,14 @@ simd! {
     /// # Safety
     /// The arrays have these rows and one width, and nothing else is using them in `out`.
     pub(super) unsafe fn exponentials<T, V>(x: Rows<T>, group: Range<usize>, floor: f64, out: Option<Rows<T>>) -> (PerRow<T>, PerRow<T>) {
-        let (mut largest, mut sums, least) = ([T::ZERO; GROUP], [T::ONE; GROUP], V::constant(f64::NEG_INFINITY));
+        let mut largest = [T::ZERO; GROUP];
+        let mut sums = [T::ONE; GROUP];
+        let least = V::constant(f64::NEG_INFINITY);
         // SAFETY: the caller's promise.
         unsafe {
             for quad in quads(&group) {
-                let (source, mut running) = (quad.rows(x), [least; QUAD]);
+                let source = quad.rows(x);
+                let mut running = [least; QUAD];
                 // A NaN is passed over here and comes back in the sum.
                 for_spans!(V, 0..x.width, |span| for i in 0..QUAD {
                     running[i] = span.select(span.load(source[i]), least).max(running[i]);
@@ -61,7 +66,9 @@ simd! {
             }
             let ahead = ahead::<T>(&group, x.width);
             for quad in quads(&group) {
-                let (source, target, largest) = (quad.rows(x), quad.rows(out.unwrap_or(x)), quad.splat::<V>(&largest));
+                let source = quad.rows(x);
+                let target = quad.rows(out.unwrap_or(x));
+                let largest = quad.splat::<V>(&largest);
                 let [totals] = sums!(V, QUAD, x.width, let terms = terms(span, source, quad.len, largest, floor), |span, i, [sum]| {
                     if i > 0 && i >= quad.len {
                         break;
@@ -138,7 +145,8 @@ simd! {
 
 fn backward_as<T: Float>(logarithm: bool, dy: ArrayRef, y: ArrayRef, width: usize, dx: ArrayMut) {
     let count = y.layout().numel().checked_div(width).unwrap_or(0);
-    let ([dy, y], dx) = ([dy, y].map(|x| Rows::<T>::reading(x, count, width)), Rows::writing(dx, count, width));
+    let [dy, y] = [dy, y].map(|x| Rows::<T>::reading(x, count, width));
+    let dx = Rows::writing(dx, count, width);
     // SAFETY: the arrays have these rows, and no other task has them.
     pool::for_ranges(count, row_cost(width), |rows| unsafe { backward_rows(logarithm, dy, y, rows, dx) });
 }
@@ -147,7 +155,8 @@ simd! {
     /// # Safety
     /// The arrays have these rows and one width, and nothing else is using them in `dx`.
     unsafe fn backward_rows<T, V>(logarithm: bool, dy: Rows<T>, y: Rows<T>, rows: Range<usize>, dx: Rows<T>) {
-        let (width, zero) = (y.width, V::constant(0.0));
+        let width = y.width;
+        let zero = V::constant(0.0);
         // SAFETY: the caller's promise.
         unsafe {
             for group in groups::<T>(rows, width) {
@@ -161,7 +170,10 @@ simd! {
                     quad.set(&mut totals, sums);
                 }
                 for (row, total) in group.zip(totals) {
-                    let (dy, y, dx, total) = (dy.row(row), y.row(row), dx.row(row), V::splat(-total));
+                    let dy = dy.row(row);
+                    let y = y.row(row);
+                    let dx = dx.row(row);
+                    let total = V::splat(-total);
                     if logarithm {
                         for_spans!(V, 0..width, |span| {
                             // A row that no gradient reached gets none, even if it is NaN.

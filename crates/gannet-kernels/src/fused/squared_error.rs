@@ -55,8 +55,11 @@ simd! {
 }
 
 fn backward_as<T: Float>(gradient: ArrayRef, factor: f64, a: ArrayRef, b: ArrayRef, out: ArrayMut) {
-    let (len, factor) = (a.layout().numel(), T::from_f64(gradient.as_slice::<T>()[0].to_f64() * factor));
-    let (a, b, out) = (Rows::reading(a, 1, len), Rows::reading(b, 1, len), Rows::writing(out, 1, len));
+    let len = a.layout().numel();
+    let factor = T::from_f64(gradient.as_slice::<T>()[0].to_f64() * factor);
+    let a = Rows::reading(a, 1, len);
+    let b = Rows::reading(b, 1, len);
+    let out = Rows::writing(out, 1, len);
     pool::for_ranges(len.div_ceil(PIECE), 2 * PIECE, |pieces| {
         // SAFETY: the arrays have these elements, and no other task has them.
         unsafe { differences(a, b, factor, pieces.start * PIECE..len.min(pieces.end * PIECE), out) }
@@ -67,7 +70,11 @@ simd! {
     /// # Safety
     /// The arrays' first rows have these columns, and nothing else is using them in `out`.
     unsafe fn differences<T, V>(a: Rows<T>, b: Rows<T>, factor: T, columns: Range<usize>, out: Rows<T>) {
-        let (a, b, out, factor, zero) = (a.row(0), b.row(0), out.row(0), V::splat(factor), V::constant(0.0));
+        let a = a.row(0);
+        let b = b.row(0);
+        let out = out.row(0);
+        let factor = V::splat(factor);
+        let zero = V::constant(0.0);
         // SAFETY: the caller's promise.
         unsafe {
             for_spans!(V, columns, |span| {

@@ -74,7 +74,8 @@ impl Walk {
         let depth = step(k, DEPTH / runs, 16);
         let band = step(m, if a.column_stride == 1 { BAND } else { 2 * BAND }, 24);
         let bytes = if a.column_stride == 1 { SLAB_BYTES } else { 2 * SLAB_BYTES };
-        let (slab, room) = (k.min(runs * depth), bytes / size_of::<T>());
+        let slab = k.min(runs * depth);
+        let room = bytes / size_of::<T>();
         let width =
             if slab.saturating_mul(n) <= room { n } else { even_step(n, (room / slab).next_multiple_of(64), 64) };
         let axis = |len, step| Axis { len, step };

@@ -47,11 +47,13 @@ fn describe<T: Float>(matrix: Matrix, rows: usize, columns: usize) -> Option<(c_
 
 /// Computes the call and returns `Some`, or does nothing if it is too small or the library cannot take it.
 pub(super) fn run<T: Float>(call: &Call, bias: Shared<T>) -> Option<()> {
-    let (&Call { m, n, k, batch, .. }, [a, b, out]) = (call, call.item(0));
+    let &Call { m, n, k, batch, .. } = call;
+    let [a, b, out] = call.item(0);
     if (m * n).saturating_mul(k) < SMALLEST {
         return None;
     }
-    let ((a_form, a_stride), (b_form, b_stride)) = (describe::<T>(a, m, k)?, describe::<T>(b, k, n)?);
+    let (a_form, a_stride) = describe::<T>(a, m, k)?;
+    let (b_form, b_stride) = describe::<T>(b, k, n)?;
     let (_, out_stride) = describe::<T>(out, m, n)?;
     let (rows, columns, depth) = (m.try_into().ok()?, n.try_into().ok()?, k.try_into().ok()?);
     let has_bias = !bias.get().is_null();

@@ -46,8 +46,8 @@ unsafe fn copy_rows_of<V: Vector, S: Stored<V::Elem>>(
     for row in 0..rows {
         // SAFETY: the caller's promise.
         unsafe {
-            let (from, to) =
-                (source.address.cast::<S>().offset(row as isize * source.row_stride), packed.add(row * stride));
+            let from = source.address.cast::<S>().offset(row as isize * source.row_stride);
+            let to = packed.add(row * stride);
             if source.column_stride == 1 {
                 let mut at = 0;
                 while at < whole {
@@ -77,7 +77,8 @@ simd! {
             let last = columns - 1 - first;
             // SAFETY: the caller's promise; lanes past the last column read that column again.
             unsafe {
-                let (source, packed) = (source.offset(first as isize * pitch), packed.add(first));
+                let source = source.offset(first as isize * pitch);
+                let packed = packed.add(first);
                 if last + 1 >= V::LANES {
                     transpose_lines::<V>(|lane| source.offset(lane as isize * pitch), rows, packed, stride)
                 } else {

@@ -213,7 +213,8 @@ impl<T: Float> Product<T> {
     /// As for [`multiply`], and the output has that element.
     #[inline(always)]
     pub(super) unsafe fn store(&self, row: usize, column: usize, sum: T) {
-        let (out, mut value) = (self.out_at(row, column), sum * self.alpha);
+        let out = self.out_at(row, column);
+        let mut value = sum * self.alpha;
         // SAFETY: the caller's promise.
         unsafe {
             if !self.bias.is_null() {

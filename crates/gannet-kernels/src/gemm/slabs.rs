@@ -142,11 +142,14 @@ pub(super) unsafe fn run<T: Float>(
     sink: Sink<T>,
 ) -> Result {
     let Product { m, n, k, a, b, .. } = *product;
-    let (walk, depth, width) = (Walk::new(product, words, is_streamed), k / words.terms(), panel_width::<T>());
+    let walk = Walk::new(product, words, is_streamed);
+    let depth = k / words.terms();
+    let width = panel_width::<T>();
     let stride = spaced_stride(depth);
     let given_rows =
         ready.rows.map(|rows| Matrix::new(rows.as_ptr(), stride as isize, 1)).or(words.rows_in_place::<T>(a));
-    let (is_staged, sums_stride) = (matches!(sink, Sink::Staged(_)), spaced_stride(walk.slab_width));
+    let is_staged = matches!(sink, Sink::Staged(_));
+    let sums_stride = spaced_stride(walk.slab_width);
     let keeps_sums = is_staged && walk.slab_depth < depth;
     let kept_per_row = if given_rows.is_none() { stride } else { 0 }.max(if keeps_sums { sums_stride } else { 0 });
     let height = even_step(m, (KEPT_BYTES / size_of::<T>() / kept_per_row.max(1)).max(8 * BAND), BAND);

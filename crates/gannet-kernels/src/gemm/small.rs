@@ -23,7 +23,8 @@ simd! {
     /// # Safety
     /// As for [`super::multiply`] on each; they are not empty, and are what this method [`suits`].
     pub(super) unsafe fn run<T, V>(first: &Product<T>, item_steps: [isize; 3], count: usize) {
-        let (Product { m, n, k, mut a, mut b, mut out, out_stride, bias, .. }, zero) = (*first, V::constant(0.0));
+        let Product { m, n, k, mut a, mut b, mut out, out_stride, bias, .. } = *first;
+        let zero = V::constant(0.0);
         let mut spare = std::mem::MaybeUninit::<[T; SIDE * SIDE]>::uninit();
         let spare = spare.as_mut_ptr().cast::<T>();
         for _ in 0..count {
@@ -38,7 +39,9 @@ simd! {
                 for columns in steps(0, n, V::LANES) {
                     for rows in steps(0, m, ROWS) {
                         let line = |row: usize| a.address.cast::<T>().offset((rows.start + row).min(m - 1) as isize * a.row_stride);
-                        let (lines, len, mut sums) = ([line(0), line(1), line(2), line(3)], columns.len(), [zero; ROWS]);
+                        let lines = [line(0), line(1), line(2), line(3)];
+                        let len = columns.len();
+                        let mut sums = [zero; ROWS];
                         for term in 0..k as isize {
                             let values = V::load_partial(panel.address.cast::<T>().offset(term * panel.row_stride).add(columns.start), len);
                             for (sum, line) in sums.iter_mut().zip(lines) {

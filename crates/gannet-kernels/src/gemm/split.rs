@@ -94,7 +94,8 @@ impl<'a> Call<'a> {
         if let Some(bias) = options.bias {
             assert!(bias.shape() == [n] && [out.dtype(), b.dtype()].contains(&bias.dtype()), "the bias does not fit");
         }
-        let (mut batch, mut rows) = (batch.iter().product::<usize>(), m);
+        let mut batch = batch.iter().product::<usize>();
+        let mut rows = m;
         if batch > 1
             && b.layout().axes().rev().skip(2).all(|(len, stride)| len == 1 || stride == 0)
             && let (Some(a_stride), Some(out_stride)) = (stacked_stride(a.layout()), stacked_stride(out.layout()))
@@ -223,7 +224,8 @@ impl<'a> Call<'a> {
 
     /// Computes one product in slabs, after packing what many of its blocks read.
     fn sharing<T: Float>(&self, grid: Grid, words: Words, bias: Shared<T>) -> Result {
-        let (method, depth) = (Method::Slabs { words, is_streamed: false }, self.k / words.terms());
+        let method = Method::Slabs { words, is_streamed: false };
+        let depth = self.k / words.terms();
         let shares = [grid.across >= MANY_THREADS, grid.down >= MANY_THREADS && self.m / grid.down < 2 * AMPLE_ROWS];
         // SAFETY: the arrays have the shapes that `new` checked.
         let packed = unsafe { Packed::new(&self.product(self.matrices, bias), words, shares)? };
@@ -252,7 +254,9 @@ impl<'a> Call<'a> {
 
     /// The best way to cut each output into at most `parts` blocks.
     fn grid<T: Float>(&self, parts: usize, method: Method) -> Grid {
-        let (m, n, width) = (self.m, self.n, panel_width::<T>());
+        let m = self.m;
+        let n = self.n;
+        let width = panel_width::<T>();
         let (tiles, panels) = (m.div_ceil(TILE_ROWS), n.div_ceil(width));
         let grid = |down: usize| Grid { m, n, width, down, across: (parts / down).min(panels) };
         let [a, b, _] = self.matrices;
@@ -265,7 +269,8 @@ impl<'a> Call<'a> {
         let is_a_packed = a.column_stride != 1
             || (a.dtype != T::DTYPE && !matches!(method, Method::Slabs { words: Words::Pairs, .. }));
         let cost = |grid: &Grid| {
-            let (rows, columns) = (m.div_ceil(grid.down), n.min(panels.div_ceil(grid.across) * width));
+            let rows = m.div_ceil(grid.down);
+            let columns = n.min(panels.div_ceil(grid.across) * width);
             rows * columns + WORK_PER_READ * (if is_a_packed { 3 } else { 1 } * rows + 3 * columns)
         };
         (1..=parts.min(tiles)).map(grid).min_by_key(cost).unwrap_or(grid(1))
@@ -314,8 +319,8 @@ impl<'a> Call<'a> {
         let product = self.product(matrices, bias);
         let shift = |range: Range<usize>, by: usize| range.start + by..range.end + by;
         let finished = |down, across| self.finish(item, shift(down, rows.start), shift(across, columns.start));
-        let (part, direct) =
-            (product.part(rows.clone(), columns.clone()), self.options.epilogue.map(|_| &finished as _));
+        let part = product.part(rows.clone(), columns.clone());
+        let direct = self.options.epilogue.map(|_| &finished as _);
         if let Method::Slabs { words, is_streamed } = method {
             let deliver = |down: Range<usize>, across: Range<usize>, sums: &mut [T], stride: usize| {
                 let out = matrices[2].at(rows.start + down.start, columns.start + across.start);
@@ -355,9 +360,13 @@ impl<'a> Call<'a> {
         let mut partials = Scratch::<T>::new(pieces * len)?;
         let shared = Shared::new(partials.as_mut_ptr());
         pool::try_run(pieces * grid.len(), |task| {
-            let (piece, (rows, columns)) = (task / grid.len(), grid.block(task % grid.len()));
-            let (terms, [a, b, _]) = (share_units(self.k, MAX_LANES, pieces, piece), self.item(item));
-            let (a, b, out) = (a.at(0, terms.start), b.at(terms.start, 0), shared.get().wrapping_add(piece * len));
+            let piece = task / grid.len();
+            let (rows, columns) = grid.block(task % grid.len());
+            let terms = share_units(self.k, MAX_LANES, pieces, piece);
+            let [a, b, _] = self.item(item);
+            let a = a.at(0, terms.start);
+            let b = b.at(terms.start, 0);
+            let out = shared.get().wrapping_add(piece * len);
             let plain = Product::new([self.m, terms.len(), self.n], a, b, out, self.n as isize);
             let product =
                 Product { alpha: self.alpha(), bias: if piece == 0 { bias.get() } else { plain.bias }, ..plain };

@@ -167,7 +167,8 @@ unsafe fn add_rows<V: Vector, S: Stored<V::Elem>>(sweep: Sweep<V::Elem>) {
 /// As for [`add_rows`], and the matrix has `COUNT` rows from `first` on.
 #[inline(always)]
 unsafe fn add_some_rows<V: Vector, S: Stored<V::Elem>, const COUNT: usize>(sweep: Sweep<V::Elem>, first: usize) {
-    let (top, pitch) = (sweep.matrix.at(first, 0).address.cast::<S>(), sweep.matrix.row_stride);
+    let top = sweep.matrix.at(first, 0).address.cast::<S>();
+    let pitch = sweep.matrix.row_stride;
     for columns in steps(0, sweep.columns, V::LANES) {
         // SAFETY: the caller's promise.
         unsafe {

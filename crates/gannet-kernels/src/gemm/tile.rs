@@ -350,7 +350,8 @@ unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
     first: usize,
     mut sums: [[V; VECTORS]; ROWS],
 ) {
-    let (alpha, last_len) = (V::splat(strip.alpha), strip.columns - (VECTORS - 1) * V::LANES);
+    let alpha = V::splat(strip.alpha);
+    let last_len = strip.columns - (VECTORS - 1) * V::LANES;
     // With mask registers a partial access costs no more than the branch around it.
     let last_is_whole = size_of::<V>() < 64 && last_len == V::LANES;
     // SAFETY: the caller's promise; only `last_len` lanes of the last vector are touched.
@@ -375,7 +376,8 @@ unsafe fn finish<V: Vector, const ROWS: usize, const VECTORS: usize>(
         for row in 0..ROWS {
             let line = strip.out.offset((first + row) as isize * strip.out_stride);
             for vector in 0..VECTORS {
-                let (sum, at) = (sums[row][vector], line.add(vector * V::LANES));
+                let sum = sums[row][vector];
+                let at = line.add(vector * V::LANES);
                 if vector + 1 < VECTORS || last_is_whole { sum.store(at) } else { sum.store_partial(at, last_len) }
             }
         }

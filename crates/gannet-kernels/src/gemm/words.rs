@@ -88,13 +88,12 @@ impl Words {
         packed: *mut T,
         apart: usize,
     ) {
-        let (width, together) = (panel_width::<T>(), if b.column_stride == 1 { PACKED_TOGETHER } else { words });
+        let width = panel_width::<T>();
+        let together = if b.column_stride == 1 { PACKED_TOGETHER } else { words };
         for rows in steps(0, words, together) {
             for (panel, columns) in steps(0, columns, width).enumerate() {
-                let (from, to) = (
-                    b.at(rows.start * self.terms(), columns.start),
-                    packed.wrapping_add(panel * apart + rows.start * width),
-                );
+                let from = b.at(rows.start * self.terms(), columns.start);
+                let to = packed.wrapping_add(panel * apart + rows.start * width);
                 fetch(from.at(2 * together * self.terms(), 0), rows.len() * self.terms(), columns.len());
                 // SAFETY: the caller's promise.
                 unsafe { self.pack_panel(from, rows.len(), columns.len(), to, width) };

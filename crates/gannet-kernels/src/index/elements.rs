@@ -37,7 +37,8 @@ unsafe fn walk(
     (start, count): (usize, usize),
     visit: impl Fn(isize, isize, usize),
 ) -> Result {
-    let (steps, mut result) = (layouts.each_ref().map(|layout| layout.strides()[layout.rank() - 1]), Ok(()));
+    let steps = layouts.each_ref().map(|layout| layout.strides()[layout.rank() - 1]);
+    let mut result = Ok(());
     for_pieces(layouts.each_ref(), start, count, |[indexed, at, other], _, count| {
         // SAFETY: the piece lies inside the index.
         let place =
@@ -91,7 +92,8 @@ pub fn scatter(add: bool, [initial, index, source]: [ArrayRef; 3], axis: usize, 
         return add_slices([initial, index.with_layout(&positions), source], axis, out);
     }
     if add && out.dtype() == Dtype::F32 && index.shape()[axis] > MOST_SINGLE_TERMS {
-        let (layout, mut totals) = (out.layout().packed(), Scratch::<f64>::new(out.layout().numel())?);
+        let layout = out.layout().packed();
+        let mut totals = Scratch::<f64>::new(out.layout().numel())?;
         map::cast(initial, ArrayMut::new(&mut totals, Dtype::F64, &layout))?;
         let job = Scatter { axis, index, source, out: ArrayMut::new(&mut totals, Dtype::F64, &layout) };
         job.run(|total: f64, x: f32| total + f64::from(x))?;
@@ -154,7 +156,8 @@ impl Scatter<'_> {
     /// Tasks divide another axis than the indexed one, along which places never meet.
     fn run<T: bytemuck::Pod, S: bytemuck::Pod>(mut self, update: impl Fn(T, S) -> T + Sync) -> Result {
         let (axis, index, out) = (self.axis, self.index, self.out.layout());
-        let (along, shape) = ((out.shape()[axis], out.strides()[axis]), index.shape());
+        let along = (out.shape()[axis], out.strides()[axis]);
+        let shape = index.shape();
         let whole = [under(out, axis, index.layout()), *index.layout(), *self.source.layout()];
         // Tasks that shared cache lines of the output would slow each other down.
         let parts = |other: usize| match out.strides()[other].unsigned_abs() {
@@ -171,11 +174,12 @@ impl Scatter<'_> {
             let skipped = whole.map(|layout| share.start as isize * layout.strides()[divided]);
             // SAFETY: `walk` gives checked places, and those of different tasks differ on the divided axis.
             unsafe {
-                let (to, index) = (to.get().offset(skipped[0]), index.first::<i64>().offset(skipped[1]));
+                let to = to.get().offset(skipped[0]);
+                let index = index.first::<i64>().offset(skipped[1]);
                 let from = from.get().offset(skipped[2]);
                 let write = |place, element, len| {
-                    let (totals, terms) =
-                        (from_raw_parts_mut(to.offset(place), len), from_raw_parts(from.offset(element), len));
+                    let totals = from_raw_parts_mut(to.offset(place), len);
+                    let terms = from_raw_parts(from.offset(element), len);
                     totals.iter_mut().zip(terms).for_each(|(total, &term)| *total = update(*total, term));
                 };
                 walk(&Layout::merge_axes(part.each_ref()), index, along, (0, part[0].numel()), write)

@@ -24,7 +24,9 @@ pub fn count_true(mask: ArrayRef) -> Result<Scratch<usize>> {
 /// Writes the indices of each true element of the row-major `mask` as a row of the row-major `I64` matrix `out`.
 /// `counts` is the result of [`count_true`].
 pub fn nonzero(mask: ArrayRef, counts: &[usize], out: ArrayMut) -> Result {
-    let (shape, mask, out) = (mask.shape(), mask.as_bytes(), out.into_slice::<i64>());
+    let shape = mask.shape();
+    let mask = mask.as_bytes();
+    let out = out.into_slice::<i64>();
     assert!(counts.is_sorted() && out.len() == counts[counts.len() - 1] * shape.len(), "the output does not fit");
     let (Some(last), out) = (shape.len().checked_sub(1), Shared::new(out.as_mut_ptr())) else { return Ok(()) };
     pool::try_for_ranges(counts.len() - 1, 10 * CHUNK, |chunks| {
@@ -38,7 +40,8 @@ pub fn nonzero(mask: ArrayRef, counts: &[usize], out: ArrayMut) -> Result {
             let rows = counts[chunk + 1] - counts[chunk];
             // SAFETY: each chunk has its own rows of `out`.
             let out = unsafe { out.slice(counts[chunk] * shape.len(), rows * shape.len()) };
-            let (mut indices, mut row_start) = (Dims::from_elem(0, last), 0);
+            let mut indices = Dims::from_elem(0, last);
+            let mut row_start = 0;
             for (row, &hit) in out.chunks_exact_mut(shape.len()).zip(&hits[..count]) {
                 let flat = chunk * CHUNK + usize::from(hit);
                 if flat - row_start >= shape[last] {

@@ -36,12 +36,15 @@ where
             Ok(())
         });
     }
-    let (strips, out) = (inner.div_ceil(WIDTH), Shared::new(out.as_mut_ptr()));
+    let strips = inner.div_ceil(WIDTH);
+    let out = Shared::new(out.as_mut_ptr());
     pool::try_for_ranges(input.len() / (len * inner) * strips, 3 * len * inner.min(WIDTH), |items| {
-        let (mut best, mut places) = (Scratch::<T>::new(WIDTH)?, [0; WIDTH]);
+        let mut best = Scratch::<T>::new(WIDTH)?;
+        let mut places = [0; WIDTH];
         for item in items {
             let column = item % strips * WIDTH;
-            let (first, width) = (item / strips * len * inner + column, WIDTH.min(inner - column));
+            let first = item / strips * len * inner + column;
+            let width = WIDTH.min(inner - column);
             best[..width].copy_from_slice(&input[first..][..width]);
             for at in 0..len {
                 let start = first + at * inner;

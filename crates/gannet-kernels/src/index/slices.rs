@@ -18,13 +18,15 @@ const LONG_SLICE_BYTES: usize = 128;
 
 /// The checked positions that the `I64` array `index` holds, in row-major order.
 fn positions(index: ArrayRef, len: usize, wraps: bool) -> Result<Scratch<usize>> {
-    let (layout, first) = (index.layout(), Shared::new(index.first::<i64>()));
+    let layout = index.layout();
+    let first = Shared::new(index.first::<i64>());
     let mut positions = Scratch::new(layout.numel())?;
     let out = Shared::new(positions.as_mut_ptr());
     pool::try_for_ranges(layout.numel(), 2, |range| {
         // SAFETY: the range lies inside both arrays, and is this task's.
         let (indices, own) = unsafe {
-            let (first, own) = (first.get(), out.slice(range.start, range.len()));
+            let first = first.get();
+            let own = out.slice(range.start, range.len());
             (range.clone().map(move |flat| *first.offset(layout.distance(flat))), own)
         };
         if layout.is_contiguous() && all_inside::<f32>(&index.as_slice()[range], len, own) {
@@ -85,13 +87,16 @@ impl<E: bytemuck::Pod> Mover<E> {
     /// The positions are in range, and nothing else touches those of the destination.
     #[inline(always)]
     unsafe fn copy(&self, outer: usize, pairs: impl Iterator<Item = (usize, usize)>) {
-        let (len, steps) = (self.inner[0].numel(), self.inner.each_ref().map(|part| part.strides()[part.rank() - 1]));
+        let len = self.inner[0].numel();
+        let steps = self.inner.each_ref().map(|part| part.strides()[part.rank() - 1]);
         // SAFETY: the caller's promise.
         unsafe {
             let from = self.from.get().offset(self.outer[0].distance(outer));
-            let (to, strides) = (self.to.get().offset(self.outer[1].distance(outer)), self.strides);
+            let to = self.to.get().offset(self.outer[1].distance(outer));
+            let strides = self.strides;
             let slices = pairs.map(|(i, j)| (from.offset(i as isize * strides[0]), to.offset(j as isize * strides[1])));
-            let (size, inner) = (size_of::<E>(), self.inner.each_ref());
+            let size = size_of::<E>();
+            let inner = self.inner.each_ref();
             if len == 1 {
                 slices.for_each(|(from, to)| *to = *from);
             } else if inner[0].rank() == 1
@@ -163,7 +168,8 @@ pub fn copy_slices([initial, index, source]: [ArrayRef; 3], axis: usize, mut out
 
 /// [`copy_slices`], but adding. `source` and `out` are row-major, and hold numbers of one dtype.
 pub fn add_slices([initial, index, source]: [ArrayRef; 3], axis: usize, mut out: ArrayMut) -> Result {
-    let (len, dtype) = (out.shape()[axis], out.dtype());
+    let len = out.shape()[axis];
+    let dtype = out.dtype();
     let positions = positions(index, len, true)?;
     assert!(positions.len() == source.shape()[axis] && source.dtype() == dtype, "the source does not fit");
     start_from(initial, &mut out)?;
@@ -171,7 +177,8 @@ pub fn add_slices([initial, index, source]: [ArrayRef; 3], axis: usize, mut out:
         return Ok(());
     }
     // A counting sort: the slices for position `p` become `sorted[starts[p]..starts[p + 1]]`.
-    let (mut starts, mut sorted) = (Scratch::<usize>::zeroed(len + 2)?, Scratch::<usize>::new(positions.len())?);
+    let mut starts = Scratch::<usize>::zeroed(len + 2)?;
+    let mut sorted = Scratch::<usize>::new(positions.len())?;
     positions.iter().for_each(|&position| starts[position + 2] += 1);
     (2..len + 2).for_each(|position| starts[position] += starts[position - 1]);
     for (slice, &position) in positions.iter().enumerate() {
@@ -180,8 +187,11 @@ pub fn add_slices([initial, index, source]: [ArrayRef; 3], axis: usize, mut out:
     }
     let (starts, sorted, positions) = (&starts[..], &sorted[..], &positions[..]);
 
-    let (count, size, inner) = (sorted.len(), dtype.size_of(), out.shape()[axis + 1..].iter().product::<usize>());
-    let (source, out) = (source.as_bytes(), Shared::new(out.into_bytes().as_mut_ptr()));
+    let count = sorted.len();
+    let size = dtype.size_of();
+    let inner = out.shape()[axis + 1..].iter().product::<usize>();
+    let source = source.as_bytes();
+    let out = Shared::new(out.into_bytes().as_mut_ptr());
     // Tasks take equal numbers of sorted slices, and a position belongs to the one that has its first slice.
     pool::try_for_ranges(source.len() / size / inner, inner + 16, |range| {
         let mut scratch = Scratch::<u64>::new(2 * STRIP)?;

@@ -72,11 +72,13 @@ simd! {
                     }
                 }
                 for &(value, from, dtype) in chains.loads {
-                    let (from, to) = (from.add(at * dtype.size_of()), chains.place(value).at(at).cast());
+                    let from = from.add(at * dtype.size_of());
+                    let to = chains.place(value).at(at).cast();
                     convert::run_piece::<V>(from, dtype, to, T::DTYPE, count);
                 }
                 for (first, links, result) in chains.iter() {
-                    let (first, mut links) = (chains.place(first).at(at), links.iter());
+                    let first = chains.place(first).at(at);
+                    let mut links = links.iter();
                     let mut carried = [$(load(first, $i)),*];
                     while let Some(link) = links.next() {
                         let other = chains.place(link.others[0]).at(at);
@@ -101,7 +103,8 @@ simd! {
                                 if link.side == 0 { with!(unordered f) } else { barrier(); with!(unordered |a, b| f(b, a)) }
                             }};
                             (three $f:expr) => {{
-                                let (f, third) = ($f, chains.place(link.others[1]).at(at));
+                                let f = $f;
+                                let third = chains.place(link.others[1]).at(at);
                                 $(barrier(); carried[$i] = f(carried[$i], load(other, $i), load(third, $i));)*
                             }};
                             (deciding $f:expr) => {{
@@ -109,7 +112,8 @@ simd! {
                                 if link.side == 0 { with!(choosing f) } else { barrier(); with!(choosing |a, b| f(b, a)) }
                             }};
                             (choosing $f:expr) => {{
-                                let (f, choices) = ($f, links.next().unwrap_unchecked().others);
+                                let f = $f;
+                                let choices = links.next().unwrap_unchecked().others;
                                 let (yes, no) = (chains.place(choices[0]).at(at), chains.place(choices[1]).at(at));
                                 if has_number && next_has_number {
                                     let (number, yes) = (load(other, 0), load(yes, 0));
@@ -154,7 +158,8 @@ simd! {
                     $(store(result, $i, carried[$i]);)*
                 }
                 for &(value, to, dtype) in chains.stores {
-                    let (from, to) = (chains.place(value).at(at).cast::<u8>(), to.add(at * dtype.size_of()));
+                    let from = chains.place(value).at(at).cast::<u8>();
+                    let to = to.add(at * dtype.size_of());
                     if from != to {
                         convert::run_piece::<V>(from, T::DTYPE, to, dtype, count);
                     }

@@ -179,10 +179,8 @@ impl<'a> Job<'a> {
         } else if layout.repeats_one_element() {
             Access::Scalar
         } else {
-            let ordered = match layout.numel() == self.len && frame.is_contiguous() {
-                true => *layout,
-                false => in_order_of(frame, layout),
-            };
+            let ordered =
+                if layout.numel() == self.len && frame.is_contiguous() { *layout } else { in_order_of(frame, layout) };
             if ordered.is_contiguous() {
                 Access::Flat
             } else {

@@ -45,7 +45,8 @@ pub(super) fn run(
         && compute == Dtype::I64
         && inputs.iter().chain([&outputs[0].view()]).all(is_word)
     {
-        let (arguments, out) = (arguments.map(|input| Shared::new(inputs[input].address())), outputs[0].address());
+        let arguments = arguments.map(|input| Shared::new(inputs[input].address()));
+        let out = outputs[0].address();
         // SAFETY: every array has `len` elements of this type in a row. These opcodes wrap alike at either width.
         return Some(unsafe { apply_to_all::<i32>(program, opcode, arguments, Shared::new(out), len) });
     }
@@ -89,7 +90,9 @@ fn has_long_rows(layout: &Layout, len: usize) -> bool {
 /// The two are as long as each other; `out` is contiguous, and so are the rows of `input`.
 #[inline(never)]
 fn cast(program: &Program, input: ArrayRef, out: &mut ArrayMut) -> Result {
-    let (from, to, dtype) = (Shared::new(input.address()), Shared::new(out.address()), out.dtype());
+    let from = Shared::new(input.address());
+    let to = Shared::new(out.address());
+    let dtype = out.dtype();
     if from.get() == to.get() && input.dtype() == dtype && input.layout().is_contiguous() {
         return Ok(());
     }
@@ -148,8 +151,10 @@ unsafe fn run_small<T: Compute>(
     struct Registers(#[allow(dead_code, reason = "it is reached by pointer")] [u8; SMALL_BYTES]);
     let mut registers = MaybeUninit::<Registers>::uninit();
     let mut places = [MaybeUninit::<Place<T>>::uninit(); SMALL_INSTRUCTIONS];
-    let (len, instructions) = (outputs[0].layout().numel(), program.instructions());
-    let (base, block) = (registers.as_mut_ptr().cast::<T>(), len.next_multiple_of(16));
+    let len = outputs[0].layout().numel();
+    let instructions = program.instructions();
+    let base = registers.as_mut_ptr().cast::<T>();
+    let block = len.next_multiple_of(16);
     // SAFETY: the caller's promise; a register has `block` elements to itself, and is written before it is read; and an
     // input that an output lies over is read from a copy, unless that output is the only one and so the last pass's.
     unsafe {
@@ -161,7 +166,8 @@ unsafe fn run_small<T: Compute>(
                 Instruction::Constant(bits) => T::number(f64::from_bits(bits)),
                 Instruction::Parameter(number) => T::number(parameters[number]),
                 Instruction::Input(number) => {
-                    let (input, first) = (inputs[number], inputs[number].address());
+                    let input = inputs[number];
+                    let first = inputs[number].address();
                     if input.layout().numel() != len || !input.layout().is_contiguous() {
                         *first.cast::<T>()
                     } else {

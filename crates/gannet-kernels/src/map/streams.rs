@@ -53,7 +53,8 @@ impl Job<'_> {
     /// The length of a short row that a layout repeats for more than a window, and the elements that it does so for.
     fn repeated_row(&self, layout: usize) -> Option<[usize; 2]> {
         let mut axes = self.layouts[layout].axes();
-        let ((width, _), (rows, stride)) = (axes.next_back()?, axes.next_back()?);
+        let (width, _) = axes.next_back()?;
+        let (rows, stride) = axes.next_back()?;
         (stride == 0 && width < SHORTEST_STREAMED_ROW && rows * width >= 2 * WINDOW).then_some([width, rows * width])
     }
 
@@ -77,7 +78,8 @@ impl Job<'_> {
             Some(window) => window,
             None => window.insert(Window { end: 0, room: Scratch::new(WINDOW)? }),
         };
-        let (end, room) = (start - start % span + span, window.room.as_mut_ptr().cast::<u8>());
+        let end = start - start % span + span;
+        let room = window.room.as_mut_ptr().cast::<u8>();
         if std::mem::replace(&mut window.end, end) != end {
             // SAFETY: the span is longer than a window, which has room for elements of any size.
             unsafe { strided::gather(first, input.dtype, layout, end - span, WINDOW, room) };
@@ -93,7 +95,8 @@ impl Job<'_> {
         values: &mut Values<T>,
         ranges: &mut dyn Iterator<Item = (usize, Range<usize>)>,
     ) -> Result {
-        let (list, ahead) = (&self.program.passes.list[..], AHEAD_BYTES / size_of::<T>());
+        let list = &self.program.passes.list[..];
+        let ahead = AHEAD_BYTES / size_of::<T>();
         let longest = if values.block * size_of::<T>() < PIECE_BYTES { values.block } else { usize::MAX };
         let mut windows: SmallVec<[Option<Window>; 8]> = values.loads.iter().map(|_| None).collect();
         let (mut loads, mut stores) = (SmallVec::<[Conversion; 8]>::new(), SmallVec::<[Conversion; 8]>::new());
@@ -103,7 +106,8 @@ impl Job<'_> {
                 let mut len = longest.min(end - start);
                 loads.clear();
                 for (&(value, input), window) in values.loads.iter().zip(&mut windows) {
-                    let (run, place) = (self.run_of(input, start, window)?, &mut values.places[value]);
+                    let run = self.run_of(input, start, window)?;
+                    let place = &mut values.places[value];
                     len = len.min(run.len);
                     if run.repeats {
                         *place = Place::uniform(place.at(0));

@@ -78,7 +78,8 @@ simd! {
             for (number, arg) in args.iter().enumerate() {
                 let source = arg.add(rest.start);
                 // Spare lanes repeat an element, so that they never ask for a slower path than the others.
-                let (present, spare) = (Twice::load_partial(source, rest.len()), Twice::splat(*source));
+                let present = Twice::load_partial(source, rest.len());
+                let spare = Twice::splat(*source);
                 padded.add(number).write(Twice::select(Twice::<V>::first_lanes(rest.len()), present, spare));
             }
             kernel(&[padded.cast(), padded.add(1).cast(), padded.add(2).cast()], padded.cast(), lanes);

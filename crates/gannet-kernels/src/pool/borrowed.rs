@@ -47,7 +47,9 @@ mod tests {
 
     #[test]
     fn a_borrowed_thread_takes_tasks_and_is_given_back() {
-        let (has_helped, is_done, started) = (AtomicBool::new(false), AtomicBool::new(false), Instant::now());
+        let has_helped = AtomicBool::new(false);
+        let is_done = AtomicBool::new(false);
+        let started = Instant::now();
         thread::scope(|scope| {
             let helper = scope.spawn(|| serve_until(1, &|| is_done.load(Relaxed))).thread().id();
             let task = |_| {

@@ -176,7 +176,8 @@ pub(crate) fn for_rows<T: Send>(
     row_cost: usize,
     task: impl Fn(Range<usize>, &mut [T]) -> Result + Sync,
 ) -> Result {
-    let (rows, base) = (out.len().checked_div(width).unwrap_or(0), Shared::new(out.as_mut_ptr()));
+    let rows = out.len().checked_div(width).unwrap_or(0);
+    let base = Shared::new(out.as_mut_ptr());
     try_for_ranges(rows, row_cost, |rows| {
         // SAFETY: the ranges are disjoint and lie inside `out`, which is borrowed for the whole call.
         task(rows.clone(), unsafe { base.slice(rows.start * width, rows.len() * width) })

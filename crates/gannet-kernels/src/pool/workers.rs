@@ -117,7 +117,8 @@ impl Pool {
             return (0..tasks).for_each(task);
         };
         let slot = others.trailing_ones() as usize;
-        let (queues, job) = (self.queues(slot), Job { task, isa: settings::isa(), panic: Mutex::new(None) });
+        let queues = self.queues(slot);
+        let job = Job { task, isa: settings::isa(), panic: Mutex::new(None) };
         // SAFETY: the slot is this thread's until the job has finished, and the job outlives that.
         let posting = unsafe { queues.post(&job, tasks, threads.min(tasks), limit) };
         self.changes.fetch_add(1, Release);
@@ -268,7 +269,9 @@ mod tests {
         for number in 1..6 {
             pool.workers[number].thread.get_or_init(|| thread::spawn(move || pool.serve(number)).thread().clone());
         }
-        let (has_begun, arrived, started) = (AtomicBool::new(false), AtomicUsize::new(0), Instant::now());
+        let has_begun = AtomicBool::new(false);
+        let arrived = AtomicUsize::new(0);
+        let started = Instant::now();
         let wait_for = |is_so: &dyn Fn() -> bool| {
             while !is_so() {
                 assert!(started.elapsed() < Duration::from_secs(600), "no worker has come");

@@ -49,14 +49,18 @@ pub fn multiply_bytes(product: ByteProduct, out: &mut [i32]) -> Result {
 
 pub(super) fn multiply_bytes_by(kernels: &'static Kernels, product: ByteProduct, out: &mut [i32]) -> Result {
     let ByteProduct { a, b, terms, .. } = product;
-    let (rows, columns, depth) = (a.len() / terms, product.b_sums.len(), terms.next_multiple_of(BYTE_DEPTH));
+    let rows = a.len() / terms;
+    let columns = product.b_sums.len();
+    let depth = terms.next_multiple_of(BYTE_DEPTH);
     let panels = columns.div_ceil(PANEL);
     assert!(b.len() == panels * PANEL * depth && product.b_zeros.len() == columns && out.len() == rows * columns);
-    let (sweeps, width, out) = (panels.div_ceil(kernels.panels), kernels.panels * PANEL, Shared::new(out.as_mut_ptr()));
+    let sweeps = panels.div_ceil(kernels.panels);
+    let width = kernels.panels * PANEL;
+    let out = Shared::new(out.as_mut_ptr());
     let cost = (rows.min(BLOCK_ROWS) + PANEL) * width * depth / TERMS_PER_UNIT;
     pool::try_for_ranges(rows.div_ceil(BLOCK_ROWS) * sweeps, cost, |items| {
-        let (mut factors, mut sums) =
-            (Scratch::<i8>::new(BLOCK_ROWS * depth)?, Scratch::<i32>::new(BLOCK_ROWS * width)?);
+        let mut factors = Scratch::<i8>::new(BLOCK_ROWS * depth)?;
+        let mut sums = Scratch::<i32>::new(BLOCK_ROWS * width)?;
         for block in items.start / sweeps..items.end.div_ceil(sweeps) {
             let own_rows = block * BLOCK_ROWS..rows.min((block + 1) * BLOCK_ROWS);
             let mut corrections = [[0; 2]; BLOCK_ROWS];

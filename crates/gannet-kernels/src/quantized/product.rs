@@ -79,7 +79,8 @@ pub(super) fn multiply_by(kernels: &'static Kernels, product: Product, out: &mut
 
 /// Fills `factors`, which are `[stretches, lines]`. A line that only pads them keeps whatever it holds.
 fn round_rows(product: Product, needs: Needs, [rows, digits, lines]: [usize; 3], factors: &mut [Factors]) {
-    let (columns, factors) = (product.panels.columns, Shared::new(factors.as_mut_ptr()));
+    let columns = product.panels.columns;
+    let factors = Shared::new(factors.as_mut_ptr());
     pool::for_ranges(rows, 3 * digits * columns, |own| {
         for row in own {
             for (stretch, values) in product.x[row * columns..][..columns].chunks(STRETCH).enumerate() {
@@ -168,7 +169,8 @@ impl Job<'_> {
         let mut room = MaybeUninit::<Room>::uninit();
         let room = room.as_mut_ptr();
         for stretch in 0..all.stretches() {
-            let (terms, offset) = (all.terms(stretch), stretch * encoding.stretch_bytes(STRETCH));
+            let terms = all.terms(stretch);
+            let offset = stretch * encoding.stretch_bytes(STRETCH);
             let ahead = if stretch + 1 < all.stretches() {
                 encoding.stretch_bytes(STRETCH)
             } else {

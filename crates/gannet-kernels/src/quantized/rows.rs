@@ -24,7 +24,8 @@ impl Panels {
         cost: usize,
         fill: &(dyn Fn(usize, usize, &mut Stretch) -> Result + Sync),
     ) -> Result {
-        let (size, pitch) = (self.panel_bytes(), self.encoding.stretch_bytes(STRETCH));
+        let size = self.panel_bytes();
+        let pitch = self.encoding.stretch_bytes(STRETCH);
         assert!(memory.len() == self.count() * size, "{} bytes do not hold {self:?}", memory.len());
         for_rows(memory, size, PANEL * self.columns * cost, |panels, memory| {
             for (panel, memory) in panels.zip(memory.chunks_exact_mut(size)) {
@@ -119,7 +120,8 @@ pub struct Packed<Bytes, Floats> {
 impl<Bytes, Floats> Packed<Bytes, Floats> {
     /// The bytes of `codes` that a stretch of a row has.
     fn codes_of(&self, panels: &Panels, row: usize, stretch: usize) -> Range<usize> {
-        let (padded, bits) = (panels.columns.next_multiple_of(self.block), panels.encoding.bits as usize);
+        let padded = panels.columns.next_multiple_of(self.block);
+        let bits = panels.encoding.bits as usize;
         let start = row * padded + stretch * STRETCH;
         start * bits / 8..(start + panels.terms(stretch)).min((row + 1) * padded) * bits / 8
     }
@@ -131,7 +133,8 @@ impl<Bytes, Floats> Packed<Bytes, Floats> {
         row: usize,
         stretch: usize,
     ) -> impl Iterator<Item = usize> + use<Bytes, Floats> {
-        let (block, first) = (self.block, row * panels.columns.div_ceil(self.block));
+        let block = self.block;
+        let first = row * panels.columns.div_ceil(self.block);
         assert!(
             matches!(panels.encoding.scales, Scales::Single { block: own, .. } if usize::from(own) == block.min(STRETCH))
         );

@@ -21,7 +21,8 @@ simd! {
     /// # Safety
     /// Its `head` is readable, `out` is writable, and `T` is `f32`.
     pub(super) unsafe fn widen<T, V>(encoding: Encoding, head: *const u8, terms: usize, out: *mut Widened) {
-        let (groups, first_byte) = (terms >> encoding.group().ilog2(), encoding.head(terms).first_byte());
+        let groups = terms >> encoding.group().ilog2();
+        let first_byte = encoding.head(terms).first_byte();
         for lane in (0..PANEL).step_by(V::LANES) {
             // SAFETY: the caller's promise; each kind of head has the fields that are read of it.
             unsafe {

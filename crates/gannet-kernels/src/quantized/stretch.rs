@@ -54,7 +54,8 @@ impl Stretch {
 
     /// Reads row `lane` of the stretch at the start of `memory`.
     pub fn read(encoding: Encoding, memory: &[u8], terms: usize, lane: usize) -> Self {
-        let (mut stretch, head) = (Self::zeroed(terms), encoding.head(terms));
+        let mut stretch = Self::zeroed(terms);
+        let head = encoding.head(terms);
         for (field, float) in stretch.floats[..head.floats].iter_mut().enumerate() {
             let bytes = &memory[(field * PANEL + lane) * head.float_size..][..head.float_size];
             *float = bytes.iter().rfold(0, |float, &byte| float << 8 | u32::from(byte));

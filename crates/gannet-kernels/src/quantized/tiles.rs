@@ -105,7 +105,8 @@ unsafe fn row_of<D: Dots, const VECTORS: usize, const LOW: usize, const HIGH: us
     table: &[u8; 16],
 ) -> [f32; PANEL] {
     let encoding = row.codes.encoding;
-    let (is_halved, mut memory) = (encoding.group() < GROUP, row.memory);
+    let is_halved = encoding.group() < GROUP;
+    let mut memory = row.memory;
     let mut totals = [D::Floats::constant(0.0); VECTORS];
     let mut widened = MaybeUninit::<Widened>::uninit();
     let widened = widened.as_mut_ptr();
@@ -285,11 +286,13 @@ unsafe fn tile<D: Dots, const BITS: u32, const ROWS: usize, const VECTORS: usize
     groups: usize,
     fetcher: &mut Fetcher,
 ) -> usize {
-    let (group_len, width) = (sweep.codes.encoding.group(), VECTORS * D::LANES);
+    let group_len = sweep.codes.encoding.group();
+    let width = VECTORS * D::LANES;
     let in_panel = PANEL / D::LANES;
     // SAFETY: the caller's promise.
     unsafe {
-        let (factors, totals) = (sweep.factors.as_ptr().add(first_row), sweep.sums.add(first_row * width));
+        let factors = sweep.factors.as_ptr().add(first_row);
+        let totals = sweep.sums.add(first_row * width);
         let (bytes, next, widened) = (sweep.bytes, sweep.next, sweep.widened);
         for group in 0..groups {
             for _ in 0..fetcher.lines {
@@ -358,7 +361,8 @@ unsafe fn add_bases<D: Dots, const ROWS: usize, const VECTORS: usize>(
     groups: usize,
     totals: *mut f32,
 ) {
-    let (totals, in_panel) = (totals.cast::<[[D::Floats; VECTORS]; ROWS]>(), PANEL / D::LANES);
+    let totals = totals.cast::<[[D::Floats; VECTORS]; ROWS]>();
+    let in_panel = PANEL / D::LANES;
     // SAFETY: the caller's promise; a vector is its lanes in a row.
     unsafe {
         let mut sums = totals.read_unaligned();
@@ -412,7 +416,8 @@ unsafe fn byte_tile<D: Dots, const ROWS: usize, const VECTORS: usize>(sweep: &By
     let ByteSweep { panels, depth, .. } = *sweep;
     // SAFETY: the caller's promise; a vector is its lanes in a row.
     unsafe {
-        let (factors, mut sums) = (sweep.factors.add(first_row * depth), [[D::splat(0); VECTORS]; ROWS]);
+        let factors = sweep.factors.add(first_row * depth);
+        let mut sums = [[D::splat(0); VECTORS]; ROWS];
         for octet in 0..depth / 8 {
             let codes = vectors_of::<D, VECTORS>(panels, 2 * octet * VECTOR_BYTES);
             D::dot_tile::<8, ROWS, VECTORS>(&mut sums, codes, factors.add(8 * octet), depth);

@@ -32,7 +32,8 @@ fn below(stream: Stream, out: &mut [u64], count: impl Fn(usize) -> u64 + Sync) -
 
 /// Fills a dense `I64` array with numbers in `low..high`, which is not empty.
 pub fn integers(stream: Stream, low: i64, high: i64, out: ArrayMut) -> Result {
-    let (out, count) = (out.into_slice::<u64>(), high.abs_diff(low));
+    let out = out.into_slice::<u64>();
+    let count = high.abs_diff(low);
     below(stream, out, |_| count)?;
     if low != 0 {
         for_groups(out, GROUP, |_, out| out.iter_mut().for_each(|out| *out = out.wrapping_add_signed(low)))?;
@@ -86,7 +87,8 @@ simd! {
         if undefined || !peak.largest().to_f64().is_finite() {
             return Err(Error::Domain("a row of logits holds NaN or infinity, or only negative infinity"));
         }
-        let (peak, mut weights) = (V::splat(peak.largest()), [T::ZERO; GROUP]);
+        let peak = V::splat(peak.largest());
+        let mut weights = [T::ZERO; GROUP];
         let weigh = |piece: &[T], weights: &mut [T; GROUP]| {
             let mut total = V::constant(0.0);
             for at in (0..piece.len()).step_by(V::LANES) {

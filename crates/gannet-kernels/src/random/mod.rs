@@ -16,7 +16,8 @@ const COST: usize = 6;
 
 /// Hands `task` each run of `len` elements of `out` with its number, on the pool. The last may be shorter.
 fn for_groups<T: Send>(out: &mut [T], len: usize, task: impl Fn(usize, &mut [T]) + Sync) -> Result {
-    let (total, base) = (out.len(), Shared::new(out.as_mut_ptr()));
+    let total = out.len();
+    let base = Shared::new(out.as_mut_ptr());
     pool::for_ranges(total.div_ceil(len), COST * len, |groups| {
         // SAFETY: the runs are disjoint and lie inside `out`, which is borrowed for the whole call.
         groups.for_each(|group| task(group, unsafe { base.slice(group * len, len.min(total - group * len)) }));

@@ -42,7 +42,8 @@ impl Stream {
     /// The words of a group in pairs.
     #[inline(always)]
     pub(super) fn wide_words(self, group: usize) -> [u64; GROUP / 2] {
-        let (words, mut wide) = (self.words(group), [0; GROUP / 2]);
+        let words = self.words(group);
+        let mut wide = [0; GROUP / 2];
         for (i, wide) in wide.iter_mut().enumerate() {
             *wide = u64::from(words[i]) << 32 | u64::from(words[i + GROUP / 2]);
         }
@@ -70,7 +71,8 @@ impl Stream {
 #[inline(always)]
 pub(super) fn block(key: u64, counter: u64, index: u64) -> [u32; 4] {
     let low = |word: u64| word & 0xffff_ffff;
-    let (mut words, mut keys) = ([index, index >> 32, counter, counter >> 32], [low(key), key >> 32]);
+    let mut words = [index, index >> 32, counter, counter >> 32];
+    let mut keys = [low(key), key >> 32];
     for _ in 0..10 {
         let (first, second) = (low(words[0]) * 0xD251_1F53, low(words[2]) * 0xCD9E_8D57);
         words = [second >> 32 ^ words[1] ^ keys[0], second, first >> 32 ^ words[3] ^ keys[1], first];

@@ -47,7 +47,8 @@ simd! {
                 let first = save(0, sigmoid(driven(0) + recurrent(0)));
                 let second = save(1, sigmoid(driven(1) + recurrent(1)));
                 let hidden = if row.cell == Cell::Lstm {
-                    let (new, output) = (save(2, tanh(driven(2) + recurrent(2))), save(3, sigmoid(driven(3) + recurrent(3))));
+                    let new = save(2, tanh(driven(2) + recurrent(2)));
+                    let output = save(3, sigmoid(driven(3) + recurrent(3)));
                     let memory = save(4, second * old + first * new);
                     store_some(memory, row.memory.add(at), left);
                     output * tanh(memory)
@@ -85,7 +86,10 @@ simd! {
     /// # Safety
     /// As for [`forward`].
     pub(super) unsafe fn backward<T, V>(row: &BackwardRow<T>) {
-        let (gates, saves, zero, one) = (row.cell.gates(), row.cell.saved(), V::constant(0.0), V::constant(1.0));
+        let gates = row.cell.gates();
+        let saves = row.cell.saved();
+        let zero = V::constant(0.0);
+        let one = V::constant(1.0);
         for (at, left) in vectors::<V>(row.len) {
             // SAFETY: the caller's promise.
             unsafe {
@@ -105,10 +109,15 @@ simd! {
                 };
                 let write_both = |gate: usize, slope: V| write(gate, slope, slope);
                 prefetch_vector::<V>(row.grad_hidden.wrapping_add(at).wrapping_sub(row.apart));
-                let (grad_hidden, direct) = (load(row.grad_hidden) + load_or_zero(row.grad_through_weight), load_or_zero(row.old_direct));
-                let (old, first, second, new) = (load(row.old), saved(0), saved(1), saved(2));
+                let grad_hidden = load(row.grad_hidden) + load_or_zero(row.grad_through_weight);
+                let direct = load_or_zero(row.old_direct);
+                let old = load(row.old);
+                let first = saved(0);
+                let second = saved(1);
+                let new = saved(2);
                 let direct = if row.cell == Cell::Lstm {
-                    let (output, squashed) = (saved(3), tanh(saved(4)));
+                    let output = saved(3);
+                    let squashed = tanh(saved(4));
                     let memory = direct + grad_hidden * output * (one - squashed * squashed);
                     write_both(0, memory * new * (first * (one - first)));
                     write_both(1, memory * old * (second * (one - second)));

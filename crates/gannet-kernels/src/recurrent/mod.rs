@@ -133,10 +133,12 @@ impl<T: Float> Panels<T> {
     /// # Safety
     /// The matrix has `depth` readable rows of `parts * units`.
     unsafe fn new(matrix: Matrix, depth: usize, parts: usize, units: usize) -> Result<Self> {
-        let (width, blocks) = (panel_width::<T>(), units.div_ceil(panel_width::<T>()));
+        let width = panel_width::<T>();
+        let blocks = units.div_ceil(panel_width::<T>());
         let mut packed = Scratch::<T>::new(blocks * parts * depth * width)?;
         let first = Shared::new(packed.as_mut_ptr());
-        let (source, strides) = (Shared::new(matrix.address), [matrix.row_stride, matrix.column_stride]);
+        let source = Shared::new(matrix.address);
+        let strides = [matrix.row_stride, matrix.column_stride];
         pool::for_ranges(blocks * parts, depth * width, |panels| {
             for panel in panels {
                 let (part, unit) = (panel / blocks, panel % blocks * width);
@@ -173,7 +175,8 @@ struct Block {
 
 /// Calls `task` for blocks that cover a step, each with room for its sums of all gates.
 fn for_blocks<T: Float>(cell: Cell, batch: usize, units: usize, task: &(dyn Fn(Block, *mut T) + Sync)) -> Result {
-    let (width, across) = (panel_width::<T>(), units.div_ceil(panel_width::<T>()));
+    let width = panel_width::<T>();
+    let across = units.div_ceil(panel_width::<T>());
     let cost = cell.gates() * width * (units / 16 + 8);
     let wanted = pool::task_count(batch * across, cost).min(pool::threads());
     let down = wanted.div_ceil(across).max(batch.div_ceil(BAND)).min(batch);
@@ -193,11 +196,13 @@ fn for_blocks<T: Float>(cell: Cell, batch: usize, units: usize, task: &(dyn Fn(B
 
 fn forward_as<T: Float>(layer: Layer, driven: ArrayRef, bias: ArrayRef, out: Outputs) -> Result {
     let (cell, &[batch, length, units]) = (layer.cell, out.hidden.shape()) else { panic!("the output has three axes") };
-    let (wide, width, is_lstm) = (cell.gates() * units, panel_width::<T>(), cell == Cell::Lstm);
+    let wide = cell.gates() * units;
+    let width = panel_width::<T>();
+    let is_lstm = cell == Cell::Lstm;
     assert!(layer.memory.is_some() == is_lstm && out.memory.is_some() == is_lstm, "only an LSTM has a cell state");
     let (driven, bias) = (Rows::<T>::of(driven, batch * length, wide), Rows::<T>::of(bias, 1, wide));
-    let (first, hidden) =
-        (Rows::of(layer.hidden, batch, units), Rows::<T>::of(out.hidden.view(), batch * length, units));
+    let first = Rows::of(layer.hidden, batch, units);
+    let hidden = Rows::<T>::of(out.hidden.view(), batch * length, units);
     let saved = out.saved.map(|saved| Rows::<T>::of(saved.view(), batch * length, cell.saved() * units));
     let memories =
         layer.memory.zip(out.memory).map(|(old, new)| [old, new.view()].map(|x| Rows::<T>::of(x, batch, units)));
@@ -242,16 +247,18 @@ fn backward_as<T: Float>(
     out: Gradients,
 ) -> Result {
     let (cell, &[batch, length, units]) = (layer.cell, hidden.shape()) else { panic!("the output has three axes") };
-    let (wide, width, lines, is_lstm) = (cell.gates() * units, panel_width::<T>(), batch * length, cell == Cell::Lstm);
+    let wide = cell.gates() * units;
+    let width = panel_width::<T>();
+    let lines = batch * length;
+    let is_lstm = cell == Cell::Lstm;
     let has_memory = [layer.memory.is_some(), at_memory.is_some(), out.memory.is_some()];
     assert!(has_memory == [is_lstm; 3], "only an LSTM has a cell state");
     let of_batch = |array: ArrayRef| Rows::<T>::of(array, batch, units);
-    let ([hidden, grad_hidden], saved) = (
-        [hidden, grad_hidden].map(|x| Rows::<T>::of(x, lines, units)),
-        Rows::<T>::of(saved, lines, cell.saved() * units),
-    );
-    let (first, for_first, for_driven) =
-        (of_batch(layer.hidden), of_batch(out.hidden.view()), Rows::<T>::of(out.driven.view(), lines, wide));
+    let [hidden, grad_hidden] = [hidden, grad_hidden].map(|x| Rows::<T>::of(x, lines, units));
+    let saved = Rows::<T>::of(saved, lines, cell.saved() * units);
+    let first = of_batch(layer.hidden);
+    let for_first = of_batch(out.hidden.view());
+    let for_driven = Rows::<T>::of(out.driven.view(), lines, wide);
     let first_memory = layer.memory.map_or(first, of_batch);
     // What passes from step to step without the weight: the gradient of the cell state, or a GRU's of the kept state.
     let direct = out.memory.map_or(for_first, |memory| of_batch(memory.view()));
@@ -260,8 +267,8 @@ fn backward_as<T: Float>(
     // SAFETY: the weight's shape has been checked.
     let panels = unsafe { Panels::<T>::new(weight, wide, 1, units)? };
     let (_room, slopes) = Rows::<T>::two(batch, wide)?;
-    let (mut earlier, mut own_slopes) =
-        (Scratch::<T>::new(lines * units)?, Scratch::<T>::new(if is_lstm { 0 } else { lines * wide })?);
+    let mut earlier = Scratch::<T>::new(lines * units)?;
+    let mut own_slopes = Scratch::<T>::new(if is_lstm { 0 } else { lines * wide })?;
     let before = Rows { first: Shared::new(earlier.as_mut_ptr()), stride: units };
     let for_recurrent =
         if is_lstm { for_driven } else { Rows { first: Shared::new(own_slopes.as_mut_ptr()), stride: wide } };
@@ -300,7 +307,8 @@ fn backward_as<T: Float>(
         panels.multiply(slopes[0], &block, 0, std::ptr::null(), sums);
         for (place, row) in block.rows.enumerate() {
             for (column, unit) in block.units.clone().enumerate() {
-                let (sum, total) = (*sums.add(place * width + column), for_first.at(row, unit));
+                let sum = *sums.add(place * width + column);
+                let total = for_first.at(row, unit);
                 *total = if is_lstm { sum } else { *total + sum };
             }
         }
@@ -308,7 +316,8 @@ fn backward_as<T: Float>(
 
     let Some([for_weight, for_bias]) = out.parameters else { return Ok(()) };
     let matrix = |width| Layout::contiguous(&[lines, width]).expect("it is as large as an array");
-    let (states_layout, slopes_layout) = (matrix(units).swap_axes(0, 1), matrix(wide));
+    let states_layout = matrix(units).swap_axes(0, 1);
+    let slopes_layout = matrix(wide);
     // SAFETY: the steps have written these rows.
     let all_slopes = unsafe { ArrayRef::from_raw(for_recurrent.at(0, 0).cast(), T::DTYPE, &slopes_layout) };
     gemm::matmul(ArrayRef::new(&earlier, T::DTYPE, &states_layout), all_slopes, for_weight, Default::default())?;

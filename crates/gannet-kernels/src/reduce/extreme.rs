@@ -20,7 +20,8 @@ pub fn locate(fold: Fold, input: ArrayRef, axis: usize, mut out: ArrayMut) -> Re
         return Ok(());
     }
     let pieces = Pieces::new(len, input.layout().strides()[axis] as usize);
-    let (dtype, out) = (compute_type([input.dtype()]), out.as_mut_slice());
+    let dtype = compute_type([input.dtype()]);
+    let out = out.as_mut_slice();
     match dtype {
         Dtype::F32 => with_source::<f32>(input, dtype, |input| locate_in(fold, input, pieces, out, search_floats)),
         Dtype::F64 => with_source::<f64>(input, dtype, |input| locate_in(fold, input, pieces, out, search_floats)),
@@ -32,11 +33,13 @@ type Search<T> = fn(&[T], usize, usize, &[T], &mut [i64]);
 
 /// Each block is folded, and then searched for its results while it is in cache.
 fn locate_in<T: Foldable>(fold: Fold, input: Source<T>, pieces: Pieces, out: &mut [i64], search: Search<T>) -> Result {
-    let (Pieces { len, inner, piece, count }, step) = (pieces, Step::Fold(fold));
+    let Pieces { len, inner, piece, count } = pieces;
+    let step = Step::Fold(fold);
     if inner == 1 && count == 1 {
         let batch = (COLUMNS / len).max(1);
         return pool::for_rows(out, 1, 2 * len + 32, |rows, out| {
-            let (mut extremes, mut stage) = (Scratch::<T>::new(batch)?, input.stage(batch * len)?);
+            let mut extremes = Scratch::<T>::new(batch)?;
+            let mut stage = input.stage(batch * len)?;
             for (first, out) in rows.step_by(batch).zip(out.chunks_mut(batch)) {
                 let rows = input.run(first * len, out.len() * len, &mut stage);
                 T::fold_rows(step, rows, len, &[], &mut extremes[..out.len()]);

@@ -42,7 +42,9 @@ macro_rules! with_step {
     ($step:expr, $v:ident, $combine:ident, $term:ident, $centred:ident => $body:expr) => {{
         macro_rules! with {
             ($reads_centre:expr, $each:expr, $both:expr) => {{
-                let ($centred, $term, $combine) = ($reads_centre, $each, $both);
+                let $centred = $reads_centre;
+                let $term = $each;
+                let $combine = $both;
                 $body
             }};
         }
@@ -88,7 +90,8 @@ simd! {
         let identity = V::constant(step.fold().identity());
         with_step!(step, V, combine, term, centred => for (number, result) in out.iter_mut().enumerate() {
             let centre = if centred { V::splat(centres[number]) } else { identity };
-            let ((grouped, rest), mut lanes) = (split_groups::<V, T>(&input[number * width..][..width]), identity);
+            let (grouped, rest) = split_groups::<V, T>(&input[number * width..][..width]);
+            let mut lanes = identity;
             for run in grouped.chunks(CHAIN * 4 * V::LANES) {
                 let mut partial = [identity; 4];
                 for group in run.chunks_exact(4 * V::LANES) {
@@ -118,7 +121,8 @@ simd! {
 
 #[inline(always)]
 fn sum_stored<V: Vector, S: Stored<V::Elem>>(values: &[S]) -> V::Elem {
-    let ((grouped, rest), mut lanes) = (split_groups::<V, S>(values), V::constant(0.0));
+    let (grouped, rest) = split_groups::<V, S>(values);
+    let mut lanes = V::constant(0.0);
     for run in grouped.chunks(CHAIN * 4 * V::LANES) {
         let mut partial = [V::constant(0.0); 4];
         for group in run.chunks_exact(4 * V::LANES) {

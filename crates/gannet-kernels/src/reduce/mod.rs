@@ -247,7 +247,8 @@ fn fold_pieces<T: Foldable>(
     pieces: Pieces,
     out: &mut [T],
 ) -> Result {
-    let (Pieces { len, inner, piece, .. }, results) = (pieces, Shared::new(out.as_mut_ptr()));
+    let Pieces { len, inner, piece, .. } = pieces;
+    let results = Shared::new(out.as_mut_ptr());
     pool::try_for_ranges(pieces.blocks(out.len()), pieces.block_cost() * step.cost(), |blocks| {
         if let (Step::Fold(Fold::Sum), 1, LONG_HALVES.., Some(halves)) = (step, inner, len, input.packed_halves()) {
             for block in blocks.map(|number| pieces.block(number)) {
@@ -272,8 +273,8 @@ fn fold_pieces<T: Foldable>(
         for block in blocks.map(|number| pieces.block(number)) {
             // SAFETY: each block has its own part of `out`.
             let out = unsafe { results.slice(block.result, block.width) };
-            let ((rows, stride), centres) =
-                (input.block(&block, inner, stage), centres.from(block.outer, inner, block.column));
+            let (rows, stride) = input.block(&block, inner, stage);
+            let centres = centres.from(block.outer, inner, block.column);
             match inner {
                 1 => T::fold_rows(step, rows, block.rows, centres, out),
                 2..=NARROW if block.rows >= 4 * NARROW => fold_narrow(step, rows, centres, out)?,
@@ -287,7 +288,8 @@ fn fold_pieces<T: Foldable>(
 /// Folds the rows of `input`, which are as wide as `out`, with [`NARROW`] of them side by side.
 fn fold_narrow<T: Foldable>(step: Step, input: &[T], centres: &[T], out: &mut [T]) -> Result {
     let (width, wide) = (out.len(), out.len() * NARROW);
-    let (mut scratch, rest) = (Scratch::<T>::new(3 * wide)?, input.len() % wide);
+    let mut scratch = Scratch::<T>::new(3 * wide)?;
+    let rest = input.len() % wide;
     let (repeated, partial) = scratch.split_at_mut(wide);
     if !centres.is_empty() {
         repeated.chunks_exact_mut(width).for_each(|row| row.copy_from_slice(&centres[..width]));

@@ -61,9 +61,10 @@ impl<'a, T: Pod> Source<'a, T> {
     where
         'a: 'b,
     {
-        match block.width == inner {
-            true => (self.run(block.start, block.rows * inner, stage), inner),
-            false => self.rows(block.start, [block.rows, block.width], inner, stage),
+        if block.width == inner {
+            (self.run(block.start, block.rows * inner, stage), inner)
+        } else {
+            self.rows(block.start, [block.rows, block.width], inner, stage)
         }
     }
 
@@ -84,7 +85,9 @@ impl<'a, T: Pod> Source<'a, T> {
         };
         assert!(end <= self.len(), "the rows leave the array");
         let (packed, spare) = stage.as_mut().expect("a staged source has a stage").split_at_mut(rows * width);
-        let (layout, size, spare) = (array.layout(), array.dtype().size_of(), spare[..width].as_mut_ptr().cast::<u8>());
+        let layout = array.layout();
+        let size = array.dtype().size_of();
+        let spare = spare[..width].as_mut_ptr().cast::<u8>();
         for (row, first) in packed.chunks_exact_mut(width).zip((start..).step_by(apart)) {
             let row = row.as_mut_ptr().cast::<u8>();
             // SAFETY: the elements lie inside the array; `row` and `spare` have room for them in either dtype.

@@ -106,7 +106,8 @@ pub(crate) trait Vector: Real {
     /// The vector at `source[at..]`, with `filler` for lanes past the end.
     #[inline(always)]
     fn read_or(source: &[Self::Elem], at: usize, filler: Self) -> Self {
-        let (lanes, len) = (Self::read(source, at), source.len() - at);
+        let lanes = Self::read(source, at);
+        let len = source.len() - at;
         if len >= Self::LANES { lanes } else { Self::select(Self::first_lanes(len), lanes, filler) }
     }
 

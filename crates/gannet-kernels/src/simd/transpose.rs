@@ -92,9 +92,10 @@ pub(crate) fn zip<V: Vector>(a: V, b: V) -> (V, V) {
         _ => (a, b),
     }
     #[cfg(target_feature = "simd128")]
-    match V::DOUBLE {
-        false => both!(u32x4_shuffle::<0, 4, 1, 5>, u32x4_shuffle::<2, 6, 3, 7>),
-        true => both!(u64x2_shuffle::<0, 2>, u64x2_shuffle::<1, 3>),
+    if V::DOUBLE {
+        both!(u64x2_shuffle::<0, 2>, u64x2_shuffle::<1, 3>)
+    } else {
+        both!(u32x4_shuffle::<0, 4, 1, 5>, u32x4_shuffle::<2, 6, 3, 7>)
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128")))]
     (a, b)

@@ -143,16 +143,16 @@ impl<V: Vector> Vector for Twice<V> {
             self.0.store(destination);
             self.1.store(destination.add(V::LANES))
         };
-        unsafe fn load_partial(source: *const V::Elem, len: usize) -> Self = match len > V::LANES {
-            true => Self(V::load(source), V::load_partial(source.add(V::LANES), len - V::LANES)),
-            false => Self(V::load_partial(source, len), V::constant(0.0)),
+        unsafe fn load_partial(source: *const V::Elem, len: usize) -> Self = if len > V::LANES {
+            Self(V::load(source), V::load_partial(source.add(V::LANES), len - V::LANES))
+        } else {
+            Self(V::load_partial(source, len), V::constant(0.0))
         };
-        unsafe fn store_partial(self, destination: *mut V::Elem, len: usize) -> () = match len > V::LANES {
-            true => {
-                self.0.store(destination);
-                self.1.store_partial(destination.add(V::LANES), len - V::LANES)
-            }
-            false => self.0.store_partial(destination, len),
+        unsafe fn store_partial(self, destination: *mut V::Elem, len: usize) -> () = if len > V::LANES {
+            self.0.store(destination);
+            self.1.store_partial(destination.add(V::LANES), len - V::LANES)
+        } else {
+            self.0.store_partial(destination, len)
         };
     }
 }

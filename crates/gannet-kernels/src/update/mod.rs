@@ -100,15 +100,18 @@ pub fn update(
 ) -> Result {
     let arrays: usize = gradients.iter().map(|gradient| state_len(rule, gradient.dtype())).sum();
     assert!(old.len() == arrays && new.len() == arrays && gradients.len() == steps.len());
-    let (mut works, mut blocks) = (SmallVec::<[Work; 8]>::with_capacity(steps.len()), 0);
+    let mut works = SmallVec::<[Work; 8]>::with_capacity(steps.len());
+    let mut blocks = 0;
     let mut last_factors: Option<(Step, Factors)> = None;
     for (&step, gradient) in steps.iter().zip(gradients) {
-        let (dtype, len) = (gradient.dtype(), gradient.layout().numel());
+        let dtype = gradient.dtype();
+        let len = gradient.layout().numel();
         let own = ..state_len(rule, dtype);
         let (old, new) = old.split_off(own).zip(new.split_off_mut(own)).expect("the arrays were counted");
         let fits = |x: ArrayRef, dtype| x.dtype() == dtype && x.layout().numel() == len && x.layout().is_dense();
         assert!(dtype.is_float() && gradient.layout().is_dense());
-        let (mut streams, mut master) = (Streams::all_at(Shared::new(gradient.address())), None);
+        let mut streams = Streams::all_at(Shared::new(gradient.address()));
+        let mut master = None;
         for (role, (old, new)) in old.iter().zip(new).enumerate() {
             let dtype = if role == 0 { dtype } else { working_dtype(dtype) };
             assert!(fits(*old, dtype) && fits(new.view(), dtype), "state does not match its gradient");
@@ -162,7 +165,8 @@ impl Work {
         let [old_master, new_master] = self.master.expect("half floats have a master copy");
         let (mut values, mut gradient, mut rounded) = ([0f32; BLOCK], [0f32; BLOCK], [0u16; BLOCK]);
         for start in range.clone().step_by(BLOCK) {
-            let (len, halves) = (BLOCK.min(range.end - start), self.streams.skip::<u16>(start));
+            let len = BLOCK.min(range.end - start);
+            let halves = self.streams.skip::<u16>(start);
             let mut streams = self.streams.skip::<f32>(start);
             // SAFETY: the piece lies inside the range and fits the blocks on the stack; the moments are `f32`.
             unsafe {

@@ -34,7 +34,8 @@ fn total(arrays: &[ArrayRef], factor: f64) -> Result<f64> {
     pool::for_rows(&mut sums, 1, elements / pieces.max(1), |pieces, sums| {
         for (piece, sum) in pieces.zip(sums) {
             let index = ends.partition_point(|&end| end <= piece);
-            let (array, first) = (arrays[index], index.checked_sub(1).map_or(0, |before| ends[before]));
+            let array = arrays[index];
+            let first = index.checked_sub(1).map_or(0, |before| ends[before]);
             let range = (piece - first) * PIECE..array.layout().numel().min((piece - first + 1) * PIECE);
             *sum = match array.dtype() {
                 Dtype::F64 => sum_of_squares::<f64>(&array.as_slice()[range], factor),
@@ -55,7 +56,8 @@ fn sum_of_singles(values: &[f32]) -> f64 {
 }
 
 fn widened(array: ArrayRef, range: std::ops::Range<usize>) -> Result<Scratch<f32>> {
-    let (mut wide, size) = (Scratch::<f32>::new(range.len())?, array.dtype().size_of());
+    let mut wide = Scratch::<f32>::new(range.len())?;
+    let size = array.dtype().size_of();
     let bytes = &array.as_bytes()[range.start * size..range.end * size];
     // SAFETY: both runs are aligned and hold `range.len()` elements of their types.
     unsafe { convert::run(bytes.as_ptr(), array.dtype(), wide.as_mut_ptr().cast(), Dtype::F32, range.len()) };
@@ -70,7 +72,8 @@ simd! {
             let x = V::select(x.abs().lt(negligible), zero, x) * factor;
             x.mul_add(x, sum)
         };
-        let (mut sums, mut groups) = ([zero; 4], values.chunks_exact(4 * V::LANES));
+        let mut sums = [zero; 4];
+        let mut groups = values.chunks_exact(4 * V::LANES);
         for group in &mut groups {
             for (index, sum) in sums.iter_mut().enumerate() {
                 *sum = add(*sum, V::read(group, index * V::LANES));

@@ -74,7 +74,8 @@ fn flush<V: Real>(x: V) -> V {
 pub fn second_moment<V: Real>(old: V, gradient: V, [keep, share]: [V; 2]) -> [V; 2] {
     let (floor, limit, root_unit) =
         if V::DOUBLE { (1e-140, 1e300, 2f64.powi(514)) } else { (1e-16, 1e36, 2f64.powi(66)) };
-    let (limit, is_scaled) = (V::constant(limit), old.lt(V::constant(0.0)));
+    let limit = V::constant(limit);
+    let is_scaled = old.lt(V::constant(0.0));
     let size = V::constant(floor).max(gradient.abs());
     let fresh = size * share * size;
     let plain = old.mul_add(keep, fresh);

@@ -43,7 +43,8 @@ impl Filter {
 
     /// The inputs of output `index`, whose `weights` it appends. Both ends rise with the index.
     pub fn taps(self, index: usize, lengths @ [inputs, outputs]: [usize; 2], weights: &mut Vec<f64>) -> Range<usize> {
-        let (centre, first) = ((index as f64 + 0.5) * inputs as f64 / outputs as f64, weights.len());
+        let centre = (index as f64 + 0.5) * inputs as f64 / outputs as f64;
+        let first = weights.len();
         if let Self::Cubic { align_corners } = self {
             let aligned = index as f64 * (inputs - 1) as f64 / (outputs - 1).max(1) as f64;
             let place = if align_corners { aligned } else { centre - 0.5 };

@@ -68,8 +68,10 @@ struct Pooling<T> {
 
 /// The arrays that `task` writes must be views of an `ArrayMut`.
 fn run<T: Float>(task: Task, x: ArrayRef, pooled: ArrayRef, positions: ArrayRef, slides: [Slide; 2]) -> Result {
-    let ([batch, channels, height, width], [_, _, rows, columns]) = (lengths(x), lengths(pooled));
-    let (size, cells) = ([height, width], window_cells(slides, [height, width]));
+    let [batch, channels, height, width] = lengths(x);
+    let [_, _, rows, columns] = lengths(pooled);
+    let size = [height, width];
+    let cells = window_cells(slides, [height, width]);
     assert!(pooled.shape()[..2] == [batch, channels] && positions.shape() == pooled.shape(), "the shapes differ");
     assert!(pooled.dtype() == T::DTYPE && positions.dtype() == position_dtype(slides, size), "a wrong dtype");
     assert!(crate::image::is_channels_last(positions.layout()), "the positions are not channels-last");
@@ -112,7 +114,8 @@ impl<T: Float> Pooling<T> {
     /// The address of a pooled value's position if positions are bytes, and if they are words.
     #[inline(always)]
     fn position_of(&self, value: *const T) -> (*mut u8, *mut i64) {
-        let (first, index) = (self.positions.get(), (value.addr() - self.pooled.first.get().addr()) / size_of::<T>());
+        let first = self.positions.get();
+        let index = (value.addr() - self.pooled.first.get().addr()) / size_of::<T>();
         (first.wrapping_add(index), first.cast::<i64>().wrapping_add(index))
     }
 
@@ -191,8 +194,8 @@ impl<T: Float> Pooling<T> {
             let ys = self.slides[0].cells(line.y, self.size[0]);
             for x in line.xs {
                 let xs = self.slides[1].cells(x, self.size[1]);
-                let (corner, pooled) =
-                    (self.x.at(line.image, ys.start, xs.start), self.pooled.at(line.image, line.y, x));
+                let corner = self.x.at(line.image, ys.start, xs.start);
+                let pooled = self.pooled.at(line.image, line.y, x);
                 macro_rules! each_vector {
                     ($size:expr) => {
                         for (at, left) in vectors::<V>(self.channels) {
@@ -260,7 +263,8 @@ simd! {
     unsafe fn follow<T, V>(pooling: &Pooling<T>, pixels: Range<usize>) {
         // SAFETY: the caller's promise.
         pooling.for_windows::<V>(pixels, #[inline(always)] |window, pooled, left| unsafe {
-            let (mut picked, chosen) = (V::constant(0.0), pooling.load_positions::<V>(pooled, left));
+            let mut picked = V::constant(0.0);
+            let chosen = pooling.load_positions::<V>(pooled, left);
             pooling.for_cells::<V>(window, left, #[inline(always)] |value, position| picked = V::select(position.eq(chosen), value, picked));
             store_some(picked, pooled, left);
         });
@@ -270,12 +274,14 @@ simd! {
 simd! {
     /// `windows` holds the start and end of the windows across that hold each column.
     unsafe fn spread<T, V>(pooling: &Pooling<T>, windows: &[[usize; 2]], pixels: Range<usize>) {
-        let (pooling, zero) = (*pooling, V::constant(0.0));
+        let pooling = *pooling;
+        let zero = V::constant(0.0);
         let Pooling { slides: [down, across], size: [height, width], channels, .. } = pooling;
         for line in lines(pooling.size, pixels) {
             let rows = down.windows(line.y, pooling.pooled_size[0]);
             for x in line.xs {
-                let (cell, mut is_first) = (pooling.x.at(line.image, line.y, x), true);
+                let cell = pooling.x.at(line.image, line.y, x);
+                let mut is_first = true;
                 // SAFETY: the caller's promise.
                 unsafe {
                     for row in rows.clone() {

@@ -53,9 +53,10 @@ impl Sampling {
             }
             Self::Nearest => mean((at * from / to) as usize..(at * from / to) as usize + 1, 1),
             Self::Linear { align_corners } => {
-                let (above, below) = match align_corners {
-                    true => (at * (from - 1), (to - 1).max(1)),
-                    false => (((2 * at + 1) * from).saturating_sub(to), 2 * to),
+                let (above, below) = if align_corners {
+                    (at * (from - 1), (to - 1).max(1))
+                } else {
+                    (((2 * at + 1) * from).saturating_sub(to), 2 * to)
                 };
                 let (first, rest) = ((above / below) as usize, above % below);
                 if rest == 0 || first + 1 == inputs {
@@ -112,8 +113,10 @@ impl<T: Float> Table<T> {
 
     /// Spans start and end in rising order, so those that hold an input are a run as well.
     fn transposed(&self, inputs: usize) -> Result<Self> {
-        let (old, are_means) = (&self.spans, self.weights.len() == inputs);
-        let (mut spans, mut weights) = (room_for(inputs)?, room_for(self.weights.len() + old.len())?);
+        let old = &self.spans;
+        let are_means = self.weights.len() == inputs;
+        let mut spans = room_for(inputs)?;
+        let mut weights = room_for(self.weights.len() + old.len())?;
         if are_means {
             weights.extend(old.iter().map(|span| span.factor));
         }
@@ -142,18 +145,24 @@ pub fn resample(source: ArrayRef, target: ArrayMut, samplings: [Sampling; 2], tr
 }
 
 fn resample_as<T: Float>(source: ArrayRef, target: ArrayMut, samplings: [Sampling; 2], transposed: bool) -> Result {
-    let (from, to @ [batch, channels, height, width]) = (lengths(source), lengths(target.view()));
+    let from = lengths(source);
+    let to @ [batch, channels, height, width] = lengths(target.view());
     assert!(from[..2] == to[..2] && target.dtype() == T::DTYPE, "{from:?} and {to:?} do not fit");
     if target.layout().numel() == 0 {
         return Ok(());
     }
     assert!(source.layout().numel() > 0, "there is nothing to sample");
-    let table = |axis: usize| match transposed {
-        false => Table::<T>::new(samplings[axis], from[2 + axis], to[2 + axis]),
-        true => Table::new(samplings[axis], to[2 + axis], from[2 + axis])?.transposed(to[2 + axis]),
+    let table = |axis: usize| {
+        if transposed {
+            Table::new(samplings[axis], to[2 + axis], from[2 + axis])?.transposed(to[2 + axis])
+        } else {
+            Table::<T>::new(samplings[axis], from[2 + axis], to[2 + axis])
+        }
     };
-    let (down, across, source, target) =
-        (table(0)?, table(1)?, Images::<T>::of(source), Images::<T>::of(target.view()));
+    let down = table(0)?;
+    let across = table(1)?;
+    let source = Images::<T>::of(source);
+    let target = Images::<T>::of(target.view());
     let cost = source.row_stride * down.spans[height / 2].len + 2 * width * channels.next_multiple_of(16);
     pool::try_for_ranges(batch * height, cost, |rows| {
         let mut mixed = Scratch::<T>::new(source.row_stride)?;

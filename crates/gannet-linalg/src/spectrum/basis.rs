@@ -35,8 +35,8 @@ impl<'a> Basis<'a> {
             if present.is_empty() {
                 continue;
             }
-            let (mut old, mut used) =
-                (MatBuf::new([present.len(), columns.len()])?, MatBuf::new([kept.len(), present.len()])?);
+            let mut old = MatBuf::new([present.len(), columns.len()])?;
+            let mut used = MatBuf::new([kept.len(), present.len()])?;
             for (row, &place) in present.iter().enumerate() {
                 old.row(row).copy_from_slice(&self.vectors.row(kept[place])[columns.clone()]);
             }

@@ -34,8 +34,10 @@ impl Poles<'_> {
 
 /// The roots in ascending order, and for each the eigenvector at some length. No element of `z` is negligible.
 pub(super) fn solve(poles: Poles, z: &[f64]) -> Result<(Vec<f64>, MatBuf<f64>)> {
-    let (n, weights) = (z.len(), &z.iter().map(|z| z * z).collect::<Vec<_>>());
-    let (mut roots, mut vectors) = (vec![0.0; n], MatBuf::zeroed([n, n])?);
+    let n = z.len();
+    let weights = &z.iter().map(|z| z * z).collect::<Vec<_>>();
+    let mut roots = vec![0.0; n];
+    let mut vectors = MatBuf::zeroed([n, n])?;
     let (mut rest, mut tasks) = (vectors.view_mut(), Vec::new());
     for (task, roots) in roots.chunks_mut(ROOTS_PER_TASK).enumerate() {
         let (own, later) = rest.split_rows(roots.len());
@@ -79,7 +81,9 @@ fn find(index: usize, poles: Poles, weights: &[f64], gaps: &mut [f64]) -> f64 {
 
     poles.measure_from(index, gaps);
     let mut at = if is_last { weights.iter().sum() } else { gaps[index + 1] / 2.0 };
-    let (mut origin, mut bracket, mut sums) = (index, [0.0, at], evaluate(gaps, at));
+    let mut origin = index;
+    let mut bracket = [0.0, at];
+    let mut sums = evaluate(gaps, at);
     if !is_last && 1.0 + sums[0][0] + sums[1][0] < 0.0 {
         (origin, bracket, at) = (index + 1, [-at, 0.0], -at);
         poles.measure_from(origin, gaps);
@@ -123,7 +127,8 @@ vectorised! {
     fn terms<T: Scalar>(weights: &[T], gaps: &[T], at: T) -> [T; 2] {
         const LANES: usize = 8;
         let (mut values, mut slopes) = ([T::ZERO; LANES], [T::ZERO; LANES]);
-        let ((weights, last_weights), (gaps, last_gaps)) = (weights.as_chunks::<LANES>(), gaps.as_chunks::<LANES>());
+        let (weights, last_weights) = weights.as_chunks::<LANES>();
+        let (gaps, last_gaps) = gaps.as_chunks::<LANES>();
         for (weights, gaps) in weights.iter().zip(gaps) {
             for lane in 0..LANES {
                 let inverse = T::ONE.over(gaps[lane] - at);

@@ -36,7 +36,8 @@ fn divide((diagonal, beside, mut vectors): Problem) -> Result {
     // What joins the halves is `z zᵀ`, for a `z` with only two elements.
     let link = std::mem::take(&mut beside[half - 1]);
     diagonal[half - 1..=half].iter_mut().for_each(|value| *value -= link.abs());
-    let ((first, second), (first_beside, second_beside)) = (diagonal.split_at_mut(half), beside.split_at_mut(half));
+    let (first, second) = diagonal.split_at_mut(half);
+    let (first_beside, second_beside) = beside.split_at_mut(half);
     let [first_vectors, _, _, second_vectors] = vectors.reborrow().quarters(half);
     solve_halves(n, [(first, first_beside, first_vectors), (second, second_beside, second_vectors)], divide)?;
 
@@ -69,7 +70,9 @@ fn deflate(poles: &mut [f64], z: &mut [f64], length: f64, basis: &mut Basis) -> 
         }
         if let Some(&before) = kept.last() {
             let both = (z[index] * z[index] + z[before] * z[before]).sqrt();
-            let (cos, sin, gap) = (z[index] / both, z[before] / both, poles[index] - poles[before]);
+            let cos = z[index] / both;
+            let sin = z[before] / both;
+            let gap = poles[index] - poles[before];
             if (gap * cos * sin).abs() <= NEGLIGIBLE {
                 basis.rotate([index, before], cos, sin);
                 (z[index], poles[index], poles[before]) =
@@ -84,7 +87,8 @@ fn deflate(poles: &mut [f64], z: &mut [f64], length: f64, basis: &mut Basis) -> 
 
 /// The implicit QL method with Wilkinson's shift. It applies its rotations to `vectors`.
 pub(super) fn diagonalise(diagonal: &mut [f64], beside: &mut [f64], mut vectors: Option<MatMut<f64>>) -> Result {
-    let (n, scale) = (diagonal.len(), normalising(largest(diagonal).max(largest(beside))));
+    let n = diagonal.len();
+    let scale = normalising(largest(diagonal).max(largest(beside)));
     diagonal.iter_mut().chain(&mut *beside).for_each(|value| *value *= scale);
     for first in 0..n {
         for step in 0.. {
@@ -113,7 +117,10 @@ fn chase(diagonal: &mut [f64], beside: &mut [f64], mut rotated: impl FnMut(usize
     let last = diagonal.len() - 1;
     let ratio = (diagonal[1] - diagonal[0]) / (2.0 * beside[0]);
     let shift = diagonal[0] - beside[0] / (ratio + (ratio * ratio + 1.0).sqrt().copysign(ratio));
-    let (mut pivot, mut cos, mut sin, mut moved) = (diagonal[last] - shift, 1.0, 1.0, 0.0);
+    let mut pivot = diagonal[last] - shift;
+    let mut cos = 1.0;
+    let mut sin = 1.0;
+    let mut moved = 0.0;
     for at in (0..last).rev() {
         let (bulge, coupling) = (sin * beside[at], cos * beside[at]);
         let squares = bulge * bulge + pivot * pivot;

@@ -9,8 +9,12 @@ use crate::{NOISE, Status, Triangle, hermitian};
 
 vectorised! {
     pub(super) fn cholesky<T: Real>(a: ArrayRef, must_succeed: bool, share: Share) -> Result {
-        let (shape @ [n, _], mut share, mut group) = (matrices(a).1, share, zeros());
-        let (inputs, factors, flags) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<u8>());
+        let shape @ [n, _] = matrices(a).1;
+        let mut share = share;
+        let mut group = zeros();
+        let inputs = share.input::<T>(a, n * n);
+        let factors = share.output::<T>();
+        let flags = share.output::<u8>();
         for first in (0..flags.len()).step_by(LANES) {
             load(inputs, first, shape, &mut group);
             let [size, asymmetry] = symmetrise(&mut group, n);
@@ -112,8 +116,11 @@ fn substitute<T: Real>(factors: &Group<T>, by_rows: bool, triangle: Triangle, x:
 
 vectorised! {
     pub(super) fn lu<T: Real>(a: ArrayRef, must_succeed: bool, share: Share) -> Result {
-        let (shape @ [n, _], mut share) = (matrices(a).1, share);
-        let (inputs, factors, orders) = (share.input::<T>(a, n * n), share.output::<T>(), share.output::<i64>());
+        let shape @ [n, _] = matrices(a).1;
+        let mut share = share;
+        let inputs = share.input::<T>(a, n * n);
+        let factors = share.output::<T>();
+        let orders = share.output::<i64>();
         let (signs, flags) = (share.output::<T>(), share.output::<u8>());
         let (mut group, mut order) = (zeros(), zeros());
         for first in (0..flags.len()).step_by(LANES) {
@@ -137,8 +144,11 @@ vectorised! {
 
 vectorised! {
     pub(super) fn solve<T: Real>(a: ArrayRef, b: ArrayRef, share: Share) -> Result {
-        let (shape @ [n, k], mut share) = (matrices(b).1, share);
-        let (lefts, rights, out) = (share.input::<T>(a, n * n), share.input::<T>(b, n * k), share.output::<T>());
+        let shape @ [n, k] = matrices(b).1;
+        let mut share = share;
+        let lefts = share.input::<T>(a, n * n);
+        let rights = share.input::<T>(b, n * k);
+        let out = share.output::<T>();
         let (mut factors, mut x) = (zeros(), zeros());
         for first in (0..share.items.len()).step_by(LANES) {
             load(lefts, first, [n, n], &mut factors);
@@ -158,8 +168,11 @@ vectorised! {
 
 vectorised! {
     pub(super) fn solve_triangular<T: Real>(a: ArrayRef, triangle: Triangle, b: ArrayRef, share: &mut Share) {
-        let (shape @ [n, k], by_rows) = (matrices(b).1, a.layout().is_contiguous());
-        let (lefts, rights, out) = (share.input::<T>(a, n * n), share.input::<T>(b, n * k), share.output::<T>());
+        let shape @ [n, k] = matrices(b).1;
+        let by_rows = a.layout().is_contiguous();
+        let lefts = share.input::<T>(a, n * n);
+        let rights = share.input::<T>(b, n * k);
+        let out = share.output::<T>();
         let (mut factors, mut x) = (zeros(), zeros());
         for first in (0..share.items.len()).step_by(LANES) {
             load(lefts, first, [n, n], &mut factors);

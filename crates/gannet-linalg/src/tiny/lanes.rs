@@ -148,7 +148,8 @@ pub(super) fn zeros<T: Real>() -> Group<T> {
 /// Reads the group that starts at matrix `first`. That one stands in for any that are missing.
 #[inline(always)]
 pub(super) fn load<T: Real>(matrices: &[T], first: usize, [rows, columns]: [usize; 2], group: &mut Group<T>) {
-    let (len, count) = (rows * columns, LANES.min(matrices.len() / (rows * columns) - first));
+    let len = rows * columns;
+    let count = LANES.min(matrices.len() / (rows * columns) - first);
     let elements = bytemuck::cast_slice_mut(group.as_flattened_mut());
     MatMut::spaced(elements, [len, count], LANES)
         .copy_from(Mat::new(&matrices[first * len..], [count, len]).transposed());
@@ -175,7 +176,8 @@ pub(super) fn store<T: Real>(
     matrices: &mut [T],
     first: usize,
 ) {
-    let (len, count) = (rows * columns, LANES.min(matrices.len() / (rows * columns) - first));
+    let len = rows * columns;
+    let count = LANES.min(matrices.len() / (rows * columns) - first);
     let elements = group.as_flattened_mut();
     for row in 1..rows {
         for column in 0..columns {
@@ -230,7 +232,9 @@ pub(super) fn dot<T: Real>(a: &[Lanes<T>], b: &[Lanes<T>]) -> Lanes<T> {
 /// Replaces each matrix by its symmetric part, and returns its largest magnitude and the largest asymmetry.
 #[inline(always)]
 pub(super) fn symmetrise<T: Real>(group: &mut Group<T>, n: usize) -> [Lanes<T>; 2] {
-    let (size, mut asymmetry, half) = (largest(&group[..n], n), Lanes::ZERO, Lanes::of(0.5));
+    let size = largest(&group[..n], n);
+    let mut asymmetry = Lanes::ZERO;
+    let half = Lanes::of(0.5);
     for row in 0..n {
         for column in 0..row {
             let (below, above) = (group[row][column], group[column][row]);

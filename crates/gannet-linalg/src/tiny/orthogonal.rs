@@ -18,8 +18,12 @@ type Vector<T> = [Lanes<T>; SIDE];
 vectorised! {
     pub(super) fn qr<T: Real>(a: ArrayRef, share: &mut Share) {
         let [m, n] = matrices(a).1;
-        let (inputs, q, r) = (share.input::<T>(a, m * n), share.output::<T>(), share.output::<T>());
-        let (mut columns, mut basis, mut scales) = (zeros(), zeros(), [Lanes::ZERO; SIDE]);
+        let inputs = share.input::<T>(a, m * n);
+        let q = share.output::<T>();
+        let r = share.output::<T>();
+        let mut columns = zeros();
+        let mut basis = zeros();
+        let mut scales = [Lanes::ZERO; SIDE];
         for first in (0..share.items.len()).step_by(LANES) {
             load(inputs, first, [n, m], &mut columns);
             for column in 0..n {
@@ -40,10 +44,14 @@ vectorised! {
 vectorised! {
     /// Replaces the `n` `columns`, each of length `m` and of size about 1, by those of `R`, and writes those of `Q`.
     fn triangulate<T: Real>(columns: &mut Group<T>, shape: [usize; 2], basis: &mut Group<T>) {
-        let ([n, m], mut vectors, mut taus) = (shape, zeros(), [Lanes::ZERO; SIDE]);
+        let [n, m] = shape;
+        let mut vectors = zeros();
+        let mut taus = [Lanes::ZERO; SIDE];
         for k in 0..m.min(n) {
-            let (head, squares) = (columns[k][k], dot(&columns[k][k + 1..m], &columns[k][k + 1..m]));
-            let (length, least) = (-(head * head + squares).sqrt().signed_as(head), Lanes::of(T::SMALLEST_SQUARE));
+            let head = columns[k][k];
+            let squares = dot(&columns[k][k + 1..m], &columns[k][k + 1..m]);
+            let length = -(head * head + squares).sqrt().signed_as(head);
+            let least = Lanes::of(T::SMALLEST_SQUARE);
             taus[k] = least.if_above(squares, Lanes::ZERO, (length - head) / length);
             let factor = least.if_above(squares, Lanes::ZERO, Lanes::ONE / (head - length));
             (vectors[k][k], columns[k][k]) = (Lanes::ONE, least.if_above(squares, head, length));
@@ -135,9 +143,14 @@ fn finish<T: Real>(rows: &mut [Vector<T>], columns: usize, size: Lanes<T>) {
 
 vectorised! {
     pub(super) fn eigh<T: Real>(a: ArrayRef, share: Share) -> Result {
-        let (shape @ [n, _], mut share) = (matrices(a).1, share);
-        let (inputs, all_values, mut all_vectors) = (share.input::<T>(a, n * n), share.output::<T>(), share.optional::<T>());
-        let (mut group, mut vectors, mut values) = (zeros(), zeros(), [[Lanes::ZERO; SIDE]]);
+        let shape @ [n, _] = matrices(a).1;
+        let mut share = share;
+        let inputs = share.input::<T>(a, n * n);
+        let all_values = share.output::<T>();
+        let mut all_vectors = share.optional::<T>();
+        let mut group = zeros();
+        let mut vectors = zeros();
+        let mut values = [[Lanes::ZERO; SIDE]];
         for first in (0..share.items.len()).step_by(LANES) {
             load(inputs, first, shape, &mut group);
             let [size, asymmetry] = symmetrise(&mut group, n);
@@ -192,9 +205,13 @@ fn diagonalise<T: Real>(group: &mut Group<T>, n: usize, vectors: &mut Group<T>) 
 vectorised! {
     pub(super) fn svd<T: Real>(a: ArrayRef, share: &mut Share) {
         let shape @ [m, n] = matrices(a).1;
-        let (inputs, all_values) = (share.input::<T>(a, m * n), share.output::<T>());
+        let inputs = share.input::<T>(a, m * n);
+        let all_values = share.output::<T>();
         let mut all_vectors = share.optional::<T>().zip(share.optional::<T>());
-        let (mut columns, mut left, mut right, mut values) = (zeros(), zeros(), zeros(), [[Lanes::ZERO; SIDE]]);
+        let mut columns = zeros();
+        let mut left = zeros();
+        let mut right = zeros();
+        let mut values = [[Lanes::ZERO; SIDE]];
         for first in (0..share.items.len()).step_by(LANES) {
             load(inputs, first, shape, &mut left);
             let size = largest(&left[..m], n);

@@ -176,7 +176,7 @@ impl Decoder {
 
     /// An empty cache for each block, for [`Self::forward_cached`].
     pub fn caches(&self, batch: usize, capacity: usize, dtype: Dtype) -> Result<Vec<KvCache>> {
-        self.layers.blocks.iter().map(|block| block.attention.layer.cache_of(batch, capacity, dtype)).collect()
+        self.layers.blocks.iter().map(|block| block.attention.layer.cache_with_dtype(batch, capacity, dtype)).collect()
     }
 
     /// The logits, `[batch, vocabulary]`, after `tokens` that follow those in `caches`, to which they are added.

@@ -58,7 +58,7 @@ impl Row<'_> {
 
 /// The logits after the last of `tokens`, which go into these `rows` of the `caches`.
 fn next_logits(model: &LanguageModel, caches: &[KvCache], tokens: &Tensor, rows: &Tensor) -> Result<Tensor> {
-    let caches = caches.iter().map(|cache| cache.rows(rows)).collect::<Result<Vec<_>>>()?;
+    let caches = caches.iter().map(|cache| cache.select_rows(rows)).collect::<Result<Vec<_>>>()?;
     with_precision(model.precision, || no_grad(|| model.decoder.forward_cached(tokens, &caches)))
 }
 
@@ -209,7 +209,7 @@ impl<'a> Batch<'a> {
             {
                 // The row may still hold an earlier text.
                 let fed = self.text(row).fed;
-                self.caches.iter().try_for_each(|cache| cache.rows(&numbers)?.truncate(&[fed]))?;
+                self.caches.iter().try_for_each(|cache| cache.select_rows(&numbers)?.truncate(&[fed]))?;
             }
             let tokens = Tensor::from_vec([rows.len(), count], tokens)?;
             let is_planned = count == 1

@@ -88,7 +88,8 @@ impl Vit {
 
     /// The class token's last vector.
     pub fn forward(&self, pictures: &Tensor) -> Result<Tensor> {
-        let (shape, [height, width]) = (pictures.shape_dims(), self.size);
+        let shape = pictures.shape_dims();
+        let [height, width] = self.size;
         let fits = shape.len() == 4 && [shape[2].known(), shape[3].known()] == self.size.map(Some);
         ensure!(fits, Shape, "ImageModel", "the pictures are {shape:?}, not [batch, channels, {height}, {width}]");
         let patches = self.patches.forward(pictures)?.permute(&[0, 2, 3, 1])?;

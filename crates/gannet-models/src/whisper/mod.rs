@@ -100,10 +100,10 @@ impl Whisper {
         let blocks = || self.decoder.blocks.iter();
         Ok(WhisperCache {
             sound: blocks()
-                .map(|block| block.cross.layer.cache_of(batch, rows(&self.encoder.positions), dtype))
+                .map(|block| block.cross.layer.cache_with_dtype(batch, rows(&self.encoder.positions), dtype))
                 .collect::<Result<_>>()?,
             text: blocks()
-                .map(|block| block.own.attention.layer.cache_of(batch, self.context(), dtype))
+                .map(|block| block.own.attention.layer.cache_with_dtype(batch, self.context(), dtype))
                 .collect::<Result<_>>()?,
         })
     }

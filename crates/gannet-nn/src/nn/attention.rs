@@ -92,11 +92,15 @@ impl<P: AsRef<[Linear]>> MultiHeadAttention<P> {
     /// their device.
     pub fn cache(&self, batch: usize, capacity: usize) -> Result<KvCache> {
         let weight = &self.out.weight;
-        self.cache_of(batch, capacity, if weight.quantized().is_some() { Dtype::F32 } else { weight.get().dtype() })
+        self.cache_with_dtype(
+            batch,
+            capacity,
+            if weight.quantized().is_some() { Dtype::F32 } else { weight.get().dtype() },
+        )
     }
 
     /// [`Self::cache`] in another `dtype`.
-    pub fn cache_of(&self, batch: usize, capacity: usize, dtype: Dtype) -> Result<KvCache> {
+    pub fn cache_with_dtype(&self, batch: usize, capacity: usize, dtype: Dtype) -> Result<KvCache> {
         let shape = [batch, self.key_heads, capacity, self.head_width()?];
         with_default_device(self.out.weight.get().device(), || KvCache::new(shape, dtype))
     }

@@ -22,7 +22,7 @@ const OP: &str = "KvCache::attend";
 ///
 /// let cache = KvCache::new([2, 1, 8, 4], Dtype::BF16)?;
 /// let x = randn_f32(&[1, 1, 3, 4], 0)?;
-/// cache.rows(&Tensor::from_vec([1], vec![1i64])?)?.attend(&x, &x, &x, AttentionOptions::default().causal(true))?;
+/// cache.select_rows(&Tensor::from_vec([1], vec![1i64])?)?.attend(&x, &x, &x, AttentionOptions::default().causal(true))?;
 /// // A step of beam search: three beams go on from the second row, and one of them takes a token back.
 /// cache.reorder(&[1, 1, 1])?;
 /// cache.truncate(&[3, 3, 2])?;
@@ -83,8 +83,8 @@ impl KvCache {
 
     /// A handle to some rows, which are numbered in a vector of `i64`, each once. What is done through it leaves the
     /// other rows alone, so texts can join and leave a batch without being moved.
-    pub fn rows(&self, rows: &Tensor) -> Result<Self> {
-        let op = "KvCache::rows";
+    pub fn select_rows(&self, rows: &Tensor) -> Result<Self> {
+        let op = "KvCache::select_rows";
         let shape = rows.shape();
         let dtype = rows.dtype();
         ensure!(shape.len() == 1 && dtype == Dtype::I64, Shape, op, "the rows are {shape:?} {dtype}, not [rows] i64");

@@ -155,7 +155,8 @@ impl BatchNorm {
         let wide = working_dtype(dtype);
         let along: Vec<isize> = (0..shape.len()).map(|axis| if axis == 1 { channels as isize } else { 1 }).collect();
         let per_channel = |x: &Tensor| x.cast(wide)?.reshape(&along);
-        let (x, bias) = (x.cast(wide)?, per_channel(&self.bias.get())?);
+        let x = x.cast(wide)?;
+        let bias = per_channel(&self.bias.get())?;
         if !self.mode.is_training() {
             let scale =
                 per_channel(&self.running_var.get())?.add_scalar(self.eps)?.rsqrt()?.mul(&per_channel(&weight)?)?;

@@ -9,7 +9,8 @@ use super::{Init, Linear, Module};
 
 /// The projections of the input and of the hidden state to `gates` gates.
 fn projections(inputs: usize, hidden: usize, gates: usize, generator: &Generator) -> Result<[Linear; 2]> {
-    let (init, outputs) = (Init::for_inputs(hidden), hidden.saturating_mul(gates));
+    let init = Init::for_inputs(hidden);
+    let outputs = hidden.saturating_mul(gates);
     let linear = |inputs| -> Result<_> {
         Ok(Linear::from_parts(init.var(&[inputs, outputs], generator)?, Some(init.var(&[outputs], generator)?)))
     };

@@ -154,7 +154,8 @@ fn add_scaled(x: &Tensor, factor: f64, y: &Tensor) -> Result<Tensor> {
 
 /// Minus the gradient times the inverse Hessian that `pairs` suggest, by the two-loop recursion.
 fn direction(gradient: &Tensor, pairs: &VecDeque<Pair>) -> Result<Tensor> {
-    let (mut direction, mut shares) = (gradient.neg()?, Vec::new());
+    let mut direction = gradient.neg()?;
+    let mut shares = Vec::new();
     for pair in pairs.iter().rev() {
         let share = dot(&pair.moved, &direction)? / pair.curvature;
         direction = add_scaled(&direction, -share, &pair.change)?;
@@ -209,7 +210,8 @@ impl Lbfgs {
 
         let mut point = self.starting_point()?;
         let (first_loss, mut gradient) = self.evaluate(loss)?;
-        let (mut value, mut evaluations) = (first_loss.item::<f64>()?, 1);
+        let mut value = first_loss.item::<f64>()?;
+        let mut evaluations = 1;
         ensure!(value.is_finite(), Domain, OP, "the loss is {value} at the start of the step");
         for iteration in 1..=iterations {
             if largest(&gradient)? <= gradient_tolerance {
@@ -223,7 +225,8 @@ impl Lbfgs {
             let direction = direction(&gradient, &pairs)?;
             let length =
                 if done == 0 { rate * gradient.abs()?.sum(None, false)?.item::<f64>()?.recip().min(1.0) } else { rate };
-            let (slope, reach) = (dot(&gradient, &direction)?, largest(&direction)?);
+            let slope = dot(&gradient, &direction)?;
+            let reach = largest(&direction)?;
             ensure!(slope.is_finite(), Domain, OP, "the gradient is not finite where the loss is {value}");
             (done, last_gradient, last_move) =
                 (done.saturating_add(1), gradient.clone(), direction.mul_scalar(length)?);
@@ -267,7 +270,8 @@ impl Lbfgs {
 
     /// The loss, and its gradient as one vector.
     fn evaluate(&self, loss: &mut dyn FnMut() -> Result<Tensor>) -> Result<(Tensor, Tensor)> {
-        let (loss, named) = (loss()?, self.parameters.iter().map(|(name, var)| (&**name, var)));
+        let loss = loss()?;
+        let named = self.parameters.iter().map(|(name, var)| (&**name, var));
         let value = loss.detach();
         let gradients = parameter_gradients(OP, loss, named, self.options.allow_unused)?;
         let or_zeros = |(gradient, (_, var)): (Option<Tensor>, &(String, Var))| {

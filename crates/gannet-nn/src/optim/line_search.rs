@@ -37,7 +37,9 @@ pub(super) fn search(
     // A NaN loss fails this, so the search backs away from it.
     let decreases = |new: &Trial| new.loss <= start.loss + SUFFICIENT_DECREASE * new.at * start.slope;
     let is_flat = |new: &Trial| new.slope.abs() <= -CURVATURE * start.slope;
-    let (mut previous, mut new, mut trials) = (start.clone(), trial(first)?, 0);
+    let mut previous = start.clone();
+    let mut new = trial(first)?;
+    let mut trials = 0;
     let (mut best, mut other) = loop {
         if trials == MOST_TRIALS {
             return Ok(if new.loss < start.loss { new } else { start });
@@ -59,7 +61,8 @@ pub(super) fn search(
             break;
         }
         // Two trials in a row close to an end would shrink the bracket too slowly.
-        let (mut at, margin) = (interpolate(&best, &other, low, high), 0.1 * (high - low));
+        let mut at = interpolate(&best, &other, low, high);
+        let margin = 0.1 * (high - low);
         let near_an_end = (high - at).min(at - low) < margin;
         let moved = near_an_end && (was_near_an_end || at >= high || at <= low);
         if moved {

@@ -37,7 +37,8 @@ impl Group {
 
     /// The parameter or part at `path`, such as `"blocks.0"`. It is an error if there is none.
     pub fn named(path: &str) -> Self {
-        let (name, path) = (Some(path.to_owned()), path.to_owned());
+        let name = Some(path.to_owned());
+        let path = path.to_owned();
         let ends_a_part = |rest: &str| rest.is_empty() || rest.starts_with('.');
         Self { name, ..Self::new(move |name, _| name.strip_prefix(&path).is_some_and(ends_a_part)) }
     }
@@ -151,8 +152,14 @@ macro_rules! optimizers {
 
             /// The default settings, to change and then build.
             pub fn options(rate: impl Into<Schedule>) -> Options<Self> {
-                let (op, schedule, groups) = (stringify!($name), rate.into(), Vec::new());
-                let (rule, decay, clip, accumulating, allow_unused) = ($rule, $decay, None, false, false);
+                let op = stringify!($name);
+                let schedule = rate.into();
+                let groups = Vec::new();
+                let rule = $rule;
+                let decay = $decay;
+                let clip = None;
+                let accumulating = false;
+                let allow_unused = false;
                 Options(Settings { op, rule, schedule, decay, clip, groups, accumulating, allow_unused }, PhantomData)
             }
         }

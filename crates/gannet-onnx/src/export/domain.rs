@@ -92,7 +92,9 @@ fn random_integers(call: &Call) -> Result<Tensor> {
 
 fn random_floats(call: &Call) -> Result<Tensor> {
     let [low, high, scale, shift, least, most] = [2, 3, 4, 5, 6, 7].map(|index| call.read_one::<f64>(index));
-    let (low, high, limits) = (low?, high?, [least?, most?]);
+    let low = low?;
+    let high = high?;
+    let limits = [least?, most?];
     require!(low <= high && limits[0] <= limits[1], Domain, "its range is empty");
     let standard = match call.choice("distribution", &["uniform", "normal", "truncated_normal"])? {
         "uniform" => Standard::Uniform,
@@ -144,7 +146,8 @@ fn formula_of(op: &str) -> Option<(usize, Formula)> {
         },
         "Hypot" => {
             return Some((2, |[x, y, _]| {
-                let (high, low) = (x.abs().maximum(y.abs()), x.abs().minimum(y.abs()));
+                let high = x.abs().maximum(y.abs());
+                let low = x.abs().minimum(y.abs());
                 let is_plain = high.eq(0.0).maximum(high.eq(f64::INFINITY));
                 is_plain.select(high, high * ((low / high) * (low / high) + 1.0).sqrt())
             }));

@@ -69,7 +69,8 @@ fn move_out(model: Place, mut tensors: Vec<&mut TensorProto>) -> Result<(String,
     parts.hash(&mut hasher);
     let unfit = || model.error(gannet_core::ErrorKind::Io, "a model with external data needs a file name in UTF-8");
     let stem = model.path.file_name().and_then(|name| name.to_str()).ok_or_else(unfit)?;
-    let (name, mut offset) = (format!("{stem}.{:016x}{SUFFIX}", hasher.finish()), 0);
+    let name = format!("{stem}.{:016x}{SUFFIX}", hasher.finish());
+    let mut offset = 0;
     for (tensor, part) in tensors.into_iter().zip(&parts) {
         let entries = [("location", name.clone()), ("offset", offset.to_string()), ("length", part.len().to_string())];
         tensor.external_data = entries.map(|(key, value)| StringStringEntryProto { key: key.into(), value }).into();

@@ -154,7 +154,8 @@ impl<'a> Loader<'a> {
     }
 
     fn node(&mut self, proto: &'a NodeProto, scope: &Scope<'a, '_>, nodes: &mut Vec<Node>) -> Result<()> {
-        let (op, domain) = (qualified_name(proto), domain_of(&proto.domain));
+        let op = qualified_name(proto);
+        let domain = domain_of(&proto.domain);
         let label = [&proto.name].into_iter().chain(&proto.output).find(|name| !name.is_empty()).unwrap_or(&proto.name);
         let slots = |names: &[String]| names.iter().map(|name| scope.find(name)).collect::<Result<Vec<_>>>();
         let (inputs, outputs) = (slots(&proto.input)?, slots(&proto.output)?);

@@ -117,7 +117,8 @@ fn undecodable(what: &str, error: &prost::DecodeError) -> gannet_core::Error {
 
 /// Reads a file that holds one `TensorProto`, as the `.pb` files of ONNX's test data do, into main memory.
 pub fn load_tensor(path: impl AsRef<Path>) -> Result<Tensor> {
-    let (op, source) = ("onnx::load_tensor", Source::File(path.as_ref()));
+    let op = "onnx::load_tensor";
+    let source = Source::File(path.as_ref());
     let proto: TensorProto = source.message(op, "an ONNX tensor", Weights::Read)?;
     let value = tensors::Reader::new(source).read(&proto);
     // A copy can be written in place.

@@ -12,7 +12,8 @@ pub(super) fn sorted(nodes: Vec<Node>) -> Result<Vec<Node>> {
     let outputs =
         nodes.iter().enumerate().flat_map(|(at, node)| node.outputs.iter().flatten().map(move |&slot| (slot, at)));
     let producers: HashMap<_, _> = outputs.collect();
-    let (mut waiting, mut readers) = (vec![0usize; nodes.len()], vec![Vec::new(); nodes.len()]);
+    let mut waiting = vec![0usize; nodes.len()];
+    let mut readers = vec![Vec::new(); nodes.len()];
     for (position, node) in nodes.iter().enumerate() {
         node.each_read(&mut |slot| {
             if let Some(&producer) = producers.get(&slot) {

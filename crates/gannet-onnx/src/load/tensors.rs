@@ -29,7 +29,8 @@ impl<'a> Reader<'a> {
     }
 
     fn decode(&mut self, proto: &TensorProto) -> Result<Value> {
-        let (kind, dims) = (Kind::from_code(proto.data_type.into())?, &proto.dims);
+        let kind = Kind::from_code(proto.data_type.into())?;
+        let dims = &proto.dims;
         require!(dims.len() <= MAX_RANK, Shape, "{} axes are more than {MAX_RANK}", dims.len());
         let shape: Result<Vec<_>, _> = dims.iter().map(|&len| usize::try_from(len)).collect();
         let shape = shape.map_err(|_| fault!(Format, "its shape is {dims:?}"))?;

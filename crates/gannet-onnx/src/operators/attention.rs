@@ -34,10 +34,11 @@ fn with_heads(call: &Call, index: usize, count: &str) -> Result<Tensor> {
 
 /// Which keys each query may see by their positions alone, unless that is all.
 fn visible(call: &Call, q: &Tensor, keys: usize, past: usize, is_causal: bool) -> Result<Option<Tensor>> {
-    let (queries, columns) = (q.shape()[2], positions(keys, q)?);
+    let queries = q.shape()[2];
+    let columns = positions(keys, q)?;
     let valid = call.optional(6)?.map(|lengths| along(&lengths.cast(Dtype::I64)?, 0, 4)).transpose()?;
-    let (left, right) =
-        (call.int("left_window_size", -1)?, if is_causal { 0 } else { call.int("right_window_size", -1)? });
+    let left = call.int("left_window_size", -1)?;
+    let right = if is_causal { 0 } else { call.int("right_window_size", -1)? };
     let mut conditions = Vec::from_iter(valid.as_ref().map(|valid| columns.lt(valid)).transpose()?);
     if left >= 0 || right >= 0 {
         let offset = match valid.filter(|_| !call.has(4)) {
@@ -74,10 +75,13 @@ fn attention(call: &Call) -> Result<Vec<Tensor>> {
         call.optional(index + 3)?.map_or(Ok(fresh.clone()), |past| cat(&[past, fresh], 2))
     };
     let (k, v) = (cached(1)?, cached(2)?);
-    let ([_, heads, queries, width], [_, key_heads, keys, _]) = (dims(&q)?, dims(&k)?);
+    let [_, heads, queries, width] = dims(&q)?;
+    let [_, key_heads, keys, _] = dims(&k)?;
     let past = if call.has(4) { dims::<4>(&call.tensor(4)?)?[2] } else { 0 };
-    let (scale, cap) = (call.float("scale", 1.0 / (width.max(1) as f64).sqrt())?, call.float("softcap", 0.0)?);
-    let (is_causal, needs_scores) = (call.flag("is_causal", false)?, cap > 0.0 || call.wants(3));
+    let scale = call.float("scale", 1.0 / (width.max(1) as f64).sqrt())?;
+    let cap = call.float("softcap", 0.0)?;
+    let is_causal = call.flag("is_causal", false)?;
+    let needs_scores = cap > 0.0 || call.wants(3);
     // The kernel skips later keys by itself, if the last query is at the last key.
     let skips = is_causal && !needs_scores && !call.has(6) && past + queries == keys;
     let bias = score_bias(call, &q, keys, visible(call, &q, keys, past, is_causal && !skips)?)?;
@@ -110,13 +114,18 @@ fn linear_attention(call: &Call) -> Result<Vec<Tensor>> {
     let heads = if call.int("v_num_heads", 0)? == 0 { key_heads } else { call.count("v_num_heads", None)? };
     let split = |index, heads| split_heads(&call.tensor(index)?.cast(Dtype::F32)?, heads);
     let shared = |x: Tensor| x.repeat_interleave(1, heads / key_heads);
-    let (q, k, v) = (shared(split(0, query_heads)?)?, shared(split(1, key_heads)?)?, split(2, heads)?);
-    let ([batch, readers, steps, key_width], [.., value_width]) = (dims(&q)?, dims::<4>(&v)?);
+    let q = shared(split(0, query_heads)?)?;
+    let k = shared(split(1, key_heads)?)?;
+    let v = split(2, heads)?;
+    let [batch, readers, steps, key_width] = dims(&q)?;
+    let [.., value_width] = dims::<4>(&v)?;
     let rule = call.choice("update_rule", &["gated_delta", "linear", "gated", "delta"])?;
     let decay = rule.starts_with("gated").then(|| split(4, heads)?.exp()).transpose()?;
     let rate = rule.ends_with("delta").then(|| split(5, dims::<3>(&call.tensor(5)?)?[2].max(1))).transpose()?;
-    let (shape, past) = ([batch, heads, key_width, value_width], call.optional(3)?);
-    let (dtype, scale) = (call.kind_at(0)?.dtype(), call.float("scale", 0.0)?);
+    let shape = [batch, heads, key_width, value_width];
+    let past = call.optional(3)?;
+    let dtype = call.kind_at(0)?.dtype();
+    let scale = call.float("scale", 0.0)?;
     let state_dtype = past.as_ref().map_or(dtype, Tensor::dtype);
     let mut state = past.map_or_else(|| repeated(0.0, &shape, &q), |past| past.cast(Dtype::F32))?;
     require!(state.shape() == shape, Shape, "the past state is {:?}, not {shape:?}", state.shape());

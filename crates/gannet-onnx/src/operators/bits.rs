@@ -41,7 +41,9 @@ fn shift(call: &Call) -> Result<Tensor> {
 }
 
 fn bit_cast(call: &Call) -> Result<Vec<Value>> {
-    let (x, from, to) = (call.tensor(0)?, call.kind_at(0)?, call.kind("to")?.ok_or_else(|| missing("to"))?);
+    let x = call.tensor(0)?;
+    let from = call.kind_at(0)?;
+    let to = call.kind("to")?.ok_or_else(|| missing("to"))?;
     require!(from.bits() == to.bits(), Dtype, "{} and {} differ in size", from.name(), to.name());
     require!(
         from.bits() >= 8 && !matches!(from, Kind::Float(_)),
@@ -87,9 +89,12 @@ fn map_rows(
     element: impl Fn(&[i64], usize) -> i64,
 ) -> Result<Tensor> {
     let x = call.tensor(0)?;
-    let (axis, last) = (axis_of(call.int("axis", -1)?, x.rank())?, x.rank() - 1);
-    let (rows, old) = (moved(&x, axis, last)?, x.shape()[axis]);
-    let (elements, new) = (call.on_host::<i64>(&rows)?, len(old)?);
+    let axis = axis_of(call.int("axis", -1)?, x.rank())?;
+    let last = x.rank() - 1;
+    let rows = moved(&x, axis, last)?;
+    let old = x.shape()[axis];
+    let elements = call.on_host::<i64>(&rows)?;
+    let new = len(old)?;
     let mapped = host::table(&[&rows.shape()[..last], &[new]].concat(), |place| {
         element(&elements[place / new * old..][..old], place % new)
     })?;
@@ -97,8 +102,10 @@ fn map_rows(
 }
 
 fn pack(call: &Call) -> Result<Vec<Value>> {
-    let (packing, kind) = (Packing::of(call)?, call.kind("output_type")?.unwrap_or(Kind::Native(Dtype::U8)));
-    let (Packing { radix, group, width }, word_bits) = (&packing, kind.bits() as usize);
+    let packing = Packing::of(call)?;
+    let kind = call.kind("output_type")?.unwrap_or(Kind::Native(Dtype::U8));
+    let Packing { radix, group, width } = &packing;
+    let word_bits = kind.bits() as usize;
     require!(matches!(kind.name(), "uint8" | "uint32"), Dtype, "words are uint8 or uint32, not {}", kind.name());
     let word = |codes: &[i64], word: usize| {
         let bit = |place: usize| {
@@ -116,8 +123,9 @@ fn pack(call: &Call) -> Result<Vec<Value>> {
 }
 
 fn unpack(call: &Call) -> Result<Tensor> {
-    let (packing, count, word_bits) =
-        (Packing::of(call)?, length(call.read_one(1)?)?, call.kind_at(0)?.bits() as usize);
+    let packing = Packing::of(call)?;
+    let count = length(call.read_one(1)?)?;
+    let word_bits = call.kind_at(0)?.bits() as usize;
     let Packing { radix, group, width } = packing;
     let len = |words: usize| {
         require!(words == packing.words(count, word_bits), Shape, "{words} words do not hold {count} codes");
@@ -132,7 +140,8 @@ fn unpack(call: &Call) -> Result<Tensor> {
 }
 
 fn dequantize_blocks(call: &Call) -> Result<Tensor> {
-    let (name, shape) = (call.text("format", "")?, lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?);
+    let name = call.text("format", "")?;
+    let shape = lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?;
     // A block of `q8_1` is one of `q8_0` with the two bytes of its sum after the two of its scale.
     let (own, spare) = match name.strip_prefix("gguf:").unwrap_or_default() {
         "q8_1" => ("q8_0", 2),

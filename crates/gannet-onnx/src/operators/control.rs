@@ -112,7 +112,8 @@ fn undeclared() -> gannet_core::Error {
 }
 
 fn repeat(call: &Call) -> Result<Vec<Value>> {
-    let (body, mut carried) = (call.subgraph("body")?, call.values.get(2..).unwrap_or_default().to_vec());
+    let body = call.subgraph("body")?;
+    let mut carried = call.values.get(2..).unwrap_or_default().to_vec();
     let count = carried.len();
     require!(body.outputs.len() > count && body.inputs.len() > 1, Format, "its body has too few inputs or outputs");
     let ends_by_count = !call.has(1) || body.outputs[0] == body.inputs[1];
@@ -133,8 +134,8 @@ fn repeat(call: &Call) -> Result<Vec<Value>> {
             return Ok(outputs);
         }
     }
-    let (mut histories, condition) =
-        (vec![Vec::new(); body.outputs.len() - 1 - count], Value::from(host::scalar(true)?));
+    let mut histories = vec![Vec::new(); body.outputs.len() - 1 - count];
+    let condition = Value::from(host::scalar(true)?);
     for iteration in 0..limit {
         if !continues {
             break;
@@ -195,7 +196,8 @@ fn scan(call: &Call) -> Result<Vec<Value>> {
         return scan_one(call, &call.values, "scan_input_directions");
     }
     // Opset 8 scans each item of a batch, up to its own length.
-    let (inputs, lengths) = (call.values.get(1..).unwrap_or_default(), call.read_optional::<i64>(0)?);
+    let inputs = call.values.get(1..).unwrap_or_default();
+    let lengths = call.read_optional::<i64>(0)?;
     let states = inputs.len().saturating_sub(call.count("num_scan_inputs", None)?);
     let &[batch, steps, ..] = call.value(1 + states)?.tensor()?.shape() else {
         return Err(fault!(Shape, "a scanned input has fewer than two axes"));
@@ -218,7 +220,8 @@ fn scan(call: &Call) -> Result<Vec<Value>> {
 }
 
 fn scan_one(call: &Call, inputs: &[Value], directions: &str) -> Result<Vec<Value>> {
-    let (body, scanned) = (call.subgraph("body")?, call.count("num_scan_inputs", None)?);
+    let body = call.subgraph("body")?;
+    let scanned = call.count("num_scan_inputs", None)?;
     let count = inputs.len().checked_sub(scanned).filter(|&count| count <= body.outputs.len());
     let count = count.ok_or_else(|| fault!(Format, "it has too few inputs, or its body too few outputs"))?;
     let setting =

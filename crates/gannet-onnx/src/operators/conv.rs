@@ -25,7 +25,9 @@ pub(super) const OPERATORS: Table = &[
 /// The number of groups, once the operands of a convolution are known to fit.
 pub(super) fn checked_groups(call: &Call, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<usize> {
     expect_rank(x, 3)?;
-    let (groups, shape, filter) = (call.count("group", Some(1))?, x.shape(), weight.shape());
+    let groups = call.count("group", Some(1))?;
+    let shape = x.shape();
+    let filter = weight.shape();
     let fits =
         filter.len() == shape.len() && filter[0].is_multiple_of(groups) && product(&[filter[1], groups]) == shape[1];
     require!(fits, Shape, "{shape:?} does not fit a weight of {filter:?} in {groups} groups");
@@ -37,8 +39,8 @@ pub(super) fn checked_groups(call: &Call, x: &Tensor, weight: &Tensor, bias: Opt
 
 pub(super) fn convolution(call: &Call, x: &Tensor, weight: &Tensor, bias: Option<Tensor>) -> Result<Tensor> {
     let groups = checked_groups(call, x, weight, bias.as_ref())?;
-    let (slides, bias) =
-        (slides(call, &x.shape()[2..], &weight.shape()[2..])?, bias.as_ref().map(widened).transpose()?);
+    let slides = slides(call, &x.shape()[2..], &weight.shape()[2..])?;
+    let bias = bias.as_ref().map(widened).transpose()?;
     let halves = Some(x.dtype()).filter(|dtype| matches!(dtype, Dtype::F16 | Dtype::BF16));
     convolve(call, &widened(x)?, &widened(weight)?, bias.as_ref(), &slides, groups, halves)?.cast(x.dtype())
 }
@@ -90,7 +92,8 @@ fn convolve(
             // A sum of convolutions over the other axes, one for each tap along the first.
             let (depth, mut total) = (slides[0], None);
             call.interpreter.iterate(depth.taps as u64)?;
-            let (padded, sources) = (padded_with(x, 2, [0, 1], 0.0)?, depth.positions()?);
+            let padded = padded_with(x, 2, [0, 1], 0.0)?;
+            let sources = depth.positions()?;
             for tap in 0..depth.taps as isize {
                 let input = planes(&take_slices(&padded, 2, &sources.select(1, tap)?)?)?;
                 let part = convolve(
@@ -129,7 +132,8 @@ fn spread(
             x.conv_transpose2d(weight, bias, options.padding(pair(|s| s.before)).output_padding(pair(|s| s.after)))
         }
         _ => {
-            let (depth, input) = (slides[0], planes(x)?);
+            let depth = slides[0];
+            let input = planes(x)?;
             call.interpreter.iterate(depth.taps as u64)?;
             let part = |tap| {
                 volumes(
@@ -150,7 +154,8 @@ fn spread(
 /// The sums at each position of the windows and taps that are axes `axis` and `axis + 1` of `x`.
 fn summed_into(x: &Tensor, axis: usize, slide: &Slide) -> Result<Tensor> {
     let shape = |len: usize| [&x.shape()[..axis], &[len], &x.shape()[axis + 2..]].concat();
-    let (terms, targets) = (reshaped(x, &shape(product(&[slide.count, slide.taps])))?, slide.positions()?.flatten()?);
+    let terms = reshaped(x, &shape(product(&[slide.count, slide.taps])))?;
+    let targets = slide.positions()?.flatten()?;
     let sums = repeated(0.0, &shape(slide.len + 1), x)?.index_add(axis as isize, &targets.to(x.device())?, &terms)?;
     sums.narrow(axis as isize, 0, slide.len)
 }
@@ -159,8 +164,10 @@ fn transposed_convolution(call: &Call) -> Result<Tensor> {
     let (x, weight, bias) = (call.tensor(0)?, call.tensor(1)?, call.optional(2)?);
     expect_rank(&x, 3)?;
     expect_rank(&weight, 3)?;
-    let (mut slides, auto_pad) = (declared(call, &x.shape()[2..], &weight.shape()[2..])?, auto_pad(call)?);
-    let (extras, rank) = (call.sizes("output_padding", slides.len(), 0)?, slides.len());
+    let mut slides = declared(call, &x.shape()[2..], &weight.shape()[2..])?;
+    let auto_pad = auto_pad(call)?;
+    let extras = call.sizes("output_padding", slides.len(), 0)?;
+    let rank = slides.len();
     let wanted =
         call.ints("output_shape")?.filter(|shape| shape.len() >= rank).map(|shape| &shape[shape.len() - rank..]);
     // What the op cannot cut or add by itself, for each axis.
@@ -192,8 +199,11 @@ fn transposed_convolution(call: &Call) -> Result<Tensor> {
 }
 
 fn causal_convolution(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, weight, dilation) = (call.tensor(0)?, call.tensor(1)?, call.count("dilation", Some(1))?);
-    let ([batch, channels, len], [_, _, taps]) = (dims(&x)?, dims(&weight)?);
+    let x = call.tensor(0)?;
+    let weight = call.tensor(1)?;
+    let dilation = call.count("dilation", Some(1))?;
+    let [batch, channels, len] = dims(&x)?;
+    let [_, _, taps] = dims(&weight)?;
     let shape = [batch, channels, product(&[taps.saturating_sub(1), dilation])];
     let past = call.optional(3)?.map_or_else(|| repeated(0.0, &shape, &x), Ok)?;
     require!(past.shape() == shape, Shape, "the past state is {:?}, not {shape:?}", past.shape());
@@ -205,14 +215,18 @@ fn causal_convolution(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn columns_to_image(call: &Call) -> Result<Tensor> {
-    let (columns, image, block) = (call.tensor(0)?, lengths(&call.read(1)?)?, lengths(&call.read(2)?)?);
-    let ([batch, rows, _], slides) = (dims(&columns)?, slides(call, &image, &block)?);
+    let columns = call.tensor(0)?;
+    let image = lengths(&call.read(1)?)?;
+    let block = lengths(&call.read(2)?)?;
+    let [batch, rows, _] = dims(&columns)?;
+    let slides = slides(call, &image, &block)?;
     let (channels, counts): (_, Vec<_>) = (rows / product(&block), slides.iter().map(|slide| slide.count).collect());
     // Axis by axis, the leading taps and windows of [batch and channels, taps, windows, pixels] become pixels.
     let mut x = reshaped(&columns, &[product(&[batch, channels]), product(&block), product(&counts), 1])?;
     for slide in &slides {
         let [planes, taps, windows, pixels] = dims(&x)?;
-        let (taps, windows) = (taps / slide.taps, windows / slide.count.max(1));
+        let taps = taps / slide.taps;
+        let windows = windows / slide.count.max(1);
         let split = reshaped(&x, &[planes, slide.taps, taps, slide.count, windows, pixels])?;
         let sums = summed_into(&split.permute(&[0, 2, 4, 5, 3, 1])?, 4, slide)?;
         x = reshaped(&sums, &[planes, taps, windows, product(&[pixels, slide.len])])?;

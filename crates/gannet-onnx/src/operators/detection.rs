@@ -55,7 +55,9 @@ impl Side {
 }
 
 fn roi_align(call: &Call) -> Result<Tensor> {
-    let (input, regions, images) = (call.tensor(0)?, regions::<4>(call)?, call.read::<i64>(2)?);
+    let input = call.tensor(0)?;
+    let regions = regions::<4>(call)?;
+    let images = call.read::<i64>(2)?;
     require!(
         images.len() == regions.len(),
         Shape,
@@ -63,7 +65,8 @@ fn roi_align(call: &Call) -> Result<Tensor> {
         images.len(),
         regions.len()
     );
-    let (x, [_, channels, height, width]) = (widened(&input)?, dims(&input)?);
+    let x = widened(&input)?;
+    let [_, channels, height, width] = dims(&input)?;
     let bins = [call.count("output_height", Some(1))?, call.count("output_width", Some(1))?];
     let is_max = call.choice("mode", &["avg", "max"])? == "max";
     let mut parts = vec![repeated(0.0, &[0, channels, bins[0], bins[1]], &x)?];
@@ -95,15 +98,18 @@ fn roi_align(call: &Call) -> Result<Tensor> {
 }
 
 fn max_roi_pool(call: &Call) -> Result<Tensor> {
-    let (x, bins, scale) =
-        (call.tensor(0)?, call.sizes("pooled_shape", 2, 1)?, call.float("spatial_scale", 1.0)? as f32);
+    let x = call.tensor(0)?;
+    let bins = call.sizes("pooled_shape", 2, 1)?;
+    let scale = call.float("spatial_scale", 1.0)? as f32;
     let mut parts = vec![repeated(0.0, &[0, dims::<4>(&x)?[1], bins[0], bins[1]], &x)?];
     for [image, left, top, right, bottom] in regions(call)? {
-        let (mut pooled, mut is_empty) = (x.narrow(0, image as usize, 1)?, host::scalar(false)?);
+        let mut pooled = x.narrow(0, image as usize, 1)?;
+        let mut is_empty = host::scalar(false)?;
         for (axis, bins, [start, end]) in [(2, bins[0], [top, bottom]), (3, bins[1], [left, right])] {
             call.interpreter.iterate(bins as u64)?;
             let [start, end] = [start, end].map(|edge| (edge * scale).round());
-            let (size, len) = ((end - start + 1.0).max(1.0) / bins as f32, x.shape()[axis]);
+            let size = (end - start + 1.0).max(1.0) / bins as f32;
+            let len = x.shape()[axis];
             let cells = |bin: usize| {
                 let [low, high] = [(bin as f32 * size).floor(), ((bin + 1) as f32 * size).ceil()];
                 ((start + low) as usize).min(len)..((start + high) as usize).min(len)
@@ -138,17 +144,22 @@ fn non_max_suppression(call: &Call) -> Result<Tensor> {
         boxes.shape(),
         scores.shape()
     );
-    let (most, limit) = (super::nearest(call.read_one_or(2, 0i64)?).max(0) as usize, call.read_one_or(3, 0f32)?);
+    let most = super::nearest(call.read_one_or(2, 0i64)?).max(0) as usize;
+    let limit = call.read_one_or(3, 0f32)?;
     let least_score = call.has(4).then(|| call.read_one::<f32>(4)).transpose()?;
     let is_centred = call.flag("center_point_box", false)?;
-    let sides = |&[a, b, c, d]: &[f32; 4]| match is_centred {
-        true => [[a - c / 2.0, a + c / 2.0], [b - d / 2.0, b + d / 2.0]],
-        false => [[a.min(c), a.max(c)], [b.min(d), b.max(d)]],
+    let sides = |&[a, b, c, d]: &[f32; 4]| {
+        if is_centred {
+            [[a - c / 2.0, a + c / 2.0], [b - d / 2.0, b + d / 2.0]]
+        } else {
+            [[a.min(c), a.max(c)], [b.min(d), b.max(d)]]
+        }
     };
     let boxes: Vec<_> = call.on_host(&boxes.cast(Dtype::F32)?)?.as_chunks().0.iter().map(sides).collect();
     let mut selected = Vec::new();
     for (row, scores) in call.on_host::<f32>(&scores)?.chunks(count.max(1)).enumerate() {
-        let (boxes, mut kept) = (&boxes[row / classes * count..], Vec::<usize>::new());
+        let boxes = &boxes[row / classes * count..];
+        let mut kept = Vec::<usize>::new();
         let is_candidate = |&each: &usize| least_score.is_none_or(|least| scores[each] > least);
         let mut candidates: Vec<_> = (0..count).filter(is_candidate).collect();
         candidates.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));

@@ -105,7 +105,8 @@ fn truncated_remainder(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let size = a.abs()?.rem(&b.abs()?)?;
         return a.lt(&number(0.0, a)?)?.where_cond(&size.neg()?, &size);
     }
-    let (floored, zero) = (a.rem(b)?, number(0.0, a)?);
+    let floored = a.rem(b)?;
+    let zero = number(0.0, a)?;
     let overshoots = a.lt(&zero)?.xor(&b.lt(&zero)?)?.and(&floored.ne(&zero)?)?;
     overshoots.where_cond(&floored.sub(b)?, &floored)
 }
@@ -121,7 +122,8 @@ fn modulo(call: &Call) -> Result<Tensor> {
 }
 
 fn power(call: &Call) -> Result<Tensor> {
-    let (base, known) = (call.tensor(0)?, host::known_number(call.value(1)?.tensor()?));
+    let base = call.tensor(0)?;
+    let known = host::known_number(call.value(1)?.tensor()?);
     let exponent = call.tensor(1)?;
     if !base.dtype().is_float() && !exponent.dtype().is_float() {
         return integer_power(&base, &exponent.cast(Dtype::I64)?);
@@ -137,7 +139,9 @@ fn power(call: &Call) -> Result<Tensor> {
 /// By squaring, since `f64` cannot hold every `i64`. A negative power truncates to 0, unless the base is ±1.
 fn integer_power(base: &Tensor, exponent: &Tensor) -> Result<Tensor> {
     let (one, two, zero) = (number(1.0, base)?, number(2.0, exponent)?, number(0.0, exponent)?);
-    let (mut square, mut rest, mut power) = (base.clone(), exponent.abs()?, one.clone());
+    let mut square = base.clone();
+    let mut rest = exponent.abs()?;
+    let mut power = one.clone();
     let bits = host::known_number(exponent).map_or(63, |known| known.abs().max(1.0).log2() as usize + 1);
     for _ in 0..bits {
         power = rest.rem(&two)?.ne(&zero)?.where_cond(&power.mul(&square)?, &power)?;
@@ -213,7 +217,9 @@ fn celu(call: &Call, x: &Tensor) -> Result<Tensor> {
 }
 
 fn shrink(call: &Call) -> Result<Tensor> {
-    let (input, limit, bias) = (call.tensor(0)?, call.float("lambd", 0.5)?, call.float("bias", 0.0)?);
+    let input = call.tensor(0)?;
+    let limit = call.float("lambd", 0.5)?;
+    let bias = call.float("bias", 0.0)?;
     let x = if input.dtype().is_float() { widened(&input)? } else { input.cast(Dtype::F64)? };
     let above = x.gt(&number(limit, &x)?)?.where_cond(&x.add_scalar(-bias)?, &number(0.0, &x)?)?;
     x.lt(&number(-limit, &x)?)?.where_cond(&x.add_scalar(bias)?, &above)?.cast(input.dtype())

@@ -63,7 +63,8 @@ fn typed(call: &Call, x: &Tensor) -> Result<Vec<Value>> {
 }
 
 fn eye_like(call: &Call) -> Result<Vec<Value>> {
-    let ([rows, columns], diagonal) = (dims(call.value(0)?.tensor()?)?, call.int("k", 0)?);
+    let [rows, columns] = dims(call.value(0)?.tensor()?)?;
+    let diagonal = call.int("k", 0)?;
     typed(
         call,
         &host::table(&[rows, columns], |place| (place % columns) as i64 - (place / columns) as i64 == diagonal)?,
@@ -71,14 +72,18 @@ fn eye_like(call: &Call) -> Result<Vec<Value>> {
 }
 
 fn random(call: &Call) -> Result<Tensor> {
-    let (shape, dtype) = match call.op.ends_with("Like") {
-        true => (call.value(0)?.tensor()?.shape().to_vec(), call.kind_at(0)?.dtype()),
-        false => (lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?, Dtype::F32),
+    let (shape, dtype) = if call.op.ends_with("Like") {
+        (call.value(0)?.tensor()?.shape().to_vec(), call.kind_at(0)?.dtype())
+    } else {
+        (lengths(call.ints("shape")?.ok_or_else(|| missing("shape"))?)?, Dtype::F32)
     };
     let dtype = call.kind("dtype")?.map_or(dtype, Kind::dtype);
-    call.interpreter.draw(|generator| match call.op.contains("Normal") {
-        true => generator.normal(&shape, call.float("mean", 0.0)?, call.float("scale", 1.0)?, dtype),
-        false => generator.uniform(&shape, call.float("low", 0.0)?, call.float("high", 1.0)?, dtype),
+    call.interpreter.draw(|generator| {
+        if call.op.contains("Normal") {
+            generator.normal(&shape, call.float("mean", 0.0)?, call.float("scale", 1.0)?, dtype)
+        } else {
+            generator.uniform(&shape, call.float("low", 0.0)?, call.float("high", 1.0)?, dtype)
+        }
     })
 }
 
@@ -89,7 +94,8 @@ pub(super) fn trials(call: &Call, chances: &Tensor) -> Result<Tensor> {
 }
 
 fn multinomial(call: &Call) -> Result<Tensor> {
-    let (logits, samples) = (widened(&call.tensor(0)?)?, call.count("sample_size", Some(1))?);
+    let logits = widened(&call.tensor(0)?)?;
+    let samples = call.count("sample_size", Some(1))?;
     let [batch, classes] = dims(&logits)?;
     let drawn = call.interpreter.draw(|generator| {
         generator.categorical(&logits.to(default_device())?.unsqueeze(1)?.broadcast_to(&[batch, samples, classes])?)

@@ -34,7 +34,8 @@ pub(super) fn take_slices(x: &Tensor, axis: usize, index: &Tensor) -> Result<Ten
 }
 
 fn gather(call: &Call) -> Result<Tensor> {
-    let (x, index) = (call.tensor(0)?, call.value(1)?.tensor()?);
+    let x = call.tensor(0)?;
+    let index = call.value(1)?.tensor()?;
     let axis = axis_of(call.int("axis", 0)?, x.rank())?;
     match host::known_number(index).filter(|_| !index.dtype().is_float()) {
         Some(position) => {
@@ -48,7 +49,8 @@ fn gather(call: &Call) -> Result<Tensor> {
 /// the first `batch` go with those of `index`. Also how many axes that covers.
 fn flat_places(x: &Tensor, index: &Tensor, batch: usize) -> Result<(Tensor, usize)> {
     expect_rank(index, batch + 1)?;
-    let (tuples, depth) = (&index.shape()[..index.rank() - 1], batch.saturating_add(index.shape()[index.rank() - 1]));
+    let tuples = &index.shape()[..index.rank() - 1];
+    let depth = batch.saturating_add(index.shape()[index.rank() - 1]);
     let fits = depth <= x.rank() && x.shape()[..batch] == tuples[..batch];
     require!(fits, Shape, "indices of {:?} do not fit {:?}", index.shape(), x.shape());
     let mut places = host::scalar(0i64)?.to(x.device())?.broadcast_to(tuples)?;
@@ -92,9 +94,10 @@ fn scatter(call: &Call, x: &Tensor, axis: isize, index: &Tensor, updates: &Tenso
         }
         "mul" => {
             let places = reshaped(&positions(x.numel(), x)?, x.shape())?.gather(axis, index)?;
-            match x.dtype().is_float() {
-                true => multiply_at::<f64>(call, [x, &places, updates], |a, b| a * b),
-                false => multiply_at(call, [x, &places, updates], i64::wrapping_mul),
+            if x.dtype().is_float() {
+                multiply_at::<f64>(call, [x, &places, updates], |a, b| a * b)
+            } else {
+                multiply_at(call, [x, &places, updates], i64::wrapping_mul)
             }
         }
         "max" => x.scatter_reduce(axis, index, updates, Aggregate::Max),
@@ -120,7 +123,9 @@ fn scatter_nd(call: &Call) -> Result<Tensor> {
     let (places, depth) = flat_places(&x, &call.tensor(1)?, 0)?;
     let wanted = [places.shape(), &x.shape()[depth..]].concat();
     require!(updates.shape() == wanted, Shape, "the updates are {:?}, not {wanted:?}", updates.shape());
-    let (rows, updates, places) = (as_matrix(&x, depth)?, as_matrix(&updates, places.rank())?, places.flatten()?);
+    let rows = as_matrix(&x, depth)?;
+    let updates = as_matrix(&updates, places.rank())?;
+    let places = places.flatten()?;
     let result = match reduction(call)? {
         "none" => rows.index_copy(0, &places, &updates)?,
         "add" if x.dtype() != Dtype::Bool => rows.index_add(0, &places, &updates)?,
@@ -131,7 +136,8 @@ fn scatter_nd(call: &Call) -> Result<Tensor> {
 
 fn tensor_scatter(call: &Call) -> Result<Tensor> {
     let (cache, update) = (call.tensor(0)?, call.tensor(1)?);
-    let (rank, axis) = (update.rank(), axis_of(call.int("axis", -2)?, update.rank().min(cache.rank()))?);
+    let rank = update.rank();
+    let axis = axis_of(call.int("axis", -2)?, update.rank().min(cache.rank()))?;
     let mut index = along(&positions(update.shape()[axis], &cache)?, axis, rank)?;
     if let Some(starts) = call.optional(2)? {
         index = index.add(&along(&starts, 0, rank)?)?;
@@ -157,7 +163,9 @@ fn reverse_sequence(call: &Call) -> Result<Tensor> {
 }
 
 fn one_hot(call: &Call) -> Result<Vec<Value>> {
-    let (index, depth, values) = (call.tensor(0)?.cast(Dtype::I64)?, length(call.read_one(1)?)?, call.tensor(2)?);
+    let index = call.tensor(0)?.cast(Dtype::I64)?;
+    let depth = length(call.read_one(1)?)?;
+    let values = call.tensor(2)?;
     let axis = axis_of(call.int("axis", -1)?, index.rank() + 1)?;
     let index = index.unsqueeze(axis as isize)?;
     let index = index.lt(&number(0.0, &index)?)?.where_cond(&index.add_scalar(depth as f64)?, &index)?;
@@ -180,14 +188,14 @@ fn compress(call: &Call) -> Result<Tensor> {
 }
 
 fn top_k(call: &Call) -> Result<Vec<Value>> {
-    let (x, count) = (call.tensor(0)?, length(if call.opset < 10 { call.int("k", -1)? } else { call.read_one(1)? })?);
+    let x = call.tensor(0)?;
+    let count = length(if call.opset < 10 { call.int("k", -1)? } else { call.read_one(1)? })?;
     let axis = nearest(call.int("axis", -1)?);
-    let (values, places) = match call.flag("largest", true)? {
-        true => x.topk(axis, count)?,
-        false => {
-            let (values, places) = x.sort(axis, false)?;
-            (values.narrow(axis, 0, count)?, places.narrow(axis, 0, count)?)
-        }
+    let (values, places) = if call.flag("largest", true)? {
+        x.topk(axis, count)?
+    } else {
+        let (values, places) = x.sort(axis, false)?;
+        (values.narrow(axis, 0, count)?, places.narrow(axis, 0, count)?)
     };
     Ok(vec![call.values[0].lend_kind(values), places.into()])
 }
@@ -195,15 +203,17 @@ fn top_k(call: &Call) -> Result<Vec<Value>> {
 fn unique(call: &Call) -> Result<Vec<Value>> {
     let (x, axis) = along_axis_or_flat(call)?;
     let slices = moved(&x.detach(), axis, 0)?;
-    let (count, width) = (x.shape()[axis], product(&slices.shape()[1..]));
+    let count = x.shape()[axis];
+    let width = product(&slices.shape()[1..]);
     // As integers that order like the floats, with the zeros alike and NaN last.
     let key = |value: f64| match (value + 0.0).to_bits() as i64 {
         _ if value.is_nan() => i64::MAX,
         bits => bits ^ (bits >> 63 & i64::MAX),
     };
-    let keys: Vec<i64> = match x.dtype().is_float() {
-        true => call.on_host(&slices)?.into_iter().map(key).collect(),
-        false => call.on_host(&slices)?,
+    let keys: Vec<i64> = if x.dtype().is_float() {
+        call.on_host(&slices)?.into_iter().map(key).collect()
+    } else {
+        call.on_host(&slices)?
     };
     let slice = |place: i64| &keys[place as usize * width..][..width];
     let mut order: Vec<i64> = host::read(&positions(count, &slices)?)?;

@@ -26,8 +26,9 @@ fn gemm(call: &Call) -> Result<Tensor> {
         let x = call.tensor(index)?;
         if call.flag(name, false)? && x.rank() > 1 { x.t() } else { Ok(x) }
     };
-    let (a, b, [alpha, beta]) =
-        (operand(0, "transA")?, operand(1, "transB")?, [call.float("alpha", 1.0)?, call.float("beta", 1.0)?]);
+    let a = operand(0, "transA")?;
+    let b = operand(1, "transB")?;
+    let [alpha, beta] = [call.float("alpha", 1.0)?, call.float("beta", 1.0)?];
     dims::<2>(&b)?;
     let scaled = |x: Tensor, factor: f64| match factor {
         1.0 => Ok(x),
@@ -47,8 +48,9 @@ fn gemm(call: &Call) -> Result<Tensor> {
 fn grouped_product(call: &Call) -> Result<Tensor> {
     let (x, weights, choices) = (call.tensor(0)?, call.tensor(1)?, call.tensor(2)?);
     let weights = if call.flag("transB", false)? { weights.t()? } else { weights };
-    let ([rows, width], [groups, inner, columns], [chooser_rows, picks]) =
-        (dims(&x)?, dims(&weights)?, dims(&choices)?);
+    let [rows, width] = dims(&x)?;
+    let [groups, inner, columns] = dims(&weights)?;
+    let [chooser_rows, picks] = dims(&choices)?;
     let fits = rows == chooser_rows && width == inner;
     require!(
         fits,
@@ -61,7 +63,8 @@ fn grouped_product(call: &Call) -> Result<Tensor> {
     let choices = ir::observe(crate::INTERNAL, &choices)?;
     let (sorted, order) = choices.flatten()?.sort(0, false)?;
     let sources = order.floor_div(&number(picks.max(1) as f64, &order)?)?;
-    let (mut parts, mut start) = (vec![repeated(0.0, &[0, columns], &x)?], 0);
+    let mut parts = vec![repeated(0.0, &[0, columns], &x)?];
+    let mut start = 0;
     for run in host::read::<i64>(&sorted)?.chunk_by(i64::eq) {
         let group = nearest(run[0]);
         require!((0..groups as isize).contains(&group), Index, "group {group} is not one of {groups}");

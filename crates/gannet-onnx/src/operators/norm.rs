@@ -46,9 +46,11 @@ pub(crate) fn batch_norm_as_affine(
 
 fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
     let input = call.tensor(0)?;
-    let (x, rank) = (widened(&input)?, input.rank());
+    let x = widened(&input)?;
+    let rank = input.rank();
     let operand = |index| call.tensor(index)?.cast(x.dtype());
-    let (mut statistics, mut running) = ([operand(1)?, operand(2)?, operand(3)?, operand(4)?], Vec::new());
+    let mut statistics = [operand(1)?, operand(2)?, operand(3)?, operand(4)?];
+    let mut running = Vec::new();
     if call.flag("training_mode", false)? {
         let (others, momentum): (Vec<_>, _) =
             ((0..rank as isize).filter(|&axis| axis != 1).collect(), call.float("momentum", 0.9)?);
@@ -88,9 +90,12 @@ pub(super) fn normalise(
 ) -> Result<Tensor> {
     let (leading, normalised) = x.shape().split_at(axis);
     let rows = reshaped(x, &[leading, &[product(normalised)]].concat())?;
-    let run = |gain: Option<&Tensor>, bias: Option<&Tensor>| match centres {
-        true => reshaped(&rows.layer_norm_with(gain, bias, epsilon)?, x.shape()),
-        false => plus(reshaped(&rows.rms_norm_with(gain, epsilon)?, x.shape())?, bias),
+    let run = |gain: Option<&Tensor>, bias: Option<&Tensor>| {
+        if centres {
+            reshaped(&rows.layer_norm_with(gain, bias, epsilon)?, x.shape())
+        } else {
+            plus(reshaped(&rows.rms_norm_with(gain, epsilon)?, x.shape())?, bias)
+        }
     };
     if [gain, bias].iter().flatten().all(|operand| operand.shape() == normalised && operand.dtype() == x.dtype()) {
         let flat = |operand: Option<&Tensor>| operand.map(Tensor::flatten).transpose();
@@ -193,9 +198,11 @@ fn standardise(call: &Call) -> Result<Tensor> {
 }
 
 fn local_response_norm(call: &Call) -> Result<Tensor> {
-    let (input, taps) = (call.tensor(0)?, call.count("size", None)?);
+    let input = call.tensor(0)?;
+    let taps = call.count("size", None)?;
     expect_rank(&input, 2)?;
-    let (x, len) = (widened(&input)?, input.shape()[1]);
+    let x = widened(&input)?;
+    let len = input.shape()[1];
     let slide = Slide { len, count: len, taps, stride: 1, dilation: 1, before: (taps - 1) / 2, after: taps / 2 };
     let sums = nan_if_overflowed(&window_sums(&x.square()?, 1, &slide)?)?;
     let squares = sums.mul_scalar(call.float("alpha", 1e-4)? / taps as f64)?;

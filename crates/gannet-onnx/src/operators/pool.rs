@@ -75,7 +75,8 @@ fn max_pool(call: &Call) -> Result<Vec<Value>> {
         let inside = |window| slide.taps_within(window, 0, slide.len as i64);
         // A tap in the padding reads the nearest that is not, which leaves the maximum as it is.
         let source = |place: usize| {
-            let (window, inside) = (place / slide.taps, inside(place / slide.taps));
+            let window = place / slide.taps;
+            let inside = inside(place / slide.taps);
             slide.position(window, (place % slide.taps).min(inside.end.saturating_sub(1)).max(inside.start))
         };
         let sources = host::table(&[slide.count, slide.taps], source)?;
@@ -84,7 +85,8 @@ fn max_pool(call: &Call) -> Result<Vec<Value>> {
             Shape,
             "a window lies wholly in the padding"
         );
-        let (cells, taps) = (take_slices(&x, axis, &sources)?, axis as isize + 1);
+        let cells = take_slices(&x, axis, &sources)?;
+        let taps = axis as isize + 1;
         if let Some(places) = &mut places {
             *places = take_slices(places, axis, &sources)?.take(taps, &cells.argmax(taps, false)?)?;
         }
@@ -109,7 +111,8 @@ pub(super) fn window_sums(x: &Tensor, axis: usize, slide: &Slide) -> Result<Tens
 }
 
 fn average_pool(call: &Call) -> Result<Tensor> {
-    let ((x, slides), counts_padding) = (windows(call)?, call.flag("count_include_pad", false)?);
+    let (x, slides) = windows(call)?;
+    let counts_padding = call.flag("count_include_pad", false)?;
     let average = |x: &Tensor, slides: [_; 2], size: [usize; 2]| {
         let samplings = slides.map(|slide| Sampling::Mean { slide, counts_padding });
         ir::apply(Resample { name: "avg_pool2d", samplings, transposed: false, size: size.map(Into::into) }, &[x])
@@ -133,7 +136,8 @@ fn average_pool(call: &Call) -> Result<Tensor> {
 }
 
 fn lp_pool(call: &Call) -> Result<Tensor> {
-    let ((x, slides), p) = (windows(call)?, call.count("p", Some(2))? as f64);
+    let (x, slides) = windows(call)?;
+    let p = call.count("p", Some(2))? as f64;
     let powers = widened(&x)?.abs()?.pow_scalar(p)?;
     let sums = slides.iter().enumerate().try_fold(powers, |x, (axis, slide)| window_sums(&x, axis + 2, slide))?;
     sums.pow_scalar(1.0 / p)?.cast(x.dtype())

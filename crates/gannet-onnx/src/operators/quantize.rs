@@ -30,7 +30,8 @@ fn sum_type(call: &Call) -> Result<Dtype> {
 /// The scale or zero point at `index`, made to broadcast against `x`.
 fn parameter(call: &Call, index: usize, x: &Tensor, dtype: Dtype) -> Result<Option<Tensor>> {
     let Some(given) = call.optional(index)? else { return Ok(None) };
-    let (given, block) = (given.cast(dtype)?, length(call.int("block_size", 0)?)?);
+    let given = given.cast(dtype)?;
+    let block = length(call.int("block_size", 0)?)?;
     if given.numel() == 1 {
         return given.reshape(&[]).map(Some);
     }
@@ -63,7 +64,8 @@ pub(super) fn quantize_linear(call: &Call) -> Result<Vec<Value>> {
 }
 
 pub(super) fn dequantize_linear(call: &Call) -> Result<Tensor> {
-    let (x, scale_kind) = (call.tensor(0)?.cast(Dtype::F32)?, call.kind_at(1)?);
+    let x = call.tensor(0)?.cast(Dtype::F32)?;
+    let scale_kind = call.kind_at(1)?;
     let centred = parameter(call, 2, &x, Dtype::F32)?.map_or(Ok(x.clone()), |zero| x.sub(&zero))?;
     let scale = parameter(call, 1, &x, Dtype::F32)?.expect("its type was read");
     centred.mul(&scale)?.cast(call.kind("output_dtype")?.unwrap_or(scale_kind).dtype())
@@ -73,7 +75,8 @@ pub(super) fn dequantize_linear(call: &Call) -> Result<Tensor> {
 pub(super) fn dynamically_quantized(x: &Tensor) -> Result<[Tensor; 3]> {
     let all = x.flatten()?;
     let zero = number(0.0, x)?;
-    let (low, high) = (all.amin(0, false)?.minimum(&zero)?, all.amax(0, false)?.maximum(&zero)?);
+    let low = all.amin(0, false)?.minimum(&zero)?;
+    let high = all.amax(0, false)?.maximum(&zero)?;
     let scale = high.sub(&low)?.div_scalar(255.0)?.mask_fill(&high.eq(&low)?, 1.0)?;
     let zero_point = low.div(&scale)?.neg()?.clamp(0.0, 255.0)?.round()?;
     let y = quantized(&x.div(&scale)?, Some(&zero_point), Kind::Native(Dtype::U8), true)?;

@@ -79,9 +79,10 @@ fn gru_step(direction: &Direction, input: &Tensor, states: &[&Tensor]) -> Result
     let gate =
         |gate| direction.activate(0, &direction.gates(input, gate, 1)?.add(&direction.gates(&feedback, gate, 1)?)?);
     let (update, reset) = (gate(0)?, gate(1)?);
-    let recalled = match resets_after {
-        true => direction.gates(&feedback, 2, 1)?.mul(&reset)?,
-        false => direction.feedback(&state.mul(&reset)?, 2, 1)?,
+    let recalled = if resets_after {
+        direction.gates(&feedback, 2, 1)?.mul(&reset)?
+    } else {
+        direction.feedback(&state.mul(&reset)?, 2, 1)?
     };
     let candidate = direction.activate(1, &direction.gates(input, 2, 1)?.add(&recalled)?)?;
     Ok(vec![candidate.add(&state.sub(&candidate)?.mul(&update)?)?])
@@ -121,8 +122,10 @@ fn activations<'a>(call: &'a Call, cell: &Cell, directions: usize) -> Result<Vec
 fn recur(call: &Call, cell: &Cell) -> Result<Vec<Tensor>> {
     let batch_first = call.flag("layout", false)?;
     let batch_second = |x: Tensor| if batch_first { x.swap_axes(0, 1) } else { Ok(x) };
-    let (x, lengths) = (batch_second(widened(&call.tensor(0)?)?)?, call.optional(4)?);
-    let ([steps, batch, _], [directions, rows, hidden]) = (dims(&x)?, dims(&call.tensor(2)?)?);
+    let x = batch_second(widened(&call.tensor(0)?)?)?;
+    let lengths = call.optional(4)?;
+    let [steps, batch, _] = dims(&x)?;
+    let [directions, rows, hidden] = dims(&call.tensor(2)?)?;
     let backwards: &[bool] = match call.choice("direction", &["forward", "reverse", "bidirectional"])? {
         "bidirectional" => &[false, true],
         way => &[way == "reverse"],
@@ -131,7 +134,8 @@ fn recur(call: &Call, cell: &Cell) -> Result<Vec<Tensor>> {
         && rows == product(&[cell.gates, hidden])
         && dims::<3>(&call.tensor(1)?)?[1] == rows;
     require!(fits, Shape, "its weights are not those of {} directions of {} gates", backwards.len(), cell.gates);
-    let (activations, mut results) = (activations(call, cell, directions)?, vec![Vec::new(); 1 + cell.states]);
+    let activations = activations(call, cell, directions)?;
+    let mut results = vec![Vec::new(); 1 + cell.states];
     call.interpreter.budget.spend(product(&[steps, directions]) as u64)?;
     for (number, &is_backward) in backwards.iter().enumerate() {
         let own = |x: Tensor| widened(&x.select(0, number as isize)?);

@@ -71,11 +71,13 @@ pub(super) fn extreme(x: &Tensor, axes: &[isize], kind: Kind, largest: bool) -> 
 }
 
 fn position_of(call: &Call, find: fn(&Tensor, isize, bool) -> Result<Tensor>) -> Result<Tensor> {
-    let (x, keeps) = (call.tensor(0)?, call.flag("keepdims", true)?);
+    let x = call.tensor(0)?;
+    let keeps = call.flag("keepdims", true)?;
     let axis = axis_of(call.int("axis", 0)?, x.rank())?;
-    match call.flag("select_last_index", false)? {
-        true => find(&x.flip(&[axis as isize])?, axis as isize, keeps)?.neg()?.add_scalar(x.shape()[axis] as f64 - 1.0),
-        false => find(&x, axis as isize, keeps),
+    if call.flag("select_last_index", false)? {
+        find(&x.flip(&[axis as isize])?, axis as isize, keeps)?.neg()?.add_scalar(x.shape()[axis] as f64 - 1.0)
+    } else {
+        find(&x, axis as isize, keeps)
     }
 }
 
@@ -105,7 +107,8 @@ fn hardmax(x: &Tensor, axis: isize) -> Result<Tensor> {
 
 fn negative_log_likelihood(call: &Call, log_probabilities: &Tensor) -> Result<Tensor> {
     expect_rank(log_probabilities, 2)?;
-    let (scores, target) = (widened(log_probabilities)?, call.tensor(1)?.cast(Dtype::I64)?);
+    let scores = widened(log_probabilities)?;
+    let target = call.tensor(1)?.cast(Dtype::I64)?;
     let ignored = match call.optional_int("ignore_index")? {
         Some(class) => target.eq(&crate::host::scalar(class)?.to(target.device())?)?,
         None => target.ne(&target)?,

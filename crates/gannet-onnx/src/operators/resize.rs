@@ -35,7 +35,9 @@ struct Stretch {
 impl Stretch {
     /// Where output `place` lies in the input.
     fn source(&self, place: usize) -> f64 {
-        let (place, last, [start, end]) = (place as f64, self.from as f64 - 1.0, self.region);
+        let place = place as f64;
+        let last = self.from as f64 - 1.0;
+        let [start, end] = self.region;
         let centred = (place + 0.5) / self.scale - 0.5;
         match self.transformation {
             "align_corners" | "pytorch_half_pixel" if self.to == 1 => 0.0,
@@ -171,7 +173,8 @@ fn nearest_sources(call: &Call, stretch: &Stretch) -> Result<impl Fn(usize) -> i
 }
 
 fn interpolated(call: &Call, x: &Tensor, stretch: &Stretch, is_cubic: bool) -> Result<Tensor> {
-    let (a, excludes) = (call.float("cubic_coeff_a", -0.75)?, call.flag("exclude_outside", false)?);
+    let a = call.float("cubic_coeff_a", -0.75)?;
+    let excludes = call.flag("exclude_outside", false)?;
     let squeeze = if call.flag("antialias", false)? && stretch.to > 0 { stretch.scale.min(1.0) } else { 1.0 };
     let reach = (if is_cubic { 2.0 } else { 1.0 } / squeeze).ceil();
     let taps = (2.0 * reach) as usize;
@@ -181,10 +184,8 @@ fn interpolated(call: &Call, x: &Tensor, stretch: &Stretch, is_cubic: bool) -> R
         distance if is_cubic => cubic(distance, a),
         distance => (1.0 - distance).max(0.0),
     };
-    let (sources, weights) = (
-        host::table(&[stretch.to, taps], |place| stretch.clamped(position(place)))?,
-        host::table(&[stretch.to, taps], weight)?,
-    );
+    let sources = host::table(&[stretch.to, taps], |place| stretch.clamped(position(place)))?;
+    let weights = host::table(&[stretch.to, taps], weight)?;
     let weights = host::like(&weights.div(&weights.sum(Some(&[1]), true)?)?, x)?;
     let weights = reshaped(&weights, &[&[stretch.to, taps][..], &vec![1; x.rank() - stretch.axis - 1]].concat())?;
     take_slices(x, stretch.axis, &sources)?.mul(&weights)?.sum(Some(&[stretch.axis as isize + 1]), false)
@@ -226,7 +227,8 @@ fn as_images(call: &Call, x: &Tensor, stretches: &[Stretch], mode: &str) -> Resu
 }
 
 fn resize(call: &Call) -> Result<Tensor> {
-    let (input, mode) = (call.tensor(0)?, call.choice("mode", &["nearest", "linear", "cubic"])?);
+    let input = call.tensor(0)?;
+    let mode = call.choice("mode", &["nearest", "linear", "cubic"])?;
     let stretches = stretches(call, &input)?;
     if let Some(resized) = as_images(call, &input, &stretches, mode)? {
         return Ok(resized);

@@ -44,7 +44,8 @@ pub(super) fn weighted_terms(x: &Tensor, taps: &[Vec<Tap>], mut take: impl FnMut
     let (lens, counts): (_, Vec<_>) = (&x.shape()[2..], taps.iter().map(Vec::len).collect());
     let rows = reshaped(x, &[x.shape()[0], x.shape()[1], product(lens)])?;
     for mut choice in 0..product(&counts) {
-        let (mut place, mut weight) = (host::scalar(0i64)?.to(x.device())?, number(1.0, x)?);
+        let mut place = host::scalar(0i64)?.to(x.device())?;
+        let mut weight = number(1.0, x)?;
         let mut outside = place.ne(&place)?;
         for (taps, &len) in taps.iter().zip(lens) {
             let (position, factor) = &taps[choice % taps.len()];
@@ -69,10 +70,12 @@ pub(super) fn sampled(x: &Tensor, taps: &[Vec<Tap>]) -> Result<Tensor> {
 }
 
 fn grid_sample(call: &Call) -> Result<Tensor> {
-    let (input, aligned) = (call.tensor(0)?, call.flag("align_corners", false)?);
+    let input = call.tensor(0)?;
+    let aligned = call.flag("align_corners", false)?;
     expect_rank(&input, 3)?;
     let x = if input.dtype().is_float() { widened(&input)? } else { input.cast(Dtype::F64)? };
-    let (grid, axes) = (call.tensor(1)?.cast(x.dtype())?, x.rank() - 2);
+    let grid = call.tensor(1)?.cast(x.dtype())?;
+    let axes = x.rank() - 2;
     let fits = grid.rank() == x.rank() && grid.shape()[0] == x.shape()[0] && grid.shape()[axes + 1] == axes;
     require!(fits, Shape, "a grid of {:?} does not fit {:?}", grid.shape(), x.shape());
     let mode = call.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;
@@ -101,13 +104,18 @@ fn grid_sample(call: &Call) -> Result<Tensor> {
 }
 
 fn affine_grid(call: &Call) -> Result<Tensor> {
-    let (theta, size, aligned) = (call.tensor(0)?, lengths(&call.read(1)?)?, call.flag("align_corners", false)?);
+    let theta = call.tensor(0)?;
+    let size = lengths(&call.read(1)?)?;
+    let aligned = call.flag("align_corners", false)?;
     require!(matches!(size.len(), 4 | 5), Shape, "the size has {} entries, not 4 or 5", size.len());
     let lens = &size[2..];
     let coordinates = |(axis, &len): (usize, &usize)| {
-        let coordinate = |place: usize| match aligned {
-            true => 2.0 * place as f64 / (len - 1).max(1) as f64 - 1.0,
-            false => (2 * place + 1) as f64 / len as f64 - 1.0,
+        let coordinate = |place: usize| {
+            if aligned {
+                2.0 * place as f64 / (len - 1).max(1) as f64 - 1.0
+            } else {
+                (2 * place + 1) as f64 / len as f64 - 1.0
+            }
         };
         along(&host::like(&host::table(&[len], coordinate)?, &theta)?, axis, lens.len())?.broadcast_to(lens)
     };
@@ -120,8 +128,8 @@ fn affine_grid(call: &Call) -> Result<Tensor> {
 /// Every tap of every window is sampled, and one product per group does the rest.
 fn deformable_convolution(call: &Call) -> Result<Tensor> {
     let (input, weight, bias) = (call.tensor(0)?, call.tensor(1)?, call.optional(3)?);
-    let (groups, offset_groups) =
-        (checked_groups(call, &input, &weight, bias.as_ref())?, call.count("offset_group", Some(1))?);
+    let groups = checked_groups(call, &input, &weight, bias.as_ref())?;
+    let offset_groups = call.count("offset_group", Some(1))?;
     let (x, &[batch, channels, ref lens @ ..]) = (widened(&input)?, input.shape()) else {
         unreachable!("the rank is checked")
     };

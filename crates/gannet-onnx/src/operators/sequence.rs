@@ -61,7 +61,8 @@ fn erase(call: &Call) -> Result<Vec<Value>> {
 }
 
 fn map(call: &Call) -> Result<Vec<Value>> {
-    let (body, len) = (call.subgraph("body")?, items(call)?.len());
+    let body = call.subgraph("body")?;
+    let len = items(call)?.len();
     call.interpreter.iterate(len as u64)?;
     let mut results = vec![Vec::new(); body.outputs.len()];
     for index in 0..len {
@@ -79,12 +80,12 @@ fn map(call: &Call) -> Result<Vec<Value>> {
 fn split(call: &Call) -> Result<Vec<Value>> {
     let x = call.tensor(0)?;
     let axis = axis_of(call.int("axis", 0)?, x.rank())?;
-    let sizes = match call.has(1) && call.value(1)?.tensor()?.rank() > 0 {
-        true => lengths(&call.read(1)?)?,
-        false => {
-            let (len, size) = (x.shape()[axis], length(call.read_one_or(1, 1)?)?.max(1));
-            (0..len).step_by(size).take(LONGEST + 1).map(|start| size.min(len - start)).collect()
-        }
+    let sizes = if call.has(1) && call.value(1)?.tensor()?.rank() > 0 {
+        lengths(&call.read(1)?)?
+    } else {
+        let len = x.shape()[axis];
+        let size = length(call.read_one_or(1, 1)?)?.max(1);
+        (0..len).step_by(size).take(LONGEST + 1).map(|start| size.min(len - start)).collect()
     };
     require!(sizes.len() <= LONGEST, Shape, "a sequence has more than {LONGEST} tensors");
     let keeps = call.has(1) || call.flag("keepdims", true)?;
@@ -95,11 +96,14 @@ fn split(call: &Call) -> Result<Vec<Value>> {
 }
 
 fn concat(call: &Call) -> Result<Vec<Value>> {
-    let (items, axis) = (items(call)?, call.optional_int("axis")?.ok_or_else(|| missing("axis"))?);
-    let (first, parts) = (items.first().ok_or_else(|| fault!(Shape, "the sequence is empty"))?, gathered(items)?);
-    let joined = match call.flag("new_axis", false)? {
-        true => stack(&parts, axis_of(axis, parts[0].rank() + 1)?)?,
-        false => cat(&parts, axis_of(axis, parts[0].rank())?)?,
+    let items = items(call)?;
+    let axis = call.optional_int("axis")?.ok_or_else(|| missing("axis"))?;
+    let first = items.first().ok_or_else(|| fault!(Shape, "the sequence is empty"))?;
+    let parts = gathered(items)?;
+    let joined = if call.flag("new_axis", false)? {
+        stack(&parts, axis_of(axis, parts[0].rank() + 1)?)?
+    } else {
+        cat(&parts, axis_of(axis, parts[0].rank())?)?
     };
     Ok(vec![first.lend_kind(joined)])
 }

@@ -51,7 +51,8 @@ fn required(call: &Call, index: usize, name: &str) -> Result<Vec<i64>> {
 }
 
 fn reshape(call: &Call) -> Result<Tensor> {
-    let (x, keeps_zero) = (call.tensor(0)?, call.flag("allowzero", false)?);
+    let x = call.tensor(0)?;
+    let keeps_zero = call.flag("allowzero", false)?;
     let length = |(axis, len): (usize, i64)| match x.shape().get(axis) {
         Some(&own) if len == 0 && !keeps_zero => own as isize,
         _ => nearest(len),
@@ -65,7 +66,8 @@ pub(super) fn as_matrix(x: &Tensor, axis: usize) -> Result<Tensor> {
 }
 
 fn flatten(call: &Call) -> Result<Tensor> {
-    let (x, axis) = (call.tensor(0)?, call.int("axis", 1)?);
+    let x = call.tensor(0)?;
+    let axis = call.int("axis", 1)?;
     as_matrix(&x, axis_of(axis, x.rank() + usize::from(axis >= 0))?)
 }
 
@@ -78,7 +80,8 @@ fn squeeze(call: &Call) -> Result<Tensor> {
 }
 
 fn unsqueeze(call: &Call) -> Result<Tensor> {
-    let (x, axes) = (call.tensor(0)?, required(call, 1, "axes")?);
+    let x = call.tensor(0)?;
+    let axes = required(call, 1, "axes")?;
     let mut axes = axes_of(&axes, x.rank() + axes.len())?;
     axes.sort_unstable();
     axes.iter().try_fold(x, |x, &axis| x.unsqueeze(axis as isize))
@@ -97,7 +100,8 @@ fn expand(call: &Call) -> Result<Tensor> {
 }
 
 fn tile(call: &Call) -> Result<Tensor> {
-    let (x, repeats) = (call.tensor(0)?, lengths(&required(call, 1, "repeats")?)?);
+    let x = call.tensor(0)?;
+    let repeats = lengths(&required(call, 1, "repeats")?)?;
     require!(repeats.len() == x.rank(), Shape, "{repeats:?} is not one count for each axis of {:?}", x.shape());
     x.tile(&repeats)
 }
@@ -114,7 +118,8 @@ fn concat(call: &Call) -> Result<Tensor> {
 fn split(call: &Call) -> Result<Vec<Value>> {
     let x = call.tensor(0)?;
     let axis = axis_of(call.int("axis", 0)?, x.rank())?;
-    let (len, count) = (x.shape()[axis], call.outputs.len());
+    let len = x.shape()[axis];
+    let count = call.outputs.len();
     let sizes = match call.ints_from(1, "split")?.filter(|sizes| !sizes.is_empty()) {
         Some(sizes) => lengths(&sizes)?,
         None => {
@@ -126,7 +131,9 @@ fn split(call: &Call) -> Result<Vec<Value>> {
 }
 
 fn slice(call: &Call) -> Result<Tensor> {
-    let (x, starts, ends) = (call.tensor(0)?, required(call, 1, "starts")?, required(call, 2, "ends")?);
+    let x = call.tensor(0)?;
+    let starts = required(call, 1, "starts")?;
+    let ends = required(call, 2, "ends")?;
     let axes = per_axis(call, 3, "axes")?.unwrap_or_else(|| (0..starts.len() as i64).collect());
     let steps = per_axis(call, 4, "steps")?.unwrap_or_else(|| vec![1; starts.len()]);
     let agree = [&ends, &axes, &steps].iter().all(|list| list.len() == starts.len());
@@ -175,7 +182,8 @@ pub(super) fn padded_with(x: &Tensor, axis: usize, widths: [i64; 2], value: f64)
 }
 
 fn pad(call: &Call) -> Result<Tensor> {
-    let (x, mode) = (call.tensor(0)?, call.choice("mode", &["constant", "reflect", "edge", "wrap"])?);
+    let x = call.tensor(0)?;
+    let mode = call.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
     let pads = call.ints_from(1, "pads")?.ok_or_else(|| missing("pads"))?;
     let axes =
         per_axis(call, 3, "axes")?.map_or_else(|| Ok((0..x.rank()).collect()), |axes| axes_of(&axes, x.rank()))?;
@@ -189,7 +197,8 @@ fn pad(call: &Call) -> Result<Tensor> {
 }
 
 fn center_crop_pad(call: &Call) -> Result<Tensor> {
-    let (x, shape) = (call.tensor(0)?, lengths(&required(call, 1, "shape")?)?);
+    let x = call.tensor(0)?;
+    let shape = lengths(&required(call, 1, "shape")?)?;
     let axes = call.ints("axes")?.map_or_else(|| Ok((0..x.rank()).collect()), |axes| axes_of(axes, x.rank()))?;
     require!(axes.len() == shape.len(), Shape, "{shape:?} is not one length for each of the axes {axes:?}");
     axes.into_iter().zip(shape).try_fold(x, |x, (axis, len)| {
@@ -199,13 +208,15 @@ fn center_crop_pad(call: &Call) -> Result<Tensor> {
 }
 
 fn triangle(call: &Call) -> Result<Tensor> {
-    let (x, diagonal) = (call.tensor(0)?, nearest(call.read_one_or(1, 0i64)?));
+    let x = call.tensor(0)?;
+    let diagonal = nearest(call.read_one_or(1, 0i64)?);
     expect_rank(&x, 2)?;
     if call.flag("upper", true)? { x.triu(diagonal) } else { x.tril(diagonal) }
 }
 
 fn depth_to_space(call: &Call) -> Result<Tensor> {
-    let (x, block) = (call.tensor(0)?, call.count("blocksize", None)?);
+    let x = call.tensor(0)?;
+    let block = call.count("blocksize", None)?;
     let [batch, depth, height, width] = dims(&x)?;
     let channels = depth / (block * block);
     let blocks = match call.choice("mode", &["DCR", "CRD"])? {
@@ -216,7 +227,8 @@ fn depth_to_space(call: &Call) -> Result<Tensor> {
 }
 
 fn space_to_depth(call: &Call) -> Result<Tensor> {
-    let (x, block) = (call.tensor(0)?, call.count("blocksize", None)?);
+    let x = call.tensor(0)?;
+    let block = call.count("blocksize", None)?;
     let [batch, channels, height, width] = dims(&x)?;
     let order = if call.choice("mode", &["DCR", "CRD"])? == "DCR" { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
     let blocks = reshaped(&x, &[batch, channels, height / block, block, width / block, block])?.permute(&order)?;

@@ -63,7 +63,8 @@ fn fourier_transform(call: &Call) -> Result<Tensor> {
 fn short_time_transform(call: &Call) -> Result<Tensor> {
     let (signal, window) = (call.tensor(0)?, call.optional(2)?);
     let signal = if signal.rank() == 2 { signal.unsqueeze(2)? } else { signal };
-    let (len, stride) = (dims::<3>(&signal)?[1], bounded("frame_step", call.read_one(1)?, 1)?);
+    let len = dims::<3>(&signal)?[1];
+    let stride = bounded("frame_step", call.read_one(1)?, 1)?;
     let taps = bounded("frame_length", call.read_one_or(3, window.as_ref().map_or(len, Tensor::numel) as i64)?, 1)?;
     require!(taps <= len, Shape, "a frame of {taps} is longer than the signal's {len}");
     let frames = signal.unfold(1, taps, stride)?.t()?;
@@ -92,7 +93,9 @@ fn hamming_window(call: &Call) -> Result<Tensor> {
 
 /// Triangles between frequencies that are evenly spaced in mels, and rounded down to bins of the spectrum.
 fn mel_filters(call: &Call) -> Result<Tensor> {
-    let (bands, len, rate) = (length(call.read_one(0)?)?, length(call.read_one(1)?)?, call.read_one::<f64>(2)?);
+    let bands = length(call.read_one(0)?)?;
+    let len = length(call.read_one(1)?)?;
+    let rate = call.read_one::<f64>(2)?;
     let [low, high] = [call.read_one::<f64>(3)?, call.read_one(4)?].map(|hertz| 2595.0 * (1.0 + hertz / 700.0).log10());
     let edge = |number: usize| {
         let mel = low + number as f64 * (high - low) / (bands as f64 + 2.0);

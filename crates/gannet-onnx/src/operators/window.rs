@@ -74,10 +74,12 @@ pub(super) fn auto_pad(call: &Call) -> Result<&'static str> {
 
 /// The windows that the node lays over axes of these lengths.
 pub(super) fn slides(call: &Call, lens: &[usize], kernel: &[usize]) -> Result<Vec<Slide>> {
-    let (mut slides, auto_pad) = (declared(call, lens, kernel)?, auto_pad(call)?);
+    let mut slides = declared(call, lens, kernel)?;
+    let auto_pad = auto_pad(call)?;
     let rounds_up = auto_pad == "NOTSET" && call.flag("ceil_mode", false)?;
     for slide in &mut slides {
-        let (Slide { len, stride, .. }, span) = (*slide, slide.span());
+        let Slide { len, stride, .. } = *slide;
+        let span = slide.span();
         if auto_pad.starts_with("SAME") {
             let total = (len.div_ceil(stride).saturating_sub(1) * stride + span).saturating_sub(len);
             let total = bounded("the padding", total as i64, 0)?;

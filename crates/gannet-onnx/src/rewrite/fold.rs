@@ -22,7 +22,8 @@ struct Folder<'a> {
 /// Only the nodes that `may_fold` are computed.
 pub(super) fn run(graph: &mut Graph, constants: &mut [Option<Value>], may_fold: fn(&Node) -> bool) {
     let stored: usize = constants.iter().flatten().filter_map(|value| value.tensor().ok()).map(Tensor::numel).sum();
-    let (aliases, elements_left) = ((0..constants.len()).collect(), GROWTH * stored + SPARE_ELEMENTS);
+    let aliases = (0..constants.len()).collect();
+    let elements_left = GROWTH * stored + SPARE_ELEMENTS;
     Folder { constants, aliases, elements_left, may_fold, generator: Generator::new(0) }.graph(graph);
 }
 

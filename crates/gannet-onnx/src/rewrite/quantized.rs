@@ -141,7 +141,8 @@ impl Rewriter<'_> {
         let shape: Vec<i64> = [-1].into_iter().chain((2..bytes.rank()).map(|_| 1)).collect();
         let lengths: Vec<_> = shape.iter().map(|&len| len as isize).collect();
         let scale = x.scale.flatten().and_then(|own| own.mul(&weight.scale.flatten()?)?.reshape(&lengths)).ok()?;
-        let (scale, shape) = (self.new_slot(Some(scale.into())), self.new_slot(Some(host::list(&shape).ok()?.into())));
+        let scale = self.new_slot(Some(scale.into()));
+        let shape = self.new_slot(Some(host::list(&shape).ok()?.into()));
         let bytes = if is_transposed { self.new_slot(Some(bytes.t().ok()?.into())) } else { Some(weight.codes) };
         let (op, attributes) =
             if is_convolution { ("ConvInteger", node.attributes.clone()) } else { ("MatMulInteger", Vec::new()) };

@@ -53,7 +53,8 @@ impl Weights<'_> {
 
     /// Makes `convolution` give the output of `norm`, if their weights are constants that fit.
     fn fold_batch_norm(&mut self, convolution: &mut Node, norm: &Node) -> Option<()> {
-        let (output, slot) = (norm.sole_output()?, convolution.input(1).filter(|&slot| self.uses[slot] == 1)?);
+        let output = norm.sole_output()?;
+        let slot = convolution.input(1).filter(|&slot| self.uses[slot] == 1)?;
         let weight =
             self.constant(convolution, 1).filter(|weight| matches!(weight.dtype(), Dtype::F32 | Dtype::F64))?;
         let per_channel = |node: &Node, index: usize| {
@@ -95,7 +96,8 @@ impl Weights<'_> {
 
     /// Changes the layout of a weight, and nothing that an op could see.
     fn store_for_kernel(&mut self, node: &Node) -> Option<()> {
-        let (slot, weight) = (node.input(1)?, self.constant(node, 1).filter(|weight| weight.dtype().is_float())?);
+        let slot = node.input(1)?;
+        let weight = self.constant(node, 1).filter(|weight| weight.dtype().is_float())?;
         let order: Vec<usize> = match (&*node.op, weight.rank()) {
             ("Conv" | "ConvTranspose", 4) => WEIGHT_ORDER.to_vec(),
             ("Conv" | "ConvTranspose", 3) => {

@@ -10,14 +10,10 @@ fn attribute(text: &str) -> AttributeProto {
         attribute.ref_attr_name = reference.into();
     } else if let Some(list) = value.strip_prefix('[') {
         let items = list.trim_end_matches(']').split(',');
-        match list.contains('.') {
-            true => {
-                (attribute.kind, attribute.floats) =
-                    (attribute_type::FLOATS, items.map(|x| x.parse().unwrap()).collect())
-            }
-            false => {
-                (attribute.kind, attribute.ints) = (attribute_type::INTS, items.map(|x| x.parse().unwrap()).collect())
-            }
+        if list.contains('.') {
+            (attribute.kind, attribute.floats) = (attribute_type::FLOATS, items.map(|x| x.parse().unwrap()).collect())
+        } else {
+            (attribute.kind, attribute.ints) = (attribute_type::INTS, items.map(|x| x.parse().unwrap()).collect())
         }
     } else if let Ok(int) = value.parse() {
         (attribute.kind, attribute.i) = (attribute_type::INT, Some(int));

@@ -111,7 +111,9 @@ impl CofactorChange {
 }
 
 derivative_rule!(CofactorChange, "det", |self, cx| {
-    let (a, direction, grad) = (cx.input(0)?, cx.input(1)?, cx.grad()?);
+    let a = cx.input(0)?;
+    let direction = cx.input(1)?;
+    let grad = cx.grad()?;
     cx.each(|input| {
         if input == 1 {
             return Self::apply(&a, &grad.conj()?)?.conj().map(Grad::Dense);

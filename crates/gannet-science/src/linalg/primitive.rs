@@ -86,7 +86,8 @@ impl Method {
     fn outputs(self, [m, n]: [Length; 2], dtype: Dtype) -> Vec<Output> {
         let by_rows = |shape: &[Length], dtype| Output { shape: shape.to_vec(), dtype, by_columns: false };
         let by_columns = |shape: &[Length]| Output { by_columns: true, ..by_rows(shape, dtype) };
-        let (flag, values) = (by_rows(&[], Dtype::Bool), by_rows(&[n], part_type(dtype)));
+        let flag = by_rows(&[], Dtype::Bool);
+        let values = by_rows(&[n], part_type(dtype));
         match self {
             Self::Cholesky { .. } => vec![by_columns(&[n, n]), flag],
             Self::Lu { .. } => vec![by_rows(&[n, n], dtype), by_rows(&[n], Dtype::I64), by_rows(&[], dtype), flag],

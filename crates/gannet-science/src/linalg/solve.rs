@@ -107,7 +107,8 @@ derivative_rule!(Solve, "solve", |self, cx| {
 
 /// Through the factors themselves. Only an imported model needs it, as a file does not hold the derivative of [`Solve`].
 pub(super) fn factors_gradient(cx: &Backward) -> Result<Tensor> {
-    let (factors, grad) = (cx.output(0)?, cx.grad()?);
+    let factors = cx.output(0)?;
+    let grad = cx.grad()?;
     let lower = factors.tril(-1)?.add(&identities(&factors)?)?;
     let upper = factors.triu(0)?;
     let grad_lower = adjoint(&lower)?.matmul(&grad.tril(-1)?)?.tril(-1)?;

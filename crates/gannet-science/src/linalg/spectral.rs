@@ -183,7 +183,8 @@ pub(super) fn svd_gradient(cx: &Backward, has_vectors: bool) -> Result<Tensor> {
     let grad_u = cx.grad_of(1)?;
     let sums = values.unsqueeze(-2)?.add(&values.unsqueeze(-1)?)?;
     let along_u = adjoint(&u)?.matmul(&grad_u)?;
-    let (rotation_u, rotation_v) = (skew(&along_u)?, skew(&vh.matmul(&adjoint(&cx.grad_of(2)?)?)?)?);
+    let rotation_u = skew(&along_u)?;
+    let rotation_v = skew(&vh.matmul(&adjoint(&cx.grad_of(2)?)?)?)?;
     // The diagonal holds changes of phase, which only complex vectors have.
     let wanted = if dtype.is_complex() { &used.pairs } else { &used.off_diagonal };
     let over_sums = used.reciprocals(&sums, wanted, dtype)?;

@@ -80,13 +80,13 @@ fn rows_of_a_cache_have_lengths_of_their_own() -> Result<()> {
         [(None, Dtype::F32, 1e-5), (Some(6), Dtype::F32, 1e-5), (Some(70), Dtype::F16, 3e-3)]
     {
         let layer = layer()?.window(window);
-        let (whole, cache) = (layer.forward(&x)?, layer.cache_of(1, 8, dtype)?);
-        let step = compile(|x| no_grad(|| Ok(vec![layer.forward_cached(x[0], &cache.rows(x[1])?)?])));
+        let (whole, cache) = (layer.forward(&x)?, layer.cache_with_dtype(1, 8, dtype)?);
+        let step = compile(|x| no_grad(|| Ok(vec![layer.forward_cached(x[0], &cache.select_rows(x[1])?)?])));
         for (rows, count) in [(&[0][..], 7), (&[2], 80), (&[2, 0], 1), (&[1, 0, 2], 3), (&[0, 1], 20)] {
             if rows == [2] {
                 cache.grow(3, 90)?;
             }
-            let starts = cache.rows(&numbers(rows))?.lengths()?.to_vec_i64()?;
+            let starts = cache.select_rows(&numbers(rows))?.lengths()?.to_vec_i64()?;
             let next = |x: &Tensor| {
                 let parts = rows
                     .iter()
@@ -150,7 +150,7 @@ fn a_cache_is_truncated_reordered_forked_and_restored() -> Result<()> {
             assert!(distance(&found.narrow(0, beam, 1)?, &layer.forward(&text)?.narrow(1, len, 1)?) < 1e-5);
         }
     }
-    fork.rows(&numbers(&[1]))?.clear()?;
+    fork.select_rows(&numbers(&[1]))?.clear()?;
     assert_eq!([fork.lengths()?.to_vec_i64()?, cache.lengths()?.to_vec_i64()?], [vec![6, 0], vec![3, 6, 7]]);
     assert!(cache.reorder(&[3]).is_err() && cache.truncate(&[1]).is_err() && cache.grow(usize::MAX, 9).is_err());
     Ok(())

@@ -156,9 +156,10 @@ fn the_logits_of_a_large_vocabulary_are_never_all_stored() -> Result<()> {
     inputs.push(Tensor::from_vec([rows], (0..rows as i64).map(|row| row * 37).collect())?);
     let step = |is_spelled_out: bool, x: &[&Tensor]| {
         let (hidden, weight) = (x[0].with_requires_grad(), x[1].with_requires_grad());
-        let loss = match is_spelled_out {
-            true => hidden.matmul(&weight)?.cross_entropy_with(x[2], Reduce::Mean, Default::default())?,
-            false => hidden.linear_cross_entropy(&weight, None, x[2], Reduce::Mean, Default::default())?,
+        let loss = if is_spelled_out {
+            hidden.matmul(&weight)?.cross_entropy_with(x[2], Reduce::Mean, Default::default())?
+        } else {
+            hidden.linear_cross_entropy(&weight, None, x[2], Reduce::Mean, Default::default())?
         };
         let slopes = grad(&loss, &[&hidden, &weight])?;
         Ok(vec![loss.detach(), slopes[0].mul_scalar(100.0)?, slopes[1].mul_scalar(100.0)?])

@@ -5,13 +5,16 @@ mod advice;
 mod attention;
 mod checkpoints;
 mod compiled;
+#[cfg(feature = "science")]
 mod complex;
 mod control;
+#[cfg(feature = "science")]
 mod distributions;
 mod edges;
 mod engine;
 #[cfg(unix)]
 mod exhaustion;
+#[cfg(feature = "science")]
 mod fourier;
 mod fused_forms;
 mod graph;
@@ -20,6 +23,7 @@ mod huge_norms;
 mod images;
 mod layouts;
 mod limits;
+#[cfg(feature = "science")]
 mod linear_algebra;
 mod long_sums;
 mod modes;

@@ -163,9 +163,12 @@ fn ranks_follow_one_process_and_hold_the_same_bits() {
     on_ranks(&[2, 4], |world| {
         let data = Generator::new(7).normal(&[70, 3], 0.0, 1.0, Dtype::F32)?;
         for (compiles, accumulates) in [(false, false), (true, false), (false, true), (true, true)] {
-            let optimizer = |net: &Net| match accumulates {
-                true => Sgd::options(0.01).momentum(0.9).accumulating(true).build(net).map(Optimizer::from),
-                false => AdamW::options(1e-3).clip(1.0).build(net).map(Optimizer::from),
+            let optimizer = |net: &Net| {
+                if accumulates {
+                    Sgd::options(0.01).momentum(0.9).accumulating(true).build(net).map(Optimizer::from)
+                } else {
+                    AdamW::options(1e-3).clip(1.0).build(net).map(Optimizer::from)
+                }
             };
             // The ranks start from different weights, and must all take those of rank 0.
             let (reference, net) = (Net::new(0)?, Net::new(world.rank())?);

@@ -69,7 +69,8 @@ impl Equation {
     /// The equation, or why `text` is none for operands of these `shapes`.
     pub(super) fn parse(text: &str, shapes: &[&[usize]]) -> Result<Self, String> {
         let (left, right) = text.split_once("->").map_or((text, None), |(left, right)| (left, Some(right)));
-        let (named, given) = (left.split(',').count(), shapes.len());
+        let named = left.split(',').count();
+        let given = shapes.len();
         if named != given {
             return Err(format!("it names {named} operands, but {given} were given"));
         }

@@ -117,8 +117,8 @@ impl Equation {
     /// The multiplications in the product of `pair`, and the labels of its result.
     fn price(&self, terms: &[Set], pair: [usize; 2], outside: Set) -> (f64, Set) {
         let all = terms[pair[0]] | terms[pair[1]];
-        let (count, result) =
-            (members(all).map(|label| self.lengths[label] as f64).product::<f64>(), all & needed(terms, pair, outside));
+        let count = members(all).map(|label| self.lengths[label] as f64).product::<f64>();
+        let result = all & needed(terms, pair, outside);
         (if result.count_ones() as usize > MAX_RANK { f64::INFINITY } else { count }, result)
     }
 
@@ -140,19 +140,24 @@ impl Equation {
 
     #[track_caller]
     fn evaluate(&self, operands: &[&Tensor]) -> Result<Tensor> {
-        let (dtype, output) = (operands[0].dtype(), set_of(&self.output));
+        let dtype = operands[0].dtype();
+        let output = set_of(&self.output);
         Spec::packed("einsum", &self.shape(&self.output), dtype)?;
-        let (mut waiting, mut seen, mut kept) = (Vec::with_capacity(operands.len()), 0, output);
+        let mut waiting = Vec::with_capacity(operands.len());
+        let mut seen = 0;
+        let mut kept = output;
         for (operand, labels) in operands.iter().zip(&self.inputs).rev() {
             let term = Term::new(operand, labels)?;
             // With each term goes the set of labels that the output and the terms after it have.
-            let (set, later) = (term.set(), seen | output);
+            let set = term.set();
+            let later = seen | output;
             (kept, seen) = (kept | seen & set, seen | set);
             waiting.push((term, later));
         }
         // Half floats are rounded once.
         let steps = operands.len() - 1 + usize::from(seen & !kept != 0);
-        let (mut terms, mut outside) = (Vec::<Term>::new(), output);
+        let mut terms = Vec::<Term>::new();
+        let mut outside = output;
         loop {
             while let Some((mut term, later)) = waiting.pop_if(|_| terms.len() < MOST_COMPARED) {
                 if steps > 1 {
@@ -166,7 +171,8 @@ impl Equation {
             }
             let sets: Vec<Set> = terms.iter().map(Term::set).collect();
             let pair = self.next_pair(&sets, outside).0;
-            let (second, first) = (terms.remove(pair[1]), &terms[pair[0]]);
+            let second = terms.remove(pair[1]);
+            let first = &terms[pair[0]];
             // Rows come before columns, so the term whose own label the output has first goes on the left.
             let own = self.output.iter().find(|&&label| (first.set() ^ second.set()) >> label & 1 == 1);
             let swap = own.is_some_and(|label| second.labels.contains(label));

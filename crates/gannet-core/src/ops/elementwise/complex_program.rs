@@ -50,7 +50,8 @@ impl Formula {
 }
 
 fn translate(formula: &Formula, signature: Signature) -> Option<Translation> {
-    let (builder, mut values) = (Builder::default(), Vec::<Number>::new());
+    let builder = Builder::default();
+    let mut values = Vec::<Number>::new();
     let mut is_separable = signature.conjugated == 0 && !signature.conjugates_result && signature.gives_complex;
     for &instruction in formula.program.instructions() {
         values.push(match instruction {
@@ -118,7 +119,9 @@ fn apply(opcode: Opcode, [a, b, c]: [Number; 3]) -> Option<Number> {
 }
 
 fn call<'b>(function: Function, z: Number<'b>, other: Number<'b>) -> Option<Number<'b>> {
-    let (x, y, one) = (z.re, z.imaginary(), z.constant(1.0));
+    let x = z.re;
+    let y = z.imaginary();
+    let one = z.constant(1.0);
     Some(match function {
         Exp => z.exp(),
         Exp2 => (z * z.constant(LN_2)).exp(),
@@ -224,12 +227,14 @@ impl<'b> Number<'b> {
     }
 
     fn exp(self) -> Self {
-        let (size, y) = (self.re.call(Exp), self.imaginary());
+        let size = self.re.call(Exp);
+        let y = self.imaginary();
         complex(size * y.call(Cos), size.chain(y.call(Sin)))
     }
 
     fn log(self) -> Self {
-        let (x, y) = (self.re.abs(), self.imaginary().abs());
+        let x = self.re.abs();
+        let y = self.imaginary().abs();
         let (large, small) = (x.maximum(y), x.minimum(y));
         // Near the unit circle, the size has lost the digits that its logarithm consists of.
         let near = ((large - 1.0) * (large + 1.0) + small * small).call(Log1p) * 0.5;
@@ -237,7 +242,9 @@ impl<'b> Number<'b> {
     }
 
     fn log1p(self) -> Self {
-        let (x, y, sum) = (self.re, self.imaginary(), self + self.constant(1.0));
+        let x = self.re;
+        let y = self.imaginary();
+        let sum = self + self.constant(1.0);
         let near = (x * (x + 2.0) + y * y).call(Log1p) * 0.5;
         complex(x.abs().maximum(y.abs()).lt(0.5).select(near, sum.size().call(Log)), sum.angle())
     }
@@ -311,7 +318,9 @@ impl Div for Number<'_> {
         let is_steep = im.abs().gt(other.re.abs());
         let [above, below] = [self, other].map(|number| select(is_steep, number.times_i(), number));
         let ratio = below.imaginary().eq(0.0).select(0.0, below.imaginary() / below.re);
-        let (x, y, divisor) = (above.re, above.imaginary(), below.re + below.imaginary() * ratio);
+        let x = above.re;
+        let y = above.imaginary();
+        let divisor = below.re + below.imaginary() * ratio;
         complex((x + y * ratio) / divisor, (y - x * ratio) / divisor)
     }
 }

@@ -158,7 +158,8 @@ impl Formula {
     #[inline(never)]
     #[track_caller]
     pub fn apply(&'static self, inputs: &[&Tensor], parameters: &[f64], dtype: Dtype) -> Result<Tensor> {
-        let (first, op) = (inputs[0], self.op(parameters, dtype));
+        let first = inputs[0];
+        let op = self.op(parameters, dtype);
         let packed = first.is_contiguous() && first.layout().offset() == 0;
         let alike =
             packed && first.dtype() == dtype && inputs[1..].iter().all(|input| input.sizes().iter().eq(first.sizes()));

@@ -154,7 +154,8 @@ unsafe impl Kernel for Attention {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let ([batch, heads, queries, _], dtype) = (four(inputs[0].shape()), inputs[0].dtype);
+        let [batch, heads, queries, _] = four(inputs[0].shape());
+        let dtype = inputs[0].dtype;
         let out = Spec::packed("attention", &[batch, heads, queries, inputs[2].shape()[3]], dtype)?;
         let log_sum_exp = Spec::packed("attention", &[batch, heads, queries], dtype)?;
         Ok(smallvec![Spec::new(dtype, heads_side_by_side(out.shape())), log_sum_exp])

@@ -82,7 +82,8 @@ impl FusedBlock {
         let d_scaled = through_silu(&du.matmul(&wo.t()?)?, &h.mul(&g2)?)?;
         let scanned = apply_multi(GatedScanBackward { gates: true }, &[&d_scaled.mul(&g2)?, &gates, &h])?;
         let d_logits = formula!(NAME, |grad, gate| grad * (gate * (1.0 - gate)));
-        let (db, d_logits) = (&scanned[0], d_logits.apply(&[&scanned[1], &gates], &[], dtype)?);
+        let db = &scanned[0];
+        let d_logits = d_logits.apply(&[&scanned[1], &gates], &[], dtype)?;
         let dn = d_logits.matmul(&wa.narrow(0, 0, width)?.t()?)?.add_reusing(db.matmul(&wb.t()?)?)?;
         let (dx, dg1) = self.through_norm(&dn, &x, &g1)?;
 
@@ -150,7 +151,8 @@ impl Tensor {
         g4: &Self,
         eps: f32,
     ) -> Result<Self> {
-        let (d, h) = (self.sequence_width(NAME)?, wf1.sizes().last().copied().unwrap_or(0));
+        let d = self.sequence_width(NAME)?;
+        let h = wf1.sizes().last().copied().unwrap_or(0);
         let weights = [
             ("wa", wa, [d + 1, d]),
             ("wb", wb, [d, d]),

@@ -242,7 +242,8 @@ unsafe impl Kernel for CachedAttention {
     }
 
     fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        let (shape, dtype) = (inputs[0].shape(), inputs[0].dtype);
+        let shape = inputs[0].shape();
+        let dtype = inputs[0].dtype;
         Ok(smallvec![Spec::new(dtype, heads_side_by_side(shape)), Spec::packed(OP, &shape[..3], dtype)?])
     }
 

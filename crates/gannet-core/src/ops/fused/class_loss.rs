@@ -60,7 +60,9 @@ impl ClassLoss {
 
     #[cfg(feature = "any-gpu")]
     fn on_gpu(&self, inputs: &[gpu::Array]) -> gpu::ops::class_loss::ClassLoss {
-        let (scores, targets, weights) = (inputs[0], inputs[1], inputs.get(2).copied());
+        let scores = inputs[0];
+        let targets = inputs[1];
+        let weights = inputs.get(2).copied();
         gpu::ops::class_loss::ClassLoss { params: self.params, scores, targets, weights }
     }
 

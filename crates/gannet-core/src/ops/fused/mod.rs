@@ -109,7 +109,8 @@ fn wanted_bits(cx: &Backward) -> u8 {
 impl<F: Fused> Gradient<F> {
     /// The forward op's [`Op::backward`].
     fn apply(self, cx: &Backward) -> Result<Grads> {
-        let (wanted, saved) = (self.wanted, saved_operands(cx, F::OUTPUTS_READ)?);
+        let wanted = self.wanted;
+        let saved = saved_operands(cx, F::OUTPUTS_READ)?;
         Ok(by_input(apply_multi(self, &saved.iter().collect::<SmallVec<[_; 8]>>())?, wanted))
     }
 }

@@ -54,7 +54,10 @@ fn accumulate(total: &mut Option<Tensor>, part: Tensor) -> Result<()> {
 
 impl ProjectedLoss {
     fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let (x, weight, targets, bias) = (inputs[0], inputs[1], inputs[2], inputs.get(3).copied());
+        let x = inputs[0];
+        let weight = inputs[1];
+        let targets = inputs[2];
+        let bias = inputs.get(3).copied();
         let summed = ClassLoss { params: Params { total: Total::Sum, ..self.loss.params }, ..self.loss };
         let divisor = divisor(self.loss, gannet_kernels::map::compute_type([x.dtype()]), targets)?;
         let [wants_rows, wants_weight, _, wants_bias] = self.wanted;

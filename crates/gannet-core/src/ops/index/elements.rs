@@ -58,7 +58,8 @@ impl Op for Gather {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, index) = (cx.grad()?, cx.input(1)?);
+        let grad = cx.grad()?;
+        let index = cx.input(1)?;
         let zeros = grad.new_splat(&cx.spec(0).lengths(), 0.0)?;
         cx.each(|_| zeros.scatter_added("scatter_add", self.axis, &index, &grad))
     }
@@ -128,7 +129,9 @@ impl Op for Scatter {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
+        let grad = cx.grad()?;
+        let index = cx.input(1)?;
+        let axis = self.axis;
         cx.each(|input| match (input, self.add) {
             (0, true) => Ok(grad.clone()),
             (0, false) => apply(*self, &[&grad, &index, &grad.new_splat(&index.lengths(), 0.0)?]),

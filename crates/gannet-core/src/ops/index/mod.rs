@@ -67,7 +67,8 @@ impl Tensor {
     /// index outside `0..depth` is an error.
     #[track_caller]
     pub fn one_hot(&self, depth: usize) -> Result<Self> {
-        let (op, index) = ("one_hot", self.as_index("one_hot")?);
+        let op = "one_hot";
+        let index = self.as_index("one_hot")?;
         Spec::packed(op, &[self.sizes(), &[depth]].concat(), Dtype::F32)?;
         if self.is_empty() {
             return Self::filled(op, &[&self.lengths()[..], &[depth.into()]].concat(), 0.0, Dtype::F32, self.device());
@@ -162,7 +163,8 @@ impl Tensor {
     pub fn take(&self, axis: isize, index: &Self) -> Result<Self> {
         let op = "take";
         let shape = self.sizes();
-        let (axis, mut others) = (axis::axis(op, shape, axis)?, Dims::from_slice(shape));
+        let axis = axis::axis(op, shape, axis)?;
+        let mut others = Dims::from_slice(shape);
         others.remove(axis);
         let given = index.sizes();
         ensure!(*given == *others, Shape, op, "axis {axis} of {shape:?} needs an index of {others:?}, not {given:?}");
@@ -211,7 +213,8 @@ impl Tensor {
             let count = ir::observe(op, &blame!(op, mask.sum(None, false)))?.item::<i64>()?;
             return apply(TrueIndices { name: op, count: count as usize }, &[&mask]);
         }
-        let (array, failed) = (storage::array(op, &mask)?, |error| kernel_error(op, &[storage::spec(self)], error));
+        let array = storage::array(op, &mask)?;
+        let failed = |error| kernel_error(op, &[storage::spec(self)], error);
         let counts = kernels::index::count_true(array).map_err(failed)?;
         let mut indices =
             storage::allocate(op, &Spec::packed(op, &[counts[counts.len() - 1], self.rank()], Dtype::I64)?)?;

@@ -165,7 +165,9 @@ impl Op for IndexCopy {
     }
 
     fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let (grad, index, axis) = (cx.grad()?, cx.input(1)?, self.axis);
+        let grad = cx.grad()?;
+        let index = cx.input(1)?;
+        let axis = self.axis;
         let mut shape = grad.lengths();
         let len = std::mem::replace(&mut shape[axis], index.lengths()[0]);
         cx.each(|input| match input {

@@ -29,13 +29,15 @@ pub fn backward(
     let (levels, means) = (column(0), column(1));
 
     let weights = |sweep: &Sweep, block: Value| -> Square {
-        let (scores, levels) = (sweep.scores(block), sweep.gather(block, &levels));
+        let scores = sweep.scores(block);
+        let levels = sweep.gather(block, &levels);
         square(|own, swept| weight(scores[own][swept], levels[own][swept]))
     };
     for (plan, factor, gradient) in [(dq_plan, &k, problem.by_query(dq)), (dk_plan, &q, Matrices::of(dk))] {
         plan.launch(script, "attention_backward", problem, |sweep| {
             sweep.for_blocks(|block| {
-                let (weights, d_weights) = (weights(sweep, block), sweep.dots(block, &d_out, &v));
+                let weights = weights(sweep, block);
+                let d_weights = sweep.dots(block, &d_out, &v);
                 let means = sweep.gather(block, &means);
                 let d_scores = square(|own, swept| weights[own][swept] * (d_weights[own][swept] - means[own][swept]));
                 sweep.add(block, d_scores, factor);

@@ -50,7 +50,8 @@ pub(super) fn in_parts(
         };
         let top = Local::new(minus_infinity(ty));
         ir::for_range(0, parts, 1, |part| top.set(larger(load(part_logs, part, 0.into()), top.get())));
-        let (level, [total, sum]) = (level(top.get()), [(); 2].map(|()| Local::new(Value::constant(0.0, ty))));
+        let level = level(top.get());
+        let [total, sum] = [(); 2].map(|()| Local::new(Value::constant(0.0, ty)));
         ir::for_range(0, parts, 1, |part| {
             let weight = weight(load(part_logs, part, 0.into()), level);
             total.set(total.get() + weight);
@@ -67,7 +68,8 @@ fn attend(sweep: &Sweep, problem: &Problem, out: &Matrices, logs: &Matrices) {
     // Each thread adds up its own weights, and they meet once at the end.
     let totals = [(); 4].map(|()| Local::new(Value::constant(0.0, problem.ty())));
     sweep.for_blocks(|block| {
-        let (scores, before) = (sweep.scores(block), tops.map(Local::get));
+        let scores = sweep.scores(block);
+        let before = tops.map(Local::get);
         let own_top = |own: usize| scores[own].into_iter().fold(before[own], |top, score| larger(score, top));
         let now = sweep.across([0, 1, 2, 3].map(own_top), larger);
         let levels = now.map(level);

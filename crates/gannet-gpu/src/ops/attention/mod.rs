@@ -106,6 +106,7 @@ fn level(top: Value) -> Value {
 /// `exp(score - level)`, which is at most about 1.
 fn weight(score: Value, level: Value) -> Value {
     let (below, least) = (score - level, if score.ty == Type::F32 { -87.0 } else { -708.0 });
-    let (counts, zero) = (below.ge(least), Value::constant(0.0, score.ty));
+    let counts = below.ge(least);
+    let zero = Value::constant(0.0, score.ty);
     counts.select((below * std::f64::consts::LOG2_E).quick_exp2(), below.is_nan().select(below, zero))
 }

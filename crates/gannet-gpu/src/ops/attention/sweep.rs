@@ -35,7 +35,8 @@ impl Plan {
         width: usize,
         busy_groups: usize,
     ) -> Result<Self> {
-        let ([batch, rows, depth], keys) = (problem.by_query(problem.q).shape(), problem.k.shape()[2]);
+        let [batch, rows, depth] = problem.by_query(problem.q).shape();
+        let keys = problem.k.shape()[2];
         let (own, swept) = if owns_keys { (keys, rows) } else { (rows, keys) };
         let single = problem.ty() == Type::F32;
         let side =
@@ -43,7 +44,8 @@ impl Plan {
         let columns = width.next_power_of_two().clamp(side, if single { 128 } else { 64 });
         let blocks = [batch, own.div_ceil(side), width.div_ceil(columns)];
         let (parts, span) = split_sweep(swept, side, busy_groups / blocks.iter().product::<usize>());
-        let (unrolled, steps) = (Panel::unrolled_on(script.gpu()), (depth + problem.v.shape()[3]) / (side / 4) + 8);
+        let unrolled = Panel::unrolled_on(script.gpu());
+        let steps = (depth + problem.v.shape()[3]) / (side / 4) + 8;
         let turns_in_step = if side / 4 > unrolled as usize { side / 4 / unrolled as usize + 2 } else { 1 };
         if span / side * steps * turns_in_step > MOST_TURNS {
             return Err(Error::NoKernel);
@@ -94,9 +96,12 @@ pub(super) struct Sweep<'a> {
 
 impl<'a> Sweep<'a> {
     fn new(plan: Plan, problem: &'a Problem) -> Self {
-        let (Plan { side, width, blocks, .. }, ty, quads) = (plan, problem.ty(), plan.side / 4);
+        let Plan { side, width, blocks, .. } = plan;
+        let ty = problem.ty();
+        let quads = plan.side / 4;
         let group = ir::unravel(ir::group(), &[plan.parts, blocks[0], blocks[1], blocks[2]]);
-        let (corner, place) = ([group[2] * side, group[3] * width], [ir::thread() / quads, ir::thread() % quads]);
+        let corner = [group[2] * side, group[3] * width];
+        let place = [ir::thread() / quads, ir::thread() % quads];
         let span = ir::size(plan.span);
         let part = group[0] * span..(group[0] + 1) * span;
         Self {
@@ -129,7 +134,8 @@ impl<'a> Sweep<'a> {
 
     /// The element for each cell's query and key, in `matrices` with a row for each query. One column serves all keys.
     pub(super) fn gather(&self, block: Value, matrices: &Matrices) -> Square {
-        let ([_, height, width], bound) = (matrices.shape(), matrices.bind());
+        let [_, height, width] = matrices.shape();
+        let bound = matrices.bind();
         let [rows, keys] = self.by_role(self.own, self.swept_lines(block));
         let corner = bound.matrix(self.batch);
         let [last_row, last_key] = [height - 1, width - 1].map(ir::size);
@@ -152,7 +158,8 @@ impl<'a> Sweep<'a> {
         let batches = self.by_role(self.batch, self.visibility.key_batch);
         let loader =
             |at: usize| Loader::new(self.panels[at], factors[at], batches[at], firsts[at], self.plan.threads());
-        let (loaders, end) = ([0, 1].map(loader), ir::size(by_key.shape()[COLUMN]));
+        let loaders = [0, 1].map(loader);
+        let end = ir::size(by_key.shape()[COLUMN]);
         let sums = [(); 16].map(|()| Local::new(Value::constant(0.0, self.problem.ty())));
         ir::for_range(0, end, self.plan.side / 4, |step| {
             let fetched = loaders.each_ref().map(|loader| loader.fetch(step, end));
@@ -166,7 +173,8 @@ impl<'a> Sweep<'a> {
 
     /// The scores, which are -∞ where a key is hidden and past the end of the sweep.
     pub(super) fn scores(&self, block: Value) -> Square {
-        let (problem, lines) = (self.problem, self.swept_lines(block));
+        let problem = self.problem;
+        let lines = self.swept_lines(block);
         let dots = self.dots(block, &problem.by_query(problem.q), &Matrices::of(problem.k));
         let mask = problem.mask.map(|mask| (mask.dtype, self.gather(block, &problem.by_query(mask))));
         let scale = ir::number(problem.params.scale, problem.ty());
@@ -194,7 +202,8 @@ impl<'a> Sweep<'a> {
 
     /// Adds the product of `weights` with the swept rows of `factor` to the sums.
     pub(super) fn add(&self, block: Value, weights: Square, factor: &Matrices) {
-        let ([panel, _, wide], quads) = (self.panels, self.plan.side / 4);
+        let [panel, _, wide] = self.panels;
+        let quads = self.plan.side / 4;
         let [_, batch] = self.by_role(self.batch, self.visibility.key_batch);
         let loader = Loader::new(wide, &factor.clone().transposed(), batch, self.corner[1], self.plan.threads());
         // Each thread has one quad of each quarter of the square.

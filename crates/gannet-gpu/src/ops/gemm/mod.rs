@@ -73,7 +73,9 @@ impl Multiplication<'_> {
         };
         let matrix = |x: &Array| [x.shape()[x.layout.rank() - 2], x.shape()[x.layout.rank() - 1]];
         let bias = bias.map(|bias| stretched(bias, &matrix(&out))).transpose()?;
-        let (left, right, out) = (stretched(a, &matrix(&a))?, stretched(b, &matrix(&b))?, Matrices::of(out));
+        let left = stretched(a, &matrix(&a))?;
+        let right = stretched(b, &matrix(&b))?;
+        let out = Matrices::of(out);
         if !right.repeats(BATCH) {
             return Ok(Self { left, right, bias, out, epilogue: None });
         }
@@ -142,7 +144,8 @@ impl Multiplication<'_> {
 
     /// Has `launch` sum each `span` of the depth apart, and adds those sums if there are several.
     fn in_parts(&self, script: &mut Script, span: usize, launch: impl FnOnce(&mut Script, &Parts) -> Result) -> Result {
-        let (count, [batch, rows, columns]) = (self.depth().div_ceil(span), self.out.shape());
+        let count = self.depth().div_ceil(span);
+        let [batch, rows, columns] = self.out.shape();
         if count == 1 {
             return launch(script, &Parts { product: self, span, count });
         }
@@ -171,7 +174,8 @@ struct Parts<'a> {
 impl Parts<'_> {
     /// Where `part` starts and ends.
     fn range(&self, part: Value) -> (Value, Value) {
-        let (span, depth) = (ir::size(self.span), ir::size(self.product.depth()));
+        let span = ir::size(self.span);
+        let depth = ir::size(self.product.depth());
         let first = part * span;
         (first, (first + span).min(depth))
     }

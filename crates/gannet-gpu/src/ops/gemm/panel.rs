@@ -48,7 +48,8 @@ impl Panel {
     /// Adds the product of two panels to the row-major `sums` of the thread whose first quads are `own`, in straight
     /// code for at most `unrolled` terms.
     pub(crate) fn multiply(panels: [Self; 2], stage: Value, own: [Value; 2], sums: &[Local], unrolled: u32) {
-        let (depth, unrolled) = (panels[0].depth, panels[0].depth.min(unrolled));
+        let depth = panels[0].depth;
+        let unrolled = panels[0].depth.min(unrolled);
         let add_terms = |first: Value| {
             let places = [0, 1].map(|side| panels[side].place(stage, first, own[side]));
             let mut values: Vec<_> = sums.iter().map(|sum| sum.get()).collect();
@@ -89,8 +90,10 @@ pub(crate) struct Loader {
 impl Loader {
     /// For the rows from `first` of one matrix, in a group of `threads`.
     pub(crate) fn new(panel: Panel, factor: &Matrices, batch: Value, first: Value, threads: u32) -> Self {
-        let (bound, Panel { quads, depth, .. }) = (factor.bind(), panel);
-        let (matrix, last) = (bound.matrix(batch), ir::size(factor.shape()[ROW] - 1));
+        let bound = factor.bind();
+        let Panel { quads, depth, .. } = panel;
+        let matrix = bound.matrix(batch);
+        let last = ir::size(factor.shape()[ROW] - 1);
         // Lines past the edge repeat the last one, and their sums are dropped.
         let lines =
             |quad: Value| [0, 1, 2, 3].map(|at| matrix + bound.along(ROW, (first + quad + at * quads).min(last)));
@@ -101,7 +104,8 @@ impl Loader {
             (vec![term], own.map(|quad| (0, quad, lines(quad))).collect())
         } else {
             let (term, quad) = (ir::thread() / quads, ir::thread() % quads);
-            let (terms, lines) = (turns.clone().map(|turn| term + turn * (threads / quads)).collect(), lines(quad));
+            let terms = turns.clone().map(|turn| term + turn * (threads / quads)).collect();
+            let lines = lines(quad);
             (terms, turns.map(|turn| (turn as usize, quad, lines)).collect())
         };
         Self { panel, factor: bound, terms, copies }

@@ -27,12 +27,11 @@ struct Teams {
 }
 
 pub(super) fn run(script: &mut Script, product: Multiplication) -> Result {
-    let ([batch, rows, columns], depth) = (product.out.shape(), product.depth());
+    let [batch, rows, columns] = product.out.shape();
+    let depth = product.depth();
     let interleaved = rows > 1 && product.out.is_closer_along(BATCH, ROW);
-    let (product, rows, columns) = match columns < rows && !interleaved {
-        true => (product.transposed(), columns, rows),
-        false => (product, rows, columns),
-    };
+    let (product, rows, columns) =
+        if columns < rows && !interleaved { (product.transposed(), columns, rows) } else { (product, rows, columns) };
     let together = match rows {
         1 => 1,
         5..=8 => 8,
@@ -52,25 +51,34 @@ pub(super) fn run(script: &mut Script, product: Multiplication) -> Result {
 }
 
 fn launch(script: &mut Script, parts: &Parts, teams: Teams) -> Result {
-    let (product, members, per_group) = (parts.product, teams.members, THREADS / teams.members);
-    let (batch, [_, rows, columns]) = (product.left.shape()[BATCH], product.out.shape());
+    let product = parts.product;
+    let members = teams.members;
+    let per_group = THREADS / teams.members;
+    let batch = product.left.shape()[BATCH];
+    let [_, rows, columns] = product.out.shape();
     let blocks = rows.div_ceil(teams.rows as usize);
     let groups = (batch * blocks * columns).div_ceil(per_group as usize);
     // Several loads of the large factor are under way at once.
     let unrolled = if teams.rows == 1 { 4 } else { 2 };
     script.launch("thin_product", parts.count * groups, THREADS, || {
-        let (group, thread) = (ir::unravel(ir::group(), &[parts.count, groups]), ir::thread());
-        let (member, team, apart) = match teams.along_depth {
-            true => (thread % members, thread / members, 1),
-            false => (thread / per_group, thread % per_group, per_group),
+        let group = ir::unravel(ir::group(), &[parts.count, groups]);
+        let thread = ir::thread();
+        let (member, team, apart) = if teams.along_depth {
+            (thread % members, thread / members, 1)
+        } else {
+            (thread / per_group, thread % per_group, per_group)
         };
-        let (team, count) = (group[1] * per_group + team, ir::size(batch * blocks * columns));
+        let team = group[1] * per_group + team;
+        let count = ir::size(batch * blocks * columns);
         let order = if teams.interleaved { [blocks, batch, columns] } else { [batch, blocks, columns] };
         let place = ir::unravel(team.min(count - 1), &order);
         let (matrix, block) = if teams.interleaved { (place[1], place[0]) } else { (place[0], place[1]) };
 
-        let (left, right, height) = (product.left.bind(), product.right.bind(), ir::size(rows));
-        let (corner, column) = (left.matrix(matrix), right.matrix(matrix) + right.along(COLUMN, place[2]));
+        let left = product.left.bind();
+        let right = product.right.bind();
+        let height = ir::size(rows);
+        let corner = left.matrix(matrix);
+        let column = right.matrix(matrix) + right.along(COLUMN, place[2]);
         let rows: Vec<_> = (0..teams.rows).map(|row| block * teams.rows + row).collect();
         let lines: Vec<_> = rows.iter().map(|&row| corner + left.along(ROW, row.min(height - 1))).collect();
         let sums: Vec<_> = rows.iter().map(|_| Local::new(Value::constant(0.0, product.sum_type()))).collect();

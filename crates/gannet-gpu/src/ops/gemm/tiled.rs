@@ -51,21 +51,26 @@ impl Tile {
 
 /// The terms in each part of `product`.
 pub(super) fn span(product: &Multiplication) -> usize {
-    let ([batch, rows, columns], depth) = (product.out.shape(), product.depth());
+    let [batch, rows, columns] = product.out.shape();
+    let depth = product.depth();
     let sums = batch.saturating_mul(rows.next_multiple_of(32) * columns.next_multiple_of(32));
     let parts = (BUSY_SUMS / sums).min(depth / SHORTEST_SPAN).max(depth.div_ceil(LONGEST_SPAN));
     depth.div_ceil(parts).next_multiple_of(Panel::DEEPEST as usize)
 }
 
 pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile, unrolled: u32) -> Result {
-    let (product, ty, Tile { size, block, depth }) = (parts.product, parts.product.sum_type(), tile);
-    let (batch, [_, rows, columns]) = (product.left.shape()[0], product.out.shape());
+    let product = parts.product;
+    let ty = parts.product.sum_type();
+    let Tile { size, block, depth } = tile;
+    let batch = product.left.shape()[0];
+    let [_, rows, columns] = product.out.shape();
     let tiles = [parts.count, batch, rows.div_ceil(size[0] as usize), columns.div_ceil(size[1] as usize)];
     // With room for two steps, the next is stored while others still read this one, which saves a barrier.
     let stages = if 2 * tile.bytes(ty) <= script.capabilities().shared_bytes { 2 } else { 1 };
     script.launch("product", tiles.iter().product(), tile.threads(), || {
         let place = ir::unravel(ir::group(), &tiles);
-        let (corner, (first, end)) = ([place[2] * size[0], place[3] * size[1]], parts.range(place[0]));
+        let corner = [place[2] * size[0], place[3] * size[1]];
+        let (first, end) = parts.range(place[0]);
         let factors = product.factors();
         let panels = [0, 1].map(|side| Panel::new(ty, size[side], block[side], depth, stages));
         let loaders =
@@ -78,7 +83,8 @@ pub(super) fn launch(script: &mut Script, parts: &Parts, tile: Tile, unrolled: u
         ir::barrier();
         // Padded alike for all tiles, so that they add the very same terms.
         ir::for_range(first, (end + (Panel::DEEPEST - 1)) & !(Panel::DEEPEST - 1), depth, |step| {
-            let (fetched, now) = (loaders.each_ref().map(|loader| loader.fetch(step + depth, end)), stage.get());
+            let fetched = loaders.each_ref().map(|loader| loader.fetch(step + depth, end));
+            let now = stage.get();
             Panel::multiply(panels, now, own, &sums, unrolled);
             if stages == 1 {
                 ir::barrier();

@@ -49,7 +49,8 @@ impl Class {
     pub(super) fn of(product: &Multiplication) -> Self {
         let Multiplication { left, right, out, .. } = product;
         // Past these sizes a card is full, and the best tile stays the same.
-        let ([batch, rows, columns], depth) = (out.shape().map(usize::next_power_of_two), product.depth());
+        let [batch, rows, columns] = out.shape().map(usize::next_power_of_two);
+        let depth = product.depth();
         let columns = columns.min(((1 << 22) / rows).max(2048)).min(1 << 16);
         let rows = rows.min((1 << 22) / columns);
         let batch = batch.min((1 << 22) / (rows * columns));
@@ -146,7 +147,8 @@ impl Tuner {
 
     /// The fastest tile for `class` on `gpu`, which is timed unless it is known.
     pub(super) fn tile(&self, gpu: &'static Gpu, class: Class) -> Result<Tile> {
-        let (adapter, Class { dtypes, along_depth, sizes }) = (gpu.adapter(), class);
+        let adapter = gpu.adapter();
+        let Class { dtypes, along_depth, sizes } = class;
         let version = env!("CARGO_PKG_VERSION");
         let key = format!("{version} {:?} {:?} {dtypes:?} {along_depth:?} {sizes:?}", adapter.name, adapter.driver);
         // Held while timing, so that two timings do not disturb each other.

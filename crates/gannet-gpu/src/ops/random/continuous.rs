@@ -12,7 +12,8 @@ use crate::{Array, Result, Script};
 
 /// Fills an `F32` or `F64` array with draws.
 pub fn continuous(script: &mut Script, state: Array, distribution: &Continuous, output: Array) -> Result {
-    let (Continuous { standard, scale, shift, limits: [least, most] }, ty) = (*distribution, Type::of(output.dtype));
+    let Continuous { standard, scale, shift, limits: [least, most] } = *distribution;
+    let ty = Type::of(output.dtype);
     let (standard, scale) = match standard {
         Standard::Truncated(low, high) if high <= 0.0 => (Standard::Truncated(-high, -low), -scale),
         _ => (standard, scale),
@@ -43,7 +44,8 @@ fn normals(units: [Value; 4]) -> [Value; 4] {
 
 /// The CPU's rejection sampler, for `high > 0`. Each element keeps its first accepted proposal.
 fn truncated(stream: Stream, block: Value, [low, high]: [f64; 2], ty: Type) -> [Value; 4] {
-    let (peak, number) = (low.max(0.0), |value: f64| ir::number(value, ty));
+    let peak = low.max(0.0);
+    let number = |value: f64| ir::number(value, ty);
     let rate = 0.5 * peak + 0.5 * peak.hypot(2.0);
     let narrow = (high - low) * rate < if low < 0.0 { 2.5 } else { 1.5 };
     let judge = |proposal: Value, test: Value| {
@@ -60,15 +62,18 @@ fn truncated(stream: Stream, block: Value, [low, high]: [f64; 2], ty: Type) -> [
             (distance + number(low), distance.le(number(high - low)) & passes(excess * excess * -0.5))
         }
     };
-    let (kept, done) = ([number(peak); 4].map(Local::new), [false.into(); 4].map(Local::new));
+    let kept = [number(peak); 4].map(Local::new);
+    let done = [false.into(); 4].map(Local::new);
     ir::for_range(0, 2 * ATTEMPTS, 2, |attempt| {
         let units = stream.attempt(attempt).units(block, ty);
-        let (proposals, tests) = match low < 0.0 && !narrow {
-            true => (normals(units), units),
-            false => (units, stream.attempt(attempt + 1).units(block, ty)),
+        let (proposals, tests) = if low < 0.0 && !narrow {
+            (normals(units), units)
+        } else {
+            (units, stream.attempt(attempt + 1).units(block, ty))
         };
         for at in 0..4 {
-            let ((value, accepted), was_done) = (judge(proposals[at], tests[at]), done[at].get());
+            let (value, accepted) = judge(proposals[at], tests[at]);
+            let was_done = done[at].get();
             kept[at].set((accepted & !was_done).select(value, kept[at].get()));
             done[at].set(was_done | accepted);
         }

@@ -38,7 +38,8 @@ fn below(stream: Stream, position: Value, count: [Value; 2], is_biased: impl Fn(
 
 /// Fills an `I64` array with numbers in `low..high`, which is not empty.
 pub fn integers(script: &mut Script, state: Array, low: i64, high: i64, output: Array) -> Result {
-    let (count, words) = (high.abs_diff(low), |long: u64| [long as u32, (long >> 32) as u32].map(ir::word));
+    let count = high.abs_diff(low);
+    let words = |long: u64| [long as u32, (long >> 32) as u32].map(ir::word);
     generate(script, "integers", output.numel(), &[output], |position| {
         let spare = words(count.wrapping_neg() % count);
         let is_biased = |[low, high]: [Value; 2]| high.lt(spare[1]) | (high.eq(spare[1]) & low.lt(spare[0]));
@@ -70,8 +71,8 @@ pub fn permutation(script: &mut Script, state: Array, output: Array) -> Result {
     let len = output.numel();
     let mut table = || script.scratch(Dtype::I32, &[len]);
     let [targets, sorted_targets, sorted_steps, previous, last] = [table()?, table()?, table()?, table()?, table()?];
-    let (load, store) =
-        (|table, at: Value| Buffer::new(table).load(at), |table, at, x| Buffer::new(table).store(at, x));
+    let load = |table, at: Value| Buffer::new(table).load(at);
+    let store = |table, at, x| Buffer::new(table).store(at, x);
     generate(script, "shuffle_targets", len, &[targets], |step| vec![target_of(state, step)])?;
     let sort = Sort { rows: 1, len, keep: len, keys: Dtype::I32 };
     sort.run(script, &|_, step| load(targets, step), &|_, rank, [target, step]| {
@@ -81,13 +82,15 @@ pub fn permutation(script: &mut Script, state: Array, output: Array) -> Result {
     fill(script, -1.0, last)?;
     script.for_each("shuffle_links", len, |rank| {
         let (target, step) = (load(sorted_targets, rank), load(sorted_steps, rank));
-        let (before, after) = (rank.max(1) - 1, (rank + 1).min(ir::size(len - 1)));
+        let before = rank.max(1) - 1;
+        let after = (rank + 1).min(ir::size(len - 1));
         let shares_target = |other: Value| other.ne(rank) & load(sorted_targets, other).eq(target);
         store(previous, step.to(Type::U32), shares_target(before).select(load(sorted_steps, before), -1.0));
         ir::when(!shares_target(after), || store(last, target.to(Type::U32), step));
     })?;
     script.for_each("shuffle", len, |slot| {
-        let (found, step) = (Local::new(load(last, slot)), Local::new(slot));
+        let found = Local::new(load(last, slot));
+        let step = Local::new(slot);
         ir::repeat(|| {
             ir::leave_if(found.get().ge(0));
             found.set(load(previous, step.get()));
@@ -109,7 +112,8 @@ pub fn categorical(script: &mut Script, state: Array, logits: Array, output: Arr
             Buffer::new(units).store(row.number, Stream::of(state).fine_unit(row.number, peak.ty));
         });
     })?;
-    let (sums, lanes) = (script.scratch(dtype, &[count, width])?, lanes_of([count, width, 1]));
+    let sums = script.scratch(dtype, &[count, width])?;
+    let lanes = lanes_of([count, width, 1]);
     let weight = |row: Value, column: Value| {
         probability(Buffer::new(logits).load(row * ir::size(width) + column) - Buffer::new(peaks).load(row))
     };
@@ -122,7 +126,8 @@ pub fn categorical(script: &mut Script, state: Array, logits: Array, output: Arr
     )?;
     // Of the possible positions the first whose sum passes the mark wins, or the last if rounding leaves none.
     let merit = |row: Value, column: Value| {
-        let (sums, from_end) = (Lane::new(sums, 1, row), (ir::size(width) - column).to(Type::I32));
+        let sums = Lane::new(sums, 1, row);
+        let from_end = (ir::size(width) - column).to(Type::I32);
         let passes = sums.load(column).gt(Buffer::new(units).load(row) * sums.load(ir::size(width - 1)));
         weight(row, column).gt(0).select(passes.select(from_end, -from_end), -ir::size(width).to(Type::I32))
     };

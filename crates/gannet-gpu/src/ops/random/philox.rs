@@ -81,7 +81,8 @@ pub(super) fn fill_by_blocks(
     element: impl Fn(Value, Value) -> Value,
 ) -> Result {
     script.for_each(name, output.numel().div_ceil(4).next_multiple_of(BLOCKS as usize), |block| {
-        let (len, output) = (ir::size(output.numel()), Buffer::new(output));
+        let len = ir::size(output.numel());
+        let output = Buffer::new(output);
         for (position, drawn) in positions(block).into_iter().zip(draw(block)) {
             ir::when(position.lt(len), || output.store(position, element(position, drawn)));
         }

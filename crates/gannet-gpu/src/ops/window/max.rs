@@ -29,7 +29,8 @@ fn choice(slides: [Slide; 2], images: Array, [top, left]: [Value; 2], [y, x]: [V
 /// The largest value in each window of `x`, and its position: the first of equals, or the last NaN.
 pub fn max_pool(script: &mut Script, x: Array, [pooled, positions]: [Array; 2], slides: [Slide; 2]) -> Result {
     let span = |axis: usize, index| cells(slides[axis], index, size_of(x)[axis]);
-    let (combine, identity) = (|a, b| winner(Fold::Max, true, a, b), [f64::NEG_INFINITY, f64::INFINITY]);
+    let combine = |a, b| winner(Fold::Max, true, a, b);
+    let identity = [f64::NEG_INFINITY, f64::INFINITY];
     Windows { of: pooled, most: extent(slides, x), span: &span }.fold(
         script,
         &Folder { dtypes: [x.dtype, Dtype::I32], identity, combine: &combine },
@@ -63,7 +64,8 @@ pub fn unpool(script: &mut Script, [pooled, positions]: [Array; 2], x: Array, sl
     };
     let most = [0, 1].map(|axis| slides[axis].size.div_ceil(slides[axis].stride).min(counts[axis]));
     Windows { of: x, most, span: &holding }.sum(script, &|pixel, window| {
-        let (at, own) = (pixel.position(pooled, window), choice(slides, x, corner(slides, x, window), pixel.place));
+        let at = pixel.position(pooled, window);
+        let own = choice(slides, x, corner(slides, x, window), pixel.place);
         Buffer::new(positions).load(at).to(Type::U32).eq(own).select(Buffer::new(pooled).load(at), 0)
     })
 }

@@ -76,7 +76,8 @@ impl Windows<'_> {
             (pixel, [0, 1].map(|axis| (self.span)(axis, pixel.place[axis])), state)
         };
         let set = |state: [Local; N], values: [Value; N]| state.iter().zip(values).for_each(|(a, b)| a.set(b));
-        let (count, len) = (self.of.numel(), self.most[0] * self.most[1]);
+        let count = self.of.numel();
+        let len = self.most[0] * self.most[1];
         if len <= SMALL_WINDOW {
             return script.for_each("window", count, |position| {
                 let (pixel, [[top, bottom], [left, right]], state) = open(position);

@@ -34,8 +34,11 @@ fn store_pair(table: Array, row: Value, pair: [Value; 2]) {
 impl Axis {
     /// The inputs of output `index`, and their weights.
     fn terms(&self, index: Value) -> (Span, [Value; 2]) {
-        let (ty, long) = (Type::of(self.weights.dtype), |len: usize| ir::long(len as i64));
-        let (at, from, to) = (index.to(Type::I64), long(self.inputs), long(self.outputs));
+        let ty = Type::of(self.weights.dtype);
+        let long = |len: usize| ir::long(len as i64);
+        let at = index.to(Type::I64);
+        let from = long(self.inputs);
+        let to = long(self.outputs);
         let mean = |span: Span, count: Value| (span, [ir::number(1.0, ty) / count.to(ty); 2]);
         match self.sampling {
             Sampling::Mean { slide, counts_padding } => {
@@ -52,12 +55,14 @@ impl Axis {
                 ([start, start + 1], [ir::number(1.0, ty); 2])
             }
             Sampling::Linear { align_corners } => {
-                let (above, below) = match align_corners {
-                    true => (at * (from - 1), (to - 1).max(1)),
-                    false => (((at * 2 + 1) * from - to).max(0), to * 2),
+                let (above, below) = if align_corners {
+                    (at * (from - 1), (to - 1).max(1))
+                } else {
+                    (((at * 2 + 1) * from - to).max(0), to * 2)
                 };
                 let whole = above / below;
-                let (start, rest) = (whole.to(Type::U32), above - whole * below);
+                let start = whole.to(Type::U32);
+                let rest = above - whole * below;
                 let has_two = rest.ne(0) & start.ne(ir::size(self.inputs - 1));
                 let share = has_two.select(rest.to(ty) / below.to(ty), 0);
                 ([start, start + 1 + has_two.to(Type::U32)], [-share + 1, share])

@@ -67,12 +67,15 @@ fn find_system() -> std::result::Result<System, String> {
         })
     };
     let no_card = || "the NVIDIA driver finds no card; is there one, and does CUDA_VISIBLE_DEVICES hide it?".to_owned();
-    let (version, count) =
-        started.map_err(|failure| match failure.code == CUresult::CUDA_ERROR_NO_DEVICE as c_int {
-            true => no_card(),
-            false => format!("the NVIDIA driver did not start: {}", failure.message),
-        })?;
-    let (major, release) = (version / 1000, format!("CUDA {}.{}", version / 1000, version % 1000 / 10));
+    let (version, count) = started.map_err(|failure| {
+        if failure.code == CUresult::CUDA_ERROR_NO_DEVICE as c_int {
+            no_card()
+        } else {
+            format!("the NVIDIA driver did not start: {}", failure.message)
+        }
+    })?;
+    let major = version / 1000;
+    let release = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
     if MAJORS.iter().all(|&known| known > major) {
         return Err(format!("the NVIDIA driver runs {release}, and CUDA 12 or later is needed; update it"));
     }

@@ -52,7 +52,8 @@ impl Compiler {
 
     /// What the driver loads for the kernel of each launch. Those not on disk are compiled on all cores.
     pub(super) fn images(&self, launches: &[&Launch]) -> Result<Vec<Vec<u8>>> {
-        let (images, next) = (vec![OnceLock::new(); launches.len()], AtomicUsize::new(0));
+        let images = vec![OnceLock::new(); launches.len()];
+        let next = AtomicUsize::new(0);
         let work = || {
             let claimed = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             for at in claimed.take_while(|&at| at < launches.len()) {
@@ -89,7 +90,9 @@ impl Compiler {
     fn compile(&self, name: &str, source: String) -> Outcome<Vec<u8>> {
         type Size = unsafe fn(&Nvrtc, nvrtcProgram, *mut usize) -> Outcome;
         type Get = unsafe fn(&Nvrtc, nvrtcProgram, *mut c_char) -> Outcome;
-        let (nvrtc, source, name) = (&self.nvrtc, c_string(source), c_string(format!("{name}.cu")));
+        let nvrtc = &self.nvrtc;
+        let source = c_string(source);
+        let name = c_string(format!("{name}.cu"));
         let options: Vec<_> = self.options.iter().map(|option| option.as_ptr()).collect();
         // SAFETY: the strings outlive the program, which is this thread's own, and each result gets the bytes that
         // NVRTC asks for.

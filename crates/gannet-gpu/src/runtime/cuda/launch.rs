@@ -34,7 +34,9 @@ impl Functions {
 
     /// The function of each command, which is null for a product.
     fn of(&self, commands: &[Command]) -> Result<Vec<Function>> {
-        let (mut missing, mut seen, loaded) = (Vec::new(), HashSet::new(), lock(&self.loaded));
+        let mut missing = Vec::new();
+        let mut seen = HashSet::new();
+        let loaded = lock(&self.loaded);
         let mut functions = Vec::with_capacity(commands.len());
         for command in commands {
             match command {
@@ -110,7 +112,8 @@ impl Card {
 
     /// Starts each command, given its function and the address of each slot.
     pub(super) fn start(&self, script: &Script, functions: &[Function], addresses: &[CUdeviceptr]) -> Result {
-        let (mut products, stream) = (lock(&self.products), self.stream.0);
+        let mut products = lock(&self.products);
+        let stream = self.stream.0;
         self.enter(|driver| {
             script.commands().iter().zip(functions).try_for_each(|(command, &function)| match command {
                 // SAFETY: the arguments are those of the printed kernel, which stays within slots that `Gpu` has checked.

@@ -104,9 +104,12 @@ impl Card {
 
 /// A failure of a call that needed `bytes` of the card's memory.
 fn lacking(bytes: usize) -> impl Fn(Failure) -> Error {
-    move |failure| match failure.code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_int {
-        true => Error::OutOfMemory(bytes),
-        false => failure.into_error(),
+    move |failure| {
+        if failure.code == CUresult::CUDA_ERROR_OUT_OF_MEMORY as c_int {
+            Error::OutOfMemory(bytes)
+        } else {
+            failure.into_error()
+        }
     }
 }
 

@@ -110,7 +110,9 @@ impl Problem {
         // In a slot that is not aligned, an array may start at any element.
         let first = |array: &Array, aligned: bool| if aligned { array.layout.offset() } else { 1 };
         let first_of_result = addend.iter().fold(first(out, aligned[2]), |bits, addend| bits | addend.layout.offset());
-        let (a, b, out) = ((a, first(a, aligned[0])), (b, first(b, aligned[1])), (out, first_of_result));
+        let a = (a, first(a, aligned[0]));
+        let b = (b, first(b, aligned[1]));
+        let out = (out, first_of_result);
         let describe = |operands: [(_, usize); 3], swap| {
             let [a, b, d] = operands.map(|(array, _)| Matrix::of(array, swap));
             let matrices = [a?, b?, d.filter(|d| !d.transposed)?];
@@ -202,7 +204,9 @@ impl Plan {
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, d),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, d),
         ];
-        let (blas, operation, [a, b, d]) = (self.blas, self.operation.0, self.layouts.map(|layout| layout.0));
+        let blas = self.blas;
+        let operation = self.operation.0;
+        let [a, b, d] = self.layouts.map(|layout| layout.0);
         // SAFETY: each value has its attribute's type, and there is room for the one result that is asked for, of
         // which zeros are a value. Its state is read as a number.
         unsafe {
@@ -311,10 +315,13 @@ impl Products {
             Dtype::F64 => (std::ptr::from_ref(&1f64).cast(), std::ptr::from_ref(&0f64).cast()),
             _ => (std::ptr::from_ref(&1f32).cast(), std::ptr::from_ref(&0f32).cast()),
         };
-        let ([a, b, d], workspace) = (places.map(|place| place as *mut c_void), workspace as *mut c_void);
+        let [a, b, d] = places.map(|place| place as *mut c_void);
+        let workspace = workspace as *mut c_void;
         let (c, beta) = product.addend.map_or((d, zero), |addend| (place(&addend) as *mut c_void, one));
         let [a_layout, b_layout, d_layout] = plan.layouts.map(|layout| layout.0);
-        let (operation, algorithm, stream) = (plan.operation.0, &raw const algorithm, stream.cast());
+        let operation = plan.operation.0;
+        let algorithm = &raw const algorithm;
+        let stream = stream.cast();
         // SAFETY: the layouts describe the arrays, and the algorithm was chosen for their alignment and this workspace.
         // Without an addend, C is D and is not read.
         unsafe {

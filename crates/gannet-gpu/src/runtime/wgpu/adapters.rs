@@ -33,7 +33,8 @@ static FOUND: LazyLock<Vec<Found>> = LazyLock::new(|| {
         let infos: Vec<_> = all.iter().map(wgpu::Adapter::get_info).collect();
         let found = |at: usize| {
             let AdapterInfo { name, backend, driver, .. } = &infos[at];
-            let (driver, memory) = (format!("{backend:?} {driver}").trim().to_owned(), memory(&all[at]));
+            let driver = format!("{backend:?} {driver}").trim().to_owned();
+            let memory = memory(&all[at]);
             let described = Adapter { name: name.clone(), driver, kind: kind(infos[at].device_type), memory };
             Found { adapter: all[at].clone(), described, opened: OnceLock::new() }
         };
@@ -73,7 +74,8 @@ fn ranked(listings: &[Listing]) -> Vec<usize> {
         [Backend::Metal, Backend::Vulkan, Backend::Dx12].iter().position(|&backend| backend == listing.backend)
     };
     let kept = |&at: &usize| {
-        let (own, model) = (preference(&listings[at]), listings[at].model);
+        let own = preference(&listings[at]);
+        let model = listings[at].model;
         let better = |other: &Listing| other.model == model && preference(other).is_some_and(|other| Some(other) < own);
         own.is_some() && !listings.iter().any(better)
     };

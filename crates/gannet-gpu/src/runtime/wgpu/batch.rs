@@ -186,7 +186,8 @@ impl Batch {
     }
 
     fn send(&mut self) -> Result {
-        let (steps, Guarded { device, queue, .. }) = (std::mem::take(&mut self.steps), &self.guarded);
+        let steps = std::mem::take(&mut self.steps);
+        let Guarded { device, queue, .. } = &self.guarded;
         let submission = self.guarded.drive(|| {
             queue.write_buffer(&self.staging_buffer, 0, &self.staging);
             queue.submit([encode(device, &steps)]).ok_or_else(|| "it takes no more work".to_owned())
@@ -199,7 +200,8 @@ impl Batch {
 }
 
 fn entry((binding, Window { buffer, bytes }): (u32, &Window)) -> wgpu::BindGroupEntry<'_> {
-    let (offset, size) = (bytes.start as u64, NonZeroU64::new(bytes.len() as u64));
+    let offset = bytes.start as u64;
+    let size = NonZeroU64::new(bytes.len() as u64);
     wgpu::BindGroupEntry {
         binding,
         resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),

@@ -60,8 +60,8 @@ impl Pipelines {
         let mut words = vec![0, 0, launch.groups];
         for ((pooled, bytes), buffer) in slots.iter().zip(&launch.kernel.buffers) {
             let end = bytes.end.max(1).next_multiple_of(16);
-            let (first, step) =
-                (bytes.start.min(end - 1) / self.alignment * self.alignment, self.capabilities.binding_bytes);
+            let first = bytes.start.min(end - 1) / self.alignment * self.alignment;
+            let step = self.capabilities.binding_bytes;
             words.push(((bytes.start - first) / buffer.dtype.size_of()) as u32);
             pieces.push((end - first).div_ceil(step));
             let window = |start: usize| Window { buffer: pooled.buffer.clone(), bytes: start..end.min(start + step) };
@@ -69,7 +69,8 @@ impl Pipelines {
         }
         let Capabilities { bindings, binding_bytes, .. } = self.capabilities;
         if windows.len() > bindings {
-            let (wanted, size) = (windows.len(), binding_bytes >> 20);
+            let wanted = windows.len();
+            let size = binding_bytes >> 20;
             return Err(Error::Unsupported(format!(
                 "the operands take {wanted} bindings of {size} MiB, and a kernel on this GPU has {bindings}; split them"
             )));
@@ -165,7 +166,8 @@ mod tests {
     #[test]
     fn more_operands_than_bindings_are_refused() {
         let Some(gpu) = logical_device() else { return };
-        let (mut script, layout) = (Script::new(gpu), Layout::contiguous(&[4]).unwrap());
+        let mut script = Script::new(gpu);
+        let layout = Layout::contiguous(&[4]).unwrap();
         let arrays: Vec<_> =
             (0..=gpu.capabilities().bindings).map(|_| script.given(Dtype::I32, layout).unwrap()).collect();
         let written = script.for_each("fill", 4, |index| {

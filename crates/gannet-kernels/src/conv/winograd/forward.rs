@@ -39,8 +39,11 @@ struct Plan<'a, T> {
 /// # Safety
 /// As for [`crate::conv::convolve`], and the problem [suits](super::suits) this method.
 pub(in crate::conv) unsafe fn convolve<T: Float>(problem: &Problem<T>, epilogue: Epilogue) -> Result {
-    let (Problem { inputs, outputs, groups, .. }, tiles, width) = (*problem, tile_count(problem), panel_width::<T>());
-    let (panels, cost) = (outputs.div_ceil(width), 8 * PLANES * inputs);
+    let Problem { inputs, outputs, groups, .. } = *problem;
+    let tiles = tile_count(problem);
+    let width = panel_width::<T>();
+    let panels = outputs.div_ceil(width);
+    let cost = 8 * PLANES * inputs;
     if tiles <= FEW_TILES {
         let wanted = pool::task_count(groups * tiles * panels, cost).min(pool::threads()).div_ceil(groups);
         let column_parts = (1..=wanted.min(panels)).rfind(|parts| panels % parts == 0).unwrap_or(1);
@@ -123,8 +126,11 @@ impl<T: Float> Plan<'_, T> {
     /// # Safety
     /// As for [`convolve`]; the shared filters, if any, are written; and nothing else touches this part of the target.
     unsafe fn run(&self, tiles: Range<usize>, all_columns: Range<usize>, epilogue: Epilogue) -> Result {
-        let (problem, inputs, lanes) = (self.problem, self.problem.inputs, lanes::<T>());
-        let (block, width) = (even_step(tiles.len(), self.block, 6), panel_width::<T>().min(problem.outputs));
+        let problem = self.problem;
+        let inputs = self.problem.inputs;
+        let lanes = lanes::<T>();
+        let block = even_step(tiles.len(), self.block, 6);
+        let width = panel_width::<T>().min(problem.outputs);
         let own_rows = if self.filters.is_some() { 0 } else { self.depth };
         let shapes = [(block, inputs), (block, width), (own_rows, width)];
         let planes_len: usize = shapes.iter().map(|&(rows, columns)| Planes::<T>::len(rows, columns)).sum();
@@ -132,7 +138,8 @@ impl<T: Float> Plan<'_, T> {
         scratch[planes_len..].fill(T::ZERO);
         let mut room = scratch.as_mut_ptr();
         let [changed, sums, own_filters] = shapes.map(|(rows, columns)| Planes::carve(&mut room, rows, columns));
-        let (zeros, spare) = (room, room.wrapping_add(inputs));
+        let zeros = room;
+        let spare = room.wrapping_add(inputs);
         let (first_input, channel) = (self.group * inputs, self.group * problem.outputs);
 
         for block in steps(tiles.start, tiles.end, block) {
@@ -147,8 +154,8 @@ impl<T: Float> Plan<'_, T> {
                         }
                         let (next_term, next_column) =
                             if terms.end < inputs { (terms.end, columns.start) } else { (0, columns.end) };
-                        let (size, mut ahead) =
-                            ([block.len(), columns.len().next_multiple_of(lanes), terms.len()], Ahead::new());
+                        let size = [block.len(), columns.len().next_multiple_of(lanes), terms.len()];
+                        let mut ahead = Ahead::new();
                         for plane in 0..PLANES {
                             if self.filters.is_none() && plane < 9 && next_column < all_columns.end {
                                 let rows = self.depth.min(inputs - next_term);
@@ -192,11 +199,13 @@ impl<T: Float> Plan<'_, T> {
 
     /// Covers the pixels of `tiles` with ranges that are as long as can be.
     fn for_pixels(&self, tiles: Range<usize>, f: &dyn Fn(Range<usize>)) {
-        let ([height, width], mut open) = (self.problem.axes.map(|axis| axis.output), 0..0);
+        let [height, width] = self.problem.axes.map(|axis| axis.output);
+        let mut open = 0..0;
         for line in lines(tile_grid(self.problem), tiles) {
             for y in TILE * line.y..height.min(TILE * (line.y + 1)) {
                 let row = (line.image * height + y) * width;
-                let (start, end) = (row + TILE * line.xs.start, row + width.min(TILE * line.xs.end));
+                let start = row + TILE * line.xs.start;
+                let end = row + width.min(TILE * line.xs.end);
                 if start != open.end && !open.is_empty() {
                     f(open.clone());
                 }

@@ -32,13 +32,20 @@ pub(in crate::conv) unsafe fn correlate<T: Float>(
 ) -> Result<bool> {
     let Problem { inputs, outputs, groups, .. } = *problem;
     let (height, breadth) = (even_step(inputs, INPUTS, 16), even_step(outputs, OUTPUTS, 16));
-    let (down, across, channels) = (inputs.div_ceil(height), outputs.div_ceil(breadth), groups * outputs);
-    let (tiles, blocks, is_trusted) = (tile_count(problem), groups * down * across, AtomicBool::new(true));
+    let down = inputs.div_ceil(height);
+    let across = outputs.div_ceil(breadth);
+    let channels = groups * outputs;
+    let tiles = tile_count(problem);
+    let blocks = groups * down * across;
+    let is_trusted = AtomicBool::new(true);
     let shortest = if blocks == 1 { SHORTEST_SLICE.min(tiles / 2).max(BLOCK) } else { SHORTEST_SLICE };
     partials::sum(tiles, shortest, blocks, weights, bias, |tiles, block, weights, bias| {
-        let (group, input, column) = (block / across / down, block / across % down * height, block % across * breadth);
-        let (rows, columns, step) =
-            (height.min(inputs - input), breadth.min(outputs - column), even_step(tiles.len(), BLOCK, 1));
+        let group = block / across / down;
+        let input = block / across % down * height;
+        let column = block % across * breadth;
+        let rows = height.min(inputs - input);
+        let columns = breadth.min(outputs - column);
+        let step = even_step(tiles.len(), BLOCK, 1);
         let (first_input, channel) = (group * inputs + input, group * outputs + column);
         let shapes = [(step, rows), (step, columns), (rows, columns)];
         let planes_len: usize = shapes.iter().map(|&(rows, columns)| Planes::<T>::len(rows, columns)).sum();

@@ -47,7 +47,8 @@ pub(super) fn suits<T: Float>(problem: &Problem<T>) -> bool {
     }
     let [input_vectors, output_vectors] =
         [problem.inputs, problem.outputs].map(|len| len.div_ceil(lanes::<T>()) as f64);
-    let (tiles, filters) = (tile_count(problem) as f64, problem.inputs as f64 * output_vectors);
+    let tiles = tile_count(problem) as f64;
+    let filters = problem.inputs as f64 * output_vectors;
     let changes = CHANGE_COST * tiles * (input_vectors + output_vectors) + FILTER_CHANGE_COST * filters;
     changes + 8.0 * tiles * filters < 4.5 * problem.pixels() as f64 * filters
 }

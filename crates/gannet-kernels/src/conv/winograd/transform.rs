@@ -105,7 +105,8 @@ simd! {
     /// # Safety
     /// The source is readable, the planes have room for rows of whole vectors, and `zeros` is as long as a row.
     pub(super) unsafe fn spread_inputs<T, V>(problem: &Problem<T>, tiles: Range<usize>, channels: Range<usize>, planes: Planes<T>, zeros: *mut T) {
-        let ([down, across], source) = (problem.axes, problem.source);
+        let [down, across] = problem.axes;
+        let source = problem.source;
         for line in lines(tile_grid(problem), tiles) {
             for (index, x) in line.xs.enumerate() {
                 let corner = [down.position(TILE * line.y, 0), across.position(TILE * x, 0)];
@@ -130,12 +131,14 @@ simd! {
     /// # Safety
     /// As for [`spread_inputs`], for the target; and `totals` is null or as long as `channels`.
     pub(super) unsafe fn spread_outputs<T, V>(problem: &Problem<T>, tiles: Range<usize>, channels: Range<usize>, planes: Planes<T>, zeros: *mut T, totals: *mut T) {
-        let (size, target) = (problem.axes.map(|axis| axis.output), problem.target);
+        let size = problem.axes.map(|axis| axis.output);
+        let target = problem.target;
         for line in lines(tile_grid(problem), tiles) {
             for (index, x) in line.xs.enumerate() {
                 let pixels = square::<T, TILE>(&target, size, line.image, [(TILE * line.y) as isize, (TILE * x) as isize], channels.start, zeros);
                 for (at, left) in vectors::<V>(channels.len()) {
-                    let (to, mut sums) = (planes.at(0, line.before + index).wrapping_add(at), [V::constant(0.0); TILE]);
+                    let to = planes.at(0, line.before + index).wrapping_add(at);
+                    let mut sums = [V::constant(0.0); TILE];
                     fetch_below(&pixels, at, target.row_stride);
                     // SAFETY: the caller's promise.
                     unsafe {
@@ -165,7 +168,8 @@ simd! {
     pub(super) unsafe fn spread_filters<T, V>(taps: &[*const T; 9], stride: isize, rows: usize, columns: usize, planes: Planes<T>) {
         for row in 0..rows {
             for (at, left) in vectors::<V>(columns) {
-                let (from, to) = (row as isize * stride + at as isize, planes.at(0, row).wrapping_add(at));
+                let from = row as isize * stride + at as isize;
+                let to = planes.at(0, row).wrapping_add(at);
                 // SAFETY: the caller's promise.
                 unsafe {
                     both_ways!(of_filter, [0 1 2] => [0 1 2 3], |i, j| load_some::<V>(taps[3 * i + j].offset(from), left),
@@ -186,7 +190,9 @@ simd! {
         let (mut poison, mut largest) = (V::constant(0.0), [V::constant(0.0); 9]);
         for row in 0..rows {
             for (at, left) in vectors::<V>(columns) {
-                let (from, to, mut sum) = (planes.at(0, row).wrapping_add(at), taps.at(0, row).wrapping_add(at), V::constant(0.0));
+                let from = planes.at(0, row).wrapping_add(at);
+                let to = taps.at(0, row).wrapping_add(at);
+                let mut sum = V::constant(0.0);
                 // SAFETY: the caller's promise.
                 unsafe {
                     both_ways!(to_filter, [0 1 2 3] => [0 1 2], |i, j| V::load(from.add((SIDE * i + j) * planes.plane_stride)),
@@ -215,7 +221,9 @@ simd! {
     /// # Safety
     /// The planes are readable in rows of whole vectors; the tiles are writable; and so is a row at `spare`.
     pub(super) unsafe fn collect_outputs<T, V>(problem: &Problem<T>, tiles: Range<usize>, channels: Range<usize>, planes: Planes<T>, spare: *mut T) -> bool {
-        let (size, target, bias) = (problem.axes.map(|axis| axis.output), problem.target, problem.bias_from(channels.start));
+        let size = problem.axes.map(|axis| axis.output);
+        let target = problem.target;
+        let bias = problem.bias_from(channels.start);
         let mut poison = V::constant(0.0);
         for line in lines(tile_grid(problem), tiles) {
             for (index, x) in line.xs.enumerate() {

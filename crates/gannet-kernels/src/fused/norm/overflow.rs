@@ -21,7 +21,8 @@ impl<T: Float> Shrunk<T> {
     /// # Safety
     /// `x` has this row.
     unsafe fn new(Problem { params, x, .. }: Problem<T>, row: usize) -> Self {
-        let (factor, width) = (shrink_factor(T::DTYPE), x.width as f64);
+        let factor = shrink_factor(T::DTYPE);
+        let width = x.width as f64;
         // SAFETY: the caller's promise.
         let values = (0..x.width).map(|column| unsafe { read(x.row(row), column) } * factor);
         let mean = if params.centred { values.clone().sum::<f64>() / width } else { 0.0 };
@@ -81,7 +82,8 @@ pub(super) unsafe fn backward<T: Float>(
         if group.len() > 1 {
             return group.for_each(|row| backward_rows(problem, dy, row..row + 1, dx, sums));
         }
-        let (row, width) = (Shrunk::new(problem, group.start), dy.width);
+        let row = Shrunk::new(problem, group.start);
+        let width = dy.width;
         let dy = |column| read(dy.row(group.start), column);
         let gained = |column| dy(column) * problem.gain.map_or(1.0, |gain| read(gain.row(0), column));
         let shift = if problem.params.centred { (0..width).map(gained).sum::<f64>() / width as f64 } else { 0.0 };

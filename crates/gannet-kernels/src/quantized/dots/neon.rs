@@ -76,8 +76,10 @@ impl Dots for Plain {
     unsafe fn dot<const BITS: u32>(sums: int32x4_t, codes: int32x4_t, factors: int32x4_t) -> int32x4_t {
         // SAFETY: the target has NEON.
         unsafe {
-            let (codes, factors) = (vreinterpretq_s8_s32(signed::<BITS>(codes)), vreinterpretq_s8_s32(factors));
-            let (low, high) = (vmull_s8(vget_low_s8(codes), vget_low_s8(factors)), vmull_high_s8(codes, factors));
+            let codes = vreinterpretq_s8_s32(signed::<BITS>(codes));
+            let factors = vreinterpretq_s8_s32(factors);
+            let low = vmull_s8(vget_low_s8(codes), vget_low_s8(factors));
+            let high = vmull_high_s8(codes, factors);
             match BITS {
                 8 => vaddq_s32(sums, vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high))),
                 _ => vpadalq_s16(sums, vpaddq_s16(low, high)),

@@ -11,7 +11,8 @@ use crate::export::draft::{Draft, Value, int, text};
 use crate::export::recorder::Recorder;
 
 pub(super) fn map(to: &Recorder, map: &Map, x: &[Tensor], out: &Spec) -> Result<Value> {
-    let (formula, compute) = (map.formula.program(), compute_type(x.iter().map(Tensor::dtype)));
+    let formula = map.formula.program();
+    let compute = compute_type(x.iter().map(Tensor::dtype));
     let result = to.cast(program(to, formula, &map.parameters, &to.values(x)?, compute)?, out.dtype);
     // An input that is not read still gives the result its shape.
     let reads_all = (0..x.len()).all(|input| formula.instructions().contains(&Instruction::Input(input)));
@@ -60,7 +61,9 @@ fn logic(to: &Draft, opcode: Opcode, arguments: &[Value], compute: Dtype) -> Opt
 
 fn arithmetic(to: &Draft, opcode: Opcode, arguments: &[Value], compute: Dtype) -> Result<Value> {
     let x: Vec<_> = arguments.iter().map(|&argument| to.cast(argument, compute)).collect();
-    let (a, is_whole, zero) = (x[0], !compute.is_float(), || to.number(0.0, compute));
+    let a = x[0];
+    let is_whole = !compute.is_float();
+    let zero = || to.number(0.0, compute);
     Ok(match opcode {
         Opcode::Floor | Opcode::Ceil | Opcode::Round | Opcode::Trunc if is_whole => a,
         Opcode::Relu if is_whole => to.node("Max", &[a, zero()]),
@@ -97,7 +100,8 @@ fn arithmetic(to: &Draft, opcode: Opcode, arguments: &[Value], compute: Dtype) -
         Opcode::Select => to.choose(to.cast(a, Dtype::Bool), x[1], x[2]),
         // Only a NaN is replaced, so that the product keeps its derivative where a factor is zero.
         Opcode::Chain => {
-            let (product, zero) = (to.node("Mul", &x), zero());
+            let product = to.node("Mul", &x);
+            let zero = zero();
             let has_zero = to.node("Or", &[a, x[1]].map(|factor| to.test("Equal", &[factor, zero])));
             to.choose(to.node("And", &[to.test("IsNaN", &[product]), has_zero]), zero, product)
         }

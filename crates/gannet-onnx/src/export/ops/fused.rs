@@ -34,7 +34,9 @@ pub(super) fn attention(to: &Recorder, Attention { params, .. }: &Attention, x: 
     let values = x[2].repeat_interleave(1, group_size)?;
     let products = to.node("MatMul", &[to.value(&x[0])?, to.value(&keys)?]);
     let mut scores = to.node("Mul", &[products, to.number(params.scale, dtype)]);
-    let (zero, hidden, last) = (to.number(0.0, dtype), to.number(f64::NEG_INFINITY, dtype), to.ints(&[-1]));
+    let zero = to.number(0.0, dtype);
+    let hidden = to.number(f64::NEG_INFINITY, dtype);
+    let last = to.ints(&[-1]);
 
     let given = x.get(3).map(|mask| to.value(&before_broadcast(mask))).transpose()?;
     let causal = if params.causal { Some(causal(to, lengths(&x[0])[2], lengths(&x[1])[2])?) } else { None };

@@ -181,7 +181,8 @@ fn running(to: &Recorder, &Scan { rule, axis, reverse }: &Scan, x: &[Tensor]) ->
 }
 
 fn random(to: &Recorder, draw: &Draw, x: &[Tensor]) -> Result<Value> {
-    let (state, shape) = (to.value(&x[0])?, to.shape(&draw.shape)?);
+    let state = to.value(&x[0])?;
+    let shape = to.shape(&draw.shape)?;
     Ok(match draw.distribution {
         Distribution::Categorical => to.node("gannet.RandomCategorical", &[state, to.value(&x[1])?]),
         Distribution::Permutation => to.node("gannet.RandomPermutation", &[state, shape]),

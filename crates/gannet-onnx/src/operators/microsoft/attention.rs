@@ -42,7 +42,8 @@ fn visible_keys(mask: &Tensor, batch: usize, keys: usize) -> Result<Tensor> {
 
 /// Attention with its heads joined, under the node's key padding `mask` and attention `bias` if it has them.
 fn attend(call: &Call, [q, k, v]: [&Tensor; 3], [mask, bias]: [Option<Tensor>; 2]) -> Result<Tensor> {
-    let ([batch, _, _, width], [_, _, keys, _]) = (dims(q)?, dims(k)?);
+    let [batch, _, _, width] = dims(q)?;
+    let [_, _, keys, _] = dims(k)?;
     let as_bias = |mask: Tensor| {
         let filter = number(call.float("mask_filter_value", -10_000.0)?, q)?;
         visible_keys(&mask, batch, keys)?.where_cond(&number(0.0, q)?, &filter)

@@ -72,7 +72,8 @@ fn grouped_attention(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn attend(call: &Call, [q, k, v]: [&Tensor; 3], visible: &Tensor) -> Result<Tensor> {
-    let ([_, heads, _, width], [_, key_heads, keys, _]) = (dims(q)?, dims(k)?);
+    let [_, heads, _, width] = dims(q)?;
+    let [_, key_heads, keys, _] = dims(k)?;
     let scale = scale_of(call, width)?;
     let cap = call.float("softcap", 0.0)?;
     let masked = |scores: &Tensor| visible.where_cond(scores, &number(f64::NEG_INFINITY, scores)?);
