@@ -17,9 +17,13 @@ options=(--target "$host" -Zprofile-rustflags)
 
 # The kernels go without coverage and without the standard library's checks, which would come with every vector.
 options+=(--config 'profile.dev.package.gannet-kernels.rustflags=["-Zub-checks=no"]')
-coverage=$(printf '"-Cllvm-args=-sanitizer-coverage-%s",' level=3 inline-8bit-counters pc-table trace-compares)
-for package in gannet-core gannet-graph gannet-io gannet-nn gannet-onnx rawzip; do
-    options+=(--config "profile.dev.package.$package.rustflags=[$coverage\"-Cpasses=sancov-module\"]")
-done
+cover() {
+    local flags
+    flags=$(printf '"-Cllvm-args=-sanitizer-coverage-%s",' level=3 inline-8bit-counters pc-table "${@:2}")
+    options+=(--config "profile.dev.package.$1.rustflags=[$flags\"-Cpasses=sancov-module\"]")
+}
+for package in gannet-core gannet-graph gannet-models gannet-science; do cover $package; done
+# Tracing comparisons is slow, but finds the magic numbers of a file.
+for package in gannet-io gannet-onnx rawzip; do cover $package trace-compares; done
 
 instrumented() { cargo "$1" "${options[@]}" "${@:2}"; }

@@ -23,9 +23,13 @@ pub fn written(name: &str, content: &[u8]) -> PathBuf {
     path
 }
 
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
 /// A file of the repository.
 pub fn fixture(path: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)).unwrap()
+    std::fs::read(in_repository(path)).unwrap()
 }
 
 pub fn format_fixture(name: &str) -> Vec<u8> {

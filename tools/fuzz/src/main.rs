@@ -9,6 +9,7 @@ mod einsum;
 mod files;
 mod findings;
 mod gguf;
+mod model;
 mod npy;
 mod onnx;
 mod ops;
@@ -27,11 +28,12 @@ struct Target {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-const TARGETS: [Target; 7] = [
+const TARGETS: [Target; 8] = [
     Target { name: "pytorch", run: pytorch::run, seeds: pytorch::seeds },
     Target { name: "onnx", run: onnx::run, seeds: onnx::seeds },
     Target { name: "npy", run: npy::run, seeds: npy::seeds },
     Target { name: "gguf", run: gguf::run, seeds: gguf::seeds },
+    Target { name: "model", run: model::run, seeds: model::seeds },
     Target { name: "einsum", run: einsum::run, seeds: einsum::seeds },
     Target { name: "checkpoint", run: checkpoint::run, seeds: checkpoint::seeds },
     Target { name: "ops", run: ops::run, seeds: ops::seeds },

@@ -297,9 +297,9 @@ simd! {
                     for key in 0..keys {
                         let at = key * QUERIES + lanes.start;
                         let entry = if shared {
-V::splat(*mask.address.cast::<T>().offset(key as isize * mask.column_stride))
-} else {
-V::load(spare.add(at))
+                            V::splat(*mask.address.cast::<T>().offset(key as isize * mask.column_stride))
+                        } else {
+                            V::load(spare.add(at))
                         };
                         let score = V::load(scores.add(at));
                         let hidden = entry.eq(V::constant(0.0));

@@ -166,9 +166,10 @@ fn new_input(mut operand: Operand, dtype: Dtype, record: &Record, dice: &mut Dic
     }
     let mut array = operand.draw(dtype, record.domain, &mut Random(dice.below(256) as u64));
     if !array.values.is_empty() && dice.one_in(6) {
-        let value = match array.dtype.is_float() {
-            true => Number::Float(dice.pick(&[f64::NAN, f64::INFINITY, f64::MIN, 0.0, -0.0, -1.0, 1e15, 1e30, 1e-310])),
-            false => Number::Whole(dice.pick(&[i64::MIN, i64::MAX, i32::MIN.into(), i32::MAX.into(), -1, 0, 99])),
+        let value = if array.dtype.is_float() {
+            Number::Float(dice.pick(&[f64::NAN, f64::INFINITY, f64::MIN, 0.0, -0.0, -1.0, 1e15, 1e30, 1e-310]))
+        } else {
+            Number::Whole(dice.pick(&[i64::MIN, i64::MAX, i32::MIN.into(), i32::MAX.into(), -1, 0, 99]))
         };
         let (first, count) = (dice.below(array.values.len()), dice.pick(&[1, usize::MAX]));
         array.values.iter_mut().skip(first).take(count).for_each(|element| *element = value);
