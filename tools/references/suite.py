@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from draw import PERIOD, repeated, uniform
+from draw import PERIOD, either_sign, repeated
 from torch import Tensor
 
 Json = dict[str, Any]
@@ -65,6 +65,11 @@ def gradients(outputs: Sequence[Tensor], weights: Sequence[Tensor], leaves: Sequ
     if not total.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
     return torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+
+
+def weights_like(tensor: Tensor) -> Tensor:
+    """A cotangent or a tangent. No element is 0, which would hide a wrong derivative."""
+    return either_sign(tensor.shape, 0.125, 1).to(tensor.dtype)
 
 
 def is_float(tensor: Tensor | None) -> bool:
@@ -151,11 +156,11 @@ class Op:
             return [write(by_place[place]) if place in by_place else None for place in range(len(args))]
 
         leaves = [arg for place, arg in enumerate(args) if arg is not None and place in varied]
-        cotangent = uniform(output.shape, -1, 1).to(output.dtype)
+        cotangent = weights_like(output)
         grads = gradients([output], [cotangent], leaves)
         fields: Json = {"cotangent": as_input(cotangent), "grads": per_argument(grads, as_result)}
         if self.derivatives > 1:
-            tangents = [uniform(leaf.shape, -1, 1) for leaf in leaves]
+            tangents = [weights_like(leaf) for leaf in leaves]
             fields["tangents"] = per_argument(tangents, as_input)
             fields["hvp"] = per_argument(gradients(grads, tangents, leaves), as_result)
         return fields
