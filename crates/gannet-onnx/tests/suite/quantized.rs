@@ -169,10 +169,15 @@ fn quantised_layers_are_exported_as_their_floats() -> Result<()> {
 }
 
 #[test]
-fn a_quantised_layer_inside_a_loop_is_exported_as_its_floats() -> Result<()> {
+fn a_quantised_layer_inside_a_loop_or_a_branch_is_exported_as_its_floats() -> Result<()> {
     let layer = Linear::new(32, 32, &Generator::new(0))?;
     let step = |state: &[&Tensor], _: &[&Tensor]| Ok((vec![layer.forward(state[0])?], Vec::new()));
-    let forward = |x: &[&Tensor]| Ok(gannet_graph::scan(step, x, &[], 3)?.0);
+    let forward = |x: &[&Tensor]| {
+        let state = gannet_graph::scan(step, x, &[], 3)?.0.remove(0);
+        let is_positive = state.sum(None, false)?.gt_scalar(0.0)?;
+        let once = |x: &[&Tensor]| Ok(vec![layer.forward(x[0])?]);
+        gannet_graph::cond(&is_positive, once, |x| once(&[&x[0].neg()?]), &[&state])
+    };
     layer.quantize(BlockFormat::Q4_1)?;
     let x = normal(&[2, 32], 1);
     let again = Model::from_bytes(&Export::function(forward, &[&x]).to_bytes()?, LoadOptions::default())?;

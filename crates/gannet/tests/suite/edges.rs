@@ -191,6 +191,15 @@ fn a_zero_does_not_hide_what_is_not_finite_in_a_segment() -> Result<()> {
 }
 
 #[test]
+fn a_bound_that_no_integer_reaches_is_none() -> Result<()> {
+    for huge in [1e30, f64::INFINITY] {
+        assert_eq!(vector(&[i64::MAX, i64::MIN]).clamp(-huge, huge)?.to_vec::<i64>()?, [i64::MAX, i64::MIN]);
+        assert_eq!(vector(&[i32::MAX, -1]).clamp(0.0, huge)?.to_vec::<i32>()?, [i32::MAX, 0]);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_scalar_that_no_integer_holds_is_refused() {
     let x = vector(&[i64::MAX, i64::MIN]);
     for result in [x.eq_scalar(1e30), x.gt_scalar(-1e30), x.add_scalar(1e30), x.mul_scalar(1e19)] {

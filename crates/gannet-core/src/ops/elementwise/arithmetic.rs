@@ -135,7 +135,8 @@ impl Tensor {
     #[track_caller]
     pub fn clamp(&self, min: f64, max: f64) -> Result<Self> {
         ensure!(!min.is_nan() && !max.is_nan(), Domain, "clamp", "{:?}: a bound of {min}..={max} is NaN", self.sizes());
-        let bound = |bound: f64| if self.dtype().is_float() { bound } else { bound.clamp(f64::MIN, f64::MAX) };
+        let bound =
+            |bound: f64| if self.dtype().is_float() { bound } else { bound.clamp(i64::MIN as f64, i64::MAX as f64) };
         formula!("clamp", |x; min, max| {
             let raised = x.le(min).select(min, x);
             raised.ge(max).select(max, raised)
