@@ -25,7 +25,7 @@ const SETTINGS: [&str; 6] = [
     "preprocessor_config.json",
     "sentence_bert_config.json",
 ];
-const MOST_CHANGES: usize = 4;
+const MAX_CHANGES: usize = 4;
 
 /// Every word in quotes in the loaders' source, which takes in all the keys and names that they know.
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
@@ -61,7 +61,7 @@ pub fn run(input: &[u8]) -> Result<()> {
     }
     let family = dice.pick(&[DECODERS, OTHERS].concat());
     let folder = folder_of(family);
-    for _ in 0..=dice.below(MOST_CHANGES) {
+    for _ in 0..=dice.below(MAX_CHANGES) {
         let path = folder.join(if dice.one_in(2) { SETTINGS[0] } else { dice.pick(&SETTINGS) });
         let mut settings = fs::read(&path).map_or(json!({}), |text| serde_json::from_slice(&text).unwrap());
         change(&mut settings, dice);
@@ -140,7 +140,7 @@ fn any_value(dice: &mut Dice) -> Value {
 fn changed_gguf(dice: &mut Dice) -> Result<PathBuf> {
     let mut file = dice.pick(&GGUF_FILES);
     let architecture = file.notes["general.architecture"].to_string();
-    for _ in 0..=dice.below(MOST_CHANGES) {
+    for _ in 0..=dice.below(MAX_CHANGES) {
         let key = file.notes.keys().nth(dice.below(file.notes.len())).unwrap().clone();
         match (dice.below(6), file.notes.get_mut(&key).unwrap()) {
             (0, _) => _ = file.notes.remove(&key),
@@ -160,13 +160,16 @@ fn changed_gguf(dice: &mut Dice) -> Result<PathBuf> {
 }
 
 fn any_note(dice: &mut Dice) -> GgufNote {
-    match dice.below(8) {
+    if dice.one_in(8) { GgufNote::List(vec![single_note(dice); dice.pick(&[0, 1, 2, 259])]) } else { single_note(dice) }
+}
+
+fn single_note(dice: &mut Dice) -> GgufNote {
+    match dice.below(7) {
         0..=2 => GgufNote::U32(dice.pick(&[0, 1, 2, 3, 4, 7, 8, 16, 258, 259, 4096, 1 << 24, u32::MAX])),
         3 => GgufNote::I32(dice.pick(&[-1, 0, 1, 2, 3, 4, 5, 6, i32::MAX])),
         4 => GgufNote::F32(dice.pick(&[0.0, 0.5, -1.0, 1e-40, 1e30, f32::INFINITY, f32::NAN])),
         5 => GgufNote::Bool(dice.one_in(2)),
-        6 => GgufNote::Text(word(dice)),
-        _ => GgufNote::List(vec![any_note(dice); dice.pick(&[0, 1, 2, 259])]),
+        _ => GgufNote::Text(word(dice)),
     }
 }
 
