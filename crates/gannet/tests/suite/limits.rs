@@ -14,11 +14,14 @@ fn assert_refused<T>(result: Result<T>, cause: &str) {
 }
 
 #[test]
-fn a_tensor_has_eight_axes_counting_that_of_a_batch() -> Result<()> {
+fn a_tensor_has_eight_axes_counting_that_of_a_batch_or_of_steps() -> Result<()> {
     let x = zeros(&[1; 8], Dtype::F32)?;
     assert_refused(x.unsqueeze(0), "more than 8");
     assert_refused(Tensor::stack(&[&x], 0), "more than 8");
     assert_refused(vmap(|x| Ok(vec![x[0].unsqueeze(0)?]), &[&x], &[Some(0)]), "more than 8");
+    let square = |state: &[&Tensor], _: &[&Tensor]| Ok((vec![state[0].square()?], Vec::new()));
+    scan(square, &[&x], &[], 2)?;
+    assert_refused(compile(|x| Ok(scan(square, x, &[], 2)?.0)).call(&[&x.with_requires_grad()]), "more than 8");
     Ok(())
 }
 
