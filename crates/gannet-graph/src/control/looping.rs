@@ -179,6 +179,17 @@ impl Loop {
         Ok((state, steps))
     }
 
+    /// The outputs of a `while_loop` on values, from a loop of a fixed length.
+    fn counted(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let values = map_each(inputs, &|input| ir::observe(self.name(), input))?;
+        let (_, steps) = ir::untraced(&|| self.run(&refs(&values)))?;
+        // A history needs an axis for the steps.
+        if inputs[self.carry()].iter().any(|x| x.rank() == MAX_RANK) {
+            return self.unrolled(inputs, steps);
+        }
+        Self { length: Some(Length::from(steps)), ..self.clone() }.apply(inputs)
+    }
+
     /// Its outputs from one call of the body for each step.
     pub(super) fn unrolled(&self, inputs: &[&Tensor], steps: usize) -> Result<Vec<Tensor>> {
         let carry = self.carry();
@@ -239,13 +250,7 @@ impl Op for Loop {
 
     /// On values, a loop of as many steps as this one takes, with their history.
     fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        let counted = || {
-            let values = map_each(inputs, &|input| ir::observe(self.name(), input))?;
-            let (_, steps) = ir::untraced(&|| self.run(&refs(&values)))?;
-            Ok(Length::from(steps))
-        };
-        let length = self.length.map_or_else(counted, Ok);
-        Some(length.and_then(|length| Self { length: Some(length), ..self.clone() }.apply(inputs)))
+        Some(if self.length.is_some() { self.apply(inputs) } else { self.counted(inputs) })
     }
 
     fn saves(&self, slot: Slot, _: &[bool]) -> bool {

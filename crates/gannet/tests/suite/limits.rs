@@ -14,14 +14,11 @@ fn assert_refused<T>(result: Result<T>, cause: &str) {
 }
 
 #[test]
-fn a_tensor_has_eight_axes_counting_that_of_a_batch_or_of_steps() -> Result<()> {
+fn a_tensor_has_eight_axes_counting_that_of_a_batch() -> Result<()> {
     let x = zeros(&[1; 8], Dtype::F32)?;
     assert_refused(x.unsqueeze(0), "more than 8");
     assert_refused(Tensor::stack(&[&x], 0), "more than 8");
     assert_refused(vmap(|x| Ok(vec![x[0].unsqueeze(0)?]), &[&x], &[Some(0)]), "more than 8");
-    let square = |state: &[&Tensor], _: &[&Tensor]| Ok((vec![state[0].square()?], Vec::new()));
-    scan(square, &[&x], &[], 2)?;
-    assert_refused(compile(|x| Ok(scan(square, x, &[], 2)?.0)).call(&[&x.with_requires_grad()]), "more than 8");
     Ok(())
 }
 
@@ -146,4 +143,25 @@ fn what_a_file_could_not_hold_is_not_written() -> Result<()> {
     assert_refused(save_npz(folder.path().join("file"), &named(65_532)?), "too long");
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
     save_npz(folder.path().join("file"), &named(65_531)?)
+}
+
+#[test]
+fn a_loop_takes_no_axis_from_its_state() -> Result<()> {
+    let derivatives = |x: &[&Tensor]| {
+        let x = x[0].with_requires_grad();
+        let is_small = |state: &[&Tensor]| state[0].lt_scalar(50.0)?.all(None, false);
+        let squared = while_loop(is_small, |state| Ok(vec![state[0].square()?]), &[&x])?.remove(0);
+        let doubled = scan(|state, _| Ok((vec![state[0].add(state[0])?], Vec::new())), &[&squared], &[], 2)?.0;
+        let first = grad_tracked(&doubled[0].sum(None, false)?, &[&x])?.remove(0);
+        let second = grad(&first.sum(None, false)?, &[&x])?.remove(0);
+        Ok(vec![first.detach(), second])
+    };
+    // The loops give 4x⁴ at 3, and 4x² at 8.
+    for (x, expected) in [(3.0, [432.0, 432.0]), (8.0, [64.0, 8.0])] {
+        let x = Tensor::from_vec([1; 8], vec![x])?;
+        for found in [derivatives(&[&x])?, compile(derivatives).call(&[&x])?] {
+            assert_eq!([found[0].item::<f64>()?, found[1].item()?], expected);
+        }
+    }
+    Ok(())
 }

@@ -41,8 +41,6 @@ pub fn run(input: &[u8]) -> Result<()> {
     };
     let found = match found.and_then(|found| read(&found)) {
         Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(()),
-        // The steps of a loop count against the limit on axes.
-        Err(error) if error.op() == "scan" && error.message().contains("more than 8") => return Ok(()),
         found => found.unwrap_or_else(|error| fail(&error)),
     };
     assert_eq!(found.len(), expected.len());
