@@ -164,10 +164,10 @@ fn what_a_file_cannot_hold_is_refused_with_its_cause() -> Result<()> {
         (open(|x| x.reshape(&[18])), "3 * n cannot stay open"),
         (
             open(|x| if x.shape()[0] > 6 { x.exp() } else { x.sin() }),
-            "[n, 3] cannot stay open, because the code at conformance",
+            concat!("[n, 3] cannot stay open, because the code at ", file!()),
         ),
         (open(|x| x.mul_scalar((x.shape()[0] as f64).ln())), "use `dim`"),
-        (open(|x| x.unsqueeze(0)?.adaptive_avg_pool2d([4, 2])), "adaptive_avg_pool2d at conformance"),
+        (open(|x| x.unsqueeze(0)?.adaptive_avg_pool2d([4, 2])), concat!("adaptive_avg_pool2d at ", file!())),
     ] {
         let error = export.to_bytes().map(drop).expect_err(cause).to_string();
         assert!(error.contains(cause), "{error}");
