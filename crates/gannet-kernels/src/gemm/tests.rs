@@ -278,6 +278,10 @@ fn an_infinity_reaches_only_its_own_row_and_column() {
 }
 
 #[test]
+#[cfg_attr(
+    all(feature = "cpu-accelerate", any(target_vendor = "apple", gannet_openblas)),
+    ignore = "the system's BLAS is outside the same-bits promise"
+)]
 fn a_row_times_contiguous_columns_has_the_same_bits_among_any_others() {
     let random = &mut Random(5);
     for (left, right) in [(Dtype::F32, Dtype::F32), (Dtype::F32, Dtype::BF16), (Dtype::BF16, Dtype::BF16)] {
