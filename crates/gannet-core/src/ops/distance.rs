@@ -10,7 +10,9 @@ use crate::autograd::{Backward, Grads};
 use crate::ir::Batch;
 use crate::kernel::Kernel;
 use crate::op::{Op, Outputs, Spec, Specs};
-use crate::{Result, Tensor, axis};
+use crate::ops::fused::shrink_for;
+use crate::ops::statistics::is_known_to_be_finite;
+use crate::{Dtype, Result, Tensor, axis};
 
 /// A sum over the differences of `[.., n, d]` points and `[.., d, m]` others, which have the same leading axes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,7 +97,16 @@ impl Tensor {
     pub fn cdist(&self, other: &Self) -> Result<Self> {
         composite("cdist", || {
             let squares = self.squared_differences("cdist", other)?;
-            formula!("cdist", |x| x.eq(0.0).select(0.0, x).sqrt()).apply(&[&squares], &[], self.dtype())
+            let root = formula!("cdist", |x| x.eq(0.0).select(0.0, x).sqrt());
+            let near = root.apply(&[&squares], &[], self.dtype())?;
+            if self.dtype() == Dtype::F16 || is_known_to_be_finite(&squares) {
+                return Ok(near);
+            }
+            // Pairs whose squares overflow are measured again at a smaller scale, at which the others would lose digits.
+            let factor = shrink_for(&squares.detach().sum(None, false)?)?;
+            let shrunk = self.widened()?.mul(&factor)?.squared_differences("cdist", &other.widened()?.mul(&factor)?)?;
+            let far = root.apply(&[&shrunk], &[], shrunk.dtype())?.div(&factor)?.cast(self.dtype())?;
+            squares.is_finite()?.where_cond(&near, &far)
         })
     }
 

@@ -125,7 +125,7 @@ fn root_mean() -> &'static Formula {
 }
 
 /// Only eager code on the CPU can look at the `F32` or `F64` elements without splitting a plan or waiting.
-fn is_known_to_be_finite(x: &Tensor) -> bool {
+pub(crate) fn is_known_to_be_finite(x: &Tensor) -> bool {
     if is_tracing() || !x.device().is_cpu() {
         return false;
     }
@@ -166,7 +166,16 @@ impl Tensor {
     /// The square root of [`Self::variance`]. Where it is 0, so is its gradient.
     #[track_caller]
     pub fn stddev(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.variance_as("stddev", root_mean(), axes, keepdims)
+        let op = "stddev";
+        let stddev = self.variance_as(op, root_mean(), axes, keepdims)?;
+        // The squares of `f16` cannot overflow their `f32` sum.
+        if self.dtype() == Dtype::F16 || is_known_to_be_finite(&stddev.widened()?) {
+            return Ok(stddev);
+        }
+        let kept = self.detach().variance_as(op, root_mean(), axes, true)?;
+        let factor = shrink_for(&kept.widened()?)?.cast(stddev.dtype())?;
+        let shrunk = self.mul(&factor.cast(self.dtype())?)?.variance_as(op, root_mean(), axes, keepdims)?;
+        shrunk.div(&factor.reshaped(&shrunk.lengths())?)
     }
 
     #[track_caller]

@@ -144,8 +144,25 @@ fn the_norm_of_an_infinite_element_is_infinite_in_every_dtype() -> Result<()> {
 }
 
 #[test]
-fn a_standard_deviation_whose_squares_overflow_is_infinite() -> Result<()> {
-    let x = Tensor::from_vec([2, 2], vec![1e25f32, -1e25, 1.0, 3.0])?;
-    assert_eq!(values(&x.stddev(Some(&[1]), false)?), [f64::INFINITY, 1.0]);
+fn deviations_and_distances_whose_squares_overflow_are_right() -> Result<()> {
+    let huge = 2f64.powi(100);
+    let with_slopes = |x: &[&Tensor]| {
+        let x = x[0].with_requires_grad();
+        let deviations = x.stddev(Some(&[1]), false)?;
+        let distances = x.cdist(&x.zeros_like()?.narrow(0, 0, 1)?)?;
+        let mut results = vec![deviations.detach(), distances.detach()];
+        results.extend(grad(&deviations.sum(None, false)?, &[&x])?);
+        results.extend(grad(&distances.sum(None, false)?, &[&x])?);
+        Ok(results)
+    };
+    let x = Tensor::from_vec([2, 2], vec![3.0 * huge, 4.0 * huge, 3.0, 4.0])?.cast(Dtype::F32)?;
+    let expected = [
+        Tensor::from_vec([2], vec![0.5 * huge, 0.5])?,
+        Tensor::from_vec([2, 1], vec![5.0 * huge, 5.0])?,
+        Tensor::from_vec([2, 2], vec![-0.5, 0.5, -0.5, 0.5])?,
+        Tensor::from_vec([2, 2], vec![0.6, 0.8, 0.6, 0.8])?,
+    ];
+    assert_close(&with_slopes(&[&x])?, &expected);
+    assert_close(&compile(with_slopes).call(&[&x])?, &expected);
     Ok(())
 }
