@@ -81,26 +81,31 @@ fn as_input(to: &Draft, old: &program::Node, name: &str, x: Value) -> Result<Val
     })
 }
 
-/// Whether one of the `scales` of a resize may be below 1.
-fn may_shrink(to: &Draft, scales: Value) -> bool {
+/// Whether the `scales` of a resize are constants, of which each `holds`.
+fn are_all(to: &Draft, scales: Value, holds: fn(f32) -> bool) -> bool {
     match &to.items()[scales.id].body {
-        Body::Constant(scales) => !scales.to_vec::<f32>().is_ok_and(|scales| scales.iter().all(|&scale| scale >= 1.0)),
-        _ => true,
+        Body::Constant(scales) => scales.to_vec::<f32>().is_ok_and(|scales| scales.into_iter().all(holds)),
+        _ => false,
     }
 }
 
 /// Before opset 11, a nearest resize rounded down along axes that grow and up along those that shrink. A later one has
-/// one rounding for all axes, so this writes `node` once for each.
-fn nearest_resize_in_two(to: &Draft, node: Node, scales: Value, dtypes: &[Dtype]) -> Vec<Value> {
-    let one = to.number(1.0, Dtype::F32);
-    let mut growing = node.clone();
-    growing.inputs[2] = to.node("Max", &[scales, one]);
-    let mut shrinking = node;
-    shrinking.inputs[0] = to.multi_output(growing, &[Dtype::F32])[0];
-    shrinking.inputs[2] = to.node("Min", &[scales, one]);
-    shrinking.attributes.retain(|attribute| attribute.name != "nearest_mode");
-    shrinking.attributes.push(text("nearest_mode", "ceil"));
-    to.multi_output(shrinking, dtypes)
+/// one rounding for all axes, so this writes `node` for each in turn.
+fn nearest_resize_in_steps(to: &Draft, mut node: Node, scales: Value, dtypes: &[Dtype]) -> Vec<Value> {
+    let number = |value| to.number(value, Dtype::F32);
+    if !are_all(to, scales, |scale| scale <= 1.0) {
+        // A resize that changes no length is skipped, whatever its scales. So the axes that will shrink are doubled
+        // while the others grow, and then halved.
+        let shrinks = to.node("Less", &[scales, number(1.0)]);
+        for [if_shrinking, otherwise] in [[number(2.0), scales], [number(0.5), number(1.0)]] {
+            node.inputs[2] = to.node("Where", &[shrinks, if_shrinking, otherwise]);
+            node.inputs[0] = to.multi_output(node.clone(), &[Dtype::F32])[0];
+        }
+        node.inputs[2] = to.node("Min", &[scales, number(1.0)]);
+    }
+    node.attributes.retain(|attribute| attribute.name != "nearest_mode");
+    node.attributes.push(text("nearest_mode", "ceil"));
+    to.multi_output(node, dtypes)
 }
 
 /// Adds `node`, which is `old` as its own opset has it, and returns its outputs.
@@ -146,9 +151,9 @@ pub(super) fn write(to: &Draft, old: &program::Node, mut node: Node) -> Result<V
             node.inputs.insert(1, to.absent());
             if old.text("mode", "nearest")? == "nearest"
                 && let Some(&scales) = node.inputs.get(2)
-                && may_shrink(to, scales)
+                && !are_all(to, scales, |scale| scale >= 1.0)
             {
-                return Ok(nearest_resize_in_two(to, node, scales, &dtypes));
+                return Ok(nearest_resize_in_steps(to, node, scales, &dtypes));
             }
         }
         ("RoiAlign", ..16) => set(text("coordinate_transformation_mode", "output_half_pixel")),

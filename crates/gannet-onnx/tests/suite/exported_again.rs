@@ -82,6 +82,28 @@ fn a_nearest_resize_of_opset_10_picks_the_same_pixels() {
 }
 
 #[test]
+fn a_scale_too_small_to_change_a_length_picks_the_same_pixels() {
+    let x = tensor(&[2, 5], &[0., 1., 2., 3., 4., 5., 6., 7., 8., 9.]);
+    // Rows are taken from 0 and 0.83, rounded down, unless no length changes at all.
+    for (scales, expected) in [
+        ([1.2, 0.6], &[0., 2., 4., 0., 2., 4.][..]),
+        ([1.0, 0.6], &[0., 2., 4., 5., 7., 9.]),
+        ([1.2, 1.0], &[0., 1., 2., 3., 4., 5., 6., 7., 8., 9.]),
+    ] {
+        let given = tensor(&[2], &scales);
+        let constant = format!("y = Resize x [{:?},{:?}]", scales[0], scales[1]);
+        let output = format!("y:1:2,{}", expected.len() / 2);
+        for (inputs, nodes, given) in
+            [("x:1:2,5", &*constant, vec![&x]), ("x:1:2,5 s:1:2", "y = Resize x s", vec![&x, &given])]
+        {
+            let first = try_load(&model(graph(inputs, nodes, &output), 10)).unwrap();
+            assert_close(&first.call(&given).unwrap()[0], expected, nodes);
+            assert_close(&reloaded(first.export(&given)).call(&given).unwrap()[0], expected, nodes);
+        }
+    }
+}
+
+#[test]
 fn a_quantised_weight_is_written_as_it_was_read() {
     let nodes = "q = QuantizeLinear x 0.02; z = Cast 3 : to=3; y = MatMulInteger q w _ z";
     let mut quantised = graph("x:1:2,n,4,4", nodes, "y");
