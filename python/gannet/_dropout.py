@@ -1,5 +1,6 @@
 """Dropout with the masks that eager PyTorch would draw, and its generator left as that would leave it."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -16,6 +17,7 @@ aten = torch.ops.aten
 _MOST_AXES = 8
 # `torch.compile` starts the first, and a `DataLoader` with workers the second.
 _THREADS_THAT_NEVER_DRAW = ("tqdm_monitor", "QueueFeederThread")
+_native_thread_draws = threading.Event()
 
 
 def decomposed(x: Tensor, probability: float, train: bool | None) -> Any:
@@ -42,16 +44,23 @@ def is_drawn_by_gannet(node: fx.Node) -> bool:
 def draw_mask(like: Tensor, probability: float) -> Tensor:
     """`bernoulli.p` for booleans."""
     # Only PyTorch can lock its generator, and setting the state would undo what another thread has just drawn.
-    if sum(thread.name not in _THREADS_THAT_NEVER_DRAW for thread in threading.enumerate()) > 1:
+    if _another_thread_may_draw():
         return aten.bernoulli.p(like, probability)
     generator = torch.default_generator
     before = generator.get_state()
     mask, after = _drawn(before, like.shape, probability)
     # A thread that Python does not know has drawn meanwhile, and its numbers must not come again.
     if not torch.equal(generator.get_state(), before):
+        _native_thread_draws.set()
         return aten.bernoulli.p(like, probability)
     generator.set_state(after)
     return mask
+
+
+def _another_thread_may_draw() -> bool:
+    # The frames also show threads that `threading` has not started.
+    harmless = {thread.ident for thread in threading.enumerate() if thread.name in _THREADS_THAT_NEVER_DRAW}
+    return _native_thread_draws.is_set() or len(sys._current_frames().keys() - harmless) > 1
 
 
 def _drawn(state: Tensor, shape: Sequence[int], probability: float) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Threads, signals and forks."""
 
+import _thread
 import multiprocessing
 import os
 import signal
@@ -105,6 +106,33 @@ def test_gannet_draws_the_masks_of_a_lone_thread():
     with mock.patch.object(_dropout, "_drawn", wraps=_dropout._drawn) as drawn:
         torch.compile(torch.nn.Dropout(), backend="gannet")(torch.ones(4))
     assert drawn.call_count == 1, threading.enumerate()
+
+
+def test_pytorch_draws_the_masks_beside_a_thread_that_threading_does_not_know():
+    started, finished = threading.Event(), threading.Event()
+    running = _thread._count()
+    _thread.start_new_thread(lambda: (started.set(), finished.wait()), ())
+    started.wait()
+    with mock.patch.object(_dropout, "_drawn", wraps=_dropout._drawn) as drawn:
+        _dropout.draw_mask(torch.empty(4, dtype=torch.bool), 0.5)
+    finished.set()
+    while _thread._count() > running:
+        time.sleep(0.001)
+    assert drawn.call_count == 0
+
+
+def test_pytorch_draws_all_masks_once_a_native_thread_has_drawn():
+    def interrupted(state, shape, probability):
+        torch.rand(1)
+        return torch.ones(shape, dtype=torch.bool), state
+
+    like = torch.empty(100, dtype=torch.bool)
+    torch.manual_seed(0)
+    torch.rand(1)
+    expected = [torch.bernoulli(like, 0.5) for _ in range(2)]
+    torch.manual_seed(0)
+    with mock.patch.multiple(_dropout, _native_thread_draws=threading.Event(), _drawn=interrupted):
+        assert all(torch.equal(_dropout.draw_mask(like, 0.5), mask) for mask in expected)
 
 
 def test_dropout_does_not_undo_the_draws_of_another_thread():
