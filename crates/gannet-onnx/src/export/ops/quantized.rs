@@ -17,7 +17,7 @@ fn floats(op: Dequantize, words: &Tensor) -> Result<Tensor> {
         Some(_) => {
             return Err(fault!(
                 Unsupported,
-                "a quantised matrix inside a loop or a branch has no form in ONNX; dequantize the module"
+                "a quantised matrix that is neither a weight nor a constant has no form in ONNX; dequantize the module"
             ));
         }
     };
