@@ -66,10 +66,11 @@ def test_attention_norms_and_convolutions_stay_whole():
 
 
 @pytest.mark.parametrize("norm", [lambda x: F.group_norm(x, 1), lambda x: F.batch_norm(x, None, None, training=True)])
-def test_a_variance_that_overflows_gives_no_gradient_of_zero(norm):
-    x = (torch.randn(2, 2, 3) * 1e25).requires_grad_()
-    compiled(norm)(x).backward(torch.randn_like(x))
-    assert x.grad.isnan().all()
+def test_a_variance_that_overflows_gives_the_right_gradient(norm):
+    x, weights = torch.randn(2, 2, 3, requires_grad=True), torch.randn(2, 2, 3)
+    found, expected = compiled(norm)(x * 1e25), norm(x.double() * 1e25).float()
+    assert_close(found, expected)
+    assert_close(torch.autograd.grad(found, x, weights), torch.autograd.grad(expected, x, weights), rtol=1e-4, atol=1e-4)
 
 
 def test_norms_hold_where_squares_overflow():

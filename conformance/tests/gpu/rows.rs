@@ -25,6 +25,8 @@ fn norms_take_rows_whose_squares_overflow() {
     for shape @ [_, width] in [SHAPES[1], SHAPES[3]] {
         let inputs = [tracked(&shape, 1), tracked(&[width], 2), tracked(&[width], 3)];
         agree("layer_norm", &inputs, |x| x[0].mul_scalar(1e25)?.layer_norm_with(Some(&x[1]), Some(&x[2]), 1e-5));
+        agree("group_norm", &inputs, |x| x[0].mul_scalar(1e25)?.group_norm_with(1, Some(&x[1]), Some(&x[2]), 1e-5));
+        agree("variance", &inputs[..1], |x| x[0].mul_scalar(4e18)?.variance(None, false)?.sqrt()?.div_scalar(4e18));
     }
     let largest = Tensor::from_slice(&[2], &[f32::MAX, -f32::MAX]).unwrap();
     agree("rms_norm", &[largest], |x| x[0].rms_norm(1e-5));

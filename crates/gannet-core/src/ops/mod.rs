@@ -43,6 +43,7 @@ mod scan;
 mod sort;
 mod special;
 mod statistics;
+mod sum_of_terms;
 mod transfer;
 mod view;
 mod volume;
@@ -65,7 +66,7 @@ pub use scan::Scan;
 pub use sort::ArgSort;
 pub(crate) use special::bessel_order;
 pub use special::{Exponents, call_function};
-pub use statistics::SumOfTerms;
+pub use sum_of_terms::SumOfTerms;
 pub use transfer::Transfer;
 pub use view::View;
 

@@ -1,123 +1,18 @@
-//! Variances, norms and `logsumexp`: sums of terms that are never stored.
+//! Variances, norms and `logsumexp`.
 
-use gannet_base::Lengths;
-#[cfg(feature = "any-gpu")]
-use gannet_gpu as gpu;
 use gannet_kernels::map::compute_type;
-use gannet_kernels::math::Function::{Exp, Log, Pow};
+use gannet_kernels::math::Function::{Log, Pow};
 use gannet_kernels::reduce::{Fold, Term};
-use gannet_kernels::{self as kernels, ArrayMut, ArrayRef, Layout};
 
-use super::Reduction;
 use super::elementwise::Formula;
-use super::fused::shrink_for;
+use super::fused::{shrink_by, shrink_for};
+use super::{Reduction, SumOfTerms};
 use crate::apply::{apply, composite};
-use crate::autograd::{Backward, Grad, Grads, Masking};
 use crate::ir::is_tracing;
-use crate::kernel::Kernel;
-use crate::op::{Op, Spec, Specs};
 use crate::{Dtype, Result, Tensor};
 
-/// The sum over some axes, which stay with length 1, of a term of each element of the first input and its centre in
-/// the second. The centres broadcast to the output, and both are `F32` or `F64`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct SumOfTerms {
-    name: &'static str,
-    /// What is added up.
-    pub term: Term,
-    /// One bit per summed axis.
-    pub axes: u8,
-}
-
-impl SumOfTerms {
-    fn sum(&self) -> Reduction {
-        Reduction { fold: Fold::Sum, axes: self.axes, keepdims: true }
-    }
-
-    #[track_caller]
-    fn terms(&self, x: &Tensor, centre: &Tensor) -> Result<Tensor> {
-        let formula = match self.term {
-            Term::Abs => formula!("norm", |x, centre| (x - centre).abs()),
-            Term::Square => formula!("variance", |x, centre| (x - centre) * (x - centre)),
-            Term::Exp => formula!("logsumexp", |x, centre| (x - centre).call(Exp)),
-        };
-        formula.apply(&[x, centre], &[], centre.dtype())
-    }
-}
-
-impl Op for SumOfTerms {
-    fn name(&self) -> &'static str {
-        self.name
-    }
-
-    fn kernel(&self) -> Option<&dyn Kernel> {
-        Some(self)
-    }
-
-    fn shape(&self, _: usize, inputs: &[Lengths]) -> Option<Lengths> {
-        Some(self.sum().reduced_shape(&inputs[0]))
-    }
-
-    fn decompose(&self, inputs: &[&Tensor]) -> Option<Result<Vec<Tensor>>> {
-        Some(self.terms(inputs[0], inputs[1]).and_then(|terms| Ok(vec![apply(self.sum(), &[&terms])?])))
-    }
-
-    fn masking(&self) -> Masking {
-        Masking::Handles { needs_mask: true }
-    }
-
-    fn backward(&self, cx: &Backward) -> Result<Grads> {
-        let x = cx.input(0)?;
-        let centre = cx.input(1)?;
-        let arrived = cx.mask_or_ones(0)?;
-        let formula = match self.term {
-            Term::Abs => formula!("norm_backward", |x, centre, g, mask| {
-                (g * (x - centre).sign()).where_positive((x - centre).abs()).where_positive(mask)
-            }),
-            Term::Square => {
-                formula!("variance_backward", |x, centre, g, mask| { (g * (2.0 * (x - centre))).where_positive(mask) })
-            }
-            Term::Exp => formula!("logsumexp_backward", |x, centre, g, mask| {
-                x.eq(f64::NEG_INFINITY).select(0.0, g * (x - centre).call(Exp)).where_positive(mask)
-            }),
-        };
-        let grad = formula.apply(&[&x, &centre, &cx.grad()?, &arrived], &[], centre.dtype())?;
-        // An element of -∞ is left unmasked: it may be the logarithm of a zero, whose slope is not 0.
-        let mask = || match self.term {
-            Term::Abs => formula!("norm_backward", |x, centre, mask| mask.where_positive((x - centre).abs()))
-                .apply(&[&x.detach(), &centre.detach(), &arrived], &[], arrived.dtype())
-                .map(Some),
-            Term::Square | Term::Exp => cx.mask().map(|mask| mask.broadcasted(&x.lengths())).transpose(),
-        };
-        cx.each(|input| {
-            let spec = cx.spec(input);
-            let fitted = |whole: &Tensor| whole.sum_as(spec)?.cast(spec.dtype);
-            let gradient = if input == 0 { fitted(&grad)? } else { fitted(&grad)?.neg()? };
-            let mask = if cx.wants_mask(input) { mask()? } else { None };
-            Ok(Grad::masked(gradient, mask.as_ref().map(fitted).transpose()?))
-        })
-    }
-}
-
-// SAFETY: it promises nothing but to write its own outputs alone.
-unsafe impl Kernel for SumOfTerms {
-    fn relayout(&self, index: usize, input: &Layout) -> Option<Layout> {
-        self.sum().relayout(index, input).filter(|_| index == 0)
-    }
-
-    fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
-        self.sum().infer(inputs)
-    }
-
-    fn run(&self, inputs: &[ArrayRef], outputs: &mut [ArrayMut]) -> kernels::Result {
-        kernels::reduce::sum_terms(self.term, inputs[0], inputs[1], self.axes, outputs[0].reborrow())
-    }
-
-    #[cfg(feature = "any-gpu")]
-    fn run_on_gpu(&self, script: &mut gpu::Script, inputs: &[gpu::Array], outputs: &[gpu::Array]) -> gpu::Result {
-        gpu::ops::statistics::sum_terms(script, self.term, [inputs[0], inputs[1]], self.axes, outputs[0])
-    }
-}
+/// Its square is less than one over any count, so it makes a sum of squares fit if their mean does.
+const SHRINK_TO_MEAN: f64 = 1.0 / (1u64 << 32) as f64;
 
 /// `sqrt(sum / count)`, with a slope of 0 where that is 0.
 fn root_mean() -> &'static Formula {
@@ -150,8 +45,7 @@ impl Reduction {
 }
 
 impl Tensor {
-    /// The population variance over `axes`, or over all if `None`: the mean squared distance from the mean. It is ∞ if
-    /// the sum of those squares overflows.
+    /// The population variance over `axes`, or over all if `None`: the mean squared distance from the mean.
     ///
     /// ```
     /// let x = gannet::Tensor::from_vec([2, 2], vec![1f32, 3., 10., 10.])?;
@@ -160,13 +54,40 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn variance(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
-        self.variance_as("variance", formula!("variance", |squares; count| squares / count), axes, keepdims)
+        let op = "variance";
+        if self.dtype().is_complex() {
+            return composite(op, || {
+                self.real()?.variance(axes, keepdims)?.add(&self.imag()?.variance(axes, keepdims)?)
+            });
+        }
+        let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
+        let count = sum.count(&self.lengths());
+        let [mean, squares] = self.mean_and_squares(op, sum)?;
+        if is_known_to_be_finite(&squares) {
+            return sum.finished(&squares.div_count(count)?, self.dtype());
+        }
+        // A smaller factor would make the gradient of the last quotient overflow.
+        let factor = shrink_by(&squares, SHRINK_TO_MEAN)?;
+        let shrunk = SumOfTerms::shrunk_squares(op, sum.axes, [self, &mean, &factor, &squares])?;
+        sum.finished(&shrunk.div_count(count)?.div(&factor.square()?)?, self.dtype())
+    }
+
+    /// [`Self::variance`] over `axes`, which stay. It is not finite if the sum of the squares overflows.
+    #[track_caller]
+    pub(super) fn plain_variance(&self, axes: &[isize]) -> Result<Self> {
+        self.variance_as("variance", formula!("variance", |squares; count| squares / count), Some(axes), true)
     }
 
     /// The square root of [`Self::variance`]. Where it is 0, so is its gradient.
     #[track_caller]
     pub fn stddev(&self, axes: Option<&[isize]>, keepdims: bool) -> Result<Self> {
         let op = "stddev";
+        if self.dtype().is_complex() {
+            return composite(op, || {
+                let parts = [self.real()?.stddev(axes, keepdims)?, self.imag()?.stddev(axes, keepdims)?];
+                Self::complex(&parts[0], &parts[1])?.abs()
+            });
+        }
         let stddev = self.variance_as(op, root_mean(), axes, keepdims)?;
         // The squares of `f16` cannot overflow their `f32` sum.
         if self.dtype() == Dtype::F16 || is_known_to_be_finite(&stddev.widened()?) {
@@ -186,20 +107,22 @@ impl Tensor {
         axes: Option<&[isize]>,
         keepdims: bool,
     ) -> Result<Self> {
-        if self.dtype().is_complex() {
-            let of_parts =
-                composite(op, || self.real()?.variance(axes, keepdims)?.add(&self.imag()?.variance(axes, keepdims)?))?;
-            return finish.apply(&[&of_parts], &[1.0], of_parts.dtype());
-        }
-        self.expect_float(op)?;
         let sum = self.reduction(op, Fold::Sum, axes, keepdims)?;
         let count = sum.count(&self.lengths());
-        let mean = blame!(op, sum.kept(Fold::Sum, self)?.div_count(count));
-        let squares = apply(SumOfTerms { name: op, term: Term::Square, axes: sum.axes }, &[self, &mean])?;
+        let [_, squares] = self.mean_and_squares(op, sum)?;
         // An open count cannot be a formula's parameter.
         let (squares, count) =
             if count.is_open() { (squares.div_count(count)?, 1) } else { (squares, count.example()) };
         sum.finished(&finish.apply(&[&squares], &[count as f64], squares.dtype())?, self.dtype())
+    }
+
+    /// The mean over the axes of `sum`, which stay, and the sum of the squared distances from it.
+    #[track_caller]
+    fn mean_and_squares(&self, op: &'static str, sum: Reduction) -> Result<[Self; 2]> {
+        self.expect_float(op)?;
+        let mean = blame!(op, sum.kept(Fold::Sum, self)?.div_count(sum.count(&self.lengths())));
+        let squares = apply(SumOfTerms::new(op, Term::Square, sum.axes), &[self, &mean])?;
+        Ok([mean, squares])
     }
 
     /// The `p`-norm of the elements over `axes`, or over all if `None`. With `p` of 0 it counts those that are not 0;
@@ -216,7 +139,7 @@ impl Tensor {
         ensure!(!p.is_nan(), Domain, op, "{shape:?}: p is NaN");
         let dtype = compute_type([self.dtype()]);
         let zero = Self::splat(&[], 0.0, dtype, self.device())?;
-        let terms = |term| SumOfTerms { name: op, term, axes: sum.axes };
+        let terms = |term| SumOfTerms::new(op, term, sum.axes);
         let norm = match p {
             0.0 => blame!(op, sum.kept(Fold::Sum, &formula!("norm", |x| x.ne(0.0)).apply(&[self], &[], self.dtype())?)),
             1.0 => apply(terms(Term::Abs), &[self, &zero])?,
@@ -231,13 +154,12 @@ impl Tensor {
     fn euclidean_norm(&self, squares: SumOfTerms, zero: &Self) -> Result<Self> {
         let root = |sums: &Self| root_mean().apply(&[sums], &[1.0], sums.dtype());
         let sums = apply(squares, &[self, zero])?;
-        // The squares of `f16` cannot overflow their `f32` sum, and the factor would be 0 as an `f16`.
+        // The squares of `f16` cannot overflow their `f32` sum.
         if self.dtype() == Dtype::F16 || is_known_to_be_finite(&sums) {
             return root(&sums);
         }
         let factor = shrink_for(&sums)?;
-        let shrunk = self.mul(&factor.cast(self.dtype())?)?;
-        root(&apply(squares, &[&shrunk, zero])?)?.div(&factor)
+        root(&SumOfTerms::shrunk_squares("norm", squares.axes, [self, zero, &factor, &sums])?)?.div(&factor)
     }
 
     #[track_caller]
@@ -277,7 +199,7 @@ impl Tensor {
         let dtype = largest.dtype();
         let shift =
             formula!("logsumexp", |x| x.abs().lt(f64::INFINITY).select(x, 0.0)).apply(&[&largest], &[], dtype)?;
-        let sum = apply(SumOfTerms { name: op, term: Term::Exp, axes: max.axes }, &[self, &shift])?;
+        let sum = apply(SumOfTerms::new(op, Term::Exp, max.axes), &[self, &shift])?;
         let result = formula!("logsumexp", |sum, shift| sum.call(Log) + shift).apply(&[&sum, &shift], &[], dtype)?;
         max.finished(&result, self.dtype())
     }

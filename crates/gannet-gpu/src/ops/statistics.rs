@@ -37,16 +37,31 @@ pub fn locate(script: &mut Script, kind: Fold, input: Array, axis: usize, output
     )
 }
 
-/// Sums over `axes` the `term` of each float's distance from its centre. The centres broadcast to `output`.
-pub fn sum_terms(script: &mut Script, term: Term, [input, centres]: [Array; 2], axes: u8, output: Array) -> Result {
+/// Sums over `axes` the `term` of each float's distance from its centre. The centres broadcast to `output`. Any
+/// `factors` have its shape, and scale both ends of a distance.
+pub fn sum_terms(
+    script: &mut Script,
+    term: Term,
+    [input, centres]: [Array; 2],
+    factors: Option<Array>,
+    axes: u8,
+    output: Array,
+) -> Result {
     if input.numel() == 0 {
         return fill(script, 0.0, output);
     }
     let division = Division::new(&input.layout, axes);
     let centres = centres.with_layout(centres.layout.broadcast_to(output.shape()).expect("the op checked it"));
     let element = |at, index| {
-        let (centres, position) = division.result(centres, at);
-        let distance = division.load(input, at, index) - centres.load(position);
+        let of_sum = |array| {
+            let (buffer, position) = division.result(array, at);
+            buffer.load(position)
+        };
+        let (x, centre) = (division.load(input, at, index), of_sum(centres));
+        let distance = match factors.map(of_sum) {
+            Some(factor) => x * factor - centre * factor,
+            None => x - centre,
+        };
         match term {
             Term::Abs => distance.abs(),
             Term::Square => distance * distance,

@@ -4,7 +4,7 @@ use gannet_base::program::Opcode::{Add, Div, Mul, Sqrt, Sub};
 use gannet_core::Tensor;
 use gannet_core::ops::fused::Norm;
 use gannet_core::ops::{Reduction, SumOfTerms};
-use gannet_kernels::reduce::{Fold, Term};
+use gannet_kernels::reduce::Fold;
 
 use super::{Expr, Fused};
 
@@ -32,9 +32,13 @@ fn variance_of(expr: &Expr) -> Option<(Tensor, u8)> {
     if let Some((squares, axes)) = mean_of(expr) {
         return centred(&Expr::of(&Expr::of(&squares).squared()?)).filter(|&(_, own)| own == axes);
     }
-    let (squares, factor) = expr.scaled()?;
-    let is_mean_square =
-        |(sum, inputs): &(SumOfTerms, Vec<Tensor>)| sum.term == Term::Square && averages(factor, &inputs[0], sum.axes);
+    // `Tensor::variance` shrinks squares that would overflow, and its last step undoes that.
+    let [shrunk, shrink_squared] = expr.arguments(Div)?;
+    let shrink = shrink_squared.squared()?;
+    let (squares, factor) = shrunk.scaled()?;
+    let is_mean_square = |(sum, inputs): &(SumOfTerms, Vec<Tensor>)| {
+        inputs.get(2).is_some_and(|own| Expr::of(own).is(&shrink)) && averages(factor, &inputs[0], sum.axes)
+    };
     let (sum, inputs) = squares.made_by().filter(is_mean_square)?;
     mean_of(&Expr::of(&inputs[1])).filter(|(of, axes)| *axes == sum.axes && Expr::of(&inputs[0]).is(of))
 }

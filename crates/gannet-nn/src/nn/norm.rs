@@ -2,7 +2,7 @@
 
 use gannet_core::ir::kernels::update::working_dtype;
 use gannet_core::ir::{modify_vars, spec};
-use gannet_core::ops::fused::channel_norm;
+use gannet_core::ops::fused::{Normalised, channel_norm, channel_scale};
 use gannet_core::{Dtype, Result, Tensor, Var, ensure};
 
 use super::init::constant;
@@ -158,8 +158,7 @@ impl BatchNorm {
         let x = x.cast(wide)?;
         let bias = per_channel(&self.bias.get())?;
         if !self.mode.is_training() {
-            let scale =
-                per_channel(&self.running_var.get())?.add_scalar(self.eps)?.rsqrt()?.mul(&per_channel(&weight)?)?;
+            let scale = channel_scale(&per_channel(&self.running_var.get())?, self.eps)?.mul(&per_channel(&weight)?)?;
             return x.mul(&scale)?.add(&bias.sub(&per_channel(&self.running_mean.get())?.mul(&scale)?)?)?.cast(dtype);
         }
         let count = x.numel().checked_div(channels).unwrap_or(0) as f64;
@@ -169,8 +168,8 @@ impl BatchNorm {
             op,
             "training needs more than one value per channel, but {shape:?} was given; use eval"
         );
-        let [y, mean, variance] = channel_norm([&x, &per_channel(&weight)?, &bias], None, self.eps)?;
-        self.track(&mean.detach().flatten()?, &variance.detach().flatten()?.mul_scalar(count / (count - 1.0))?)?;
+        let Normalised { y, mean, variance, .. } = channel_norm([&x, &per_channel(&weight)?, &bias], None, self.eps)?;
+        self.track(&mean.detach().flatten()?, &variance.flatten()?.mul_scalar(count / (count - 1.0))?)?;
         y.cast(dtype)
     }
 

@@ -1,6 +1,6 @@
 //! Normalisations.
 
-use gannet_core::ops::fused::{norm_scale, shrunk_to_square};
+use gannet_core::ops::fused::{norm_scale, shrink_factor, shrunk_to_square};
 use gannet_core::{Dtype, Result, Tensor};
 
 use super::Operator::{Plain, Several};
@@ -49,29 +49,26 @@ fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
     let x = widened(&input)?;
     let rank = input.rank();
     let operand = |index| call.tensor(index)?.cast(x.dtype());
-    let mut statistics = [operand(1)?, operand(2)?, operand(3)?, operand(4)?];
-    let mut running = Vec::new();
-    if call.flag("training_mode", false)? {
-        let (others, momentum): (Vec<_>, _) =
-            ((0..rank as isize).filter(|&axis| axis != 1).collect(), call.float("momentum", 0.9)?);
-        let (mean, centred) = centred(&x, &others)?;
-        for (index, fresh) in [(2, mean), (3, centred.square()?.mean(Some(&others), false)?)] {
-            let old = std::mem::replace(&mut statistics[index], fresh.flatten()?);
-            let mixed = old.mul_scalar(momentum)?.add(&statistics[index].mul_scalar(1.0 - momentum)?)?;
-            running.push(mixed.cast(call.kind_at(index + 1)?.dtype())?);
-        }
-        statistics[3] = nan_if_overflowed(&statistics[3])?;
-    }
-    let (scale, shift) = batch_norm_as_affine(call, &statistics)?;
+    let statistics = [operand(1)?, operand(2)?, operand(3)?, operand(4)?];
     // Opsets before 9 can have statistics for each position as well.
     let per_channel = |x: &Tensor| if x.rank() == 1 && rank > 1 { along(x, 1, rank) } else { Ok(x.clone()) };
-    running.insert(0, x.mul(&per_channel(&scale)?)?.add(&per_channel(&shift)?)?.cast(input.dtype())?);
-    Ok(running)
-}
-
-/// Infinite `squares` would give a scale of 0, which would pass for a result.
-fn nan_if_overflowed(squares: &Tensor) -> Result<Tensor> {
-    squares.mask_fill(&squares.eq_scalar(f64::INFINITY)?, f64::NAN)
+    let affine = |x: &Tensor, scale: &Tensor, shift: &Tensor| {
+        x.mul(&per_channel(scale)?)?.add(&per_channel(shift)?)?.cast(input.dtype())
+    };
+    if !call.flag("training_mode", false)? {
+        let (scale, shift) = batch_norm_as_affine(call, &statistics)?;
+        return Ok(vec![affine(&x, &scale, &shift)?]);
+    }
+    let others: Vec<_> = (0..rank as isize).filter(|&axis| axis != 1).collect();
+    let momentum = call.float("momentum", 0.9)?;
+    let (mean, centred) = centred(&x, &others)?;
+    let normalised = centred.mul(&norm_scale(&centred, &others, epsilon(call)?)?)?;
+    let mut outputs = vec![affine(&normalised, &statistics[0], &statistics[1])?];
+    for (index, fresh) in [(2, mean), (3, x.variance(Some(&others), false)?)] {
+        let mixed = statistics[index].mul_scalar(momentum)?.add(&fresh.flatten()?.mul_scalar(1.0 - momentum)?)?;
+        outputs.push(mixed.cast(call.kind_at(index + 1)?.dtype())?);
+    }
+    Ok(outputs)
 }
 
 /// The mean over `axes`, and `x` less that.
@@ -204,7 +201,16 @@ fn local_response_norm(call: &Call) -> Result<Tensor> {
     let x = widened(&input)?;
     let len = input.shape()[1];
     let slide = Slide { len, count: len, taps, stride: 1, dilation: 1, before: (taps - 1) / 2, after: taps / 2 };
-    let sums = nan_if_overflowed(&window_sums(&x.square()?, 1, &slide)?)?;
-    let squares = sums.mul_scalar(call.float("alpha", 1e-4)? / taps as f64)?;
-    x.mul(&squares.add_scalar(call.float("bias", 1.0)?)?.pow_scalar(-call.float("beta", 0.75)?)?)?.cast(input.dtype())
+    let [alpha, beta, bias] = [call.float("alpha", 1e-4)?, call.float("beta", 0.75)?, call.float("bias", 1.0)?];
+    // A window whose squares overflow is summed again at a smaller scale, at which the others would lose digits.
+    let plain = window_sums(&x.square()?, 1, &slide)?;
+    let shrink = shrink_factor(x.dtype());
+    let shrunk = window_sums(&x.mul_scalar(shrink)?.square()?, 1, &slide)?;
+    let fits = plain.lt_scalar(f64::INFINITY)?;
+    let factor = |power: f64| fits.where_cond(&number(1.0, &x)?, &number(shrink.powf(power), &x)?);
+    let squares = fits.where_cond(&plain, &shrunk)?.mul_scalar(alpha / taps as f64)?;
+    let divisor = squares.add(&factor(2.0)?.mul_scalar(bias)?)?;
+    // The scale is undone in two halves, as the whole may underflow.
+    let half = factor(beta)?;
+    x.mul(&half)?.mul(&divisor.pow_scalar(-beta)?)?.mul(&half)?.cast(input.dtype())
 }

@@ -77,16 +77,20 @@ fn norm_operators_hold_where_f32_squares_overflow() {
         "y = LpNormalization x",
         "n = ReduceL2 x : axes=[1]; y = Div x n",
         "n m i = LayerNormalization x gain; w = CastLike i x; y = Mul x w",
+        "y = InstanceNormalization x gain gain",
+        "y = BatchNormalization x gain gain gain gain : training_mode=1",
+        "y = LRN x : size=3 beta=0.5",
+        "n = LRN x : size=3; a = Abs x; r = Sqrt a; y = Mul n r",
+        "n = LRN x : size=3 beta=1.0; y = Mul n x",
     ] {
         assert_close(&run(nodes, &x), &values(&run(nodes, &x.cast(Dtype::F64).unwrap())), nodes);
     }
-    for nodes in [
-        "y = InstanceNormalization x gain gain",
-        "y = BatchNormalization x gain gain gain gain : training_mode=1",
-        "y = LRN x : size=3",
-    ] {
-        assert!(values(&run(nodes, &x)).iter().all(|y| y.is_nan()), "{nodes}");
-    }
+}
+
+#[test]
+fn a_huge_channel_spoils_no_other_window_of_a_response_norm() {
+    let (x, nodes) = (tensor(&[1, 5, 1], &[1e25, 1.0, 2.0, 3.0, 4.0]), "y = LRN x : size=3 beta=0.5");
+    assert_close(&run(nodes, &x), &values(&run(nodes, &x.cast(Dtype::F64).unwrap())), nodes);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Layer, RMS, group and batch norms. All compute half floats in `f32`, and their parameters may be of either.
 
 use gannet_core::autograd::pull_back;
-use gannet_core::ops::fused::{ChannelNormBackward, channel_norm, channel_scale, norm_scale};
+use gannet_core::ops::fused::{ChannelNormBackward, Normalised, channel_norm, norm_scale};
 use gannet_core::{Result, Tensor};
 
 use super::call::{Call, unsupported};
@@ -91,8 +91,8 @@ impl Channels {
         }
     }
 
-    /// The result, the mean and the variance, where the gain and the bias are the second and third arguments.
-    fn normalised(&self, call: &Call, groups: Option<usize>, eps: f64) -> Result<[Tensor; 3]> {
+    /// The gain and the bias are the second and third arguments.
+    fn normalised(&self, call: &Call, groups: Option<usize>, eps: f64) -> Result<Normalised> {
         channel_norm([&self.x, &self.given_or(call, 1, 1.0)?, &self.given_or(call, 2, 0.0)?], groups, eps)
     }
 
@@ -117,9 +117,9 @@ pub fn group_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
     let groups = call.integer(6)?;
     let eps = call.float(7)?;
     let grouped = channels.grouped(groups)?;
-    let [y, mean, variance] = channels.normalised(call, Some(groups), eps)?;
+    let Normalised { y, mean, scale, .. } = channels.normalised(call, Some(groups), eps)?;
     let per_group = |per_channel: &Tensor| per_channel.reshape_to(&grouped)?.select(2, 0);
-    call.reshaped([y, per_group(&mean)?, channel_scale(&per_group(&variance)?, eps)?])
+    call.reshaped([y, per_group(&mean)?, per_group(&scale)?])
 }
 
 pub fn group_norm_backward(call: &Call) -> Result<Vec<Option<Tensor>>> {
@@ -146,14 +146,14 @@ pub fn batch_norm(call: &Call) -> Result<Vec<Option<Tensor>>> {
         return Ok(results);
     }
     let channels = Channels::at(call, 0)?;
-    let [y, mean, variance] = channels.normalised(call, None, eps)?;
+    let Normalised { y, mean, scale, variance } = channels.normalised(call, None, eps)?;
     let count = (channels.x.numel() / mean.numel()) as f64;
     let running = |place, latest: &Tensor| {
         channels.given(call, place)?.mul_scalar(1.0 - momentum)?.add(&latest.mul_scalar(momentum)?)
     };
     let running_mean = running(3, &mean)?;
     let running_variance = running(4, &variance.mul_scalar(count / (count - 1.0))?)?;
-    call.reshaped([y, mean, channel_scale(&variance, eps)?, running_mean, running_variance])
+    call.reshaped([y, mean, scale, running_mean, running_variance])
 }
 
 pub fn batch_norm_without_statistics(call: &Call) -> Result<Vec<Option<Tensor>>> {
@@ -161,8 +161,8 @@ pub fn batch_norm_without_statistics(call: &Call) -> Result<Vec<Option<Tensor>>>
         return Err(unsupported("a batch norm that neither has statistics nor trains"));
     }
     let eps = call.float(5)?;
-    let [y, mean, variance] = Channels::at(call, 0)?.normalised(call, None, eps)?;
-    call.reshaped([y, mean, channel_scale(&variance, eps)?])
+    let Normalised { y, mean, scale, .. } = Channels::at(call, 0)?.normalised(call, None, eps)?;
+    call.reshaped([y, mean, scale])
 }
 
 /// The second and third results are empty.

@@ -1,5 +1,6 @@
 //! Normalisations of numbers whose squares overflow.
 
+use gannet::nn::{BatchNorm, Module};
 use gannet::{Dtype, Generator, Result, Tensor, compile, grad, grad_tracked, vmap};
 use gannet_kernels::settings::{Isa, with_isa, with_threads};
 
@@ -8,6 +9,12 @@ type Norm = fn(&[&Tensor]) -> Result<Tensor>;
 /// Of an input, a gain and a bias. Without an `eps` they do not depend on the input's size.
 const NORMS: [Norm; 2] =
     [|x| x[0].layer_norm_with(Some(x[1]), Some(x[2]), 0.0), |x| x[0].rms_norm_with(Some(x[1]), 0.0)?.add(x[2])];
+/// The same for norms over channels, to which a row is a group of one pixel, a group of two, or a single channel.
+const GROUP_NORMS: [Norm; 3] = [
+    |x| x[0].group_norm_with(1, Some(x[1]), Some(x[2]), 0.0),
+    |x| x[0].unsqueeze(2)?.broadcast_to(&[ROWS, WIDTH, 2])?.group_norm_with(1, Some(x[1]), Some(x[2]), 0.0),
+    |x| x[0].unsqueeze(0)?.group_norm(ROWS, 0.0)?.mul(x[1])?.add(x[2]),
+];
 const ROWS: usize = 70;
 const WIDTH: usize = 19;
 
@@ -46,7 +53,8 @@ fn with_gradients(norm: Norm, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
 
 #[test]
 fn huge_rows_get_the_results_and_gradients_of_small_ones() -> Result<()> {
-    for (norm, dtype) in NORMS.into_iter().flat_map(|norm| [(norm, Dtype::F32), (norm, Dtype::F64)]) {
+    for (norm, dtype) in NORMS.into_iter().chain(GROUP_NORMS).flat_map(|norm| [(norm, Dtype::F32), (norm, Dtype::F64)])
+    {
         let (x, sizes) = (normal(&[ROWS, WIDTH], 1, dtype), sizes(ROWS, dtype)?);
         let [gain, bias] = [2, 3].map(|seed| normal(&[WIDTH], seed, dtype));
         let expected = with_gradients(norm, &[&x, &gain, &bias, &sizes.ones_like()?])?;
@@ -67,7 +75,7 @@ fn huge_rows_get_the_results_and_gradients_of_small_ones() -> Result<()> {
 fn huge_rows_have_second_derivatives() -> Result<()> {
     let (x, sizes) = (normal(&[ROWS, WIDTH], 1, Dtype::F32).with_requires_grad(), sizes(ROWS, Dtype::F32)?);
     let [gain, bias] = [2, 3].map(|seed| normal(&[WIDTH], seed, Dtype::F32));
-    for norm in NORMS {
+    for norm in NORMS.into_iter().chain(GROUP_NORMS) {
         let second = |sizes: &Tensor| {
             let loss = norm(&[&x.mul(sizes)?, &gain, &bias])?.sin()?.sum(None, false)?;
             grad(&grad_tracked(&loss, &[&x])?[0].square()?.sum(None, false)?, &[&x])
@@ -105,9 +113,56 @@ fn the_largest_numbers_are_normalised() -> Result<()> {
 }
 
 #[test]
-fn a_group_whose_variance_overflows_is_nan() -> Result<()> {
-    let y = values(&Tensor::from_vec([1, 2, 2], vec![-1e20f32, 1e20, -1.0, 1.0])?.group_norm(2, 0.0)?);
-    assert!(y[0].is_nan() && y[1].is_nan() && y[2..] == [-1.0, 1.0], "{y:?}");
+fn huge_channels_of_a_batch_get_the_results_and_gradients_of_small_ones() -> Result<()> {
+    let mut layer = BatchNorm::new(ROWS)?;
+    layer.eps = 0.0;
+    let with_gradient = |inputs: &[&Tensor]| {
+        let x = inputs[0].with_requires_grad();
+        let y = layer.forward(&x.mul(inputs[1])?.t()?)?;
+        Ok(vec![y.detach(), grad(&y.sin()?.sum(None, false)?, &[&x])?.remove(0)])
+    };
+    let (x, sizes) = (normal(&[ROWS, WIDTH], 1, Dtype::F32), sizes(ROWS, Dtype::F32)?);
+    let expected = with_gradient(&[&x, &sizes.ones_like()?])?;
+    assert_close(&with_gradient(&[&x, &sizes])?, &expected);
+    assert_close(&compile(with_gradient).call(&[&x, &sizes])?, &expected);
+    Ok(())
+}
+
+#[test]
+fn running_statistics_hold_or_give_nan() -> Result<()> {
+    let layer = BatchNorm::new(2)?;
+    let x = normal(&[100, 2], 1, Dtype::F32).mul(&Tensor::from_vec([2], vec![1e19f32, 1e25])?)?;
+    layer.forward(&x)?;
+    layer.eval();
+    let variance = x.cast(Dtype::F64)?.variance(Some(&[0]), false)?.select(0, 0)?.mul_scalar(0.1 * 100.0 / 99.0)?;
+    assert_close(&[layer.running_var.get().select(0, 0)?], &[variance]);
+    // The second variance is beyond `f32`, and a scale of 0 would pass for a result.
+    let y = values(&layer.forward(&x)?);
+    assert!(y[0].is_finite() && y[1].is_nan(), "{y:?}");
+    Ok(())
+}
+
+#[test]
+fn a_variance_is_finite_where_the_sum_of_its_squares_is_not() -> Result<()> {
+    fn variance_and_gradient(inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let x = inputs[0].with_requires_grad();
+        let variance = x.mul(inputs[1])?.variance(Some(&[-1]), true)?.div(inputs[1])?;
+        let gradient = grad(&variance.sum(None, false)?, &[&x])?.remove(0);
+        Ok(vec![variance.detach().div(inputs[1])?, gradient.div(inputs[1])?])
+    }
+    for (dtype, huge) in [(Dtype::F32, 1e19), (Dtype::F64, 1e154)] {
+        let x = normal(&[2, 500], 1, dtype);
+        let sizes = Tensor::from_vec([2, 1], vec![1.0, huge])?.cast(dtype)?;
+        let expected = variance_and_gradient(&[&x, &sizes.ones_like()?])?;
+        assert_close(&variance_and_gradient(&[&x, &sizes])?, &expected);
+        assert_close(&compile(variance_and_gradient).call(&[&x, &sizes])?, &expected);
+        assert_close(&vmap(variance_and_gradient, &[&x, &sizes], &[Some(0), Some(0)])?, &expected);
+    }
+    let far = Tensor::from_vec([2], vec![0f32, 2f32.powi(100)])?;
+    assert_eq!(
+        values(&Tensor::complex(&far.mul_scalar(6.0)?, &far.mul_scalar(8.0)?)?.stddev(None, false)?),
+        [5.0 * 2f64.powi(100)]
+    );
     Ok(())
 }
 

@@ -67,7 +67,7 @@ use derivative::{Derivative, Derived, Source};
 const PARAMETERS: usize = 3;
 
 /// The most inputs that a formula is written with.
-const INPUTS: usize = 6;
+const INPUTS: usize = 7;
 
 /// Gives a formula's result from its inputs and parameters.
 type Definition = for<'b> fn(&[Expr<'b>; INPUTS], &[Expr<'b>; PARAMETERS]) -> Expr<'b>;

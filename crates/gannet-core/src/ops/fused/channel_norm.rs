@@ -6,15 +6,17 @@ use gannet_base::{Length, Lengths};
 use super::bit_set;
 use super::moments::{mean_and_variance, merged, weighted_sums};
 use super::norm::check_eps;
-use super::overflow::channel_scale;
+use super::overflow::{channel_scale, shrink_for};
 use crate::apply::apply_multi;
-use crate::autograd::{Backward, Grads};
+use crate::autograd::{Backward, Grads, will_record};
 use crate::ir::fixed_length;
 use crate::op::{Op, Slot};
+use crate::ops::SumOfTerms;
+use crate::ops::statistics::is_known_to_be_finite;
 use crate::{Result, Tensor};
 
-/// From `x`, a gain and a bias to the normalised `x`, and the mean and the variance that each channel was given. Its
-/// derivative takes fewer passes over memory than the derivatives of its parts would.
+/// From `x`, a gain and a bias to the fields of [`Normalised`]. Its derivative takes fewer passes over memory than the
+/// derivatives of its parts would.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct ChannelNorm {
     eps: f64,
@@ -22,13 +24,25 @@ struct ChannelNorm {
     groups: Option<usize>,
 }
 
-/// Normalises `x`, and returns the result, and the mean and the population variance that each channel was given. These
-/// are of each item's `groups` of channels, or with `None` of each channel over the batch. `x` is `F32` or `F64` and is
+/// The result of a [`channel_norm`], and the statistics that each channel was given.
+pub struct Normalised {
+    /// The normalised `x`, times the gain, plus the bias.
+    pub y: Tensor,
+    /// The mean.
+    pub mean: Tensor,
+    /// The reciprocal of the standard deviation, which holds even if the variance is too large for the dtype.
+    pub scale: Tensor,
+    /// The population variance, which is not tracked.
+    pub variance: Tensor,
+}
+
+/// Normalises each item's `groups` of channels, or with `None` each channel over the batch. `x` is `F32` or `F64` and is
 /// not empty; the others have its dtype and rank, and a length of 1 on all axes but axis 1.
 #[track_caller]
-pub fn channel_norm([x, gain, bias]: [&Tensor; 3], groups: Option<usize>, eps: f64) -> Result<[Tensor; 3]> {
+pub fn channel_norm([x, gain, bias]: [&Tensor; 3], groups: Option<usize>, eps: f64) -> Result<Normalised> {
     let outputs = apply_multi(ChannelNorm { eps, groups }, &[x, gain, bias])?;
-    Ok([0, 1, 2].map(|port| outputs[port].clone()))
+    let [y, mean, scale] = [0, 1, 2].map(|port| outputs[port].clone());
+    Ok(Normalised { y, mean, scale, variance: outputs[3].detach() })
 }
 
 /// What the derivative of a [`channel_norm`] reads.
@@ -57,26 +71,35 @@ impl ChannelNormBackward<'_> {
         Ok([centred.mul(self.scale)?, for_bias])
     }
 
-    /// The gradient of `x`, given those and what other readers of the mean and the variance have sent back.
+    /// The gradient of `x`, given those and what other readers of the mean and the scale have sent back.
     pub fn for_input(
         &self,
         gain: &Tensor,
         [for_gain, for_bias]: &[Tensor; 2],
-        [for_mean, for_variance]: &[Tensor; 2],
+        [for_mean, for_scale]: &[Tensor; 2],
     ) -> Result<Tensor> {
         let Self { grad, x, mean, scale, .. } = *self;
-        let lengths = x.lengths();
         let factor = scale.mul(gain)?;
-        let items = if self.groups.is_some() { Length::ONE } else { lengths[0] };
-        let count = product(&lengths[2..]) * items;
-        // What reaches the mean and the variance is spread over `x`.
+        let count = self.op().count(x);
+        // What reaches the mean and the scale is spread over `x`. The slope is that of the normalised `x`, as one for
+        // `x` itself would have the square of the scale, which may underflow.
         let shift = for_mean.sub(&for_bias.mul(&factor)?)?.div_count(count)?;
-        let slope = for_variance.mul_scalar(2.0)?.sub(&for_gain.mul(scale)?.mul(&factor)?)?.div_count(count)?;
-        let means = |parts: &[Tensor]| parts.iter().map(|part| part.mean(Some(&[2]), true)).collect();
+        let slope = for_scale.mul(scale)?.add(&for_gain.mul(gain)?)?.mul(scale)?.div_count(count)?;
         let [shift, slope] = self.op().by_group([shift, slope], &means)?;
-        formula!("normalise_backward", |x, mean, slope, shift, g, factor| (x - mean) * slope + shift + g * factor)
-            .apply(&[x, mean, &slope, &shift, grad, &factor], &[], x.dtype())
+        if will_record(&[x]) {
+            // The derivative of one formula would multiply the scale and the slope first.
+            return shift.sub(&x.sub(mean)?.mul(scale)?.mul(&slope)?)?.add(&grad.mul(&factor)?);
+        }
+        let formula = formula!("normalise_backward", |x, mean, scale, slope, shift, g, factor| {
+            shift - (x - mean) * scale * slope + g * factor
+        });
+        formula.apply(&[x, mean, scale, &slope, &shift, grad, &factor], &[], x.dtype())
     }
+}
+
+/// The mean of each group, for [`ChannelNorm::by_group`].
+fn means(parts: &[Tensor]) -> Result<Vec<Tensor>> {
+    parts.iter().map(|part| part.mean(Some(&[2]), true)).collect()
 }
 
 impl ChannelNorm {
@@ -84,6 +107,13 @@ impl ChannelNorm {
     fn axes(&self, x: &Tensor) -> u8 {
         let is_summed = |axis: usize| axis > 1 || (axis == 0 && self.groups.is_none());
         bit_set((0..x.rank()).map(is_summed))
+    }
+
+    /// How many elements those axes span.
+    fn count(&self, x: &Tensor) -> Length {
+        let lengths = x.lengths();
+        let items = if self.groups.is_some() { Length::ONE } else { lengths[0] };
+        product(&lengths[2..]) * items
     }
 
     /// For each channel, what `pool` makes of the `values` of its group, which it gets along axis 2.
@@ -107,8 +137,26 @@ impl ChannelNorm {
         let of_channels = mean_and_variance(self.name(), x, self.axes(x))?;
         let [mean, variance] = self.by_group(of_channels, &|parts| Ok(merged([&parts[0], &parts[1]], &[2])?.into()))?;
         let formula = formula!("normalise", |x, mean, factor, bias| (x - mean) * factor + bias);
-        let factor = channel_scale(&variance, self.eps)?.mul(gain)?;
-        Ok(vec![formula.apply(&[x, &mean, &factor, bias], &[], x.dtype())?, mean, variance])
+        let [scale, variance] = self.scale_and_variance(x, &mean, &variance)?;
+        Ok(vec![formula.apply(&[x, &mean, &scale.mul(gain)?, bias], &[], x.dtype())?, mean, scale, variance.detach()])
+    }
+
+    /// Where the `plain` variance has overflowed, these come from a second pass over `x` at a smaller scale.
+    fn scale_and_variance(&self, x: &Tensor, mean: &Tensor, plain: &Tensor) -> Result<[Tensor; 2]> {
+        if is_known_to_be_finite(plain) {
+            return Ok([channel_scale(plain, self.eps)?, plain.clone()]);
+        }
+        let factor = shrink_for(plain)?;
+        // Any values will do as the known sums, which are used only where the factor is not 1.
+        let squares = SumOfTerms::shrunk_squares(self.name(), self.axes(x), [x, mean, &factor, plain])?;
+        let [shrunk] = self.by_group([squares.div_count(self.count(x))?], &means)?;
+        let scale = formula!("rsqrt", |plain, shrunk, factor; eps| {
+            factor / (factor.eq(1.0).select(plain, shrunk) + eps * factor * factor).sqrt()
+        });
+        let variance =
+            formula!("variance", |plain, shrunk, factor| factor.eq(1.0).select(plain, shrunk) / factor / factor);
+        let inputs = [plain, &shrunk, &factor];
+        Ok([scale.apply(&inputs, &[self.eps], x.dtype())?, variance.apply(&inputs, &[], x.dtype())?])
     }
 }
 
@@ -129,7 +177,7 @@ impl Op for ChannelNorm {
         let grad = cx.grad()?;
         let x = cx.input(0)?;
         let mean = cx.output(1)?;
-        let scale = channel_scale(&cx.output(2)?, self.eps)?;
+        let scale = cx.output(2)?;
         let backward = ChannelNormBackward { groups: self.groups, grad: &grad, x: &x, mean: &mean, scale: &scale };
         let sums = backward.for_gain_and_bias()?;
         cx.each(|input| match input {
@@ -189,7 +237,7 @@ mod tests {
                 let op = ChannelNorm { eps: 1e-2, groups };
                 let normal = |shape: &[usize]| generator.normal(shape, 0.5, 1.0, Dtype::F64);
                 let (x, gain, bias) = (normal(shape)?, normal(channels)?, normal(channels)?);
-                gradcheck(|x| Ok(apply_multi(op, x)?.into_vec()), &[&x, &gain, &bias])?;
+                gradcheck(|x| Ok(apply_multi(op, x)?[..3].to_vec()), &[&x, &gain, &bias])?;
                 let loss = |outputs: &[Tensor]| outputs[0].sin()?.mul(&outputs[1].add(&outputs[2])?)?.sum(None, false);
                 let fused = hessian(|x| loss(&apply_multi(op, &[x, &gain, &bias])?), &x)?;
                 let parts = hessian(|x| loss(&op.forward(x, &gain, &bias)?), &x)?;

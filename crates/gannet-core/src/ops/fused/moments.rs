@@ -61,8 +61,9 @@ impl Moments {
 
     fn definition(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let x = inputs[0];
-        let axes = Some(&listed(self.axes)[..]);
-        let &[_, weights, centres] = inputs else { return Ok(vec![x.mean(axes, true)?, x.variance(axes, true)?]) };
+        let summed = listed(self.axes);
+        let axes = Some(&summed[..]);
+        let &[_, weights, centres] = inputs else { return Ok(vec![x.mean(axes, true)?, x.plain_variance(&summed)?]) };
         let terms = formula!("weighted_sums", |x, centre, weight| weight * (x - centre));
         Ok(vec![weights.sum(axes, true)?, terms.apply(&[x, centres, weights], &[], x.dtype())?.sum(axes, true)?])
     }
@@ -80,7 +81,7 @@ pub(super) fn mean_and_variance(name: &'static str, x: &Tensor, axes: u8) -> Res
 
 /// The mean and the variance of a whole, from those of its equal parts along `axes`.
 pub(super) fn merged([means, variances]: [&Tensor; 2], axes: &[isize]) -> Result<[Tensor; 2]> {
-    Ok([means.mean(Some(axes), true)?, variances.mean(Some(axes), true)?.add(&means.variance(Some(axes), true)?)?])
+    Ok([means.mean(Some(axes), true)?, variances.mean(Some(axes), true)?.add(&means.plain_variance(axes)?)?])
 }
 
 /// The sums over `axes` of `weights`, and of `weights * (x - centres)`. The centres have the shape of the results.

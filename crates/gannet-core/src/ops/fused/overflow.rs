@@ -7,8 +7,14 @@ use crate::{Result, Tensor};
 /// A factor for the numbers whose squares have these sums: 1, or less where a sum has overflowed.
 #[track_caller]
 pub(crate) fn shrink_for(sums: &Tensor) -> Result<Tensor> {
+    shrink_by(sums, shrink_factor(sums.dtype()))
+}
+
+/// 1, or `shrink` where a sum has overflowed.
+#[track_caller]
+pub(crate) fn shrink_by(sums: &Tensor, shrink: f64) -> Result<Tensor> {
     let factor = formula!("shrink", |sum; shrink| sum.lt(f64::INFINITY).select(1.0, shrink));
-    factor.apply(&[&sums.detach()], &[shrink_factor(sums.dtype())], sums.dtype())
+    factor.apply(&[&sums.detach()], &[shrink], sums.dtype())
 }
 
 /// The float `x` times a factor, and that factor: 1, or less where the squares over `axes` overflow.
