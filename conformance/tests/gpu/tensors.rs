@@ -70,6 +70,8 @@ fn what_cannot_be_done_is_an_error() -> Result<()> {
     assert_eq!(there.as_slice::<f32>().unwrap_err().kind(), ErrorKind::Device);
     let huge = with_default_device(device, || Tensor::zeros(&[1 << 31], Dtype::U8));
     assert_eq!(huge.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    let complex = with_default_device(device, || Tensor::zeros(&[1 << 30], Dtype::C64)).unwrap_err();
+    assert!(complex.message().contains("a tensor on a GPU has at most"), "{complex}");
     if !has_f64(device) {
         let error = there.cast(Dtype::F64).unwrap_err();
         assert!(error.kind() == ErrorKind::Unsupported && error.message().contains("no f64"), "{error}");
