@@ -73,6 +73,14 @@ def test_a_variance_that_overflows_gives_the_right_gradient(norm):
     assert_close(torch.autograd.grad(found, x, weights), torch.autograd.grad(expected, x, weights), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("std", [lambda x: x.std(1), lambda x: x.std(correction=0), lambda x: torch.std_mean(x, 1)[0]])
+def test_a_deviation_holds_where_its_variance_overflows(std):
+    x = torch.randn(2, 3, requires_grad=True)
+    found, expected = compiled(std)(x * 1e25), std(x.double() * 1e25).float()
+    assert_close(found / 1e25, expected / 1e25)
+    assert_close(*(torch.autograd.grad(each.sum(), x)[0] / 1e25 for each in (found, expected)))
+
+
 def test_norms_hold_where_squares_overflow():
     def function(x):
         return torch.native_layer_norm(x, (3,), None, None, 1e-5)[2] * x, F.normalize(x)

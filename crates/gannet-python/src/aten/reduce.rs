@@ -59,16 +59,30 @@ pub fn extreme_and_position(call: &Call, value: OverAxis, position: OverAxis) ->
 }
 
 pub fn variance_and_mean(call: &Call) -> Result<Vec<Option<Tensor>>> {
+    spread_and_mean(call, Tensor::variance, |correction| correction)
+}
+
+/// Not the root of a variance, which overflows long before this does.
+pub fn stddev_and_mean(call: &Call) -> Result<Vec<Option<Tensor>>> {
+    spread_and_mean(call, Tensor::stddev, f64::sqrt)
+}
+
+/// `factor_for` turns what corrects the population's variance into what corrects its `spread`.
+fn spread_and_mean(
+    call: &Call,
+    spread: fn(&Tensor, Option<&[isize]>, bool) -> Result<Tensor>,
+    factor_for: fn(f64) -> f64,
+) -> Result<Vec<Option<Tensor>>> {
     let x = in_result_dtype(call)?;
     let axes = axes(call, 1, &x)?;
     let mean = x.mean(Some(&axes), true)?;
     let count = x.numel().checked_div(mean.numel()).unwrap_or(0) as f64;
     let correction = if call.is_given(2) { call.float(2)? } else { 1.0 };
-    let mut variance = x.variance(Some(&axes), true)?;
+    let mut spread = spread(&x, Some(&axes), true)?;
     if correction != 0.0 {
-        variance = variance.mul_scalar(count / (count - correction).max(0.0))?;
+        spread = spread.mul_scalar(factor_for(count / (count - correction).max(0.0)))?;
     }
-    call.reshaped([variance, mean])
+    call.reshaped([spread, mean])
 }
 
 pub fn norm(call: &Call) -> Result<Tensor> {

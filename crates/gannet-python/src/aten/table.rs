@@ -154,6 +154,7 @@ const TABLE: &[(&str, Rule)] = &[
     ("max.dim", Many(|c| reduce::extreme_and_position(c, Tensor::amax, Tensor::argmax))),
     ("min.dim", Many(|c| reduce::extreme_and_position(c, Tensor::amin, Tensor::argmin))),
     ("var.correction var_mean.correction", Many(reduce::variance_and_mean)),
+    ("std.correction std_mean.correction", Many(reduce::stddev_and_mean)),
     ("linalg_vector_norm", One(reduce::norm)),
     ("cumsum", One(|c| reduce::along(c, Tensor::cumsum))),
     ("cumprod", One(|c| reduce::along(c, Tensor::cumprod))),
